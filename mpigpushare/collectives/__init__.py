@@ -1,0 +1,1 @@
+"""Collectives: describe, agree, choose, prepare, run."""

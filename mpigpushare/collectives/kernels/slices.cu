@@ -1,0 +1,157 @@
+// Pull, fold, push: the kernel behind every collective.
+//
+// A launch carries tasks. A task is a length, the addresses to read, in rank order, and the addresses
+// to write. It is a fold; with PREFIX, target i gets the fold of sources 0 to i; with COPY there is
+// one source, and ELEMENT only says how aligned it is.
+//
+// Where ranks wait in the kernel, all launch the same grid:
+//   1. ENTER: each block meets the block of the same number on every rank.
+//   2. Run the tasks.
+//   3. LEAVE: the blocks meet again.
+// Where ranks wait on their streams, only executors launch, once they hold every rank's baton:
+//   1. GUARD: do nothing if it was the watchdog that ended the stream's wait.
+//   2. Run the tasks.
+//   3. RETURN: the last block to finish hands the batons back.
+
+constexpr uint32 kEnter = 1, kLeave = 2, kGuard = 4, kReturn = 8;
+constexpr uint32 kBatonReturned = 2, kBatonStride = 16;
+constexpr int kBatch = 4;                                // sources that are loaded together
+constexpr int kUnroll = sizeof(Element) == 1 ? 1 : 2;  // bytes take a register each
+
+struct Work {
+  Peers peers;
+  uint32* batons;    // host words, one per rank
+  uint32* progress;  // host word that tells the watchdog that rounds complete
+  uint32* counters;  // on this GPU: blocks that have finished, and rounds
+  uint32 duties, tasks, sources, targets;
+  uint64 words[WORDS];  // with ENTER or LEAVE, each rank's flags; then the tasks
+};
+
+template <int Count> __device__ Pack<Count> load(uint64 address, uint64 index) {
+  if constexpr (sizeof(Pack<Count>) == 16) return reinterpret<Pack<Count>>(__ldcg((const uint4*)address + index));
+  else return ((const Pack<Count>*)address)[index];
+}
+
+template <int Count> __device__ void store(uint64 address, uint64 index, Pack<Count> value) {
+  if constexpr (sizeof(Pack<Count>) == 16) __stcg((uint4*)address + index, reinterpret<uint4>(value));
+  else ((Pack<Count>*)address)[index] = value;
+}
+
+// Fold the packs first, first + stride, ... below end. A thread reads a pack from every source before
+// it writes it to any target, so a target may be a source.
+template <int Count, int Unroll>
+__device__ void fold(const Work& work, const uint64* sources, uint64 first, uint64 stride, uint64 end) {
+  const uint64* targets = sources + work.sources;
+  for (uint64 i = first; i < end; i += Unroll * stride) {
+    Fold<Count> totals[Unroll];
+#pragma unroll 1
+    for (uint32 base = 0; base < work.sources; base += kBatch) {
+      Pack<Count> terms[kBatch][Unroll];
+#pragma unroll
+      for (int b = 0; b < kBatch; b++)
+#pragma unroll
+        for (int u = 0; u < Unroll; u++)
+          if (base + b < work.sources && i + u * stride < end)
+            terms[b][u] = load<Count>(sources[base + b], i + u * stride);
+#pragma unroll
+      for (int b = 0; b < kBatch; b++)
+#pragma unroll
+        for (int u = 0; u < Unroll; u++)
+          if (base + b < work.sources && i + u * stride < end) {
+            totals[u].add(terms[b][u], base + b == 0);
+            if (PREFIX) store(targets[base + b], i + u * stride, totals[u].result(base + b + 1));
+          }
+    }
+    if (PREFIX) continue;
+    Pack<Count> results[Unroll];
+#pragma unroll
+    for (int u = 0; u < Unroll; u++) results[u] = totals[u].result(work.sources);
+#pragma unroll 1
+    for (uint32 t = 0; t < work.targets; t++)
+#pragma unroll
+      for (int u = 0; u < Unroll; u++)
+        if (i + u * stride < end) store(targets[t], i + u * stride, results[u]);
+  }
+}
+
+template <class Unit>
+__device__ void copy(const Work& work, const uint64* source, uint64 first, uint64 stride, uint64 end) {
+  constexpr int kInFlight = 8;
+  for (uint64 i = first; i < end; i += kInFlight * stride) {
+    Unit units[kInFlight];
+#pragma unroll
+    for (int u = 0; u < kInFlight; u++)
+      if (i + u * stride < end) units[u] = __ldcg((const Unit*)source[0] + i + u * stride);
+#pragma unroll 1
+    for (uint32 t = 1; t <= work.targets; t++)
+#pragma unroll
+      for (int u = 0; u < kInFlight; u++)
+        if (i + u * stride < end) __stcg((Unit*)source[t] + i + u * stride, units[u]);
+  }
+}
+
+__device__ void run_tasks(const Work& work, const uint64* task) {
+  const uint32 addresses = work.sources + work.targets;
+  const uint64 stride = uint64(gridDim.x) * kThreads;
+  uint32 block = blockIdx.x;
+  for (uint32 t = 0; t < work.tasks; t++, task += 1 + addresses) {
+    const uint64 nbytes = task[0] & ~(1ull << 63), thread = uint64(block) * kThreads + threadIdx.x;
+    const uint64 vectors = task[0] >> 63 ? 0 : nbytes / 16;  // the top bit marks unaligned addresses
+    const uint64 rest = vectors * kPerVector + thread, elements = nbytes / sizeof(Element);
+#if COPY
+    copy<uint4>(work, task + 1, thread, stride, vectors);
+    copy<Element>(work, task + 1, rest, stride, elements);
+#else
+    fold<kPerVector, kUnroll>(work, task + 1, thread, stride, vectors);
+    fold<1, kUnroll>(work, task + 1, rest, stride, elements);
+#endif
+    // Short tasks go to different blocks, and so run side by side.
+    const uint64 used = (nbytes + 16 * kThreads - 1) / (16 * kThreads);
+    if (used < gridDim.x) block += block < used ? gridDim.x - used : -used;
+  }
+}
+
+// Meet this block's namesakes. A flag only counts up, so a peer that is one meeting ahead does no harm.
+template <bool Publish> __device__ bool meet(const Work& work, uint32 epoch) {
+  const Peers& peers = work.peers;
+  const uint32 peer = threadIdx.x, row = blockIdx.x * peers.size;
+  bool met = true;
+  if (Publish) __syncthreads();  // one thread's release then covers the whole block's writes
+  if (peer < peers.size && peer != peers.rank) {
+    uint32* theirs = (uint32*)work.words[peer] + row + peers.rank;
+    const uint32* mine = (const uint32*)work.words[peers.rank] + row + peer;
+    if (Publish) store_release(theirs, epoch);
+    else store_relaxed(theirs, epoch);
+    met = await(peers, peer, epoch, [&] { return int32(load_acquire(mine) - epoch) >= 0; });
+  }
+  return __syncthreads_and(met);
+}
+
+__device__ void return_batons(const Work& work) {
+  __syncthreads();
+  if (threadIdx.x) return;
+  fence_system();  // this block's writes come before its count, and so before the batons
+  if (gridDim.x > 1) {
+    if (atomicInc_system(work.counters, gridDim.x - 1) != gridDim.x - 1) return;
+    fence_system();
+  }
+  for (uint32 r = 0; r < work.peers.size; r++) store_relaxed(work.batons + r * kBatonStride, kBatonReturned);
+  store_relaxed(work.progress, ++work.counters[1]);
+}
+
+extern "C" __global__ void __launch_bounds__(kThreads) slices(const __grid_constant__ Work work) {
+  const bool meets = work.duties & (kEnter | kLeave);
+  BlockState state = meets ? work.peers.state[blockIdx.x] : BlockState{};
+  if (work.duties & kGuard && __syncthreads_or(threadIdx.x == 0 && load_relaxed(work.peers.abort))) return;
+
+  // Safe to touch a peer's arrays: its kernel has begun, so its stream's earlier work is complete and
+  // visible. For the same reason this meeting has nothing to release.
+  if (work.duties & kEnter && !state.aborted) state.aborted = !meet<false>(work, ++state.epoch);
+  if (!state.aborted) run_tasks(work, work.words + (meets ? work.peers.size : 0));
+  // Safe to reuse x and read out: this kernel ends only when all its blocks have met their namesakes,
+  // and those are all the blocks that any peer has.
+  if (work.duties & kLeave && !state.aborted) state.aborted = !meet<true>(work, ++state.epoch);
+
+  if (meets && threadIdx.x == 0) work.peers.state[blockIdx.x] = state;
+  if (work.duties & kReturn) return_batons(work);
+}

@@ -1,0 +1,1 @@
+"""The only floor that talks to the CUDA driver and compiler."""

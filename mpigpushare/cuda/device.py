@@ -1,0 +1,121 @@
+"""GPUs: their identity across processes, and their primary context in this one."""
+
+import contextlib
+import ctypes
+import functools
+import uuid
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from ..errors import CudaError, UnreachableError
+from . import driver
+
+
+@dataclass(frozen=True)
+class Device:
+    """A GPU. Two Devices are equal when their UUIDs are."""
+
+    uuid: str
+    pci_bus_id: str = field(compare=False)
+    name: str = field(compare=False)
+
+    @property
+    def ordinal(self) -> int | None:
+        """The GPU's number in this process, or None when it is hidden from it."""
+        return next((gpu.ordinal for gpu in visible() if gpu.device == self), None)
+
+    def use(self) -> None:
+        """Make this the current GPU of the calling thread."""
+        if self.ordinal is None:
+            raise UnreachableError(f"{self} is hidden from this process; check CUDA_VISIBLE_DEVICES")
+        driver.call("cuCtxSetCurrent", visible()[self.ordinal].context)
+
+    def __str__(self) -> str:
+        return f"{self.name} at {self.pci_bus_id} ({self.uuid[:12]})"
+
+
+class Gpu:
+    """A GPU that this process sees. Its context is made at first use and kept until exit."""
+
+    def __init__(self, ordinal: int) -> None:
+        self.ordinal = ordinal
+        self.handle = driver.call("cuDeviceGet", ordinal)
+        identity = uuid.UUID(bytes=bytes(driver.call("cuDeviceGetUuid", self.handle).bytes))
+        self.device = Device(
+            f"GPU-{identity}", self._text("cuDeviceGetPCIBusId"), self._text("cuDeviceGetName")
+        )
+        self.multiprocessors = self.attribute("MULTIPROCESSOR_COUNT")
+        self.architecture = 10 * self.attribute("COMPUTE_CAPABILITY_MAJOR")
+        self.architecture += self.attribute("COMPUTE_CAPABILITY_MINOR")
+
+    def attribute(self, name: str) -> int:
+        """Return a device attribute; 0 if the driver is too old to know it."""
+        key = getattr(driver.bindings().CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+        try:
+            return int(driver.call("cuDeviceGetAttribute", key, self.handle))
+        except CudaError:
+            return 0
+
+    def has_atomics_to(self, peer: Device) -> bool:
+        """Say whether flags in the peer's memory are inside CUDA's guarantee of atomicity."""
+        if peer == self.device:
+            return True
+        if peer.ordinal is None:
+            return False
+        key = driver.bindings().CUdevice_P2PAttribute.CU_DEVICE_P2P_ATTRIBUTE_NATIVE_ATOMIC_SUPPORTED
+        try:
+            return bool(
+                driver.call("cuDeviceGetP2PAttribute", key, self.handle, visible()[peer.ordinal].handle)
+            )
+        except CudaError:
+            return False
+
+    def in_use(self) -> bool:
+        """Say whether anyone in this process has made the primary context."""
+        return "context" in vars(self) or bool(driver.call("cuDevicePrimaryCtxGetState", self.handle)[1])
+
+    @functools.cached_property
+    def context(self) -> int:
+        return int(driver.call("cuDevicePrimaryCtxRetain", self.handle))
+
+    @contextlib.contextmanager
+    def current(self) -> Iterator[None]:
+        """Make the primary context current, and put the caller's back afterwards."""
+        driver.call("cuCtxPushCurrent", self.context)
+        try:
+            yield
+        finally:
+            driver.call("cuCtxPopCurrent")
+
+    def call(self, name: str, *arguments: Any) -> Any:
+        """Call the driver in the primary context."""
+        with self.current():
+            return driver.call(name, *arguments)
+
+    def current_test(self) -> Callable[[], bool]:
+        """Return a quick test, for one thread at a time, of whether the primary context is current."""
+        get, context = driver.entry_point("cuCtxGetCurrent"), self.context
+        found = ctypes.c_void_p()
+        address = ctypes.addressof(found)
+        return lambda: not get(address) and found.value == context
+
+    def _text(self, name: str) -> str:
+        return bytes(driver.call(name, 128, self.handle)).split(b"\0")[0].decode()
+
+
+@functools.cache
+def visible() -> tuple[Gpu, ...]:
+    """Return this process's GPUs by ordinal; none if there is no driver."""
+    if driver.absence():
+        return ()
+    return tuple(Gpu(ordinal) for ordinal in range(driver.call("cuDeviceGetCount")))
+
+
+def already_used() -> Gpu | None:
+    """Return the GPU of the current context, else the only one that has a primary context."""
+    if visible() and int(driver.call("cuCtxGetCurrent")):
+        handle = int(driver.call("cuCtxGetDevice"))
+        return next(gpu for gpu in visible() if int(gpu.handle) == handle)
+    used = [gpu for gpu in visible() if gpu.in_use()]
+    return used[0] if len(used) == 1 else None

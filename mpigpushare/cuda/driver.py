@@ -1,0 +1,96 @@
+"""Checked calls into the CUDA driver, through cuda.bindings or straight to an entry point."""
+
+import ctypes
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from ..errors import CudaError
+
+NOT_READY = 600
+_ABI_VERSION = 12000
+_LEGACY_STREAM = 1  # cuGetProcAddress: stream 0 is the legacy default stream
+
+_POINTER, _SIZE, _UINT = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_uint
+# These run in every collective, where the bindings' argument conversion costs more than the call.
+# Pointer attributes also come this way because several releases of the bindings report device 0
+# for every pointer.
+_ENTRY_POINTS: dict[str, tuple[Any, ...]] = {
+    "cuCtxGetCurrent": (_POINTER,),
+    "cuEventRecord": (_POINTER, _POINTER),
+    "cuLaunchKernelEx": (_POINTER, _POINTER, _POINTER, _POINTER),
+    "cuMemcpyAsync": (_POINTER, _POINTER, _SIZE, _POINTER),
+    "cuPointerGetAttributes": (_UINT, _POINTER, _POINTER, _POINTER),
+    "cuStreamBatchMemOp": (_POINTER, _UINT, _POINTER, _UINT),
+    "cuStreamIsCapturing": (_POINTER, _POINTER),
+    "cuStreamQuery": (_POINTER,),
+}
+
+
+@functools.cache
+def bindings() -> Any:
+    """Return cuda.bindings.driver, for its types and enumerations."""
+    from cuda.bindings import driver
+
+    return driver
+
+
+@functools.cache
+def absence() -> str | None:
+    """Initialise the driver, which makes no context. Return why there is no GPU, or None."""
+    try:
+        call("cuInit", 0)
+    except ImportError:
+        return "cuda-bindings is not installed (install mpigpushare with the cu13 or cu12 extra)"
+    except RuntimeError:
+        return "no NVIDIA driver was found"
+    except CudaError as error:
+        return f"the driver shows no GPU: {error}; check CUDA_VISIBLE_DEVICES"
+    return None
+
+
+def call(name: str, *arguments: Any) -> Any:
+    """Call the driver and return what follows the status: None, one value or a list."""
+    status, *values = getattr(bindings(), name)(*arguments)
+    if int(status):
+        raise failure(name, int(status))
+    return values if len(values) > 1 else next(iter(values), None)
+
+
+def is_done(name: str, handle: int) -> bool:
+    """Ask cuEventQuery or cuStreamQuery."""
+    status = int(getattr(bindings(), name)(handle)[0])
+    if status not in (0, NOT_READY):
+        raise failure(name, status)
+    return status == 0
+
+
+@functools.cache
+def entry_point(name: str) -> Callable[..., int]:
+    """Return a driver function that takes plain integers and returns its status."""
+    address = call("cuGetProcAddress", name.encode(), _ABI_VERSION, _LEGACY_STREAM)[0]
+    if not address:
+        raise CudaError(f"the driver has no {name}: mpigpushare needs a driver for CUDA 12.0 or later")
+    return ctypes.CFUNCTYPE(ctypes.c_int, *_ENTRY_POINTS[name])(int(address))
+
+
+def failure(name: str, status: int) -> CudaError:
+    known = {int(value): label for label, value in bindings().CUresult.__members__.items()}
+    return CudaError(f"{name} failed with {known.get(status, f'error {status}')}")
+
+
+def handle_bytes(handle: Any) -> bytes:
+    """Read an IPC handle. Its `reserved` field is missing from newer bindings."""
+    return ctypes.string_at(handle.getPtr(), 64)
+
+
+def handle_from(kind: str, token: bytes) -> Any:
+    handle = getattr(bindings(), kind)()
+    ctypes.memmove(handle.getPtr(), token, 64)
+    return handle
+
+
+def version() -> str:
+    """Return the newest CUDA version that the driver supports."""
+    number = call("cuDriverGetVersion")
+    return f"{number // 1000}.{number % 1000 // 10}"

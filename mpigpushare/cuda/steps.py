@@ -1,0 +1,112 @@
+"""Stream operations, packed once so that queueing one is a single driver call.
+
+A step takes a stream handle. Its GPU's context must be current, and it serves one thread at a time.
+"""
+
+import ctypes
+import struct
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from . import driver
+
+Step = Callable[[int], None]
+
+_WAIT, _WRITE = 1, 2  # CUstreamBatchMemOpType, on 32-bit words
+_AT_LEAST, _ANY_BIT = 0, 2  # CUstreamWaitValue_flags
+_OPERATION = struct.Struct("<I4xQQI20x")  # CUstreamBatchMemOpParams
+_BATCH_LIMIT = 255
+
+
+class WordOperation(NamedTuple):
+    kind: int
+    address: int
+    value: int
+    flags: int
+
+
+class _LaunchConfig(ctypes.Structure):  # CUlaunchConfig
+    _fields_ = (
+        ("grid", ctypes.c_uint * 3),
+        ("block", ctypes.c_uint * 3),
+        ("shared_bytes", ctypes.c_uint),
+        ("stream", ctypes.c_void_p),
+        ("attributes", ctypes.c_void_p),
+        ("attribute_count", ctypes.c_uint),
+    )
+
+
+def write(address: int, value: int) -> WordOperation:
+    """Store a word, after a system-wide fence over the stream's earlier work."""
+    return WordOperation(_WRITE, address, value, 0)
+
+
+def wait_for_bit(address: int, bit: int) -> WordOperation:
+    return WordOperation(_WAIT, address, bit, _ANY_BIT)
+
+
+def wait_for_count(address: int, count: int) -> WordOperation:
+    """Wait until a counter has reached a value; it may wrap."""
+    return WordOperation(_WAIT, address, count, _AT_LEAST)
+
+
+def batch(operations: Sequence[WordOperation]) -> Step:
+    if len(operations) > _BATCH_LIMIT:
+        return chain([batch(operations[:_BATCH_LIMIT]), batch(operations[_BATCH_LIMIT:])])
+    submit, count = driver.entry_point("cuStreamBatchMemOp"), len(operations)
+    packed = b"".join(_OPERATION.pack(*operation) for operation in operations)
+
+    def step(stream: int) -> None:
+        if status := submit(stream, count, packed, 0):
+            raise driver.failure("cuStreamBatchMemOp", status)
+
+    return step
+
+
+def launch(function: int, blocks: int, threads: int, argument: bytes) -> Step:
+    """Launch a kernel that takes one structure by value."""
+    submit = driver.entry_point("cuLaunchKernelEx")
+    config = _LaunchConfig((blocks, 1, 1), (threads, 1, 1))
+    config_address, parameters = ctypes.addressof(config), (ctypes.c_char_p * 1)(argument)
+
+    def step(stream: int) -> None:
+        config.stream = stream
+        if status := submit(config_address, function, parameters, None):
+            raise driver.failure("cuLaunchKernelEx", status)
+
+    return step
+
+
+def copy(target: int, source: int, nbytes: int) -> Step:
+    submit = driver.entry_point("cuMemcpyAsync")
+
+    def step(stream: int) -> None:
+        if status := submit(target, source, nbytes, stream):
+            raise driver.failure("cuMemcpyAsync", status)
+
+    return step
+
+
+def record(event: int) -> Step:
+    submit = driver.entry_point("cuEventRecord")
+
+    def step(stream: int) -> None:
+        if status := submit(event, stream):
+            raise driver.failure("cuEventRecord", status)
+
+    return step
+
+
+def fill(address: int, word: int, count: int) -> Step:
+    return lambda stream: driver.call("cuMemsetD32Async", address, word, count, stream)
+
+
+def chain(steps: Sequence[Step]) -> Step:
+    if len(steps) == 1:
+        return steps[0]
+
+    def step(stream: int) -> None:
+        for each in steps:
+            each(stream)
+
+    return step

@@ -1,0 +1,91 @@
+"""Streams and events, as plain integer handles."""
+
+import contextlib
+import ctypes
+from collections.abc import Callable, Iterator
+
+from . import driver
+from .device import Gpu
+
+LEGACY_DEFAULT = 1
+PER_THREAD_DEFAULT = 2
+_NON_BLOCKING = 1
+_DISABLE_TIMING, _INTERPROCESS = 2, 4
+
+
+@contextlib.contextmanager
+def private_stream(gpu: Gpu) -> Iterator[int]:
+    """Lend a stream that waits for none of the user's work, with the GPU's context current."""
+    with gpu.current():
+        stream = int(driver.call("cuStreamCreate", _NON_BLOCKING))
+        try:
+            yield stream
+        finally:
+            driver.call("cuStreamDestroy", stream)
+
+
+def is_idle(gpu: Gpu, stream: int) -> bool:
+    with gpu.current():
+        return driver.is_done("cuStreamQuery", stream)
+
+
+def synchronize(gpu: Gpu, stream: int) -> None:
+    gpu.call("cuStreamSynchronize", stream)
+
+
+def synchronize_all(gpu: Gpu) -> None:
+    gpu.call("cuCtxSynchronize")
+
+
+def capture_test() -> Callable[[int], bool]:
+    """Return a quick test, for one thread at a time, of whether a stream is being captured."""
+    ask, found = driver.entry_point("cuStreamIsCapturing"), ctypes.c_int()
+    address = ctypes.addressof(found)
+
+    def is_capturing(stream: int) -> bool:
+        if status := ask(stream, address):
+            raise driver.failure("cuStreamIsCapturing", status)
+        return found.value != 0
+
+    return is_capturing
+
+
+def create_event(gpu: Gpu, *, interprocess: bool = False) -> int:
+    return int(gpu.call("cuEventCreate", _DISABLE_TIMING | (_INTERPROCESS if interprocess else 0)))
+
+
+def export_event(gpu: Gpu, event: int) -> bytes:
+    return driver.handle_bytes(gpu.call("cuIpcGetEventHandle", event))
+
+
+def open_event(gpu: Gpu, token: bytes) -> int:
+    return int(gpu.call("cuIpcOpenEventHandle", driver.handle_from("CUipcEventHandle", token)))
+
+
+def destroy_event(gpu: Gpu, event: int) -> None:
+    gpu.call("cuEventDestroy", event)
+
+
+def record(gpu: Gpu, event: int, stream: int) -> None:
+    gpu.call("cuEventRecord", event, stream)
+
+
+def wait_for(gpu: Gpu, event: int, stream: int) -> None:
+    gpu.call("cuStreamWaitEvent", stream, event, 0)
+
+
+def has_happened(gpu: Gpu, event: int) -> bool:
+    with gpu.current():
+        return driver.is_done("cuEventQuery", event)
+
+
+def order(gpu: Gpu, first: int, then: int) -> None:
+    """Put what is queued on one stream before what will be queued on another."""
+    if first == then:
+        return
+    event = create_event(gpu)
+    try:
+        record(gpu, event, first)
+        wait_for(gpu, event, then)
+    finally:
+        destroy_event(gpu, event)
