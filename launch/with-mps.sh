@@ -92,7 +92,7 @@ elif [[ ${SLURM_STEP_ID-} ]]; then
 else
     launch="$$ $RANDOM$RANDOM"
 fi
-dir=$base/mps-$(sha256sum <<<"$UID $HOSTNAME $launch ${CUDA_VISIBLE_DEVICES-all}" | cut -c 1-16)
+dir=$base/mps-$(sha256sum <<<"$UID $(uname -n) $launch ${CUDA_VISIBLE_DEVICES-all}" | cut -c 1-16)
 export CUDA_MPS_PIPE_DIRECTORY=$dir/pipe CUDA_MPS_LOG_DIRECTORY=$dir/log
 
 daemon=

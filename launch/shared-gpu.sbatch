@@ -1,0 +1,37 @@
+#!/usr/bin/env bash
+# Several ranks per GPU. Runs `python ARGS` on every task; MPS=1 adds a private MPS daemon on each node:
+#
+#   [MPS=1] sbatch [--nodes=2] launch/shared-gpu.sbatch script.py ARGUMENT...
+#
+# Site: add your partition and account. Ask for GPUs per node: where Slurm confines devices,
+# --gpus-per-task and --gpu-bind stop ranks from mapping each other's memory.
+#SBATCH --job-name=shared-gpu
+#SBATCH --nodes=1
+#SBATCH --ntasks-per-node=4
+#SBATCH --gpus-per-node=1
+#SBATCH --time=00:10:00
+set -euo pipefail
+
+# Site: load modules and activate the environment here.
+python=${PYTHON:-python}
+
+(($#)) || { echo "usage: sbatch [OPTION...] shared-gpu.sbatch PYTHON-ARGUMENT..." >&2; exit 2; }
+
+# The wrong plugin starts N separate jobs of one rank each. Site: SLURM_MPI_TYPE overrides this choice.
+vendor=$(MPI4PY_RC_INITIALIZE=0 "$python" -c 'from mpi4py import MPI; print(MPI.get_vendor()[0])')
+if [[ $vendor == "Open MPI" ]]; then plugin=pmix; else plugin=pmi2; fi
+
+# Under `-m mpi4py` an uncaught exception aborts the job. It cannot precede options such as -u.
+case $1 in -m | -c | [!-]*) set -- -m mpi4py "$@" ;; esac
+set -- "$python" "$@"
+
+if [[ ${MPS:-0} != 0 ]]; then
+    # Slurm runs a copy of this script in its spool directory, so ask it where the original is.
+    # Site: set WITH_MPS if with-mps.sh is not beside it.
+    original=$(scontrol show job "$SLURM_JOB_ID" | sed -n 's/^ *Command=//p')
+    wrapper=${WITH_MPS:-$(dirname "${original%%.sbatch*}")/with-mps.sh}
+    [[ -x $wrapper ]] || { echo "shared-gpu.sbatch: no $wrapper; set WITH_MPS to its path" >&2; exit 1; }
+    set -- "$wrapper" "$@"
+fi
+
+exec srun --mpi="${SLURM_MPI_TYPE:-$plugin}" --kill-on-bad-exit=1 "$@"

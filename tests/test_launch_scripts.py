@@ -1,0 +1,277 @@
+"""The MPS and mpiexec wrappers in launch/. The sbatch scripts are tested in slurm/."""
+
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+from tests.slurm.mock_mps import MockMPS
+
+LAUNCH = Path(__file__).parents[1] / "launch"
+WITH_MPS = LAUNCH / "with-mps.sh"
+MPIRUN = LAUNCH / "mpirun.sh"
+AWKWARD = ["two words", "it's", 'say "hi"', "$HOME `id` *", "", "back\\slash", "-n"]
+# The suite itself may be running under a launcher or a real MPS daemon.
+INHERITED = ("OMPI_COMM_WORLD_", "MPI_LOCAL", "SLURM_", "CUDA_MPS_")
+
+
+def environment(**extra):
+    own = {name: value for name, value in os.environ.items() if not name.startswith(INHERITED)}
+    return {**own, "PYTHON": sys.executable, **extra}
+
+
+def run(*command, env, **options):
+    command = ["timeout", "-k", "5", "120", *command]
+    return subprocess.run(command, env=env, capture_output=True, text=True, **options)
+
+
+def eventually(condition):
+    deadline = time.monotonic() + 30
+    while not condition() and time.monotonic() < deadline:
+        time.sleep(0.02)
+    return condition()
+
+
+def python(code):
+    return [sys.executable, "-c", code]
+
+
+@pytest.fixture
+def mps(tmp_path):
+    with MockMPS(tmp_path) as mock:
+        yield mock
+
+
+@pytest.fixture
+def env(mps):
+    return environment(**mps.environment)
+
+
+def test_the_command_runs_between_the_daemons_start_and_quit(mps, env):
+    done = run(WITH_MPS, "nvidia-cuda-mps-control", env=env, input="client\n")
+    assert done.returncode == 0, done.stderr
+    assert mps.requests() == ["start", "client", "quit"]
+    assert mps.leftovers() == []
+
+
+def test_the_daemon_is_a_private_child_of_the_wrapper(mps, env):
+    code = """
+import os, pathlib
+pipe, log = (pathlib.Path(os.environ[f"CUDA_MPS_{name}_DIRECTORY"]) for name in ("PIPE", "LOG"))
+assert pipe.is_dir() and log.is_dir() and pipe.parent == log.parent
+print(os.getppid(), oct(pipe.parent.stat().st_mode & 0o777), pipe)
+"""
+    done = run(WITH_MPS, *python(code), env={**env, "CUDA_MPS_PIPE_DIRECTORY": "/the/sites/own"})
+    [daemon] = mps.daemons()
+    assert done.stdout.split() == [str(daemon["parent"]), "0o700", daemon["pipe"]], done.stderr
+    assert Path(daemon["pipe"]).is_relative_to(mps.base)
+
+
+def test_arguments_arrive_intact_under_mps(env):
+    done = run(WITH_MPS, *python("import json, sys; print(json.dumps(sys.argv[1:]))"), *AWKWARD, env=env)
+    assert json.loads(done.stdout) == AWKWARD
+
+
+@pytest.mark.parametrize(
+    ("command", "status"),
+    [(["sh", "-c", "exit 7"], 7), (["sh", "-c", "kill -KILL $$"], 137), (["no-such-command"], 127)],
+)
+def test_a_failure_keeps_its_status_and_stops_the_daemon(mps, env, command, status):
+    assert run(WITH_MPS, *command, env=env).returncode == status
+    assert mps.requests() == ["start", "quit"]
+    assert mps.leftovers() == []
+
+
+@pytest.mark.parametrize("sent", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP], ids=lambda s: s.name)
+def test_a_signal_reaches_the_command_before_the_daemon_stops(mps, env, sent):
+    code = """
+import signal, subprocess, sys, time
+assert signal.getsignal(signal.SIGINT) is not signal.SIG_IGN
+def leave(number, frame):
+    time.sleep(0.2)
+    subprocess.run("nvidia-cuda-mps-control", input=b"client")
+    sys.exit(40 + number)
+signal.signal(int(sys.argv[1]), leave)
+print("running", flush=True)
+time.sleep(60)
+"""
+
+    def as_in_a_terminal():  # Under nohup or `&` the suite passes on signals that are ignored.
+        for number in signal.SIGHUP, signal.SIGINT:
+            signal.signal(number, signal.SIG_DFL)
+
+    command = [WITH_MPS, *python(code), str(sent.value)]
+    with subprocess.Popen(command, env=env, stdout=subprocess.PIPE, preexec_fn=as_in_a_terminal) as wrapper:
+        assert wrapper.stdout.readline() == b"running\n"
+        wrapper.send_signal(sent)
+        assert wrapper.wait(30) == 40 + sent
+    assert mps.requests() == ["start", "client", "quit"]
+    assert mps.leftovers() == []
+
+
+def test_the_daemon_does_not_outlive_a_killed_wrapper(mps, env):
+    with subprocess.Popen(
+        [WITH_MPS, "cat"], env=env, stdin=subprocess.PIPE, stdout=subprocess.PIPE
+    ) as wrapper:
+        os.write(wrapper.stdin.fileno(), b"running\n")
+        assert wrapper.stdout.readline() == b"running\n"
+        assert len(mps.running()) == 1
+        wrapper.kill()
+        assert eventually(lambda: not mps.running())
+
+
+def test_a_daemon_that_will_not_quit_is_ended(mps, env):
+    done = run(WITH_MPS, "true", env={**env, "MOCK_MPS_FAULT": "stuck", "MPS_TIMEOUT": "3"})
+    assert done.returncode == 0
+    assert "did not quit" in done.stderr
+    assert mps.leftovers() == []
+
+
+def test_the_command_does_not_run_without_its_daemon(mps, env):
+    done = run(WITH_MPS, "echo", "ran", env={**env, "MOCK_MPS_FAULT": "no-start"})
+    assert (done.returncode, done.stdout) == (1, "")
+    assert "the mock has no GPU" in done.stderr
+    assert "did not start" in done.stderr
+    assert mps.leftovers() == []
+
+
+def test_the_daemon_takes_over_the_choice_of_gpus(mps, env):
+    show = ["sh", "-c", "echo ${CUDA_VISIBLE_DEVICES-unset}"]
+    assert run(WITH_MPS, *show, env={**env, "CUDA_VISIBLE_DEVICES": "2,3"}).stdout == "unset\n"
+    assert run(WITH_MPS, *show, env={**env, "CUDA_VISIBLE_DEVICES": ""}).stdout == "\n"
+    assert [daemon["visible"] for daemon in mps.daemons()] == ["2,3", ""]
+
+
+def test_two_commands_get_two_daemons(mps, env):
+    assert run(WITH_MPS, WITH_MPS, "true", env=env).returncode == 0
+    assert mps.requests() == ["start", "start", "quit", "quit"]
+    assert mps.leftovers() == []
+
+
+def test_ranks_share_a_daemon_until_the_last_has_finished(mps, env):
+    code = """
+import json, os, subprocess, time
+from mpi4py import MPI
+MPI.Finalize()
+daemon = json.loads(open(os.environ["MOCK_MPS_RECORD"]).readline())
+time.sleep(0 if daemon["parent"] == os.getppid() else 1)  # The rank that started the daemon finishes first.
+subprocess.run("nvidia-cuda-mps-control", input=b"client", check=True)
+"""
+    done = run(MPIRUN, "-n", "3", WITH_MPS, *python(code), env=env)
+    assert done.returncode == 0, done.stderr
+    assert mps.requests() == ["start", "client", "client", "client", "quit"]
+    assert mps.leftovers() == []
+
+
+@pytest.mark.parametrize("script", [WITH_MPS, MPIRUN], ids=lambda path: path.name)
+def test_no_arguments_give_the_usage(script):
+    done = run(script, env=environment())
+    assert done.returncode == 2
+    assert "usage:" in done.stderr
+
+
+def test_a_machine_without_mps_is_told_so(tmp_path):
+    done = run("env", f"PATH={tmp_path}", shutil.which("bash"), WITH_MPS, "true", env=environment())
+    assert done.returncode == 1
+    assert "nvidia-cuda-mps-control is not on PATH" in done.stderr
+
+
+def test_an_unusable_directory_is_named(env, tmp_path):
+    done = run(WITH_MPS, "true", env={**env, "MPS_TMPDIR": str(tmp_path / "missing")})
+    assert done.returncode == 1
+    assert "set MPS_TMPDIR" in done.stderr
+
+
+@pytest.mark.gpu
+def test_ranks_on_a_real_gpu_go_through_mps():
+    code = """
+import os
+from cuda.bindings import driver
+from mpi4py import MPI
+assert driver.cuInit(0) == (0,)
+_, device = driver.cuDeviceGet(0)
+assert driver.cuDevicePrimaryCtxRetain(device)[0] == 0
+_, on = driver.cuDeviceGetAttribute(driver.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_MPS_ENABLED, device)
+seen = MPI.COMM_WORLD.gather((on, os.environ["CUDA_MPS_PIPE_DIRECTORY"]))
+if seen:
+    assert len(set(seen)) == 1
+    print(*seen[0])
+"""
+    for order in [WITH_MPS, MPIRUN, "-n", "2"], [MPIRUN, "-n", "2", WITH_MPS]:
+        done = run(*order, *python(code), env=environment())
+        assert done.returncode == 0, done.stderr
+        assert "with-mps.sh" not in done.stderr
+        enabled, pipes = done.stdout.split()
+        assert enabled == "1"
+        assert not Path(pipes).exists()
+
+
+GATHER_ARGUMENTS = """
+import json, sys
+from mpi4py import MPI
+seen = MPI.COMM_WORLD.gather([sys.prefix, *sys.argv[1:]])
+if seen:
+    print(json.dumps(seen))
+"""
+
+
+def test_mpirun_starts_one_world_of_more_ranks_than_cores():
+    bare = {name: value for name, value in environment().items() if not name.startswith(("OMPI_", "PRTE_"))}
+    cores = ",".join(map(str, sorted(os.sched_getaffinity(0))[:2]))
+    done = run(
+        "taskset", "-c", cores, MPIRUN, "-n", "5", "python", "-c", GATHER_ARGUMENTS, *AWKWARD, env=bare
+    )
+    assert done.returncode == 0, done.stderr
+    assert json.loads(done.stdout) == [[sys.prefix, *AWKWARD]] * 5
+
+
+def test_mpirun_ends_the_job_when_a_rank_fails():
+    code = "import os; from mpi4py import MPI; w = MPI.COMM_WORLD; w.rank and os._exit(3); w.Barrier()"
+    assert run(MPIRUN, "-n", "2", *python(code), env=environment()).returncode not in (0, 124, 137)
+
+
+@pytest.fixture
+def site(tmp_path):
+    """Make a machine whose mpi4py loads the given MPI and whose PATH has the given launchers."""
+    banners = {"Open MPI": "mpiexec (Open MPI) 5.0.8", "MPICH": "HYDRA build details:"}
+
+    def script(path, body):
+        path.parent.mkdir(exist_ok=True)
+        path.write_text(f"#!/bin/sh\n{body}\n")
+        path.chmod(0o755)
+
+    def make(loaded, launchers):
+        tools = tmp_path / "tools"
+        script(tools / "python", f'case "$2" in *vendor*) echo {loaded};; *) echo {tools};; esac')
+        for name in "bash", "env", "nproc", "timeout":
+            (tools / name).symlink_to(shutil.which(name))
+        for name in launchers:
+            script(
+                tmp_path / name / "mpiexec", f'[ "$1" = --version ] && echo "{banners[name]}" || echo {name}'
+            )
+        return {"PATH": ":".join(str(tmp_path / name) for name in [*launchers, "tools"])}
+
+    return make
+
+
+@pytest.mark.parametrize("loaded", ["Open MPI", "MPICH"])
+def test_mpirun_picks_the_launcher_of_mpi4pys_mpi(site, loaded):
+    assert run(MPIRUN, "-n", "2", "true", env=site(loaded, ["Open MPI", "MPICH"])).stdout == f"{loaded}\n"
+
+
+def test_mpirun_refuses_a_launcher_of_another_mpi(site):
+    done = run(MPIRUN, "-n", "2", "true", env=site("MPICH", ["Open MPI"]))
+    assert (done.returncode, done.stdout) == (1, "")
+    assert "mpi4py loads MPICH" in done.stderr
+
+
+def test_mpirun_says_when_python_has_no_mpi():
+    done = run(MPIRUN, "-n", "2", "true", env=environment(PYTHON="false"))
+    assert done.returncode == 1
+    assert "set PYTHON" in done.stderr
