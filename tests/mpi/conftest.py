@@ -1,0 +1,218 @@
+"""One rank's side of a world: which tests run, their fixtures, and ending the job when one fails."""
+
+import faulthandler
+import functools
+import os
+import time
+from pathlib import Path
+
+import pytest
+
+from tests.support import kits, worlds
+
+GROUP_TIMEOUT = 60
+_GRACE_SECONDS = 3
+
+
+@functools.cache
+def _comm():
+    from mpi4py import MPI
+
+    return MPI.COMM_WORLD
+
+
+@functools.cache
+def _world():
+    size = _comm().size
+    world = worlds.BY_NAME.get(os.environ.get(worlds.VARIABLE)) or worlds.World(f"host-{size}", size)
+    if size != world.size:
+        raise pytest.UsageError(f"{world.name} has {size} ranks: is mpiexec from the same MPI as mpi4py's?")
+    return world
+
+
+class Referee:
+    """Keeps the ranks in step, so that a failure on one is reported instead of hanging the others."""
+
+    def __init__(self, config):
+        self.config, self.comm = config, _comm().Dup()
+        self.stderr = os.dup(2)  # pytest captures the real one during tests
+        self.failed_now = False
+        self.failures = 0  # tests that have failed on any rank
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_protocol(self, item):
+        timeout = self.config.getoption("--test-timeout")
+        faulthandler.dump_traceback_later(timeout, exit=True, file=self.stderr)
+        result = yield
+        faulthandler.cancel_dump_traceback_later()
+        return result
+
+    def pytest_runtest_logreport(self, report):
+        if report.failed:
+            self._tell(report)
+        if report.when == "call" or (report.when == "setup" and not report.passed):
+            self._meet()
+        elif report.failed:
+            self.comm.Abort(1)
+
+    def pytest_collectreport(self, report):
+        if report.failed:
+            self._tell(report)
+            self.comm.Abort(1)
+
+    def pytest_unconfigure(self):
+        if self.failures:  # a failed test may have left things that would hang at exit
+            print(flush=True)
+            self.comm.Barrier()
+            self.comm.Abort(1)
+
+    def _tell(self, report):
+        self.failed_now = True
+        captured = "".join(f"--- {title}\n{text}\n" for title, text in report.sections)
+        text = f"\n=== FAILED on rank {self.comm.rank}: {report.nodeid}\n{report.longreprtext}\n{captured}"
+        os.write(self.stderr, text.encode())
+
+    def _meet(self):
+        own, total = bytearray([self.failed_now]), bytearray(1)
+        request, start = self.comm.Iallreduce(own, total), time.monotonic()
+        while not request.Test():
+            waited = time.monotonic() - start
+            if self.failed_now and waited > _GRACE_SECONDS:
+                self.comm.Abort(1)
+            time.sleep(min(waited / 4, 0.005))
+        self.failed_now = False
+        self.failures += bool(total[0])
+        if total[0] and not self.config.getoption("--keep-going"):
+            time.sleep(0.2)  # for the launcher to pass on every rank's report
+            self.comm.Abort(1)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_configure(config):
+    if not config.getoption("--with-mpi"):
+        return
+    world, rank = _world(), _comm().rank
+    if config.option.basetemp:
+        Path(config.option.basetemp).mkdir(parents=True, exist_ok=True)
+        config.option.basetemp = Path(config.option.basetemp, f"rank{rank}")
+    config.option.tbstyle = "short"
+    config.pluginmanager.register(Referee(config), "referee")
+    if world.placement:
+        from mpigpushare.cuda import device
+
+        device.visible()[world.ordinal(rank)].device.use()
+
+
+def _suits(item, world):
+    fixtures = set(item.fixturenames)
+    met = {
+        "gpu": world.placement,
+        "no_gpu": not world.placement,
+        "simulated": world.simulated,
+        "real": world.real,
+        "several_gpus": world.gpus > 1,
+        "several_nodes": world.nodes > 1,
+        "one_node": world.nodes == 1,
+    }
+    if ("sim" in fixtures and not world.simulated) or (fixtures & {"gpu", "gpu_kit"} and not world.placement):
+        return False
+    for marker in item.iter_markers():
+        if marker.name == "size" and not _size_suits(world.size, *marker.args, **marker.kwargs):
+            return False
+        if marker.name == "mpi" and world.size < marker.kwargs.get("min_size", 1):
+            return False
+        if marker.name == "worlds" and world not in [worlds.BY_NAME[name] for name in marker.args]:
+            return False
+        if not met.get(marker.name, True):
+            return False
+    return True
+
+
+def _size_suits(size, min=1, max=None):
+    return min <= size <= (max or size)
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("--with-mpi"):
+        config.hook.pytest_deselected(items=[item for item in items if not _suits(item, _world())])
+        items[:] = [item for item in items if _suits(item, _world())]
+
+
+def pytest_generate_tests(metafunc):
+    if not metafunc.config.getoption("--with-mpi"):
+        return
+    host, gpu = _world().host_kits(), _world().gpu_kits()
+    either = gpu if metafunc.definition.get_closest_marker("gpu") else host + gpu
+    for fixture, names in {"kit": either, "host_kit": host, "gpu_kit": gpu}.items():
+        if fixture in metafunc.fixturenames:
+            metafunc.parametrize(fixture, names, indirect=True)
+
+
+def _kit(request):
+    return kits.by_name(request.param)
+
+
+kit, host_kit, gpu_kit = (pytest.fixture(_kit, name=name) for name in ("kit", "host_kit", "gpu_kit"))
+
+
+@pytest.fixture(scope="session")
+def world():
+    return _world()
+
+
+@pytest.fixture(scope="session")
+def comm():
+    return _comm()
+
+
+@pytest.fixture(scope="session")
+def gpu(world, comm):
+    """This rank's GPU, whose context is current."""
+    from mpigpushare.cuda import device
+
+    return device.visible()[world.ordinal(comm.rank)]
+
+
+@pytest.fixture(scope="session")
+def sim():
+    from tests.simnode import control
+
+    return control
+
+
+@pytest.fixture(scope="module")
+def _groups():
+    """By the number of failures so far: a failed test may have left its Group out of step."""
+    groups = {}
+    yield groups
+    if groups:
+        groups[max(groups)].close()
+
+
+@pytest.fixture
+def group(request, _groups):
+    """A Group of all ranks that the tests of one module share."""
+    import mpigpushare as mgs
+
+    failures = request.config.pluginmanager.get_plugin("referee").failures
+    if failures not in _groups:
+        _groups[failures] = mgs.Group(timeout=GROUP_TIMEOUT)
+    return _groups[failures]
+
+
+@pytest.fixture(autouse=True)
+def _no_violations(world):
+    yield
+    if world.simulated:
+        from tests.simnode import control
+
+        assert control.take_violations() == []
+
+
+@pytest.fixture
+def bench(gpu, comm, world):
+    from tests.support.workbench import Workbench
+
+    bench = Workbench(gpu, comm, world)
+    yield bench
+    bench.finish()

@@ -1,0 +1,5 @@
+"""A simulated node of GPUs behind the real cuda.bindings; see docs/testing.md."""
+
+from .config import Node
+
+__all__ = ["Node"]

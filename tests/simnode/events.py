@@ -1,0 +1,159 @@
+"""Events, within a process and between processes."""
+
+import ctypes
+import time
+
+from . import devices, streams
+from .pages import Block
+from .state import Refused, api, poll, violation
+
+_DISABLE_TIMING, _INTERPROCESS = 2, 4
+_MARK = b"simevent"
+_RECORDED, _COMPLETED, _DESTROYED = 1, 2, 3  # words of the header
+
+events = {}
+
+
+class Event:
+    def __init__(self, context):
+        self.context = context
+        self.work = self.capture = self.time = None
+
+    def record(self, stream):
+        self.capture = stream.capture
+        self.work = stream.submit(lambda: setattr(self, "time", time.perf_counter()))
+
+    def hold(self, stream):
+        if self.capture and self.capture.streams[0].capture is self.capture:
+            if stream.legacy or stream.capture not in (None, self.capture):
+                raise self.capture.refuse("a stream that cannot join waited", "STREAM_CAPTURE_IMPLICIT")
+            stream.capture = self.capture
+            self.capture.streams.append(stream)
+        elif self.work and stream.capture:
+            raise stream.capture.refuse("an event from outside was awaited", "STREAM_CAPTURE_ISOLATION")
+        elif self.work:
+            stream.submit(None, after=[self.work])
+
+    def test(self):
+        """Return a test of whether the latest record so far has happened."""
+        if self.capture:
+            raise self.capture.refuse("a captured event was queried", "CAPTURED_EVENT")
+        work = self.work
+        return lambda: work is None or work.done
+
+    def destroy(self):
+        pass
+
+
+class SharedEvent:
+    def __init__(self, context, block, *, owned):
+        self.context, self.block, self.owned, self.work = context, block, owned, None
+
+    def record(self, stream):
+        header = self._header()
+        header[_RECORDED] += 1
+        ticket = header[_RECORDED]
+
+        def complete():
+            header[_COMPLETED] = max(header[_COMPLETED], ticket)
+
+        self.work = stream.submit(complete)
+
+    def hold(self, stream):
+        happened = self.test()
+        stream.submit(lambda: poll(happened))
+
+    def test(self):
+        header, block = self._header(), self.block
+        ticket = header[_RECORDED]
+        return lambda: header[_COMPLETED] >= ticket or not block.alive
+
+    def destroy(self):
+        if self.owned:
+            self.block.header[_DESTROYED] = 1
+            if self.block.header[_COMPLETED] >= self.block.header[_RECORDED]:
+                self.block.discard()
+
+    def _header(self):
+        if not self.block.alive or self.block.header[_DESTROYED]:
+            raise violation("an event was used after its exporter destroyed it", "INVALID_HANDLE")
+        return self.block.header
+
+
+def _find(handle):
+    if handle not in events:
+        raise violation(f"{handle:#x} is not an event", "INVALID_HANDLE")
+    return events[handle]
+
+
+def _add(event):
+    handle = next(streams.handles)
+    events[handle] = event
+    return handle
+
+
+@api("CUevent")
+def cuEventCreate(flags):
+    context = devices.current()
+    if not flags & _INTERPROCESS:
+        return _add(Event(context))
+    if not flags & _DISABLE_TIMING:
+        raise Refused("INVALID_VALUE")
+    return _add(SharedEvent(context, Block.create(_MARK, 0, context.gpu), owned=True))
+
+
+@api()
+def cuEventDestroy(handle):
+    _find(handle).destroy()
+    del events[handle]
+
+
+@api()
+def cuEventRecord(handle, stream):
+    event, stream = _find(handle), streams.for_work(stream)
+    devices.current(event.context)
+    event.record(stream)
+
+
+@api()
+def cuStreamWaitEvent(stream, handle, flags):
+    _find(handle).hold(streams.for_work(stream))
+
+
+@api()
+def cuEventQuery(handle):
+    streams.forbid_in_capture("an event was queried")
+    if not _find(handle).test()():
+        raise Refused("NOT_READY")
+
+
+@api()
+def cuEventSynchronize(handle):
+    streams.forbid_in_capture("an event was synchronized")
+    poll(_find(handle).test())
+
+
+@api()
+def cuEventElapsedTime(start, end):
+    cuEventQuery(start)
+    cuEventQuery(end)
+    return 1000 * (_find(end).time - _find(start).time)
+
+
+@api("CUipcEventHandle")
+def cuIpcGetEventHandle(handle):
+    event = _find(handle)
+    if not getattr(event, "owned", False):
+        raise Refused("INVALID_VALUE")
+    return event.block.token
+
+
+@api("CUevent")
+def cuIpcOpenEventHandle(handle):
+    context = devices.current()
+    with Block.open(_MARK, ctypes.string_at(handle.getPtr(), 64)) as block:
+        if devices.denied(block.gpu):
+            raise Refused("INVALID_VALUE")
+        if block.gpu != context.gpu and not devices.connected(context.gpu, block.gpu):
+            raise Refused("PEER_ACCESS_UNSUPPORTED")
+        return _add(SharedEvent(context, block, owned=False))

@@ -1,0 +1,251 @@
+"""The package's kernels in NumPy, all blocks of a grid in step.
+
+Each reads its argument as the `struct Work` of its .cu file, checks every address at the launch, and
+returns what the stream is to run.
+"""
+
+import ctypes
+import math
+import struct
+import time
+
+import numpy as np
+
+from . import addresses
+from .arithmetic import Fold, storage
+from .state import counts, node, poll, violation
+
+THREADS = 512
+_ENTER, _LEAVE, _GUARD, _RETURN = 1, 2, 4, 8
+_BATON_RETURNED, _BATON_STRIDE, _BATCH = 2, 16, 4
+_UNALIGNED = 1 << 63
+_CHUNK = 1 << 20
+_LOOK_SECONDS = 0.002  # about what the polls between two looks at the abort word take
+
+
+def _read(argument, layout, words, code="Q"):
+    layout = f"<{layout}{words}{code}"
+    fields = struct.unpack(layout, ctypes.string_at(argument, struct.calcsize(layout)))
+    return fields[:-words], fields[-words:]
+
+
+class _Peers:
+    def __init__(self, access, blocks, fields, meeting_places):
+        abort, stalled, state, self.rank, self.size = fields
+        if not self.rank < self.size <= min(THREADS, len(meeting_places)):
+            raise violation(f"{access.what} runs as rank {self.rank} of {self.size}")
+        self.abort, self.stalled = access.flags(abort, 1), access.flags(stalled, self.size, write=True)
+        self.epochs, self.aborted = access.words(state, 2 * blocks, write=True, alignment=8).reshape(-1, 2).T
+        self.others = [peer for peer in range(self.size) if peer != self.rank]
+        places = [addresses.regions.find(address) for address in meeting_places[: self.size]]
+        sharing = sum(bool(place) and place.gpu == access.gpu for place in places) if node.mps else 1
+        if blocks * max(sharing, 1) > node.multiprocessors * (1 if node.mps else 4):
+            violation(f"{sharing} waiting grids of {blocks} blocks need not fit on the GPU at once")
+        counts["waiting launches"] += 1
+
+    def wait(self, peer, epoch, arrived):
+        """Return False if the job was aborted first."""
+        look = time.monotonic() + _LOOK_SECONDS
+
+        def over():
+            if arrived():
+                return True
+            if time.monotonic() < look:
+                return False
+            self.stalled[peer] = (int(epoch) << 1 | 1) % (1 << 32)
+            return self.abort[0]
+
+        poll(over)
+        return arrived()
+
+
+def slices(variant, blocks, argument, access):
+    head, words = _read(argument, "3Q2I3Q4I", variant.words)
+    size = head[4]
+    batons, progress, counters, duties, count, sources, targets = head[5:]
+    meets = duties & (_ENTER | _LEAVE)
+    first, width = size if meets else 0, 1 + sources + targets
+    if first + count * width > len(words):
+        raise violation("slices has more tasks than its argument holds")
+    tasks = [words[first + t * width : first + (t + 1) * width] for t in range(count)]
+    _check_races(tasks, sources)
+    tasks = [_task(variant, access, task, sources) for task in tasks]
+    if meets:
+        peers = _Peers(access, blocks, head[:5], words)
+        flags = [
+            access.flags(words[r], blocks * size, write=r != peers.rank).reshape(blocks, size)
+            for r in range(size)
+        ]
+    abort = access.flags(head[0], 1) if duties & _GUARD else [0]
+    if duties & _RETURN:
+        batons = access.flags(batons, (size - 1) * _BATON_STRIDE + 1, write=True)[::_BATON_STRIDE]
+        progress, counters = access.flags(progress, 1, write=True), access.words(counters, 2, write=True)
+
+    def run():
+        if abort[0]:
+            return
+        if duties & _ENTER:
+            _meet(peers, flags)
+        if not (meets and peers.aborted.any()):
+            for task in tasks:
+                _run_task(variant, *task)
+        if duties & _LEAVE:
+            _meet(peers, flags)
+        if duties & _RETURN:
+            if blocks > 1 and counters[0]:
+                violation("slices counts its finished blocks from a word that is not zero")
+            batons[:] = _BATON_RETURNED
+            counters[1:] += 1
+            progress[0] = counters[1]
+
+    return run
+
+
+def _task(variant, access, task, sources):
+    item, nbytes = storage(variant.element).itemsize, task[0] & ~_UNALIGNED
+    if nbytes % item:
+        violation(f"slices would leave out the last {nbytes % item} of {nbytes} bytes")
+    if not sources or (variant.copy and sources != 1) or (variant.prefix and len(task) != 1 + 2 * sources):
+        raise violation(f"{variant} cannot take {sources} sources and {len(task) - 1 - sources} targets")
+    alignment = item if task[0] & _UNALIGNED or nbytes < 16 else 16
+    views = [
+        access.bytes(address, nbytes - nbytes % item, write=i >= sources, alignment=alignment)
+        for i, address in enumerate(task[1:])
+    ]
+    return views[:sources], views[sources:]
+
+
+def _check_races(tasks, sources):
+    """Threads run in no order, so written bytes may only be shared at the same offset of one task."""
+    ranges = sorted(
+        (address, address + (task[0] & ~_UNALIGNED), number, i >= sources)
+        for number, task in enumerate(tasks)
+        for i, address in enumerate(task[1:])
+        if task[0] & ~_UNALIGNED
+    )
+    earlier = []
+    for start, end, number, writes in ranges:
+        earlier = [other for other in earlier if other[1] > start]
+        if any((writes or other[3]) and (other[0], other[2]) != (start, number) for other in earlier):
+            violation(f"slices races with itself on {start:#x}")
+            return
+        earlier.append((start, end, number, writes))
+
+
+def _run_task(variant, sources, targets):
+    for start in range(0, sources[0].size, _CHUNK):
+        part = slice(start, start + _CHUNK)
+        if variant.copy:
+            result = sources[0][part]
+        else:
+            total = Fold(variant.element, variant.operation)
+            for base in range(0, len(sources), _BATCH):
+                terms = [source[part].copy() for source in sources[base : base + _BATCH]]
+                for i, term in enumerate(terms, base):
+                    total.add(term)
+                    if variant.prefix:
+                        targets[i][part] = total.result()
+            if variant.prefix:
+                continue
+            result = total.result()
+        for target in targets:
+            target[part] = result
+
+
+def _meet(peers, flags):
+    live = np.flatnonzero(peers.aborted == 0)
+    if not live.size:
+        return
+    peers.epochs[live] += 1
+    epochs, mine = peers.epochs[live], flags[peers.rank]
+    for peer in peers.others:
+        flags[peer][live, peers.rank] = epochs
+    for peer in peers.others:
+
+        def met(peer=peer):
+            return (mine[live, peer] - epochs).view(np.int32) >= 0
+
+        if not peers.wait(peer, epochs[0], lambda met=met: met().all()):
+            peers.aborted[live[~met()]] = 1
+
+
+def packets(variant, blocks, argument, access):
+    head, words = _read(argument, "3Q2I2Q2I", variant.words)
+    x, out, count, capacity = head[5:]
+    item, threads = storage(variant.element).itemsize, blocks * THREADS
+    nbytes = count * item
+    busy = -(-nbytes // 16)
+    if not busy <= threads <= capacity:
+        raise violation(f"packets runs {threads} threads for {busy} vectors, with slots for {capacity}")
+    if x != out and abs(x - out) < nbytes:
+        violation("packets has an x and an out that overlap")
+    peers = _Peers(access, blocks, head[:5], words)
+    rank, size = peers.rank, peers.size
+    x, out = access.bytes(x, nbytes, alignment=item), access.bytes(out, nbytes, write=True, alignment=item)
+    scratch = [  # by receiver, then by parity, sender, pair, thread and packet
+        access.flags(words[r], 16 * size * capacity, write=r != rank, alignment=16)
+        .view(np.uint64)
+        .reshape(2, size, 2, capacity, 2)
+        for r in range(size)
+    ]
+    working, idle = np.arange(busy), np.arange(busy, threads)
+
+    def run():
+        if peers.aborted.any():
+            return
+        next_epochs = peers.epochs + np.uint32(1)
+        epochs = np.repeat(next_epochs, THREADS).astype(np.uint64)[:, None, None]
+        parity, stamps = (epochs.ravel() & 1).astype(np.intp), epochs << 32
+        mine = np.zeros(16 * busy, np.uint8)
+        mine[:nbytes] = x
+        for sender in range(size):
+            scratch[rank][parity[busy:], sender, :, idle] = stamps[busy:]
+        sent = stamps[:busy] | mine.view(np.uint32).reshape(busy, 2, 2)
+        for peer in peers.others:
+            scratch[peer][parity[:busy], rank, :, working] = sent
+        total, complete = Fold(variant.element, variant.operation), True
+        for sender in range(size):
+
+            def slots(sender=sender):
+                return scratch[rank][parity[:busy], sender, :, working]
+
+            def arrived(slots=slots):
+                return (slots() >> 32 == epochs[:busy]).all()
+
+            if sender == rank:
+                total.add(mine)
+            elif complete := peers.wait(sender, next_epochs[0], arrived):
+                total.add(slots().astype(np.uint32).reshape(-1).view(np.uint8))
+            else:
+                break
+        if complete:
+            out[:] = total.result()[:nbytes]
+        peers.epochs[:], peers.aborted[: -(-busy // THREADS)] = next_epochs, not complete
+
+    return run
+
+
+def strided(variant, blocks, argument, access):
+    (array, staging, first, count, unpack, dimensions), words = _read(argument, "4Q2I", variant.words, "q")
+    if not 0 < dimensions <= len(words) // 2:
+        raise violation(f"strided has {dimensions} dimensions")
+    shape, strides = words[: 2 * dimensions : 2][::-1], words[1 : 2 * dimensions : 2][::-1]
+    item = storage(variant.element).itemsize
+    if first + count > math.prod(shape):
+        raise violation("strided runs past the end of its array")
+    if any(stride % item for length, stride in zip(shape, strides, strict=True) if length > 1):
+        raise violation(f"strided needs strides that are multiples of {item}")
+    unit = np.dtype(f"u{item}" if item <= 8 else "c16")
+    array = access.array(array, shape, strides, unit, write=bool(unpack), alignment=item)
+    staging = access.bytes(staging, count * item, write=not unpack, alignment=item).view(unit)
+
+    def run():
+        if unpack:
+            array.flat[first : first + count] = staging
+        else:
+            staging[:] = array.flat[first : first + count]
+
+    return run
+
+
+BY_NAME = {"slices": slices, "packets": packets, "strided": strided}

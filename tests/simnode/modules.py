@@ -1,0 +1,139 @@
+"""NVRTC, modules and launches. A "cubin" only records which kernel was asked for, and how."""
+
+import ctypes
+import json
+import re
+import struct
+from typing import NamedTuple
+
+from . import arithmetic, devices, kernels, streams
+from .addresses import Access
+from .state import Refused, api, counts, node, violation
+
+_ARCHITECTURES = [75, 80, 86, 89, 90, 100, 120]
+_CONFIG = struct.Struct("<7I4xQ")  # the start of CUlaunchConfig
+_programs, _modules, _functions = {}, {}, {}
+
+
+class Variant(NamedTuple):
+    name: str
+    element: str
+    operation: str
+    words: int
+    copy: bool
+    prefix: bool
+    target: str
+
+    def compiles(self):
+        if self.name == "strided":
+            return self.element in arithmetic.INTEGERS + arithmetic.REALS + arithmetic.COMPLEXES
+        if self.name == "slices" and self.copy:
+            return self.element in arithmetic.INTEGERS + arithmetic.REALS
+        return self.name in kernels.BY_NAME and arithmetic.compiles(self.element, self.operation)
+
+
+@api()
+def nvrtcVersion():
+    return 99, 0  # no real one's, so that the two never share an entry of the kernel cache
+
+
+@api()
+def nvrtcGetSupportedArchs():
+    return _ARCHITECTURES
+
+
+@api()
+def nvrtcCreateProgram(source, name, count, headers, names):
+    handle = next(streams.handles)
+    _programs[handle] = {"source": source.decode(), "log": b"\0", "image": b""}
+    return handle
+
+
+@api()
+def nvrtcDestroyProgram(handle):
+    del _programs[handle]
+
+
+@api()
+def nvrtcCompileProgram(handle, count, options):
+    program = _programs[handle]
+    given = dict(option.decode().removeprefix("-D").partition("=")[::2] for option in options[:count])
+    name = re.search(r"__global__ void (?:__launch_bounds__\(\w+\) )?(\w+)", program["source"])
+    variant = Variant(
+        name and name[1],
+        given.get("ELEMENT"),
+        given.get("OPERATION"),
+        int(given.get("WORDS", 0)),
+        given.get("COPY") == "1",
+        given.get("PREFIX") == "1",
+        given["--gpu-architecture"],
+    )
+    counts["compiles"] += 1
+    if not variant.compiles():
+        program["log"] = f"error: there is no kernel like {variant}\0".encode()
+        raise Refused("COMPILATION")
+    program["image"] = json.dumps(variant).encode() + b"\0"
+
+
+def _offer_output(what, key):
+    def size(handle):
+        return len(_programs[handle][key])
+
+    def content(handle, buffer):
+        buffer[:] = _programs[handle][key]
+
+    size.__name__, content.__name__ = f"nvrtcGet{what}Size", f"nvrtcGet{what}"
+    api()(size)
+    api()(content)
+
+
+for _output in (("ProgramLog", "log"), ("CUBIN", "image"), ("PTX", "image")):
+    _offer_output(*_output)
+
+
+@api("CUmodule")
+def cuModuleLoadData(image):
+    context = devices.current()
+    streams.forbid_in_capture("a module was loaded")
+    try:
+        variant = Variant(*json.loads(bytes(image).rstrip(b"\0")))
+    except (ValueError, TypeError):
+        raise Refused("INVALID_IMAGE") from None
+    kind, number = variant.target.split("_")
+    if int(number) > node.architecture or (kind == "sm" and int(number) // 10 != node.architecture // 10):
+        raise Refused("NO_BINARY_FOR_GPU")
+    handle = next(streams.handles)
+    _modules[handle] = context, variant
+    return handle
+
+
+@api()
+def cuModuleUnload(handle):
+    del _modules[handle]
+
+
+@api("CUfunction")
+def cuModuleGetFunction(module, name):
+    context, variant = _modules[module]
+    devices.current(context)
+    if name.decode() != variant.name:
+        raise Refused("NOT_FOUND")
+    handle = next(streams.handles)
+    _functions[handle] = module
+    return handle
+
+
+def launch(config, function, parameters, extra):
+    """cuLaunchKernelEx."""
+    blocks, *shape, _, stream = _CONFIG.unpack(ctypes.string_at(config, _CONFIG.size))
+    if _functions.get(function) not in _modules:
+        raise violation(f"{function:#x} is not a loaded kernel", "INVALID_HANDLE")
+    context, variant = _modules[_functions[function]]
+    stream = streams.for_work(stream)
+    devices.current(context)
+    if not 0 < blocks < 1 << 31 or shape != [1, 1, kernels.THREADS, 1, 1]:
+        raise violation(f"{variant.name} cannot run as {blocks} blocks of shape {shape}", "INVALID_VALUE")
+    access, argument = Access(context, variant.name), ctypes.c_void_p.from_address(parameters).value
+    stream.submit(kernels.BY_NAME[variant.name](variant, blocks, argument, access), access.regions)
+    counts["launches"] += 1
+    counts[f"launches of {variant.name}"] += 1

@@ -1,0 +1,244 @@
+"""Streams, each run by a thread of its own, and their capture into graphs."""
+
+import itertools
+import queue
+import threading
+import traceback
+
+from . import devices
+from .state import Refused, api, lock, violation
+
+LEGACY, PER_THREAD = 1, 2
+THREAD_NAME = "simnode stream"
+GLOBAL, THREAD_LOCAL, RELAXED = range(3)
+
+handles = itertools.count(0x5000, 16)
+streams = {}  # by handle; default streams by context and thread
+_graphs = {}
+_captures = []
+
+
+class Work:
+    """One queued operation. It starts when those in `after` are done."""
+
+    def __init__(self, run, regions, after):
+        self.run, self.regions, self.after = run, regions, after
+        self.started = self.done = False
+        self._gate = threading.Event()
+        for region in regions:
+            region.users.add(self)
+
+    def wait(self, timeout=None):
+        return self.done or self._gate.wait(timeout)
+
+    def execute(self):
+        for earlier in self.after:
+            earlier.wait()
+        self.started = True
+        try:
+            if not all(region.mapped for region in self.regions):
+                violation("queued work ran after its memory was unmapped")
+            if self.run:
+                self.run()
+        except Exception:
+            violation(f"queued work failed:\n{traceback.format_exc()}")
+        for region in self.regions:
+            region.users.discard(self)
+        self.run, self.regions, self.after = None, (), ()
+        self.done = True
+        self._gate.set()
+
+
+class Capture:
+    """Operations in the order of their calls, which is one of the orders that a graph allows."""
+
+    def __init__(self, origin, mode):
+        self.streams, self.mode, self.thread = [origin], mode, threading.get_ident()
+        self.operations, self.spoiled = [], False
+
+    def refuse(self, what, status="STREAM_CAPTURE_UNSUPPORTED"):
+        self.spoiled = True
+        return violation(f"{what} during stream capture", status)
+
+
+class Stream:
+    def __init__(self, context, *, blocking=True, legacy=False):
+        self.context, self.blocking, self.legacy = context, blocking, legacy
+        self.last = self.capture = self._thread = None
+        self._queue = queue.SimpleQueue()
+
+    def implied(self):
+        """Return the other streams that this one waits for without being told."""
+        if not self.blocking:
+            return []
+        others = [each for each in of(self.context) if each.blocking and each.legacy != self.legacy]
+        for other in others:
+            if other.capture:
+                raise other.capture.refuse("the legacy stream was used", "STREAM_CAPTURE_IMPLICIT")
+        return others
+
+    def submit(self, run, regions=(), after=()):
+        with lock:
+            if self.capture:
+                self.capture.operations.append((run, regions))
+                return None
+            self.last = Work(run, regions, [*after, *_unfinished(self.implied())])
+            self._queue.put(self.last)
+            if self._thread is None:
+                self._thread = threading.Thread(target=self._serve, name=THREAD_NAME, daemon=True)
+                try:
+                    self._thread.start()
+                except RuntimeError:  # the interpreter is shutting down
+                    self._thread = None
+                    self._queue.get().execute()
+            return self.last
+
+    def unfinished(self):
+        if self.capture:
+            raise self.capture.refuse("a stream was queried or synchronized")
+        return _unfinished([self, *(self.implied() if self.legacy else ())])
+
+    def end(self):
+        self._queue.put(None)
+
+    def _serve(self):
+        for work in iter(self._queue.get, None):
+            work.execute()
+
+
+def _unfinished(some):
+    return [stream.last for stream in some if stream.last and not stream.last.done]
+
+
+def of(context):
+    return [stream for stream in list(streams.values()) if stream.context is context]
+
+
+def find(handle):
+    handle = handle or LEGACY
+    if handle in (LEGACY, PER_THREAD):
+        context = devices.current()
+        key = context, handle == PER_THREAD and threading.get_ident()
+        return streams.get(key) or streams.setdefault(key, Stream(context, legacy=handle == LEGACY))
+    if handle not in streams:
+        raise violation(f"{handle:#x} is not a stream", "INVALID_HANDLE")
+    return streams[handle]
+
+
+def for_work(handle):
+    stream = find(handle)
+    devices.current(stream.context)
+    return stream
+
+
+def forbid_in_capture(what):
+    for capture in _captures:
+        if capture.mode == GLOBAL or (
+            capture.mode == THREAD_LOCAL and capture.thread == threading.get_ident()
+        ):
+            raise capture.refuse(what)
+
+
+def drain(context):
+    for work in _unfinished(of(context)):
+        work.wait()
+
+
+@api("CUstream")
+def cuStreamCreate(flags):
+    handle = next(handles)
+    streams[handle] = Stream(devices.current(), blocking=not flags & 1)
+    return handle
+
+
+@api()
+def cuStreamDestroy(handle):
+    """Its work goes on, and the context still waits for it."""
+    stream = find(handle)
+    with lock:
+        del streams[handle]
+        if _unfinished([stream]):
+            streams[stream] = stream
+            stream.submit(lambda: streams.pop(stream))
+        stream.end()
+
+
+@api("CUcontext")
+def cuStreamGetCtx(handle):
+    return find(handle).context.handle
+
+
+@api()
+def cuStreamQuery(handle):
+    if find(handle).unfinished():
+        raise Refused("NOT_READY")
+
+
+@api()
+def cuStreamSynchronize(handle):
+    for work in find(handle).unfinished():
+        work.wait()
+
+
+@api()
+def cuCtxSynchronize():
+    for stream in of(devices.current()):
+        if stream.capture:
+            raise stream.capture.refuse("the context was synchronized")
+    drain(devices.current())
+
+
+@api("CUstreamCaptureStatus")
+def cuStreamIsCapturing(handle):
+    stream = find(handle)
+    if stream.legacy and any(each.capture and each.blocking for each in of(stream.context)):
+        raise Refused("STREAM_CAPTURE_IMPLICIT")
+    return 1 + stream.capture.spoiled if stream.capture else 0
+
+
+@api()
+def cuStreamBeginCapture(handle, mode):
+    stream = find(handle)
+    if stream.legacy or stream.capture:
+        raise Refused("STREAM_CAPTURE_UNSUPPORTED" if stream.legacy else "ILLEGAL_STATE")
+    stream.capture = Capture(stream, int(mode))
+    _captures.append(stream.capture)
+
+
+@api("CUgraph")
+def cuStreamEndCapture(handle):
+    capture = find(handle).capture
+    if capture is None:
+        raise Refused("ILLEGAL_STATE")
+    _captures.remove(capture)
+    for stream in capture.streams:
+        stream.capture = None
+    if capture.spoiled:
+        raise Refused("STREAM_CAPTURE_INVALIDATED")
+    graph = next(handles)
+    _graphs[graph] = capture.operations
+    return graph
+
+
+@api("CUgraphExec")
+def cuGraphInstantiate(graph, flags):
+    executable = next(handles)
+    _graphs[executable] = _graphs[graph]
+    return executable
+
+
+@api()
+def cuGraphLaunch(executable, handle):
+    stream = for_work(handle)
+    for run, regions in _graphs[executable]:
+        stream.submit(run, regions)
+
+
+@api()
+def cuGraphDestroy(graph):
+    del _graphs[graph]
+
+
+@api()
+def cuGraphExecDestroy(executable):
+    del _graphs[executable]

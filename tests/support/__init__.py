@@ -1,0 +1,1 @@
+"""What the tests share: starting jobs, the table of worlds, and kits for array libraries."""

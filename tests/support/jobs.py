@@ -1,0 +1,235 @@
+"""Running Python under the mpiexec that belongs to this interpreter's mpi4py."""
+
+import contextlib
+import functools
+import os
+import shlex
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import NamedTuple
+
+from tests.simnode.config import VARIABLE, VIOLATION
+
+ROOT = Path(__file__).resolve().parents[2]
+REAL = "the real GPUs"
+_VENDOR = """
+import mpi4py
+mpi4py.rc.initialize = False
+from mpi4py import MPI
+name, version = MPI.get_vendor()
+print(name, version[0], sep=",")
+"""
+
+
+class Result(NamedTuple):
+    returncode: int
+    stdout: str
+    stderr: str
+
+    def __str__(self):
+        return f"exit status {self.returncode}\n--- stdout\n{self.stdout}\n--- stderr\n{self.stderr}"
+
+    def check(self):
+        assert self.returncode == 0, str(self)
+        return self
+
+
+class Job:
+    """A started command. Leaving its `with` block ends whatever is left of it."""
+
+    def __init__(self, command, environment, *, cwd=ROOT, capture=True):
+        self._files = [tempfile.TemporaryFile("a+b") for _ in range(2)] if capture else [None, None]  # noqa: SIM115
+        stdout, stderr = self._files
+        self.process = subprocess.Popen(
+            command, env=environment, cwd=cwd, stdin=subprocess.DEVNULL, stdout=stdout, stderr=stderr
+        )
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *error):
+        self.end()
+        for file in filter(None, self._files):
+            file.close()
+
+    def output(self):
+        """Return stdout and stderr so far."""
+        return [
+            os.pread(file.fileno(), 1 << 26, 0).decode(errors="replace") if file else ""
+            for file in self._files
+        ]
+
+    def wait(self, timeout):
+        """Return the Result. A timeout, or a violation on the simulated node, fails the test."""
+        try:
+            self.process.wait(timeout)
+        except subprocess.TimeoutExpired:
+            self.end()
+            result = Result(self.process.returncode, *self.output())
+            raise AssertionError(f"the job was still running after {timeout} s; {result}") from None
+        result = Result(self.process.returncode, *self.output())
+        assert VIOLATION not in result.stderr, str(result)
+        return result
+
+    def end(self):
+        if self.process.poll() is not None:
+            return
+        # Ranks leave the launcher's process group. A descriptor cannot come to mean another process.
+        family = []
+        for pid in descendants(self.process.pid):
+            with contextlib.suppress(OSError):
+                family.append(os.pidfd_open(pid))
+        self.process.terminate()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self.process.wait(5)
+        self.process.kill()
+        self.process.wait()
+        for member in family:
+            with contextlib.suppress(ProcessLookupError):
+                signal.pidfd_send_signal(member, signal.SIGKILL)
+            os.close(member)
+
+
+def descendants(ancestor):
+    parents = {}
+    for path in Path("/proc").glob("[0-9]*/stat"):
+        with contextlib.suppress(OSError):
+            parents[int(path.parent.name)] = int(path.read_text().rpartition(")")[2].split()[1])
+    found = [ancestor]
+    for pid in found:
+        found += [child for child, parent in parents.items() if parent == pid]
+    return found[1:]
+
+
+@functools.cache
+def vendor():
+    """Return the name and major version of mpi4py's MPI."""
+    answer = subprocess.run([sys.executable, "-c", _VENDOR], capture_output=True, text=True, timeout=60)
+    assert answer.returncode == 0, answer.stderr
+    name, major = answer.stdout.strip().split(",")
+    return name, int(major)
+
+
+def is_open_mpi():
+    return vendor()[0] == "Open MPI"
+
+
+def environment(node=None):
+    """Return the environment for a process with no GPU (None), on a simulated Node, or on REAL GPUs."""
+    variables = {name: value for name, value in os.environ.items() if name != VARIABLE}
+    variables["PYTHONPATH"] = os.pathsep.join(filter(None, (str(ROOT), os.environ.get("PYTHONPATH"))))
+    variables.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1")
+    if node is None:
+        variables["CUDA_VISIBLE_DEVICES"] = ""
+    elif node is not REAL:
+        variables.pop("CUDA_VISIBLE_DEVICES", None)
+        variables.update(
+            node.environment(variables), MPIGPUSHARE_CACHE_DIR=str(ROOT / ".pytest_cache/kernels")
+        )
+    if is_open_mpi():
+        variables.update(
+            OMPI_ALLOW_RUN_AS_ROOT="1",
+            OMPI_ALLOW_RUN_AS_ROOT_CONFIRM="1",
+            OMPI_MCA_mpi_yield_when_idle="1",
+            OMPI_MCA_pml="ob1",
+            OMPI_MCA_btl="self,sm" if vendor()[1] >= 5 else "self,vader",
+            OMPI_MCA_btl_vader_single_copy_mechanism="none",
+        )
+    return variables
+
+
+def _launcher(ranks, hosts):
+    beside = Path(sys.executable).with_name("mpiexec")
+    command = [str(beside) if beside.exists() else shutil.which("mpiexec") or "mpiexec", "-n", str(ranks)]
+    if is_open_mpi():
+        command += ["--oversubscribe", "--bind-to", "none"]
+    if not hosts:
+        return command
+    assert sum(hosts) == ranks
+    if not is_open_mpi():
+        names = ",".join(f"127.0.0.{11 + host}:{count}" for host, count in enumerate(hosts))
+        return [*command, "-launcher", "fork", "-hosts", names]
+    command += ["--host", ",".join(f"127.0.0.{11 + host}:{count}" for host, count in enumerate(hosts))]
+    runtime, agent = ("--prtemca", "plm_ssh") if vendor()[1] >= 5 else ("--mca", "plm_rsh")
+    command += [runtime, f"{agent}_agent", str(Path(__file__).with_name("local-rsh.sh"))]
+    command += [runtime, f"{agent}_no_tree_spawn", "1"]
+    # Shared-memory segments are named after the host, which all of these have in common.
+    return [*command, "--mca", "btl", "self,tcp", "--mca", "btl_tcp_if_include", "lo"]
+
+
+def _by_rank(settings, quiet):
+    """Return a command that gives each rank its own variables, and then runs its arguments."""
+    cases = ""
+    for rank, variables in enumerate(settings):
+        steps = [
+            f"export {name}={shlex.quote(value)}" for name, value in variables.items() if value is not None
+        ]
+        steps += [f"unset {name}" for name, value in variables.items() if value is None]
+        steps += ["exec >/dev/null"] * bool(quiet and rank)
+        cases += f"{rank}) {'; '.join(steps)};; "
+    return ["sh", "-c", f'case ${{OMPI_COMM_WORLD_RANK:-$PMI_RANK}} in {cases}esac; exec "$@"', "rank"]
+
+
+def start(
+    *arguments, ranks=None, node=None, visible=None, hosts=None, env=None, wrapper=(), quiet=False, **how
+):
+    """Start `python ARGUMENTS`, on some ranks or (None) with no launcher.
+
+    `visible` gives each rank's CUDA_VISIBLE_DEVICES (None: unset), and `hosts` the number of ranks on
+    each of several hosts. `wrapper` goes before mpiexec. `quiet` drops all stdout but rank 0's.
+    """
+    command = [sys.executable, *map(str, arguments)]
+    variables = {**environment(node), **(env or {})}
+    settings = [{} for _ in range(ranks or 1)]
+    if visible is not None:
+        for own, devices in zip(settings, visible, strict=True):
+            own["CUDA_VISIBLE_DEVICES"] = devices
+    if hosts:
+        for own, host in zip(settings, host_of_each(hosts), strict=True):
+            own["SIMNODE_HOST"] = str(host)
+    if ranks:
+        command = [*_launcher(ranks, hosts), *_by_rank(settings, quiet), *command]
+    else:
+        variables.update(settings[0])
+    variables = {name: str(value) for name, value in variables.items() if value is not None}
+    return Job([*map(str, wrapper), *command], variables, **how)
+
+
+def host_of_each(hosts):
+    return [host for host, count in enumerate(hosts) for _ in range(count)]
+
+
+def run(*arguments, timeout=120, **options):
+    """Run `python ARGUMENTS` to its end, with the options of `start`."""
+    with start(*arguments, **options) as job:
+        return job.wait(timeout)
+
+
+def call(function, *arguments, abort=True, **options):
+    """Run a module-level function of a test on every rank, with arguments that survive repr.
+
+    With `abort`, an exception on one rank ends the job, as under `python -m mpi4py`.
+    """
+    module, name = function.__module__, getattr(function, "path", function.__name__)
+    code = f"import {module}; {module}.{name}(*{arguments!r})"
+    return run(*["-m", "mpi4py"] * bool(abort and options.get("ranks")), "-c", code, **options)
+
+
+def in_job(**options):
+    """Make a test's body run in a job of its own, with the options of `run`. It takes no fixtures."""
+
+    def decorate(body):
+        @functools.wraps(body)
+        def test(**parameters):
+            call(
+                test, *(parameters[name] for name in body.__code__.co_varnames[: len(parameters)]), **options
+            ).check()
+
+        test.path = f"{body.__name__}.__wrapped__"
+        return test
+
+    return decorate

@@ -1,0 +1,110 @@
+"""The worlds in which tests/mpi runs.
+
+python -m tests.support.worlds WORLD [PYTEST ARGUMENTS]
+"""
+
+import importlib.util
+import sys
+import tempfile
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from tests.simnode import Node
+
+from . import jobs
+
+VARIABLE = "TEST_WORLD"
+
+
+class World(NamedTuple):
+    name: str
+    size: int
+    node: Node | str | None = None
+    placement: Sequence[int] = ()  # each rank's GPU, by its index on the node
+    visible: Sequence[str] | None = None
+    hosts: Sequence[int] | None = None
+    mps: bool = False
+    torch: bool = False  # importing it takes seconds
+
+    @property
+    def real(self):
+        return self.node is jobs.REAL
+
+    @property
+    def simulated(self):
+        return isinstance(self.node, Node)
+
+    @property
+    def nodes(self):
+        return len(self.hosts or [self.size])
+
+    @property
+    def gpus(self):
+        """The number of GPUs in use on the first node."""
+        return len(set(self.placement[: self.hosts[0] if self.hosts else None]))
+
+    def ordinal(self, rank):
+        gpu = self.placement[rank]
+        return self.visible[rank].split(",").index(str(gpu)) if self.visible else gpu
+
+    def host_kits(self):
+        return ["numpy", *["torch_cpu"] * (self.torch and not self.real and _installed("torch"))]
+
+    def gpu_kits(self):
+        if self.real:
+            return [name for name in ("cupy", "torch") if _installed(name)]
+        return ["cupy"] * self.simulated
+
+    def start(self, arguments, folder, **options):
+        command = ["-m", "pytest", "--with-mpi", "-q", "-p", "no:cacheprovider", "-o", "testpaths=tests/mpi"]
+        return jobs.start(
+            *command,
+            "--color=no",
+            f"--basetemp={folder}",
+            *arguments,
+            ranks=self.size,
+            node=self.node,
+            visible=self.visible,
+            hosts=self.hosts,
+            env={VARIABLE: self.name},
+            wrapper=[jobs.ROOT / "launch/with-mps.sh"] * (self.real and self.mps),
+            quiet=True,
+            **options,
+        )
+
+
+def _installed(name):
+    return importlib.util.find_spec(name) is not None
+
+
+WITHOUT_GPU = (
+    World("host-1", 1),
+    World("host-2", 2, torch=True),
+    World("host-3", 3),
+    World("host-5", 5),
+    World("alone-1", 1, Node(), (0,)),
+    World("sliced-3", 3, Node(), (0, 0, 0)),
+    World("mps-2", 2, Node(mps=True), (0, 0), mps=True),
+    World("spread-4", 4, Node(gpus=4), (0, 1, 2, 3)),
+    World("uneven-3", 3, Node(gpus=2, atomics=False), (0, 0, 1), visible=("0,1", "1,0", "1")),
+    World("nodes-3", 3, Node(gpus=2), (0, 1, 0), hosts=(2, 1)),
+)
+ON_GPU = (
+    *(World(f"real-{size}", size, jobs.REAL, (0,) * size) for size in (1, 2, 3, 4, 8)),
+    *(World(f"real-mps-{size}", size, jobs.REAL, (0,) * size, mps=True) for size in (2, 4)),
+)
+BY_NAME = {world.name: world for world in WITHOUT_GPU + ON_GPU}
+
+
+def main(name="", *arguments):
+    if name not in BY_NAME:
+        return f"{__doc__}\nWORLD is one of: {' '.join(BY_NAME)}"
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        BY_NAME[name].start(arguments, folder, capture=False) as job,
+    ):
+        return job.wait(1800).returncode
+
+
+if __name__ == "__main__":
+    sys.exit(main(*sys.argv[1:]))

@@ -1,0 +1,26 @@
+"""Run tests/mpi under mpiexec, once in each world."""
+
+import re
+import shlex
+
+import pytest
+
+from tests.support import worlds
+
+
+def pytest_generate_tests(metafunc):
+    table = worlds.ON_GPU if metafunc.config.getoption("--gpu") else worlds.WITHOUT_GPU
+    metafunc.parametrize("world", table, ids=[world.name for world in table])
+
+
+def test_world(world, request, tmp_path):
+    inner = shlex.split(request.config.getoption("--inner"))
+    with world.start(inner, tmp_path) as job:
+        result = job.wait(request.config.getoption("--world-timeout"))
+    if inner and result.returncode == pytest.ExitCode.NO_TESTS_COLLECTED:
+        pytest.skip("--inner selects no test of this world")
+    if result.returncode:
+        pytest.fail(str(result), pytrace=False)
+    summary = re.search(r"^.*\b[1-9]\d* passed.*$", result.stdout, re.MULTILINE)
+    assert summary, f"no test ran; {result}"
+    request.node.user_properties.append(("world", f"{world.name}: {result.stdout if inner else summary[0]}"))
