@@ -188,7 +188,7 @@ def test_an_unusable_directory_is_named(env, tmp_path):
     assert "set MPS_TMPDIR" in done.stderr
 
 
-@pytest.mark.gpu
+@pytest.mark.real
 def test_ranks_on_a_real_gpu_go_through_mps():
     code = """
 import os

@@ -4,7 +4,9 @@ Its daemons are children of the test process. They live in network and mount nam
 no way out, so they meet neither the machine's own Slurm nor another run of the tests.
 """
 
+import json
 import os
+import shlex
 import shutil
 import socket
 import subprocess
@@ -62,6 +64,17 @@ PartitionName=test Nodes=ALL Default=YES State=UP
 class Job(NamedTuple):
     status: int
     output: str
+
+
+def reports(job, work):
+    """Return what each rank of a successful job wrote to its rankN.json."""
+    assert job.status == 0, job.output
+    return [json.loads(path.read_text()) for path in sorted(work.glob("rank*.json"))]
+
+
+def wrap(*command):
+    """Return the sbatch option that runs a command as the batch script."""
+    return shlex.join(["--wrap", shlex.join(map(str, command))])
 
 
 def obstacle():

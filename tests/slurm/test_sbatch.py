@@ -1,17 +1,13 @@
 """The shipped batch scripts on a real Slurm, with whichever MPI this environment's mpi4py loads."""
 
-import json
-import os
-import shlex
-import shutil
 import sys
-from pathlib import Path
 
 import pytest
 
+from tests.slurm.cluster import reports, wrap
 from tests.slurm.mock_mps import MockMPS
+from tests.support.jobs import ROOT, is_open_mpi
 
-ROOT = Path(__file__).parents[2]
 SCRIPTS = ["gpu-per-rank.sbatch", "shared-gpu.sbatch"]
 AWKWARD = ["two words", "it's", 'say "hi"', "$HOME `id` *", "", "back\\slash", "--nodes=9", "a.sbatch"]
 
@@ -35,37 +31,6 @@ with mpigpushare.Group() as group:
     assert (total == group.size * (group.size + 1) // 2).all()
     print(f"<right on {group.size}, {group.node.size} here>")
 """
-
-
-@pytest.fixture
-def work(tmp_path):
-    """The directory that jobs are submitted from; the scripts are in another, with a space in its name."""
-    shutil.copytree(ROOT / "launch", tmp_path / "my launch")
-    (tmp_path / "work").mkdir()
-    return tmp_path / "work"
-
-
-@pytest.fixture
-def sbatch(cluster, work):
-    def submit(options, script, *arguments, **extra):
-        kept = ("PATH", "LD_LIBRARY_PATH", "HOME", "COVERAGE_", "MPI4PY_")
-        env = {name: value for name, value in os.environ.items() if name.startswith(kept)}
-        # Eight declared CPUs a node are really two for the cluster, and there is no fabric to probe.
-        env |= {"OMPI_MCA_mpi_yield_when_idle": "1", "OMPI_MCA_pml": "ob1", "OMPI_MCA_btl": "self,sm,tcp"}
-        env |= {"PYTHON": sys.executable, **extra}
-        script = [f"../my launch/{script}"] if script else []
-        return cluster.submit(*shlex.split(options), *script, *arguments, env=env, cwd=work)
-
-    return submit
-
-
-def reports(job, work):
-    assert job.status == 0, job.output
-    return [json.loads(path.read_text()) for path in sorted(work.glob("rank*.json"))]
-
-
-def wrap(*command):
-    return shlex.join(["--wrap", shlex.join(map(str, command))])
 
 
 @pytest.mark.parametrize(("script", "visible"), [(SCRIPTS[0], "0,1,2,3"), (SCRIPTS[1], "0")])
@@ -153,11 +118,14 @@ def test_mpirun_works_inside_a_batch_job(sbatch):
     assert (job.status, job.output.count("<right on 3, 3 here>")) == (0, 3), job.output
 
 
-def test_the_wrong_plugin_is_a_launch_error(sbatch):
-    job = sbatch("--ntasks-per-node=2", SCRIPTS[0], "-c", ALLREDUCE, SLURM_MPI_TYPE="none")
+@pytest.mark.parametrize("wrong", ["none", "the other MPI's"])
+def test_the_wrong_plugin_is_a_launch_error(sbatch, wrong):
+    right, other = ("pmix", "pmi2") if is_open_mpi() else ("pmi2", "pmix")
+    plugin = wrong if wrong == "none" else other
+    job = sbatch("--ntasks-per-node=2", SCRIPTS[0], "-c", ALLREDUCE, SLURM_MPI_TYPE=plugin)
     assert job.status != 0
     assert "LaunchError" in job.output
-    assert "--mpi=" in job.output
+    assert f"--mpi={right}" in job.output
     assert "<right on 1" not in job.output
 
 
