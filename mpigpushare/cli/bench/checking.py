@@ -1,0 +1,69 @@
+"""Filling a trial's input, and counting the wrong elements of its result.
+
+It works on addresses, with copies alone: it is the same for every library and needs no kernel.
+"""
+
+import numpy as np
+
+from . import reference
+from .cases import MIB, Case
+from .reference import Array, Stretch
+from .rig import Rig, Trial
+
+_WINDOW_BYTES = 2 * MIB  # small enough to be compared in cache
+
+
+class Checker:
+    def __init__(self, rig: Rig) -> None:
+        self._rig = rig
+        pages, self._address = rig.cleanup.enter_context(rig.host_buffer(_WINDOW_BYTES))
+        self._window = np.frombuffer(pages, np.uint8)
+
+    def fill(self, case: Case, trial: Trial, *, seed: int, any_order: bool) -> list[Array]:
+        """Write this rank's input, and return every rank's pattern."""
+        inputs = reference.patterns(case, seed, any_order=any_order)
+        self._write(trial.source, inputs[self._rig.rank].view(np.uint8), case.input_bytes)
+        return inputs
+
+    def count_wrong(self, case: Case, trial: Trial, *, any_order: bool) -> int:
+        """Call once on new data, over a poisoned output. Return the wrong elements of all ranks."""
+        rig = self._rig
+        inputs = self.fill(case, trial, seed=1, any_order=any_order)
+        stretches = reference.expected(case, inputs, rig.rank) if case.receives(rig.rank) else []
+        stride = case.count * case.itemsize
+        if trial.target is not None and trial.target != trial.source:
+            for index, stretch in enumerate(stretches):
+                self._write(trial.target + index * stride, ~stretch.pattern.view(np.uint8), stride)
+        rig.comm.Barrier()
+        result = trial.call()
+        rig.wait()
+        wrong = 0
+        for index, stretch in enumerate(stretches):
+            start = rig.library.address(result) if trial.target is None else trial.target
+            wrong += self._compare(start + index * stride, stretch)
+        return int(rig.comm.allreduce(wrong))
+
+    def _write(self, address: int, pattern: Array, nbytes: int) -> None:
+        """Upload the pattern once, and double it where it lies."""
+        done = min(len(pattern), nbytes)
+        self._window[:done] = pattern[:done]
+        self._rig.copier(address, self._address, done)()
+        while done < nbytes:
+            more = min(done, nbytes - done)
+            self._rig.copier(address + done, address, more)()
+            done += more
+        self._rig.wait()
+
+    def _compare(self, address: int, stretch: Stretch) -> int:
+        itemsize = stretch.pattern.itemsize
+        word = np.dtype(f"u{min(itemsize, 8)}")
+        wanted = np.tile(stretch.pattern.view(np.uint8), _WINDOW_BYTES // stretch.pattern.nbytes)
+        nbytes, wrong = stretch.length * itemsize, 0
+        for start in range(0, nbytes, len(wanted)):
+            length = min(len(wanted), nbytes - start)
+            self._rig.copier(self._address, address + start, length)()
+            self._rig.wait()
+            differs = self._window[:length].view(word) != wanted[:length].view(word)
+            if differs.any():
+                wrong += int(differs.reshape(-1, itemsize // word.itemsize).any(axis=1).sum())
+        return wrong

@@ -1,0 +1,41 @@
+"""A chart of time against size, with a panel for each table of the report."""
+
+import itertools
+
+from . import results
+from .cases import format_size
+
+_COLUMNS = 3
+_MOST_TICKS = 6
+
+
+def draw(runs: list[results.Run], path: str) -> None:
+    from matplotlib import colormaps
+    from matplotlib.figure import Figure
+
+    panels = [
+        (f"{machine}\n{title}", table)
+        for machine, its_runs in results.by_machine(runs).items()
+        for title, table in results.tables(its_runs).items()
+    ]
+    names = dict.fromkeys(name for _, table in panels for name in table)
+    palette = [colormaps["tab20"](index) for index in range(20)]
+    colours = dict(zip(names, itertools.cycle(palette[::2] + palette[1::2])))
+    columns = max(1, min(_COLUMNS, len(panels)))
+    lines = max(1, -(-len(panels) // columns))
+    figure = Figure(figsize=(5.5 * columns, 4.2 * lines), layout="constrained")
+    for index, (title, table) in enumerate(panels, 1):
+        axes = figure.add_subplot(lines, columns, index)
+        for name, rows in table.items():
+            sizes = sorted(rows)
+            style = "x--" if rows[sizes[0]].peer else "o-"
+            axes.loglog(sizes, [rows[size].time_us for size in sizes], style, label=name, color=colours[name])
+        ticks = sorted({size for rows in table.values() for size in rows})
+        ticks = ticks[:: -(-len(ticks) // _MOST_TICKS)]
+        axes.set_xticks(ticks, [format_size(size) for size in ticks])
+        axes.set_xticks([], minor=True)
+        axes.set_title(title, fontsize="medium")
+        axes.set(xlabel="size per rank", ylabel="microseconds per call (peers dashed)")
+        axes.grid(alpha=0.3)
+        axes.legend(fontsize="x-small")
+    figure.savefig(path)

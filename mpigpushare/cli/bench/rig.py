@@ -1,0 +1,101 @@
+"""What every measurement works with: the ranks, their arrays and their stream."""
+
+import argparse
+import contextlib
+import ctypes
+import functools
+import mmap
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from mpi4py import MPI
+
+from ...collectives import kernels
+from ...cuda import device, driver, memory, steps, streams
+from ...group import Group
+from ..libraries import Library
+from .cases import Case, numpy_type
+
+Call = Callable[[], Any]
+
+_WORDS = 32  # that the small kernel copies
+
+
+def nothing() -> None:
+    pass
+
+
+class UnavailableError(Exception):
+    """A variant or peer cannot take a case. Every rank raises this alike, with the reason."""
+
+
+@dataclass
+class Trial:
+    """One way to run one case, ready to be called again and again."""
+
+    call: Call
+    source: int  # address of the input
+    target: int | None  # address of the result; None if the call returns a new array
+    blocking: bool = False
+
+
+class Rig:
+    def __init__(self, group: Group, library: Library, arguments: argparse.Namespace) -> None:
+        self.comm, self.group, self.library, self.arguments = MPI.COMM_WORLD, group, library, arguments
+        self.rank = self.comm.rank
+        self.cleanup = contextlib.ExitStack()  # for what lasts as long as the run
+        ordinal = library.device.ordinal if library.device else None
+        self.gpu = None if ordinal is None else device.visible()[ordinal]
+        self.ranks_on_gpu = self.comm.allgather(library.device).count(library.device)
+        self.quick_wait: Call = nothing  # `wait` at the least cost: it leaves errors to the next real one
+        if self.gpu:
+            cuda = driver.bindings()
+            self.quick_wait = functools.partial(cuda.cuStreamSynchronize, cuda.CUstream(library.stream))
+
+    def wait(self) -> None:
+        if self.gpu:
+            streams.synchronize(self.gpu, self.library.stream)
+
+    def slowest(self, seconds: float) -> float:
+        return float(self.comm.allreduce(seconds, MPI.MAX))
+
+    def arrays(self, case: Case, *, shared: bool = False) -> tuple[Any, Any]:
+        """Return an input and an output array of the library."""
+        allocate = self.shared_array if shared else self.library.empty
+        x = allocate(case.shapes[0], numpy_type(case.dtype))
+        return x, x if case.in_place else allocate(case.shapes[1], numpy_type(case.dtype))
+
+    def shared_array(self, shape: tuple[int, ...], dtype: Any) -> Any:
+        return self.library.wrap(self.group.empty(shape, dtype, memory="device" if self.gpu else "host"))
+
+    def copier(self, target: int, source: int, nbytes: int) -> Call:
+        """Return a call that queues a copy between the library's memory and its own or the host's."""
+        if self.gpu:
+            return functools.partial(steps.copy(target, source, nbytes), self.library.stream)
+        return functools.partial(ctypes.memmove, target, source, nbytes)
+
+    @contextlib.contextmanager
+    def host_buffer(self, nbytes: int) -> Iterator[tuple[mmap.mmap, int]]:
+        """Lend host memory, pinned if there is a GPU, and its address."""
+        pages = mmap.mmap(-1, nbytes + -nbytes % mmap.PAGESIZE, flags=mmap.MAP_PRIVATE)
+        if hasattr(mmap, "MADV_HUGEPAGE"):  # as NumPy does for its own arrays
+            with contextlib.suppress(OSError):
+                pages.madvise(mmap.MADV_HUGEPAGE)
+        address = ctypes.addressof(ctypes.c_char.from_buffer(pages))
+        with contextlib.ExitStack() as stack:
+            if self.gpu:
+                memory.register(self.gpu, address, len(pages))
+                stack.callback(memory.unregister, self.gpu, address)
+                stack.callback(self.wait)
+            yield pages, address
+
+    @functools.cached_property
+    def small_kernel(self) -> Call:
+        """A call that launches one block, standing for a rank's own work between collectives."""
+        assert self.gpu
+        self._scratch = self.library.empty((2, _WORDS), numpy_type("float32"))
+        start = self.library.address(self._scratch)
+        kernel = kernels.load(self.gpu, kernels.Variant("strided", "uint32"))
+        launch = kernel.strided(1, start, start + 4 * _WORDS, range(_WORDS), [(_WORDS, 4)], unpack=False)
+        return functools.partial(launch, self.library.stream)

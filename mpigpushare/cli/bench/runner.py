@@ -1,0 +1,208 @@
+"""One run: every contender on every case, mpigpushare first, with the results saved as they come."""
+
+import argparse
+import contextlib
+import functools
+import itertools
+import os
+import shlex
+import signal
+import sys
+import traceback
+from collections.abc import Callable, Iterator
+
+from mpi4py import MPI
+
+from ... import __version__
+from ...errors import summarize
+from ...group import Group
+from .. import libraries
+from . import console, machine, mpi_calls, nccl, plot, symmetric, targets, timing, variants
+from .cases import IN_PLACE, REDUCTIONS, Case, format_size
+from .checking import Checker
+from .options import PEERS, STANDARD_OUTPUT
+from .results import Row, Run, Skip
+from .rig import Rig, Trial, UnavailableError, nothing
+
+_CONTENDERS: dict[str, Callable[[Rig, Case], contextlib.AbstractContextManager[Trial]]] = {
+    "shared": functools.partial(variants.with_out, shared=True),
+    "ordinary": functools.partial(variants.with_out, shared=False),
+    "new": functools.partial(variants.without_out, fresh=False),
+    "temporary": functools.partial(variants.without_out, fresh=True),
+    "plan": functools.partial(variants.planned, captured=False),
+    "graph": functools.partial(variants.planned, captured=True),
+    "comm": variants.drop_in,
+    "staged": mpi_calls.staged,
+    "mpi": mpi_calls.direct,
+    "nccl": nccl.trial,
+    "symm-one-shot": functools.partial(symmetric.trial, algorithm="one_shot"),
+    "symm-two-shot": functools.partial(symmetric.trial, algorithm="two_shot"),
+}
+_WARM_UP_CALLS = 4  # an ordinary array is mapped only once it has come back
+_NEVER_TORN_DOWN = {"nccl", "symm-one-shot", "symm-two-shot"}
+_TIMEOUT = 60.0  # seconds; the ranks run in step
+_FINALIZE_SECONDS = 10
+
+
+def main(arguments: argparse.Namespace) -> int:
+    world = MPI.COMM_WORLD
+    try:
+        with Group(device=None if arguments.library == "numpy" else "auto", timeout=_TIMEOUT) as group:
+            library = libraries.load(arguments.library, group.device)
+            names, devices = zip(*world.allgather((library.name, bool(library.device))), strict=True)
+            if arguments.library not in ("auto", *names) or len(set(devices)) > 1:
+                raise argparse.ArgumentError(None, "not every rank has a GPU; try --library numpy")
+            rig = Rig(group, library, arguments)
+            with rig.cleanup:
+                run = _Runner(rig).run()
+    except argparse.ArgumentError:
+        raise
+    except Exception:
+        if world.size == 1:
+            raise
+        traceback.print_exc()
+        world.Abort(1)  # the other ranks would wait for this one for ever
+    failed = any(skip.failed for skip in run.skipped) or any(row.wrong and not row.peer for row in run.rows)
+    if library.device and _NEVER_TORN_DOWN & set(arguments.peers):
+        _leave_without_destructors(int(failed))
+    return int(failed)
+
+
+def _leave_without_destructors(status: int) -> None:
+    sys.stdout.flush()
+    signal.alarm(_FINALIZE_SECONDS)
+    MPI.Finalize()
+    os._exit(status)
+
+
+class _Runner:
+    def __init__(self, rig: Rig) -> None:
+        self._rig, self._arguments, self._checker = rig, rig.arguments, Checker(rig)
+        text = sys.stderr if rig.arguments.json == STANDARD_OUTPUT else sys.stdout
+        self._console = console.Console(text if rig.rank == 0 else None, rig.arguments.progress)
+        self._modes = rig.arguments.modes if rig.gpu else ["alone"]
+        self._run = Run(
+            version=__version__,
+            command=shlex.join(["mpigpushare", *sys.argv[1:]]),
+            environment={},
+            label=rig.arguments.label,
+            library=rig.library.name,
+            machine=machine.describe(rig),
+        )
+
+    def run(self) -> Run:
+        arguments, run, say = self._arguments, self._run, self._console.say
+        say(f"# mpigpushare {run.version}: {run.machine}; {run.library}; {run.machine.mpi}")
+        self._measure_extras()
+        for line in run.figures():
+            say(f"# {line}")
+        say(console.HEADING)
+        work = list(itertools.product([*arguments.variants, *arguments.peers], self._cases()))
+        for done, (name, case) in enumerate(work):
+            self._console.show_progress(done, len(work), f"{name} {case.collective} {format_size(case.size)}")
+            self._measure(name, case)
+            self._save()
+        self._console.end_progress()
+        run.complete = True
+        self._save()
+        if self._rig.rank == 0:
+            for verdict in targets.judge([run]):
+                if verdict.reached:
+                    say(f"# {verdict.outcome}: {verdict.what}: {verdict.reached}; needs {verdict.needs}")
+            if arguments.json == STANDARD_OUTPUT:
+                print(run.to_json(), flush=True)
+            if arguments.plot:
+                plot.draw([run], arguments.plot)
+        self._rig.comm.Barrier()
+        return run
+
+    def _cases(self) -> Iterator[Case]:
+        chosen = self._arguments
+        product = itertools.product(chosen.collectives, chosen.dtypes, chosen.places, chosen.sizes)
+        for collective, dtype, place, size in product:
+            if place == "out" or collective in IN_PLACE:
+                op = chosen.op if collective in REDUCTIONS else None
+                yield Case(collective, dtype, op, size, place == "in", self._rig.comm.size)
+
+    def _measure_extras(self) -> None:
+        rig, run, wanted = self._rig, self._run, self._arguments.extras
+        if "memory" in wanted:
+            with self._attempt("memory"):
+                run.own_memory_mib = machine.own_memory(rig, self._checker)
+        if "table" in wanted:
+            with self._attempt("table"):
+                run.table_ms = machine.table_time(rig)
+        if "copy" in wanted:
+            run.copy_gbps = machine.copy_bandwidth(rig)
+        if "after-kernel" in self._modes:
+            rig.small_kernel()
+            rig.wait()
+            run.kernel_step_us = timing.measure(rig, "after-kernel", nothing).seconds * 1e6
+
+    def _measure(self, name: str, case: Case) -> None:
+        rig, peer = self._rig, name in PEERS
+        with contextlib.ExitStack() as stack:
+            with self._attempt(name) as problems:
+                trial = stack.enter_context(_CONTENDERS[name](rig, case))
+                self._checker.fill(case, trial, seed=0, any_order=peer)
+                for _ in range(1 if peer else _WARM_UP_CALLS):
+                    trial.call()
+                    rig.wait()
+            if problems:
+                return
+            timings = [timing.measure(rig, mode, trial.call, blocking=trial.blocking) for mode in self._modes]
+            wrong = self._checker.count_wrong(case, trial, any_order=peer)
+            del trial
+        for mode, timed in zip(self._modes, timings, strict=True):
+            self._run.rows.append(self._row(name, case, mode, timed, wrong))
+            self._console.say(console.format_row(self._run.rows[-1]))
+        if not peer:
+            rig.group.trim()  # the next case finds nothing mapped
+
+    @contextlib.contextmanager
+    def _attempt(self, name: str) -> Iterator[list[Skip]]:
+        """Note a refusal that every rank meets alike, and go on. The list holds it afterwards."""
+        problems: list[Skip] = []
+        mine = None
+        try:
+            yield problems
+        except UnavailableError as error:
+            mine = Skip(name, str(error), failed=False)
+        except Exception as error:
+            mine = Skip(name, summarize(error).partition("\n")[0], failed=name not in PEERS)
+            if mine.failed and not any(skip.failed and skip.name == name for skip in self._run.skipped):
+                traceback.print_exc()
+        problems.extend(filter(None, self._rig.comm.allgather(mine)))
+        for skip in problems:
+            if skip not in self._run.skipped:
+                self._run.skipped.append(skip)
+                self._console.say(f"# {name} {'FAILED' if skip.failed else 'is unavailable'}: {skip.reason}")
+
+    def _row(self, name: str, case: Case, mode: str, timed: timing.Timing, wrong: int) -> Row:
+        bandwidth, copy = case.nbytes / timed.seconds / 1e9, self._run.copy_gbps
+        on_one_gpu = self._run.machine.gpus == 1
+        return Row(
+            name=name,
+            peer=name in PEERS,
+            collective=case.collective,
+            dtype=case.dtype,
+            op=case.op,
+            size=case.size,
+            in_place=case.in_place,
+            mode=mode,
+            time_us=timed.seconds * 1e6,
+            cpu_us=timed.cpu_seconds * 1e6 if mode == "queued" else None,
+            algorithm_gbps=bandwidth,
+            bus_gbps=bandwidth * case.bus_factor,
+            copy_share=case.moved_bytes / timed.seconds / 1e9 / copy if copy and on_one_gpu else None,
+            calls=timed.calls,
+            wrong=wrong,
+        )
+
+    def _save(self) -> None:
+        settings = ("MPIGPUSHARE_", "NCCL_")
+        self._run.environment = {
+            name: value for name, value in os.environ.items() if name.startswith(settings)
+        }
+        if self._rig.rank == 0 and self._arguments.json not in (None, STANDARD_OUTPUT):
+            self._run.save(self._arguments.json)

@@ -1,0 +1,190 @@
+"""The figures that mpigpushare must reach, and whether some runs reach them."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from .cases import COLLECTIVES, KIB, MIB, format_size
+from .results import GPU_PER_RANK, HOST, MPS, TIME_SLICED, Machine, Row, Run, by_machine
+
+# What is judged: its wording, and whether its bound is the least (or else the most) that will do.
+_MEASURES = {
+    "speed-up": ("{:.2f}x", True),
+    "copy bandwidth": ("{:.1%}", True),
+    "float32's bandwidth": ("{:.1%}", True),
+    "time": ("{:.1f} us", False),
+    "CPU time": ("{:.1f} us", False),
+    "added to the step": ("{:.1%}", False),
+    "own memory": ("{:.1f} MiB", False),
+    "table time": ("{:.2f} ms", False),
+}
+
+
+@dataclass(frozen=True)
+class Target:
+    """A bound on a sum out of place. Ranks that share a GPU all share the same one."""
+
+    placements: tuple[str, ...]
+    variant: str | None
+    size: int
+    measure: str
+    bound: float
+    mode: str = "alone"
+    collective: str = "allreduce"
+    dtype: str = "float32"
+    rival: str | None = None  # by default the fastest peer
+    ranks: int | None = 4
+
+
+_SLICED, _MPS, _ONE_GPU, _HOST = (TIME_SLICED,), (MPS,), (TIME_SLICED, MPS), (HOST,)
+_TINY, _SMALL, _LARGE, _HUGE = 4 * KIB, 256 * KIB, 16 * MIB, 256 * MIB
+
+TARGETS = (
+    *(Target(_SLICED, "shared", size, "speed-up", 4) for size in (_TINY, _SMALL, _LARGE, _HUGE)),
+    Target(_SLICED, "shared", _HUGE, "copy bandwidth", 0.85),
+    Target(_SLICED, "plan", _TINY, "speed-up", 15),
+    Target(_SLICED, "plan", _SMALL, "speed-up", 7),
+    Target(_SLICED, "plan", _LARGE, "speed-up", 20),
+    Target(_SLICED, "plan", _HUGE, "copy bandwidth", 0.92),
+    Target(_SLICED, "ordinary", _TINY, "speed-up", 10),
+    Target(_SLICED, "ordinary", _SMALL, "speed-up", 5),
+    Target(_SLICED, "ordinary", _LARGE, "speed-up", 20),
+    Target(_SLICED, "ordinary", _HUGE, "copy bandwidth", 0.90),
+    Target(_SLICED, "plan", _TINY, "added to the step", 0.15, mode="after-kernel"),
+    Target(_SLICED, "ordinary", _TINY, "added to the step", 0.15, mode="after-kernel"),
+    Target(_MPS, "plan", _TINY, "speed-up", 1.5, mode="queued"),
+    Target(_MPS, "plan", _SMALL, "speed-up", 1.1, mode="queued"),
+    Target(_MPS, "plan", _LARGE, "speed-up", 1.5),
+    Target(_MPS, "plan", _HUGE, "speed-up", 1.7),
+    Target(_MPS, "ordinary", _TINY, "speed-up", 1, rival="nccl"),
+    Target(_MPS, "ordinary", _SMALL, "speed-up", 1, rival="nccl"),
+    Target(_MPS, "ordinary", _LARGE, "speed-up", 1.2),
+    Target(_MPS, "ordinary", _HUGE, "speed-up", 1.7),
+    Target(_MPS, "plan", _TINY, "CPU time", 6, mode="queued"),
+    Target(_ONE_GPU, "ordinary", _TINY, "CPU time", 20, mode="queued"),
+    *(
+        Target(_ONE_GPU, "plan", _HUGE, "float32's bandwidth", 0.90, dtype=dtype)
+        for dtype in ("float16", "bfloat16", "float64", "int32")
+    ),
+    *(Target(_ONE_GPU, "ordinary", _HUGE, "copy bandwidth", 0.70, collective=name) for name in COLLECTIVES),
+    *(
+        Target(_ONE_GPU, "ordinary", _LARGE, "speed-up", 1, collective=name, rival="mpi")
+        for name in COLLECTIVES
+    ),
+    *(Target(_ONE_GPU, "comm", size, "speed-up", 10, rival="mpi") for size in (_TINY, _LARGE)),
+    Target(_HOST, "shared", 64 * MIB, "speed-up", 3, rival="mpi", ranks=2),
+    Target(_HOST, "ordinary", 64 * MIB, "speed-up", 1, rival="mpi", ranks=2),
+    Target(_HOST, "shared", _TINY, "time", 20, ranks=2),
+    Target((*_ONE_GPU, GPU_PER_RANK), None, 0, "table time", 10, ranks=8),
+    Target((*_ONE_GPU, GPU_PER_RANK, HOST), None, 0, "own memory", 128, ranks=None),
+)
+
+
+class Verdict(NamedTuple):
+    where: str
+    what: str
+    needs: str
+    reached: str  # empty if it was not measured
+    outcome: str
+
+
+class _Figure(NamedTuple):
+    value: float
+    note: str = ""
+    wrong: bool = False
+
+
+def judge(runs: list[Run]) -> Iterator[Verdict]:
+    """Judge each target on each machine that measured it, by the worst of that machine's runs."""
+    machines = by_machine(runs)
+    for target in TARGETS:
+        wording, at_least = _MEASURES[target.measure]
+        what, needs = (
+            _describe(target),
+            f"{'at least' if at_least else 'at most'} {wording.format(target.bound)}",
+        )
+        sign, measured = 1 if at_least else -1, False
+        for machine, its_runs in machines.items():
+            figures = [figure for run in its_runs for figure in _figures(target, run, its_runs)]
+            if not figures or not _applies(target, machine):
+                continue
+            value, note, wrong = min(figures, key=lambda figure: (not figure.wrong, sign * figure.value))
+            met, measured = not wrong and sign * value >= sign * target.bound, True
+            reached = wording.format(value) + note + ", with wrong results" * wrong
+            yield Verdict(
+                f"{machine.ranks} ranks, {machine.placement}",
+                what,
+                needs,
+                reached,
+                "met" if met else "MISSED",
+            )
+        if not measured:
+            where = f"{target.ranks or 'any'} ranks, {' or '.join(target.placements)}"
+            yield Verdict(where, what, needs, "", "not measured")
+
+
+def _applies(target: Target, machine: Machine) -> bool:
+    if target.variant and (machine.gpus > 1 or machine.nodes > 1):
+        return False
+    return machine.placement in target.placements and target.ranks in (None, machine.ranks)
+
+
+def _describe(target: Target) -> str:
+    if not target.variant:
+        return target.measure
+    rival = f" over {target.rival or 'the fastest peer'}" if target.measure == "speed-up" else ""
+    call = f"{target.variant} {target.collective} {target.dtype} {format_size(target.size)} {target.mode}"
+    return f"{call}: {target.measure}{rival}"
+
+
+def _figures(target: Target, run: Run, runs: list[Run]) -> Iterator[_Figure]:
+    if not target.variant:
+        value = run.table_ms if target.measure == "table time" else run.own_memory_mib
+        if value is not None:
+            yield _Figure(value)
+    for row in _rows(target, run, target.dtype):
+        if row.name == target.variant:
+            value, note = _value(target, row, run, runs)
+            if value is not None:
+                yield _Figure(value, note, bool(row.wrong))
+
+
+def _value(target: Target, row: Row, run: Run, runs: list[Run]) -> tuple[float | None, str]:
+    match target.measure:
+        case "speed-up":
+            rivals = [
+                (peer.time_us, other.name_of(peer))
+                for other in runs
+                for peer in _rows(target, other, target.dtype)
+                if peer.peer and target.rival in (None, peer.name)
+            ]
+            if rivals:
+                time_us, name = min(rivals)
+                return time_us / row.time_us, f" ({row.time_us:,.1f} us; {name} {time_us:,.1f})"
+        case "copy bandwidth":
+            return row.copy_share, f" ({row.time_us:,.1f} us)"
+        case "float32's bandwidth":
+            for single in _rows(target, run, "float32"):
+                if single.name == row.name:
+                    return single.time_us / row.time_us, ""
+        case "added to the step" if run.kernel_step_us:
+            return (
+                row.time_us / run.kernel_step_us - 1,
+                f" ({row.time_us:,.1f} us; {run.kernel_step_us:,.1f} without)",
+            )
+        case "time":
+            return row.time_us, ""
+        case "CPU time":
+            return row.cpu_us, ""
+    return None, ""
+
+
+def _rows(target: Target, run: Run, dtype: str) -> list[Row]:
+    wanted = target.collective, dtype, target.size, target.mode
+    return [
+        row
+        for row in run.rows
+        if (row.collective, row.dtype, row.size, row.mode) == wanted
+        and row.op in ("sum", None)
+        and not row.in_place
+    ]

@@ -1,0 +1,103 @@
+"""The ways to call mpigpushare."""
+
+import contextlib
+import functools
+import importlib
+from collections.abc import Iterator
+from typing import Any
+
+from ...cuda import driver
+from . import mpi_calls
+from .cases import OF_ANY_LENGTH, Case
+from .rig import Call, Rig, Trial, UnavailableError
+
+
+@contextlib.contextmanager
+def with_out(rig: Rig, case: Case, *, shared: bool) -> Iterator[Trial]:
+    """An eager call that writes into an array of the caller's, if the collective takes one."""
+    x, y = rig.arrays(case, shared=shared)
+    if case.collective in OF_ANY_LENGTH:
+        yield _returning(rig, case, x, fresh=False)
+        return
+    call = functools.partial(getattr(rig.group, case.collective), x, **_keywords(rig, case, y))
+    yield Trial(call, rig.library.address(x), rig.library.address(y))
+
+
+@contextlib.contextmanager
+def without_out(rig: Rig, case: Case, *, fresh: bool) -> Iterator[Trial]:
+    """`y = group.allreduce(x)` or, with `fresh`, `y = group.allreduce(x.copy())`."""
+    if case.in_place:
+        raise UnavailableError("a new result is never in place")
+    yield _returning(rig, case, rig.arrays(case)[0], fresh=fresh)
+
+
+@contextlib.contextmanager
+def planned(rig: Rig, case: Case, *, captured: bool) -> Iterator[Trial]:
+    if case.collective in OF_ANY_LENGTH:
+        raise UnavailableError("only collectives of fixed size have plans")
+    if captured and not rig.gpu:
+        raise UnavailableError("CUDA graphs need GPU arrays")
+    x, y = rig.arrays(case)
+    plan = rig.group.plan(case.collective, x, **_keywords(rig, case, y))
+    with contextlib.ExitStack() as stack:
+        stack.callback(plan.close)
+        call: Call = functools.partial(plan, rig.library.stream) if rig.gpu else plan
+        if captured:
+            if not all(rig.comm.allgather(plan.capturable)):
+                raise UnavailableError("plans on this route cannot be captured")
+            call()
+            rig.wait()
+            call = _capture(rig, call, stack)
+        yield Trial(call, rig.library.address(x), rig.library.address(y))
+
+
+@contextlib.contextmanager
+def drop_in(rig: Rig, case: Case) -> Iterator[Trial]:
+    """The method of `mgs.Comm`, which is complete on return."""
+    x, y = rig.arrays(case)
+    source, out = rig.library.address(x), rig.library.address(y)
+    call = mpi_calls.bind(_drop_in_communicator(rig), case, x, y)
+    yield Trial(call, source, mpi_calls.target(case, rig.rank, source, out), blocking=True)
+
+
+@functools.cache
+def _drop_in_communicator(rig: Rig) -> Any:
+    comm = importlib.import_module("mpigpushare").Comm(rig.comm.Dup())
+    rig.cleanup.callback(comm.Free)
+    return comm
+
+
+def _keywords(rig: Rig, case: Case, out: Any) -> dict[str, Any]:
+    keywords = {"out": out if case.receives(rig.rank) else None, "op": case.op}
+    return {name: value for name, value in keywords.items() if value is not None}
+
+
+def _returning(rig: Rig, case: Case, x: Any, *, fresh: bool) -> Trial:
+    method, copy = getattr(rig.group, case.collective), rig.library.copy
+    keywords = _keywords(rig, case, None)
+    if case.collective == "alltoallv":
+        keywords["counts"] = [case.count] * case.ranks
+    y = None
+
+    def call() -> Any:
+        nonlocal y  # as in a user's loop, the last result is alive during the next call
+        y = method(copy(x) if fresh else x, **keywords)
+        return y
+
+    return Trial(call, rig.library.address(x), None)
+
+
+def _capture(rig: Rig, call: Call, stack: contextlib.ExitStack) -> Call:
+    """Return a call that replays a graph of one call."""
+    cuda = driver.bindings()
+    stream = cuda.CUstream(rig.library.stream)
+    driver.call("cuStreamBeginCapture", stream, cuda.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL)
+    try:
+        call()
+    finally:
+        graph = driver.call("cuStreamEndCapture", stream)
+    stack.callback(driver.call, "cuGraphDestroy", graph)
+    executable = driver.call("cuGraphInstantiate", graph, 0)
+    stack.callback(driver.call, "cuGraphExecDestroy", executable)
+    stack.callback(rig.wait)
+    return functools.partial(cuda.cuGraphLaunch, executable, stream)

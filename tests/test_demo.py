@@ -1,0 +1,59 @@
+"""`mpigpushare demo`, and the command line around it."""
+
+import pytest
+
+import mpigpushare
+from tests.simnode import Node
+from tests.support import jobs
+
+DEMO = ("-m", "mpigpushare", "demo")
+CORRECT = "Correct: every rank has the same bits"
+
+
+def test_without_a_gpu():
+    output = jobs.run(*DEMO, ranks=3).check().stdout
+    assert "3 ranks, with NumPy arrays, since there is no GPU" in output
+    assert all(f"table[{rank}] holds {100 + rank}, in the memory of the host" in output for rank in range(3))
+    assert output.count(CORRECT) == 1
+
+
+def test_without_a_launcher():
+    output = jobs.run(*DEMO).check().stdout
+    assert "mpiexec -n 4 mpigpushare demo" in output
+    assert CORRECT in output
+
+
+def test_on_a_gpu(gpu_node):
+    output = jobs.run(*DEMO, ranks=2, node=gpu_node).check().stdout
+    assert "arrays on the GPU" in output
+    assert "table[1] holds 101" in output
+    assert "of the host" not in output
+    assert CORRECT in output
+
+
+@pytest.mark.simulated
+def test_a_gpu_without_a_library_for_it():
+    code = "import sys; sys.modules.update(cupy=None, torch=None); from mpigpushare import cli; cli.main(['demo'])"
+    output = jobs.run("-c", code, ranks=2, node=Node()).check().stdout
+    assert "NumPy arrays, since neither CuPy nor PyTorch" in output
+    assert CORRECT in output
+
+
+def test_version():
+    output = jobs.run("-m", "mpigpushare", "--version", ranks=2).check().stdout
+    assert output == f"mpigpushare {mpigpushare.__version__}\n"
+
+
+def test_a_bad_flag_is_reported_once():
+    result = jobs.run(*DEMO, "--fast", ranks=3)
+    assert result.returncode == 2
+    assert result.stderr.count("unrecognized arguments: --fast") == 1
+
+
+@jobs.in_job()
+def test_importing_the_commands_starts_neither_mpi_nor_cuda():
+    import sys
+
+    import mpigpushare.cli  # noqa: F401
+
+    assert not {"mpi4py.MPI", "cuda.bindings.driver", "cupy", "torch"} & set(sys.modules)
