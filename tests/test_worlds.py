@@ -23,4 +23,5 @@ def test_world(world, request, tmp_path):
         pytest.fail(str(result), pytrace=False)
     summary = re.search(r"^.*\b[1-9]\d* passed.*$", result.stdout, re.MULTILINE)
     assert summary, f"no test ran; {result}"
-    request.node.user_properties.append(("world", f"{world.name}: {result.stdout if inner else summary[0]}"))
+    details = re.sub(r"=+ MPI Information =+\n(?s:.*?)mpi4py config:\n(?: .*\n)*", "", result.stdout)
+    request.node.user_properties.append(("world", f"{world.name}: {details if inner else summary[0]}"))

@@ -213,6 +213,6 @@ def _no_violations(world):
 def bench(gpu, comm, world):
     from tests.support.workbench import Workbench
 
-    bench = Workbench(gpu, comm, world)
+    bench = Workbench(gpu, comm, simulated=world.simulated)
     yield bench
     bench.finish()

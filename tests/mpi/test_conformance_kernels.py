@@ -150,15 +150,16 @@ def test_strided_packs_and_unpacks_a_run(bench, gpu, element):
 
 
 class Meeting:
-    """What kernels that wait need: host words, block states, and a place on each rank for flags or packets."""
+    """What waiting kernels need: host words, block states, and each rank's place for flags or packets."""
 
     def __init__(self, bench, epoch=0, filling=0):
-        comm, world = bench.comm, bench.world
+        comm = bench.comm
         self.words, host = bench.host_words()
         state = bench.put(np.uint32([epoch, 0] * BLOCKS))
         self.peers = Peers(host, host + 64, state, comm.rank, comm.size)
         filled = np.full(MIB // 4, filling, np.uint32)
-        if world.real or world.node.atomics:
+        atomics = all(map(bench.gpu.has_atomics_to, comm.allgather(bench.gpu.device)))
+        if all(comm.allgather(atomics)):
             self.places = bench.table(bench.put(filled))
         else:
             words, address = bench.host_words(comm.size * MIB, shared=True)

@@ -16,6 +16,7 @@ from tests.simnode.config import VARIABLE, VIOLATION
 
 ROOT = Path(__file__).resolve().parents[2]
 REAL = "the real GPUs"
+_LOCAL_RSH = str(Path(__file__).with_name("local-rsh.sh"))
 _VENDOR = """
 import mpi4py
 mpi4py.rc.initialize = False
@@ -118,6 +119,10 @@ def is_open_mpi():
     return vendor()[0] == "Open MPI"
 
 
+def _local_transports():
+    return "self,sm" if vendor()[1] >= 5 else "self,vader"
+
+
 def environment(node=None):
     """Return the environment for a process with no GPU (None), on a simulated Node, or on REAL GPUs."""
     variables = {name: value for name, value in os.environ.items() if name != VARIABLE}
@@ -136,7 +141,7 @@ def environment(node=None):
             OMPI_ALLOW_RUN_AS_ROOT_CONFIRM="1",
             OMPI_MCA_mpi_yield_when_idle="1",
             OMPI_MCA_pml="ob1",
-            OMPI_MCA_btl="self,sm" if vendor()[1] >= 5 else "self,vader",
+            OMPI_MCA_btl=_local_transports(),
             OMPI_MCA_btl_vader_single_copy_mechanism="none",
         )
     return variables
@@ -153,12 +158,15 @@ def _launcher(ranks, hosts):
     if not is_open_mpi():
         names = ",".join(f"127.0.0.{11 + host}:{count}" for host, count in enumerate(hosts))
         return [*command, "-launcher", "fork", "-hosts", names]
-    command += ["--host", ",".join(f"127.0.0.{11 + host}:{count}" for host, count in enumerate(hosts))]
+    if subprocess.run([_LOCAL_RSH, "trial", "true"], capture_output=True).returncode:
+        import pytest
+
+        pytest.skip("several hosts under Open MPI need the right to make a UTS namespace; MPICH does not")
+    command += ["--host", ",".join(f"node{host}:{count}" for host, count in enumerate(hosts))]
     runtime, agent = ("--prtemca", "plm_ssh") if vendor()[1] >= 5 else ("--mca", "plm_rsh")
-    command += [runtime, f"{agent}_agent", str(Path(__file__).with_name("local-rsh.sh"))]
+    command += [runtime, f"{agent}_agent", _LOCAL_RSH]
     command += [runtime, f"{agent}_no_tree_spawn", "1"]
-    # Shared-memory segments are named after the host, which all of these have in common.
-    return [*command, "--mca", "btl", "self,tcp", "--mca", "btl_tcp_if_include", "lo"]
+    return [*command, "--mca", "btl", f"{_local_transports()},tcp", "--mca", "btl_tcp_if_include", "lo"]
 
 
 def _by_rank(settings, quiet):

@@ -14,9 +14,9 @@ MIB = 1 << 20
 
 
 class Workbench(contextlib.ExitStack):
-    def __init__(self, gpu, comm, world):
+    def __init__(self, gpu, comm, *, simulated):
         super().__init__()
-        self.gpu, self.comm, self.world = gpu, comm, world
+        self.gpu, self.comm, self.simulated = gpu, comm, simulated
         self.next, self.previous = (comm.rank + 1) % comm.size, (comm.rank - 1) % comm.size
         self.stream = self.new_stream()
         self._imports = contextlib.ExitStack()
@@ -94,7 +94,7 @@ class Workbench(contextlib.ExitStack):
     @contextlib.contextmanager
     def forbidden(self, what):
         """Do something that the real driver lets pass or refuses, and the simulated one also records."""
-        if not self.world.simulated:
+        if not self.simulated:
             yield
             return
         from tests.simnode import control

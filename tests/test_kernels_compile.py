@@ -1,0 +1,159 @@
+"""The kernels under the real NVRTC, which needs no GPU, and the cache of what it makes."""
+
+import contextlib
+import functools
+import os
+import re
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from mpigpushare.collectives.kernels import MANY_WORDS, Variant
+from mpigpushare.cuda import compiler
+from mpigpushare.errors import CudaError
+from tests.simnode import Node, arithmetic
+from tests.support import jobs
+
+TARGETS = ("sm_80", "sm_90", "sm_100")
+ARITHMETIC = (
+    ("float32", "sum"),
+    ("float64", "avg"),
+    ("float16", "min"),
+    ("bfloat16", "max"),
+    ("complex64", "prod"),
+    ("complex128", "prod"),
+    ("uint8", "lor"),
+    ("uint16", "prod"),
+    ("uint32", "bor"),
+    ("uint64", "bxor"),
+    ("int8", "min"),
+    ("int16", "land"),
+    ("int32", "band"),
+    ("int64", "sum"),
+)
+UNITS = ("uint8", "uint16", "uint32", "uint64")
+KERNELS = {
+    "fold": [Variant("slices", *each) for each in ARITHMETIC],
+    "prefix": [Variant("slices", *each, prefix=True) for each in ARITHMETIC],
+    "copy": [Variant("slices", unit) for unit in UNITS],
+    "packets": [Variant("packets", *each) for each in ARITHMETIC],
+    "strided": [Variant("strided", unit) for unit in UNITS],
+}
+
+
+@pytest.fixture(scope="module")
+def nvrtc():
+    try:
+        return compiler.version()
+    except CudaError as error:
+        pytest.skip(str(error))
+
+
+def build(variant, target):
+    return compiler.compile_source(variant.source(), target, variant.defines())
+
+
+@functools.cache
+def ptx(kernel):
+    return build(KERNELS[kernel][0], "compute_90").decode()
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("kernel", KERNELS)
+def test_every_kernel_compiles(nvrtc, kernel, target):
+    variants = [*KERNELS[kernel], KERNELS[kernel][0]._replace(words=MANY_WORDS)]
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        images = list(pool.map(lambda variant: build(variant, target), variants))
+    assert {image[:4] for image in images} == {b"\x7fELF"}
+
+
+def test_the_simulated_compiler_takes_what_nvrtc_takes():
+    assert all(arithmetic.compiles(*each) for each in ARITHMETIC)
+
+
+@pytest.mark.parametrize(("element", "operation"), [("float32", "band"), ("complex64", "sum")])
+def test_both_compilers_refuse_arithmetic_that_does_not_exist(nvrtc, element, operation):
+    assert not arithmetic.compiles(element, operation)
+    with pytest.raises(CudaError, match=r"NVRTC_ERROR_COMPILATION:\n(?s:.*)error"):
+        build(Variant("slices", element, operation), "compute_90")
+
+
+@pytest.mark.parametrize("kernel", ["fold", "prefix", "copy", "packets"])
+def test_every_flag_fence_and_atomic_has_system_scope(nvrtc, kernel):
+    instructions = set(re.findall(r"^\s*(?:@\S+\s+)?([a-z][\w.]+)", ptx(kernel), re.MULTILINE))
+    strong = {
+        each
+        for each in instructions
+        if re.search(r"^(atom|red|fence|membar)\.|\.(relaxed|acquire|release|volatile)", each)
+    }
+    assert {each for each in strong if "sys" not in each.split(".")} == set()
+    needed = ["ld.relaxed.sys", "st.relaxed.sys"]
+    if kernel != "packets":
+        needed += ["ld.acquire.sys", "st.release.sys", "fence.acq_rel.sys", "atom."]
+    assert [start for start in needed if not any(each.startswith(start) for each in strong)] == []
+    assert [each for each in instructions if "nc" in each.split(".")] == []  # outside the memory model
+
+
+@pytest.mark.parametrize("kernel", ["fold", "prefix", "copy", "packets"])
+@pytest.mark.parametrize("access", ["ld", "st"])
+def test_data_moves_sixteen_bytes_at_a_time(nvrtc, kernel, access):
+    assert re.search(rf"\b{access}\.global\.(cg\.)?(v4\.[ufb]32|v2\.[ufb]64)", ptx(kernel))
+
+
+@pytest.mark.parametrize("kernel", KERNELS)
+def test_no_kernel_traps(nvrtc, kernel):
+    assert not re.search(r"\b(trap|__assertfail)\b", ptx(kernel))
+
+
+def test_a_gpu_newer_than_nvrtc_gets_ptx_and_an_older_one_a_remedy(nvrtc):
+    assert compiler.target_for(90) == "sm_90"
+    assert compiler.target_for(990).startswith("compute_")
+    with pytest.raises(CudaError, match="cannot compile for sm_20"):
+        compiler.target_for(20)
+
+
+def load_a_kernel(as_nobody):
+    from mpigpushare.cuda import device
+    from tests.simnode import control
+
+    gpu, variant = device.visible()[0], Variant("slices", "float32", "sum")
+    source = variant.source()
+    compiler.version()
+    if as_nobody and os.geteuid() == 0:  # root could write anywhere
+        os.seteuid(65534)
+    assert compiler.load(gpu, source, variant.name, variant.defines())
+    os.seteuid(os.getuid())
+    print(control.counts["compiles"])
+
+
+def compiles_of(processes, cache, *, as_nobody=False):
+    """Start processes at once, and return how many kernels each compiled."""
+    code = f"from {__name__} import load_a_kernel; load_a_kernel({as_nobody})"
+    with contextlib.ExitStack() as stack:
+        started = [
+            stack.enter_context(jobs.start("-c", code, node=Node(), env={"MPIGPUSHARE_CACHE_DIR": cache}))
+            for _ in range(processes)
+        ]
+        return [int(job.wait(120).check().stdout) for job in started]
+
+
+def test_eight_processes_start_on_an_empty_cache_and_a_warm_start_compiles_nothing(tmp_path):
+    cache = tmp_path / "new" / "cache"
+    assert sum(compiles_of(8, cache)) >= 1
+    assert [path.suffix for path in cache.iterdir()] == [".bin"]
+    assert compiles_of(1, cache) == [0]
+
+
+def test_eight_processes_mend_a_truncated_cache(tmp_path):
+    compiles_of(1, tmp_path)
+    (entry,) = tmp_path.iterdir()
+    whole = entry.read_bytes()
+    entry.write_bytes(whole[:-10])
+    assert sum(compiles_of(8, tmp_path)) >= 1
+    assert [path.read_bytes() for path in tmp_path.iterdir()] == [whole]
+
+
+def test_eight_processes_start_on_a_read_only_cache(tmp_path):
+    tmp_path.chmod(0o555)
+    assert compiles_of(8, tmp_path, as_nobody=True) == [1] * 8
+    assert list(tmp_path.iterdir()) == []
