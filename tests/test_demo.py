@@ -1,8 +1,11 @@
 """`mpigpushare demo`, and the command line around it."""
 
+import sys
+
 import pytest
 
 import mpigpushare
+from mpigpushare import cli
 from tests.simnode import Node
 from tests.support import jobs
 
@@ -31,10 +34,14 @@ def test_on_a_gpu(gpu_node):
     assert CORRECT in output
 
 
+def demo_without_libraries():
+    sys.modules.update(cupy=None, torch=None)
+    assert cli.main(["demo"]) == 0
+
+
 @pytest.mark.simulated
 def test_a_gpu_without_a_library_for_it():
-    code = "import sys; sys.modules.update(cupy=None, torch=None); from mpigpushare import cli; cli.main(['demo'])"
-    output = jobs.run("-c", code, ranks=2, node=Node()).check().stdout
+    output = jobs.call(demo_without_libraries, ranks=2, node=Node()).check().stdout
     assert "NumPy arrays, since neither CuPy nor PyTorch" in output
     assert CORRECT in output
 
@@ -52,8 +59,4 @@ def test_a_bad_flag_is_reported_once():
 
 @jobs.in_job()
 def test_importing_the_commands_starts_neither_mpi_nor_cuda():
-    import sys
-
-    import mpigpushare.cli  # noqa: F401
-
     assert not {"mpi4py.MPI", "cuda.bindings.driver", "cupy", "torch"} & set(sys.modules)

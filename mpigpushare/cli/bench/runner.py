@@ -41,7 +41,7 @@ _CONTENDERS: dict[str, Callable[[Rig, Case], contextlib.AbstractContextManager[T
 _WARM_UP_CALLS = 4  # an ordinary array is mapped only once it has come back
 _NEVER_TORN_DOWN = {"nccl", "symm-one-shot", "symm-two-shot"}
 _TIMEOUT = 60.0  # seconds; the ranks run in step
-_FINALIZE_SECONDS = 10
+_TEARDOWN_SECONDS = 20
 
 
 def main(arguments: argparse.Namespace) -> int:
@@ -53,8 +53,11 @@ def main(arguments: argparse.Namespace) -> int:
             if arguments.library not in ("auto", *names) or len(set(devices)) > 1:
                 raise argparse.ArgumentError(None, "not every rank has a GPU; try --library numpy")
             rig = Rig(group, library, arguments)
+            may_hang = bool(rig.gpu and _NEVER_TORN_DOWN & set(arguments.peers))
             with rig.cleanup:
                 run = _Runner(rig).run()
+                if may_hang:
+                    signal.alarm(_TEARDOWN_SECONDS)  # the results are out already
     except argparse.ArgumentError:
         raise
     except Exception:
@@ -63,16 +66,10 @@ def main(arguments: argparse.Namespace) -> int:
         traceback.print_exc()
         world.Abort(1)  # the other ranks would wait for this one for ever
     failed = any(skip.failed for skip in run.skipped) or any(row.wrong and not row.peer for row in run.rows)
-    if library.device and _NEVER_TORN_DOWN & set(arguments.peers):
-        _leave_without_destructors(int(failed))
+    if may_hang:  # leave without running the peers' destructors
+        MPI.Finalize()
+        os._exit(failed)
     return int(failed)
-
-
-def _leave_without_destructors(status: int) -> None:
-    sys.stdout.flush()
-    signal.alarm(_FINALIZE_SECONDS)
-    MPI.Finalize()
-    os._exit(status)
 
 
 class _Runner:
