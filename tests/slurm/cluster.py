@@ -16,6 +16,8 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import NamedTuple
 
+import pytest
+
 NODES = {"node1": "127.0.0.11", "node2": "127.0.0.12"}
 PROGRAMS = ["slurmctld", "slurmd", "sbatch", "munged", "mungekey", "ip", "unshare", "nsenter", "setpriv"]
 TETHER = ["setpriv", "--pdeathsig", "KILL"]  # No daemon outlives a test process that is killed.
@@ -77,7 +79,7 @@ def wrap(*command):
     return shlex.join(["--wrap", shlex.join(map(str, command))])
 
 
-def obstacle():
+def _obstacle():
     """Say why this machine cannot run the cluster, or return None."""
     if os.geteuid() != 0:
         return "the Slurm tests need root, for a private network namespace"
@@ -86,6 +88,10 @@ def obstacle():
     if subprocess.run(["unshare", "--net", "--mount", "--uts", "true"], capture_output=True).returncode:
         return "the Slurm tests need to create namespaces, which this machine forbids"
     return None
+
+
+_OBSTACLE = _obstacle()
+needs_slurm = pytest.mark.skipif(bool(_OBSTACLE), reason=str(_OBSTACLE))
 
 
 class Cluster:

@@ -5,14 +5,12 @@ import sys
 
 import pytest
 
-from tests.slurm.cluster import Cluster, obstacle
+from tests.slurm.cluster import Cluster
 from tests.support.jobs import ROOT
 
 
 @pytest.fixture(scope="package")
 def cluster():
-    if reason := obstacle():
-        pytest.skip(reason)
     with Cluster() as running:
         yield running
 

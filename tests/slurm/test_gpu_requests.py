@@ -3,8 +3,10 @@
 import pytest
 
 from tests.simnode.config import VIOLATION, Node, gpu_uuid
-from tests.slurm.cluster import reports, wrap
+from tests.slurm.cluster import needs_slurm, reports, wrap
 from tests.support import jobs
+
+pytestmark = needs_slurm
 
 PROGRAM = """
 import json, os

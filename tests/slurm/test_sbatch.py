@@ -4,9 +4,11 @@ import sys
 
 import pytest
 
-from tests.slurm.cluster import reports, wrap
+from tests.slurm.cluster import needs_slurm, reports, wrap
 from tests.slurm.mock_mps import MockMPS
 from tests.support.jobs import ROOT, is_open_mpi
+
+pytestmark = needs_slurm
 
 SCRIPTS = ["gpu-per-rank.sbatch", "shared-gpu.sbatch"]
 AWKWARD = ["two words", "it's", 'say "hi"', "$HOME `id` *", "", "back\\slash", "--nodes=9", "a.sbatch"]
