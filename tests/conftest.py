@@ -23,14 +23,10 @@ _MARKERS = (
 def pytest_addoption(parser):
     group = parser.getgroup("worlds")
     group.addoption("--gpu", action="store_true", help="use the real GPU instead of the simulated node")
-    group.addoption(
-        "--inner", default="", help="arguments for the pytest in each world, whose output is shown"
-    )
+    group.addoption("--inner", default="", help="arguments for the pytest in each world, whose output is shown")
     group.addoption("--world-timeout", type=float, default=1200, help="seconds that one world may take")
     group.addoption("--test-timeout", type=float, default=180, help="in a world: seconds for one test")
-    group.addoption(
-        "--keep-going", action="store_true", help="in a world: go on if all ranks survive a failure"
-    )
+    group.addoption("--keep-going", action="store_true", help="in a world: go on if all ranks survive a failure")
 
 
 def pytest_configure(config):

@@ -113,9 +113,7 @@ def test_every_collective_on_numpy_arrays():
 )
 def test_types_and_operations(op, dtypes):
     run, _ = bench("--op", op, "--dtypes", dtypes, "--sizes", "1K", "--variants", "new", ranks=3)
-    assert sum(row["name"] == "new" for row in run["rows"]) == (
-        15 if dtypes == "all" else dtypes.count(",") + 1
-    )
+    assert sum(row["name"] == "new" for row in run["rows"]) == (15 if dtypes == "all" else dtypes.count(",") + 1)
 
 
 def test_every_variant_on_a_gpu(gpu_node):
@@ -174,12 +172,9 @@ def test_a_failing_call_is_reported_and_the_run_goes_on(tmp_path):
 
 def made_up_run(times, *, placement="time-sliced", label="", size=4 * KIB, wrong=0):
     machine = results.Machine(placement, 4, 1, 1, placement == "mps", "Card", "1.0", "13.0", "CPU", 8, "MPI")
-    row = results.Row(
-        "", False, "allreduce", "float32", "sum", size, False, "alone", 0, None, 1, 1, None, 9, wrong
-    )
+    row = results.Row("", False, "allreduce", "float32", "sum", size, False, "alone", 0, None, 1, 1, None, 9, wrong)
     rows = [
-        dataclasses.replace(row, name=name, peer=name not in VARIANTS, time_us=time)
-        for name, time in times.items()
+        dataclasses.replace(row, name=name, peer=name not in VARIANTS, time_us=time) for name, time in times.items()
     ]
     return results.Run("0", "mpigpushare bench", {}, label, "cupy", machine, rows=rows, complete=True)
 

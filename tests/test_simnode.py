@@ -58,9 +58,7 @@ def test_visibility(node, visible, expected):
 
 
 def test_nothing_is_loaded_before_cuda_is():
-    code = (
-        "import sys; print([name for name in sys.modules if name.startswith(('tests', 'numpy', 'cuda.b'))])"
-    )
+    code = "import sys; print([name for name in sys.modules if name.startswith(('tests', 'numpy', 'cuda.b'))])"
     assert jobs.run("-c", code, node=Node()).check().stdout == "[]\n"
 
 

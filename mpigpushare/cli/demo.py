@@ -60,9 +60,7 @@ def main(arguments: argparse.Namespace) -> int:
         expected = functools.reduce(np.add, map(_input, range(group.size)))
         wrong = MPI.COMM_WORLD.allreduce(int(np.count_nonzero(library.download(y) != expected)))
         seconds = MPI.COMM_WORLD.allreduce(statistics.median(times[_WARM_UP:]), MPI.MAX)
-        say(
-            f"\nallreduce of {_COUNT:,} float32 ({expected.nbytes >> 20} MiB): {seconds * 1e6:,.0f} us a call"
-        )
+        say(f"\nallreduce of {_COUNT:,} float32 ({expected.nbytes >> 20} MiB): {seconds * 1e6:,.0f} us a call")
         if wrong:
             say(f"WRONG: {wrong:,} elements differ from NumPy's sum. Please report this.")
             return 1

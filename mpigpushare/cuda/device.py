@@ -42,9 +42,7 @@ class Gpu:
         self.ordinal = ordinal
         self.handle = driver.call("cuDeviceGet", ordinal)
         identity = uuid.UUID(bytes=bytes(driver.call("cuDeviceGetUuid", self.handle).bytes))
-        self.device = Device(
-            f"GPU-{identity}", self._text("cuDeviceGetPCIBusId"), self._text("cuDeviceGetName")
-        )
+        self.device = Device(f"GPU-{identity}", self._text("cuDeviceGetPCIBusId"), self._text("cuDeviceGetName"))
         self.multiprocessors = self.attribute("MULTIPROCESSOR_COUNT")
         self.architecture = 10 * self.attribute("COMPUTE_CAPABILITY_MAJOR")
         self.architecture += self.attribute("COMPUTE_CAPABILITY_MINOR")
@@ -65,9 +63,7 @@ class Gpu:
             return False
         key = driver.bindings().CUdevice_P2PAttribute.CU_DEVICE_P2P_ATTRIBUTE_NATIVE_ATOMIC_SUPPORTED
         try:
-            return bool(
-                driver.call("cuDeviceGetP2PAttribute", key, self.handle, visible()[peer.ordinal].handle)
-            )
+            return bool(driver.call("cuDeviceGetP2PAttribute", key, self.handle, visible()[peer.ordinal].handle))
         except CudaError:
             return False
 

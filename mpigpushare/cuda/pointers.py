@@ -8,6 +8,7 @@ from . import driver
 
 # CUpointer_attribute
 _MEMORY_TYPE, _BUFFER_ID, _IS_MANAGED, _DEVICE_ORDINAL, _IS_LEGACY_IPC_CAPABLE, _MEMPOOL = 2, 7, 8, 9, 10, 17
+_HOST_POINTER = 4
 _HOST, _DEVICE = 1, 2  # CUmemorytype
 
 PAGEABLE = "ordinary host memory"
@@ -29,9 +30,7 @@ class _Query:
         count = len(attributes)
         self.values = (ctypes.c_uint64 * count)()
         self._keys = (ctypes.c_int * count)(*attributes)
-        self._slots = (ctypes.c_void_p * count)(
-            *(ctypes.addressof(self.values) + 8 * i for i in range(count))
-        )
+        self._slots = (ctypes.c_void_p * count)(*(ctypes.addressof(self.values) + 8 * i for i in range(count)))
         self.arguments = (count, ctypes.addressof(self._keys), ctypes.addressof(self._slots))
 
 
@@ -46,6 +45,13 @@ def inspect(address: int) -> Pointer:
     if memory_type != _DEVICE:
         return Pointer(PINNED if memory_type == _HOST else PAGEABLE, None, buffer_id)
     return Pointer(PLAIN if exportable else POOLED if pool else VIRTUAL, ordinal, buffer_id)
+
+
+def host_address(address: int) -> int:
+    """Return the CPU's address for pinned memory, which may differ from the kernels'."""
+    query = _Query(_HOST_POINTER)
+    driver.entry_point("cuPointerGetAttributes")(*query.arguments, address)
+    return int(query.values[0]) or address
 
 
 def identity_test(address: int, buffer_id: int) -> Callable[[], bool]:

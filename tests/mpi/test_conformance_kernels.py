@@ -54,9 +54,7 @@ def sample(element, count, seed):
     random = np.random.default_rng(seed)
     dtype = np.dtype(ml_dtypes.bfloat16 if element == "bfloat16" else element)
     if dtype.kind in "iu":
-        return random.integers(np.iinfo(dtype).min, np.iinfo(dtype).max, count, dtype) * (
-            random.random(count) > 0.3
-        )
+        return random.integers(np.iinfo(dtype).min, np.iinfo(dtype).max, count, dtype) * (random.random(count) > 0.3)
     if dtype.kind == "c":  # small whole numbers, whose products do not round
         return (random.integers(1, 9, count) + 1j * random.integers(1, 9, count)).astype(dtype)
     return random.standard_normal(count).astype(dtype)

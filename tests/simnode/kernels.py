@@ -73,8 +73,7 @@ def slices(variant, blocks, argument, access):
     if meets:
         peers = _Peers(access, blocks, head[:5], words)
         flags = [
-            access.flags(words[r], blocks * size, write=r != peers.rank).reshape(blocks, size)
-            for r in range(size)
+            access.flags(words[r], blocks * size, write=r != peers.rank).reshape(blocks, size) for r in range(size)
         ]
     abort = access.flags(head[0], 1) if duties & _GUARD else [0]
     if duties & _RETURN:

@@ -133,9 +133,7 @@ def for_work(handle):
 
 def forbid_in_capture(what):
     for capture in _captures:
-        if capture.mode == GLOBAL or (
-            capture.mode == THREAD_LOCAL and capture.thread == threading.get_ident()
-        ):
+        if capture.mode == GLOBAL or (capture.mode == THREAD_LOCAL and capture.thread == threading.get_ident()):
             raise capture.refuse(what)
 
 

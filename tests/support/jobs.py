@@ -59,10 +59,7 @@ class Job:
 
     def output(self):
         """Return stdout and stderr so far."""
-        return [
-            os.pread(file.fileno(), 1 << 26, 0).decode(errors="replace") if file else ""
-            for file in self._files
-        ]
+        return [os.pread(file.fileno(), 1 << 26, 0).decode(errors="replace") if file else "" for file in self._files]
 
     def wait(self, timeout):
         """Return the Result. A timeout, or a violation on the simulated node, fails the test."""
@@ -132,9 +129,7 @@ def environment(node=None):
         variables["CUDA_VISIBLE_DEVICES"] = ""
     elif node is not REAL:
         variables.pop("CUDA_VISIBLE_DEVICES", None)
-        variables.update(
-            node.environment(variables), MPIGPUSHARE_CACHE_DIR=str(ROOT / ".pytest_cache/kernels")
-        )
+        variables.update(node.environment(variables), MPIGPUSHARE_CACHE_DIR=str(ROOT / ".pytest_cache/kernels"))
     if is_open_mpi():
         variables.update(
             OMPI_ALLOW_RUN_AS_ROOT="1",
@@ -173,18 +168,14 @@ def _by_rank(settings, quiet):
     """Return a command that gives each rank its own variables, and then runs its arguments."""
     cases = ""
     for rank, variables in enumerate(settings):
-        steps = [
-            f"export {name}={shlex.quote(value)}" for name, value in variables.items() if value is not None
-        ]
+        steps = [f"export {name}={shlex.quote(value)}" for name, value in variables.items() if value is not None]
         steps += [f"unset {name}" for name, value in variables.items() if value is None]
         steps += ["exec >/dev/null"] * bool(quiet and rank)
         cases += f"{rank}) {'; '.join(steps)};; "
     return ["sh", "-c", f'case ${{OMPI_COMM_WORLD_RANK:-$PMI_RANK}} in {cases}esac; exec "$@"', "rank"]
 
 
-def start(
-    *arguments, ranks=None, node=None, visible=None, hosts=None, env=None, wrapper=(), quiet=False, **how
-):
+def start(*arguments, ranks=None, node=None, visible=None, hosts=None, env=None, wrapper=(), quiet=False, **how):
     """Start `python ARGUMENTS`, on some ranks or (None) with no launcher.
 
     `visible` gives each rank's CUDA_VISIBLE_DEVICES (None: unset), and `hosts` the number of ranks on
@@ -233,9 +224,7 @@ def in_job(**options):
     def decorate(body):
         @functools.wraps(body)
         def test(**parameters):
-            call(
-                test, *(parameters[name] for name in body.__code__.co_varnames[: len(parameters)]), **options
-            ).check()
+            call(test, *(parameters[name] for name in body.__code__.co_varnames[: len(parameters)]), **options).check()
 
         test.path = f"{body.__name__}.__wrapped__"
         return test

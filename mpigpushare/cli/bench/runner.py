@@ -198,8 +198,6 @@ class _Runner:
 
     def _save(self) -> None:
         settings = ("MPIGPUSHARE_", "NCCL_")
-        self._run.environment = {
-            name: value for name, value in os.environ.items() if name.startswith(settings)
-        }
+        self._run.environment = {name: value for name, value in os.environ.items() if name.startswith(settings)}
         if self._rig.rank == 0 and self._arguments.json not in (None, STANDARD_OUTPUT):
             self._run.save(self._arguments.json)

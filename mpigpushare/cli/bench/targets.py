@@ -67,10 +67,7 @@ TARGETS = (
         for dtype in ("float16", "bfloat16", "float64", "int32")
     ),
     *(Target(_ONE_GPU, "ordinary", _HUGE, "copy bandwidth", 0.70, collective=name) for name in COLLECTIVES),
-    *(
-        Target(_ONE_GPU, "ordinary", _LARGE, "speed-up", 1, collective=name, rival="mpi")
-        for name in COLLECTIVES
-    ),
+    *(Target(_ONE_GPU, "ordinary", _LARGE, "speed-up", 1, collective=name, rival="mpi") for name in COLLECTIVES),
     *(Target(_ONE_GPU, "comm", size, "speed-up", 10, rival="mpi") for size in (_TINY, _LARGE)),
     Target(_HOST, "shared", 64 * MIB, "speed-up", 3, rival="mpi", ranks=2),
     Target(_HOST, "ordinary", 64 * MIB, "speed-up", 1, rival="mpi", ranks=2),
@@ -184,7 +181,5 @@ def _rows(target: Target, run: Run, dtype: str) -> list[Row]:
     return [
         row
         for row in run.rows
-        if (row.collective, row.dtype, row.size, row.mode) == wanted
-        and row.op in ("sum", None)
-        and not row.in_place
+        if (row.collective, row.dtype, row.size, row.mode) == wanted and row.op in ("sum", None) and not row.in_place
     ]

@@ -57,9 +57,7 @@ class Variant(NamedTuple):
 
     def source(self) -> str:
         folder = resources.files(__name__)
-        return "\n".join(
-            (folder / name).read_text() for name in ("element.cuh", "waiting.cuh", f"{self.name}.cu")
-        )
+        return "\n".join((folder / name).read_text() for name in ("element.cuh", "waiting.cuh", f"{self.name}.cu"))
 
     def defines(self) -> tuple[str, ...]:
         return (
@@ -92,16 +90,14 @@ class Kernel(NamedTuple):
         launches = []
         for start in range(0, max(len(tasks), 1), room):
             part = tasks[start : start + room]
-            due = duties & (
-                GUARD | (ENTER if start == 0 else 0) | (LEAVE | RETURN if start + room >= len(tasks) else 0)
-            )
+            due = duties if start + room >= len(tasks) else duties & ~(LEAVE | RETURN)
+            if start and due & ENTER:  # the first launch has met the peers, unless the job was aborted
+                due = due & ~ENTER | GUARD
             words = list(flags) if due & (ENTER | LEAVE) else []
             for task in part:
                 addresses = (*task.sources, *task.targets)
                 words += (task.nbytes | (UNALIGNED if any(a % 16 for a in addresses) else 0), *addresses)
-            launches.append(
-                self._launch(blocks, SLICES.pack(*peers, *batons, due, len(part), sources, targets), words)
-            )
+            launches.append(self._launch(blocks, SLICES.pack(*peers, *batons, due, len(part), sources, targets), words))
         return steps.chain(launches)
 
     def packets(

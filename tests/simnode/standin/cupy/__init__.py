@@ -51,9 +51,7 @@ def ones(shape, dtype=float, order="C"):
 
 
 def _like(make):
-    return lambda array, *value, dtype=None: make(
-        array.shape, *value, array.dtype if dtype is None else dtype
-    )
+    return lambda array, *value, dtype=None: make(array.shape, *value, array.dtype if dtype is None else dtype)
 
 
 empty_like, zeros_like, ones_like, full_like = map(_like, (empty, zeros, ones, full))

@@ -1,0 +1,1 @@
+"""Reading and making arrays of any library."""

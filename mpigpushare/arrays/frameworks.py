@@ -1,0 +1,194 @@
+"""The libraries known by name. None is imported before one of its arrays has been seen."""
+
+import functools
+import sys
+import types
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import numpy as np
+
+from ..cuda import streams
+from ..cuda.device import Gpu, visible
+from . import dlpack, dtypes
+from .dtypes import DType
+from .library import Library, NumPy
+from .view import Shape, View
+
+
+class CuPy(Library):
+    pools = True
+
+    def __init__(self) -> None:
+        self._cupy = sys.modules["cupy"]
+
+    def key(self, array: Any) -> Hashable:
+        data = array.data
+        return data.ptr, data.device_id, array.shape, array.strides, array.dtype
+
+    def read(self, array: Any, stream: int) -> View:
+        return View(array.data.ptr, array.shape, array.strides, dtypes.of(array.dtype), True)
+
+    def current_stream(self, array: Any, gpu: Gpu) -> Callable[[], int]:
+        get, ordinal = self._cupy.cuda.get_current_stream, gpu.ordinal
+        return lambda: get(ordinal).ptr
+
+    def root(self, array: Any) -> object:
+        base = array.base
+        return array if base is None else base
+
+    def memory(self, array: Any) -> object:
+        return array.data
+
+    def allocator(self, shape: Shape, dtype: DType, gpu: Gpu | None) -> Callable[[], Any] | None:
+        if gpu is None:  # x is over pinned memory
+            return functools.partial(np.empty, shape, dtype.numpy)
+        cupy, numpy_dtype, is_current = self._cupy, dtype.numpy, gpu.current_test()
+
+        def allocate() -> Any:
+            if is_current():
+                return cupy.ndarray(shape, numpy_dtype)
+            with gpu.current():
+                return cupy.ndarray(shape, numpy_dtype)
+
+        return allocate
+
+    def wrap(self, view: View, keep: object, gpu: Gpu) -> Any:
+        cuda = self._cupy.cuda
+        memory = cuda.UnownedMemory(view.ptr, view.nbytes, keep, gpu.ordinal)
+        return self._cupy.ndarray(view.shape, view.dtype.numpy, cuda.MemoryPointer(memory, 0))
+
+
+class PyTorch(Library):
+    pools = True
+
+    def __init__(self) -> None:
+        self._torch = sys.modules["torch"]
+
+    def key(self, array: Any) -> Hashable | None:
+        if array.is_conj() or array.is_neg() or array.layout is not self._torch.strided:
+            return None
+        return (
+            array.data_ptr(),
+            array.get_device(),
+            array.shape,
+            array.stride(),
+            array.dtype,
+            array.requires_grad,
+        )
+
+    def read(self, array: Any, stream: int) -> View:
+        if array.layout is not self._torch.strided or array.device.type not in ("cpu", "cuda"):
+            raise TypeError(
+                f"only dense tensors on the CPU or a CUDA GPU are supported, not {array.layout} on {array.device}"
+            )
+        dtype, readonly, copy, producer = dtypes.of(array.dtype), array.requires_grad, None, None
+        if array.is_conj() or array.is_neg():
+            copy = array = array.detach().resolve_conj().resolve_neg()
+            readonly = True
+            producer = (self._torch.cuda.current_stream(array.device).cuda_stream or 1) if array.is_cuda else None
+        strides = tuple(stride * dtype.itemsize for stride in array.stride())
+        return View(array.data_ptr(), tuple(array.shape), strides, dtype, array.is_cuda, readonly, producer, copy)
+
+    def current_stream(self, array: Any, gpu: Gpu) -> Callable[[], int] | None:
+        if not array.is_cuda:
+            return None
+        if raw := getattr(self._torch._C, "_cuda_getCurrentRawStream", None):  # thirty times quicker
+            return functools.partial(raw, gpu.ordinal)
+        return lambda: self._torch.cuda.current_stream(gpu.ordinal).cuda_stream
+
+    def root(self, array: Any) -> object:
+        base = array._base
+        return array if base is None else base
+
+    def memory(self, array: Any) -> object:
+        return array.untyped_storage()
+
+    def allocator(self, shape: Shape, dtype: DType, gpu: Gpu | None) -> Callable[[], Any]:
+        torch = self._torch
+        device = torch.device("cuda", gpu.ordinal) if gpu else torch.device("cpu")
+        return functools.partial(torch.empty, shape, dtype=getattr(torch, dtype.name), device=device)
+
+    def wrap(self, view: View, keep: object, gpu: Gpu) -> Any:
+        is_bfloat16 = view.dtype.name == "bfloat16"
+        typestr = "<i2" if is_bfloat16 else view.dtype.storage.str
+        interface = {"version": 2, "data": (view.ptr, False), "shape": view.shape, "typestr": typestr}
+        carrier = types.SimpleNamespace(__cuda_array_interface__=interface, keep=keep)
+        tensor = self._torch.as_tensor(carrier, device=gpu.ordinal)
+        return tensor.view(self._torch.bfloat16) if is_bfloat16 else tensor
+
+
+class Jax(Library):
+    def read(self, array: Any, stream: int) -> View:
+        return super().read(array, stream)._replace(readonly=True)  # its DLPack export cannot say so
+
+    def adopt(self, result: Any, like: Any, stream: int) -> Any:
+        jax = sys.modules["jax"]
+        if isinstance(result, np.ndarray):
+            return jax.device_put(result, like.device)
+        return jax.numpy.from_dlpack(_Pending(result, stream))
+
+
+class Numba(Library):
+    def root(self, array: Any) -> object:
+        return array
+
+    def memory(self, array: Any) -> object:
+        return getattr(array, "gpu_data", array)
+
+    def current_stream(self, array: Any, gpu: Gpu) -> Callable[[], int]:
+        return super().current_stream(array, gpu) or (lambda: streams.LEGACY_DEFAULT)
+
+    def adopt(self, result: Any, like: Any, stream: int) -> Any:
+        if isinstance(result, np.ndarray):
+            return result
+        cuda = sys.modules["numba.cuda"]
+        interface = {**result.__cuda_array_interface__, "stream": stream if stream > 1 else None}
+        return cuda.from_cuda_array_interface(interface, owner=result, sync=False)
+
+
+class ArrayApi(Library):
+    """Any other library that follows the array API standard."""
+
+    def adopt(self, result: Any, like: Any, stream: int) -> Any:
+        pending = result if isinstance(result, np.ndarray) else _Pending(result, stream)
+        return like.__array_namespace__().from_dlpack(pending)
+
+
+class _Pending:
+    """Hands a GPU array to a DLPack consumer, whose stream is made to wait for the one that completes it."""
+
+    def __init__(self, array: Any, stream: int) -> None:
+        self._array, self._stream = array, stream
+        self.__dlpack_device__ = array.__dlpack_device__
+
+    def __dlpack__(self, *, stream: int | None = None, **options: Any) -> Any:
+        device, ordinal = self.__dlpack_device__()
+        if device == dlpack.CUDA and stream != -1:
+            streams.order(visible()[ordinal], self._stream, stream or streams.LEGACY_DEFAULT)
+        return self._array.__dlpack__(stream=stream, **options)
+
+
+class _Libraries(dict[type, Library]):
+    """The library of each array type."""
+
+    def __missing__(self, kind: type) -> Library:
+        bases = {(base.__module__.partition(".")[0], base.__name__) for base in kind.__mro__}
+        packages = {package for package, _ in bases}
+        library: type[Library] = Library
+        if issubclass(kind, np.ndarray):
+            library = NumPy
+        elif ("cupy", "ndarray") in bases:
+            library = CuPy
+        elif ("torch", "Tensor") in bases:
+            library = PyTorch
+        elif packages & {"jax", "jaxlib"}:
+            library = Jax
+        elif "numba" in packages:
+            library = Numba
+        elif hasattr(kind, "__array_namespace__") and not issubclass(kind, np.generic):
+            library = ArrayApi
+        return self.setdefault(kind, library())
+
+
+LIBRARIES = _Libraries()

@@ -1,0 +1,100 @@
+"""What mpigpushare needs of an array library, and how any array is read by its protocols."""
+
+import operator
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import numpy as np
+
+from ..cuda.device import Gpu
+from . import dlpack, dtypes
+from .dtypes import DType
+from .view import Shape, View, c_strides
+
+
+class Library:
+    """Arrays of no known library. Subclasses add the short cuts that their library allows."""
+
+    #: Whether `wrap` is quick and frees in stream order, so that results can come from a pool.
+    pools = False
+
+    def key(self, array: Any) -> Hashable | None:
+        """Quickly return something that is equal only for arrays with equal Views, or None."""
+        return None
+
+    def read(self, array: Any, stream: int) -> View:
+        if hasattr(array, "__dlpack__"):
+            return dlpack.read(array, stream)
+        if (interface := getattr(array, "__cuda_array_interface__", None)) is not None:
+            return _from_interface(interface, on_gpu=True)
+        if not hasattr(array, "__array_interface__"):
+            try:
+                array = memoryview(array)
+            except TypeError:
+                raise TypeError(
+                    f"a {type(array).__name__} is not an array: it has neither DLPack, "
+                    "__cuda_array_interface__, __array_interface__ nor the buffer protocol"
+                ) from None
+        host = np.asarray(array)
+        view = _from_interface(host.__array_interface__, on_gpu=False, dtype=dtypes.of(host.dtype))
+        return view._replace(keep=host, readonly=view.readonly or isinstance(array, np.generic))
+
+    def current_stream(self, array: Any, gpu: Gpu) -> Callable[[], int] | None:
+        """Return a function that gives the stream on which the library would now work on such an array."""
+        interface = None if hasattr(array, "__dlpack__") else getattr(array, "__cuda_array_interface__", None)
+        stream = interface and interface.get("stream")
+        return (lambda: int(stream)) if stream else None
+
+    def root(self, array: Any) -> object | None:
+        """Return the array that this one is a view of, if the library's arrays are worth mapping."""
+        return None
+
+    def memory(self, array: Any) -> object:
+        """Return what keeps the array's memory, but not its root, alive."""
+        return array
+
+    def allocator(self, shape: Shape, dtype: DType, gpu: Gpu | None) -> Callable[[], Any] | None:
+        """Return a function that makes a new array on a GPU or the host, if the library can."""
+        return None
+
+    def wrap(self, view: View, keep: object, gpu: Gpu) -> Any:
+        """Return an array of the library over GPU memory. Only for a library that `pools`."""
+        raise NotImplementedError
+
+    def adopt(self, result: Any, like: Any, stream: int) -> Any:
+        """Convert a NumPy array or SharedArray, which `stream` completes, to the library's type."""
+        return result
+
+
+class NumPy(Library):
+    def key(self, array: Any) -> Hashable:
+        return array.__array_interface__["data"], array.shape, array.strides, array.dtype
+
+    def read(self, array: Any, stream: int) -> View:
+        ptr, readonly = array.__array_interface__["data"]
+        return View(ptr, array.shape, array.strides, dtypes.of(array.dtype), False, readonly)
+
+    def allocator(self, shape: Shape, dtype: DType, gpu: Gpu | None) -> Callable[[], Any]:
+        numpy_dtype = dtype.numpy
+        return lambda: np.empty(shape, numpy_dtype)
+
+
+def stream_handle(stream: Any) -> int:
+    """Accept a stream of CuPy, PyTorch, Numba or cuda.core, or a raw handle."""
+    if hasattr(stream, "__cuda_stream__"):
+        return int(stream.__cuda_stream__()[1])
+    for attribute in ("ptr", "cuda_stream"):
+        if hasattr(stream, attribute):
+            return int(getattr(stream, attribute))
+    if not hasattr(stream, "__index__") or operator.index(stream) < 0:
+        raise TypeError(f"stream must be a CUDA stream or its handle, not {stream!r}")
+    return operator.index(stream)
+
+
+def _from_interface(interface: dict[str, Any], on_gpu: bool, dtype: DType | None = None) -> View:
+    if interface.get("mask") is not None:
+        raise TypeError("masked arrays are not supported")
+    dtype, shape = dtype or dtypes.of(interface["typestr"]), tuple(map(int, interface["shape"]))
+    strides = tuple(map(int, interface.get("strides") or c_strides(shape, dtype.itemsize)))
+    ptr, readonly = interface["data"]
+    return View(int(ptr or 0), shape, strides, dtype, on_gpu, bool(readonly), interface.get("stream"))

@@ -1,0 +1,77 @@
+"""Which algorithm and grid a call on GPUs takes. Pure functions, with one answer on every rank."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from ..settings import Overrides
+from .kernels import BLOCK_BYTES
+
+PACKETS_BYTES = 64 << 10  # up to here packets beat slices even on mapped arrays
+PACKETS_UNMAPPED_BYTES = 256 << 10  # and up to here they beat staging
+_PACKET_SCRATCH_BYTES = 8 << 20
+PINNED_STAGING_BYTES = 256 << 10  # a copy of this size to the host costs no context switch
+_WAVES = 1  # blocks per multiprocessor of a kernel that does not wait
+
+
+class Seat(NamedTuple):
+    """What the choice depends on, for one rank."""
+
+    gpu: str
+    multiprocessors: int
+    users: int  # processes of the job on that GPU, in this Group or not
+    mps: bool
+    atomics: bool  # to every other rank's GPU
+
+
+class Placement(NamedTuple):
+    executor_of: tuple[int, ...]
+    in_kernel: bool  # whether ranks wait in kernels; else their streams do
+    mapped: bool  # whether device memory is mapped; else all goes through pinned host memory
+    device_flags: bool
+    time_sliced: bool
+    blocks: int  # the largest grid
+    packet_blocks: int
+
+
+class Choice(NamedTuple):
+    algorithm: str  # packets or slices
+    pinned_staging: bool
+    blocks: int  # where ranks wait in the kernel
+
+
+def place(seats: Sequence[Seat], wait: str, mapped: bool, overrides: Overrides) -> Placement:
+    size, gpus = len(seats), [seat.gpu for seat in seats]
+    with_mps = {gpu: all(seat.mps for seat in seats if seat.gpu == gpu) for gpu in gpus}
+    time_sliced = any(seat.users > 1 and not with_mps[seat.gpu] for seat in seats)
+    in_kernel = size > 1 and (wait == "kernel" or (wait == "auto" and not time_sliced))
+    executors = overrides.executors if overrides.executors != "auto" else "all" if in_kernel else "gpu"
+    executor_of = {"all": range(size), "gpu": map(gpus.index, gpus), "one": [0] * size}[executors]
+    device_flags = mapped and overrides.flags == "auto" and all(seat.atomics for seat in seats)
+    # Grids that wait must all be resident at once: at most one block a multiprocessor over a GPU's users.
+    blocks = min(
+        max(seat.multiprocessors // seat.users, 1) if in_kernel else _WAVES * seat.multiprocessors for seat in seats
+    )
+    packet_bytes = min(PACKETS_UNMAPPED_BYTES, _PACKET_SCRATCH_BYTES // (4 * size))
+    packet_blocks = min(blocks, packet_bytes // BLOCK_BYTES) if in_kernel and device_flags else 0
+    return Placement(tuple(executor_of), in_kernel, mapped, device_flags, time_sliced, blocks, packet_blocks)
+
+
+def choose(placement: Placement, name: str, nbytes: int, all_mapped: bool) -> Choice:
+    """`nbytes` is the most that any rank reads or writes."""
+    blocks = -(-nbytes // BLOCK_BYTES)
+    if _takes_packets(placement, name, nbytes, PACKETS_BYTES if all_mapped else PACKETS_UNMAPPED_BYTES):
+        return Choice("packets", False, blocks)
+    small = placement.time_sliced and not placement.in_kernel and nbytes <= PINNED_STAGING_BYTES
+    if name in ("allreduce", "reduce", "scan", "bcast"):  # one move, sliced
+        blocks = -(-blocks // len(set(placement.executor_of)))
+    return Choice("slices", small or not placement.mapped, max(1, min(blocks, placement.blocks)))
+
+
+def needs_mapping(placement: Placement, rank: int, name: str, nbytes: int) -> bool:
+    """Say whether a rank gains anything by letting its peers map an array."""
+    alone = set(placement.executor_of) == {rank}
+    return placement.mapped and not alone and not _takes_packets(placement, name, nbytes, PACKETS_BYTES)
+
+
+def _takes_packets(placement: Placement, name: str, nbytes: int, limit: int) -> bool:
+    return name == "allreduce" and 0 < nbytes <= min(limit, placement.packet_blocks * BLOCK_BYTES)

@@ -1,0 +1,155 @@
+"""Calls in which every array is on a GPU: the ranks agree on a route, and each binds it to its own arrays."""
+
+import itertools
+from collections.abc import Callable, Sequence
+
+from ..arrays.view import View
+from ..cuda import steps
+from ..cuda.steps import Step, WordOperation
+from ..node.site import Site
+from . import choice, kernels
+from .calls import Access, Description, arithmetic
+from .channel import Channel
+from .choice import Placement
+from .commons import Borrowed
+from .kernels import BLOCK_BYTES, ENTER, GUARD, LEAVE, RETURN, Variant
+from .moves import moves_of
+from .packing import GpuPacker
+from .schedule import OUT, Copy, Round, Schedule, X
+
+
+def choose(placement: Placement, descriptions: Sequence[Description]) -> choice.Choice:
+    call = descriptions[0].call
+    assert call
+    all_mapped = all(buffer.access is Access.SHARED for each in descriptions for buffer in each.buffers)
+    return choice.choose(placement, call.name, call.most_bytes(len(descriptions)), all_mapped)
+
+
+class Route:
+    """Making one is collective. It maps, allocates and loads all that the call needs."""
+
+    def __init__(
+        self,
+        site: Site,
+        placement: Placement,
+        channel: Channel,
+        borrowed: Borrowed,
+        descriptions: Sequence[Description],
+        only_call: bool = False,
+    ) -> None:
+        """With `only_call` the channel serves no other, so its staging is no larger than this one needs."""
+        self._gpu, self._rank, self._size = site.need_gpu(), site.control.rank, site.control.size
+        self._placement, self._channel, self._descriptions = placement, channel, descriptions
+        call = descriptions[0].call
+        assert call
+        self._call, self._choice = call, choose(placement, descriptions)
+        accesses = [(each.x and each.x.access, each.out and each.out.access) for each in descriptions]
+        self._moves = moves_of(call, self._size)
+        self._schedule = Schedule(self._moves, self._rank, placement.executor_of, accesses)
+        stagers = self._schedule.stagers
+        if self._choice.algorithm == "packets":
+            stagers = {rank for rank, access in enumerate(accesses) if Access.PACKED in access}
+        pinned = self._choice.pinned_staging
+        self._half, halves = channel.half(pinned), 2
+        if only_call and self._schedule.staging_needed() <= self._half:
+            self._half, halves = max(self._schedule.staging_needed(), 1), 1
+        channel.provide_staging(pinned, stagers, halves * self._half)
+        self._direct: dict[tuple[int, int], int] = {}
+        self._staging: dict[int, int] = {}
+
+        def prepare() -> None:
+            packets = self._choice.algorithm == "packets"
+            for rank in ({self._rank} & stagers) | (set() if packets else self._schedule.staged):
+                self._staging[rank] = channel.staging_address(pinned, rank, halves * self._half)
+            if not packets:
+                self._direct = borrowed.addresses(self._schedule, descriptions, self._rank)
+            if self._moves and (placement.in_kernel or self._rank in self._schedule.executors):
+                self._kernel = kernels.load(self._gpu, self._variant())
+
+        site.control.confirm(prepare, f"prepare the {call.name}")
+
+    def bind(self, x: View | None, out: View | None) -> Step:
+        if not self._moves:
+            return steps.chain([])
+        packers = [view and GpuPacker(view, self._gpu) for view in (x, out)]
+
+        def copies(side: int, runs: Sequence[Copy]) -> list[Step]:
+            return [packer.step(run, unpack=side == OUT) for run in runs if (packer := packers[side])]
+
+        if self._choice.algorithm == "packets":
+            assert x and out
+            return self._packets(x, out, copies)
+        own = {(self._rank, side): view.ptr for side, view in enumerate((x, out)) if view}
+        rounds = list(self._schedule.rounds(self._direct | own, self._staging, self._half))
+        program: list[Step | WordOperation] = []
+        if self._placement.in_kernel or self._size == 1:
+            for each in rounds:
+                program += [*copies(X, each.copy_in), self._slices(each, 0), *copies(OUT, each.copy_out)]
+            return _link(program)
+
+        # A round is staged and handed over before the one before it is awaited, so that time-sliced ranks
+        # get through two rounds in each of their turns.
+        channel, executors = self._channel, self._schedule.executors
+        program += [*copies(X, rounds[0].copy_in), *channel.give(0, executors)]
+        for number, each in enumerate(rounds):
+            parity = number & 1
+            if number + 1 < len(rounds):
+                program += [*copies(X, rounds[number + 1].copy_in), *channel.give(1 - parity, executors)]
+            if self._rank in executors:
+                program += [*channel.take(parity), self._slices(each, parity)]
+            program += [*channel.await_return(parity, executors), *copies(OUT, each.copy_out)]
+        return _link(program)
+
+    def _variant(self) -> Variant:
+        element, operation = arithmetic(self._call)
+        words = self._size * self._placement.in_kernel
+        if self._choice.algorithm == "slices":
+            per_task = 1 + len(self._moves[0].sources) + len(self._moves[0].targets)
+            homes = [self._placement.executor_of[move.home] for move in self._moves if move.home is not None]
+            words += per_task * max(homes.count(self._rank), 1)
+        return Variant(
+            self._choice.algorithm,
+            element.name,
+            operation,
+            kernels.words_for(words),
+            self._call.name == "scan",
+        )
+
+    def _slices(self, this: Round, parity: int) -> Step:
+        channel = self._channel
+        if self._placement.in_kernel:
+            return self._kernel.slices(
+                self._choice.blocks, this.tasks, ENTER | LEAVE, channel.slices_peers, channel.flags
+            )
+        blocks = max(1, min(sum(-(-task.nbytes // BLOCK_BYTES) for task in this.tasks), self._placement.blocks))
+        duties = GUARD | RETURN if self._size > 1 else 0
+        return self._kernel.slices(blocks, this.tasks, duties, channel.slices_peers, batons=channel.batons(parity))
+
+    def _packets(self, x: View, out: View, copies: Callable[[int, Sequence[Copy]], list[Step]]) -> Step:
+        channel, mine = self._channel, self._descriptions[self._rank]
+        staged = [
+            [Copy(0, x.nbytes, self._staging[self._rank])] if buffer.access is Access.PACKED else []
+            for buffer in mine.buffers
+        ]
+        source, target = (runs[0].staging if runs else view.ptr for runs, view in zip(staged, (x, out), strict=True))
+        count = x.nbytes // arithmetic(self._call)[0].itemsize
+        launch = self._kernel.packets(
+            self._choice.blocks,
+            channel.packets_peers,
+            source,
+            target,
+            count,
+            channel.packet_capacity,
+            channel.packets,
+        )
+        return steps.chain([*copies(X, staged[X]), launch, *copies(OUT, staged[OUT])])
+
+
+def _link(program: Sequence[Step | WordOperation]) -> Step:
+    """Join word operations that follow each other into one driver call."""
+    linked: list[Step] = []
+    for _, run in itertools.groupby(program, callable):
+        items = list(run)
+        words = [item for item in items if isinstance(item, WordOperation)]
+        linked += [steps.batch(words)] if words else [item for item in items if callable(item)]
+    return steps.chain(linked)

@@ -1,0 +1,120 @@
+"""The streams of a Group's eager calls: which one a call uses, and their order."""
+
+import collections
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from ..arrays.frameworks import LIBRARIES
+from ..arrays.library import stream_handle
+from ..cuda import steps, streams
+from ..cuda.device import Gpu
+from ..cuda.steps import Step
+from ..node import waiting
+from ..node.site import Site
+from ..sharing import event, upkeep
+
+
+class Lane:
+    def __init__(self, site: Site) -> None:
+        self._site = site
+        #: The current stream of the array library last seen; at first, the legacy default stream.
+        self.current: Callable[[], int] = int
+        self._last: int | None = None
+        self._held: collections.deque[tuple[int, object]] = collections.deque()
+        self._cleanup = upkeep.Cleanup().follow(self)
+
+    def source(self, *arrays: Any) -> Callable[[], int] | None:
+        """Return what gives the current stream of the first array whose library has one."""
+        if gpu := self._site.gpu:
+            for array in arrays:
+                if array is not None and (found := LIBRARIES[type(array)].current_stream(array, gpu)):
+                    return found
+        return None
+
+    def see(self, source: Callable[[], int]) -> None:
+        self.current = event.default_stream = source
+
+    def resolve(self, stream: Any, *arrays: Any) -> int:
+        if source := self.source(*arrays):
+            self.see(source)
+        return self.current() if stream is None else stream_handle(stream)
+
+    def refuse_capture(self, stream: int) -> None:
+        if stream <= streams.LEGACY_DEFAULT or not self._site.gpu:
+            return
+        if stream == streams.PER_THREAD_DEFAULT:  # only a context gives this handle a meaning
+            with self._site.gpu.current():
+                capturing = self._is_capturing(stream)
+        else:
+            capturing = self._is_capturing(stream)
+        if capturing:
+            raise ValueError("an eager call cannot be captured in a CUDA graph; capture a plan from group.plan instead")
+
+    def ordered(self, step: Step) -> Step:
+        """Return a step that runs in the Group's context, after the previous eager call's work."""
+        gpu, marker = self._site.need_gpu(), self._marker
+        record, is_current = steps.record(marker), gpu.current_test()
+
+        def run(stream: int) -> None:
+            if stream != self._last:
+                self._join(gpu, stream)
+            if is_current():
+                step(stream)
+                record(stream)
+            else:
+                with gpu.current():
+                    step(stream)
+                    record(stream)
+
+        return run
+
+    def finish(self, stream: int) -> None:
+        """Wait on the CPU for a stream, and for earlier eager calls."""
+        gpu, site = self._site.need_gpu(), self._site
+        if stream != self._last and "_marker" in vars(self):
+            self._join(gpu, stream)
+            self._last = None
+        awaited = f"rank {site.world.rank} is waiting for its own stream"
+        waiting.until(
+            lambda: streams.is_idle(gpu, stream),
+            site.control.timeout,
+            lambda: awaited,
+            site.control.health.check,
+        )
+        site.control.health.check()  # it may have been the watchdog that let the stream finish
+
+    def hold(self, arrays: object, stream: int) -> None:
+        """Keep arrays until the stream has passed this point, for libraries that do not free in its order."""
+        gpu = self._site.need_gpu()
+        self.let_go()
+        self._held.append((done := streams.create_event(gpu), arrays))
+        streams.record(gpu, done, stream)
+
+    def let_go(self) -> None:
+        while self._held and streams.has_happened(self._site.need_gpu(), self._held[0][0]):
+            streams.destroy_event(self._site.need_gpu(), self._held.popleft()[0])
+
+    def close(self) -> None:
+        self.let_go()
+        self._cleanup.close()
+
+    @functools.cached_property
+    def _is_capturing(self) -> Callable[[int], bool]:
+        return streams.capture_test()
+
+    @functools.cached_property
+    def _marker(self) -> int:
+        """Recorded after every call: by the time that the next comes, this one's stream may be gone."""
+        gpu = self._site.need_gpu()
+        marker = streams.create_event(gpu)
+        self._cleanup.callback(streams.destroy_event, gpu, marker)
+        return marker
+
+    def prepare(self) -> None:
+        """Make what `ordered` needs, at a point where a failure can still be agreed on."""
+        _ = self._marker
+
+    def _join(self, gpu: Gpu, stream: int) -> None:
+        streams.wait_for(gpu, self._marker, stream)
+        self._last = None if stream == streams.PER_THREAD_DEFAULT else stream  # that one differs by thread

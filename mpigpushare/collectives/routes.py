@@ -1,0 +1,141 @@
+"""Trying every route for real. An open that succeeds proves little: writes over it may still vanish."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..arrays.view import ndarray_at
+from ..cuda import steps, streams
+from ..cuda.device import Gpu
+from ..errors import CudaError, UnreachableError, name_ranks
+from ..node import process, waiting
+from ..node.site import Site
+from ..sharing import host, imports, legacy, upkeep, vmm
+from ..sharing.imports import Claim
+from ..sharing.memory import DEVICE, HOST, VMM, Memory
+from . import commons, kernels
+from .kernels import Task
+
+_PROBE_BYTES = 2 << 20
+_CELL_WORDS = 16
+_CELL_BYTES = 4 * _CELL_WORDS
+_TIME_LIMIT = 120.0
+
+
+class Routes(NamedTuple):
+    """For each kind of memory, why an (importer, owner) pair of ranks with GPUs does not work."""
+
+    faults: dict[str, dict[tuple[int, int], str]]
+
+    def works(self, kind: str) -> bool:
+        return not self.faults[kind]
+
+    def explain(self, kind: str, labels: Sequence[int]) -> str:
+        (importer, _), reason = min(self.faults[kind].items())
+        if kind == HOST:
+            return f"rank {labels[importer]} cannot use shared host memory on its GPU: {reason}"
+        owners = name_ranks(labels[o] for i, o in self.faults[kind] if i == importer)
+        return f"rank {labels[importer]} cannot map the {kind} memory of {owners}: {reason}"
+
+
+def try_all(site: Site) -> Routes:
+    """Collective. Every rank gets the same verdict, and nothing stays mapped."""
+    if site.overrides.route == "host":  # trying may be what hangs
+        ranks = [rank for rank, member in enumerate(site.neighbours) if member.device]
+        untried = dict.fromkeys(itertools.permutations(ranks, 2), "MPIGPUSHARE_ROUTE is host")
+        faults: dict[str, dict[Any, str]] = {DEVICE: untried, VMM: untried}
+    else:
+        faults = {kind: _try_mappings(site, kind) for kind in (DEVICE, VMM)}
+    refusals = site.control.confirm(lambda: site.gpu and _try_pinning(site, site.gpu), "try pinned host memory")
+    faults[HOST] = {(r, owner): why for r, why in enumerate(refusals) if why for owner in range(len(refusals))}
+    site.control.confirm(upkeep.collect, "unmap what it had tried")
+    upkeep.collect()
+    if site.gpu and site.overrides.route != "host":
+        for kind in (DEVICE, VMM):
+            for (importer, owner), reason in faults[kind].items():
+                if importer == site.control.rank:
+                    process.barred[site.neighbours[owner].process, kind, site.gpu] = reason
+    return Routes(faults)
+
+
+def _try_mappings(site: Site, kind: str) -> dict[tuple[int, int], str]:
+    """Each rank's probe has a cell that each peer writes, a cell for what it read from each, and its pattern."""
+    gpu, rank, size = site.gpu, site.control.rank, site.control.size
+    faults: dict[tuple[int, int], str] = {}
+    peers = [peer for peer, member in enumerate(site.neighbours) if member.device and peer != rank]
+    pattern_at = 2 * size * _CELL_BYTES
+
+    def make() -> Memory | None:
+        if not gpu or not peers:
+            return None
+        try:
+            memory = (vmm if kind == VMM else legacy).allocate(gpu, _PROBE_BYTES)
+        except CudaError as error:
+            if kind == DEVICE:
+                raise
+            why = f"rank {site.world.rank} cannot allocate such memory ({error})"
+            faults.update({pair: why for peer in peers for pair in ((peer, rank), (rank, peer))})
+            return None
+        _run(site, gpu, steps.fill(memory.ptr, _pattern(rank), _PROBE_BYTES // 4))
+        return memory  # type: ignore[no-any-return,unused-ignore]
+
+    def cross(claims: dict[int, Claim]) -> None:
+        if not gpu or rank not in claims:
+            return
+        own, tasks = claims[rank].map(gpu).ptr, []
+        # All stay open together, since a GPU can have only so many peers.
+        for peer in sorted(set(peers) & set(claims)):
+            process.barred.pop((claims[peer].ticket.process, kind, gpu), None)
+            try:
+                theirs = claims[peer].map(gpu).ptr
+            except UnreachableError as error:
+                faults[rank, peer] = str(error)
+                continue
+            tasks.append(Task(_CELL_BYTES, [own + pattern_at], [theirs + rank * _CELL_BYTES]))
+            tasks.append(Task(_CELL_BYTES, [theirs + pattern_at], [own + (size + peer) * _CELL_BYTES]))
+        _run(site, gpu, _copier(gpu).slices(1, tasks))
+
+    def check() -> dict[tuple[int, int], str]:
+        if gpu and rank in claims:
+            cells = np.empty((2, size, _CELL_WORDS), np.uint32)
+            _run(site, gpu, steps.copy(cells.ctypes.data, claims[rank].map(gpu).ptr, cells.nbytes))
+            for peer in set(peers) & set(claims):
+                if (cells[1, peer] != _pattern(peer)).any():
+                    faults.setdefault((rank, peer), imports.explain(claims[peer].ticket, gpu, "reads came back wrong"))
+                if (cells[0, peer] != _pattern(peer)).any():
+                    lost[peer, rank] = imports.explain(claims[peer].ticket, gpu, "writes did not arrive")
+        return faults
+
+    lost: dict[tuple[int, int], str] = {}
+    claims = commons.pool(site, make, cross, "memory to try the routes with")
+    reports = site.control.confirm(lambda: (check(), lost), "try the routes")
+    # The importer's own reason is the better one.
+    return {pair: why for side in (1, 0) for report in reports for pair, why in report[side].items()}
+
+
+def _try_pinning(site: Site, gpu: Gpu) -> str | None:
+    memory = host.allocate(2 * _CELL_BYTES)
+    if not host.pin(memory, gpu):
+        return memory.refusal
+    cells, address = ndarray_at(memory.ptr, (2, _CELL_WORDS), np.dtype(np.uint32)), memory.kernel_address()
+    cells[0] = _pattern(0)
+    _run(site, gpu, _copier(gpu).slices(1, [Task(_CELL_BYTES, [address], [address + _CELL_BYTES])]))
+    return None if (cells[1] == _pattern(0)).all() else "a kernel's writes to it did not arrive"
+
+
+def _pattern(rank: int) -> int:
+    return 0x5EED0000 + rank
+
+
+def _copier(gpu: Gpu) -> kernels.Kernel:
+    return kernels.load(gpu, kernels.Variant("slices", "uint32"))
+
+
+def _run(site: Site, gpu: Gpu, step: steps.Step) -> None:
+    awaited = f"rank {site.world.rank} is waiting for a trial of its GPU's routes"
+    with streams.private_stream(gpu) as stream:
+        step(stream)
+        limit = min(site.control.timeout or _TIME_LIMIT, _TIME_LIMIT)
+        waiting.until(lambda: streams.is_idle(gpu, stream), limit, lambda: awaited)

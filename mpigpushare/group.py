@@ -1,0 +1,336 @@
+"""Group: the ranks of a communicator, with their shared memory and collectives. It only wires the floors below."""
+
+import contextlib
+import dataclasses
+import operator
+import weakref
+from collections.abc import Iterable
+from types import TracebackType
+from typing import TYPE_CHECKING, Any, Literal
+
+from .collectives import operands, plan, ragged
+from .collectives.cluster import Cluster
+from .collectives.engine import Engine, busy, plain_call
+from .collectives.gpus import Gpus
+from .collectives.operands import Arguments
+from .collectives.plan import Plan
+from .collectives.signals import Signals
+from .cuda.device import Device
+from .errors import Error, UnreachableError
+from .node import health, messages, process, shutdown
+from .node import site as sites
+from .node.topology import Topology
+from .sharing import array, event, ledger, upkeep
+from .sharing.array import SharedArray
+from .sharing.event import Event
+from .sharing.handle import Handle, Offer
+from .sharing.memory import DEVICE
+from .sharing.table import Table
+from .tracing import traced
+
+if TYPE_CHECKING:
+    from mpi4py import MPI
+
+
+class Group:
+    """The ranks of `comm`, by default COMM_WORLD. Making and closing one are collective.
+
+    `device` is "auto", a GPU's ordinal, or None for no GPU. `timeout` bounds every wait, in seconds.
+    `strict` makes a fallback to a slower route an error. `wait` says where ranks wait for each other's GPUs.
+    """
+
+    def __init__(
+        self,
+        comm: "MPI.Intracomm | None" = None,
+        *,
+        device: Literal["auto"] | int | None = "auto",
+        timeout: float | None = 1800.0,
+        strict: bool = False,
+        wait: Literal["auto", "kernel", "stream"] = "auto",
+    ) -> None:
+        site = sites.join(comm, sites.Options(device, timeout, strict, wait))
+        if site.local.size == site.world.size:
+            self._wire(site, Engine(site), None)
+        else:
+            local = dataclasses.replace(
+                site,
+                world=site.local,
+                members=site.neighbours,
+                ranks=list(range(site.local.size)),
+                topology=Topology(site.neighbours),
+            )
+            node = object.__new__(Group)
+            node._wire(local, Engine(local), None)
+            node._whole = self
+            self._wire(site, node._node_engine, node)
+        shutdown.install()
+        shutdown.open_groups[site.control.health] = self._leave
+
+    def _wire(self, site: sites.Site, engine: Engine, node: "Group | None") -> None:
+        self._site, self._node_engine, self._whole = site, engine, self
+        self._engine: Engine | Cluster = Cluster(site, engine) if node else engine
+        self._call = traced(self._engine.call)
+        self._signals: Signals = node._signals if node else Signals(site, engine.lane)
+        self._plans: set[Plan] = node._plans if node else set()  # a graph may outlive the user's last reference
+        self._tables: weakref.WeakSet[Table] = node._tables if node else weakref.WeakSet()
+        self._tickets: list[ledger.Ticket] = node._tickets if node else []
+        self._closed = False
+        engine.on_set_up.append(self._record_routes)
+        self.rank: int = site.world.rank
+        self.size: int = site.world.size
+        #: The Group of the ranks on this node. It is closed with this one.
+        self.node: Group = node or self
+        self.device: Device | None = site.gpu.device if site.gpu else None
+        self.topology: Topology = site.topology
+
+    def allreduce(self, x: Any, *, out: Any = None, op: Any = "sum", stream: Any = None) -> Any:
+        """Fold x over the ranks, in rank order, and give every rank the result."""
+        return self._call("allreduce", x, out, op, None, stream)
+
+    def reduce(self, x: Any, *, out: Any = None, op: Any = "sum", root: int = 0, stream: Any = None) -> Any:
+        """Fold x over the ranks onto the root. Return None elsewhere."""
+        return self._call("reduce", x, out, op, root, stream)
+
+    def reduce_scatter(self, x: Any, *, out: Any = None, op: Any = "sum", stream: Any = None) -> Any:
+        """Fold x over the ranks, and give rank r entry r of its leading axis."""
+        return self._call("reduce_scatter", x, out, op, None, stream)
+
+    def scan(self, x: Any, *, out: Any = None, op: Any = "sum", stream: Any = None) -> Any:
+        """Give rank r the fold of x over ranks 0 to r."""
+        return self._call("scan", x, out, op, None, stream)
+
+    def allgather(self, x: Any, *, out: Any = None, stream: Any = None) -> Any:
+        """Stack every rank's x along a new leading axis."""
+        return self._call("allgather", x, out, None, None, stream)
+
+    def allgatherv(self, x: Any, *, out: Any = None, stream: Any = None) -> Any:
+        """Join every rank's x, of any length, along axis 0."""
+        return self._call("allgatherv", x, out, None, None, stream, ragged.lengths(self._engine, x))
+
+    def gather(self, x: Any, *, out: Any = None, root: int = 0, stream: Any = None) -> Any:
+        """Stack every rank's x on the root. Return None elsewhere."""
+        return self._call("gather", x, out, None, root, stream)
+
+    def scatter(self, x: Any, *, out: Any = None, root: int = 0, stream: Any = None) -> Any:
+        """Give rank r entry r of the root's x. Elsewhere x is only a template."""
+        return self._call("scatter", x, out, None, root, stream)
+
+    def bcast(self, x: Any, *, out: Any = None, root: int = 0, stream: Any = None) -> Any:
+        """Give every rank the root's x. Elsewhere x is only a template."""
+        return self._call("bcast", x, out, None, root, stream)
+
+    def alltoall(self, x: Any, *, out: Any = None, stream: Any = None) -> Any:
+        """Transpose x's leading axis with the ranks."""
+        return self._call("alltoall", x, out, None, None, stream)
+
+    def alltoallv(self, x: Any, counts: Iterable[int], *, out: Any = None, stream: Any = None) -> Any:
+        """Send the next counts[r] rows of x to each rank r. Return the rows received, in rank order."""
+        return self._call("alltoallv", x, out, None, None, stream, ragged.matrix(self._engine, x, counts))
+
+    def plan(self, collective: str, x: Any, *, out: Any = None, op: Any = "sum", root: int = 0) -> Plan:
+        """Agree on a collective over these arrays once, so that calling the plan only queues it."""
+        engine, arguments = self._engine, Arguments(collective, x, out, op, root)
+        with engine.session():
+            made = engine.plan(arguments) if isinstance(engine, Cluster) else plan.make(engine, arguments)
+            self._plans.add(made)
+            made._owned.callback(self._plans.discard, made)
+            return made
+
+    def barrier(self) -> None:
+        """Wait on the CPU for every rank."""
+        self._call("barrier", None, None, None, None, None)
+
+    def fence(self, stream: Any = None) -> None:
+        """Put every rank's queued work before whatever any rank queues next."""
+        self._call("fence", None, None, None, None, stream)
+
+    def notify(self, rank: int, stream: Any = None) -> None:
+        """Let a rank of this node go past its matching `wait` once the stream has got here."""
+        self._signal(self._signals.notify, rank, stream)
+
+    def wait(self, rank: int, stream: Any = None) -> None:
+        """Hold the stream until a rank of this node has got to its matching `notify`."""
+        self._signal(self._signals.wait, rank, stream)
+
+    def empty(self, shape: int | Iterable[int], dtype: Any, *, memory: str | None = None) -> SharedArray:
+        """Allocate shareable memory: "device", "vmm" or "host". Not collective."""
+        self._site.control.health.check()
+        return array.empty(self._site, shape, dtype, memory)
+
+    def share(self, x: Any) -> Table:
+        """Build the table of every rank's x, without copying. Shapes and dtypes may differ."""
+        site, engine = self._site, self._node_engine
+        with self._engine.session(), contextlib.ExitStack() as undo:
+            offers: list[Offer] = []
+            tables: list[Table] = []
+
+            def describe() -> Any:
+                offers.append(self._offer(x))
+                undo.callback(ledger.revoke, offers[0].ticket)
+                return plain_call("share", offers[0].layout.on_gpu)
+
+            descriptions = self._engine.meet(describe)
+
+            def claim() -> None:
+                tables.append(Table(site, dict(zip(site.ranks, gathered, strict=True))))
+                undo.callback(tables[0]._drop)
+
+            def on_node() -> None:
+                if any(descriptions[rank].extra for rank in site.ranks):
+                    engine.set_up_gpus()
+                site.control.confirm(claim, "claim the table's entries")
+
+            gathered = site.local.gather(offers[0], "share")
+            if self.node is self:
+                on_node()
+            else:
+                site.world.confirm(on_node, "share")
+            undo.pop_all()
+            self._tables.add(tables[0])
+            return tables[0]
+
+    def export(self, x: Any) -> Handle:
+        """Return a picklable handle to x, for any rank of this node. Not collective."""
+        self._site.control.health.check()
+        upkeep.collect()
+        offer = self._offer(x)
+        self._remember(offer.ticket)
+        return Handle(offer)
+
+    def event(self) -> Event:
+        """Return a picklable interprocess event. Not collective."""
+        self._site.control.health.check()
+        made, ticket = event.create(self._site.need_gpu())
+        self._remember(ticket)
+        return made
+
+    def split(self, color: int | None, key: int = 0) -> "Group | None":
+        """Return the Group of the ranks with this color, ordered by key; None for a color of None."""
+        from mpi4py import MPI
+
+        def describe() -> Any:
+            return plain_call("split", (color if color is None else operator.index(color), operator.index(key)))
+
+        site = self._site
+        with self._engine.session():
+            colors, keys = zip(*(each.extra for each in self._engine.meet(describe)), strict=True)
+            number = MPI.UNDEFINED if color in (None, MPI.UNDEFINED) else colors.index(colors[self.rank])
+            comm = site.world.comm.Split(number, sorted(keys).index(keys[self.rank]))
+        if comm == MPI.COMM_NULL:
+            return None
+        options: dict[str, Any] = site.options._replace(device=site.gpu.ordinal if site.gpu else None)._asdict()
+        try:
+            return Group(MPI.Intracomm(comm), **options)
+        finally:
+            comm.Free()
+
+    def trim(self) -> None:
+        """Let go of cached mappings, staging and pooled memory. Collective."""
+        with self._engine.session():
+            self._engine.meet(lambda: plain_call("trim"))
+            if isinstance(self._engine, Cluster):
+                self._engine.let_go()
+            self._node_engine.trim()
+
+    def close(self) -> None:
+        """Finish this rank's GPU work, and wait for the node's ranks so that all memory can be freed.
+
+        After a failure it waits for no other rank, and raises the failure if no call has yet.
+        """
+        if self._closed or self._whole is not self or process.forked:
+            return
+        site, state = self._site, self._site.control.health
+        if not self._node_engine.lock.acquire(False):
+            raise busy()
+        self._closed = True
+        try:
+            self._drain()
+            self._let_go()
+            state.depart(health.CLOSED)
+            if not state.failed:
+                site.control.wait(lambda: not state.present(), state.present, "close the Group")
+                upkeep.collect()
+        except BaseException as error:
+            state.abandon(error)
+            state.refuse("this Group is closed")  # the watchdog goes on, for work that may still be waiting
+            raise
+        finally:
+            self._node_engine.lock.release()
+        state.stop("this Group is closed")
+        del shutdown.open_groups[state]
+        site.local.close()
+        site.world.close()
+        if state.someone_died:  # MPI_Finalize would wait for it
+            shutdown.fail_at_exit()
+        if not state.raised and (failure := state.failure()):
+            raise failure
+
+    def __enter__(self) -> "Group":
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        leaves_early = error and not (isinstance(error, SystemExit) and not error.code)
+        if error and leaves_early and not self._closed and self._whole is self and not process.forked:
+            self._site.control.health.abandon(error)
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<Group rank {self.rank} of {self.size} on {self.device or 'the CPU'}>"
+
+    def _offer(self, x: Any) -> Offer:
+        operand = operands.read(self._site, x, self._node_engine.lane.resolve(None, x))
+        if (root := operand.library.root(x)) is not None:  # collectives need not wait to see it twice
+            self._node_engine.requests.loans.has_come_back(root)
+        return Offer.make(operand.place, x)
+
+    def _remember(self, ticket: ledger.Ticket) -> None:
+        """Keep a grant until the Group closes, unless the user ends it before."""
+        if len(self._tickets).bit_count() == 1:
+            self._tickets[:] = filter(ledger.is_own_and_valid, self._tickets)
+        self._tickets.append(ticket)
+
+    def _signal(self, action: Any, rank: int, stream: Any) -> None:
+        if not -self.size <= operator.index(rank) < self.size:
+            raise ValueError(f"there is no rank {rank} in a Group of {self.size}")
+        if rank % self.size not in self._site.ranks:
+            raise UnreachableError(f"rank {rank} is on another node; notify and wait work within one")
+        with self._node_engine.session():
+            try:
+                handle = self._node_engine.lane.resolve(stream)
+                self._signals.prepare(handle)
+            except (Error, TypeError, ValueError) as error:
+                raise messages.agreed(error) from None  # nothing was counted, so the Group still works
+            action(self._site.ranks.index(rank % self.size), handle)
+
+    def _record_routes(self, gpus: Gpus) -> None:
+        ranks, faults = self._site.ranks, gpus.routes.faults[DEVICE]
+        for importer, first in enumerate(ranks):
+            for owner, second in enumerate(ranks):
+                self.topology._tried[first, second] = faults.get((importer, owner))
+
+    def _drain(self) -> None:
+        state = self._site.control.health
+        if self._site.gpu and state.queues:
+            state.drain(self._site.gpu)
+
+    def _let_go(self) -> None:
+        for made in list(self._plans):
+            made._drop()
+        for table in list(self._tables):
+            table._drop()
+        for ticket in self._tickets:
+            ledger.revoke(ticket)
+        if isinstance(self._engine, Cluster):
+            self._engine.let_go()
+        self._signals.close()
+        self._node_engine.close()
+        upkeep.collect()
+
+    def _leave(self) -> None:
+        """The process is exiting, or MPI is being finalised, with the Group still open."""
+        state = self._site.control.health
+        self._drain()
+        state.depart(health.EXITED)
+        state.refuse("this Group cannot be used after MPI_Finalize")

@@ -1,0 +1,114 @@
+"""The control page: one shared host segment on which a Group's ranks on a node meet.
+
+Each word has one writer, but for the alarm, to which all write the same value. A step goes:
+  1. Write the mailbox and the word, in the slots of the step's parity.
+  2. Fence, then write the step's tag.
+  3. Wait for every rank's tag, fence, then read.
+A rank can begin step n + 2, which reuses the slots of n, only after all have posted n + 1, which they do
+after they have read n.
+"""
+
+import pickle
+import struct
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from ..errors import name_ranks
+from . import messages, waiting
+from .health import Health
+from .process import Identity
+from .segment import Segment, fence, round_up
+
+MAX_RANKS = 256
+MAILBOX_BYTES = 32 << 10
+_LINE = 128
+_LENGTH = struct.Struct("Q")
+_PAYLOAD_BYTES = MAILBOX_BYTES - _LENGTH.size
+
+
+class Control:
+    def __init__(
+        self,
+        page: Segment,
+        rank: int,
+        labels: Sequence[int],
+        peers: Sequence[Identity],
+        timeout: float | None,
+    ) -> None:
+        """`labels` are the ranks' numbers in messages: their ranks in the Group that the user made."""
+        self.rank, self.size, self.timeout = rank, len(peers), timeout
+        self.steps = 0
+        size, start, parts = self.size, 0, []
+        for length in _layout(size):
+            parts.append(page.bytes[start : start + length])
+            start += length
+        mail, even, odd, self.counters, records = parts
+        self.page, self.counters_offset = page, sum(_layout(size)[:3])
+        self.health = Health(records, rank, labels, peers, timeout)
+        self.mailboxes = [
+            [mail[(parity * size + r) * MAILBOX_BYTES :][:MAILBOX_BYTES] for r in range(size)] for parity in (0, 1)
+        ]
+        self._slots = [(slot[: 8 * size].cast("Q"), slot[8 * size : 9 * size]) for slot in (even, odd)]
+        self._all_at = [bytes([tag]) * size for tag in range(256)]
+
+    @staticmethod
+    def page_bytes(size: int) -> int:
+        return sum(_layout(size))
+
+    def exchange(self, word: int = 0) -> bytes:
+        """Take one step, and return every rank's word."""
+        self.steps = step = self.steps + 1
+        words, tags = self._slots[step & 1]
+        words[self.rank] = word
+        fence()
+        tags[self.rank] = tag = step & 255
+        read, expected = tags.tobytes, self._all_at[tag]
+        for _ in range(50):
+            if read() == expected:
+                break
+        else:
+            self.wait(lambda: read() == expected, lambda: [r for r, seen in enumerate(read()) if seen != tag])
+        fence()
+        return words.tobytes()
+
+    def wait(self, ready: Callable[[], object], late: Callable[[], Sequence[int]], what: str = "make the call") -> None:
+        """Wait for other ranks, which `late` names."""
+        health = self.health
+
+        def check() -> None:
+            # Ask `ready` last: what a rank did before it left or failed still counts.
+            gone = health.departed(late()) if health.anyone_departed() else []
+            if (health.alarm[0] or gone) and not ready():
+                if gone and set(gone) & set(late()):
+                    health.report_departure(gone)
+                health.check()
+
+        def awaited() -> str:
+            names = name_ranks(health.labels[r] for r in late())
+            return f"rank {health.labels[self.rank]} is waiting for {names} to {what}"
+
+        waiting.until(ready, self.timeout, awaited, check)
+
+    def gather(self, value: object) -> list[Any]:
+        """Return every rank's value, of any size."""
+        mine, parts = pickle.dumps(value), [bytearray() for _ in range(self.size)]
+        sent, longest = 0, 1
+        while sent < longest:
+            boxes, piece = self.mailboxes[(self.steps + 1) & 1], mine[sent : sent + _PAYLOAD_BYTES]
+            boxes[self.rank][: _LENGTH.size + len(piece)] = _LENGTH.pack(len(mine)) + piece
+            self.exchange()
+            for part, box in zip(parts, boxes, strict=True):
+                (length,) = _LENGTH.unpack_from(box)
+                part += box[_LENGTH.size :][: max(length - sent, 0)]
+                longest = max(longest, length)
+            sent += _PAYLOAD_BYTES
+        return [pickle.loads(part) for part in parts]
+
+    def confirm(self, action: Callable[[], Any], what: str) -> list[Any]:
+        return messages.confirm(self.gather, action, what)
+
+
+def _layout(size: int) -> tuple[int, ...]:
+    """Mailboxes, the slots of both parities, two counters for each pair of ranks, and the health records."""
+    slots = round_up(9 * size, _LINE)
+    return 2 * size * MAILBOX_BYTES, slots, slots, round_up(8 * size * size, _LINE), Health.nbytes(size)

@@ -1,0 +1,46 @@
+"""Who this process is, and what its Groups have taught it about the others."""
+
+import collections
+import os
+import secrets
+import socket
+from typing import NamedTuple
+
+from ..cuda.device import Gpu
+
+
+class Identity(NamedTuple):
+    """Names a process to any other, in any PID namespace."""
+
+    token: str
+    host: str
+    job: str
+
+
+def _job() -> str:
+    if step := os.environ.get("SLURM_STEP_ID"):
+        return f"{os.environ.get('SLURM_JOB_ID')}.{step}"
+    return os.environ.get("PMIX_NAMESPACE") or f"parent {os.getppid()}"
+
+
+me = Identity(secrets.token_hex(12), socket.gethostname(), _job())
+forked = False
+
+#: Whether MPI has put a process on this node, for every process that has been in a Group with this one.
+on_this_node: dict[Identity, bool] = {me: True}
+#: The processes known to use each GPU, by UUID.
+users: collections.defaultdict[str, set[Identity]] = collections.defaultdict(set)
+#: Why a process's memory of one kind cannot be mapped on a GPU here, where that was tried and failed.
+barred: dict[tuple[Identity, str, Gpu], str] = {}
+
+#: Handles and events belong to no Group. They go by the newest one's GPU and timeout.
+gpu: Gpu | None = None
+timeout: float | None = 1800.0
+
+
+def _note_fork() -> None:
+    global forked
+    forked = True
+
+
+os.register_at_fork(after_in_child=_note_fork)

@@ -1,0 +1,84 @@
+"""Host memory that processes share by descriptor. It has no name, so nothing can outlive the job."""
+
+import ctypes
+import mmap
+import os
+import threading
+import weakref
+from collections.abc import Callable
+
+_libc = ctypes.CDLL(None, use_errno=True)
+_libc.mmap.restype = ctypes.c_void_p
+_libc.mmap.argtypes = (
+    ctypes.c_void_p,
+    ctypes.c_size_t,
+    ctypes.c_int,
+    ctypes.c_int,
+    ctypes.c_int,
+    ctypes.c_long,
+)
+_libc.munmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t)
+_MAP_FAILED = ctypes.c_void_p(-1).value
+
+
+class Segment:
+    """A mapping, which lasts as long as any slice of `bytes`. Unlike an mmap object it holds no descriptor."""
+
+    def __init__(self, fd: int) -> None:
+        self.size = os.fstat(fd).st_size
+        self.address: int = _libc.mmap(None, self.size, mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED, fd, 0)
+        if self.address == _MAP_FAILED:
+            raise OSError(ctypes.get_errno(), f"cannot map {self.size} bytes of shared host memory")
+        content = (ctypes.c_ubyte * self.size).from_address(self.address)
+        weakref.finalize(content, _libc.munmap, self.address, self.size).atexit = False
+        self.bytes = memoryview(content).cast("B")
+
+
+def create(nbytes: int, *, reserve: bool = True) -> tuple[Segment, int]:
+    """Return zeroed whole pages and their descriptor. Reserving makes a shortage an error, not a SIGBUS."""
+    size = round_up(max(nbytes, 1), mmap.PAGESIZE)
+    fd = os.memfd_create("mpigpushare")
+    try:
+        os.fchmod(fd, 0o600)
+        os.ftruncate(fd, size)
+        if reserve:
+            if size > os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE:  # trying would only wake the OOM killer
+                raise MemoryError(f"{nbytes} bytes of shared host memory are more than this node has")
+            os.posix_fallocate(fd, 0, size)
+        return Segment(fd), fd
+    except BaseException:
+        os.close(fd)
+        raise
+
+
+def adopt(fd: int) -> Segment:
+    """Map a descriptor and close it."""
+    try:
+        return Segment(fd)
+    finally:
+        os.close(fd)
+
+
+def round_up(number: int, unit: int) -> int:
+    return -(-number // unit) * unit
+
+
+def _find_fence() -> Callable[[], object]:
+    try:
+        thread_fence = ctypes.PyDLL("libatomic.so.1").atomic_thread_fence
+    except (OSError, AttributeError):
+        return _fence_by_lock
+    return lambda: thread_fence(5)  # memory_order_seq_cst
+
+
+def _fence_by_lock() -> None:
+    """POSIX locks synchronise memory: a release and then an acquire let nothing pass in either direction."""
+    lock = threading.Lock()
+    with lock:
+        pass
+    with lock:
+        pass
+
+
+#: Order this thread's loads and stores, which Python does not promise and Arm does not give.
+fence = _find_fence()

@@ -1,0 +1,157 @@
+"""The process's one background thread. It calls neither MPI nor CUDA.
+
+It hands descriptors to processes of the same user over an abstract Unix socket, notices when a watched
+process is gone, and gives each Group a regular look at its queued work.
+"""
+
+import contextlib
+import os
+import selectors
+import socket
+import struct
+import threading
+import time
+from collections.abc import Callable
+
+from ..errors import TimeoutError
+from ..settings import log
+from . import process
+from .process import Identity
+
+#: Takes a request's argument, and returns a reply and a descriptor (which stays open), or None.
+Service = Callable[[str], tuple[str, int] | None]
+#: Returns whether it wants to be called again at once.
+Look = Callable[[], bool]
+
+_INTERVAL, _URGENT_INTERVAL = 0.1, 0.0002
+_CREDENTIALS = struct.Struct("iII")
+
+services: dict[str, Service] = {}
+looks: list[Look] = []
+_selector = selectors.PollSelector()  # holds no descriptor, and shares nothing with a forked child
+_sockets: set[socket.socket] = set()
+_starting = threading.Lock()
+
+
+def start() -> None:
+    with _starting:
+        if _selector.get_map():
+            return
+        with contextlib.ExitStack() as undo:
+            listener = undo.enter_context(socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET))
+            listener.bind(_address(process.me))
+            listener.listen(socket.SOMAXCONN)
+            _sockets.add(listener)
+            _selector.register(listener, selectors.EVENT_READ, _accept)
+            undo.callback(_selector.unregister, listener)
+            threading.Thread(target=_run, name="mpigpushare-watchdog", daemon=True).start()
+            undo.pop_all()
+
+
+def request(peer: Identity, service: str, argument: str, timeout: float | None) -> tuple[str, int]:
+    """Fetch a reply and a descriptor. Raise ConnectionError if the peer is gone or has no such thing."""
+    try:
+        with _connect(peer, timeout) as connection:
+            connection.send(f"{service} {argument}".encode())
+            reply, fds, flags, _ = socket.recv_fds(connection, 256, 1)
+    except socket.timeout:  # noqa: UP041 (TimeoutError is ours here)
+        raise TimeoutError(f"a process on {peer.host} did not hand over its memory within {timeout:g} s") from None
+    if flags & socket.MSG_CTRUNC:
+        raise OSError("this process has run out of file descriptors; raise the limit (ulimit -n)")
+    if not fds:
+        raise ConnectionRefusedError(f"the process no longer offers that {service}")
+    os.set_inheritable(fds[0], False)
+    return reply.decode(), fds[0]
+
+
+class Watch:
+    """A connection that stays silent until the peer's process ends."""
+
+    def __init__(self, peer: Identity) -> None:
+        self._connection = _connect(peer, None)
+        self._connection.setblocking(False)
+        _sockets.add(self._connection)
+
+    def is_gone(self) -> bool:
+        try:
+            return not self._connection.recv(1)
+        except BlockingIOError:
+            return False
+        except ConnectionError:
+            return True
+
+    def close(self) -> None:
+        _sockets.discard(self._connection)
+        self._connection.close()
+
+
+def _address(peer: Identity) -> str:
+    return f"\0mpigpushare-{peer.token}"
+
+
+def _is_own_user(connection: socket.socket) -> bool:
+    """An abstract socket has no file permissions, so both ends ask the kernel."""
+    _, user, _ = _CREDENTIALS.unpack(connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size))
+    return bool(user == os.geteuid())
+
+
+def _connect(peer: Identity, timeout: float | None) -> socket.socket:
+    connection = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+    try:
+        connection.settimeout(None)  # with a timeout, a full backlog would be an error
+        connection.connect(_address(peer))
+        connection.settimeout(timeout)
+        if not _is_own_user(connection):
+            raise ConnectionRefusedError("the process belongs to another user")
+    except BaseException:
+        connection.close()
+        raise
+    return connection
+
+
+def _accept(listener: socket.socket) -> None:
+    try:
+        connection, _ = listener.accept()
+    except OSError as error:  # out of descriptors: the peer stays queued until there is one
+        log.debug("cannot accept a connection: %s", error)
+        time.sleep(_INTERVAL)
+        return
+    if not _is_own_user(connection):
+        connection.close()
+        return
+    _sockets.add(connection)
+    _selector.register(connection, selectors.EVENT_READ, _answer)
+
+
+def _answer(connection: socket.socket) -> None:
+    with contextlib.suppress(OSError):
+        name, _, argument = connection.recv(256).decode(errors="replace").partition(" ")
+        if name in services and (found := services[name](argument)):
+            socket.send_fds(connection, [found[0].encode() or b"-"], [found[1]])
+    _selector.unregister(connection)
+    _sockets.discard(connection)
+    connection.close()
+
+
+def _run() -> None:
+    due = 0.0
+    while True:
+        for key, _ in _selector.select(max(due - time.monotonic(), 0)):
+            key.data(key.fileobj)
+        if time.monotonic() >= due:
+            urgent = False
+            for look in looks.copy():
+                try:
+                    urgent |= look()
+                except Exception:  # the other Groups still need their watchdog
+                    log.exception("the watchdog failed to check a Group")
+            due = time.monotonic() + (_URGENT_INTERVAL if urgent else _INTERVAL)
+
+
+def _close_in_child() -> None:
+    """A child that kept these open would hide its parent's death."""
+    for each in list(_sockets):
+        each.close()
+
+
+os.register_at_fork(after_in_child=_close_in_child)

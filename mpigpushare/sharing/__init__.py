@@ -1,0 +1,1 @@
+"""Memory that other processes can map, and how long it lives."""

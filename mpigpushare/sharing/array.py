@@ -1,0 +1,175 @@
+"""SharedArray: memory that other processes can map, or that was mapped from one."""
+
+import operator
+from collections.abc import Hashable, Iterable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..arrays import dlpack, dtypes
+from ..arrays.frameworks import LIBRARIES
+from ..arrays.library import Library
+from ..arrays.view import MAX_DIMENSIONS, Shape, View, contiguous_view
+from ..cuda.device import Device, Gpu
+from ..node import process
+from ..node.site import Site
+from . import host, legacy, upkeep, vmm
+from .memory import DEVICE, HOST, VMM, Holder, Memory
+
+
+class SharedArray:
+    """A typed view of shareable memory. Wrap it with CuPy, PyTorch, Numba or NumPy to compute on it.
+
+    It keeps its memory alive, and so does every array made from it.
+    """
+
+    def __init__(self, view: View, memory: Memory | None, keep: object, gpu: Gpu | None) -> None:
+        self._view, self._memory, self._keep, self._gpu = view, memory, keep, gpu
+
+    @property
+    def shape(self) -> Shape:
+        return self._view.shape
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self._view.dtype.numpy
+
+    @property
+    def nbytes(self) -> int:
+        return self._view.nbytes
+
+    @property
+    def ptr(self) -> int:
+        """The first element's address in this process; for host memory, the CPU's."""
+        return self._view.ptr
+
+    @property
+    def owner(self) -> Device | None:
+        """The GPU on which the memory really lies, or None for host memory."""
+        if self._memory:
+            return self._memory.owner
+        return self._gpu.device if self._gpu and self._view.on_gpu else None
+
+    @property
+    def __array_interface__(self) -> dict[str, Any]:
+        if self._view.on_gpu:
+            raise AttributeError("this SharedArray is in GPU memory; wrap it with CuPy, PyTorch or Numba")
+        return self._interface(self._view.ndarray().__array_interface__["data"][0])
+
+    @property
+    def __cuda_array_interface__(self) -> dict[str, Any]:
+        if not self._view.on_gpu and not (self._gpu and self._gpu.in_use()):
+            raise AttributeError("this SharedArray is in host memory, and this rank is using no GPU")
+        if self._memory and self._gpu and not self._view.on_gpu and not host.pin(self._memory, self._gpu):
+            raise AttributeError(f"this SharedArray serves only the CPU: {self._memory.refusal}")
+        return {**self._interface(self._kernel_address()), "stream": None}
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        """The GPU that can use the address, which for a peer's memory is not its owner."""
+        return (dlpack.CUDA, self._gpu.ordinal) if self._gpu and self._view.on_gpu else (dlpack.CPU, 0)
+
+    def __dlpack__(
+        self,
+        *,
+        stream: int | None = None,
+        max_version: tuple[int, int] | None = None,
+        dl_device: tuple[int, int] | None = None,
+        copy: bool | None = None,
+    ) -> object:
+        device = self.__dlpack_device__()
+        if copy or (dl_device is not None and tuple(dl_device) != device):
+            raise BufferError("a SharedArray is exported in place, never as a copy or on another device")
+        return dlpack.write(self._view, self, device, max_version)
+
+    def __reduce__(self) -> Any:
+        raise TypeError("a SharedArray cannot be pickled or copied; send group.export(array) instead")
+
+    def __repr__(self) -> str:
+        return f"<SharedArray {self._view.dtype.name}{list(self.shape)} in {self.owner or 'host memory'}>"
+
+    def _kernel_address(self) -> int:
+        if not self._memory or not self.nbytes:
+            return 0
+        if self._gpu and not self._view.on_gpu:
+            host.pin(self._memory, self._gpu)
+        return self._memory.kernel_address() + self.ptr - self._memory.ptr
+
+    def _interface(self, address: int) -> dict[str, Any]:
+        view = self._view
+        strides = None if view.contiguous else view.strides
+        data = address, view.readonly
+        return {
+            "version": 3,
+            "data": data,
+            "shape": view.shape,
+            "strides": strides,
+            "typestr": self.dtype.str,
+        }
+
+
+class SharedArrays(Library):
+    pools = True
+
+    def key(self, array: SharedArray) -> Hashable:
+        return array._view
+
+    def read(self, array: SharedArray, stream: int) -> View:
+        return array._view
+
+    def current_stream(self, array: Any, gpu: Gpu) -> None:
+        return None
+
+    def root(self, array: SharedArray) -> object:
+        return array
+
+    def memory(self, array: SharedArray) -> object:
+        return array._keep
+
+
+LIBRARIES[SharedArray] = SharedArrays()
+
+
+class Layout(NamedTuple):
+    """An array's place in an allocation, in terms that hold in every process."""
+
+    offset: int
+    shape: Shape
+    strides: Shape
+    dtype: dtypes.DType
+    on_gpu: bool
+    readonly: bool
+
+    @classmethod
+    def of(cls, view: View, offset: int) -> "Layout":
+        return cls(offset, view.shape, view.strides, view.dtype, view.on_gpu, view.readonly)
+
+    def over(self, memory: Memory | None, keep: object, gpu: Gpu | None) -> SharedArray:
+        if memory and memory.kind == HOST and gpu and gpu.in_use():
+            host.pin(memory, gpu)
+        ptr = memory.ptr + self.offset if memory else 0
+        view = View(ptr, self.shape, self.strides, self.dtype, self.on_gpu and gpu is not None, self.readonly)
+        return SharedArray(view, memory, keep, memory.gpu if memory and self.on_gpu else gpu)
+
+
+def allocate(site: Site, kind: str, nbytes: int) -> Holder:
+    if kind == HOST:
+        memory = host.allocate(nbytes)
+        if gpu := site.gpu_in_use():
+            host.pin(memory, gpu)
+        return Holder(memory)
+    return Holder(vmm.allocate(site.need_gpu(), nbytes) if kind == VMM else legacy.allocate(site.need_gpu(), nbytes))
+
+
+def empty(site: Site, shape: Any, dtype: Any, kind: str | None) -> SharedArray:
+    lengths = tuple(map(operator.index, shape if isinstance(shape, Iterable) else [shape]))
+    if min(lengths, default=0) < 0 or len(lengths) > MAX_DIMENSIONS:
+        raise ValueError(f"shape must be at most {MAX_DIMENSIONS} lengths, none negative, not {shape!r}")
+    if kind not in (None, DEVICE, VMM, HOST):
+        raise ValueError(f"memory must be 'device', 'vmm' or 'host', not {kind!r}")
+    kind = kind or (DEVICE if site.gpu else HOST)
+    view = contiguous_view(0, lengths, dtypes.of(dtype), kind != HOST)
+    if view.nbytes >> 62:
+        raise ValueError(f"an array of shape {lengths} is too large for any memory on {process.me.host}")
+    upkeep.collect()
+    holder = allocate(site, kind, view.nbytes)
+    return SharedArray(view._replace(ptr=holder.memory.ptr), holder.memory, holder, site.gpu)

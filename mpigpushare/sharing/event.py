@@ -1,0 +1,87 @@
+"""Event: a CUDA event that every rank of the node can record and wait for."""
+
+from collections.abc import Callable
+from typing import Any
+
+from ..arrays.library import stream_handle
+from ..cuda import streams
+from ..cuda.device import Gpu
+from ..errors import UnreachableError
+from ..node import process, waiting
+from . import ledger, upkeep
+from .handle import Sealed
+from .ledger import Ticket
+
+
+class _Opened:
+    def __init__(self, gpu: Gpu, handle: int, cleanup: upkeep.Cleanup) -> None:
+        self.gpu, self.handle = gpu, handle
+        cleanup.follow(self).callback(streams.destroy_event, gpu, handle)
+
+
+#: Gives the stream that `stream=None` means: that of the array library last seen by a Group.
+default_stream: Callable[[], int] = int
+
+
+class Event:
+    """A picklable interprocess event. It lives until its maker's Group is closed and every copy is gone.
+
+    A wait covers only what was recorded before it was issued, so tell the waiter after you record.
+    """
+
+    def __init__(self, ticket: Sealed) -> None:
+        self._ticket = ticket
+        self._opened: _Opened | None = None
+
+    def record(self, stream: Any = None) -> None:
+        event = self._open()
+        streams.record(event.gpu, event.handle, _handle(stream))
+
+    def wait(self, stream: Any = None) -> None:
+        """Make a stream wait for the latest record."""
+        event = self._open()
+        streams.wait_for(event.gpu, event.handle, _handle(stream))
+
+    def query(self) -> bool:
+        """Say whether the work before the latest record has finished."""
+        event = self._open()
+        return streams.has_happened(event.gpu, event.handle)
+
+    def synchronize(self) -> None:
+        waiting.until(self.query, process.timeout, lambda: "this process is waiting for an interprocess event")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Event, (self._ticket,)
+
+    def _open(self) -> _Opened:
+        if not self._opened:
+            ticket: Ticket = self._ticket.open("event")
+            own = ledger.kept(ticket) if ticket.process == process.me else None
+            self._opened = own if isinstance(own, _Opened) else _attach(ticket)
+        return self._opened
+
+
+def create(gpu: Gpu) -> tuple[Event, Ticket]:
+    opened = _Opened(gpu, streams.create_event(gpu, interprocess=True), upkeep.Cleanup(gpu))
+    token = streams.export_event(gpu, opened.handle)
+    ticket = Ticket(process.me, *ledger.grant(opened, None), "event", 0, 0, gpu.device, token)
+    event = Event(Sealed(ticket))
+    event._opened = opened
+    return event, ticket
+
+
+def _attach(ticket: Ticket) -> _Opened:
+    if not (gpu := process.gpu):
+        raise UnreachableError(f"this process on {process.me.host} has no GPU on which to use an event")
+    ledger.claim(ticket)
+    cleanup = upkeep.Cleanup(gpu)
+    cleanup.callback(ledger.unclaim, ticket)
+    try:
+        return _Opened(gpu, streams.open_event(gpu, ticket.token), cleanup)
+    except BaseException:
+        cleanup.close()
+        raise
+
+
+def _handle(stream: Any) -> int:
+    return default_stream() if stream is None else stream_handle(stream)

@@ -1,0 +1,84 @@
+"""Finding out what memory an array lies in, and granting it to peers."""
+
+from typing import NamedTuple
+
+from ..arrays.view import MAX_DIMENSIONS, View
+from ..cuda import memory as cuda
+from ..cuda import pointers
+from ..cuda.device import visible
+from ..errors import CudaError, NotShareableError
+from ..node import process
+from ..node.site import Site
+from . import ledger, legacy
+from . import memory as memories
+from .ledger import Ticket
+from .memory import DEVICE, HOST, Memory
+
+
+class Place(NamedTuple):
+    view: View  # with the CPU's address, if it is host memory
+    memory: Memory | None  # the allocation, if it is ours or can be exported
+    kind: str  # for messages
+    pinned: bool = False  # host memory on which a stream may be at work
+
+    @property
+    def offset(self) -> int:
+        return self.view.ptr - self.memory.ptr if self.memory else 0
+
+
+def locate(view: View, site: Site) -> Place:
+    """Ask the pointer, not the protocol, which memory it is."""
+    if len(view.shape) > MAX_DIMENSIONS:
+        raise ValueError(f"an array can have {MAX_DIMENSIONS} dimensions, not {len(view.shape)}")
+    if not view.nbytes:
+        return Place(view._replace(on_gpu=view.on_gpu and site.gpu is not None), None, "empty")
+    if found := memories.find(view.ptr):
+        memory, offset = found
+        on_host = memory.kind == HOST
+        if not on_host and memory.gpu:
+            _check_gpu(memory.gpu.ordinal, site)
+        view = view._replace(ptr=memory.ptr + offset, on_gpu=not on_host)
+        kind = "another rank's memory" if memory.imported else memory.kind
+        return Place(view, memory, kind, pinned=on_host and memory.device_ptr is not None)
+    # mpi4py programs wrap device pointers as host buffers, so with a GPU in use even those are asked about.
+    if not view.on_gpu and not site.gpu_in_use():
+        return Place(view, None, pointers.PAGEABLE)
+    gpu, pointer = site.need_gpu(), pointers.inspect(view.ptr)
+    if pointer.kind == pointers.PINNED:
+        return Place(view._replace(ptr=pointers.host_address(view.ptr), on_gpu=False), None, pointer.kind, True)
+    if pointer.kind == pointers.PAGEABLE:
+        return Place(view._replace(on_gpu=False), None, pointer.kind, pinned=view.on_gpu)
+    if pointer.kind == pointers.MANAGED and not view.on_gpu:  # the CPU can use it, and its owner expects that
+        return Place(view, None, pointer.kind, pinned=True)
+    if pointer.ordinal is not None:
+        _check_gpu(pointer.ordinal, site)
+    allocation = legacy.around(gpu, view.ptr, pointer.buffer_id) if pointer.kind == pointers.PLAIN else None
+    return Place(view._replace(on_gpu=True), allocation, pointer.kind)
+
+
+def exportable(place: Place) -> Memory:
+    if not place.memory or place.memory.imported:
+        raise NotShareableError(
+            f"the array is in {place.kind}, which cannot be shared without a copy; allocate it with group.empty"
+        )
+    return place.memory
+
+
+def grant(memory: Memory, keep: object = None) -> Ticket:
+    """Offer an allocation, and hold it and `keep` for as long as any peer may have it mapped."""
+    token, refusal = b"", None
+    if memory.kind == DEVICE and memory.gpu:
+        try:
+            token = cuda.export_legacy(memory.gpu, memory.ptr)
+        except CudaError as error:  # only an attempt to map it is an error
+            refusal = str(error)
+    row, serial = ledger.grant((memory, keep), memory.fd)
+    return Ticket(process.me, row, serial, memory.kind, memory.identity, memory.size, memory.owner, token, refusal)
+
+
+def _check_gpu(ordinal: int, site: Site) -> None:
+    if ordinal != (gpu := site.need_gpu()).ordinal:
+        raise ValueError(
+            f"the array is on GPU {ordinal} ({visible()[ordinal].device}), but rank {site.world.rank} uses GPU "
+            f"{gpu.ordinal}; call group.device.use() before allocating, or make the Group with device={ordinal}"
+        )

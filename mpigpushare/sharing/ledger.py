@@ -1,0 +1,176 @@
+"""Who may map what: the one lifetime mechanism behind handles, tables, events and collectives.
+
+Each process has a ledger in shared memory. A grant is a row: its serial number while it is valid, and a
+claim byte for each importing process.
+
+  importer: set the claim, fence, read the serial; if it differs, clear the claim and give up.
+  exporter: clear the serial, fence, read the claims; hold the memory until all are clear.
+
+One of the two sees the other's store, so nothing is freed under a mapping.
+"""
+
+import collections
+import itertools
+from typing import NamedTuple
+
+from ..cuda.device import Device
+from ..errors import Error, StaleHandleError
+from ..node import process, segment, watchdog
+from ..node.process import Identity
+from ..node.segment import fence
+from . import upkeep
+
+MAX_GRANTS = 1 << 16
+_MAX_IMPORTERS = 504
+_ROW_BYTES = 8 + _MAX_IMPORTERS
+_NO_CLAIMS = bytes(_MAX_IMPORTERS)
+
+
+class Ticket(NamedTuple):
+    """Names a grant to any process of the node."""
+
+    process: Identity
+    row: int
+    serial: int
+    kind: str
+    identity: int  # of the allocation: several grants may share one mapping
+    size: int
+    owner: Device | None
+    token: bytes = b""  # the driver's IPC handle, for the kinds that have one
+    refusal: str | None = None  # why the driver gave none
+
+
+class _Grant(NamedTuple):
+    row: int
+    keep: object
+    fd: int | None
+
+
+class _Rows:
+    def __init__(self, pages: segment.Segment) -> None:
+        self._bytes, self._words = pages.bytes, pages.bytes.cast("Q")
+
+    def serial(self, row: int) -> int:
+        return self._words[row * _ROW_BYTES // 8]
+
+    def set_serial(self, row: int, serial: int) -> None:
+        self._words[row * _ROW_BYTES // 8] = serial
+        fence()
+
+    def claims(self, row: int) -> memoryview:
+        return self._bytes[row * _ROW_BYTES + 8 : (row + 1) * _ROW_BYTES]
+
+
+class _Exporter:
+    def __init__(self) -> None:
+        pages, self._fd = segment.create(MAX_GRANTS * _ROW_BYTES, reserve=False)
+        self.rows = _Rows(pages)
+        self.grants: dict[int, _Grant] = {}  # by serial, revoked ones included until they are retired
+        self.revoked: set[int] = set()
+        self.free_rows: list[int] = []
+        self.serials = itertools.count(1)
+        self._columns: dict[str, int] = {}
+        watchdog.services.update(ledger=self._serve_ledger, memory=self._serve_memory)
+        upkeep.sweeps.append(self._retire)
+
+    def _serve_ledger(self, importer: str) -> tuple[str, int]:
+        return str(self._columns.setdefault(importer, len(self._columns))), self._fd
+
+    def _serve_memory(self, serial: str) -> tuple[str, int] | None:
+        grant = self.grants.get(int(serial)) if serial.isdecimal() else None
+        return ("", grant.fd) if grant and grant.fd is not None else None
+
+    def _retire(self) -> None:
+        for serial in list(self.revoked):
+            if self.rows.claims(self.grants[serial].row).tobytes() == _NO_CLAIMS:
+                fence()
+                self.revoked.remove(serial)
+                self.free_rows.append(self.grants.pop(serial).row)
+
+
+_exporter: _Exporter | None = None
+_ledgers: dict[Identity, tuple[_Rows, int]] = {}
+_claims: collections.Counter[tuple[Identity, int]] = collections.Counter()
+
+
+def grant(keep: object, fd: int | None) -> tuple[int, int]:
+    """Hold `keep` until the grant is revoked and unclaimed. Return its row and serial."""
+    global _exporter
+    with upkeep.lock:
+        _exporter = own = _exporter or _Exporter()
+        if len(own.grants) >= MAX_GRANTS:
+            raise Error(f"a process can share {MAX_GRANTS} arrays at once; release handles and close tables")
+        row, serial = own.free_rows.pop() if own.free_rows else len(own.grants), next(own.serials)
+        own.grants[serial] = _Grant(row, keep, fd)
+        own.rows.set_serial(row, serial)
+        return row, serial
+
+
+def revoke(ticket: Ticket) -> None:
+    with upkeep.lock:
+        if _exporter and is_own_and_valid(ticket):
+            _exporter.rows.set_serial(ticket.row, 0)
+            _exporter.revoked.add(ticket.serial)
+
+
+def is_own_and_valid(ticket: Ticket) -> bool:
+    return ticket.process == process.me and _exporter is not None and _exporter.rows.serial(ticket.row) == ticket.serial
+
+
+def kept(ticket: Ticket) -> object:
+    """Return what a grant of this process holds."""
+    with upkeep.lock:
+        if not _exporter or not is_own_and_valid(ticket):
+            raise _stale(ticket)
+        return _exporter.grants[ticket.serial].keep
+
+
+def claim(ticket: Ticket) -> None:
+    """Keep the exporter from letting go until `unclaim`."""
+    with upkeep.lock:
+        rows, column = _ledger_of(ticket)
+        _claims[ticket.process, ticket.row] += 1  # an old ticket for a reused row shares its byte
+        rows.claims(ticket.row)[column] = 1
+        fence()
+        if rows.serial(ticket.row) != ticket.serial:
+            unclaim(ticket)
+            raise _stale(ticket)
+
+
+def unclaim(ticket: Ticket) -> None:
+    with upkeep.lock:
+        key = ticket.process, ticket.row
+        _claims[key] -= 1
+        if not _claims[key]:
+            del _claims[key]
+            rows, column = _ledgers[ticket.process]
+            fence()
+            rows.claims(ticket.row)[column] = 0
+
+
+def fetch_descriptor(ticket: Ticket) -> int:
+    """Return a new descriptor of a claimed grant's memory."""
+    return _request(ticket, "memory", str(ticket.serial))[1]
+
+
+def _ledger_of(ticket: Ticket) -> tuple[_Rows, int]:
+    if ticket.process not in _ledgers:
+        column, fd = _request(ticket, "ledger", process.me.token)
+        rows = _Rows(segment.adopt(fd))
+        if int(column) >= _MAX_IMPORTERS:
+            raise Error(f"at most {_MAX_IMPORTERS} processes can map the memory of one")
+        _ledgers[ticket.process] = rows, int(column)
+    return _ledgers[ticket.process]
+
+
+def _request(ticket: Ticket, service: str, argument: str) -> tuple[str, int]:
+    try:
+        return watchdog.request(ticket.process, service, argument, process.timeout)
+    except ConnectionError as error:
+        raise StaleHandleError(f"the exporting process on {ticket.process.host} is gone ({error})") from None
+
+
+def _stale(ticket: Ticket) -> StaleHandleError:
+    return StaleHandleError(
+        f"the exporter on {ticket.process.host} has released this; open it before the exporter releases it"
+    )

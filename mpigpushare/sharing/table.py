@@ -1,0 +1,122 @@
+"""Table: every rank's array, mapped on first use."""
+
+import operator
+from collections.abc import Iterator
+from types import TracebackType
+
+import numpy as np
+
+from ..cuda import steps, streams
+from ..cuda.device import Device
+from ..errors import Error, UnreachableError
+from ..node.site import Site
+from . import array as arrays
+from . import ledger, upkeep
+from .array import SharedArray
+from .handle import Offer
+from .imports import Claim
+
+
+class Table:
+    """The arrays of `Group.share`, indexed by Group rank. Views outlive the table."""
+
+    def __init__(self, site: Site, offers: dict[int, Offer]) -> None:
+        self._site, self._offers = site, offers
+        self._claims = {rank: Claim(offer.ticket) for rank, offer in offers.items()}
+        self._views: dict[int, SharedArray] = {}
+        self._pointers: SharedArray | None = None
+        self._cleanup = upkeep.Cleanup().follow(self)
+        self._cleanup.callback(ledger.revoke, offers[site.world.rank].ticket)
+
+    @property
+    def ranks(self) -> tuple[int, ...]:
+        """The ranks on this node, whose arrays can be mapped."""
+        return tuple(self._offers)
+
+    def __len__(self) -> int:
+        return self._site.world.size
+
+    def __iter__(self) -> Iterator[SharedArray]:
+        return (self[rank] for rank in range(len(self)))
+
+    def __getitem__(self, rank: int) -> SharedArray:
+        rank = self._near(rank)
+        if not self._claims:
+            raise Error("this table is closed")
+        if rank not in self._views:
+            try:
+                self._views[rank] = self._offers[rank].open(self._claims[rank], self._site.gpu)
+            except UnreachableError as error:
+                raise UnreachableError(f"rank {self._site.world.rank} has no route to rank {rank}: {error}") from None
+        return self._views[rank]
+
+    def owner(self, rank: int) -> Device | None:
+        """Return the GPU on which a rank's array lies, or None for host memory. Nothing is mapped for this."""
+        return self._offers[self._near(rank)].ticket.owner
+
+    def is_mapped(self, rank: int) -> bool:
+        rank = self._index(rank)
+        return bool(self._claims) and (rank in self._views or rank == self._site.world.rank)
+
+    def pointers(self) -> SharedArray:
+        """Return a device array of each rank's address for this rank's kernels; 0 for ranks on other nodes."""
+        if not self._pointers:
+            gpu, addresses = self._site.need_gpu(), np.zeros(len(self), np.uint64)
+            views = [self[rank] for rank in self.ranks]
+            addresses[list(self.ranks)] = [view._kernel_address() for view in views]
+            pointers = arrays.empty(self._site, len(self), np.uint64, "device")
+            pointers._keep = pointers._keep, views
+            with streams.private_stream(gpu) as stream:
+                steps.copy(pointers.ptr, addresses.ctypes.data, addresses.nbytes)(stream)
+                streams.synchronize(gpu, stream)
+            self._pointers = pointers
+        return self._pointers
+
+    def close(self) -> None:
+        """Let go of every entry. Not collective: peers keep what they have claimed."""
+        self._drop()
+        upkeep.collect()
+
+    def __enter__(self) -> "Table":
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        if error:  # peers may never come, so wait for nothing
+            self._drop()
+        else:
+            self.close()
+
+    def __str__(self) -> str:
+        site, rows = (
+            self._site,
+            [("rank", "host", "array", "GPU", f"route from rank {self._site.world.rank}")],
+        )
+        for rank, member in enumerate(site.members):
+            array = owner = "-"
+            route = site.topology._route(site.world.rank, rank)
+            if offer := self._offers.get(rank):
+                array, owner = (
+                    f"{offer.layout.dtype.name}{list(offer.layout.shape)}",
+                    str(offer.ticket.owner or "-"),
+                )
+                route = route if offer.ticket.owner or rank == site.world.rank else "shared host memory"
+            rows.append((str(rank), member.process.host, array, owner, route))
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+
+    def _drop(self) -> None:
+        self._claims, self._views, self._pointers = {}, {}, None
+        self._cleanup.close()
+
+    def _index(self, rank: int) -> int:
+        if not -len(self) <= operator.index(rank) < len(self):
+            raise IndexError(f"there is no rank {rank} in a Group of {len(self)}")
+        return operator.index(rank) % len(self)
+
+    def _near(self, rank: int) -> int:
+        if (rank := self._index(rank)) not in self._offers:
+            host = self._site.members[rank].process.host
+            raise UnreachableError(f"rank {rank} is on another node ({host}); a table reaches only table.ranks")
+        return rank

@@ -1,0 +1,61 @@
+"""Letting go of things. Finalisers only enqueue; the library's calls do the work, after the GPU has finished."""
+
+import collections
+import contextlib
+import threading
+import weakref
+from collections.abc import Callable
+
+from ..cuda.device import Gpu
+from ..errors import CudaError
+from ..node import process, waiting
+from ..settings import log
+
+#: Guards every table of this floor. Never taken by a finaliser or by the watchdog.
+lock = threading.RLock()
+#: Changes whenever shared memory comes or goes, so that what was learnt about addresses can be forgotten.
+version = 0
+#: Each is run at every `collect`, and may let go of more.
+sweeps: list[Callable[[], None]] = []
+_due: collections.deque["Cleanup"] = collections.deque()
+
+
+class Cleanup(contextlib.ExitStack):
+    """What to undo when an object is gone, and the GPUs whose work must finish first."""
+
+    def __init__(self, gpu: Gpu | None = None) -> None:
+        super().__init__()
+        self.gpus = {gpu} if gpu else set()
+
+    def follow(self, owner: object) -> "Cleanup":
+        weakref.finalize(owner, _enqueue, self).atexit = False
+        return self
+
+
+def note_change(*_: object) -> None:
+    global version
+    version += 1
+
+
+def _enqueue(cleanup: Cleanup) -> None:
+    _due.append(cleanup)
+    note_change()
+
+
+def collect() -> None:
+    """Free and unmap whatever is due. This waits for the GPU if some of it is GPU memory."""
+    if process.forked:
+        return
+    with lock:
+        while True:
+            for sweep in sweeps:
+                sweep()
+            if not (count := len(_due)):
+                return
+            for gpu in set().union(*(_due[i].gpus for i in range(count))):
+                waiting.for_gpu(gpu, process.timeout)
+            for _ in range(count):
+                try:
+                    _due.popleft().close()
+                except CudaError as error:
+                    log.warning("could not release shared memory: %s", error)
