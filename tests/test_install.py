@@ -49,9 +49,7 @@ def git_url(source):
 def test_the_demo_runs_from_an_installed_copy(package, tmp_path):
     source, prefix, elsewhere = tmp_path / "source", tmp_path / "env", tmp_path / "elsewhere"
     elsewhere.mkdir()
-    shutil.copytree(
-        ROOT / "mpigpushare", source / "mpigpushare", ignore=shutil.ignore_patterns("__pycache__")
-    )
+    shutil.copytree(ROOT / "mpigpushare", source / "mpigpushare", ignore=shutil.ignore_patterns("__pycache__"))
     for name in "pyproject.toml", "README.md", ".gitignore":
         shutil.copy(ROOT / name, source)
 

@@ -116,9 +116,7 @@ time.sleep(60)
 
 
 def test_the_daemon_does_not_outlive_a_killed_wrapper(mps, env):
-    with subprocess.Popen(
-        [WITH_MPS, "cat"], env=env, stdin=subprocess.PIPE, stdout=subprocess.PIPE
-    ) as wrapper:
+    with subprocess.Popen([WITH_MPS, "cat"], env=env, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as wrapper:
         os.write(wrapper.stdin.fileno(), b"running\n")
         assert wrapper.stdout.readline() == b"running\n"
         assert len(mps.running()) == 1
@@ -224,9 +222,7 @@ if seen:
 def test_mpirun_starts_one_world_of_more_ranks_than_cores():
     bare = {name: value for name, value in environment().items() if not name.startswith(("OMPI_", "PRTE_"))}
     cores = ",".join(map(str, sorted(os.sched_getaffinity(0))[:2]))
-    done = run(
-        "taskset", "-c", cores, MPIRUN, "-n", "5", "python", "-c", GATHER_ARGUMENTS, *AWKWARD, env=bare
-    )
+    done = run("taskset", "-c", cores, MPIRUN, "-n", "5", "python", "-c", GATHER_ARGUMENTS, *AWKWARD, env=bare)
     assert done.returncode == 0, done.stderr
     assert json.loads(done.stdout) == [[sys.prefix, *AWKWARD]] * 5
 
@@ -252,9 +248,7 @@ def site(tmp_path):
         for name in "bash", "env", "nproc", "timeout":
             (tools / name).symlink_to(shutil.which(name))
         for name in launchers:
-            script(
-                tmp_path / name / "mpiexec", f'[ "$1" = --version ] && echo "{banners[name]}" || echo {name}'
-            )
+            script(tmp_path / name / "mpiexec", f'[ "$1" = --version ] && echo "{banners[name]}" || echo {name}')
         return {"PATH": ":".join(str(tmp_path / name) for name in [*launchers, "tools"])}
 
     return make

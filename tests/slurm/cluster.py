@@ -91,7 +91,7 @@ def _obstacle():
 
 
 _OBSTACLE = _obstacle()
-needs_slurm = pytest.mark.skipif(bool(_OBSTACLE), reason=str(_OBSTACLE))
+needs_slurm = [pytest.mark.skip(reason=_OBSTACLE)] if _OBSTACLE else []
 
 
 class Cluster:

@@ -57,9 +57,7 @@ def run(sbatch, work):
         if script:
             job = sbatch(options, script, "program.py", **extra)
         else:  # Wrapped, so that the script's own #SBATCH lines do not count.
-            job = sbatch(
-                f"{options} {wrap(jobs.ROOT / 'launch/shared-gpu.sbatch', 'program.py')}", None, **extra
-            )
+            job = sbatch(f"{options} {wrap(jobs.ROOT / 'launch/shared-gpu.sbatch', 'program.py')}", None, **extra)
         assert VIOLATION not in job.output, job.output
         return reports(job, work), job.output
 
@@ -88,9 +86,7 @@ REQUESTS = [
 ]
 
 
-@pytest.mark.parametrize(
-    ("options", "script", "visible", "gpus"), REQUESTS, ids=[row[0] or row[1] for row in REQUESTS]
-)
+@pytest.mark.parametrize(("options", "script", "visible", "gpus"), REQUESTS, ids=[row[0] or row[1] for row in REQUESTS])
 def test_ranks_find_their_gpus_and_each_others_memory(run, options, script, visible, gpus):
     ranks, output = run(f"--nodes=1 {options}", script)
     assert ranks == expected(visible, gpus)

@@ -79,9 +79,7 @@ def test_one_failing_rank_ends_the_job(sbatch, script, how):
 
 
 def test_mps_is_one_daemon_on_each_node(sbatch, work, tmp_path):
-    code = (
-        REPORT + "import subprocess; subprocess.run('nvidia-cuda-mps-control', input=b'client', check=True)"
-    )
+    code = REPORT + "import subprocess; subprocess.run('nvidia-cuda-mps-control', input=b'client', check=True)"
     with MockMPS(tmp_path) as mps:
         job = sbatch("--nodes=2", SCRIPTS[1], "-c", code, *AWKWARD, MPS="1", **mps.environment)
         ranks = reports(job, work)
@@ -126,9 +124,10 @@ def test_the_wrong_plugin_is_a_launch_error(sbatch, wrong):
     plugin = wrong if wrong == "none" else other
     job = sbatch("--ntasks-per-node=2", SCRIPTS[0], "-c", ALLREDUCE, SLURM_MPI_TYPE=plugin)
     assert job.status != 0
-    assert "LaunchError" in job.output
-    assert f"--mpi={right}" in job.output
     assert "<right on 1" not in job.output
+    named = "LaunchError" in job.output and f"--mpi={right}" in job.output
+    # Under pmix MPICH aborts by itself, before there can be a Group.
+    assert named or (plugin == "pmix" and "Fatal error in internal_Init" in job.output), job.output
 
 
 def test_a_lone_python_in_a_batch_job_is_fine(sbatch):
