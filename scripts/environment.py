@@ -30,14 +30,13 @@ def requirements(purpose, driver):
     arrays = [f"cupy-cuda{cuda}x[ctk]"]  # Without an array library the demo would stay on the CPU.
     if purpose == "run":
         return ([f"cu{cuda}"], arrays) if cuda else ([], [])
-    backend = ["setuptools>=70.1"]  # The installation tests build wheels offline.
     if purpose == "test":  # Kernels are compiled with the real NVRTC even where they cannot run.
-        return [f"cu{cuda or 13}", "test"], backend
+        return [f"cu{cuda or 13}", "test"], []
     if purpose == "lint":
         return [], ["ruff", "mypy"]
     if not cuda:
         sys.exit("This machine has no NVIDIA driver for CUDA 12 or later. `make test` needs none.")
-    return [f"cu{cuda}", "test"], backend + arrays
+    return [f"cu{cuda}", "test"], arrays
 
 
 def loaded_mpi(python):

@@ -17,7 +17,7 @@ from .view import Shape, View
 
 
 class CuPy(Library):
-    pools = True
+    pools = has_current_stream = True
 
     def __init__(self) -> None:
         self._cupy = sys.modules["cupy"]
@@ -60,7 +60,7 @@ class CuPy(Library):
 
 
 class PyTorch(Library):
-    pools = True
+    pools = has_current_stream = True
 
     def __init__(self) -> None:
         self._torch = sys.modules["torch"]

@@ -17,6 +17,8 @@ class Library:
 
     #: Whether `wrap` is quick and frees in stream order, so that results can come from a pool.
     pools = False
+    #: Whether the library has a current stream, rather than one for each array.
+    has_current_stream = False
 
     def key(self, array: Any) -> Hashable | None:
         """Quickly return something that is equal only for arrays with equal Views, or None."""

@@ -3,6 +3,7 @@
 import collections
 import enum
 import math
+import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -120,6 +121,12 @@ def op_name(op: Any) -> str:
         if op == getattr(MPI, name.upper(), None):
             return name
     raise ValueError(f"of MPI's operations only {', '.join(n.upper() for n in OPERATIONS if n != 'avg')} are supported")
+
+
+def root_number(root: Any) -> int:
+    if not hasattr(root, "__index__"):
+        raise TypeError(f"root must be a rank, not {root!r}")
+    return operator.index(root)
 
 
 def arithmetic(call: Call) -> tuple[DType, str | None]:

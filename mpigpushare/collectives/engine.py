@@ -25,7 +25,6 @@ from .choice import Placement
 from .commons import Borrowed
 from .gpus import Gpus
 from .lane import Lane
-from .loans import IDLE_CALLS
 from .requests import Request, Requests
 
 _MOST_ROUTES = 4096
@@ -58,7 +57,6 @@ class Engine:
         self.cpus = host.Cpus(site, self.lane)
         self.requests = Requests(site, self.lane, self.cpus)
         self.lock = threading.RLock()
-        self.on_set_up: list[Callable[[Gpus], None]] = []
         self._loans, self._borrowed = self.requests.loans, Borrowed(site.gpu)
         self._routes: dict[bytes, tuple[Route, set[tuple[int, int]]]] = {}
         self._channel: Channel | None = None
@@ -130,10 +128,8 @@ class Engine:
     def set_up_gpus(self) -> Gpus:
         """Collective, the first time."""
         if not self.requests.gpus:
-            self.requests.gpus = gpus = Gpus(self.site)
+            self.requests.gpus = Gpus(self.site)
             self.requests.forget()
-            for tell in self.on_set_up:
-                tell(gpus)
         return self.requests.gpus
 
     def placement_for(self, descriptions: Sequence[Description]) -> Placement | None:
@@ -176,7 +172,7 @@ class Engine:
             self.requests.results.age()
             self.lane.let_go()
         # Describing a call anew is also what marks its loans as used.
-        if self._version != upkeep.version or not self._loans.now % (IDLE_CALLS // 2):
+        if self._version != upkeep.version or self._loans.is_sweep_due():
             self._version = upkeep.version
             self.requests.forget()
             self._loans.sweep()

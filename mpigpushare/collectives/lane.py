@@ -10,9 +10,9 @@ from ..arrays.library import stream_handle
 from ..cuda import steps, streams
 from ..cuda.device import Gpu
 from ..cuda.steps import Step
-from ..node import waiting
+from ..node import process, waiting
 from ..node.site import Site
-from ..sharing import event, upkeep
+from ..sharing import upkeep
 
 
 class Lane:
@@ -33,12 +33,12 @@ class Lane:
         return None
 
     def see(self, source: Callable[[], int]) -> None:
-        self.current = event.default_stream = source
+        self.current = process.current_stream = source
 
     def resolve(self, stream: Any, *arrays: Any) -> int:
-        if source := self.source(*arrays):
+        if source := self.source(*(array for array in arrays if LIBRARIES[type(array)].has_current_stream)):
             self.see(source)
-        return self.current() if stream is None else stream_handle(stream)
+        return (self.source(*arrays) or self.current)() if stream is None else stream_handle(stream)
 
     def refuse_capture(self, stream: int) -> None:
         if stream <= streams.LEGACY_DEFAULT or not self._site.gpu:

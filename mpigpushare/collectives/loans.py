@@ -31,6 +31,7 @@ class _Loan:
 class Loans:
     def __init__(self) -> None:
         self.now = 0  # the number of the current call
+        self._swept = 0
         #: Serials of ended loans, which peers have yet to hear of.
         self.revoked: list[int] = []
         self._loans: dict[int, _Loan] = {}
@@ -65,7 +66,11 @@ class Loans:
             self._seen[key] = weakref.ref(root, functools.partial(self._seen.pop, key)), self.now
         return False
 
+    def is_sweep_due(self) -> bool:
+        return self.now - self._swept > IDLE_CALLS // 2
+
     def sweep(self, everything: bool = False) -> None:
+        self._swept = self.now
         for key, loan in list(self._loans.items()):
             if everything or loan.watched() is None or self.now - loan.used > IDLE_CALLS:
                 self._end(key)

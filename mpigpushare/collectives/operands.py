@@ -1,7 +1,6 @@
 """Reading and checking a call's arrays. Nothing here involves another rank."""
 
 import functools
-import operator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,7 +13,7 @@ from ..cuda.steps import Step
 from ..node.site import Site
 from ..sharing import exports, legacy
 from ..sharing.exports import Place
-from .calls import RAGGED, REDUCING, ROOTED, Call, make_call, op_name
+from .calls import RAGGED, REDUCING, ROOTED, Call, make_call, op_name, root_number
 from .lane import Lane
 from .packing import GpuPacker
 from .schedule import Copy
@@ -60,7 +59,7 @@ def read(site: Site, array: Any, stream: int) -> Operand:
 def call_of(site: Site, arguments: Arguments, x: View) -> Call:
     name, _, _, op, root, counts = arguments
     op = op_name(op) if name in REDUCING else None
-    root = operator.index(root) if name in ROOTED else None
+    root = root_number(root) if name in ROOTED else None
     if name in RAGGED and not x.shape:
         raise ValueError(f"{name} needs an array with at least one axis")
     return make_call(name, x.dtype, x.shape, op, root, site.world.size, counts)

@@ -15,7 +15,7 @@ from ..node.site import Site
 from ..sharing.ledger import Ticket
 from ..sharing.memory import HOST
 from . import choice, host, operands
-from .calls import Access, Buffer, Call, Description, op_name
+from .calls import Access, Buffer, Call, Description, op_name, root_number
 from .gpus import Gpus
 from .lane import Lane
 from .loans import Loans
@@ -68,7 +68,7 @@ class Requests:
         if op is not None and type(op) is not str:
             op = op_name(op)
         if root is not None and type(root) is not int:
-            root = _index(root)
+            root = root_number(root)
         lane, x_key, handle = self._lane, LIBRARIES[type(x)].key(x), None
         if stream is not None:
             handle = stream_handle(stream)
@@ -203,9 +203,3 @@ def _keep(table: dict[Any, Any], key: Hashable, value: object) -> None:
     if len(table) >= _MOST_KEPT:
         table.clear()
     table[key] = value
-
-
-def _index(root: Any) -> int:
-    if not hasattr(root, "__index__"):
-        raise TypeError(f"root must be a rank, not {root!r}")
-    return int(root.__index__())

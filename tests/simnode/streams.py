@@ -1,5 +1,6 @@
 """Streams, each run by a thread of its own, and their capture into graphs."""
 
+import gc
 import itertools
 import queue
 import threading
@@ -86,11 +87,16 @@ class Stream:
             self._queue.put(self.last)
             if self._thread is None:
                 self._thread = threading.Thread(target=self._serve, name=THREAD_NAME, daemon=True)
+                collecting = gc.isenabled()
+                gc.disable()  # a finaliser in the starting thread would wait for the lock
                 try:
                     self._thread.start()
                 except RuntimeError:  # the interpreter is shutting down
                     self._thread = None
                     self._queue.get().execute()
+                finally:
+                    if collecting:
+                        gc.enable()
             return self.last
 
     def unfinished(self):

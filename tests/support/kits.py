@@ -148,6 +148,9 @@ class CupyKit(_OnGpu, NumpyKit):
 
     def release(self):
         gc.collect()
+        self.free_cache()
+
+    def free_cache(self):
         self.xp.get_default_memory_pool().free_all_blocks()
 
 
@@ -222,6 +225,9 @@ class TorchKit(_OnGpu, TorchCpuKit):
 
     def release(self):
         gc.collect()
+        self.free_cache()
+
+    def free_cache(self):
         self._cuda.empty_cache()
 
 

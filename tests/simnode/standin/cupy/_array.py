@@ -70,7 +70,7 @@ class ndarray:
         return self._viewed(lambda outline: outline.view(self.dtype if dtype is None else dtype))
 
     def reshape(self, *shape):
-        source = self if self.flags.c_contiguous else self.copy()
+        source = self if self.flags.c_contiguous or self.ndim == 1 else self.copy()
         return source._viewed(lambda outline: outline.reshape(*shape))
 
     def ravel(self):

@@ -1,0 +1,74 @@
+"""Plans, and their capture in CUDA graphs."""
+
+import gc
+
+import numpy as np
+import pytest
+
+import mpigpushare as mgs
+from mpigpushare.collectives import channel, choice
+from tests.support import reference
+from tests.support.layouts import Placed
+from tests.support.reference import assert_same_bits
+
+
+@pytest.mark.parametrize("name", reference.FIXED_SIZE)
+def test_a_plan_of_every_collective(group, kit, world, name):
+    for length, kind in ((5, "strided"), (40_001, "plain")):
+        shape = (group.size, length) if name in reference.BY_RANK else (length,)
+        x = Placed(kit, group, np.zeros(shape, "i4"), kind).array
+        with group.plan(name, x, root=group.size - 1) as plan:
+            assert plan.capturable == (kit.on_gpu and world.nodes == 1)
+            for seed in range(2):
+                arrays = reference.inputs(group.size, shape, "i4", seed)
+                kit.write(x, kit.put(arrays[group.rank]))
+                found, expected = plan(), reference.result(name, arrays, group.rank, root=group.size - 1)
+                assert found is None if expected is None else np.array_equal(kit.get(found), expected)
+        with pytest.raises(mgs.Error, match="plan is closed"):
+            plan()
+        plan.close()
+
+
+@pytest.mark.one_node
+@pytest.mark.parametrize(("length", "kind"), [(300, "plain"), (100_000, "plain"), (100_000, "strided")])
+def test_replays_with_new_inputs_a_slow_rank_and_an_epoch_that_wraps(group, gpu_kit, monkeypatch, length, kind):
+    monkeypatch.setattr(channel, "FIRST_EPOCH", 2**32 - 21)
+    monkeypatch.setattr(channel, "DEVICE_STAGING_BYTES", 160 << 10)
+    kit, replays = gpu_kit, 100
+    x, out = (Placed(kit, group, np.zeros(length, "i4"), kind).array for _ in range(2))
+    results = kit.put(np.zeros((replays, length), "i4"))
+    with group.plan("allreduce", x, out=out) as plan:
+        replay = kit.capture(lambda: (plan(), plan()))
+        for number in range(replays):
+            kit.delay(3e-4 if group.rank == number // 10 % group.size else 0)
+            kit.write(x, number + group.rank)
+            plan() if number % 7 == 0 else replay()
+            kit.write(results[number], out)
+        found = kit.get(results)
+    assert (found == np.arange(replays)[:, None] * group.size + sum(range(group.size))).all()
+
+
+def test_a_plan_keeps_its_arrays_through_trim_and_eager_calls(group, kit):
+    arrays = reference.inputs(group.size, [100_001], "i4")
+    plan, stream = group.plan("allreduce", kit.put(arrays[group.rank]), op="max"), kit.new_stream()
+    gc.collect()
+    group.trim()
+    group.allreduce(kit.put(np.zeros(100_001, "i4")))
+    kit.synchronize()
+    found = plan(stream)
+    kit.synchronize(stream)
+    assert_same_bits(kit.get(found), reference.fold(arrays, "max"))
+    plan.close()
+
+
+@pytest.mark.one_node
+def test_the_same_bits_on_both_sides_of_every_threshold(group, kit):
+    limits = {32 << 10, (128 << 10) // group.size, 8 << 10, (1 << 20) // group.size}
+    limits |= {choice.PACKETS_BYTES, choice.PACKETS_UNMAPPED_BYTES, choice.PINNED_STAGING_BYTES}
+    arrays = reference.inputs(group.size, [max(limits) // 4 + 1], "f4")
+    expected, x = reference.fold(arrays), kit.put(arrays[group.rank])
+    for length in sorted({limit // 4 + more for limit in limits for more in (0, 1)}):
+        assert_same_bits(kit.get(group.allreduce(kit.put(arrays[group.rank][:length]))), expected[:length], "new")
+        assert_same_bits(kit.get(group.allreduce(x[:length])), expected[:length], "coming back")
+        with group.plan("allreduce", x[:length]) as plan:
+            assert_same_bits(kit.get(plan()), expected[:length], "planned")

@@ -1,0 +1,87 @@
+"""Calls are ordered with the user's streams, and with each other."""
+
+import random
+import time
+
+import numpy as np
+import pytest
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.mark.parametrize("length", [256, 70_000])
+def test_no_synchronize_is_needed_before_or_after(group, kit, world, length):
+    rounds, rng = 1000 if world.real else 100, random.Random(length)
+    x, out = (kit.put(np.zeros(length, "i4")) for _ in range(2))
+    results = kit.put(np.zeros((rounds, length), "i4"))
+    kit.synchronize()
+    with kit.use(kit.new_stream()):
+        for number in range(rounds):
+            late, on_cpu = rng.randrange(4 * group.size), rng.random() < 0.5
+            if late == group.rank:
+                time.sleep(2e-4) if on_cpu else kit.delay(2e-4)
+            kit.write(x, number * (group.rank + 1))
+            kit.write(out, -1)
+            group.allreduce(x, out=out)
+            kit.write(x, -2)
+            kit.write(results[number], out)
+        found = kit.get(results)
+    assert (found == np.arange(rounds)[:, None] * (group.size * (group.size + 1) // 2)).all()
+
+
+@pytest.mark.one_node
+def test_a_call_does_not_wait_for_the_gpu(group, kit):
+    x = kit.put(np.zeros(70_000, "i4"))
+    for _ in range(3):
+        group.allreduce(x, out=x)
+    kit.delay(0.5 if group.rank == 0 else 0)
+    group.allreduce(x, out=x)
+    assert not kit.is_idle()
+    kit.synchronize()
+
+
+@pytest.mark.parametrize("length", [10, 70_000])
+def test_calls_run_in_call_order_whatever_their_streams(group, kit, length):
+    x, sides = kit.put(np.ones(length, "i8")), [kit.new_stream() for _ in range(3)]
+    kit.synchronize()
+    for number in range(6):
+        side = sides[(number + group.rank) % 3]
+        with kit.use(side):
+            kit.delay(0.01 if number % 3 == 0 else 0)
+        group.allreduce(x, out=x, stream=side)
+    kit.synchronize(side)
+    assert (kit.get(x) == group.size**6).all()
+
+
+def test_a_new_result_on_another_stream_than_the_current(group, kit):
+    x, side = kit.put(np.ones(100, "i4")), kit.new_stream()
+    kit.synchronize()
+    found = group.allreduce(x, stream=side)
+    with kit.use(side):
+        assert (kit.get(found) == group.size).all()
+
+
+def test_shared_arrays_follow_the_stream_of_the_library_last_seen(group, kit):
+    shared = group.empty(1000, "i4")
+    view = kit.wrap(shared)
+    group.allreduce(view, out=view)
+    kit.synchronize()
+    with kit.use(kit.new_stream()):
+        kit.delay(0.02)
+        kit.write(view, 1)
+        group.allreduce(shared, out=shared)
+        assert (kit.get(view) == group.size).all()
+
+
+@pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")
+def test_an_eager_call_cannot_be_captured(group, kit):
+    x = kit.put(np.ones(4, "i4"))
+    group.allreduce(x, out=x)
+
+    def queue():
+        for out in (x, None):
+            with pytest.raises(ValueError, match="capture a plan"):
+                group.allreduce(x, out=out)
+
+    kit.capture(queue)
+    assert kit.get(group.allreduce(x)).tolist() == [group.size**2] * 4

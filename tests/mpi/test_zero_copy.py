@@ -1,0 +1,128 @@
+"""Which arrays are mapped, which are staged, and that neither keeps memory for long."""
+
+import random
+
+import numpy as np
+import pytest
+
+from mpigpushare.collectives import loans, results
+
+pytestmark = [pytest.mark.gpu, pytest.mark.one_node]
+LENGTH = 100_000
+
+
+def work_of(sim, call):
+    """Count the copies, mappings and allocations that a call makes on this rank."""
+    names = ("cuMemcpyAsync", "launches of strided", "cuIpcOpenMemHandle", "cuMemAlloc")
+    before = sum(sim.counts[name] for name in names)
+    call()
+    return sum(sim.counts[name] for name in names) - before
+
+
+def test_a_plain_loop_becomes_zero_copy(group, kit, sim):
+    flat, kept = kit.put(np.ones(LENGTH + 8, "i4")), []
+
+    def loop():
+        for _ in range(4):
+            kept[:] = [group.allreduce(flat[8:])]
+        kit.synchronize()
+
+    loop()
+    assert work_of(sim, loop) == 0
+    assert (kit.get(kept[0]) == group.size).all()
+
+
+@pytest.mark.size(2)
+def test_temporaries_are_never_mapped(group, kit, sim):
+    def step():
+        x = kit.put(np.ones(LENGTH, "i4"))
+        group.allreduce(x, out=x)
+
+    step()
+    exports = sim.counts["cuIpcGetMemHandle"]
+    for _ in range(5):
+        step()
+    assert sim.counts["cuIpcGetMemHandle"] == exports
+
+
+@pytest.mark.parametrize("everywhere", [True, False])
+def test_memory_that_is_really_freed_is_never_stale_and_does_not_pile_up(group, kit, world, everywhere):
+    rng, usage, most = random.Random(5), [], (8 << 20) if world.real else LENGTH
+    lasting = kit.put(np.zeros(2 * most, "i4"))
+    for number in range(200 if world.real else 40):
+        length = most + rng.randrange(3) * most // 2
+        frees = everywhere or group.rank == group.size - 1
+        x = kit.xp.empty_like(lasting[:length]) if frees else lasting[:length]
+        for repeat in range(1 + number % 3):  # from the second call on it is mapped
+            kit.write(x, number + repeat)
+            group.allreduce(x, out=x)
+        assert (kit.get(x[:: length // 50]) == (number + repeat) * group.size).all()
+        del x
+        kit.free_cache()
+        if number % 10 == 0:
+            group.barrier()
+            usage.append(kit.memory_in_use())
+            group.barrier()
+    assert max(usage[1:]) - usage[1] <= 3 * 8 * most * (group.size if world.real else 1)
+
+
+@pytest.mark.real
+def test_a_tensor_whose_storage_is_resized_is_mapped_anew(group):
+    import torch
+
+    x = torch.ones(8 << 20, dtype=torch.int32, device="cuda")
+    for value in range(4):
+        for _ in range(3):
+            group.allreduce(x.fill_(value), out=x)
+        assert x.cpu().unique().tolist() == [value * group.size]
+        x.untyped_storage().resize_(0)
+        torch.cuda.empty_cache()
+        x.untyped_storage().resize_(x.numel() * 4)
+
+
+def test_results_that_the_user_keeps_stay_as_they_are(group, kit, monkeypatch):
+    monkeypatch.setattr(results, "MAX_BLOCKS", 5)
+    x, kept = kit.put(np.zeros(LENGTH, "i4")), []
+    for number in range(12):
+        kit.write(x, number)
+        kept.append(group.allreduce(x)[:3])
+    group.trim()
+    assert [kit.get(each)[0] for each in kept] == [number * group.size for number in range(12)]
+
+
+def test_the_pool_lets_go_of_sizes_that_are_no_longer_used(group, kit, sim, monkeypatch):
+    monkeypatch.setattr(results, "IDLE_BYTES", 0)
+    x = kit.put(np.zeros(4 * LENGTH, "i4"))
+    group.trim()
+    for length in range(LENGTH, 4 * LENGTH, LENGTH // 5):
+        group.allreduce(x[:length])
+    during = sim.live_allocations()
+    for _ in range(600):
+        group.barrier()
+    assert during - sim.live_allocations() <= 5
+    assert group._node_engine.requests.results._blocks == 0
+
+
+@pytest.mark.size(2)
+def test_loans_are_bounded_and_end_when_idle(group, kit, sim, monkeypatch):
+    monkeypatch.setattr(loans, "MAX_ORDINARY_BYTES", 2 * 4 * LENGTH)
+    monkeypatch.setattr(loans, "IDLE_CALLS", 100)
+    group.trim()
+    arrays = [kit.put(np.ones(LENGTH, "i4")) for _ in range(4)]
+    for x in arrays * 3:
+        group.allreduce(x, out=x, op="max")
+    held = group._node_engine.requests.loans._loans
+    assert len(held) == (2 if group.rank == group.size - 1 else len(held)) <= 2
+    for _ in range(600):
+        group.barrier()
+    assert not held
+
+
+def test_own_memory_is_bounded_whatever_the_size(group, kit, sim):
+    group.trim()
+    with kit.allocator("async"):
+        x = kit.xp.zeros(36 << 20, "i4")
+    before = sim.live_bytes()
+    group.allreduce(x, out=x)
+    kit.synchronize()
+    assert sim.live_bytes() - before <= 80 << 20
