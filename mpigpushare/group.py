@@ -1,30 +1,26 @@
 """Group: the ranks of a communicator, with their shared memory and collectives. It only wires the floors below."""
 
 import contextlib
-import dataclasses
 import operator
-import weakref
 from collections.abc import Iterable
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Literal
 
 from .collectives import operands, plan, ragged
 from .collectives.cluster import Cluster
-from .collectives.engine import Engine, busy, plain_call
-from .collectives.gpus import Gpus
+from .collectives.engine import Engine, plain_call
 from .collectives.operands import Arguments
 from .collectives.plan import Plan
-from .collectives.signals import Signals
 from .cuda.device import Device
 from .errors import Error, UnreachableError
-from .node import health, messages, process, shutdown
+from .lifecycle import Life
+from .node import messages
 from .node import site as sites
 from .node.topology import Topology
 from .sharing import array, event, ledger, upkeep
 from .sharing.array import SharedArray
 from .sharing.event import Event
 from .sharing.handle import Handle, Offer
-from .sharing.memory import DEVICE
 from .sharing.table import Table
 from .tracing import traced
 
@@ -49,39 +45,30 @@ class Group:
         wait: Literal["auto", "kernel", "stream"] = "auto",
     ) -> None:
         site = sites.join(comm, sites.Options(device, timeout, strict, wait))
-        if site.local.size == site.world.size:
-            self._wire(site, Engine(site), None)
-        else:
-            local = dataclasses.replace(
-                site,
-                world=site.local,
-                members=site.neighbours,
-                ranks=list(range(site.local.size)),
-                topology=Topology(site.neighbours),
-            )
-            node = object.__new__(Group)
-            node._wire(local, Engine(local), None)
-            node._whole = self
-            self._wire(site, node._node_engine, node)
-        shutdown.install()
-        shutdown.open_groups[site.control.health] = self._leave
+        try:
+            engine = Engine(site.on_node())
+            cluster = None if engine.site is site else Cluster(site, engine)
+            life = Life(site, engine, cluster)
+        except BaseException as error:  # the other ranks have their Group already
+            site.control.health.abandon(error)
+            site.control.health.stop("the Group could not be made")
+            raise
+        node = object.__new__(Group) if cluster else self
+        self._wire(site, cluster or engine, engine, life, node)
+        if cluster:
+            node._wire(engine.site, engine, engine, life, node)
+        self._owns_life = True
 
-    def _wire(self, site: sites.Site, engine: Engine, node: "Group | None") -> None:
-        self._site, self._node_engine, self._whole = site, engine, self
-        self._engine: Engine | Cluster = Cluster(site, engine) if node else engine
-        self._call = traced(self._engine.call)
-        self._signals: Signals = node._signals if node else Signals(site, engine.lane)
-        self._plans: set[Plan] = node._plans if node else set()  # a graph may outlive the user's last reference
-        self._tables: weakref.WeakSet[Table] = node._tables if node else weakref.WeakSet()
-        self._tickets: list[ledger.Ticket] = node._tickets if node else []
-        self._closed = False
-        engine.on_set_up.append(self._record_routes)
+    def _wire(self, site: sites.Site, engine: Engine | Cluster, node_engine: Engine, life: Life, node: "Group") -> None:
+        self._site, self._engine, self._node_engine, self._life = site, engine, node_engine, life
+        self._call, self._signals = traced(engine.call), life.signals
+        self._owns_life = False
         self.rank: int = site.world.rank
         self.size: int = site.world.size
         #: The Group of the ranks on this node. It is closed with this one.
-        self.node: Group = node or self
+        self.node: Group = node
         self.device: Device | None = site.gpu.device if site.gpu else None
-        self.topology: Topology = site.topology
+        self.topology = Topology(site.members, site.verdicts)
 
     def allreduce(self, x: Any, *, out: Any = None, op: Any = "sum", stream: Any = None) -> Any:
         """Fold x over the ranks, in rank order, and give every rank the result."""
@@ -132,8 +119,8 @@ class Group:
         engine, arguments = self._engine, Arguments(collective, x, out, op, root)
         with engine.session():
             made = engine.plan(arguments) if isinstance(engine, Cluster) else plan.make(engine, arguments)
-            self._plans.add(made)
-            made._owned.callback(self._plans.discard, made)
+            self._life.plans.add(made)
+            made._owned.callback(self._life.plans.discard, made)
             return made
 
     def barrier(self) -> None:
@@ -186,7 +173,7 @@ class Group:
             else:
                 site.world.confirm(on_node, "share")
             undo.pop_all()
-            self._tables.add(tables[0])
+            self._life.tables.add(tables[0])
             return tables[0]
 
     def export(self, x: Any) -> Handle:
@@ -194,14 +181,14 @@ class Group:
         self._site.control.health.check()
         upkeep.collect()
         offer = self._offer(x)
-        self._remember(offer.ticket)
+        self._life.remember(offer.ticket)
         return Handle(offer)
 
     def event(self) -> Event:
         """Return a picklable interprocess event. Not collective."""
         self._site.control.health.check()
         made, ticket = event.create(self._site.need_gpu())
-        self._remember(ticket)
+        self._life.remember(ticket)
         return made
 
     def split(self, color: int | None, key: int = 0) -> "Group | None":
@@ -237,33 +224,8 @@ class Group:
 
         After a failure it waits for no other rank, and raises the failure if no call has yet.
         """
-        if self._closed or self._whole is not self or process.forked:
-            return
-        site, state = self._site, self._site.control.health
-        if not self._node_engine.lock.acquire(False):
-            raise busy()
-        self._closed = True
-        try:
-            self._drain()
-            self._let_go()
-            state.depart(health.CLOSED)
-            if not state.failed:
-                site.control.wait(lambda: not state.present(), state.present, "close the Group")
-                upkeep.collect()
-        except BaseException as error:
-            state.abandon(error)
-            state.refuse("this Group is closed")  # the watchdog goes on, for work that may still be waiting
-            raise
-        finally:
-            self._node_engine.lock.release()
-        state.stop("this Group is closed")
-        del shutdown.open_groups[state]
-        site.local.close()
-        site.world.close()
-        if state.someone_died:  # MPI_Finalize would wait for it
-            shutdown.fail_at_exit()
-        if not state.raised and (failure := state.failure()):
-            raise failure
+        if self._owns_life:
+            self._life.close()
 
     def __enter__(self) -> "Group":
         return self
@@ -271,10 +233,8 @@ class Group:
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
-        leaves_early = error and not (isinstance(error, SystemExit) and not error.code)
-        if error and leaves_early and not self._closed and self._whole is self and not process.forked:
-            self._site.control.health.abandon(error)
-        self.close()
+        if self._owns_life:
+            self._life.close(error)
 
     def __repr__(self) -> str:
         return f"<Group rank {self.rank} of {self.size} on {self.device or 'the CPU'}>"
@@ -283,13 +243,7 @@ class Group:
         operand = operands.read(self._site, x, self._node_engine.lane.resolve(None, x))
         if (root := operand.library.root(x)) is not None:  # collectives need not wait to see it twice
             self._node_engine.requests.loans.has_come_back(root)
-        return Offer.make(operand.place, x)
-
-    def _remember(self, ticket: ledger.Ticket) -> None:
-        """Keep a grant until the Group closes, unless the user ends it before."""
-        if len(self._tickets).bit_count() == 1:
-            self._tickets[:] = filter(ledger.is_own_and_valid, self._tickets)
-        self._tickets.append(ticket)
+        return Offer.make(operand.place, x, self._site.gpu)
 
     def _signal(self, action: Any, rank: int, stream: Any) -> None:
         if not -self.size <= operator.index(rank) < self.size:
@@ -303,34 +257,3 @@ class Group:
             except (Error, TypeError, ValueError) as error:
                 raise messages.agreed(error) from None  # nothing was counted, so the Group still works
             action(self._site.ranks.index(rank % self.size), handle)
-
-    def _record_routes(self, gpus: Gpus) -> None:
-        ranks, faults = self._site.ranks, gpus.routes.faults[DEVICE]
-        for importer, first in enumerate(ranks):
-            for owner, second in enumerate(ranks):
-                self.topology._tried[first, second] = faults.get((importer, owner))
-
-    def _drain(self) -> None:
-        state = self._site.control.health
-        if self._site.gpu and state.queues:
-            state.drain(self._site.gpu)
-
-    def _let_go(self) -> None:
-        for made in list(self._plans):
-            made._drop()
-        for table in list(self._tables):
-            table._drop()
-        for ticket in self._tickets:
-            ledger.revoke(ticket)
-        if isinstance(self._engine, Cluster):
-            self._engine.let_go()
-        self._signals.close()
-        self._node_engine.close()
-        upkeep.collect()
-
-    def _leave(self) -> None:
-        """The process is exiting, or MPI is being finalised, with the Group still open."""
-        state = self._site.control.health
-        self._drain()
-        state.depart(health.EXITED)
-        state.refuse("this Group cannot be used after MPI_Finalize")

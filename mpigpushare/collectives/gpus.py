@@ -1,10 +1,13 @@
 """What a Group finds out about its node's GPUs at the first call that involves one."""
 
+import itertools
+
 from ..cuda.device import visible
 from ..errors import UnreachableError
 from ..node import launcher, process
 from ..node.messages import agreed
 from ..node.site import Site
+from ..node.topology import Verdicts
 from ..settings import log
 from ..sharing.memory import DEVICE, HOST, VMM
 from . import choice, routes
@@ -24,6 +27,7 @@ class Gpus:
         self.placement: Placement | None = None
         if all(seats) and self.routes.works(HOST) and len(seats) <= MAX_RANKS:
             self.placement = choice.place(seats, site.options.wait, self.routes.works(DEVICE), site.overrides)
+        self._record(site.verdicts)
         log.debug("rank %d: %s", site.world.rank, self.placement)
 
     def note_fallback(self, *kinds: str) -> None:
@@ -43,6 +47,15 @@ class Gpus:
             log.warning("%s. Collectives go through %s, which is slower", cause, slower)
         self._warned = True
 
+    def _record(self, verdicts: Verdicts) -> None:
+        members, faults = self._site.neighbours, self.routes.faults[DEVICE]
+        for importer, owner in itertools.permutations(range(len(members)), 2):
+            verdicts.pairs[members[importer], members[owner]] = faults.get((importer, owner))
+        if not self.routes.works(HOST):
+            verdicts.fallback = f"run on the CPUs: {self.routes.explain(HOST, self._site.control.health.labels)}"
+        elif faults:
+            verdicts.fallback = "go through shared host memory between all ranks"
+
 
 def _seat(site: Site) -> Seat | None:
     if not (gpu := site.gpu):
@@ -50,7 +63,7 @@ def _seat(site: Site) -> Seat | None:
     users = len(process.users[gpu.device.uuid])
     # Ranks that have been in no Group with this one may be on its GPU too, unless there are enough GPUs for all.
     started = launcher.detect()
-    if started and started.local_size and started.local_size > sum(process.on_this_node.values()):
+    if started and started.local_size > sum(process.on_this_node.values()):
         gpus = set(process.users) | {each.device.uuid for each in visible()}
         users = max(users, -(-started.local_size // len(gpus)))
     atomics = all(gpu.has_atomics_to(member.device) for member in site.neighbours if member.device)

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -45,7 +45,7 @@ def try_all(site: Site) -> Routes:
     if site.overrides.route == "host":  # trying may be what hangs
         ranks = [rank for rank, member in enumerate(site.neighbours) if member.device]
         untried = dict.fromkeys(itertools.permutations(ranks, 2), "MPIGPUSHARE_ROUTE is host")
-        faults: dict[str, dict[Any, str]] = {DEVICE: untried, VMM: untried}
+        faults: dict[str, dict[tuple[int, int], str]] = {DEVICE: untried, VMM: untried}
     else:
         faults = {kind: _try_mappings(site, kind) for kind in (DEVICE, VMM)}
     refusals = site.control.confirm(lambda: site.gpu and _try_pinning(site, site.gpu), "try pinned host memory")
@@ -63,7 +63,8 @@ def try_all(site: Site) -> Routes:
 def _try_mappings(site: Site, kind: str) -> dict[tuple[int, int], str]:
     """Each rank's probe has a cell that each peer writes, a cell for what it read from each, and its pattern."""
     gpu, rank, size = site.gpu, site.control.rank, site.control.size
-    faults: dict[tuple[int, int], str] = {}
+    faults: dict[tuple[int, int], str] = {}  # as the importer finds them
+    lost: dict[tuple[int, int], str] = {}  # as the owner does
     peers = [peer for peer, member in enumerate(site.neighbours) if member.device and peer != rank]
     pattern_at = 2 * size * _CELL_BYTES
 
@@ -71,7 +72,7 @@ def _try_mappings(site: Site, kind: str) -> dict[tuple[int, int], str]:
         if not gpu or not peers:
             return None
         try:
-            memory = (vmm if kind == VMM else legacy).allocate(gpu, _PROBE_BYTES)
+            memory = (vmm.allocate if kind == VMM else legacy.allocate)(gpu, _PROBE_BYTES)
         except CudaError as error:
             if kind == DEVICE:
                 raise
@@ -79,7 +80,7 @@ def _try_mappings(site: Site, kind: str) -> dict[tuple[int, int], str]:
             faults.update({pair: why for peer in peers for pair in ((peer, rank), (rank, peer))})
             return None
         _run(site, gpu, steps.fill(memory.ptr, _pattern(rank), _PROBE_BYTES // 4))
-        return memory  # type: ignore[no-any-return,unused-ignore]
+        return memory
 
     def cross(claims: dict[int, Claim]) -> None:
         if not gpu or rank not in claims:
@@ -108,7 +109,6 @@ def _try_mappings(site: Site, kind: str) -> dict[tuple[int, int], str]:
                     lost[peer, rank] = imports.explain(claims[peer].ticket, gpu, "writes did not arrive")
         return faults
 
-    lost: dict[tuple[int, int], str] = {}
     claims = commons.pool(site, make, cross, "memory to try the routes with")
     reports = site.control.confirm(lambda: (check(), lost), "try the routes")
     # The importer's own reason is the better one.
@@ -122,7 +122,7 @@ def _try_pinning(site: Site, gpu: Gpu) -> str | None:
     cells, address = ndarray_at(memory.ptr, (2, _CELL_WORDS), np.dtype(np.uint32)), memory.kernel_address()
     cells[0] = _pattern(0)
     _run(site, gpu, _copier(gpu).slices(1, [Task(_CELL_BYTES, [address], [address + _CELL_BYTES])]))
-    return None if (cells[1] == _pattern(0)).all() else "a kernel's writes to it did not arrive"
+    return None if (cells[1] == _pattern(0)).all() else "a kernel's writes to it did not arrive; check the IOMMU"
 
 
 def _pattern(rank: int) -> int:

@@ -4,6 +4,7 @@ import collections
 import os
 import secrets
 import socket
+from collections.abc import Callable
 from typing import NamedTuple
 
 from ..cuda.device import Gpu
@@ -36,6 +37,8 @@ barred: dict[tuple[Identity, str, Gpu], str] = {}
 #: Handles and events belong to no Group. They go by the newest one's GPU and timeout.
 gpu: Gpu | None = None
 timeout: float | None = 1800.0
+#: Gives the current stream of the array library that a Group last saw; at first, the legacy default stream.
+current_stream: Callable[[], int] = int
 
 
 def _note_fork() -> None:

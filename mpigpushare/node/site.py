@@ -1,9 +1,9 @@
 """Joining a Group: finding the node's ranks, giving each a GPU, and making their control page."""
 
 import contextlib
+import dataclasses
 import numbers
 import os
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from .. import settings
@@ -11,10 +11,10 @@ from ..cuda import device as cuda_device
 from ..cuda import driver
 from ..cuda.device import Gpu
 from ..errors import CudaError, LaunchError, MismatchError, name_ranks
-from . import launcher, process, segment, watchdog
+from . import launcher, process, segment, shutdown, watchdog
 from .control import MAX_RANKS, Control
 from .messages import Messenger
-from .topology import Member, Topology, Wish, spread
+from .topology import Member, Verdicts, Wish, spread
 
 if TYPE_CHECKING:
     from mpi4py import MPI
@@ -32,7 +32,7 @@ class Options(NamedTuple):
     wait: str
 
 
-@dataclass
+@dataclasses.dataclass
 class Site:
     """One rank's place in a Group."""
 
@@ -42,13 +42,20 @@ class Site:
     local: Messenger  # those on this node
     members: list[Member]  # by Group rank
     ranks: list[int]  # the Group ranks on this node, in order
-    topology: Topology
+    verdicts: Verdicts
     control: Control
     gpu: Gpu | None
 
     @property
     def neighbours(self) -> list[Member]:
         return [self.members[rank] for rank in self.ranks]
+
+    def on_node(self) -> "Site":
+        """Return this rank's place in the Group of its node's ranks."""
+        if self.local.size == self.world.size:
+            return self
+        members, ranks = self.neighbours, list(range(self.local.size))
+        return dataclasses.replace(self, world=self.local, members=members, ranks=ranks)
 
     def need_gpu(self) -> Gpu:
         if self.gpu:
@@ -66,6 +73,7 @@ def join(comm: "MPI.Intracomm | None", options: Options) -> Site:
 
     if process.forked or MPI.Is_finalized() or not MPI.Is_initialized():
         raise LaunchError("a Group needs MPI: it cannot be made before MPI_Init, after MPI_Finalize or after a fork")
+    shutdown.install()
     comm = MPI.COMM_WORLD if comm is None else comm
     if not isinstance(comm, MPI.Intracomm) or comm == MPI.COMM_NULL:
         raise TypeError(f"comm must be an MPI.Intracomm that this rank belongs to, not {comm!r}")
@@ -91,18 +99,19 @@ def join(comm: "MPI.Intracomm | None", options: Options) -> Site:
         device = spread([wishes[rank] for rank in ranks])[local.rank]
         gpu = next((gpu for gpu in cuda_device.visible() if gpu.device == device), None) if device else None
         node = sorted(set(leaders)).index(ranks[0])
-        member = Member(process.me, node, device, bool(gpu and gpu.attribute("MPS_ENABLED")))
-        members = world.gather(member, "make the Group")
+        members = world.confirm(
+            lambda: Member(process.me, node, device, bool(gpu and gpu.attribute("MPS_ENABLED"))), "make the Group"
+        )
         control = _make_control(world, local, ranks, [identities[rank] for rank in ranks], undo)
         undo.pop_all()
 
-    world.check = local.check = control.health.check
+    world.health = local.health = control.health
     process.gpu, process.timeout = gpu or process.gpu, timeout
     for other in members:
         process.on_this_node[other.process] = other.node == node
         if other.device and other.node == node:
             process.users[other.device.uuid].add(other.process)
-    return Site(options, settings.overrides(), world, local, members, ranks, Topology(members), control, gpu)
+    return Site(options, settings.overrides(), world, local, members, ranks, Verdicts(), control, gpu)
 
 
 def _is_timeout(timeout: object) -> bool:

@@ -2,6 +2,7 @@
 
 import collections
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from ..cuda.device import Device
@@ -41,26 +42,33 @@ def spread(wishes: Sequence[Wish]) -> list[Device | None]:
     return devices
 
 
+@dataclass
+class Verdicts:
+    """What trying the routes on this node has shown. Empty until a call involves a GPU."""
+
+    #: For each (importer, owner): why device memory cannot be mapped, or None if it can.
+    pairs: dict[tuple[Member, Member], str | None] = field(default_factory=dict)
+    #: How collectives on GPU arrays run instead of over device mappings, if they must.
+    fallback: str | None = None
+
+    def route(self, importer: Member, owner: Member) -> str:
+        if importer == owner:
+            return "own memory"
+        if importer.node != owner.node:
+            return "MPI, through the host"
+        if not importer.device or not owner.device:
+            return "shared host memory"
+        if reason := self.pairs.get((importer, owner)):
+            return f"shared host memory ({reason})"
+        link = "same GPU" if importer.device == owner.device else "peer GPU"
+        return f"device mapping, {link}" + ("" if (importer, owner) in self.pairs else " (not tried)")
+
+
 class Topology:
     """Each rank's host and GPU, and the route between each pair. Print it."""
 
-    def __init__(self, members: Sequence[Member]) -> None:
-        self._members = members
-        #: For each (importer, owner) on this node, once tried: why device memory cannot be mapped, or None.
-        self._tried: dict[tuple[int, int], str | None] = {}
-
-    def _route(self, importer: int, owner: int) -> str:
-        first, second = self._members[importer], self._members[owner]
-        if importer == owner:
-            return "own memory"
-        if first.node != second.node:
-            return "MPI, through the host"
-        if not first.device or not second.device:
-            return "shared host memory"
-        if reason := self._tried.get((importer, owner)):
-            return f"shared host memory ({reason})"
-        link = "same GPU" if first.device == second.device else "peer GPU"
-        return f"device mapping, {link}" + ("" if (importer, owner) in self._tried else " (not tried)")
+    def __init__(self, members: Sequence[Member], verdicts: Verdicts) -> None:
+        self._members, self._verdicts = members, verdicts
 
     def __str__(self) -> str:
         lines = []
@@ -68,10 +76,12 @@ class Topology:
             gpu = f"{member.device}{', MPS' if member.mps else ''}" if member.device else "no GPU"
             lines.append(f"rank {rank}: {member.process.host}, {gpu}")
             routes = collections.defaultdict(list)
-            for peer in range(len(self._members)):
+            for peer, other in enumerate(self._members):
                 if peer != rank:
-                    routes[self._route(rank, peer)].append(peer)
+                    routes[self._verdicts.route(member, other)].append(peer)
             lines += (f"  to {name_ranks(peers)}: {route}" for route, peers in routes.items())
+        if self._verdicts.fallback:
+            lines.append(f"On this node, collectives on GPU arrays {self._verdicts.fallback}")
         return "\n".join(lines)
 
     __repr__ = __str__

@@ -16,6 +16,8 @@ from ..node.site import Site
 from . import host, legacy, upkeep, vmm
 from .memory import DEVICE, HOST, VMM, Holder, Memory
 
+_NOT_FOR_NUMPY = "this SharedArray is in GPU memory; wrap it with CuPy, PyTorch or Numba"
+
 
 class SharedArray:
     """A typed view of shareable memory. Wrap it with CuPy, PyTorch, Numba or NumPy to compute on it.
@@ -53,8 +55,14 @@ class SharedArray:
     @property
     def __array_interface__(self) -> dict[str, Any]:
         if self._view.on_gpu:
-            raise AttributeError("this SharedArray is in GPU memory; wrap it with CuPy, PyTorch or Numba")
+            raise AttributeError(_NOT_FOR_NUMPY)
         return self._interface(self._view.ndarray().__array_interface__["data"][0])
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray[Any, Any]:
+        """NumPy comes here only for GPU memory, which it would otherwise wrap in an array of one object."""
+        if self._view.on_gpu:
+            raise TypeError(_NOT_FOR_NUMPY)
+        return np.array(self, dtype) if copy else np.asarray(self, dtype)
 
     @property
     def __cuda_array_interface__(self) -> dict[str, Any]:

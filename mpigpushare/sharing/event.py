@@ -1,14 +1,13 @@
 """Event: a CUDA event that every rank of the node can record and wait for."""
 
-from collections.abc import Callable
 from typing import Any
 
 from ..arrays.library import stream_handle
 from ..cuda import streams
 from ..cuda.device import Gpu
-from ..errors import UnreachableError
+from ..errors import CudaError, UnreachableError
 from ..node import process, waiting
-from . import ledger, upkeep
+from . import imports, ledger, upkeep
 from .handle import Sealed
 from .ledger import Ticket
 
@@ -17,10 +16,6 @@ class _Opened:
     def __init__(self, gpu: Gpu, handle: int, cleanup: upkeep.Cleanup) -> None:
         self.gpu, self.handle = gpu, handle
         cleanup.follow(self).callback(streams.destroy_event, gpu, handle)
-
-
-#: Gives the stream that `stream=None` means: that of the array library last seen by a Group.
-default_stream: Callable[[], int] = int
 
 
 class Event:
@@ -56,15 +51,16 @@ class Event:
     def _open(self) -> _Opened:
         if not self._opened:
             ticket: Ticket = self._ticket.open("event")
-            own = ledger.kept(ticket) if ticket.process == process.me else None
-            self._opened = own if isinstance(own, _Opened) else _attach(ticket)
+            # A process cannot open its own handle.
+            opened: _Opened = ledger.held(ticket)[0] if ticket.process == process.me else _attach(ticket)
+            self._opened = opened
         return self._opened
 
 
 def create(gpu: Gpu) -> tuple[Event, Ticket]:
     opened = _Opened(gpu, streams.create_event(gpu, interprocess=True), upkeep.Cleanup(gpu))
     token = streams.export_event(gpu, opened.handle)
-    ticket = Ticket(process.me, *ledger.grant(opened, None), "event", 0, 0, gpu.device, token)
+    ticket = Ticket(process.me, *ledger.grant(opened), "event", 0, 0, gpu.device, token)
     event = Event(Sealed(ticket))
     event._opened = opened
     return event, ticket
@@ -73,15 +69,19 @@ def create(gpu: Gpu) -> tuple[Event, Ticket]:
 def _attach(ticket: Ticket) -> _Opened:
     if not (gpu := process.gpu):
         raise UnreachableError(f"this process on {process.me.host} has no GPU on which to use an event")
+    ledger.check_exporter(ticket)
     ledger.claim(ticket)
     cleanup = upkeep.Cleanup(gpu)
     cleanup.callback(ledger.unclaim, ticket)
     try:
         return _Opened(gpu, streams.open_event(gpu, ticket.token), cleanup)
-    except BaseException:
+    except BaseException as error:
         cleanup.close()
+        if isinstance(error, CudaError):
+            reason = imports.explain(ticket, gpu, error)
+            raise UnreachableError(f"cannot open the event: {reason}. notify and wait work on every route") from None
         raise
 
 
 def _handle(stream: Any) -> int:
-    return default_stream() if stream is None else stream_handle(stream)
+    return process.current_stream() if stream is None else stream_handle(stream)

@@ -4,6 +4,7 @@ import pickle
 import zlib
 from typing import Any, NamedTuple
 
+from ..cuda.device import Gpu
 from ..errors import Error, UnreachableError
 from ..node import process
 from . import exports, ledger, upkeep
@@ -11,7 +12,7 @@ from .array import Layout, SharedArray
 from .exports import Place
 from .imports import Claim
 from .ledger import Ticket
-from .memory import HOST, Memory
+from .memory import DEVICE, HOST, Memory
 
 
 class Offer(NamedTuple):
@@ -21,16 +22,18 @@ class Offer(NamedTuple):
     layout: Layout
 
     @classmethod
-    def make(cls, place: Place, array: object) -> "Offer":
+    def make(cls, place: Place, array: object, gpu: Gpu | None) -> "Offer":
         if place.view.nbytes:
             memory = exports.exportable(place)
         else:  # nothing to map, but its lifetime follows the same rules
-            owner = process.gpu.device if process.gpu and place.view.on_gpu else None
-            memory = Memory(HOST, 0, 0, None, owner)
+            memory = Memory(HOST, 0, 0, None, gpu.device if gpu and place.view.on_gpu else None)
         return cls(exports.grant(memory, (array, place.view.keep)), Layout.of(place.view, place.offset))
 
-    def open(self, claim: Claim, gpu: Any) -> SharedArray:
-        return self.layout.over(claim.map(gpu) if self.ticket.size else None, claim, gpu)
+    def open(self, claim: Claim, gpu: Gpu | None) -> SharedArray:
+        if self.ticket.size:
+            return self.layout.over(claim.map(gpu), claim, gpu)
+        owner = self.ticket.owner
+        return self.layout.over(Memory(DEVICE, 0, 0, gpu, owner) if owner else None, claim, gpu)
 
 
 class Sealed:
@@ -60,12 +63,17 @@ class Handle:
     """Names an exported array. The memory lives until `release` has been called and the last view is gone."""
 
     def __init__(self, offer: Offer) -> None:
-        self._offer = Sealed(offer)
+        self._offer, layout = Sealed(offer), offer.layout
+        self._label = f"{layout.dtype.name}{list(layout.shape)} in {offer.ticket.owner or 'host memory'}"
+
+    def __repr__(self) -> str:
+        return f"<Handle to {self._label}>"
 
     def open(self) -> SharedArray:
         """Map the array, in any rank of the exporter's node."""
         offer: Offer = self._offer.open("Handle")
         upkeep.collect()
+        ledger.check_exporter(offer.ticket)
         return offer.open(Claim(offer.ticket), process.gpu)
 
     def release(self) -> None:

@@ -24,9 +24,7 @@ class Claim:
         self.memory: Memory | None = None
         self._cleanup = upkeep.Cleanup()
         if ticket.process == process.me:  # a process cannot open its own handle
-            self._kept = ledger.kept(ticket)
-            assert isinstance(self._kept, tuple)
-            self.memory = self._kept[0]
+            self.memory, self._keep = ledger.held(ticket)
         else:
             ledger.claim(ticket)
             self._cleanup.follow(self).callback(ledger.unclaim, ticket)
@@ -72,7 +70,7 @@ def _attach(ticket: Ticket, gpu: Gpu | None) -> Memory:
         reason = explain(ticket, gpu, ticket.refusal)
     else:
         try:
-            return (vmm if ticket.kind == VMM else legacy).attach(ticket, gpu)  # type: ignore[no-any-return]
+            return (vmm.attach if ticket.kind == VMM else legacy.attach)(ticket, gpu)
         except CudaError as error:
             reason = explain(ticket, gpu, error)
     raise UnreachableError(reason)

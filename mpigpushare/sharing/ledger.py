@@ -11,7 +11,7 @@ One of the two sees the other's store, so nothing is freed under a mapping.
 
 import collections
 import itertools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ..cuda.device import Device
 from ..errors import Error, StaleHandleError
@@ -42,6 +42,7 @@ class Ticket(NamedTuple):
 
 class _Grant(NamedTuple):
     row: int
+    subject: object
     keep: object
     fd: int | None
 
@@ -93,22 +94,22 @@ _ledgers: dict[Identity, tuple[_Rows, int]] = {}
 _claims: collections.Counter[tuple[Identity, int]] = collections.Counter()
 
 
-def grant(keep: object, fd: int | None) -> tuple[int, int]:
-    """Hold `keep` until the grant is revoked and unclaimed. Return its row and serial."""
+def grant(subject: object, keep: object = None, fd: int | None = None) -> tuple[int, int]:
+    """Hold `subject` and `keep` until the grant is revoked and unclaimed. Return its row and serial."""
     global _exporter
     with upkeep.lock:
         _exporter = own = _exporter or _Exporter()
         if len(own.grants) >= MAX_GRANTS:
             raise Error(f"a process can share {MAX_GRANTS} arrays at once; release handles and close tables")
         row, serial = own.free_rows.pop() if own.free_rows else len(own.grants), next(own.serials)
-        own.grants[serial] = _Grant(row, keep, fd)
+        own.grants[serial] = _Grant(row, subject, keep, fd)
         own.rows.set_serial(row, serial)
         return row, serial
 
 
 def revoke(ticket: Ticket) -> None:
     with upkeep.lock:
-        if _exporter and is_own_and_valid(ticket):
+        if _exporter and is_own_and_valid(ticket) and not process.forked:  # a child shares its parent's ledger
             _exporter.rows.set_serial(ticket.row, 0)
             _exporter.revoked.add(ticket.serial)
 
@@ -117,12 +118,17 @@ def is_own_and_valid(ticket: Ticket) -> bool:
     return ticket.process == process.me and _exporter is not None and _exporter.rows.serial(ticket.row) == ticket.serial
 
 
-def kept(ticket: Ticket) -> object:
-    """Return what a grant of this process holds."""
+def has_grants() -> bool:
+    return bool(_exporter and _exporter.grants)
+
+
+def held(ticket: Ticket) -> tuple[Any, object]:
+    """Return the subject of a grant of this process, and what is kept with it."""
     with upkeep.lock:
         if not _exporter or not is_own_and_valid(ticket):
             raise _stale(ticket)
-        return _exporter.grants[ticket.serial].keep
+        own = _exporter.grants[ticket.serial]
+        return own.subject, own.keep
 
 
 def claim(ticket: Ticket) -> None:
@@ -148,6 +154,15 @@ def unclaim(ticket: Ticket) -> None:
             rows.claims(ticket.row)[column] = 0
 
 
+def check_exporter(ticket: Ticket) -> None:
+    """Raise if the exporter has ended. Its ledger outlives it, and the driver may open a handle to nothing."""
+    if ticket.process != process.me:
+        try:
+            watchdog.Watch(ticket.process).close()
+        except ConnectionError as error:
+            raise _gone(ticket, error) from None
+
+
 def fetch_descriptor(ticket: Ticket) -> int:
     """Return a new descriptor of a claimed grant's memory."""
     return _request(ticket, "memory", str(ticket.serial))[1]
@@ -167,10 +182,14 @@ def _request(ticket: Ticket, service: str, argument: str) -> tuple[str, int]:
     try:
         return watchdog.request(ticket.process, service, argument, process.timeout)
     except ConnectionError as error:
-        raise StaleHandleError(f"the exporting process on {ticket.process.host} is gone ({error})") from None
+        raise _gone(ticket, error) from None
+
+
+def _gone(ticket: Ticket, cause: ConnectionError) -> StaleHandleError:
+    return StaleHandleError(f"the exporting process on {ticket.process.host} is gone ({cause})")
 
 
 def _stale(ticket: Ticket) -> StaleHandleError:
     return StaleHandleError(
-        f"the exporter on {ticket.process.host} has released this; open it before the exporter releases it"
+        f"the exporter on {ticket.process.host} has released this or closed its Group; open it before that"
     )

@@ -44,6 +44,8 @@ class Table:
         if not self._claims:
             raise Error("this table is closed")
         if rank not in self._views:
+            if (health := self._site.control.health).someone_died:  # its memory may have gone with it
+                health.check()
             try:
                 self._views[rank] = self._offers[rank].open(self._claims[rank], self._site.gpu)
             except UnreachableError as error:
@@ -89,20 +91,14 @@ class Table:
             self.close()
 
     def __str__(self) -> str:
-        site, rows = (
-            self._site,
-            [("rank", "host", "array", "GPU", f"route from rank {self._site.world.rank}")],
-        )
+        site, own = self._site, self._site.world.rank
+        rows = [("rank", "host", "array", "GPU", f"route from rank {own}")]
         for rank, member in enumerate(site.members):
-            array = owner = "-"
-            route = site.topology._route(site.world.rank, rank)
+            array, owner, route = "-", None, site.verdicts.route(site.members[own], member)
             if offer := self._offers.get(rank):
-                array, owner = (
-                    f"{offer.layout.dtype.name}{list(offer.layout.shape)}",
-                    str(offer.ticket.owner or "-"),
-                )
-                route = route if offer.ticket.owner or rank == site.world.rank else "shared host memory"
-            rows.append((str(rank), member.process.host, array, owner, route))
+                array, owner = f"{offer.layout.dtype.name}{list(offer.layout.shape)}", offer.ticket.owner
+                route = route if owner or rank == own else "shared host memory"
+            rows.append((str(rank), member.process.host, array, str(owner or "-"), route))
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
