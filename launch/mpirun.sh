@@ -47,4 +47,5 @@ if [[ $vendor == "Open MPI" ]]; then
         export OMPI_MCA_mpi_yield_when_idle=${OMPI_MCA_mpi_yield_when_idle-1}
     fi
 fi
-exec "$launcher" "$@"
+# Called by its full path, Open MPI would put its own folder, and any python there, first on the ranks' PATH.
+exec -a "${launcher##*/}" "$launcher" "$@"

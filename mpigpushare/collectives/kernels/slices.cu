@@ -15,8 +15,6 @@
 
 constexpr uint32 kEnter = 1, kLeave = 2, kGuard = 4, kReturn = 8;
 constexpr uint32 kBatonReturned = 2, kBatonStride = 16;
-constexpr int kBatch = 4;                                // sources that are loaded together
-constexpr int kUnroll = sizeof(Element) == 1 ? 1 : 2;  // bytes take a register each
 
 struct Work {
   Peers peers;
@@ -38,23 +36,23 @@ template <int Count> __device__ void store(uint64 address, uint64 index, Pack<Co
 }
 
 // Fold the packs first, first + stride, ... below end. A thread reads a pack from every source before
-// it writes it to any target, so a target may be a source.
-template <int Count, int Unroll>
+// it writes it to any target, so a target may be a source. It loads Unroll packs of Batch sources together.
+template <int Count, int Batch, int Unroll>
 __device__ void fold(const Work& work, const uint64* sources, uint64 first, uint64 stride, uint64 end) {
   const uint64* targets = sources + work.sources;
   for (uint64 i = first; i < end; i += Unroll * stride) {
     Fold<Count> totals[Unroll];
 #pragma unroll 1
-    for (uint32 base = 0; base < work.sources; base += kBatch) {
-      Pack<Count> terms[kBatch][Unroll];
+    for (uint32 base = 0; base < work.sources; base += Batch) {
+      Pack<Count> terms[Batch][Unroll];
 #pragma unroll
-      for (int b = 0; b < kBatch; b++)
+      for (int b = 0; b < Batch; b++)
 #pragma unroll
         for (int u = 0; u < Unroll; u++)
           if (base + b < work.sources && i + u * stride < end)
             terms[b][u] = load<Count>(sources[base + b], i + u * stride);
 #pragma unroll
-      for (int b = 0; b < kBatch; b++)
+      for (int b = 0; b < Batch; b++)
 #pragma unroll
         for (int u = 0; u < Unroll; u++)
           if (base + b < work.sources && i + u * stride < end) {
@@ -102,8 +100,10 @@ __device__ void run_tasks(const Work& work, const uint64* task) {
     copy<uint4>(work, task + 1, thread, stride, vectors);
     copy<Element>(work, task + 1, rest, stride, elements);
 #else
-    fold<kPerVector, kUnroll>(work, task + 1, thread, stride, vectors);
-    fold<1, kUnroll>(work, task + 1, rest, stride, elements);
+    // Four vector loads in flight a thread measure best; eight are slower.
+    if (work.sources <= 2 && sizeof(Element) > 1) fold<kPerVector, 2, 2>(work, task + 1, thread, stride, vectors);
+    else fold<kPerVector, 4, 1>(work, task + 1, thread, stride, vectors);
+    fold<1, 4, 2>(work, task + 1, rest, stride, elements);
 #endif
     // Short tasks go to different blocks, and so run side by side.
     const uint64 used = (nbytes + 16 * kThreads - 1) / (16 * kThreads);
