@@ -161,6 +161,8 @@ class Channel:
             return int(stalled.max()), np.flatnonzero(stalled).tolist()
         given = self._batons == BATON_GIVEN
         late = np.flatnonzero((~given[given[:, :, self._rank]]).any(axis=0)).tolist()
+        # An executor that holds every baton and does not run is late too.
+        late = late or self._others(np.flatnonzero(given[:, :, self._rank].any(axis=0)).tolist())
         return ((self._progress.tobytes(), self._fences), late) if late else None
 
     def release(self) -> bool:

@@ -44,7 +44,8 @@ class Cluster:
             is_new = self._agree(describe)
             relay = Relay(self._workshop, found, handle)
             if is_new:  # something may have to be allocated or compiled, which can fail on one node
-                self.site.world.confirm(relay.start, f"prepare the {name}")
+                # The inner session tells neighbours that wait for this rank on the control page.
+                self.site.world.confirm(self.session()(relay.start), f"prepare the {name}")
                 self._prepared = (self._prepared if len(self._prepared) < 4096 else set()) | {_signature(found)}
             else:
                 relay.start()

@@ -13,7 +13,7 @@ import struct
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from ..errors import name_ranks
+from ..errors import TimeoutError, name_ranks
 from . import messages, waiting
 from .health import Health
 from .process import Identity
@@ -87,7 +87,11 @@ class Control:
             names = name_ranks(health.labels[r] for r in late())
             return f"rank {health.labels[self.rank]} is waiting for {names} to {what}"
 
-        waiting.until(ready, self.timeout, awaited, check)
+        try:
+            waiting.until(ready, self.timeout, awaited, check)
+        except TimeoutError as error:  # final, even if a caller takes it for a step that can be agreed to have failed
+            health.abandon(error)
+            raise
 
     def gather(self, value: object) -> list[Any]:
         """Return every rank's value, of any size."""
@@ -105,7 +109,7 @@ class Control:
         return [pickle.loads(part) for part in parts]
 
     def confirm(self, action: Callable[[], Any], what: str) -> list[Any]:
-        return messages.confirm(self.gather, action, what)
+        return messages.confirm(self.gather, action, what, self.health.labels, self.health)
 
 
 def _layout(size: int) -> tuple[int, ...]:

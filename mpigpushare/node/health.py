@@ -4,15 +4,17 @@ Each rank's watchdog watches the next rank that is still there, and records a fa
 page, where all see it. The first failure is final.
 """
 
+import contextlib
 import threading
 import time
 from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import dataclass
 from typing import Protocol
 
 from ..cuda.device import Gpu
 from ..errors import Error, PeerFailedError, TimeoutError, name_ranks, summarize
 from ..settings import log
-from . import messages, waiting, watchdog
+from . import messages, process, waiting, watchdog
 from .process import Identity
 from .segment import fence
 
@@ -21,6 +23,8 @@ _DEPARTURES = {CLOSED: "closed the Group", EXITED: "exited"}
 _FAILED, _TIMED_OUT, _DIED = 1, 2, 3
 _RECORD_BYTES = 1024
 _ALARM_BYTES = 128
+_GAP = 1.0  # a waiting kernel that shares its GPU may not be seen at every look
+_ALERT_FOR = 1.0  # after a release, more queued waits are likely to follow
 _MARGIN = 5.0  # lets the watchdog, which knows who is late, be first to give up
 
 
@@ -32,6 +36,14 @@ class Queue(Protocol):
 
     def release(self) -> bool:
         """End every wait. Return whether there was one."""
+
+
+@dataclass
+class _Stall:
+    position: Hashable
+    since: float
+    seen: float
+    warned: bool = False
 
 
 class Health:
@@ -54,11 +66,12 @@ class Health:
         self._nobody = bytes(size)
         self._records = [page[_ALARM_BYTES + size + r * _RECORD_BYTES :][:_RECORD_BYTES] for r in range(size)]
         self._refusal: str | None = None
-        self._logged = False
+        self._logged = self._stopped = False
         self._lock = threading.RLock()
         self._watched = rank
         self._watch: watchdog.Watch | None = None
-        self._stalls: dict[int, tuple[Hashable, float, bool]] = {}
+        self._stalls: dict[int, _Stall] = {}
+        self._alert_until = 0.0
 
     @staticmethod
     def nbytes(size: int) -> int:
@@ -72,6 +85,10 @@ class Health:
     def someone_died(self) -> bool:
         return any(record[0] == _DIED for record in self._records)
 
+    @property
+    def timed_out(self) -> bool:
+        return any(record[0] == _TIMED_OUT for record in self._records)
+
     def start(self) -> None:
         self._watch_next()
         watchdog.looks.append(self._look)
@@ -79,6 +96,7 @@ class Health:
     def stop(self, refusal: str) -> None:
         self.refuse(refusal)
         with self._lock:
+            self._stopped = True  # the watchdog may be about to look once more
             if self._look in watchdog.looks:
                 watchdog.looks.remove(self._look)
             if self._watch:
@@ -143,6 +161,8 @@ class Health:
 
     def drain(self, gpu: Gpu) -> None:
         """Wait for this process's GPU work. If that waits for a peer in vain, the watchdog ends it."""
+        if process.forked:
+            return
         try:
             waiting.for_gpu(gpu, self.timeout and self.timeout + _MARGIN)
         except BaseException as error:
@@ -168,57 +188,57 @@ class Health:
             fence()
 
     def _watch_next(self) -> None:
-        if self._watch:
-            self._watch.close()
-        self._watch = None
-        while not self._watch and (next_rank := (self._watched + 1) % len(self._peers)) != self.rank:
-            self._watched = next_rank
+        while not self._watch and (rank := (self._watched + 1) % len(self._peers)) != self.rank:
             try:
-                self._watch = watchdog.Watch(self._peers[next_rank])
+                self._watch = watchdog.Watch.of(self._peers[rank])
             except ConnectionError:
-                self._note_gone()
+                self._note_gone(rank)
+            self._watched = rank
 
-    def _note_gone(self) -> None:
-        if not self._states[self._watched]:
-            host = self._peers[self._watched].host
-            self._fail(_DIED, f"{self._names([self._watched])} on {host} died; its own output may say why")
+    def _note_gone(self, rank: int) -> None:
+        if not self._states[rank]:
+            self._fail(_DIED, f"{self._names([rank])} on {self._peers[rank].host} died; its own output may say why")
 
     def _look(self) -> bool:
         with self._lock:
+            if self._stopped:
+                return False
             if self._watch and self._watch.is_gone():
-                self._note_gone()
-                self._watch_next()
+                self._note_gone(self._watched)
+                self._watch.close()
+                self._watch = None
+            if not self._watch:
+                with contextlib.suppress(OSError):  # out of descriptors: try again at the next look
+                    self._watch_next()
             if not self.failed:
                 self._time_queues()
             if not self.failed:
                 return False
-            released = self._release()
-            if not self._logged and not self.raised and (released or self.someone_died):
-                self._logged = True
-                log.error(
-                    "%s. Results still pending on rank %d are not valid",
-                    self.failure(),
-                    self.labels[self.rank],
-                )
-            return released
+            # Whoever has queues may have had a wait ended, if only by another rank's watchdog.
+            if not self._logged and not self.raised and (self.queues or self.someone_died):
+                self._logged, self._alert_until = True, time.monotonic() + _ALERT_FOR
+                log.error("%s. Results still pending on rank %d are not valid", self.failure(), self.labels[self.rank])
+            if self._release():
+                self._alert_until = time.monotonic() + _ALERT_FOR
+            return time.monotonic() < self._alert_until
 
     def _time_queues(self) -> None:
-        now, earlier = time.monotonic(), self._stalls
-        self._stalls = {}
+        now = time.monotonic()
         for queue in self.queues.copy():
-            if not (stall := queue.stall()):
+            if not (found := queue.stall()):
                 continue
-            before, since, warned = earlier.get(id(queue), (None, now, False))
-            if before != stall:
-                since, warned = now, False
-            late = stall[1]
+            position, late = found
+            stall = self._stalls.get(id(queue))
+            if not stall or stall.position != position:
+                stall = self._stalls[id(queue)] = _Stall(position, now, now)
+            stall.seen, waited = now, now - stall.since
             awaited = f"work queued by rank {self.labels[self.rank]} is waiting for {self._names(late)}"
             # A rank leaves only after its own work has finished, so a wait for it that lasts will never end.
-            if now - since > 0.5 and (gone := self.departed(late)):
+            if waited > 0.5 and (gone := self.departed(late)):
                 self.report_departure(gone)
-            elif self.timeout is not None and now - since > self.timeout:
+            elif self.timeout is not None and waited > self.timeout:
                 self._fail(_TIMED_OUT, waiting.overdue(awaited, self.timeout))
-            elif now - since > waiting.WARN_AFTER and not warned:
-                warned = True
-                log.warning("after %.0f s, %s", now - since, awaited)
-            self._stalls[id(queue)] = (stall, since, warned)
+            elif waited > waiting.WARN_AFTER and not stall.warned:
+                stall.warned = True
+                log.warning("after %.0f s, %s", waited, awaited)
+        self._stalls = {key: stall for key, stall in self._stalls.items() if now - stall.seen < _GAP}

@@ -1,20 +1,25 @@
 """Small collectives over the user's MPI, each with a deadline."""
 
 import pickle
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ..errors import PeerFailedError, name_ranks, summarize
+from ..errors import PeerFailedError, TimeoutError, name_ranks, summarize
 from . import waiting
 
 if TYPE_CHECKING:
     from mpi4py import MPI
 
+    from .health import Health
+
 _AGREED = "_mpigpushare_agreed"
+#: A failure on this node ends a wait in MPI only after this long, so that other nodes can still be told of it.
+_GRACE = 1.0
 #: MPI may still write to the buffers of a request that was given up, so they are never freed.
-_abandoned: list[object] = []
+_abandoned: list[tuple["MPI.Request", object]] = []
 
 
 class Messenger:
@@ -23,14 +28,26 @@ class Messenger:
     def __init__(self, comm: "MPI.Intracomm", timeout: float | None) -> None:
         self.comm, self.timeout = comm, timeout
         self.rank, self.size = comm.Get_rank(), comm.Get_size()
-        self.check: Callable[[], None] | None = None  # raises if there is no use in waiting
+        self.health: Health | None = None  # once the Group is made
+        self._is_clean = True
 
     def complete(self, request: "MPI.Request", what: str, *buffers: object) -> None:
+        if request.Test():
+            return
+        health, start = self.health, time.monotonic()
+
+        def check() -> None:
+            if health and health.alarm[0] and time.monotonic() - start > _GRACE:
+                health.check()
+
         try:
             awaited = f"rank {self.rank} is waiting in MPI for the other ranks to {what}"
-            waiting.until(request.Test, self.timeout, lambda: awaited, self.check)
-        except BaseException:
+            waiting.until(request.Test, self.timeout, lambda: awaited, check)
+        except BaseException as error:
             _abandoned.append((request, buffers))
+            self._is_clean = False
+            if health and isinstance(error, TimeoutError):
+                health.abandon(error)
             raise
 
     def gather(self, value: object, what: str) -> list[Any]:
@@ -43,27 +60,44 @@ class Messenger:
         return [pickle.loads(part.data) for part in np.split(joined, lengths.cumsum()[:-1])]
 
     def confirm(self, action: Callable[[], Any], what: str) -> list[Any]:
-        return confirm(lambda value: self.gather(value, what), action, what)
+        return confirm(lambda value: self.gather(value, what), action, what, range(self.size), self.health)
 
     def close(self) -> None:
         from mpi4py import MPI
 
-        if not MPI.Is_finalized() and self.comm != MPI.COMM_NULL and not _abandoned:
+        if not MPI.Is_finalized() and self.comm != MPI.COMM_NULL and self._is_clean:
             self.comm.Free()
 
 
-def confirm(gather: Callable[[object], list[Any]], action: Callable[[], Any], what: str) -> list[Any]:
-    """Run an action on every rank and return all results. If it fails on one rank, raise on all."""
+def any_unanswered() -> bool:
+    """Say whether some rank has never come to a meeting that this one gave up on."""
+    return not all(request.Test() for request, _ in _abandoned)
+
+
+def confirm(
+    gather: Callable[[object], list[Any]],
+    action: Callable[[], Any],
+    what: str,
+    labels: Sequence[int],
+    health: "Health | None",
+) -> list[Any]:
+    """Run an action on every rank and return all results. If it fails on one rank, raise on all.
+
+    The ranks are then still in step, unless the action has failed the Group on some node.
+    """
+    own: Exception | None = None
     try:
         result = action()
     except Exception as error:
-        gather((summarize(error), None))
-        agreed(error)
-        raise
-    outcomes = gather((None, result))
-    if problems := {rank: problem for rank, (problem, _) in enumerate(outcomes) if problem}:
-        raise agreed(PeerFailedError(f"{name_ranks(problems)} could not {what}: {next(iter(problems.values()))}"))
-    return [result for _, result in outcomes]
+        own, result = error, None
+    try:
+        outcomes = gather((own and summarize(own), bool(own and health and health.failed), result))
+        if not (problems := {labels[rank]: problem for rank, (problem, _, _) in enumerate(outcomes) if problem}):
+            return [result for _, _, result in outcomes]
+        own = own or PeerFailedError(f"{name_ranks(problems)} could not {what}: {next(iter(problems.values()))}")
+        raise own if any(fatal for _, fatal, _ in outcomes) else agreed(own)
+    finally:
+        del own  # else a cycle through the traceback would keep what the action had allocated
 
 
 def agreed(error: Exception) -> Exception:

@@ -5,6 +5,8 @@ process is gone, and gives each Group a regular look at its queued work.
 """
 
 import contextlib
+import ctypes
+import errno
 import os
 import selectors
 import socket
@@ -24,17 +26,21 @@ Service = Callable[[str], tuple[str, int] | None]
 Look = Callable[[], bool]
 
 _INTERVAL, _URGENT_INTERVAL = 0.1, 0.0002
+_SPARES = 2
 _CREDENTIALS = struct.Struct("iII")
 
 services: dict[str, Service] = {}
 looks: list[Look] = []
 _selector = selectors.PollSelector()  # holds no descriptor, and shares nothing with a forked child
 _sockets: set[socket.socket] = set()
-_starting = threading.Lock()
+_lock = threading.Lock()
+_watches: dict[Identity, "Watch"] = {}
+#: Given up to accept a connection when the process has no other descriptor, so that no peer waits for one.
+_spares: list[int] = []
 
 
 def start() -> None:
-    with _starting:
+    with _lock:
         if _selector.get_map():
             return
         with contextlib.ExitStack() as undo:
@@ -42,10 +48,19 @@ def start() -> None:
             listener.bind(_address(process.me))
             listener.listen(socket.SOMAXCONN)
             _sockets.add(listener)
+            _keep_spares()
             _selector.register(listener, selectors.EVENT_READ, _accept)
             undo.callback(_selector.unregister, listener)
             threading.Thread(target=_run, name="mpigpushare-watchdog", daemon=True).start()
             undo.pop_all()
+
+
+def retire() -> None:
+    """The interpreter is about to stop this thread and free every object, while peers may run on."""
+    for key in list(_selector.get_map().values()):
+        if key.data is _accept and isinstance(key.fileobj, socket.socket):
+            key.fileobj.shutdown(socket.SHUT_RDWR)  # a request is now refused, instead of never answered
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(services.copy()))  # these hold the memory that peers have mapped
 
 
 def request(peer: Identity, service: str, argument: str, timeout: float | None) -> tuple[str, int]:
@@ -68,9 +83,20 @@ class Watch:
     """A connection that stays silent until the peer's process ends."""
 
     def __init__(self, peer: Identity) -> None:
+        self._peer, self._users = peer, 1
         self._connection = _connect(peer, None)
         self._connection.setblocking(False)
         _sockets.add(self._connection)
+
+    @classmethod
+    def of(cls, peer: Identity) -> "Watch":
+        """Return the one that all Groups share."""
+        with _lock:
+            if peer in _watches:
+                _watches[peer]._users += 1
+            else:
+                _watches[peer] = cls(peer)
+            return _watches[peer]
 
     def is_gone(self) -> bool:
         try:
@@ -81,8 +107,13 @@ class Watch:
             return True
 
     def close(self) -> None:
-        _sockets.discard(self._connection)
-        self._connection.close()
+        with _lock:
+            self._users -= 1
+            if not self._users:
+                if _watches.get(self._peer) is self:
+                    del _watches[self._peer]
+                _sockets.discard(self._connection)
+                self._connection.close()
 
 
 def _address(peer: Identity) -> str:
@@ -109,12 +140,21 @@ def _connect(peer: Identity, timeout: float | None) -> socket.socket:
     return connection
 
 
+def _keep_spares() -> None:
+    with contextlib.suppress(OSError):
+        while len(_spares) < _SPARES:
+            _spares.append(os.eventfd(0))
+
+
 def _accept(listener: socket.socket) -> None:
     try:
         connection, _ = listener.accept()
-    except OSError as error:  # out of descriptors: the peer stays queued until there is one
+    except OSError as error:  # the peer stays queued
         log.debug("cannot accept a connection: %s", error)
-        time.sleep(_INTERVAL)
+        if error.errno == errno.EMFILE and _spares:
+            os.close(_spares.pop())
+        else:
+            time.sleep(_INTERVAL / 10)
         return
     if not _is_own_user(connection):
         connection.close()
@@ -131,6 +171,7 @@ def _answer(connection: socket.socket) -> None:
     _selector.unregister(connection)
     _sockets.discard(connection)
     connection.close()
+    _keep_spares()
 
 
 def _run() -> None:
@@ -140,6 +181,7 @@ def _run() -> None:
             key.data(key.fileobj)
         if time.monotonic() >= due:
             urgent = False
+            _keep_spares()
             for look in looks.copy():
                 try:
                     urgent |= look()

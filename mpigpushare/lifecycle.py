@@ -1,0 +1,107 @@
+"""What a Group owns, and how it ends: by `close`, by an exception, or with the process."""
+
+import contextlib
+import weakref
+
+from .collectives.cluster import Cluster
+from .collectives.engine import Engine, busy
+from .collectives.plan import Plan
+from .collectives.signals import Signals
+from .node import process, shutdown
+from .node.health import CLOSED, EXITED
+from .node.site import Site
+from .sharing import ledger, upkeep
+from .sharing.table import Table
+
+_IS_CLOSED = "this Group is closed"
+
+
+class Life:
+    """A Group and its `node` have one between them."""
+
+    def __init__(self, site: Site, engine: Engine, cluster: Cluster | None) -> None:
+        self._site, self._engine, self._cluster, self._health = site, engine, cluster, site.control.health
+        self.signals = Signals(engine.site, engine.lane)
+        self.plans: set[Plan] = set()  # a graph may outlive the user's last reference
+        self.tables: weakref.WeakSet[Table] = weakref.WeakSet()
+        self._tickets: list[ledger.Ticket] = []
+        self._closed = False
+        shutdown.open_groups[self._health] = self._leave
+
+    def remember(self, ticket: ledger.Ticket) -> None:
+        """Keep a grant until the Group closes, unless the user ends it before."""
+        if len(self._tickets).bit_count() == 1:
+            self._tickets[:] = filter(ledger.is_own_and_valid, self._tickets)
+        self._tickets.append(ticket)
+
+    def close(self, cause: BaseException | None = None) -> None:
+        """`cause` is the exception with which this rank leaves, if there is one."""
+        health = self._health
+        if self._closed or process.forked:
+            return
+        if cause and not (isinstance(cause, SystemExit) and not cause.code):
+            health.abandon(cause)
+        if not self._engine.lock.acquire(False):
+            raise busy()
+        try:
+            self._drain()  # if this raises, work may still be waiting: the watchdog goes on, and nothing is freed
+            self._closed = True
+            try:
+                self._let_go()
+                self._part()
+            except BaseException as error:
+                health.abandon(error)
+                raise
+            finally:
+                self._end()
+        finally:
+            self._engine.lock.release()
+        if not health.raised and (failure := health.failure()):
+            health.raised = True
+            raise failure
+
+    def _drain(self) -> None:
+        if self._site.gpu and self._health.queues:
+            self._health.drain(self._site.gpu)
+
+    def _let_go(self) -> None:
+        """A step that fails does not keep the others from running."""
+        with contextlib.ExitStack() as last_first:
+            last_first.callback(upkeep.collect)
+            last_first.callback(self._engine.close)
+            last_first.callback(self.signals.close)
+            if self._cluster:
+                last_first.callback(self._cluster.let_go)
+            for plan in list(self.plans):
+                plan._drop()
+            for table in list(self.tables):
+                table._drop()
+            for ticket in self._tickets:
+                ledger.revoke(ticket)
+
+    def _part(self) -> None:
+        """Once every rank has let go, each can free what the others had mapped."""
+        health = self._health
+        health.depart(CLOSED)
+        if not health.failed:
+            self._site.control.wait(lambda: health.failed or not health.present(), health.present, "close the Group")
+        upkeep.collect()
+
+    def _end(self) -> None:
+        site, health = self._site, self._health
+        health.depart(CLOSED)
+        health.stop(_IS_CLOSED)
+        shutdown.note_closed(health)
+        # Another node may have sent to this rank in vain, and a new communicator could be given those messages.
+        if not (health.failed and self._cluster):
+            site.world.close()
+        site.local.close()
+
+    def _leave(self) -> bool:
+        """The process is exiting, or MPI is being finalised. Return whether peers may yet ask for its memory."""
+        self._health.refuse("this Group cannot be used after MPI_Finalize, or while the process exits")
+        try:
+            self._drain()
+        finally:
+            self._health.depart(EXITED)
+        return ledger.has_grants()
