@@ -40,6 +40,9 @@ class CuPy(Library):
     def memory(self, array: Any) -> object:
         return array.data
 
+    def can_lose_memory(self, array: Any) -> bool:
+        return isinstance(array.data.mem, self._cupy.cuda.UnownedMemory)
+
     def allocator(self, shape: Shape, dtype: DType, gpu: Gpu | None) -> Callable[[], Any] | None:
         if gpu is None:  # x is over pinned memory
             return functools.partial(np.empty, shape, dtype.numpy)

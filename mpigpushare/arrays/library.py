@@ -55,6 +55,10 @@ class Library:
         """Return what keeps the array's memory, but not its root, alive."""
         return array
 
+    def can_lose_memory(self, array: Any) -> bool:
+        """Say whether the memory can be freed although what `memory` returned is held."""
+        return True
+
     def allocator(self, shape: Shape, dtype: DType, gpu: Gpu | None) -> Callable[[], Any] | None:
         """Return a function that makes a new array on a GPU or the host, if the library can."""
         return None

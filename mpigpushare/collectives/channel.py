@@ -140,6 +140,13 @@ class Channel:
     def batons(self, parity: int) -> Batons:
         return Batons(self._baton(parity, self._rank, 0), self._progress_at, self._counters)
 
+    def words(self, executors: Sequence[int]) -> tuple[list[memoryview], memoryview | None, list[memoryview]]:
+        """Return the first parity's batons for the CPU: those that this rank gives, takes and awaits."""
+        rank, batons = self._rank, self._batons[0]
+        own = {executor: batons[executor, rank : rank + 1].data for executor in executors}
+        taken = batons[rank].data if rank in executors else None
+        return list(own.values()), taken, [own[executor] for executor in self._others(executors)]
+
     def fence(self) -> steps.Step:
         """A round with no kernel, which costs no context switch."""
         operations = self.give(0, [0]) + self.await_return(0, [0])

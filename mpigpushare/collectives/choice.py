@@ -10,7 +10,7 @@ PACKETS_BYTES = 64 << 10  # up to here packets beat slices even on mapped arrays
 PACKETS_UNMAPPED_BYTES = 256 << 10  # and up to here they beat staging
 _PACKET_SCRATCH_BYTES = 8 << 20
 PINNED_STAGING_BYTES = 256 << 10  # a copy of this size to the host costs no context switch
-_WAVES = 1  # blocks per multiprocessor of a kernel that does not wait
+_HOST_FLAG_BLOCKS = 32  # each block polls over PCIe, one after another
 
 
 class Seat(NamedTuple):
@@ -48,9 +48,9 @@ def place(seats: Sequence[Seat], wait: str, mapped: bool, overrides: Overrides) 
     executor_of = {"all": range(size), "gpu": map(gpus.index, gpus), "one": [0] * size}[executors]
     device_flags = mapped and overrides.flags == "auto" and all(seat.atomics for seat in seats)
     # Grids that wait must all be resident at once: at most one block a multiprocessor over a GPU's users.
-    blocks = min(
-        max(seat.multiprocessors // seat.users, 1) if in_kernel else _WAVES * seat.multiprocessors for seat in seats
-    )
+    blocks = min(max(seat.multiprocessors // (seat.users if in_kernel else 1), 1) for seat in seats)
+    if in_kernel and not device_flags:
+        blocks = min(blocks, _HOST_FLAG_BLOCKS)
     packet_bytes = min(PACKETS_UNMAPPED_BYTES, _PACKET_SCRATCH_BYTES // (4 * size))
     packet_blocks = min(blocks, packet_bytes // BLOCK_BYTES) if in_kernel and device_flags else 0
     return Placement(tuple(executor_of), in_kernel, mapped, device_flags, time_sliced, blocks, packet_blocks)

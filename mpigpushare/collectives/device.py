@@ -2,12 +2,13 @@
 
 import itertools
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 from ..arrays.view import View
 from ..cuda import steps
 from ..cuda.steps import Step, WordOperation
 from ..node.site import Site
-from . import choice, kernels
+from . import choice, kernels, shortcuts
 from .calls import Access, Description, arithmetic
 from .channel import Channel
 from .choice import Placement
@@ -16,6 +17,14 @@ from .kernels import BLOCK_BYTES, ENTER, GUARD, LEAVE, RETURN, Variant
 from .moves import moves_of
 from .packing import GpuPacker
 from .schedule import OUT, Copy, Round, Schedule, X
+
+
+class _Steps(NamedTuple):
+    """Of one round."""
+
+    copy_in: list[Step]
+    launch: list[Step]
+    copy_out: list[Step]
 
 
 def choose(placement: Placement, descriptions: Sequence[Description]) -> choice.Choice:
@@ -69,8 +78,12 @@ class Route:
         site.control.confirm(prepare, f"prepare the {call.name}")
 
     def bind(self, x: View | None, out: View | None) -> Step:
+        return self.bind_both(x, out)[1]
+
+    def bind_both(self, x: View | None, out: View | None) -> tuple[Step, Step]:
+        """Return this rank's program twice: as a graph can capture it, and as it runs fastest."""
         if not self._moves:
-            return steps.chain([])
+            return steps.chain([]), steps.chain([])
         packers = [view and GpuPacker(view, self._gpu) for view in (x, out)]
 
         def copies(side: int, runs: Sequence[Copy]) -> list[Step]:
@@ -78,27 +91,49 @@ class Route:
 
         if self._choice.algorithm == "packets":
             assert x and out
-            return self._packets(x, out, copies)
+            program = self._packets(x, out, copies)
+            return program, shortcuts.as_graph(self._gpu, program)
         own = {(self._rank, side): view.ptr for side, view in enumerate((x, out)) if view}
-        rounds = list(self._schedule.rounds(self._direct | own, self._staging, self._half))
-        program: list[Step | WordOperation] = []
-        if self._placement.in_kernel or self._size == 1:
-            for each in rounds:
-                program += [*copies(X, each.copy_in), self._slices(each, 0), *copies(OUT, each.copy_out)]
-            return _link(program)
+        rounds = [
+            _Steps(copies(X, each.copy_in), self._slices(each, number & 1), copies(OUT, each.copy_out))
+            for number, each in enumerate(self._schedule.rounds(self._direct | own, self._staging, self._half))
+        ]
+        with_batons = not self._placement.in_kernel and self._size > 1
+        in_turn = [step for each in rounds for part in each for step in part]
+        program = self._with_batons(rounds) if with_batons else steps.chain(in_turn)
+        if len(rounds) > 1:
+            return program, program
+        fastest = shortcuts.as_graph(self._gpu, program)
+        if with_batons and not rounds[0].copy_in:
+            fastest = self._through_cpu(rounds[0], fastest)
+        return program, fastest
 
-        # A round is staged and handed over before the one before it is awaited, so that time-sliced ranks
-        # get through two rounds in each of their turns.
+    def _with_batons(self, rounds: Sequence[_Steps]) -> Step:
+        """A round is staged and handed over before the one before it is awaited, so that time-sliced ranks
+        get through two rounds in each of their turns."""
         channel, executors = self._channel, self._schedule.executors
-        program += [*copies(X, rounds[0].copy_in), *channel.give(0, executors)]
+        program: list[Step | WordOperation] = [*rounds[0].copy_in, *channel.give(0, executors)]
         for number, each in enumerate(rounds):
             parity = number & 1
             if number + 1 < len(rounds):
-                program += [*copies(X, rounds[number + 1].copy_in), *channel.give(1 - parity, executors)]
-            if self._rank in executors:
-                program += [*channel.take(parity), self._slices(each, parity)]
-            program += [*channel.await_return(parity, executors), *copies(OUT, each.copy_out)]
+                program += [*rounds[number + 1].copy_in, *channel.give(1 - parity, executors)]
+            if each.launch:
+                program += [*channel.take(parity), *each.launch]
+            program += [*channel.await_return(parity, executors), *each.copy_out]
         return _link(program)
+
+    def _through_cpu(self, only: _Steps, queued: Step) -> Step:
+        channel, executors = self._channel, self._schedule.executors
+        handover = shortcuts.Handover(
+            *channel.words(executors),
+            take=_link(channel.take(0)),
+            launch=shortcuts.as_graph(self._gpu, _link(only.launch)),
+            await_return=_link(channel.await_return(0, executors)),
+            copy_out=_link(only.copy_out),
+        )
+        traffic = sum(move.nbytes * (len(move.sources) + len(move.targets)) for move in self._moves)
+        is_short = len(executors) == 1 and not self._schedule.stagers and traffic <= shortcuts.SHORT_ROUND_BYTES
+        return shortcuts.through_cpu(handover, queued, is_short)
 
     def _variant(self) -> Variant:
         element, operation = arithmetic(self._call)
@@ -115,15 +150,15 @@ class Route:
             self._call.name == "scan",
         )
 
-    def _slices(self, this: Round, parity: int) -> Step:
-        channel = self._channel
+    def _slices(self, this: Round, parity: int) -> list[Step]:
+        channel, peers = self._channel, self._channel.slices_peers
         if self._placement.in_kernel:
-            return self._kernel.slices(
-                self._choice.blocks, this.tasks, ENTER | LEAVE, channel.slices_peers, channel.flags
-            )
+            return [self._kernel.slices(self._choice.blocks, this.tasks, ENTER | LEAVE, peers, channel.flags)]
+        if self._rank not in self._schedule.executors:
+            return []
         blocks = max(1, min(sum(-(-task.nbytes // BLOCK_BYTES) for task in this.tasks), self._placement.blocks))
         duties = GUARD | RETURN if self._size > 1 else 0
-        return self._kernel.slices(blocks, this.tasks, duties, channel.slices_peers, batons=channel.batons(parity))
+        return [self._kernel.slices(blocks, this.tasks, duties, peers, batons=channel.batons(parity))]
 
     def _packets(self, x: View, out: View, copies: Callable[[int, Sequence[Copy]], list[Step]]) -> Step:
         channel, mine = self._channel, self._descriptions[self._rank]

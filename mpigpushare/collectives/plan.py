@@ -7,7 +7,7 @@ from types import TracebackType
 from typing import Any, Protocol
 
 from ..arrays.library import stream_handle
-from ..cuda import steps
+from ..cuda import steps, streams
 from ..errors import Error
 from ..node.site import Site
 from ..sharing import exports, ledger, upkeep
@@ -118,16 +118,19 @@ def make(engine: Engine, arguments: Arguments) -> Plan:
         owned.callback(channel.close)
         borrowed = Borrowed(site.gpu)
         route = device.Route(site, placement, channel, borrowed, descriptions, only_call=True)
-        step = steps.chain([*request.before, route.bind(request.x, request.out), *request.after])
+        programs = route.bind_both(request.x, request.out)
+        capturable, fastest = (steps.chain([*request.before, each, *request.after]) for each in programs)
         owned.callback(lambda: (borrowed, request, arguments))  # keeps them until the plan is closed
         source = lane.source(arguments.x, arguments.out) or (lambda: lane.current())
         result = arguments.out if request.out else None
-        return Plan(site, _runner(site, step, source, result), True, owned.pop_all())
+        return Plan(site, _runner(site, capturable, fastest, source, result), True, owned.pop_all())
 
 
-def _runner(site: Site, step: steps.Step, source: Callable[[], int], result: Any) -> Callable[[Any], Any]:
+def _runner(
+    site: Site, capturable: steps.Step, fastest: steps.Step, source: Callable[[], int], result: Any
+) -> Callable[[Any], Any]:
     gpu, health = site.need_gpu(), site.control.health
-    is_current = gpu.current_test()
+    is_current, is_capturing = gpu.current_test(), streams.capture_test()
 
     def run(stream: Any) -> Any:
         if health.alarm[0]:
@@ -135,10 +138,10 @@ def _runner(site: Site, step: steps.Step, source: Callable[[], int], result: Any
         handle = source() if stream is None else stream_handle(stream)
         try:
             if is_current():
-                step(handle)
+                (capturable if handle > streams.LEGACY_DEFAULT and is_capturing(handle) else fastest)(handle)
             else:
                 with gpu.current():
-                    step(handle)
+                    capturable(handle)
         except BaseException as error:
             health.report(error)
             raise

@@ -72,7 +72,7 @@ class Requests:
         lane, x_key, handle = self._lane, LIBRARIES[type(x)].key(x), None
         if stream is not None:
             handle = stream_handle(stream)
-        if out is None:
+        if made := out is None:
             key: Hashable = name, op, root, counts, x_key, stream is None
             source, make = self._makers.get(key) or self._maker(
                 key, x_key, Arguments(name, x, None, op, root, counts), stream
@@ -91,7 +91,7 @@ class Requests:
                     lane.see(source)
                 if handle is None:
                     handle = lane.current() if request.uses_stream else 0
-                if handle > 1 and request.uses_stream:
+                if handle > 1 and request.uses_stream and not made:
                     lane.refuse_capture(handle)
                 return request, handle, out
 
@@ -180,10 +180,9 @@ class Requests:
             memory = operand and operand.place.memory
             if not operand or not buffer or not memory or memory.holder or (side and operand is found.x):
                 continue
-            if buffer.ticket:  # a library can free memory under an array, as PyTorch's storage.resize_ does
-                is_same = pointers.identity_test(operand.view.ptr, memory.identity)
-                request.checks.append(lambda x, out, is_same=is_same: is_same())  # type: ignore[misc]
-            elif self._is_worth_lending(found.call, operand) and self._is_new(operand.array):
+            if buffer.ticket and operand.library.can_lose_memory(operand.array):  # as by PyTorch's storage.resize_
+                request.checks.append(pointers.identity_test(operand.view.ptr, memory.identity))
+            elif not buffer.ticket and self._is_worth_lending(found.call, operand) and self._is_new(operand.array):
                 request.checks.append(functools.partial(self._is_still_new, side))
 
     def _is_new(self, array: Any) -> bool:

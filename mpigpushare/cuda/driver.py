@@ -18,10 +18,12 @@ _POINTER, _SIZE, _UINT = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_uint
 _ENTRY_POINTS: dict[str, tuple[Any, ...]] = {
     "cuCtxGetCurrent": (_POINTER,),
     "cuEventRecord": (_POINTER, _POINTER),
+    "cuGraphLaunch": (_POINTER, _POINTER),
     "cuLaunchKernelEx": (_POINTER, _POINTER, _POINTER, _POINTER),
     "cuMemcpyAsync": (_POINTER, _POINTER, _SIZE, _POINTER),
     "cuPointerGetAttributes": (_UINT, _POINTER, _POINTER, _POINTER),
     "cuStreamBatchMemOp": (_POINTER, _UINT, _POINTER, _UINT),
+    "cuStreamGetFlags": (_POINTER, _POINTER),
     "cuStreamIsCapturing": (_POINTER, _POINTER),
     "cuStreamQuery": (_POINTER,),
 }
@@ -47,6 +49,20 @@ def absence() -> str | None:
     except CudaError as error:
         return f"the driver shows no GPU: {error}; check CUDA_VISIBLE_DEVICES"
     return None
+
+
+def is_initialized() -> bool:
+    """Say whether anything in this process has initialised the driver, without doing so."""
+    return _can_be_asked() and not int(bindings().cuCtxGetCurrent()[0])
+
+
+@functools.cache
+def _can_be_asked() -> bool:
+    try:
+        bindings().cuDriverGetVersion()
+    except (ImportError, RuntimeError):
+        return False
+    return True
 
 
 def call(name: str, *arguments: Any) -> Any:

@@ -54,8 +54,8 @@ def host_address(address: int) -> int:
     return int(query.values[0]) or address
 
 
-def identity_test(address: int, buffer_id: int) -> Callable[[], bool]:
-    """Return a quick test of whether an address still lies in the same allocation."""
+def identity_test(address: int, buffer_id: int) -> Callable[..., bool]:
+    """Return a quick test, which ignores its arguments, of whether an address still lies in the same allocation."""
     ask, query = driver.entry_point("cuPointerGetAttributes"), _Query(_BUFFER_ID)
     count, keys, slots = query.arguments
-    return lambda: not ask(count, keys, slots, address) and query.values[0] == buffer_id
+    return lambda *_: not ask(count, keys, slots, address) and query.values[0] == buffer_id

@@ -16,6 +16,7 @@ _WAIT, _WRITE = 1, 2  # CUstreamBatchMemOpType, on 32-bit words
 _AT_LEAST, _ANY_BIT = 0, 2  # CUstreamWaitValue_flags
 _OPERATION = struct.Struct("<I4xQQI20x")  # CUstreamBatchMemOpParams
 _BATCH_LIMIT = 255
+_LONGEST_PITCH = 2**31 - 1
 
 
 class WordOperation(NamedTuple):
@@ -87,12 +88,35 @@ def copy(target: int, source: int, nbytes: int) -> Step:
     return step
 
 
+def copy_rows(target: int, source: int, width: int, pitch: int, height: int) -> Step:
+    """Copy rows of bytes between the host and a GPU. On both sides they begin `pitch` apart."""
+    if height == 1 or pitch > _LONGEST_PITCH:
+        return chain([copy(target + row * pitch, source + row * pitch, width) for row in range(height)])
+    cu = driver.bindings()
+    rows = cu.CUDA_MEMCPY2D()
+    rows.srcMemoryType = rows.dstMemoryType = cu.CUmemorytype.CU_MEMORYTYPE_UNIFIED
+    rows.srcDevice, rows.dstDevice = source, target
+    rows.srcPitch = rows.dstPitch = pitch
+    rows.WidthInBytes, rows.Height = width, height
+    return lambda stream: driver.call("cuMemcpy2DAsync", rows, stream)
+
+
 def record(event: int) -> Step:
     submit = driver.entry_point("cuEventRecord")
 
     def step(stream: int) -> None:
         if status := submit(event, stream):
             raise driver.failure("cuEventRecord", status)
+
+    return step
+
+
+def graph(executable: int) -> Step:
+    submit = driver.entry_point("cuGraphLaunch")
+
+    def step(stream: int) -> None:
+        if status := submit(executable, stream):
+            raise driver.failure("cuGraphLaunch", status)
 
     return step
 

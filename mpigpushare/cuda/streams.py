@@ -29,6 +29,23 @@ def is_idle(gpu: Gpu, stream: int) -> bool:
         return driver.is_done("cuStreamQuery", stream)
 
 
+def idle_test(stream: int) -> Callable[[], bool]:
+    """Return a quick `is_idle`, for use while the stream's context is current."""
+    ask = driver.entry_point("cuStreamQuery")
+
+    def test() -> bool:
+        if (status := ask(stream)) and status != driver.NOT_READY:
+            raise driver.failure("cuStreamQuery", status)
+        return not status
+
+    return test
+
+
+def create_stream(gpu: Gpu) -> int:
+    """Return a stream that waits for none of the user's work."""
+    return int(gpu.call("cuStreamCreate", _NON_BLOCKING))
+
+
 def synchronize(gpu: Gpu, stream: int) -> None:
     gpu.call("cuStreamSynchronize", stream)
 
@@ -48,6 +65,47 @@ def capture_test() -> Callable[[int], bool]:
         return found.value != 0
 
     return is_capturing
+
+
+def idleness_test() -> Callable[[int], bool]:
+    """Return a quick test, for one thread at a time, of whether new work on a stream would start at once.
+
+    The stream's context must be current, and the stream not being captured. An error counts as busy.
+    """
+    query, ask_flags = driver.entry_point("cuStreamQuery"), driver.entry_point("cuStreamGetFlags")
+    flags = ctypes.c_uint()
+    address = ctypes.addressof(flags)
+
+    def is_ready(stream: int) -> bool:
+        if query(stream):
+            return False
+        if stream <= LEGACY_DEFAULT:
+            return True
+        # A blocking stream also waits for the legacy one.
+        return not ask_flags(stream, address) and bool(flags.value & _NON_BLOCKING or not query(LEGACY_DEFAULT))
+
+    return is_ready
+
+
+def instantiate(gpu: Gpu, queue: Callable[[int], None]) -> int:
+    """Return an executable graph of what a function queues on a stream."""
+    with private_stream(gpu) as stream:
+        driver.call(
+            "cuStreamBeginCapture", stream, driver.bindings().CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+        )
+        try:
+            queue(stream)
+        finally:
+            graph = driver.call("cuStreamEndCapture", stream)
+        try:
+            return int(driver.call("cuGraphInstantiate", graph, 0))
+        finally:
+            driver.call("cuGraphDestroy", graph)
+
+
+def destroy_graph(gpu: Gpu, executable: int) -> None:
+    """Launches that are in flight still complete."""
+    gpu.call("cuGraphExecDestroy", executable)
 
 
 def create_event(gpu: Gpu, *, interprocess: bool = False) -> int:

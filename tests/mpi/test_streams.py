@@ -29,6 +29,38 @@ def test_no_synchronize_is_needed_before_or_after(group, kit, world, length):
     assert (found == np.arange(rounds)[:, None] * (group.size * (group.size + 1) // 2)).all()
 
 
+@pytest.mark.parametrize("first", ["legacy", "blocking"])
+def test_the_legacy_stream_and_a_blocking_one_still_order_each_other(group, first):
+    import cupy
+
+    from tests.support.kits import by_name
+
+    kit, blocking = by_name("cupy"), cupy.cuda.Stream()
+    writer, caller = (cupy.cuda.Stream.null, blocking)[:: 1 if first == "legacy" else -1]
+    x = kit.put(np.zeros(70_000, "i4"))
+    for number in range(5):
+        with writer:
+            kit.delay(0.02 if group.rank == group.size - 1 else 0)
+            kit.write(x, number)
+        with caller:
+            group.allreduce(x, out=x)
+            assert (kit.get(x) == number * group.size).all()
+
+
+def test_a_loop_that_waits_for_each_result(group, kit):
+    """Streams are idle at each call, but for one rank's now and then, so batons pass by the CPU."""
+    x, out = (kit.put(np.zeros(1000, "i4")) for _ in range(2))
+    with group.plan("allreduce", x, out=out) as plan:
+        for number in range(150):
+            kit.write(x, number + group.rank)
+            kit.synchronize()
+            group.barrier()
+            if number % 10 == 9 and group.rank == number // 10 % group.size:
+                kit.delay(0.001)
+            plan() if number < 75 else group.allreduce(x, out=out)
+            assert (kit.get(out) == number * group.size + sum(range(group.size))).all()
+
+
 @pytest.mark.one_node
 def test_a_call_does_not_wait_for_the_gpu(group, kit):
     x = kit.put(np.zeros(70_000, "i4"))

@@ -173,6 +173,11 @@ def cuStreamGetCtx(handle):
 
 
 @api()
+def cuStreamGetFlags(handle):
+    return int(not find(handle).blocking)
+
+
+@api()
 def cuStreamQuery(handle):
     if find(handle).unfinished():
         raise Refused("NOT_READY")

@@ -91,8 +91,7 @@ class Kernel(NamedTuple):
         for start in range(0, max(len(tasks), 1), room):
             part = tasks[start : start + room]
             due = duties if start + room >= len(tasks) else duties & ~(LEAVE | RETURN)
-            if start and due & ENTER:  # the first launch has met the peers, unless the job was aborted
-                due = due & ~ENTER | GUARD
+            due &= ~ENTER if start else due
             words = list(flags) if due & (ENTER | LEAVE) else []
             for task in part:
                 addresses = (*task.sources, *task.targets)

@@ -14,13 +14,14 @@
 //   3. RETURN: the last block to finish hands the batons back.
 
 constexpr uint32 kEnter = 1, kLeave = 2, kGuard = 4, kReturn = 8;
+constexpr uint32 kGo = 1, kAborted = 2;
 constexpr uint32 kBatonReturned = 2, kBatonStride = 16;
 
 struct Work {
   Peers peers;
   uint32* batons;    // host words, one per rank
   uint32* progress;  // host word that tells the watchdog that rounds complete
-  uint32* counters;  // on this GPU: blocks that have finished, and rounds
+  uint32* counters;  // on this GPU: blocks that have finished, rounds, and the guard's verdict
   uint32 duties, tasks, sources, targets;
   uint64 words[WORDS];  // with ENTER or LEAVE, each rank's flags; then the tasks
 };
@@ -74,7 +75,7 @@ __device__ void fold(const Work& work, const uint64* sources, uint64 first, uint
 
 template <class Unit>
 __device__ void copy(const Work& work, const uint64* source, uint64 first, uint64 stride, uint64 end) {
-  constexpr int kInFlight = 8;
+  constexpr int kInFlight = 4;
   for (uint64 i = first; i < end; i += kInFlight * stride) {
     Unit units[kInFlight];
 #pragma unroll
@@ -127,6 +128,17 @@ template <bool Publish> __device__ bool meet(const Work& work, uint32 epoch) {
   return __syncthreads_and(met);
 }
 
+// Reads of one host word take a microsecond each, one after another, so the first block reads for all.
+// No block is scheduled before it.
+__device__ bool is_aborted(const Work& work) {
+  uint32 verdict = 0;
+  if (threadIdx.x == 0) {
+    if (blockIdx.x == 0) store_relaxed(work.counters + 2, verdict = load_relaxed(work.peers.abort) ? kAborted : kGo);
+    while (!verdict) verdict = load_relaxed(work.counters + 2);
+  }
+  return __syncthreads_or(verdict == kAborted);
+}
+
 __device__ void return_batons(const Work& work) {
   __syncthreads();
   if (threadIdx.x) return;
@@ -137,12 +149,14 @@ __device__ void return_batons(const Work& work) {
   }
   for (uint32 r = 0; r < work.peers.size; r++) store_relaxed(work.batons + r * kBatonStride, kBatonReturned);
   store_relaxed(work.progress, ++work.counters[1]);
+  store_relaxed(work.counters + 2, 0);
 }
 
 extern "C" __global__ void __launch_bounds__(kThreads) slices(const __grid_constant__ Work work) {
   const bool meets = work.duties & (kEnter | kLeave);
-  BlockState state = meets ? work.peers.state[blockIdx.x] : BlockState{};
-  if (work.duties & kGuard && __syncthreads_or(threadIdx.x == 0 && load_relaxed(work.peers.abort))) return;
+  BlockState state = {};
+  if (work.duties & kGuard) state.aborted = is_aborted(work);
+  else if (work.peers.state) state = work.peers.state[blockIdx.x];
 
   // Safe to touch a peer's arrays: its kernel has begun, so its stream's earlier work is complete and
   // visible. For the same reason this meeting has nothing to release.
@@ -153,5 +167,5 @@ extern "C" __global__ void __launch_bounds__(kThreads) slices(const __grid_const
   if (work.duties & kLeave && !state.aborted) state.aborted = !meet<true>(work, ++state.epoch);
 
   if (meets && threadIdx.x == 0) work.peers.state[blockIdx.x] = state;
-  if (work.duties & kReturn) return_batons(work);
+  if (work.duties & kReturn && !state.aborted) return_batons(work);
 }

@@ -1,7 +1,8 @@
 // How a kernel waits for other ranks. Every flag has system scope: peers are other processes, on any GPU.
 
 constexpr int kThreads = 512;
-constexpr uint32 kPollsPerLook = 4096;
+constexpr uint32 kCyclesPerLook = 1 << 22;  // a few milliseconds
+constexpr uint32 kLooksPerAbortCheck = 16;   // reading host memory is slow, and delays the waiter
 
 // What one block remembers between launches. It lives on the GPU, so a replayed graph counts too.
 struct alignas(8) BlockState {
@@ -42,10 +43,11 @@ __device__ void fence_system() { asm volatile("fence.acq_rel.sys;" ::: "memory")
 // Poll until `arrived` holds; return false if the job was aborted first. A trap instead would take
 // down every client of an MPS server. `arrived` may change `peer`, the rank that is awaited.
 template <class Test> __device__ bool await(const Peers& peers, const uint32& peer, uint32 epoch, Test arrived) {
-  for (uint32 polls = 1; !arrived(); polls++) {
-    if (polls % kPollsPerLook) continue;
+  for (uint32 since = clock(), looks = 0; !arrived();) {
+    if (uint32(clock()) - since < kCyclesPerLook) continue;
+    since = clock();
     store_relaxed(peers.stalled + peer, epoch << 1 | 1);
-    if (load_relaxed(peers.abort)) return false;
+    if (++looks % kLooksPerAbortCheck == 0 && load_relaxed(peers.abort)) return false;
   }
   return true;
 }

@@ -1,0 +1,109 @@
+"""Two ways to make a repeated call cheaper. Neither changes what it does."""
+
+import time
+from collections.abc import Callable
+from typing import NamedTuple
+
+from ..cuda import steps, streams
+from ..cuda.device import Gpu
+from ..cuda.steps import Step
+from ..errors import CudaError
+from ..node.segment import fence
+from ..settings import log
+from ..sharing.upkeep import Cleanup
+from .kernels import BATON_GIVEN, BATON_RETURNED
+
+CALLS_BEFORE_GRAPH = 8  # making a graph costs about what it saves in as many calls
+SPIN_SECONDS = 30e-6
+SHORT_ROUND_BYTES = 8 << 20  # what an executor moves in well under that time
+_IDLE_CALLS_BEFORE_SPIN = 3
+_CALLS_PER_TRIAL = 64
+
+
+def as_graph(gpu: Gpu, step: Step) -> Step:
+    """Return a step that turns into a CUDA graph once it is repeated: that queues in half the time.
+
+    It cannot be captured.
+    """
+    calls, run = 0, step
+
+    def repeated(stream: int) -> None:
+        nonlocal calls, run
+        calls += 1
+        if calls == CALLS_BEFORE_GRAPH:
+            try:
+                graph = streams.instantiate(gpu, step)
+                run = steps.graph(graph)
+                Cleanup().follow(run).callback(streams.destroy_graph, gpu, graph)
+            except CudaError as error:
+                log.debug("not using a graph: %s", error)
+        run(stream)
+
+    return repeated
+
+
+class Handover(NamedTuple):
+    """One rank's part in a round with batons, in pieces. The views are of host words."""
+
+    given: list[memoryview]  # the batons that it gives
+    taken: memoryview | None  # if it executes: every rank's baton to it
+    awaited: list[memoryview]  # its batons that other executors return
+    take: Step
+    launch: Step
+    await_return: Step
+    copy_out: Step
+
+
+def through_cpu(handover: Handover, queued: Step, is_short: bool) -> Step:
+    """Return a step that passes batons on the CPU whenever the stream is idle, and else runs `queued`.
+
+    A time-sliced GPU takes several microseconds to turn to each process's stream operations. An idle stream
+    has nothing to order, so the CPU can stand in for it. Each rank decides alone: the words mean the same.
+
+    After a short round the CPU also waits a moment for the batons' return. That pays only if the caller is
+    about to wait for the stream, which shows in the stream being idle again at the next call. So every so
+    often it leaves the wait to the stream, to see whether that still holds.
+    """
+    given, taken, awaited, take, launch, await_return, copy_out = handover
+    is_idle, idle_calls = streams.idleness_test(), 0
+    all_given = BATON_GIVEN.to_bytes(4, "little") * len(taken or ())
+
+    def are_given() -> bool:
+        return taken is not None and taken.tobytes() == all_given
+
+    def are_returned() -> bool:
+        for baton in awaited:  # noqa: SIM110 (a generator takes three times as long)
+            if baton[0] != BATON_RETURNED:
+                return False
+        return True
+
+    def run(stream: int) -> None:
+        nonlocal idle_calls
+        if not is_idle(stream):
+            idle_calls = 0
+            queued(stream)
+            return
+        idle_calls += 1
+        fence()
+        for baton in given:
+            baton[0] = BATON_GIVEN
+        if taken is not None:
+            if not _spin(are_given):
+                take(stream)
+            launch(stream)
+        if awaited:
+            spins = is_short and idle_calls >= _IDLE_CALLS_BEFORE_SPIN and idle_calls % _CALLS_PER_TRIAL
+            if not (spins and _spin(are_returned)):
+                await_return(stream)
+        copy_out(stream)
+
+    return run
+
+
+def _spin(ready: Callable[[], bool]) -> bool:
+    deadline = time.perf_counter() + SPIN_SECONDS
+    while not ready():
+        if time.perf_counter() > deadline:
+            return False
+    fence()
+    return True
