@@ -41,6 +41,13 @@ timeout: float | None = 1800.0
 current_stream: Callable[[], int] = int
 
 
+def name() -> str:
+    """Name this process where no Group is at hand."""
+    from mpi4py import MPI
+
+    return f"a process on {me.host}" if MPI.Is_finalized() else f"world rank {MPI.COMM_WORLD.Get_rank()}"
+
+
 def _note_fork() -> None:
     global forked
     forked = True

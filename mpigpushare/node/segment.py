@@ -44,7 +44,10 @@ def create(nbytes: int, *, reserve: bool = True) -> tuple[Segment, int]:
         if reserve:
             if size > os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE:  # trying would only wake the OOM killer
                 raise MemoryError(f"{nbytes} bytes of shared host memory are more than this node has")
-            os.posix_fallocate(fd, 0, size)
+            try:
+                os.posix_fallocate(fd, 0, size)
+            except OSError as error:
+                raise MemoryError(f"no room for {size} bytes of shared host memory: {error.strerror}") from None
         return Segment(fd), fd
     except BaseException:
         os.close(fd)

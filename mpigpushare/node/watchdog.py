@@ -180,14 +180,17 @@ def _run() -> None:
         for key, _ in _selector.select(max(due - time.monotonic(), 0)):
             key.data(key.fileobj)
         if time.monotonic() >= due:
-            urgent = False
             _keep_spares()
-            for look in looks.copy():
-                try:
-                    urgent |= look()
-                except Exception:  # the other Groups still need their watchdog
-                    log.exception("the watchdog failed to check a Group")
+            urgent = sum(map(_give_look, looks.copy()))
             due = time.monotonic() + (_URGENT_INTERVAL if urgent else _INTERVAL)
+
+
+def _give_look(look: Look) -> bool:
+    try:
+        return look()
+    except Exception:  # the other Groups still need their watchdog
+        log.exception("the watchdog failed to check a Group")
+        return False
 
 
 def _close_in_child() -> None:
