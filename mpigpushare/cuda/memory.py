@@ -19,6 +19,15 @@ def free(gpu: Gpu, address: int) -> None:
     gpu.call("cuMemFree", address)
 
 
+def allocate_pinned(gpu: Gpu, nbytes: int) -> int:
+    """Allocate private host memory that every GPU can copy to and from."""
+    return int(gpu.call("cuMemHostAlloc", nbytes, _PORTABLE_AND_MAPPED))
+
+
+def free_pinned(gpu: Gpu, address: int) -> None:
+    gpu.call("cuMemFreeHost", address)
+
+
 def extent(gpu: Gpu, address: int) -> tuple[int, int]:
     """Return the start and size of the allocation around an address."""
     start, size = gpu.call("cuMemGetAddressRange", address)

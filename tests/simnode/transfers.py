@@ -10,6 +10,7 @@ from .addresses import Access
 from .state import Refused, api, counts, poll, violation
 
 _WAIT, _WRITE = 1, 2
+_UNIFIED = 4  # CUmemorytype
 _OPERATION = struct.Struct("<I4xQI4xI20x")  # CUstreamBatchMemOpParams
 _CONDITIONS = (
     lambda found, value: (found - value) % (1 << 32) < 1 << 31,
@@ -49,6 +50,24 @@ def cuMemcpyAsync(target, source, size, handle):
     counts["copies"] += 1
     work = stream.submit(lambda: np.copyto(to, from_), access.regions)
     if blocks and work:
+        work.wait()
+
+
+@api()
+def cuMemcpy2DAsync(rows, handle):
+    stream, width, height = streams.for_work(handle), rows.WidthInBytes, rows.Height
+    if {int(rows.srcMemoryType), int(rows.dstMemoryType)} != {_UNIFIED} or not height:
+        raise Refused("NOT_SUPPORTED")
+    access, sides, kinds = Access(stream.context, "a copy of rows"), [], []
+    for address, pitch, write in ((rows.dstDevice, rows.dstPitch, True), (rows.srcDevice, rows.srcPitch, False)):
+        if not width <= pitch < 1 << 31:
+            raise Refused("INVALID_VALUE")
+        data, kind = _side(access, int(address), (height - 1) * pitch + width, write)
+        sides.append(np.lib.stride_tricks.as_strided(data, (height, width), (pitch, 1)))
+        kinds.append(kind)
+    counts["copies"] += 1
+    work = stream.submit(lambda: np.copyto(*sides), access.regions)
+    if "pageable" in kinds and work:
         work.wait()
 
 
