@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import importlib
 from collections.abc import Iterator
 from typing import Any
 
@@ -62,7 +61,9 @@ def drop_in(rig: Rig, case: Case) -> Iterator[Trial]:
 
 @functools.cache
 def _drop_in_communicator(rig: Rig) -> Any:
-    comm = importlib.import_module("mpigpushare").Comm(rig.comm.Dup())
+    from ...compat import Comm  # only now, since it amends mpi4py's classes
+
+    comm = Comm(rig.comm.Dup())
     rig.cleanup.callback(comm.Free)
     return comm
 

@@ -1,0 +1,166 @@
+"""Telling GPU buffers from host buffers, and reading the former. Host buffers never initialise CUDA."""
+
+import array as stdlib_array
+import mmap
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+from mpi4py import MPI
+
+from ..arrays import dlpack, dtypes
+from ..arrays.frameworks import LIBRARIES, CuPy, PyTorch
+from ..arrays.view import View, contiguous_view
+from ..cuda import driver, pointers, streams
+from ..cuda.device import Gpu, already_used, visible
+from ..errors import CudaError, Error
+from ..sharing import memory as memories
+
+#: Gives the stream on which work on an array is queued. None stands for any stream of its GPU.
+Source = Callable[[], int] | None
+
+_ON_HOST = (bytes, bytearray, stdlib_array.array, mmap.mmap, int, type(None), type(MPI.IN_PLACE), type(MPI.BOTTOM))
+
+
+class GpuArray(NamedTuple):
+    array: Any
+    view: View  # contiguous, in C or Fortran order
+    gpu: Gpu
+    source: Source
+
+
+def buffer_of(spec: Any) -> Any:
+    """Return the buffer in one of mpi4py's message specifications."""
+    return spec[0] if isinstance(spec, list | tuple) and spec else spec
+
+
+def is_on_gpu(spec: Any) -> bool:
+    """Say whether a specification names GPU memory. One that mpi4py would reject does not."""
+    if isinstance(spec, list | tuple) and spec:
+        if spec[0] is None or spec[0] is MPI.BOTTOM:
+            _refuse_absolute_addresses(spec)
+        spec = spec[0]
+    return _TESTS[type(spec)](spec)
+
+
+def read(array: Any) -> GpuArray:
+    """Describe a buffer that `is_on_gpu`."""
+    if not visible():
+        raise CudaError(f"a GPU array was passed to MPI, but {driver.absence()}")
+    library = LIBRARIES[type(array)]
+    if not isinstance(library, CuPy) and not _says_gpu(array):
+        view = _read_disguised(array)
+        return GpuArray(array, view, _gpu_at(view.ptr), None)
+    view = library.read(array, streams.LEGACY_DEFAULT)
+    if not view.contiguous and not view._replace(shape=view.shape[::-1], strides=view.strides[::-1]).contiguous:
+        raise BufferError("the GPU array is not contiguous; pass a contiguous copy, or its base with a datatype")
+    if isinstance(library, CuPy):
+        ordinal = array.data.device_id
+    else:
+        ordinal = array.__dlpack_device__()[1] if hasattr(array, "__dlpack_device__") else -1
+    gpu = visible()[ordinal] if ordinal >= 0 else _gpu_at(view.ptr)
+    return GpuArray(array, view, gpu, library.current_stream(array, gpu) or _legacy_default)
+
+
+def owns_host_memory(array: np.ndarray[Any, Any]) -> bool:
+    base = array.base
+    return base is None or (isinstance(base, np.ndarray) and base.base is None)
+
+
+def _legacy_default() -> int:
+    return streams.LEGACY_DEFAULT
+
+
+def _says_gpu(array: Any) -> bool:
+    if isinstance(LIBRARIES[type(array)], PyTorch):
+        return bool(array.is_cuda)
+    if hasattr(array, "__dlpack_device__"):
+        return array.__dlpack_device__()[0] in (dlpack.CUDA, dlpack.CUDA_MANAGED)
+    return hasattr(array, "__cuda_array_interface__")
+
+
+def _is_device_address(address: int) -> bool:
+    """Pinned and managed memory that is passed as a host buffer is one."""
+    if not driver.is_initialized():
+        return False
+    if found := memories.find(address):
+        return found[0].kind != memories.HOST
+    return pointers.inspect(address).ordinal is not None
+
+
+def _is_disguised(buffer: Any) -> bool:
+    """Say whether a host buffer was made from a device pointer, as with MPI.buffer.fromaddress."""
+    if not driver.is_initialized():
+        return False
+    try:
+        address = MPI.buffer(buffer).address
+    except (TypeError, ValueError, BufferError):
+        return False
+    return _is_device_address(address)
+
+
+def _read_disguised(buffer: Any) -> View:
+    raw = MPI.buffer(buffer)
+    try:
+        dtype = dtypes.of(np.asarray(memoryview(buffer)).dtype)
+    except TypeError:
+        dtype = dtypes.BY_NAME["uint8"]
+    view = contiguous_view(raw.address, (raw.nbytes // dtype.itemsize,), dtype, True)
+    return view._replace(readonly=raw.readonly)
+
+
+def _gpu_at(address: int) -> Gpu:
+    if (found := memories.find(address)) and found[0].gpu:
+        return found[0].gpu
+    ordinal = pointers.inspect(address).ordinal if address else None
+    return (already_used() or visible()[0]) if ordinal is None else visible()[ordinal]
+
+
+def _refuse_absolute_addresses(spec: Any) -> None:
+    """With MPI.BOTTOM the addresses are in the datatypes, or are the displacements of an Alltoallw."""
+    if not driver.is_initialized():
+        return
+    if isinstance(spec[-1], MPI.Datatype):
+        placed = [(0, spec[-1])]
+    elif isinstance(spec[-1], list | tuple) and len(spec) > 2:
+        placed = list(zip(spec[2] if len(spec) == 4 else spec[1][1], spec[-1], strict=False))
+    else:
+        return
+    for start, datatype in placed:
+        if datatype and any(_is_device_address(int(start) + offset) for offset in _landmarks(datatype)):
+            raise Error("MPI.BOTTOM with addresses of GPU memory is not supported; pass the array, and offsets in it")
+
+
+def _landmarks(datatype: MPI.Datatype) -> list[int]:
+    """Return an offset in each of the buffers that a datatype may span."""
+    low, length = datatype.Get_true_extent()
+    if not length:
+        return []
+    found = [low, low + length - 1]
+    if datatype.combiner in (MPI.COMBINER_STRUCT, MPI.COMBINER_HINDEXED, MPI.COMBINER_HINDEXED_BLOCK):
+        old, _, parts = datatype.decode()
+        found += parts["displacements"]
+        for each in (old, *parts.get("datatypes", ())):
+            each.free()
+    return [offset for offset in found if offset >= 0]
+
+
+class _Tests(dict[type, Callable[[Any], bool]]):
+    """For each type of buffer, the quickest test of whether one is on a GPU."""
+
+    def __missing__(self, kind: type) -> Callable[[Any], bool]:
+        def test(buffer: Any) -> bool:
+            if issubclass(kind, np.ndarray):
+                return not owns_host_memory(buffer) and _is_disguised(buffer)
+            return _says_gpu(buffer) or _is_disguised(buffer)
+
+        if issubclass(kind, _ON_HOST):
+            return self.setdefault(kind, lambda buffer: False)
+        if isinstance(LIBRARIES[kind], CuPy):
+            return self.setdefault(kind, lambda buffer: True)
+        if isinstance(LIBRARIES[kind], PyTorch):
+            return self.setdefault(kind, lambda tensor: tensor.is_cuda or _is_disguised(tensor))
+        return self.setdefault(kind, test)
+
+
+_TESTS = _Tests()

@@ -1,0 +1,162 @@
+"""Comm and the communicators derived from it. Their methods are made from the tables in `methods`."""
+
+import functools
+from typing import Any, Self
+
+from mpi4py import MPI
+
+from . import requests, serving, team
+from .buffers import is_on_gpu
+from .methods import REFUSED, STAGED
+from .stock import Function, Stock, assign
+from .translation import FORMS
+
+#: The methods that return a communicator of mpi4py's own class. Dup, Clone and Idup keep the subclass.
+_DERIVING = (
+    *("Split", "Split_type", "Create", "Create_group", "Create_from_group", "Shrink", "Ishrink"),
+    *("Create_cart", "Create_graph", "Create_dist_graph", "Create_dist_graph_adjacent", "Sub"),
+    *("Create_intercomm", "Create_from_groups", "Merge", "Spawn", "Spawn_multiple", "Accept", "Connect", "Join"),
+    *("f2py", "fromhandle", "fromint"),
+)
+
+
+class Comm(MPI.Intracomm):
+    """`comm`, with buffer methods that take GPU arrays on any MPI. All of its ranks must use it.
+
+    It is the same communicator, not a duplicate. Making one is not collective.
+    """
+
+    def __new__(cls, comm: MPI.Comm | None = None) -> Self:
+        kind: Any = _SUBCLASSES.get(_stock_class(comm), cls) if cls is Comm else cls
+        return MPI.Intracomm.__new__(kind if issubclass(kind, cls) else cls, comm)
+
+    @functools.cached_property
+    def _team(self) -> team.Team:
+        return team.of(self)
+
+    def Free(self) -> None:
+        """Free the communicator, and close its Group."""
+        self._disband()
+        super().Free()
+
+    def free(self) -> None:
+        """Call `Free` if not null or predefined."""
+        if not team.is_predefined(self) and not MPI.Is_finalized():
+            self.Free()
+
+    def Disconnect(self) -> None:
+        """Disconnect from the communicator, and close its Group."""
+        self._disband()
+        super().Disconnect()
+
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        for name in ("COMM_WORLD", "COMM_SELF"):
+            if self == getattr(MPI, name):
+                return _predefined, (name,)
+        return super().__reduce__()
+
+    def _disband(self) -> None:
+        """MPI may put off deleting attributes, and the ranks must close the Group together."""
+        if not team.is_predefined(self):
+            vars(self).pop("_team", None)
+            if found := team.find(self):
+                found.close()
+
+
+class Cartcomm(Comm, MPI.Cartcomm):
+    pass
+
+
+class Graphcomm(Comm, MPI.Graphcomm):
+    pass
+
+
+class Distgraphcomm(Comm, MPI.Distgraphcomm):
+    pass
+
+
+class Intercomm(MPI.Intercomm):
+    """Every call on one is staged."""
+
+
+_SUBCLASSES: dict[type | None, type] = {
+    MPI.Cartcomm: Cartcomm,
+    MPI.Graphcomm: Graphcomm,
+    MPI.Distgraphcomm: Distgraphcomm,
+    MPI.Intracomm: Comm,
+    MPI.Intercomm: Intercomm,
+}
+
+
+def take_over() -> None:
+    """Put Comm in place of COMM_WORLD and COMM_SELF.
+
+    Communicators that a program gets in other ways, as from `MPI.Comm.f2py`, stage their GPU buffers.
+    """
+    for name in ("COMM_WORLD", "COMM_SELF"):
+        setattr(MPI, name, _predefined(name))
+    for owner in (MPI.Comm, MPI.Intracomm, MPI.Topocomm):
+        _serve(owner, into=owner)
+
+
+def _predefined(name: str) -> Comm:
+    comm = getattr(MPI, name)
+    if isinstance(comm, Comm):
+        return comm
+    assign(ours := Comm(), comm)  # Comm(comm) calls MPI, which the program may not have initialised yet
+    return ours
+
+
+def _stock_class(comm: object) -> type | None:
+    return next((base for base in type(comm).__mro__ if base in _SUBCLASSES), None)
+
+
+def _deriving(stock: Stock) -> Function:
+    def wrapped(result: Any) -> Any:
+        if isinstance(result, tuple):
+            return wrapped(result[0]), *result[1:]
+        kind = _SUBCLASSES.get(_stock_class(result))
+        return kind(result) if kind and result and not isinstance(result, kind) else result
+
+    return lambda owner, *args, **kwargs: wrapped(stock.function(owner, *args, **kwargs))
+
+
+def _serve(owner: type, into: type) -> None:
+    for name, method in STAGED.get(owner, {}).items():
+        stock = Stock(owner, name)
+        serve = serving.grouped if into is Comm and name in FORMS else serving.staged
+        stock.put(serve(stock, method), into)
+    for name, remedy in REFUSED.get(owner, {}).items():
+        stock = Stock(owner, name)
+        stock.put(serving.refused(stock, remedy), into)
+
+
+def _guard_attach_buffer() -> None:
+    attach = MPI.Attach_buffer
+
+    @functools.wraps(attach)
+    def guarded(buf: Any) -> None:
+        if is_on_gpu(buf):
+            raise serving.refusal("MPI.Attach_buffer", REFUSED[MPI.Comm]["Attach_buffer"])
+        attach(buf)
+
+    MPI.Attach_buffer = guarded
+
+
+def _build() -> None:
+    for subclass in _SUBCLASSES.values():
+        inherited = Comm.__mro__ if subclass is not Comm and issubclass(subclass, Comm) else ()
+        for owner in subclass.__mro__[1:]:
+            if owner not in inherited:
+                _serve(owner, into=subclass)
+                for name in vars(owner).keys() & _DERIVING:
+                    stock = Stock(owner, name)
+                    stock.put(_deriving(stock), subclass)
+    for owner in STAGED.keys() | REFUSED.keys():
+        if not issubclass(owner, MPI.Comm):
+            _serve(owner, into=owner)
+    _guard_attach_buffer()
+    requests.amend()
+
+
+_build()

@@ -1,0 +1,61 @@
+"""Knowing a repeated call at a glance: arguments as something hashable that holds no array."""
+
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import numpy as np
+from mpi4py import MPI
+
+from ..arrays.frameworks import LIBRARIES
+from . import buffers
+
+_MOST_COUNTS = 4096
+
+
+class _NoKeyError(Exception):
+    pass
+
+
+def of(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Hashable | None:
+    """Return something that is equal only for calls that translate alike, or None."""
+    try:
+        return name, _of_sequence(args), (*kwargs, _of_sequence([*kwargs.values()])) if kwargs else None
+    except _NoKeyError:
+        return None
+
+
+def _of_sequence(values: Any) -> Hashable:
+    return type(values), *[_KEYS[type(value)](value) for value in values]
+
+
+def _of_handle(value: MPI.Datatype | MPI.Op) -> Hashable:
+    if not value.is_predefined:  # its handle may come to mean another
+        raise _NoKeyError
+    return type(value).__name__, value.handle
+
+
+def _of_counts(value: np.ndarray[Any, Any]) -> Hashable:
+    if value.dtype.kind not in "iu" or value.size > _MOST_COUNTS or not buffers.owns_host_memory(value):
+        raise _NoKeyError
+    return value.dtype, value.shape, value.tobytes()
+
+
+class _Keys(dict[type, Callable[[Any], Hashable]]):
+    def __missing__(self, kind: type) -> Callable[[Any], Hashable]:
+        key_of = LIBRARIES[kind].key
+
+        def of_array(value: Any) -> Hashable:
+            if (key := key_of(value)) is None:
+                raise _NoKeyError
+            return key
+
+        if issubclass(kind, np.integer):
+            return self.setdefault(kind, int)
+        return self.setdefault(kind, _of_counts if issubclass(kind, np.ndarray) else of_array)
+
+
+_KEYS = _Keys()
+_KEYS[list] = _KEYS[tuple] = _of_sequence
+_KEYS[MPI.Datatype] = _KEYS[MPI.Op] = _of_handle
+_KEYS[type(None)] = _KEYS[type(MPI.IN_PLACE)] = _KEYS[str] = repr
+_KEYS[int] = int

@@ -1,0 +1,89 @@
+"""The three ways to serve a method: through a Group, staged, or not on GPU memory at all."""
+
+from typing import Any
+
+from mpi4py import MPI
+
+from ..errors import Error
+from . import keys, requests, translation
+from .buffers import is_on_gpu
+from .methods import Arguments, Method, Mode
+from .staging import Staging
+from .stock import Function, Stock
+
+_BUFFERS = ("buf", "recvbuf", "memory", "origin", "compare", "result")
+
+
+def grouped(stock: Stock, method: Method) -> Function:
+    """For a blocking collective of a Comm. Ranks with host buffers must vote too."""
+    name, function, places = stock.name, stock.function, stock.places(method.parameters)
+
+    def serve(comm: Any, *args: Any, **kwargs: Any) -> Any:
+        team = comm._team
+        if not _any_on_gpu(places, args, kwargs):
+            team.decline()
+            return function(comm, *args, **kwargs)
+        arguments, key = stock.bind(args, kwargs), keys.of(name, args, kwargs)
+        try:
+            translated = team.translations[key]
+        except KeyError:
+            translated = translation.translate(name, method, comm, arguments)
+            if key is not None:
+                team.remember(key, translated)
+        return None if team.attempt(translated, arguments) else _stage(stock, method, comm, arguments)
+
+    return serve
+
+
+def staged(stock: Stock, method: Method) -> Function:
+    """MPI gets the same call on host copies, so other ranks need not know."""
+    function, places = stock.function, stock.places(method.parameters)
+
+    def serve(owner: Any, *args: Any, **kwargs: Any) -> Any:
+        if _any_on_gpu(places, args, kwargs):
+            return _stage(stock, method, owner, stock.bind(args, kwargs))
+        return function(owner, *args, **kwargs)
+
+    return serve
+
+
+def refused(stock: Stock, remedy: str) -> Function:
+    function, places = stock.function, stock.places(name for name in _BUFFERS if name in stock.parameters)
+
+    def serve(owner: Any, *args: Any, **kwargs: Any) -> Any:
+        if _any_on_gpu(places, args, kwargs):
+            raise refusal(stock.title, remedy)
+        return function(owner, *args, **kwargs)
+
+    return serve
+
+
+def refusal(title: str, remedy: str) -> Error:
+    return Error(f"{title} cannot take GPU memory: {remedy}")
+
+
+def _any_on_gpu(places: list[tuple[int, str]], args: tuple[Any, ...], kwargs: Arguments) -> bool:
+    for position, name in places:  # noqa: SIM110, a generator would cost a third of a host call
+        if is_on_gpu(args[position] if position < len(args) else kwargs.get(name)):
+            return True
+    return False
+
+
+def _stage(stock: Stock, method: Method, owner: Any, arguments: Arguments) -> Any:
+    staging = Staging(method, owner, arguments)
+    if method.mode is Mode.BLOCKING and staging.counted and arguments.get("status") is None:
+        arguments["status"] = MPI.Status()
+    try:
+        if method.mode is not Mode.PERSISTENT:
+            staging.load()
+        result = stock.function(owner, **arguments)
+        if method.mode is Mode.BLOCKING:
+            staging.deliver(arguments.get("status"))
+    except Exception:
+        staging.close()
+        raise
+    if method.mode is Mode.BLOCKING:
+        staging.close()
+    else:
+        requests.track(result, staging, method.mode is Mode.PERSISTENT)
+    return result

@@ -1,0 +1,143 @@
+"""A communicator's Group, and the vote in which its ranks decide whether a blocking collective goes through it.
+
+The vote is one Allreduce of 16 bytes on the communicator itself. A rank offers the digest of its translation
+and its negative, or zeros. The maxima equal its own only if every rank offered the same.
+"""
+
+import array
+import functools
+from collections.abc import Hashable
+from typing import Any
+
+from mpi4py import MPI
+
+from ..cuda import streams
+from ..cuda.device import Gpu
+from ..errors import summarize
+from ..group import Group
+from ..node import messages
+from ..settings import log
+from . import waits
+from .stock import Stock
+from .translation import Region, Translation
+
+_MOST_KEPT = 4096
+_AGAINST = array.array("q", (0, 0))
+_allreduce = Stock(MPI.Comm, "Allreduce").function
+_predefined: dict[int, "Team"] = {}
+
+
+class Team:
+    """Shared by all Python objects that stand for one communicator."""
+
+    def __init__(self, comm: MPI.Intracomm) -> None:
+        self._comm, self._alone = MPI.Intracomm(comm), comm.Get_size() == 1
+        self._tally = array.array("q", (0, 0))
+        self._gpu: Gpu | None = None
+        self._warned = False
+        #: Equal on every rank. Processes of another job may be plain mpi4py, and not vote.
+        self.votes = _is_within_world(comm)
+        self.group: Group | None = None
+        self.translations: dict[Hashable, Translation | None] = {}
+
+    def remember(self, key: Hashable, translation: Translation | None) -> None:
+        if len(self.translations) >= _MOST_KEPT:
+            self.translations.clear()
+        self.translations[key] = translation
+
+    def decline(self) -> None:
+        """Collective. Have the call go to MPI on every rank."""
+        if self.votes and not self._alone:
+            _allreduce(self._comm, _AGAINST, self._tally, MPI.MAX)
+
+    def attempt(self, translation: Translation | None, arguments: dict[str, Any]) -> bool:
+        """Collective. Carry out the call and return True, or return False on every rank."""
+        if not translation or not self.votes or (self._gpu and self._gpu is not translation.gpu):
+            self.decline()
+            return False
+        collective, x, out, keywords, gpu, sources, ballot = translation
+        if not self._alone:
+            _allreduce(self._comm, ballot, self._tally, MPI.MAX)
+            if self._tally != ballot:
+                return False
+        if not (group := self.group or self._make_group(gpu)):
+            return False
+
+        stream = sources[0]() if sources[0] else streams.LEGACY_DEFAULT
+        for source in sources:
+            if not source or (source is not sources[0] and source() != stream):
+                waits.for_source(gpu, source)
+        region = Region(x, arguments[x.parameter])
+        result = region if out is x else out and Region(out, arguments[out.parameter])
+        try:
+            getattr(group, collective)(region, out=result, stream=stream, **keywords)
+        except Exception as error:
+            if not messages.is_agreed(error) or group._site.control.health.failed:
+                raise
+            self._warn(f"a {collective}", error)  # nothing was written, on any rank
+            return False
+        health = group._site.control.health
+        waits.for_stream(gpu, stream, health.check)
+        if health.alarm[0]:  # it may have been the watchdog that let the stream finish
+            health.check()
+        return True
+
+    def close(self) -> None:
+        group, self.group = self.group, None
+        self.translations.clear()
+        if group:
+            group.close()
+
+    def _make_group(self, gpu: Gpu) -> Group | None:
+        try:
+            self.group, self._gpu = Group(self._comm, device=gpu.ordinal), gpu
+        except Exception as error:
+            if not messages.is_agreed(error):
+                raise
+            self.votes = False
+            self._warn("every collective on this communicator", error)
+        return self.group
+
+    def _warn(self, what: str, error: Exception) -> None:
+        if not self._warned and not self._comm.Get_rank():
+            log.warning("%s is staged through the host, which is slower: %s", what, summarize(error))
+        self._warned = True
+
+
+def is_predefined(comm: MPI.Comm) -> bool:
+    return comm in (MPI.COMM_WORLD, MPI.COMM_SELF, MPI.COMM_NULL)
+
+
+def of(comm: MPI.Intracomm) -> Team:
+    """Not collective."""
+    if team := find(comm):
+        return team
+    team = Team(comm)
+    if is_predefined(comm):  # an attribute would be deleted within MPI_Finalize, too late to close a Group
+        _predefined[comm.handle] = team
+    else:
+        comm.Set_attr(_keyval(), team)
+    return team
+
+
+def find(comm: MPI.Comm) -> Team | None:
+    team = _predefined.get(comm.handle) if is_predefined(comm) else comm.Get_attr(_keyval())
+    return team if isinstance(team, Team) else None
+
+
+@functools.cache
+def _keyval() -> int:
+    """The attribute goes even if the communicator is freed through an object of mpi4py's own."""
+    return MPI.Comm.Create_keyval(delete_fn=lambda comm, keyval, team: team.close())
+
+
+def _is_within_world(comm: MPI.Intracomm) -> bool:
+    if not MPI.Is_initialized():  # a program that uses sessions only
+        return False
+    own, world = comm.Get_group(), MPI.COMM_WORLD.Get_group()
+    outside = MPI.Group.Difference(own, world)
+    try:
+        return not outside.Get_size()
+    finally:
+        for group in (own, world, outside):
+            group.free()

@@ -1,0 +1,39 @@
+"""Waiting for the GPU, interruptibly and while MPI makes progress."""
+
+import threading
+from collections.abc import Callable
+
+from ..cuda import streams
+from ..cuda.device import Gpu
+from ..node import waiting
+from .buffers import Source
+
+
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.is_current: dict[Gpu, Callable[[], bool]] = {}
+
+
+_thread = _Thread()
+
+
+def for_stream(gpu: Gpu, stream: int, check: Callable[[], None] | None = None) -> None:
+    """Like MPI's own calls, it has no deadline."""
+    tests = _thread.is_current
+    if (tests.get(gpu) or tests.setdefault(gpu, gpu.current_test()))():
+        waiting.until(streams.idle_test(stream), None, _awaited, check)
+    else:
+        with gpu.current():
+            waiting.until(streams.idle_test(stream), None, _awaited, check)
+
+
+def for_source(gpu: Gpu, source: Source) -> None:
+    """Wait for the work that may be queued on an array."""
+    if source:
+        for_stream(gpu, source())
+    else:
+        waiting.for_gpu(gpu, None)
+
+
+def _awaited() -> str:
+    return "an MPI call on a GPU array is waiting for its stream"
