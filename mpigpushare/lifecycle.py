@@ -7,9 +7,11 @@ from .collectives.cluster import Cluster
 from .collectives.engine import Engine, busy
 from .collectives.plan import Plan
 from .collectives.signals import Signals
+from .errors import CudaError
 from .node import process, shutdown
 from .node.health import CLOSED, EXITED
 from .node.site import Site
+from .settings import log
 from .sharing import ledger, upkeep
 from .sharing.table import Table
 
@@ -85,7 +87,10 @@ class Life:
         health.depart(CLOSED)
         if not health.failed:
             self._site.control.wait(lambda: health.failed or not health.present(), health.present, "close the Group")
-        upkeep.collect()
+        try:
+            upkeep.collect()
+        except CudaError as error:  # too late to tell the others, and it stays due
+            log.warning("could not release shared memory: %s", error)
 
     def _end(self) -> None:
         site, health = self._site, self._health
