@@ -43,7 +43,7 @@ class Gpus:
         if site.options.strict:
             raise agreed(UnreachableError(f"{cause}. The Group is strict, so it takes no slower route"))
         if not self._warned and site.control.rank == 0:
-            slower = "staging on the GPU" if broken == [VMM] else "shared host memory"
+            slower = "staging on the GPU" if broken == [VMM] else "shared host memory" if self.placement else "the CPUs"
             log.warning("%s. Collectives go through %s, which is slower", cause, slower)
         self._warned = True
 

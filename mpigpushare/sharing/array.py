@@ -11,6 +11,7 @@ from ..arrays.frameworks import LIBRARIES
 from ..arrays.library import Library
 from ..arrays.view import MAX_DIMENSIONS, Shape, View, contiguous_view
 from ..cuda.device import Device, Gpu
+from ..errors import CudaError
 from ..node import process
 from ..node.site import Site
 from . import host, legacy, upkeep, vmm
@@ -179,5 +180,12 @@ def empty(site: Site, shape: Any, dtype: Any, kind: str | None) -> SharedArray:
     if view.nbytes >> 62:
         raise ValueError(f"an array of shape {lengths} is too large for any memory on {process.me.host}")
     upkeep.collect()
-    holder = allocate(site, kind, view.nbytes)
+    try:
+        holder = allocate(site, kind, view.nbytes)
+    except CudaError as error:
+        if not site.gpu:
+            raise
+        remedy = "group.trim() gives back what is cached" if "OUT_OF_MEMORY" in str(error) else "try another kind"
+        what = f"{view.nbytes:,} bytes of {kind} memory"
+        raise CudaError(f"rank {site.world.rank} cannot allocate {what}: {error}; {remedy}") from None
     return SharedArray(view._replace(ptr=holder.memory.ptr), holder.memory, holder, site.gpu)

@@ -52,7 +52,7 @@ def explain(ticket: Ticket, gpu: Gpu, cause: object) -> str:
     elif ticket.owner and ticket.owner.ordinal is None:
         remedy = (
             "the owner's GPU is hidden here and may be denied; under Slurm add --gres-flags=allow-task-sharing "
-            "or use --gpus-per-node with --gpu-bind=none"
+            "or use --gpus-per-node with --gpu-bind=none (but MIG instances never reach each other)"
         )
     else:
         remedy = "the GPUs need working peer access; see nvidia-smi topo -p2p r, and the IOMMU and ACS settings"
