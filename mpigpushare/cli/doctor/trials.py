@@ -1,0 +1,83 @@
+"""What only a Group can find out: the routes, the algorithms, and whether a sum comes out right. All collective."""
+
+from typing import Any
+
+import numpy as np
+
+from ...collectives import choice
+from ...collectives.gpus import Gpus
+from ...cuda import steps, streams
+from ...cuda.device import Gpu
+from ...group import Group
+from ...node import process
+from ...node.site import Site
+
+SIZES = {"small": 4 << 10, "large": 4 << 20}
+OK, NO_GPU = "ok", "no GPU"
+
+
+def sums_on_host(group: Group) -> bool:
+    right = [np.array_equal(group.allreduce(_input(group.rank, n)), _sum(group.size, n)) for n in SIZES.values()]
+    return all(right)
+
+
+def sums_on_gpu(group: Group, gpu: Gpu) -> bool:
+    right = []
+    for nbytes in SIZES.values():
+        values = _input(group.rank, nbytes)
+        x = group.empty(values.shape, values.dtype, memory="device")
+        _copy(gpu, x.ptr, values.ctypes.data, nbytes)
+        group.allreduce(x, out=x, stream=streams.LEGACY_DEFAULT)
+        _copy(gpu, values.ctypes.data, x.ptr, nbytes)
+        right.append(np.array_equal(values, _sum(group.size, nbytes)))
+    return all(right)
+
+
+def describe_node(site: Site, gpus: Gpus | None) -> dict[str, Any]:
+    """Each matrix of routes has a row for each importer and a column for each owner."""
+    members, placement = site.neighbours, gpus.placement if gpus else None
+
+    def cell(kind: str, importer: int, owner: int) -> str:
+        if kind != "host" and not (members[importer].device and members[owner].device):
+            return NO_GPU
+        return gpus.routes.faults[kind].get((importer, owner), OK) if gpus else OK
+
+    ranks = range(len(members))
+    return {
+        "host": process.me.host,
+        "ranks": site.ranks,
+        "routes": {
+            kind: [[cell(kind, importer, owner) for owner in ranks] for importer in ranks]
+            for kind in (("device", "vmm", "host") if gpus else ("host",))
+        },
+        "time_sliced": bool(placement and placement.time_sliced),
+        "algorithms": {name: _algorithm(site, placement, nbytes) for name, nbytes in SIZES.items()},
+    }
+
+
+def _algorithm(site: Site, placement: choice.Placement | None, nbytes: int) -> dict[str, Any]:
+    """For an allreduce of arrays that peers can map."""
+    if not placement:
+        return {"bytes": nbytes, "name": "cpu", "executors": site.ranks, "wait": "cpu", "memory": "host"}
+    return {
+        "bytes": nbytes,
+        "name": choice.choose(placement, "allreduce", nbytes, True).algorithm,
+        "executors": [site.ranks[rank] for rank in sorted(set(placement.executor_of))],
+        "wait": "kernel" if placement.in_kernel else "stream",
+        "memory": "device" if placement.mapped else "host",
+    }
+
+
+def _input(rank: int, nbytes: int) -> np.ndarray[Any, Any]:
+    return (np.arange(nbytes // 4) % 251 + rank).astype(np.float32)
+
+
+def _sum(size: int, nbytes: int) -> np.ndarray[Any, Any]:
+    """The values are small whole numbers, so the sum is exact in any order."""
+    return np.asarray(size * _input(0, nbytes) + size * (size - 1) // 2)
+
+
+def _copy(gpu: Gpu, target: int, source: int, nbytes: int) -> None:
+    with gpu.current():
+        steps.copy(target, source, nbytes)(streams.LEGACY_DEFAULT)
+    streams.synchronize(gpu, streams.LEGACY_DEFAULT)

@@ -1,0 +1,71 @@
+"""Noticing a launcher that does not fit mpi4py's MPI."""
+
+import os
+import sys
+
+import numpy as np
+import pytest
+
+import mpigpushare as mgs
+from mpigpushare.node import launcher
+from tests.support import jobs
+
+pytestmark = pytest.mark.simulated
+
+BATCH_SCRIPT = {"SLURM_NTASKS": "8", "SLURM_PROCID": "0", "SLURM_LOCALID": "0"}
+SRUN = {"SLURM_STEP_NUM_TASKS": "7", "SLURM_STEP_TASKS_PER_NODE": "2(x2),3", "SLURM_PROCID": "5", "SLURM_NODEID": "2"}
+OPEN_MPI = {"OMPI_COMM_WORLD_SIZE": "4", "OMPI_COMM_WORLD_RANK": "3", "OMPI_COMM_WORLD_LOCAL_SIZE": "2"}
+MPICH = {"PMI_SIZE": "6", "PMI_RANK": "1", "MPI_LOCALNRANKS": "3"}
+
+
+@pytest.mark.parametrize(
+    ("variables", "expected"),
+    [
+        ({}, None),
+        (BATCH_SCRIPT, None),
+        ({**SRUN, "SLURM_PTY_PORT": "40000"}, None),
+        ({"OMPI_COMM_WORLD_SIZE": "many"}, None),
+        (SRUN, ("srun", 5, 7, 3)),
+        ({**SRUN, "SLURM_NODEID": "1"}, ("srun", 5, 7, 2)),
+        ({"SLURM_STEP_NUM_TASKS": "2"}, ("srun", 0, 2, 0)),
+        ({**SRUN, **OPEN_MPI}, ("Open MPI's mpirun", 3, 4, 2)),
+        ({**SRUN, **MPICH}, ("MPICH's mpiexec", 1, 6, 3)),
+    ],
+)
+def test_the_innermost_launcher_is_found(monkeypatch, variables, expected):
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "environ", variables)
+        found = launcher.detect()
+    assert found == expected
+
+
+@jobs.in_job()
+def test_a_world_smaller_than_the_job_is_refused():
+    from mpi4py import MPI
+
+    plugin = "pmix" if MPI.get_vendor()[0] == "Open MPI" else "pmi2"
+    cases = [(SRUN, 7, f"srun --mpi={plugin}"), (MPICH, 6, "own mpiexec"), (OPEN_MPI, 4, "MPI4PY_LIBMPI")]
+    for variables, size, remedy in cases:
+        os.environ.update(variables)
+        with pytest.raises(mgs.LaunchError, match=rf"started {size} ranks, but MPI sees only 1.*libmpi.*{remedy}"):
+            mgs.Group()
+
+
+@jobs.in_job(env=BATCH_SCRIPT)
+def test_a_lone_python_in_a_batch_job_is_fine():
+    with mgs.Group() as group:
+        assert group.allreduce(np.ones(1)) == 1
+
+
+@jobs.in_job(ranks=2, env={"SLURM_STEP_NUM_TASKS": "8", "SLURM_LOCALID": "0"})
+def test_mpiexec_inside_a_step_takes_its_places_from_mpi():
+    from mpi4py import MPI
+
+    with mgs.Group() as group, mgs.Group(MPI.COMM_SELF) as alone:
+        assert (group.node.rank, group.node.size, alone.size) == (MPI.COMM_WORLD.rank, 2, 1)
+
+
+@jobs.in_job()
+def test_importing_the_check_starts_no_mpi():
+    assert launcher.detect() is None
+    assert "mpi4py.MPI" not in sys.modules
