@@ -19,6 +19,7 @@ from ..sharing import memory as memories
 #: Gives the stream on which work on an array is queued. None stands for any stream of its GPU.
 Source = Callable[[], int] | None
 
+_SEQUENCES = (list, tuple)
 _ON_HOST = (bytes, bytearray, stdlib_array.array, mmap.mmap, int, type(None), type(MPI.IN_PLACE), type(MPI.BOTTOM))
 
 
@@ -31,12 +32,12 @@ class GpuArray(NamedTuple):
 
 def buffer_of(spec: Any) -> Any:
     """Return the buffer in one of mpi4py's message specifications."""
-    return spec[0] if isinstance(spec, list | tuple) and spec else spec
+    return spec[0] if isinstance(spec, _SEQUENCES) and spec else spec
 
 
 def is_on_gpu(spec: Any) -> bool:
     """Say whether a specification names GPU memory. One that mpi4py would reject does not."""
-    if isinstance(spec, list | tuple) and spec:
+    if isinstance(spec, _SEQUENCES) and spec:
         if spec[0] is None or spec[0] is MPI.BOTTOM:
             _refuse_absolute_addresses(spec)
         spec = spec[0]

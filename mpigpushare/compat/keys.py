@@ -10,6 +10,7 @@ from ..arrays.frameworks import LIBRARIES
 from . import buffers
 
 _MOST_COUNTS = 4096
+_CONSTANTS = {id(value): name for name, value in vars(MPI).items() if isinstance(value, MPI.Datatype | MPI.Op)}
 
 
 class _NoKeyError(Exception):
@@ -29,6 +30,8 @@ def _of_sequence(values: Any) -> Hashable:
 
 
 def _of_handle(value: MPI.Datatype | MPI.Op) -> Hashable:
+    if (key := _CONSTANTS.get(id(value))) is not None:
+        return key
     if not value.is_predefined:  # its handle may come to mean another
         raise _NoKeyError
     return type(value).__name__, value.handle

@@ -34,8 +34,8 @@ class Stock:
 
     def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
         """Return the arguments by name, without defaults."""
-        arguments = dict(zip(self.parameters, args, strict=False), **kwargs)
-        if len(arguments) != len(args) + len(kwargs) or any(name not in self.parameters for name in kwargs):
+        arguments = dict(zip(self.parameters, args), **kwargs)  # noqa: B905, a keyword makes zip slow
+        if len(arguments) != len(args) + len(kwargs) or (kwargs and kwargs.keys() - self.parameters):
             inspect.signature(self.function).bind(None, *args, **kwargs)  # raises
         return arguments
 

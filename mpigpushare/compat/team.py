@@ -63,9 +63,10 @@ class Team:
         if not (group := self.group or self._make_group(gpu)):
             return False
 
-        stream = sources[0]() if sources[0] else streams.LEGACY_DEFAULT
+        first = sources[0]
+        stream = first() if first else streams.LEGACY_DEFAULT
         for source in sources:
-            if not source or (source is not sources[0] and source() != stream):
+            if not source or (source is not first and source() != stream):
                 waits.for_source(gpu, source)
         region = Region(x, arguments[x.parameter])
         result = region if out is x else out and Region(out, arguments[out.parameter])

@@ -28,7 +28,8 @@ def short_message_and_wildcards(p):
     request, status = p.comm.Isend([p.data(9), (3, 2), DOUBLE], p.next, 40 + p.rank), MPI.Status()
     p.comm.Probe(status=status)
     p.see(facts(status))
-    p.comm.Recv([p.blank(9), (6, 1)], status=status)
+    # With ANY_SOURCE here too, MPICH 5.0.2 itself hangs across hosts.
+    p.comm.Recv([p.blank(9), (6, 1)], status.source, status=status)
     p.see(facts(status))
     request.Wait()
 
