@@ -35,10 +35,13 @@ BY_NAME = {
         *(DType(f"complex{8 * size}", "c", size, 5) for size in (8, 16)),
     )
 }
+_BY_NUMPY = {dtype.storage: dtype for dtype in BY_NAME.values() if dtype.name != "bfloat16"}
 
 
 def of(dtype: Any) -> DType:
     """Accept a name, a NumPy or PyTorch dtype, or anything that NumPy takes for one."""
+    if isinstance(dtype, np.dtype) and dtype in _BY_NUMPY:  # asking for its name takes microseconds
+        return _BY_NUMPY[dtype]
     if type(dtype).__module__ == "torch":
         name = str(dtype).removeprefix("torch.")
     elif isinstance(dtype, str) and dtype in BY_NAME:

@@ -61,6 +61,8 @@ class Cluster:
         self._compare(own, error)
         return self._confer(own, error)
 
+    meet_again = meet
+
     def plan(self, arguments: Arguments) -> Plan:
         def describe() -> Description:
             nonlocal arguments

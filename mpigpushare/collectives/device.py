@@ -51,7 +51,7 @@ class Route:
         self._placement, self._channel, self._descriptions = placement, channel, descriptions
         call = descriptions[0].call
         assert call
-        self._call, self._choice = call, choose(placement, descriptions)
+        self._call, self._choice, self._only_call = call, choose(placement, descriptions), only_call
         accesses = [(each.x and each.x.access, each.out and each.out.access) for each in descriptions]
         self._moves = moves_of(call, self._size)
         self._schedule = Schedule(self._moves, self._rank, placement.executor_of, accesses)
@@ -133,7 +133,8 @@ class Route:
         )
         traffic = sum(move.nbytes * (len(move.sources) + len(move.targets)) for move in self._moves)
         is_short = len(executors) == 1 and not self._schedule.stagers and traffic <= shortcuts.SHORT_ROUND_BYTES
-        return shortcuts.through_cpu(handover, queued, is_short)
+        # Eager calls take so long to make that their stream is idle again whether or not the caller waits.
+        return shortcuts.through_cpu(handover, queued, may_linger=is_short and self._only_call)
 
     def _variant(self) -> Variant:
         element, operation = arithmetic(self._call)
@@ -151,14 +152,14 @@ class Route:
         )
 
     def _slices(self, this: Round, parity: int) -> list[Step]:
-        channel, peers = self._channel, self._channel.slices_peers
+        channel, peers, batons = self._channel, self._channel.slices_peers, self._channel.batons(parity)
         if self._placement.in_kernel:
-            return [self._kernel.slices(self._choice.blocks, this.tasks, ENTER | LEAVE, peers, channel.flags)]
+            return [self._kernel.slices(self._choice.blocks, this.tasks, ENTER | LEAVE, peers, channel.flags, batons)]
         if self._rank not in self._schedule.executors:
             return []
         blocks = max(1, min(sum(-(-task.nbytes // BLOCK_BYTES) for task in this.tasks), self._placement.blocks))
         duties = GUARD | RETURN if self._size > 1 else 0
-        return [self._kernel.slices(blocks, this.tasks, duties, peers, batons=channel.batons(parity))]
+        return [self._kernel.slices(blocks, this.tasks, duties, peers, batons=batons)]
 
     def _packets(self, x: View, out: View, copies: Callable[[int, Sequence[Copy]], list[Step]]) -> Step:
         channel, mine = self._channel, self._descriptions[self._rank]

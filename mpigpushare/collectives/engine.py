@@ -28,6 +28,7 @@ from .lane import Lane
 from .requests import Request, Requests
 
 _MOST_ROUTES = 4096
+_MOST_MEETINGS = 256
 _TIDY_EVERY = 256
 _UNKNOWN = 0  # a word that is in no route's key
 
@@ -59,6 +60,7 @@ class Engine:
         self.lock = threading.RLock()
         self._loans, self._borrowed = self.requests.loans, Borrowed(site.gpu)
         self._routes: dict[bytes, tuple[Route, set[tuple[int, int]]]] = {}
+        self._meetings: dict[bytes, list[Description]] = {}
         self._channel: Channel | None = None
         self._version = upkeep.version
 
@@ -124,6 +126,19 @@ class Engine:
             self._refuse(error)
         self._control.exchange(_UNKNOWN)
         return self._confer(description)
+
+    def meet_again(self, describe: Callable[[], Description]) -> list[Description]:
+        """Like `meet`, but quick when all ranks say what they have said together before."""
+        try:
+            description = describe()
+        except Exception as error:
+            self._refuse(error)
+        words = self._control.exchange(self.requests.word(description))
+        if words not in self._meetings:
+            if len(self._meetings) >= _MOST_MEETINGS:
+                self._meetings.clear()
+            self._meetings[words] = self._confer(description)
+        return self._meetings[words]
 
     def set_up_gpus(self) -> Gpus:
         """Collective, the first time."""

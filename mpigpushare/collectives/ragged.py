@@ -4,6 +4,7 @@ import operator
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from ..arrays.frameworks import LIBRARIES
 from . import operands
 from .calls import Description
 from .cluster import Cluster
@@ -31,8 +32,8 @@ def matrix(engine: Engine | Cluster, x: Any, counts: Iterable[int]) -> Counts:
 
 def _gather(engine: Engine | Cluster, name: str, x: Any, share: Callable[[int], object]) -> tuple[Any, ...]:
     def describe() -> Description:
-        view = operands.read(engine.site, x, 0).view
+        view = LIBRARIES[type(x)].read(x, 0)
         return Description(operands.call_of(engine.site, Arguments(name, x, None), view), extra=share(view.shape[0]))
 
     with engine.session():
-        return tuple(each.extra for each in engine.meet(describe))
+        return tuple(each.extra for each in engine.meet_again(describe))

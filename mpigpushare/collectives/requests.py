@@ -126,7 +126,7 @@ class Requests:
         uses_stream = any(operand.view.on_gpu or operand.place.pinned for operand in present)
         return Request(
             description,
-            self._word(description),
+            self.word(description),
             x and x.view,
             out and out.view,
             before,
@@ -156,7 +156,7 @@ class Requests:
             self._lane.prepare()
         if (name, on_gpu) not in self._kept:
             description = Description(Call(name), Buffer(Access.PRIVATE, on_gpu), extra=())
-            self._kept[name, on_gpu] = Request(description, self._word(description), None, None, [], [], on_gpu)
+            self._kept[name, on_gpu] = Request(description, self.word(description), None, None, [], [], on_gpu)
         return self._kept[name, on_gpu], handle, None
 
     def _peers_gain(self, call: Call, on_gpu: bool) -> bool:
@@ -192,7 +192,7 @@ class Requests:
     def _is_still_new(self, side: int, *arrays: Any) -> bool:
         return self._is_new(arrays[side])
 
-    def _word(self, description: Description) -> int:
+    def word(self, description: Description) -> int:
         if description not in self._words:
             _keep(self._words, description, self._next_word())
         return self._words[description]

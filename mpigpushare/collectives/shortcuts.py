@@ -8,7 +8,7 @@ from ..cuda import steps, streams
 from ..cuda.device import Gpu
 from ..cuda.steps import Step
 from ..errors import CudaError
-from ..node.segment import fence
+from ..node.segment import handoff_fence
 from ..settings import log
 from ..sharing.upkeep import Cleanup
 from .kernels import BATON_GIVEN, BATON_RETURNED
@@ -54,13 +54,13 @@ class Handover(NamedTuple):
     copy_out: Step
 
 
-def through_cpu(handover: Handover, queued: Step, is_short: bool) -> Step:
+def through_cpu(handover: Handover, queued: Step, may_linger: bool) -> Step:
     """Return a step that passes batons on the CPU whenever the stream is idle, and else runs `queued`.
 
     A time-sliced GPU takes several microseconds to turn to each process's stream operations. An idle stream
     has nothing to order, so the CPU can stand in for it. Each rank decides alone: the words mean the same.
 
-    After a short round the CPU also waits a moment for the batons' return. That pays only if the caller is
+    If it `may_linger` the CPU also waits a moment for the batons' return. That pays only if the caller is
     about to wait for the stream, which shows in the stream being idle again at the next call. So every so
     often it leaves the wait to the stream, to see whether that still holds.
     """
@@ -84,7 +84,7 @@ def through_cpu(handover: Handover, queued: Step, is_short: bool) -> Step:
             queued(stream)
             return
         idle_calls += 1
-        fence()
+        handoff_fence()
         for baton in given:
             baton[0] = BATON_GIVEN
         if taken is not None:
@@ -92,7 +92,7 @@ def through_cpu(handover: Handover, queued: Step, is_short: bool) -> Step:
                 take(stream)
             launch(stream)
         if awaited:
-            spins = is_short and idle_calls >= _IDLE_CALLS_BEFORE_SPIN and idle_calls % _CALLS_PER_TRIAL
+            spins = may_linger and idle_calls >= _IDLE_CALLS_BEFORE_SPIN and idle_calls % _CALLS_PER_TRIAL
             if not (spins and _spin(are_returned)):
                 await_return(stream)
         copy_out(stream)
@@ -105,5 +105,5 @@ def _spin(ready: Callable[[], bool]) -> bool:
     while not ready():
         if time.perf_counter() > deadline:
             return False
-    fence()
+    handoff_fence()
     return True

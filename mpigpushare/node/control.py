@@ -8,6 +8,7 @@ A rank can begin step n + 2, which reuses the slots of n, only after all have po
 after they have read n.
 """
 
+import os
 import pickle
 import struct
 from collections.abc import Callable, Sequence
@@ -17,7 +18,7 @@ from ..errors import TimeoutError, name_ranks
 from . import messages, waiting
 from .health import Health
 from .process import Identity
-from .segment import Segment, fence, round_up
+from .segment import Segment, handoff_fence, round_up
 
 MAX_RANKS = 256
 MAILBOX_BYTES = 32 << 10
@@ -49,6 +50,9 @@ class Control:
             [mail[(parity * size + r) * MAILBOX_BYTES :][:MAILBOX_BYTES] for r in range(size)] for parity in (0, 1)
         ]
         self._slots = [(slot[: 8 * size].cast("Q"), slot[8 * size : 9 * size]) for slot in (even, odd)]
+        self._spins = range(
+            1000 if size <= (os.cpu_count() or 1) else 10
+        )  # a spinner must not keep a peer off its core
         self._all_at = [bytes([tag]) * size for tag in range(256)]
 
     @staticmethod
@@ -60,15 +64,15 @@ class Control:
         self.steps = step = self.steps + 1
         words, tags = self._slots[step & 1]
         words[self.rank] = word
-        fence()
+        handoff_fence()
         tags[self.rank] = tag = step & 255
         read, expected = tags.tobytes, self._all_at[tag]
-        for _ in range(50):
+        for _ in self._spins:
             if read() == expected:
                 break
         else:
             self.wait(lambda: read() == expected, lambda: [r for r, seen in enumerate(read()) if seen != tag])
-        fence()
+        handoff_fence()
         return words.tobytes()
 
     def wait(self, ready: Callable[[], object], late: Callable[[], Sequence[int]], what: str = "make the call") -> None:

@@ -3,6 +3,7 @@
 import ctypes
 import mmap
 import os
+import platform
 import threading
 import weakref
 from collections.abc import Callable
@@ -85,3 +86,5 @@ def _fence_by_lock() -> None:
 
 #: Order this thread's loads and stores, which Python does not promise and Arm does not give.
 fence = _find_fence()
+#: A fence for publishing and consuming, which need not keep a load behind a store. x86 orders those by itself.
+handoff_fence: Callable[[], object] = int if platform.machine() == "x86_64" else fence

@@ -109,7 +109,7 @@ def test_slices_copies_more_tasks_than_one_launch_holds(bench, gpu, words):
 @alone
 def test_slices_returns_batons_unless_the_job_was_aborted(bench, gpu):
     words, host = bench.host_words()
-    source, target, counters = bench.put(np.float32([1])), bench.zeros(4), bench.zeros(8)
+    source, target, counters = bench.put(np.float32([1])), bench.zeros(4), bench.zeros(16)
     step = kernels.load(gpu, SUM).slices(
         4,
         [Task(4, [source, target], [target])],

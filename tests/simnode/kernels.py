@@ -60,14 +60,17 @@ class _Peers:
 
 
 def slices(variant, blocks, argument, access):
-    head, words = _read(argument, "3Q2I3Q4I", variant.words)
+    head, words = _read(argument, "3Q2I3Q2I4H", variant.words)
     size = head[4]
-    batons, progress, counters, duties, count, sources, targets = head[5:]
+    batons, progress, counters, duties, tiles, shift, count, sources, targets = head[5:]
     meets = duties & (_ENTER | _LEAVE)
     first, width = size if meets else 0, 1 + sources + targets
     if first + count * width > len(words):
         raise violation("slices has more tasks than its argument holds")
     tasks = [words[first + t * width : first + (t + 1) * width] for t in range(count)]
+    lengths = [task[0] & ~_UNALIGNED for task in tasks]
+    if tiles != sum(-(-length >> shift) for length in lengths) or not all(lengths):
+        raise violation("slices has an empty task, or tiles that do not cover its tasks")
     _check_races(tasks, sources)
     tasks = [_task(variant, access, task, sources) for task in tasks]
     if meets:

@@ -13,11 +13,8 @@ from .rig import Call, Rig, Trial, UnavailableError
 
 @contextlib.contextmanager
 def with_out(rig: Rig, case: Case, *, shared: bool) -> Iterator[Trial]:
-    """An eager call that writes into an array of the caller's, if the collective takes one."""
+    """An eager call that writes into an array of the caller's."""
     x, y = rig.arrays(case, shared=shared)
-    if case.collective in OF_ANY_LENGTH:
-        yield _returning(rig, case, x, fresh=False)
-        return
     call = functools.partial(getattr(rig.group, case.collective), x, **_keywords(rig, case, y))
     yield Trial(call, rig.library.address(x), rig.library.address(y))
 
@@ -70,14 +67,14 @@ def _drop_in_communicator(rig: Rig) -> Any:
 
 def _keywords(rig: Rig, case: Case, out: Any) -> dict[str, Any]:
     keywords = {"out": out if case.receives(rig.rank) else None, "op": case.op}
+    if case.collective == "alltoallv":
+        keywords["counts"] = [case.count] * case.ranks
     return {name: value for name, value in keywords.items() if value is not None}
 
 
 def _returning(rig: Rig, case: Case, x: Any, *, fresh: bool) -> Trial:
     method, copy = getattr(rig.group, case.collective), rig.library.copy
     keywords = _keywords(rig, case, None)
-    if case.collective == "alltoallv":
-        keywords["counts"] = [case.count] * case.ranks
     y = None
 
     def call() -> Any:

@@ -18,7 +18,7 @@ BATON_GIVEN, BATON_RETURNED = 1, 2
 BATON_BYTES = 64
 UNALIGNED = 1 << 63
 
-SLICES = struct.Struct("<3Q2I3Q4I")
+SLICES = struct.Struct("<3Q2I3Q2I4H")
 PACKETS = struct.Struct("<3Q2I2Q2I")
 STRIDED = struct.Struct("<4Q2I")
 
@@ -96,7 +96,9 @@ class Kernel(NamedTuple):
             for task in part:
                 addresses = (*task.sources, *task.targets)
                 words += (task.nbytes | (UNALIGNED if any(a % 16 for a in addresses) else 0), *addresses)
-            launches.append(self._launch(blocks, SLICES.pack(*peers, *batons, due, len(part), sources, targets), words))
+            shift, tiles = _tiling(part, blocks)
+            head = SLICES.pack(*peers, *batons, due, tiles, shift, len(part), sources, targets)
+            launches.append(self._launch(blocks, head, words))
         return steps.chain(launches)
 
     def packets(
@@ -113,6 +115,15 @@ class Kernel(NamedTuple):
     def _launch(self, blocks: int, head: bytes, words: Sequence[int]) -> steps.Step:
         tail = struct.pack(f"<{len(words)}Q{8 * (self.words - len(words))}x", *words)
         return steps.launch(self.function, blocks, THREADS, head + tail)
+
+
+def _tiling(tasks: Sequence[Task], blocks: int) -> tuple[int, int]:
+    """Return the logarithm of a tile's bytes, and their number: about eight loads a thread, if all blocks get one."""
+    smallest = BLOCK_BYTES.bit_length() - 1
+    for shift in range(smallest + (2 if tasks and len(tasks[0].sources) <= 2 else 1), smallest - 1, -1):
+        if (tiles := sum(-(-task.nbytes >> shift) for task in tasks)) >= blocks:
+            break
+    return shift, tiles
 
 
 def words_for(needed: int) -> int:

@@ -14,6 +14,8 @@
 //   3. RETURN: the last block to finish hands the batons back.
 
 constexpr uint32 kEnter = 1, kLeave = 2, kGuard = 4, kReturn = 8;
+constexpr uint32 kFinished = 0, kRounds = 1, kVerdict = 2, kDraws = 3;  // counters
+constexpr uint64 kUnaligned = 1ull << 63;  // in a task's length: not all its addresses take vectors
 constexpr uint32 kGo = 1, kAborted = 2;
 constexpr uint32 kBatonReturned = 2, kBatonStride = 16;
 
@@ -21,8 +23,9 @@ struct Work {
   Peers peers;
   uint32* batons;    // host words, one per rank
   uint32* progress;  // host word that tells the watchdog that rounds complete
-  uint32* counters;  // on this GPU: blocks that have finished, rounds, and the guard's verdict
-  uint32 duties, tasks, sources, targets;
+  uint32* counters;  // on this GPU
+  uint32 duties, tiles;
+  uint16 tile_shift, tasks, sources, targets;
   uint64 words[WORDS];  // with ENTER or LEAVE, each rank's flags; then the tasks
 };
 
@@ -36,12 +39,12 @@ template <int Count> __device__ void store(uint64 address, uint64 index, Pack<Co
   else ((Pack<Count>*)address)[index] = value;
 }
 
-// Fold the packs first, first + stride, ... below end. A thread reads a pack from every source before
+// Fold the packs first, first + kThreads, ... below end. A thread reads a pack from every source before
 // it writes it to any target, so a target may be a source. It loads Unroll packs of Batch sources together.
 template <int Count, int Batch, int Unroll>
-__device__ void fold(const Work& work, const uint64* sources, uint64 first, uint64 stride, uint64 end) {
+__device__ void fold(const Work& work, const uint64* sources, uint64 first, uint64 end) {
   const uint64* targets = sources + work.sources;
-  for (uint64 i = first; i < end; i += Unroll * stride) {
+  for (uint64 i = first; i < end; i += Unroll * kThreads) {
     Fold<Count> totals[Unroll];
 #pragma unroll 1
     for (uint32 base = 0; base < work.sources; base += Batch) {
@@ -50,15 +53,15 @@ __device__ void fold(const Work& work, const uint64* sources, uint64 first, uint
       for (int b = 0; b < Batch; b++)
 #pragma unroll
         for (int u = 0; u < Unroll; u++)
-          if (base + b < work.sources && i + u * stride < end)
-            terms[b][u] = load<Count>(sources[base + b], i + u * stride);
+          if (base + b < work.sources && i + u * kThreads < end)
+            terms[b][u] = load<Count>(sources[base + b], i + u * kThreads);
 #pragma unroll
       for (int b = 0; b < Batch; b++)
 #pragma unroll
         for (int u = 0; u < Unroll; u++)
-          if (base + b < work.sources && i + u * stride < end) {
+          if (base + b < work.sources && i + u * kThreads < end) {
             totals[u].add(terms[b][u], base + b == 0);
-            if (PREFIX) store(targets[base + b], i + u * stride, totals[u].result(base + b + 1));
+            if (PREFIX) store(targets[base + b], i + u * kThreads, totals[u].result(base + b + 1));
           }
     }
     if (PREFIX) continue;
@@ -69,46 +72,59 @@ __device__ void fold(const Work& work, const uint64* sources, uint64 first, uint
     for (uint32 t = 0; t < work.targets; t++)
 #pragma unroll
       for (int u = 0; u < Unroll; u++)
-        if (i + u * stride < end) store(targets[t], i + u * stride, results[u]);
+        if (i + u * kThreads < end) store(targets[t], i + u * kThreads, results[u]);
   }
 }
 
 template <class Unit>
-__device__ void copy(const Work& work, const uint64* source, uint64 first, uint64 stride, uint64 end) {
+__device__ void copy(const Work& work, const uint64* source, uint64 first, uint64 end) {
   constexpr int kInFlight = 4;
-  for (uint64 i = first; i < end; i += kInFlight * stride) {
+  for (uint64 i = first; i < end; i += kInFlight * kThreads) {
     Unit units[kInFlight];
 #pragma unroll
     for (int u = 0; u < kInFlight; u++)
-      if (i + u * stride < end) units[u] = __ldcg((const Unit*)source[0] + i + u * stride);
+      if (i + u * kThreads < end) units[u] = __ldcg((const Unit*)source[0] + i + u * kThreads);
 #pragma unroll 1
     for (uint32 t = 1; t <= work.targets; t++)
 #pragma unroll
       for (int u = 0; u < kInFlight; u++)
-        if (i + u * stride < end) __stcg((Unit*)source[t] + i + u * stride, units[u]);
+        if (i + u * kThreads < end) __stcg((Unit*)source[t] + i + u * kThreads, units[u]);
   }
 }
 
-__device__ void run_tasks(const Work& work, const uint64* task) {
-  const uint32 addresses = work.sources + work.targets;
-  const uint64 stride = uint64(gridDim.x) * kThreads;
-  uint32 block = blockIdx.x;
-  for (uint32 t = 0; t < work.tasks; t++, task += 1 + addresses) {
-    const uint64 nbytes = task[0] & ~(1ull << 63), thread = uint64(block) * kThreads + threadIdx.x;
-    const uint64 vectors = task[0] >> 63 ? 0 : nbytes / 16;  // the top bit marks unaligned addresses
-    const uint64 rest = vectors * kPerVector + thread, elements = nbytes / sizeof(Element);
+__device__ void run_tile(const Work& work, const uint64* task, uint64 start) {
+  const uint64 end = min(task[0] & ~kUnaligned, start + (1ull << work.tile_shift));
+  const uint64 vectors_end = (task[0] & kUnaligned ? start : end) / 16;
+  const uint64 vector = start / 16 + threadIdx.x, element = vectors_end * kPerVector + threadIdx.x;
 #if COPY
-    copy<uint4>(work, task + 1, thread, stride, vectors);
-    copy<Element>(work, task + 1, rest, stride, elements);
+  copy<uint4>(work, task + 1, vector, vectors_end);
+  copy<Element>(work, task + 1, element, end / sizeof(Element));
 #else
-    // Four vector loads in flight a thread measure best; eight are slower.
-    if (work.sources <= 2 && sizeof(Element) > 1) fold<kPerVector, 2, 2>(work, task + 1, thread, stride, vectors);
-    else fold<kPerVector, 4, 1>(work, task + 1, thread, stride, vectors);
-    fold<1, 4, 2>(work, task + 1, rest, stride, elements);
+  // Four vector loads in flight a thread measure best; eight are slower.
+  if (work.sources <= 2 && sizeof(Element) > 1) fold<kPerVector, 2, 2>(work, task + 1, vector, vectors_end);
+  else fold<kPerVector, 4, 1>(work, task + 1, vector, vectors_end);
+  fold<1, 4, 2>(work, task + 1, element, end / sizeof(Element));
 #endif
-    // Short tasks go to different blocks, and so run side by side.
-    const uint64 used = (nbytes + 16 * kThreads - 1) / (16 * kThreads);
-    if (used < gridDim.x) block += block < used ? gridDim.x - used : -used;
+}
+
+// The tasks are cut into tiles, numbered through. A block draws its next tile while it works on one, which
+// keeps the blocks close together in memory and none idle at the end: 6% faster than fixed shares.
+__device__ void run_tasks(const Work& work, const uint64* task) {
+  __shared__ uint32 drawn[2];
+  const bool draws = work.counters && work.tiles > gridDim.x;
+  for (uint32 tile = blockIdx.x, first = 0, turn = 0; tile < work.tiles; turn ^= 1) {
+    // There are as many draws as tiles, so the last one wraps the counter to zero for the next launch.
+    uint32 next = tile;
+    if (draws && threadIdx.x == 0) next = atomicInc_system(work.counters + kDraws, work.tiles - 1);
+    for (uint32 count; tile - first >= (count = (((task[0] & ~kUnaligned) - 1) >> work.tile_shift) + 1); first += count)
+      task += 1 + work.sources + work.targets;
+    run_tile(work, task, uint64(tile - first) << work.tile_shift);
+    if (draws) {
+      if (threadIdx.x == 0) drawn[turn] = next;
+      __syncthreads();
+      next = drawn[turn];
+    }
+    tile = next + gridDim.x;
   }
 }
 
@@ -133,8 +149,8 @@ template <bool Publish> __device__ bool meet(const Work& work, uint32 epoch) {
 __device__ bool is_aborted(const Work& work) {
   uint32 verdict = 0;
   if (threadIdx.x == 0) {
-    if (blockIdx.x == 0) store_relaxed(work.counters + 2, verdict = load_relaxed(work.peers.abort) ? kAborted : kGo);
-    while (!verdict) verdict = load_relaxed(work.counters + 2);
+    if (blockIdx.x == 0) store_relaxed(work.counters + kVerdict, verdict = load_relaxed(work.peers.abort) ? kAborted : kGo);
+    while (!verdict) verdict = load_relaxed(work.counters + kVerdict);
   }
   return __syncthreads_or(verdict == kAborted);
 }
@@ -144,12 +160,12 @@ __device__ void return_batons(const Work& work) {
   if (threadIdx.x) return;
   fence_system();  // this block's writes come before its count, and so before the batons
   if (gridDim.x > 1) {
-    if (atomicInc_system(work.counters, gridDim.x - 1) != gridDim.x - 1) return;
+    if (atomicInc_system(work.counters + kFinished, gridDim.x - 1) != gridDim.x - 1) return;
     fence_system();
   }
   for (uint32 r = 0; r < work.peers.size; r++) store_relaxed(work.batons + r * kBatonStride, kBatonReturned);
-  store_relaxed(work.progress, ++work.counters[1]);
-  store_relaxed(work.counters + 2, 0);
+  store_relaxed(work.progress, ++work.counters[kRounds]);
+  store_relaxed(work.counters + kVerdict, 0);
 }
 
 extern "C" __global__ void __launch_bounds__(kThreads) slices(const __grid_constant__ Work work) {
