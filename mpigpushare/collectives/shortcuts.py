@@ -65,7 +65,7 @@ def through_cpu(handover: Handover, queued: Step, may_linger: bool) -> Step:
     often it leaves the wait to the stream, to see whether that still holds.
     """
     given, taken, awaited, take, launch, await_return, copy_out = handover
-    is_idle, idle_calls = streams.idleness_test(), 0
+    is_idle, idle_calls = streams.readiness_test(), 0
     all_given = BATON_GIVEN.to_bytes(4, "little") * len(taken or ())
 
     def are_given() -> bool:

@@ -67,7 +67,7 @@ def capture_test() -> Callable[[int], bool]:
     return is_capturing
 
 
-def idleness_test() -> Callable[[int], bool]:
+def readiness_test() -> Callable[[int], bool]:
     """Return a quick test, for one thread at a time, of whether new work on a stream would start at once.
 
     The stream's context must be current, and the stream not being captured. An error counts as busy.

@@ -37,6 +37,9 @@ def short_message_and_wildcards(p):
 def exchanges(p):
     p.comm.Sendrecv(p.data(4), p.next, 1, p.blank(6), p.previous, 1)
     p.comm.Sendrecv_replace(p.data(4), p.next, source=p.previous)
+
+
+def nonblocking_exchanges(p):
     p.comm.Isendrecv(p.data(4), p.next, 1, p.blank(6), p.previous, 1).Wait()
     p.comm.Isendrecv_replace(p.data(4), p.next, 2, p.previous, 2).Wait()
 

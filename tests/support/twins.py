@@ -39,7 +39,12 @@ class Player:
 def compare(piece, comm, kit):
     import mpigpushare as mgs
 
-    expected = Player(comm, kits.by_name("numpy")).play(piece)
+    try:
+        expected = Player(comm, kits.by_name("numpy")).play(piece)
+    except NotImplementedError:  # an MPI from before the call was standard: Comm must say the same
+        with pytest.raises(NotImplementedError):
+            Player(mgs.Comm(comm), kit).play(piece)
+        return
     comm.Barrier()
     found = Player(mgs.Comm(comm), kit).play(piece)
     assert expected

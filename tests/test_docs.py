@@ -1,0 +1,47 @@
+"""The manual's programs run, its links lead somewhere, and it lists the interface and the settings."""
+
+import re
+
+import pytest
+
+import mpigpushare as mgs
+from tests.support import jobs
+
+PAGES = [jobs.ROOT / "README.md", *sorted((jobs.ROOT / "docs").glob("*.md"))]
+PROGRAMS = {
+    f"{page.stem}-{number}": code
+    for page in PAGES
+    for number, code in enumerate(re.findall(r"^```python\n(.*?)^```", page.read_text(), re.M | re.S), 1)
+    if "import mpigpushare" in code
+}
+REFERENCE = (jobs.ROOT / "docs/reference.md").read_text()
+
+
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_a_program_of_the_manual(name, gpu_node, tmp_path):
+    script = tmp_path / "program.py"
+    script.write_text(PROGRAMS[name] + "\nprint('finished')\n")
+    node = gpu_node if "cupy" in PROGRAMS[name] else None
+    assert jobs.run(script, ranks=4, node=node).check().stdout.count("finished") == 4
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links(page):
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.M)
+            assert anchor in [re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings]
+
+
+def test_the_reference_has_every_public_name():
+    names = [*mgs.__all__, "Comm", *(name for name in vars(mgs.Group) if not name.startswith("_"))]
+    assert [name for name in names if not re.search(rf"[`.]{name}\b", REFERENCE)] == []
+
+
+def test_the_reference_has_every_setting():
+    source = "".join(path.read_text() for path in (jobs.ROOT / "mpigpushare").rglob("*.py"))
+    assert set(re.findall(r"MPIGPUSHARE_[A-Z_]+", source)) == set(
+        re.findall(r"^\| `(MPIGPUSHARE_\w+)", REFERENCE, re.M)
+    )

@@ -1,0 +1,40 @@
+"""Imports go only down the floors, and importing the package starts nothing."""
+
+import ast
+import subprocess
+import sys
+
+from tests.support import jobs
+
+PACKAGE = jobs.ROOT / "mpigpushare"
+FLOORS = [
+    *("__main__", "cli", "__init__", "compat", "group", "lifecycle", "collectives", "sharing", "node", "arrays"),
+    *("cuda", "tracing", "settings", "errors"),
+]
+
+
+def imports():
+    """Give each import's file, and the parts of the name that it imports."""
+    for path in PACKAGE.rglob("*.py"):
+        here = ("mpigpushare", *path.relative_to(PACKAGE).with_suffix("").parts)
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.Import):
+                yield from ((here, tuple(alias.name.split("."))) for alias in node.names)
+            elif isinstance(node, ast.ImportFrom):
+                base = (*(here[: -node.level] if node.level else ()), *filter(None, (node.module or "").split(".")))
+                yield from ((here, (*base, alias.name)) for alias in node.names)
+
+
+def test_imports_go_down():
+    own = [(here, name) for here, name in imports() if name[0] == "mpigpushare" and name[1:2] and name[1] in FLOORS]
+    assert len(own) > 100
+    assert [(here, name) for here, name in own if FLOORS.index(name[1]) < FLOORS.index(here[1])] == []
+
+
+def test_only_one_floor_imports_cuda():
+    assert {here[1] for here, name in imports() if name[0] == "cuda"} == {"cuda"}
+
+
+def test_importing_initialises_neither_mpi_nor_cuda():
+    code = "import sys; from mpigpushare import *; print(sorted({'mpi4py.MPI', 'cuda.bindings'} & set(sys.modules)))"
+    assert subprocess.check_output([sys.executable, "-c", code], cwd=jobs.ROOT, text=True).strip() == "[]"
