@@ -40,12 +40,16 @@ def pytest_ignore_collect(collection_path, config):
     return None
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
     """Outside the worlds, `real` and `simulated` follow --gpu."""
     if config.getoption("--with-mpi"):
         return
     if any(item.path.is_relative_to(_MPI_TESTS) for item in items):
         raise pytest.UsageError("tests/mpi needs a world: python -m tests.support.worlds WORLD [ARGUMENTS]")
+    for item in items:
+        if config.getoption("--gpu") and "gpu_node" in item.fixturenames:
+            item.add_marker("real")  # so that `-m real` selects it
     unwanted = "simulated" if config.getoption("--gpu") else "real"
     config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker(unwanted)])
     items[:] = [item for item in items if not item.get_closest_marker(unwanted)]
