@@ -90,7 +90,7 @@ class Life:
         try:
             upkeep.collect()
         except CudaError as error:  # too late to tell the others, and it stays due
-            log.warning("could not release shared memory: %s", error)
+            log.warning("could not release shared memory: %s", str(error))  # a record would keep its frames
 
     def _end(self) -> None:
         site, health = self._site, self._health

@@ -7,7 +7,6 @@ batches. A case has two inputs and takes them in turn, so that a result left fro
 """
 
 import argparse
-import ctypes
 import random
 import sys
 import time
@@ -165,7 +164,6 @@ def measure(group, kit):
     leaks.settle(comm)
     kit.release()
     kit.synchronize()
-    ctypes.CDLL(None).malloc_trim(0)
     comm.Barrier()
     own = kit.memory_in_use() if kit.on_gpu else 0, leaks.resident_bytes(), leaks.descriptors()
     return dict(zip(SLACK, map(max, zip(*comm.allgather(own), strict=True)), strict=True))

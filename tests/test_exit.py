@@ -124,6 +124,18 @@ def test_a_forked_child_is_refused_and_harms_nothing(node):
 
 
 @simulated
+def test_a_forked_child_that_exits_is_kept_out_of_finalize():
+    script = """
+        if not (child := os.fork()):
+            with group, table:
+                sys.exit(0)
+        assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 1
+        assert (plan() == 3).all()
+    """
+    assert "must end with os._exit" in run(GROUP, script).check().stderr
+
+
+@simulated
 def test_a_forked_child_does_not_hide_its_parents_death():
     hide = "from tests.support import mishaps; mishaps.hide_death_from_launcher()"
     script = """

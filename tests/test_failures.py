@@ -95,9 +95,9 @@ def test_a_kill_with_a_gpu_for_each_rank(tmp_path):
 
 
 @pytest.mark.simulated
-def test_a_rank_that_vanishes_with_status_0_fails_the_job(tmp_path):
-    result = jobs.call(mishaps.play, str(tmp_path), "vanishes", "before", "host", "auto", 1, ranks=2, abort=False)
-    assert result.returncode != 0 and 1 in Reports(tmp_path).read(), str(result)
+def test_a_rank_that_skips_its_exit_handlers_has_died(tmp_path):
+    _, _, reports = play(tmp_path, "vanishes", "before", "host", ranks=2)
+    assert "rank 1 on " in reports[0]["message"] and "died" in reports[0]["message"]
 
 
 @pytest.mark.simulated

@@ -134,6 +134,7 @@ def _at_exit() -> None:
     from mpi4py import MPI
 
     if process.forked:
+        _end_child()
         return
     # Someone may have replaced the hook. Test runners set these too, but not from the program's own top level.
     top = getattr(sys, "last_traceback", None)
@@ -149,6 +150,18 @@ def _at_exit() -> None:
         _abort()
     elif not MPI.Is_finalized() and MPI.COMM_WORLD.Get_size() > 1:
         _bound_finalize()
+
+
+def _end_child() -> None:
+    """mpi4py would finalise MPI in the parent's name, and hang the job. The status that was meant is not known."""
+    import mpi4py
+    from mpi4py import MPI
+
+    finalizes = mpi4py.rc.initialize if mpi4py.rc.finalize is None else mpi4py.rc.finalize
+    if finalizes and not MPI.Is_finalized():
+        log.error("a process forked from a rank must end with os._exit, as multiprocessing's do; exiting with status 1")
+        _flush()
+        os._exit(1)
 
 
 def _abort() -> None:

@@ -1,6 +1,7 @@
 """Counting what a process holds."""
 
 import contextlib
+import ctypes
 import gc
 import os
 import resource
@@ -17,7 +18,8 @@ def descriptors():
 
 
 def resident_bytes():
-    """Return private and shared memory, without the pages of libraries."""
+    """Return private and shared memory, without the pages of libraries, or those that the heap has freed."""
+    ctypes.CDLL(None).malloc_trim(0)
     fields = dict(line.split(":") for line in Path("/proc/self/status").read_text().splitlines())
     if "RssAnon" not in fields:  # some sandboxes
         return 1024 * int(fields["VmRSS"].split()[0])

@@ -56,12 +56,11 @@ def inside_next_call(group, action):
 
 
 def hide_death_from_launcher():
-    """Go on in a child, before MPI is loaded. The launcher then ends nothing when that is killed, like srun."""
+    """Go on in a child, before MPI is loaded. The launcher then ends nothing when that dies, like srun."""
     if child := os.fork():
-        _, status = os.waitpid(child, 0)
-        if os.WIFSIGNALED(status):
-            time.sleep(600)
-        os._exit(os.waitstatus_to_exitcode(status))
+        os.waitpid(child, 0)
+        time.sleep(600)
+        os._exit(1)
 
 
 class Reports:
@@ -101,7 +100,7 @@ MISHAPS = {
 def play(folder, mishap, moment, kind, wait, victim, timeout=None):
     """The victim has its mishap before, in or after a call. The others report their error and do not catch it."""
     own = os.environ.get("OMPI_COMM_WORLD_RANK") or os.environ["PMI_RANK"]
-    if mishap == "is killed" and int(own) == victim:
+    if mishap in ("is killed", "vanishes") and int(own) == victim:
         hide_death_from_launcher()
     from mpi4py import MPI
 
