@@ -1,5 +1,6 @@
 /* Batons over stream waits (collectives/channel.py, device.py, kernels/slices.cu).
 
+   The CPU of an idle stream takes the same steps in the same order (shortcuts.py), so this covers it too.
    A call of ROUNDS rounds is replayed CALLS times with the same constants. Every result is right unless the
    Group has failed, and no kernel runs on arrays that were not handed over. With FAILURE, rank VICTIM may stop
    anywhere, the watchdog may fire at any time, and every other stream must reach its end. */

@@ -8,8 +8,9 @@
 #define READS(p, a) false
 #include "memory.pml"
 
-#define CALLS 6
-#define EPOCHS 4
+#define CALLS 10
+#define EPOCHS 8
+#define STAMP_EVERY 4
 #define EPOCH (call % EPOCHS)
 #define THREADS (call == 1 || call > EPOCHS -> 2 : 1)
 #ifdef ONE_SLOT
@@ -28,7 +29,7 @@ active [RANKS] proctype kernel() {
       for (other : 1 .. RANKS - 1) {
         for (thread : 0 .. THREADS - 1) { store(ME, SLOT(ME + other, thread), PACKET(call)) }
 #ifndef NO_STAMP
-        if :: THREADS == 1 -> store(ME, SLOT(ME, 1), PACKET(0)) :: else fi
+        if :: THREADS == 1 && EPOCH % STAMP_EVERY < 2 -> store(ME, SLOT(ME, 1), PACKET(0)) :: else fi
 #endif
       }
     }

@@ -16,6 +16,7 @@ from .arithmetic import Fold, storage
 from .state import counts, node, poll, violation
 
 THREADS = 512
+_STAMP_EVERY = 1 << 16
 _ENTER, _LEAVE, _GUARD, _RETURN = 1, 2, 4, 8
 _BATON_RETURNED, _BATON_STRIDE, _BATCH = 2, 16, 4
 _UNALIGNED = 1 << 63
@@ -200,8 +201,9 @@ def packets(variant, blocks, argument, access):
         parity, stamps = (epochs.ravel() & 1).astype(np.intp), epochs << 32
         mine = np.zeros(16 * busy, np.uint8)
         mine[:nbytes] = x
+        due = idle[epochs.ravel()[busy:] % _STAMP_EVERY < 2]
         for sender in range(size):
-            scratch[rank][parity[busy:], sender, :, idle] = stamps[busy:]
+            scratch[rank][parity[due], sender, :, due] = stamps[due]
         sent = stamps[:busy] | mine.view(np.uint32).reshape(busy, 2, 2)
         for peer in peers.others:
             scratch[peer][parity[:busy], rank, :, working] = sent

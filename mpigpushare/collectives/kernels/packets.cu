@@ -8,6 +8,8 @@
 // Epochs of odd and even parity use different slots. A rank can reach epoch e + 2 only after it has
 // had every peer's packets of e + 1, which they sent after they had finished reading those of e.
 
+constexpr uint32 kStampEvery = 1 << 16;
+
 struct Work {
   Peers peers;
   const Element* x;
@@ -96,9 +98,10 @@ extern "C" __global__ void __launch_bounds__(kThreads) packets(const __grid_cons
 
   bool complete = true;
   if (first >= work.count) {
-    // No peer writes this thread's slots now. Stamping them keeps every slot at most two epochs old,
-    // so that no old packet passes for a new one after the epoch has wrapped.
-    for (uint32 sender = 0; sender < work.peers.size; sender++) send(work, work.peers.rank, sender, {}, epoch);
+    // No peer writes this thread's slots now. Stamping both parities now and then bounds every slot's
+    // age, so that no old packet passes for a new one after the epoch has wrapped.
+    for (uint32 sender = 0; sender < work.peers.size && epoch % kStampEvery < 2; sender++)
+      send(work, work.peers.rank, sender, {}, epoch);
   } else if ((complete = exchange(work, value, epoch))) {
     if (whole) *(Vector*)(work.out + first) = value;
     else
