@@ -1,0 +1,91 @@
+"""Every collective on three and four hosts: uneven, with interleaved ranks, and with one rank each."""
+
+import numpy as np
+import pytest
+
+import mpigpushare as mgs
+from mpigpushare.collectives import relay
+from tests.simnode import Node
+from tests.support import jobs, reference
+
+ROWS = 301
+STAGING_BYTES = 2048  # so that small arrays take several rounds
+CASES = [("f4", "sum"), ("f2", "max"), ("f8", "avg"), ("i1", "lor")]
+
+# The ranks on each host, and the Group rank of each rank of the job.
+PLACEMENTS = {
+    "uneven and interleaved": ([2, 1, 3], [1, 4, 2, 0, 3, 5]),
+    "two or more on each": ([2, 3, 2], [0, 3, 1, 4, 6, 2, 5]),
+    "one rank on each": ([1, 1, 1, 1], [2, 0, 3, 1]),
+}
+
+
+def check_fixed_sizes(group, put, get):
+    for number, name in enumerate(reference.FIXED_SIZE):
+        for turn, (dtype, op) in enumerate(CASES if name in reference.REDUCING else CASES[:2]):
+            root = (number + turn) % group.size
+            shape = (group.size, ROWS) if name in reference.BY_RANK else (3, ROWS)
+            arrays = reference.inputs(group.size, shape, dtype, seed=turn, exact=True)
+            found = getattr(group, name)(put(arrays[group.rank]), **reference.options(name, op, root))
+            expected = reference.result(name, arrays, group.rank, op, root)
+            if expected is None:
+                assert found is None
+            else:
+                reference.assert_same_bits(get(found), expected, f"{name} of {dtype}")
+
+
+def check_in_place(group, put, get):
+    arrays = reference.inputs(group.size, (group.size, ROWS), "f4", exact=True)
+    for name in ("allreduce", "scan", "bcast", "alltoall"):
+        x = put(np.repeat(arrays[group.rank], 2, axis=1))[:, ::2]
+        getattr(group, name)(x, out=x)
+        reference.assert_same_bits(get(x), reference.result(name, arrays, group.rank), name)
+
+
+def check_unequal_lengths(group, put, get):
+    rank, ranks = group.rank, range(group.size)
+    counts = [[(s + 2 * r) % 4 * 40 * (s != 1) for r in ranks] for s in ranks]
+    arrays = [reference.random(s, (sum(counts[s]), 3), "i2") for s in ranks]
+    reference.assert_same_bits(get(group.allgatherv(put(arrays[rank]))), np.concatenate(arrays))
+    received = [arrays[s][sum(counts[s][:rank]) :][: counts[s][rank]] for s in ranks]
+    reference.assert_same_bits(get(group.alltoallv(put(arrays[rank]), counts[rank])), np.concatenate(received))
+
+
+def check_errors(group, put, get):
+    is_last = group.rank == group.size - 1
+    with pytest.raises(mgs.MismatchError, match="shape"):
+        group.allreduce(put(np.ones(2 + is_last)))
+    with pytest.raises(ValueError if is_last else mgs.PeerFailedError, match="op must be"):
+        group.allreduce(put(np.ones(2)), op="mean" if is_last else "sum")
+    assert (get(group.allreduce(put(np.ones(2)))) == group.size).all()
+
+
+def check_cluster(hosts, order, on_gpu):
+    from mpi4py import MPI
+
+    relay.STAGING_BYTES = STAGING_BYTES
+    own = MPI.COMM_WORLD.Get_rank()
+    comm = MPI.COMM_WORLD.Split(0, order[own])
+    with mgs.Group(comm, timeout=100) as group:
+        assert (group.rank, group.node.size) == (order[own], hosts[jobs.host_of_each(hosts)[own]])
+        put, get = np.array, np.asarray
+        if own in on_gpu:
+            import cupy
+
+            group.device.use()
+            put, get = cupy.asarray, cupy.asnumpy
+        for check in (check_fixed_sizes, check_in_place, check_unequal_lengths, check_errors):
+            check(group, put, get)
+    comm.Free()
+
+
+@pytest.mark.parametrize("placement", PLACEMENTS)
+def test_host_arrays(placement):
+    hosts, order = PLACEMENTS[placement]
+    jobs.call(check_cluster, hosts, order, [], ranks=len(order), hosts=hosts).check()
+
+
+@pytest.mark.simulated
+def test_a_host_of_gpu_arrays_a_lone_gpu_and_a_mixed_host():
+    hosts, order = [2, 1, 2], [1, 4, 2, 0, 3]
+    jobs.call(check_cluster, hosts, order, [0, 1, 2, 3], ranks=5, hosts=hosts, node=Node(gpus=2)).check()
