@@ -74,6 +74,9 @@ comm.Allreduce(MPI.IN_PLACE, x)
 comm.Ibcast(memoryview(x)).Wait()
 assert x.tolist() == pkl5.Intracomm(comm).bcast(x).tolist() == [2, 2]
 assert pickle.loads(pickle.dumps(comm)) is comm
+for other in (MPI.Intracomm(comm), pkl5.Intracomm(MPI.COMM_SELF), MPI.COMM_NULL):
+    restored = pickle.loads(pickle.dumps(other))
+    assert (type(restored), restored) == (type(other), other)
 print(control.counts["cuInit"], control.contexts())
 """
     assert jobs.run(*RUN, "-c", code, ranks=2, node=Node()).check().stdout.count("0 set()") == 2

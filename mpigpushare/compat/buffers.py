@@ -1,6 +1,7 @@
 """Telling GPU buffers from host buffers, and reading the former. Host buffers never initialise CUDA."""
 
 import array as stdlib_array
+import itertools
 import mmap
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -9,8 +10,9 @@ import numpy as np
 from mpi4py import MPI
 
 from ..arrays import dlpack, dtypes
+from ..arrays.dtypes import DType
 from ..arrays.frameworks import LIBRARIES, CuPy, PyTorch
-from ..arrays.view import View, contiguous_view
+from ..arrays.view import View, c_strides, contiguous_view
 from ..cuda import driver, pointers, streams
 from ..cuda.device import Gpu, already_used, visible
 from ..errors import CudaError, Error
@@ -52,7 +54,7 @@ def read(array: Any) -> GpuArray:
     if not isinstance(library, CuPy) and not _says_gpu(array):
         view = _read_disguised(array)
         return GpuArray(array, view, _gpu_at(view.ptr), None)
-    view = library.read(array, streams.LEGACY_DEFAULT)
+    view = view_of(array)
     if not view.contiguous and not view._replace(shape=view.shape[::-1], strides=view.strides[::-1]).contiguous:
         raise BufferError("the GPU array is not contiguous; pass a contiguous copy, or its base with a datatype")
     if isinstance(library, CuPy):
@@ -63,9 +65,22 @@ def read(array: Any) -> GpuArray:
     return GpuArray(array, view, gpu, library.current_stream(array, gpu) or _legacy_default)
 
 
+def view_of(array: Any) -> View:
+    """Elements that a Group does not know, such as records, are opaque: a datatype can still describe them."""
+    try:
+        return LIBRARIES[type(array)].read(array, streams.LEGACY_DEFAULT)
+    except TypeError:
+        interface = getattr(array, "__cuda_array_interface__", None)
+        if interface is None or interface.get("mask") is not None:
+            raise
+    itemsize, shape = np.dtype(interface["typestr"]).itemsize, tuple(interface["shape"])
+    strides, (address, readonly) = interface.get("strides") or c_strides(shape, itemsize), interface["data"]
+    return View(address or 0, shape, tuple(strides), DType(f"V{itemsize}", "V", itemsize, -1), True, bool(readonly))
+
+
 def owns_host_memory(array: np.ndarray[Any, Any]) -> bool:
     base = array.base
-    return base is None or (isinstance(base, np.ndarray) and base.base is None)
+    return (base if isinstance(base, np.ndarray) else array).flags.owndata
 
 
 def _legacy_default() -> int:
@@ -123,8 +138,9 @@ def _refuse_absolute_addresses(spec: Any) -> None:
         return
     if isinstance(spec[-1], MPI.Datatype):
         placed = [(0, spec[-1])]
-    elif isinstance(spec[-1], list | tuple) and len(spec) > 2:
-        placed = list(zip(spec[2] if len(spec) == 4 else spec[1][1], spec[-1], strict=False))
+    elif isinstance(spec[-1], _SEQUENCES) and all(isinstance(each, MPI.Datatype) for each in spec[-1]):
+        starts = spec[2] if len(spec) == 4 else spec[1][1] if len(spec) == 3 and spec[-1] else None
+        placed = list(zip(itertools.repeat(0) if starts is None else starts, spec[-1], strict=False))
     else:
         return
     for start, datatype in placed:

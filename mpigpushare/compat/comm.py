@@ -11,6 +11,7 @@ from .methods import REFUSED, STAGED
 from .stock import Function, Stock, assign
 from .translation import FORMS
 
+_REPLACED = ("COMM_WORLD", "COMM_SELF")
 #: The methods that return a communicator of mpi4py's own class. Dup, Clone and Idup keep the subclass.
 _DERIVING = (
     *("Split", "Split_type", "Create", "Create_group", "Create_from_group", "Shrink", "Ishrink"),
@@ -50,7 +51,7 @@ class Comm(MPI.Intracomm):
         super().Disconnect()
 
     def __reduce__(self) -> str | tuple[Any, ...]:
-        for name in ("COMM_WORLD", "COMM_SELF"):
+        for name in _REPLACED:
             if self == getattr(MPI, name):
                 return _predefined, (name,)
         return super().__reduce__()
@@ -93,10 +94,22 @@ def take_over() -> None:
 
     Communicators that a program gets in other ways, as from `MPI.Comm.f2py`, stage their GPU buffers.
     """
-    for name in ("COMM_WORLD", "COMM_SELF"):
+    for name in _REPLACED:
         setattr(MPI, name, _predefined(name))
     for owner in (MPI.Comm, MPI.Intracomm, MPI.Topocomm):
         _serve(owner, into=owner)
+    stock = Stock(MPI.Comm, "__reduce__")
+    stock.put(_reducing(stock), MPI.Comm)
+
+
+def _reducing(stock: Stock) -> Function:
+    """mpi4py pickles its own COMM_WORLD and COMM_SELF by their names, which now mean other objects."""
+
+    def method(comm: MPI.Comm) -> Any:
+        reduced = stock.function(comm)
+        return (_predefined, (reduced,)) if reduced in _REPLACED else reduced
+
+    return method
 
 
 def _predefined(name: str) -> Comm:

@@ -25,6 +25,19 @@ def of(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Hashable | N
         return None
 
 
+def is_sound(arguments: dict[str, Any], parameters: list[str]) -> bool:
+    """Say whether only the buffers of a call that has a key are arrays known by address, not by their values."""
+    values = [value for name, value in arguments.items() if name not in parameters]
+    values += [spec[1:] for spec in map(arguments.get, parameters) if isinstance(spec, list | tuple)]
+    return _is_plain(values)
+
+
+def _is_plain(value: Any) -> bool:
+    if isinstance(value, list | tuple):
+        return all(map(_is_plain, value))
+    return value is None or isinstance(value, int | str | np.integer | np.ndarray | MPI.Datatype | MPI.Op)
+
+
 def _of_sequence(values: Any) -> Hashable:
     return type(values), *[_KEYS[type(value)](value) for value in values]
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from mpi4py import MPI
 
-from .specs import Form
+from .specs import Form, Use
 
 Arguments = dict[str, Any]
 
@@ -45,6 +45,13 @@ def _destinations(comm: MPI.Topocomm) -> int:
     return comm.outdegree
 
 
+def _unused(comm: Any, side: "Side") -> tuple[int, ...]:
+    """Return the blocks of null neighbours. Only a grid has them, and they are the same in both directions."""
+    if side.blocks not in (_sources, _destinations):
+        return ()
+    return tuple(index for index, rank in enumerate(comm.inedges) if rank == MPI.PROC_NULL)
+
+
 def _always(comm: Any, arguments: Arguments) -> bool:
     return True
 
@@ -77,15 +84,6 @@ class Side(NamedTuple):
     matters: Callable[[Any, Arguments], bool] = _always
 
 
-class Use(NamedTuple):
-    """What one call does with one of its buffers."""
-
-    form: Form
-    blocks: int
-    reads: bool
-    writes: bool
-
-
 class Method(NamedTuple):
     send: Side | None
     receive: Side | None
@@ -101,13 +99,13 @@ class Method(NamedTuple):
         send, receive, uses = self.send, self.receive, {}
         sends = send is not None and send.matters(owner, arguments)
         if send and sends and not is_in_place(arguments.get(send.parameter)):
-            uses[send.parameter] = Use(send.form, send.blocks(owner), True, False)
+            uses[send.parameter] = Use(send.form, send.blocks(owner), True, False, _unused(owner, send))
         if receive and receive.matters(owner, arguments) and not is_in_place(arguments.get(receive.parameter)):
             blocks, in_place = receive.blocks(owner), sends and not uses
             if send and in_place and send.blocks is _members:  # the receive buffer holds every rank's block
                 blocks = _members(owner)
             reads = receive.parameter in uses or (in_place and self.fill is Fill.ALL) or self.fill is Fill.UNKNOWN
-            uses[receive.parameter] = Use(receive.form, blocks, reads, True)
+            uses[receive.parameter] = Use(receive.form, blocks, reads, True, _unused(owner, receive))
         return uses
 
 

@@ -128,11 +128,13 @@ def _completing(stock: Stock, of: _Of) -> Function:
         statuses = arguments[parameter] if several else [arguments[parameter]]
         try:
             result = function(owner, **arguments)
-        except MPI.Exception:
+        except MPI.Exception as error:
+            told = statuses if of is _Of.ALL and error.Get_error_class() == MPI.ERR_IN_STATUS else []
             for index, entry in enumerate(entries):
-                if entry and not requests[index]:
-                    is_fine = of is _Of.ALL and index < len(statuses) and statuses[index].error == MPI.SUCCESS
-                    entry.finish(statuses[index] if is_fine else None)
+                if entry and index < len(told) and told[index].error == MPI.SUCCESS:
+                    entry.finish(told[index])
+                elif entry and not requests[index]:
+                    entry.finish(None)
             raise
         for index, status in zip(completed(result, len(entries)), statuses, strict=False):
             if entry := entries[index]:
@@ -147,7 +149,7 @@ def _starting(stock: Stock) -> Function:
         if _entries:
             requests = stock.bind(args, kwargs).get("requests", [owner])
             for entry in map(_find, requests):
-                if entry and not entry.active:
+                if entry and entry.persistent:  # it still counts as active if its last wait failed
                     entry.staging.load()
                     entry.active = True
         return stock.function(owner, *args, **kwargs)

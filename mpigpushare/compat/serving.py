@@ -28,7 +28,7 @@ def grouped(stock: Stock, method: Method) -> Function:
             translated = team.translations[key]
         except KeyError:
             translated = translation.translate(name, method, comm, arguments)
-            if key is not None:
+            if key is not None and keys.is_sound(arguments, method.parameters):
                 team.remember(key, translated)
         return None if team.attempt(translated, arguments) else _stage(stock, method, comm, arguments)
 

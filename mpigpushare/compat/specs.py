@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 from mpi4py import MPI
 
 from ..arrays.frameworks import LIBRARIES
-from ..cuda import streams
 from . import buffers, typemaps
 from .buffers import GpuArray
 from .typemaps import Rows
@@ -23,6 +22,16 @@ class Form(enum.Enum):
     BARE = enum.auto()  # a buffer, and no specification
 
 
+class Use(NamedTuple):
+    """What one call does with one of its buffers."""
+
+    form: Form
+    blocks: int
+    reads: bool
+    writes: bool
+    unused: tuple[int, ...]  # the blocks that MPI neither reads nor writes
+
+
 class Block(NamedTuple):
     offset: int  # in bytes
     length: int  # in elements
@@ -31,14 +40,15 @@ class Block(NamedTuple):
 
 class Message(NamedTuple):
     array: GpuArray
-    blocks: list[Block]  # those of the simple form are joined into one
+    blocks: list[Block]  # those of the simple form are joined into one, unless some are unused
     start: int  # the offset of the address that MPI takes
     tail: tuple[Any, ...]  # what follows that address in a specification that leaves nothing to infer
     rows: list[Rows]
 
 
-def parse(spec: Any, form: Form, blocks: int, writes: bool) -> Message:
+def parse(spec: Any, use: Use) -> Message:
     """Follow mpi4py's rules, and raise what it raises."""
+    form, blocks, _, writes, unused = use
     items = list(spec) if isinstance(spec, list | tuple) else [spec]
     if form is Form.BARE and items[0] is not spec:
         raise TypeError("expecting a buffer, not a message specification")
@@ -50,9 +60,13 @@ def parse(spec: Any, form: Form, blocks: int, writes: bool) -> Message:
     parts, start, tail = _PARSERS[form](array, items[1:], blocks)
     if negative := [block.length for block in parts if block.length < 0]:
         raise ValueError(f"message: negative count {negative[0]}")
+    if unused and form is Form.SIMPLE:
+        count, datatype = tail
+        step = count * typemaps.of(datatype).extent
+        parts = [Block(start + index * step, count, datatype) for index in range(blocks)]
     rows: list[Rows] = []
-    for block in parts:
-        if block.length:
+    for index, block in enumerate(parts):
+        if block.length and index not in unused:
             _extend(rows, typemaps.of(block.datatype).rows(block.length), block.offset)
     _check_bounds(array, rows)
     return Message(array, parts, start, tail, rows)
@@ -170,9 +184,8 @@ def _check_bounds(array: GpuArray, rows: list[Rows]) -> None:
     low, high, view = min(each.offset for each in rows), max(each.end for each in rows), array.view
     if low >= 0 and high <= view.nbytes:
         return
-    library = LIBRARIES[type(array.array)]
-    if (root := library.root(array.array)) is not None:
-        base = library.read(root, streams.LEGACY_DEFAULT)
+    if (root := LIBRARIES[type(array.array)].root(array.array)) is not None:
+        base = buffers.view_of(root)
         if base.ptr <= view.ptr + low and view.ptr + high <= base.ptr + base.nbytes:
             return
     raise ValueError(f"message: it covers bytes {low} to {high} of a GPU array of {view.nbytes} bytes")

@@ -15,7 +15,8 @@ from ..arrays.view import ndarray_at
 from ..cuda import steps, streams
 from ..cuda.device import Gpu
 from . import buffers, pinned, specs, typemaps, waits
-from .methods import Arguments, Fill, Method, Use
+from .methods import Arguments, Fill, Method
+from .specs import Use
 from .typemaps import Rows
 
 _MOST_DOWNLOADS = 64  # beyond that, it is quicker to read the gaps too
@@ -65,8 +66,9 @@ class Staging:
 
 class _Mirror:
     def __init__(self, spec: Any, use: Use, counted: bool) -> None:
-        message = specs.parse(spec, use.form, use.blocks, use.writes)
+        message = specs.parse(spec, use)
         self.use, self.rows, self._array = use, message.rows, message.array
+        self._start = message.start
         self._low = min([message.start, *(each.offset for each in self.rows)])
         nbytes = max([message.start, *(each.end for each in self.rows)]) - self._low
         gaps = nbytes - sum(each.width * each.height for each in self.rows)
@@ -98,8 +100,8 @@ class _Mirror:
     def deliver(self, nbytes: int | None) -> None:
         rows = self.rows
         if nbytes is not None and self._datatype is not None and nbytes < self._capacity:
-            start = self._low + len(self._host) - len(self.spec[0])
-            rows = [Rows(start + each.offset, *each[1:]) for each in self._typemap.first_bytes(nbytes, self._datatype)]
+            arrived = self._typemap.first_bytes(nbytes, self._datatype)
+            rows = [Rows(self._start + each.offset, *each[1:]) for each in arrived]
         if rows:
             self._copy(rows, to_gpu=True)
 

@@ -90,8 +90,8 @@ class Team:
             group.close()
 
     def _make_group(self, gpu: Gpu) -> Group | None:
-        try:
-            self.group, self._gpu = Group(self._comm, device=gpu.ordinal), gpu
+        try:  # MPI has no deadlines, and one rank may come to Free hours after the others
+            self.group, self._gpu = Group(self._comm, device=gpu.ordinal, timeout=None), gpu
         except Exception as error:
             if not messages.is_agreed(error):
                 raise

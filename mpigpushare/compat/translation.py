@@ -233,7 +233,7 @@ def translate(name: str, method: Method, comm: MPI.Intracomm, arguments: Argumen
 def _translate(name: str, method: Method, comm: MPI.Intracomm, arguments: Arguments) -> Translation:
     uses, root, size = method.uses(comm, arguments), operator.index(arguments.get("root", 0)), comm.Get_size()
     _require(uses and root in range(size) and all(buffers.is_on_gpu(arguments[each]) for each in uses))
-    messages = {each: specs.parse(arguments[each], use.form, use.blocks, use.writes) for each, use in uses.items()}
+    messages = {each: specs.parse(arguments[each], use) for each, use in uses.items()}
     gpu, *others = {message.array.gpu for message in messages.values()}
     _require(not others)
     runs = {uses[each].writes: _as_run(each, message) for each, message in messages.items()}

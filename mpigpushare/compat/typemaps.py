@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 _MOST_KEPT = 64
 _LARGEST_TRIED_IN_ORDER = 1 << 20
+_SCANNED_AT_ONCE = 1 << 18
 
 Offsets = NDArray[np.int64]
 
@@ -32,7 +33,7 @@ class Typemap:
 
     def __init__(self, datatype: MPI.Datatype) -> None:
         self.size, self.extent = datatype.Get_size(), datatype.Get_extent()[1]
-        self._low, span = datatype.Get_true_extent()
+        self._low, span = datatype.Get_true_extent() if self.size else (0, 0)
         self._dense = self.size == span == self.extent
         #: Whether a message is the buffer's first bytes, as they lie.
         self.plain = self._dense and not self._low and (datatype.is_predefined or _is_in_order(datatype))
@@ -106,8 +107,12 @@ def _runs(datatype: MPI.Datatype, nbytes: int) -> Offsets:
     """Return the starts and the ends of the runs that the first bytes of a message fill in one element."""
     packed = np.zeros(datatype.size, np.uint8)
     packed[:nbytes] = 1
-    filled = np.flatnonzero(_unpacked(datatype, packed).view(bool)) + datatype.true_lb
-    return np.array(_merged(filled, filled + 1))
+    filled, edges = _unpacked(datatype, packed).view(bool), [np.empty(0, np.int64)]
+    for start in range(0, len(filled), _SCANNED_AT_ONCE):  # an element may be most of a large array
+        if (part := filled[start : start + _SCANNED_AT_ONCE]).any():
+            edges.append(np.flatnonzero(np.diff(part, prepend=False, append=False)) + start)
+    starts, ends = (np.concatenate(edges) + datatype.true_lb).reshape(-1, 2).T
+    return np.array(_merged(starts, ends))
 
 
 def _merged(starts: Offsets, ends: Offsets) -> tuple[Offsets, Offsets]:

@@ -29,10 +29,14 @@ def for_stream(gpu: Gpu, stream: int, check: Callable[[], None] | None = None) -
 
 def for_source(gpu: Gpu, source: Source) -> None:
     """Wait for the work that may be queued on an array."""
-    if source:
-        for_stream(gpu, source())
-    else:
+    if not source:
         waiting.for_gpu(gpu, None)
+        return
+    for_stream(gpu, stream := source())
+    if stream > streams.LEGACY_DEFAULT:
+        with gpu.current():
+            if not streams.readiness_test()(stream):  # a blocking stream also waits for the legacy one
+                for_stream(gpu, streams.LEGACY_DEFAULT)
 
 
 def _awaited() -> str:

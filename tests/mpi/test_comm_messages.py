@@ -152,6 +152,7 @@ def packing(p):
         *(every_kind_of_send, short_message_and_wildcards, exchanges, null_ranks, empty_messages, matched_probes),
         *(persistent_requests, cancelled_receive, copied_request_among_others, halos_while_the_interior_changes),
         *(messages_that_end_within_an_element, irregular_and_backward_types, column_of_a_large_array, packing),
+        nonblocking_exchanges,
     ]
 )
 def test_messages_equal_mpi4pys(piece, comm, kit):

@@ -97,11 +97,23 @@ def _raw(kit, x):
     return MPI.buffer.fromaddress(kit.address(x), 32)
 
 
+def _made_in_c(kit, x):
+    """An extension's array over foreign memory has no base."""
+    word, core = ctypes.c_ssize_t, np._core if hasattr(np, "_core") else np.core
+    content = ctypes.PYFUNCTYPE(word, ctypes.py_object, word)(("PyCapsule_GetPointer", ctypes.pythonapi))
+    table = (word * 94).from_address(content(core._multiarray_umath._ARRAY_API, 0))
+    new = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.py_object, *[word] * 8)(table[93])  # PyArray_New
+    length, c_order_and_writable = word(4), 0x501
+    number = np.dtype(float).num
+    return new(np.ndarray, 1, ctypes.addressof(length), number, 0, kit.address(x), 0, c_order_and_writable, 0)
+
+
 @each_of(
     {
         "MPI.buffer": lambda kit, x: [_raw(kit, x), MPI.DOUBLE],
         "memoryview": lambda kit, x: memoryview(_raw(kit, x)).cast("d"),
         "NumPy": lambda kit, x: np.frombuffer(_raw(kit, x))[:],
+        "NumPy from C": _made_in_c,
         "ctypes": lambda kit, x: (ctypes.c_double * 4).from_address(kit.address(x)),
         "CAI": lambda kit, x: types.SimpleNamespace(__cuda_array_interface__=x.__cuda_array_interface__),
         "DLPack": lambda kit, x: types.SimpleNamespace(__dlpack__=x.__dlpack__, __dlpack_device__=x.__dlpack_device__),
