@@ -6,6 +6,7 @@ and its negative, or zeros. The maxima equal its own only if every rank offered 
 
 import array
 import functools
+import threading
 from collections.abc import Hashable
 from typing import Any
 
@@ -25,6 +26,9 @@ _MOST_KEPT = 4096
 _AGAINST = array.array("q", (0, 0))
 _allreduce = Stock(MPI.Comm, "Allreduce").function
 _predefined: dict[int, "Team"] = {}
+#: One thread at a time uses a Group, and the others stage. Calls on two communicators could otherwise be
+#: queued on one stream in a different order on each rank, and wait for each other.
+_turn = threading.Lock()
 
 
 class Team:
@@ -52,9 +56,21 @@ class Team:
 
     def attempt(self, translation: Translation | None, arguments: dict[str, Any]) -> bool:
         """Collective. Carry out the call and return True, or return False on every rank."""
-        if not translation or not self.votes or (self._gpu and self._gpu is not translation.gpu):
-            self.decline()
-            return False
+        if translation and self.votes and (not self._gpu or self._gpu is translation.gpu) and _turn.acquire(False):
+            try:
+                return self._vote_and_run(translation, arguments)
+            finally:
+                _turn.release()
+        self.decline()
+        return False
+
+    def close(self) -> None:
+        group, self.group = self.group, None
+        self.translations.clear()
+        if group:
+            group.close()
+
+    def _vote_and_run(self, translation: Translation, arguments: dict[str, Any]) -> bool:
         collective, x, out, keywords, gpu, sources, ballot = translation
         if not self._alone:
             _allreduce(self._comm, ballot, self._tally, MPI.MAX)
@@ -82,12 +98,6 @@ class Team:
         if health.alarm[0]:  # it may have been the watchdog that let the stream finish
             health.check()
         return True
-
-    def close(self) -> None:
-        group, self.group = self.group, None
-        self.translations.clear()
-        if group:
-            group.close()
 
     def _make_group(self, gpu: Gpu) -> Group | None:
         try:  # MPI has no deadlines, and one rank may come to Free hours after the others

@@ -1,6 +1,7 @@
 """The habits of real mpi4py programs, on Comm against mpi4py's own on host copies."""
 
 import types
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -102,6 +103,25 @@ def counts_that_change_in_place(p):
 def test_a_program_equals_mpi4pys(piece, comm, kit):
     compare(piece, comm, kit)
     assert not requests._entries
+
+
+@pytest.mark.size(2)
+@pytest.mark.one_node
+def test_threads_may_call_collectives_on_one_stream_in_any_order(comm, gpu_kit, gpu):
+    def work(own):
+        with gpu.current():
+            x = gpu_kit.put(np.ones(5))
+            for _ in range(20):
+                gpu_kit.write(x, 1)
+                own.Allreduce(IN_PLACE, x)
+            return gpu_kit.get(x).tolist()
+
+    duplicates = [mgs.Comm(comm).Dup() for _ in range(3)]
+    with ThreadPoolExecutor(len(duplicates)) as pool:
+        found = [*map(work, duplicates), *pool.map(work, duplicates)]
+    for own in duplicates:
+        own.Free()
+    assert found == [[comm.size] * 5] * 6
 
 
 def test_counts_in_a_tensor_are_read_at_every_call(gpu_kit):
