@@ -52,7 +52,8 @@ def read(array: Any, stream: int) -> View:
         strides = tuple(stride * dtype.itemsize for stride in tensor.strides[: tensor.ndim])
     # The capsule is never consumed, so its own destructor gives the memory back.
     readonly = bool(flags & (_READ_ONLY | _IS_COPIED))
-    return View((tensor.data or 0) + tensor.byte_offset, shape, strides, dtype, device != CPU, readonly, keep=capsule)
+    address = (tensor.data or 0) + tensor.byte_offset
+    return View(address, shape, strides, dtype, device != CPU, readonly, None, capsule, bool(flags & _IS_COPIED))
 
 
 def write(view: View, keep: object, device: tuple[int, int], max_version: tuple[int, int] | None) -> object:

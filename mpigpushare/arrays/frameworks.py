@@ -17,7 +17,7 @@ from .view import Shape, View
 
 
 class CuPy(Library):
-    pools = has_current_stream = True
+    has_current_stream = True
 
     def __init__(self) -> None:
         self._cupy = sys.modules["cupy"]
@@ -63,7 +63,7 @@ class CuPy(Library):
 
 
 class PyTorch(Library):
-    pools = has_current_stream = True
+    has_current_stream = True
 
     def __init__(self) -> None:
         self._torch = sys.modules["torch"]
@@ -91,7 +91,8 @@ class PyTorch(Library):
             readonly = True
             producer = (self._torch.cuda.current_stream(array.device).cuda_stream or 1) if array.is_cuda else None
         strides = tuple(stride * dtype.itemsize for stride in array.stride())
-        return View(array.data_ptr(), tuple(array.shape), strides, dtype, array.is_cuda, readonly, producer, copy)
+        view = View(array.data_ptr(), tuple(array.shape), strides, dtype, array.is_cuda, readonly)
+        return view if copy is None else view._replace(stream=producer, keep=copy, is_copy=True)
 
     def current_stream(self, array: Any, gpu: Gpu) -> Callable[[], int] | None:
         if not array.is_cuda:
@@ -122,6 +123,8 @@ class PyTorch(Library):
 
 
 class Jax(Library):
+    pools = False
+
     def read(self, array: Any, stream: int) -> View:
         return super().read(array, stream)._replace(readonly=True)  # its DLPack export cannot say so
 
@@ -152,6 +155,8 @@ class Numba(Library):
 
 class ArrayApi(Library):
     """Any other library that follows the array API standard."""
+
+    pools = False
 
     def adopt(self, result: Any, like: Any, stream: int) -> Any:
         pending = result if isinstance(result, np.ndarray) else _Pending(result, stream)

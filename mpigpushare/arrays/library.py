@@ -15,8 +15,8 @@ from .view import Shape, View, c_strides
 class Library:
     """Arrays of no known library. Subclasses add the short cuts that their library allows."""
 
-    #: Whether `wrap` is quick and frees in stream order, so that results can come from a pool.
-    pools = False
+    #: Whether a result is used on its call's stream, so that its memory can go back to a pool when it is dropped.
+    pools = True
     #: Whether the library has a current stream, rather than one for each array.
     has_current_stream = False
 
@@ -64,7 +64,7 @@ class Library:
         return None
 
     def wrap(self, view: View, keep: object, gpu: Gpu) -> Any:
-        """Return an array of the library over GPU memory. Only for a library that `pools`."""
+        """Return an array of the library over GPU memory. Only for a library that has an `allocator`."""
         raise NotImplementedError
 
     def adopt(self, result: Any, like: Any, stream: int) -> Any:

@@ -22,6 +22,7 @@ class View(NamedTuple):
     readonly: bool = False
     stream: int | None = None  # where the producer's own work on it is queued, if it says
     keep: object = None  # what must live for the address to stay valid, besides the array
+    is_copy: bool = False  # made by reading the array, whose later changes it does not see
 
     @property
     def nbytes(self) -> int:

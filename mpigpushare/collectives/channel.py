@@ -85,6 +85,8 @@ class Channel:
         scratch: dict[int, int] = {}
         self._scratch_claims = commons.pool(site, make, attach, "its scratch")
         self._counters = own = scratch[rank]
+        #: The first rank's counters, for grids that share their tiles.
+        self.common_counters = Batons(counters=scratch.get(0, 0))
         self.slices_peers = Peers(base, base + stalled_at + 4 * rank * size, own + _LINE, rank, size)
         self.packets_peers = self.slices_peers._replace(state=own + _LINE + state_bytes)
         self.packets = [address + shared_at + flag_bytes for address in scratch.values()]

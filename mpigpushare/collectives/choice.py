@@ -31,12 +31,14 @@ class Placement(NamedTuple):
     time_sliced: bool
     blocks: int  # the largest grid
     packet_blocks: int
+    shares_tiles: bool  # whether the ranks' grids run on one GPU at once, and can draw from one counter
 
 
 class Choice(NamedTuple):
     algorithm: str  # packets or slices
     pinned_staging: bool
     blocks: int  # where ranks wait in the kernel
+    together: bool = False  # the ranks have no fixed slices, so none finishes before the others
 
 
 def place(seats: Sequence[Seat], wait: str, mapped: bool, overrides: Overrides) -> Placement:
@@ -53,7 +55,8 @@ def place(seats: Sequence[Seat], wait: str, mapped: bool, overrides: Overrides) 
         blocks = min(blocks, _HOST_FLAG_BLOCKS)
     packet_bytes = min(PACKETS_UNMAPPED_BYTES, _PACKET_SCRATCH_BYTES // (4 * size))
     packet_blocks = min(blocks, packet_bytes // BLOCK_BYTES) if in_kernel and device_flags else 0
-    return Placement(tuple(executor_of), in_kernel, mapped, device_flags, time_sliced, blocks, packet_blocks)
+    shares = in_kernel and device_flags and not time_sliced and len(set(gpus)) == 1 and overrides.executors == "auto"
+    return Placement(tuple(executor_of), in_kernel, mapped, device_flags, time_sliced, blocks, packet_blocks, shares)
 
 
 def choose(placement: Placement, name: str, nbytes: int, all_mapped: bool) -> Choice:
@@ -62,9 +65,10 @@ def choose(placement: Placement, name: str, nbytes: int, all_mapped: bool) -> Ch
     if _takes_packets(placement, name, nbytes, PACKETS_BYTES if all_mapped else PACKETS_UNMAPPED_BYTES):
         return Choice("packets", False, blocks)
     small = placement.time_sliced and not placement.in_kernel and nbytes <= PINNED_STAGING_BYTES
-    if name in ("allreduce", "reduce", "scan", "bcast"):  # one move, sliced
+    if is_one_move := name in ("allreduce", "reduce", "scan", "bcast"):
         blocks = -(-blocks // len(set(placement.executor_of)))
-    return Choice("slices", small or not placement.mapped, max(1, min(blocks, placement.blocks)))
+    together = placement.shares_tiles and is_one_move and all_mapped and blocks > placement.blocks
+    return Choice("slices", small or not placement.mapped, max(1, min(blocks, placement.blocks)), together)
 
 
 def needs_mapping(placement: Placement, rank: int, name: str, nbytes: int) -> bool:

@@ -81,7 +81,7 @@ class Cluster:
     def _examine(self, arguments: Arguments, stream: Any) -> tuple[Arguments, Operands, int]:
         site = self.site
         handle = self._lane.resolve(stream, arguments.x, arguments.out)
-        self._lane.refuse_capture(handle)
+        self._lane.admit(handle)
         if arguments.out is None:
             x = operands.read(site, arguments.x, handle)
             shape = operands.call_of(site, arguments, x.view).result_shape(site.world.rank, site.world.size)
@@ -94,7 +94,7 @@ class Cluster:
     def _order(self, name: str, stream: Any) -> Description:
         handle = self._lane.resolve(stream)
         if name == "fence" and self.site.gpu_in_use():
-            self._lane.refuse_capture(handle)
+            self._lane.admit(handle)
             self._lane.finish(handle)
         return plain_call(name)
 

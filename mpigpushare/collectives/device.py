@@ -54,7 +54,8 @@ class Route:
         self._call, self._choice, self._only_call = call, choose(placement, descriptions), only_call
         accesses = [(each.x and each.x.access, each.out and each.out.access) for each in descriptions]
         self._moves = moves_of(call, self._size)
-        self._schedule = Schedule(self._moves, self._rank, placement.executor_of, accesses)
+        executor_of = [self._rank] * self._size if self._choice.together else placement.executor_of
+        self._schedule = Schedule(self._moves, self._rank, executor_of, accesses)
         stagers = self._schedule.stagers
         if self._choice.algorithm == "packets":
             stagers = {rank for rank, access in enumerate(accesses) if Access.PACKED in access}
@@ -92,7 +93,11 @@ class Route:
         if self._choice.algorithm == "packets":
             assert x and out
             program = self._packets(x, out, copies)
-            return program, shortcuts.as_graph(self._gpu, program)
+            fastest = shortcuts.as_graph(self._gpu, program)
+            # An early grid is resident beside the one that waits, and must leave room for the other ranks'.
+            if self._only_call and self._gpu.architecture >= 90 and 2 * self._choice.blocks <= self._placement.blocks:
+                fastest = shortcuts.in_bursts(self._packets(x, out, copies, early=True), fastest)
+            return program, fastest
         own = {(self._rank, side): view.ptr for side, view in enumerate((x, out)) if view}
         rounds = [
             _Steps(copies(X, each.copy_in), self._slices(each, number & 1), copies(OUT, each.copy_out))
@@ -154,14 +159,18 @@ class Route:
     def _slices(self, this: Round, parity: int) -> list[Step]:
         channel, peers, batons = self._channel, self._channel.slices_peers, self._channel.batons(parity)
         if self._placement.in_kernel:
-            return [self._kernel.slices(self._choice.blocks, this.tasks, ENTER | LEAVE, peers, channel.flags, batons)]
+            blocks, together = self._choice.blocks, self._choice.together
+            counters = channel.common_counters if together else batons
+            return [self._kernel.slices(blocks, this.tasks, ENTER | LEAVE, peers, channel.flags, counters, together)]
         if self._rank not in self._schedule.executors:
             return []
         blocks = max(1, min(sum(-(-task.nbytes // BLOCK_BYTES) for task in this.tasks), self._placement.blocks))
         duties = GUARD | RETURN if self._size > 1 else 0
         return [self._kernel.slices(blocks, this.tasks, duties, peers, batons=batons)]
 
-    def _packets(self, x: View, out: View, copies: Callable[[int, Sequence[Copy]], list[Step]]) -> Step:
+    def _packets(
+        self, x: View, out: View, copies: Callable[[int, Sequence[Copy]], list[Step]], early: bool = False
+    ) -> Step:
         channel, mine = self._channel, self._descriptions[self._rank]
         staged = [
             [Copy(0, x.nbytes, self._staging[self._rank])] if buffer.access is Access.PACKED else []
@@ -169,15 +178,8 @@ class Route:
         ]
         source, target = (runs[0].staging if runs else view.ptr for runs, view in zip(staged, (x, out), strict=True))
         count = x.nbytes // arithmetic(self._call)[0].itemsize
-        launch = self._kernel.packets(
-            self._choice.blocks,
-            channel.packets_peers,
-            source,
-            target,
-            count,
-            channel.packet_capacity,
-            channel.packets,
-        )
+        blocks, peers, capacity = self._choice.blocks, channel.packets_peers, channel.packet_capacity
+        launch = self._kernel.packets(blocks, peers, source, target, count, capacity, channel.packets, early)
         return steps.chain([*copies(X, staged[X]), launch, *copies(OUT, staged[OUT])])
 
 

@@ -135,9 +135,10 @@ class Engine:
             self._refuse(error)
         words = self._control.exchange(self.requests.word(description))
         if words not in self._meetings:
+            descriptions = self._confer(description)  # first: ranks that raise in it would not clear theirs
             if len(self._meetings) >= _MOST_MEETINGS:
                 self._meetings.clear()
-            self._meetings[words] = self._confer(description)
+            self._meetings[words] = descriptions
         return self._meetings[words]
 
     def set_up_gpus(self) -> Gpus:
@@ -204,6 +205,7 @@ class Engine:
         self._loans.revoked.clear()
         if ended := {(rank, serial) for rank, each in enumerate(descriptions) for serial in each.revoked}:
             self._routes = {words: route for words, route in self._routes.items() if not route[1] & ended}
+            self.requests.forget()  # a kept request may still name one of them
             for key in ended:
                 self._borrowed.claims.pop(key, None)
             upkeep.collect()

@@ -30,6 +30,8 @@ from .schedule import Copy, Round, Schedule
 
 _MAILED_FOLD_BYTES = 128 << 10  # that one rank reads
 _BOUNCE_BYTES = 2 << 20
+# Prepared rounds take memory. In rounds times ranks: what every program may keep, and what the last few may.
+_MOST_KEPT, _MOST_RECALLED = 4, 512
 
 #: Returns the step that copies these runs of an array to host memory, or with True from it, and waits for that.
 Porter = Callable[[Sequence[Copy], bool], Step]
@@ -60,6 +62,7 @@ class Cpus:
         self.scratch = np.empty(2 * CHUNK_BYTES, np.uint8)
         self._staging: tuple[Memory, Claim] | None = None
         self._bounce: Memory | None = None
+        self.recall = functools.lru_cache(16)(lambda generate: list(generate()))
 
     def staging(self) -> dict[int, int]:
         """Collective. Return each rank's address."""
@@ -69,6 +72,7 @@ class Cpus:
 
     def drop_staging(self) -> None:
         self._staging = self._bounce = None
+        self.recall.cache_clear()
 
     def prepare(self, view: View) -> None:
         """Allocate and load what a porter of a GPU array needs."""
@@ -203,13 +207,17 @@ class Route:
         def generate() -> Iterator[tuple[Step, list[Action], Step]]:
             return map(prepared, schedule.rounds(self._direct | own, self._staging, cpus.half))
 
-        kept = list(generate()) if schedule.count(cpus.half) * len(self._staging) <= 512 else None
+        def rounds() -> Iterable[tuple[Step, list[Action], Step]]:
+            return cpus.recall(generate) if weight <= _MOST_RECALLED else generate()
+
+        weight = schedule.count(cpus.half) * len(self._staging)
+        kept = list(generate()) if weight <= _MOST_KEPT else None
 
         def run(stream: int) -> None:
             # One meeting says both that a round is staged and that the round before it is done.
             copy_out: Step | None = None
             with silence():
-                for copy_in, tasks, next_copy_out in generate() if kept is None else kept:
+                for copy_in, tasks, next_copy_out in rounds() if kept is None else kept:
                     if schedule.stagers:
                         copy_in(stream)
                         meet()

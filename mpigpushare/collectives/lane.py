@@ -20,6 +20,7 @@ class Lane:
         self._site = site
         #: The current stream of the array library last seen; at first, the legacy default stream.
         self.current: Callable[[], int] = int
+        self.known = 0  # the last stream found to be of this rank's GPU
         self._last: int | None = None
         self._held: collections.deque[tuple[int, object]] = collections.deque()
         self._cleanup = upkeep.Cleanup().follow(self)
@@ -40,16 +41,28 @@ class Lane:
             self.see(source)
         return (self.source(*arrays) or self.current)() if stream is None else stream_handle(stream)
 
-    def refuse_capture(self, stream: int) -> None:
+    def admit(self, stream: int) -> None:
+        """Refuse a stream that an eager call cannot use."""
         if stream <= streams.LEGACY_DEFAULT or not self._site.gpu:
             return
         if stream == streams.PER_THREAD_DEFAULT:  # only a context gives this handle a meaning
             with self._site.gpu.current():
                 capturing = self._is_capturing(stream)
         else:
+            if stream != self.known:
+                self.check_gpu(stream)
             capturing = self._is_capturing(stream)
         if capturing:
             raise ValueError("an eager call cannot be captured in a CUDA graph; capture a plan from group.plan instead")
+
+    def check_gpu(self, stream: int) -> None:
+        gpu = self._site.need_gpu()
+        if stream > streams.PER_THREAD_DEFAULT and not streams.belongs_to(gpu, stream):
+            raise ValueError(
+                f"the stream is of another GPU than rank {self._site.world.rank}'s, which is GPU {gpu.ordinal}; "
+                "call group.device.use() before making streams"
+            )
+        self.known = stream
 
     def ordered(self, step: Step) -> Step:
         """Return a step that runs in the Group's context, after the previous eager call's work."""
@@ -72,12 +85,10 @@ class Lane:
     def finish(self, stream: int) -> None:
         """Wait on the CPU for a stream, and for earlier eager calls."""
         gpu, site = self._site.need_gpu(), self._site
-        if stream != self._last and "_marker" in vars(self):
-            self._join(gpu, stream)
-            self._last = None
+        self._mark(stream)  # asking the stream would miss what a blocking one waits for without being told
         awaited = f"rank {site.world.rank} is waiting for its own stream"
         waiting.until(
-            lambda: streams.is_idle(gpu, stream),
+            lambda: streams.has_happened(gpu, self._marker),
             site.control.timeout,
             lambda: awaited,
             site.control.health.check,
@@ -97,6 +108,7 @@ class Lane:
 
     def close(self) -> None:
         self.let_go()
+        vars(self).pop("_mark", None)  # it refers back to this
         self._cleanup.close()
 
     @functools.cached_property
@@ -110,6 +122,10 @@ class Lane:
         marker = streams.create_event(gpu)
         self._cleanup.callback(streams.destroy_event, gpu, marker)
         return marker
+
+    @functools.cached_property
+    def _mark(self) -> Step:
+        return self.ordered(steps.chain([]))
 
     def prepare(self) -> None:
         """Make what `ordered` needs, at a point where a failure can still be agreed on."""

@@ -53,6 +53,9 @@ class Loans:
             if not (holder or self.has_come_back(watched)) or not self._has_room(nbytes):
                 return None
             ticket = exports.grant(memory, None if holder else operand.library.memory(operand.array))
+            if ticket.refusal:  # staging still works
+                ledger.revoke(ticket)
+                return None
             loan = self._loans[id(watched)] = _Loan(ticket, weakref.ref(watched, upkeep.note_change), nbytes, 0)
         loan.used = self.now
         return loan.ticket

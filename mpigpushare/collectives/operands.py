@@ -65,7 +65,7 @@ def call_of(site: Site, arguments: Arguments, x: View) -> Call:
     return make_call(name, x.dtype, x.shape, op, root, site.world.size, counts)
 
 
-def examine(site: Site, lane: Lane, arguments: Arguments, stream: int) -> Operands:
+def examine(site: Site, lane: Lane, arguments: Arguments, stream: int, planned: bool = False) -> Operands:
     """`arguments.out` must be there if this rank has a result."""
     rank, size = site.world.rank, site.world.size
     x: Operand | None = read(site, arguments.x, stream)
@@ -75,6 +75,8 @@ def examine(site: Site, lane: Lane, arguments: Arguments, stream: int) -> Operan
         out = x if arguments.out is arguments.x else read(site, arguments.out, stream)
         _check_out(call, shape, out.view)
     x = x if call.reads(rank) else None
+    if planned and x and x.view.is_copy and x.view.on_gpu:
+        raise ValueError("a plan needs x's own memory, and can read this only as a copy; try x.resolve_conj()")
 
     before: list[Step] = []
     after: list[Step] = []
@@ -92,7 +94,7 @@ def examine(site: Site, lane: Lane, arguments: Arguments, stream: int) -> Operan
             x = x._replace(packed=True)  # each round stages what it is about to overwrite
         else:
             x, snapshot = _snapshot(site, x)
-            before.append(snapshot)
+            before.append(lane.ordered(snapshot) if x.view.on_gpu and not planned else snapshot)
             reusable = False
     return Operands(call, x, out, before, after, reusable)
 

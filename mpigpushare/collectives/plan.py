@@ -17,6 +17,7 @@ from .calls import FIXED_SIZE, Description
 from .channel import Channel
 from .commons import Borrowed
 from .engine import Engine
+from .lane import Lane
 from .operands import Arguments, Operand
 from .requests import Request
 
@@ -91,19 +92,19 @@ def make(engine: Engine, arguments: Arguments) -> Plan:
     with contextlib.ExitStack() as owned:
         request: Request
 
-        def lend(operand: Operand) -> Ticket:
+        def lend(operand: Operand) -> Ticket | None:
             ticket = exports.grant(exports.exportable(operand.place), operand.array)
             owned.callback(ledger.revoke, ticket)
-            return ticket
+            return None if ticket.refusal else ticket
 
         def describe() -> Description:
             nonlocal arguments, request
             check_name(arguments.name)
             stream = lane.resolve(None, arguments.x, arguments.out)
-            lane.refuse_capture(stream)
+            lane.admit(stream)
             if arguments.out is None:
                 arguments = arguments._replace(out=engine.requests.new_result(arguments, None)(stream))
-            request = engine.requests.describe(operands.examine(site, lane, arguments, stream), lend)
+            request = engine.requests.describe(operands.examine(site, lane, arguments, stream, planned=True), lend)
             return labelled(request.description)
 
         had_gpus = engine.requests.gpus
@@ -123,11 +124,11 @@ def make(engine: Engine, arguments: Arguments) -> Plan:
         owned.callback(lambda: (borrowed, request, arguments))  # keeps them until the plan is closed
         source = lane.source(arguments.x, arguments.out) or (lambda: lane.current())
         result = arguments.out if request.out else None
-        return Plan(site, _runner(site, capturable, fastest, source, result), True, owned.pop_all())
+        return Plan(site, _runner(site, lane, capturable, fastest, source, result), True, owned.pop_all())
 
 
 def _runner(
-    site: Site, capturable: steps.Step, fastest: steps.Step, source: Callable[[], int], result: Any
+    site: Site, lane: Lane, capturable: steps.Step, fastest: steps.Step, source: Callable[[], int], result: Any
 ) -> Callable[[Any], Any]:
     gpu, health = site.need_gpu(), site.control.health
     is_current, is_capturing = gpu.current_test(), streams.capture_test()
@@ -135,7 +136,10 @@ def _runner(
     def run(stream: Any) -> Any:
         if health.alarm[0]:
             health.check()
-        handle = source() if stream is None else stream_handle(stream)
+        if stream is None:
+            handle = source()
+        elif (handle := stream if type(stream) is int and stream >= 0 else stream_handle(stream)) != lane.known:
+            lane.check_gpu(handle)
         try:
             if is_current():
                 (capturable if handle > streams.LEGACY_DEFAULT and is_capturing(handle) else fastest)(handle)

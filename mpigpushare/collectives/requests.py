@@ -78,7 +78,7 @@ class Requests:
                 key, x_key, Arguments(name, x, None, op, root, counts), stream
             )
             handle = (source or lane.current)() if handle is None else handle
-            lane.refuse_capture(handle)  # before anything is allocated
+            lane.admit(handle)  # before anything is allocated
             out = make(handle)
         out_key = x_key if out is x or out is None else LIBRARIES[type(out)].key(out)
         key = name, op, root, counts, x_key, out_key
@@ -92,11 +92,11 @@ class Requests:
                 if handle is None:
                     handle = lane.current() if request.uses_stream else 0
                 if handle > 1 and request.uses_stream and not made:
-                    lane.refuse_capture(handle)
+                    lane.admit(handle)
                 return request, handle, out
 
         handle = lane.resolve(stream, x, out)
-        lane.refuse_capture(handle)
+        lane.admit(handle)
         found = operands.examine(self._site, lane, Arguments(name, x, out, op, root, counts), handle)
         request = self.describe(found, self.loans.lend)
         request.source = lane.source(x, out)
@@ -152,7 +152,7 @@ class Requests:
         on_gpu = name == "fence" and self._site.gpu_in_use() is not None
         handle = self._lane.resolve(stream) if name == "fence" else 0
         if on_gpu:
-            self._lane.refuse_capture(handle)
+            self._lane.admit(handle)
             self._lane.prepare()
         if (name, on_gpu) not in self._kept:
             description = Description(Call(name), Buffer(Access.PRIVATE, on_gpu), extra=())

@@ -1,6 +1,5 @@
 """New arrays for results, from a pool that peers keep mapped where that saves staging."""
 
-import collections
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -27,6 +26,7 @@ Maker = Callable[[int], Any]
 @dataclass(eq=False)
 class _Block:
     holder: Holder
+    use: tuple[str, int, int]  # kind, size and stream
     leased: int = 0
 
 
@@ -45,7 +45,7 @@ class _Lease:
 class Results:
     def __init__(self, site: Site) -> None:
         self._site = site
-        self._idle: collections.defaultdict[tuple[str, int, int], list[_Block]] = collections.defaultdict(list)
+        self._idle: list[_Block] = []
         self._blocks = self._leases = self._leases_at_last_look = 0
 
     def maker(self, like: Operand, shape: Shape, for_peers: bool, foreign_stream: bool) -> Maker:
@@ -84,33 +84,34 @@ class Results:
         self.shrink()
 
     def shrink(self, everything: bool = False) -> None:
-        idle = [(block, blocks) for blocks in self._idle.values() for block in blocks.copy()]
         kept = 0
-        for block, blocks in sorted(idle, key=lambda pair: -pair[0].leased):
+        for block in sorted(self._idle, key=lambda block: -block.leased):
             if not everything and self._leases - block.leased < _RECENT:
                 continue
             kept += block.holder.memory.size
             if everything or kept > IDLE_BYTES:
-                blocks.remove(block)
+                self._idle.remove(block)
                 self._blocks -= 1
 
     def _lease(self, kind: str, size: int, stream: int) -> _Lease | None:
-        idle = self._idle[kind, size, stream]
+        use = kind, size, stream
         self._leases += 1
-        if idle:
-            block = idle.pop()
+        for block in reversed(self._idle):
+            if block.use == use:
+                self._idle.remove(block)
+                break
         else:
             self.shrink(everything=self._blocks >= MAX_BLOCKS)
             if self._blocks >= MAX_BLOCKS:
                 return None
             upkeep.collect()
             try:
-                block = _Block(arrays.allocate(self._site, kind, size))
+                block = _Block(arrays.allocate(self._site, kind, size), use)
             except CudaError:  # the library may have room in its own pool
                 return None
             self._blocks += 1
         block.leased = self._leases
-        return _Lease(block, idle)
+        return _Lease(block, self._idle)
 
 
 def _size_class(nbytes: int) -> int:

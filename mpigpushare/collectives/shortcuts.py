@@ -1,4 +1,4 @@
-"""Two ways to make a repeated call cheaper. Neither changes what it does."""
+"""Ways to make a repeated call cheaper. None changes what it does."""
 
 import time
 from collections.abc import Callable
@@ -18,6 +18,9 @@ SPIN_SECONDS = 30e-6
 SHORT_ROUND_BYTES = 8 << 20  # what an executor moves in well under that time
 _IDLE_CALLS_BEFORE_SPIN = 3
 _CALLS_PER_TRIAL = 64
+_BURST_GAP_SECONDS = 2.5e-6
+
+_burst_lasts_until = 0.0
 
 
 def as_graph(gpu: Gpu, step: Step) -> Step:
@@ -34,12 +37,28 @@ def as_graph(gpu: Gpu, step: Step) -> Step:
             try:
                 graph = streams.instantiate(gpu, step)
                 run = steps.graph(graph)
-                Cleanup().follow(run).callback(streams.destroy_graph, gpu, graph)
+                Cleanup().follow(run, is_memory=False).callback(streams.destroy_graph, gpu, graph)
             except CudaError as error:
                 log.debug("not using a graph: %s", error)
         run(stream)
 
     return repeated
+
+
+def in_bursts(early: Step, otherwise: Step) -> Step:
+    """Return a step that launches early if it comes straight after another such step, of any plan.
+
+    The GPU is then what holds the calls up, and an early launch overlaps the kernel before it. It takes the
+    CPU longer than a graph does, so a call on its own is better off without.
+    """
+    now = time.perf_counter
+
+    def run(stream: int) -> None:
+        global _burst_lasts_until
+        (early if now() < _burst_lasts_until else otherwise)(stream)
+        _burst_lasts_until = now() + _BURST_GAP_SECONDS
+
+    return run
 
 
 class Handover(NamedTuple):

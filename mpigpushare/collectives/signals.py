@@ -27,7 +27,7 @@ class Signals:
     def prepare(self, stream: int) -> None:
         """Do what may fail while a failure still leaves the counters as they were."""
         if gpu := self._site.gpu_in_use():
-            self._lane.refuse_capture(stream)
+            self._lane.admit(stream)
             self._lane.prepare()
             if not self._page:
                 self._page = page = host.over(self._control.page)

@@ -16,6 +16,7 @@ _WAIT, _WRITE = 1, 2  # CUstreamBatchMemOpType, on 32-bit words
 _AT_LEAST, _ANY_BIT = 0, 2  # CUstreamWaitValue_flags
 _OPERATION = struct.Struct("<I4xQQI20x")  # CUstreamBatchMemOpParams
 _BATCH_LIMIT = 255
+_EARLY = struct.pack("<I4xi60x", 6, 1)  # CUlaunchAttribute: programmatic stream serialization
 _LONGEST_PITCH = 2**31 - 1
 
 
@@ -32,7 +33,7 @@ class _LaunchConfig(ctypes.Structure):  # CUlaunchConfig
         ("block", ctypes.c_uint * 3),
         ("shared_bytes", ctypes.c_uint),
         ("stream", ctypes.c_void_p),
-        ("attributes", ctypes.c_void_p),
+        ("attributes", ctypes.c_char_p),
         ("attribute_count", ctypes.c_uint),
     )
 
@@ -64,10 +65,13 @@ def batch(operations: Sequence[WordOperation]) -> Step:
     return step
 
 
-def launch(function: int, blocks: int, threads: int, argument: bytes) -> Step:
-    """Launch a kernel that takes one structure by value."""
+def launch(function: int, blocks: int, threads: int, argument: bytes, early: bool = False) -> Step:
+    """Launch a kernel that takes one structure by value.
+
+    An `early` one, from sm_90 on, may start while the kernel before it runs, and must wait for that itself.
+    """
     submit = driver.entry_point("cuLaunchKernelEx")
-    config = _LaunchConfig((blocks, 1, 1), (threads, 1, 1))
+    config = _LaunchConfig((blocks, 1, 1), (threads, 1, 1), attributes=_EARLY if early else None, attribute_count=early)
     config_address, parameters = ctypes.addressof(config), (ctypes.c_char_p * 1)(argument)
 
     def step(stream: int) -> None:

@@ -24,6 +24,16 @@ def private_stream(gpu: Gpu) -> Iterator[int]:
             driver.call("cuStreamDestroy", stream)
 
 
+def belongs_to(gpu: Gpu, stream: int) -> bool:
+    if (context := int(gpu.call("cuStreamGetCtx", stream))) == gpu.context:
+        return True
+    driver.call("cuCtxPushCurrent", context)  # a green context, or another GPU's
+    try:
+        return int(driver.call("cuCtxGetDevice")) == int(gpu.handle)
+    finally:
+        driver.call("cuCtxPopCurrent")
+
+
 def is_idle(gpu: Gpu, stream: int) -> bool:
     with gpu.current():
         return driver.is_done("cuStreamQuery", stream)

@@ -55,9 +55,10 @@ class Messenger:
         mine = np.frombuffer(pickle.dumps(value), np.uint8)
         length, lengths = np.array([mine.size]), np.empty(self.size, int)
         self.complete(self.comm.Iallgather(length, lengths), what, length, lengths)
-        joined = np.empty(lengths.sum(), np.uint8)
-        self.complete(self.comm.Iallgatherv(mine, [joined, lengths.tolist()]), what, mine, joined)
-        return [pickle.loads(part.data) for part in np.split(joined, lengths.cumsum()[:-1])]
+        # Padded, because Iallgatherv delivers garbage under Open MPI with UCC.
+        padded, joined = np.resize(mine, lengths.max()), np.empty((self.size, lengths.max()), np.uint8)
+        self.complete(self.comm.Iallgather(padded, joined), what, padded, joined)
+        return [pickle.loads(row.data[:count]) for row, count in zip(joined, lengths, strict=True)]
 
     def confirm(self, action: Callable[[], Any], what: str) -> list[Any]:
         return confirm(lambda value: self.gather(value, what), action, what, range(self.size), self.health)

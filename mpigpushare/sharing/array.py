@@ -117,8 +117,6 @@ class SharedArray:
 
 
 class SharedArrays(Library):
-    pools = True
-
     def key(self, array: SharedArray) -> Hashable:
         return array._view
 

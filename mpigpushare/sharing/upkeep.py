@@ -27,8 +27,8 @@ class Cleanup(contextlib.ExitStack):
         super().__init__()
         self.gpus = {gpu} if gpu else set()
 
-    def follow(self, owner: object) -> "Cleanup":
-        weakref.finalize(owner, _enqueue, self).atexit = False
+    def follow(self, owner: object, *, is_memory: bool = True) -> "Cleanup":
+        weakref.finalize(owner, _enqueue if is_memory else _due.append, self).atexit = False
         return self
 
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import mpigpushare as mgs
-from mpigpushare.collectives import channel, choice
+from mpigpushare.collectives import channel, choice, shortcuts
 from tests.support import reference
 from tests.support.layouts import Placed
 from tests.support.reference import assert_same_bits
@@ -72,3 +72,22 @@ def test_the_same_bits_on_both_sides_of_every_threshold(group, kit):
         assert_same_bits(kit.get(group.allreduce(x[:length])), expected[:length], "coming back")
         with group.plan("allreduce", x[:length]) as plan:
             assert_same_bits(kit.get(plan()), expected[:length], "planned")
+
+
+@pytest.mark.one_node
+def test_a_burst_of_plans_in_which_each_reads_what_the_last_wrote(group, gpu_kit, monkeypatch):
+    monkeypatch.setattr(shortcuts, "_BURST_GAP_SECONDS", 1)
+    x, y = (gpu_kit.put(np.full(3001, 1, "i8")) for _ in range(2))
+    with group.plan("allreduce", x, out=y) as there, group.plan("allreduce", y, out=x, op="max") as back:
+        for _ in range(20):
+            there()
+            back()
+        assert (gpu_kit.get(x) == group.size**20).all()
+
+
+@pytest.mark.real
+def test_a_plan_refuses_a_tensor_that_it_could_only_copy(group):
+    import torch
+
+    with pytest.raises(ValueError, match="resolve_conj"):
+        group.plan("allreduce", torch.ones(4, dtype=torch.complex64, device="cuda").conj())

@@ -6,6 +6,8 @@ import time
 import numpy as np
 import pytest
 
+from tests.support.kits import by_name
+
 pytestmark = pytest.mark.gpu
 
 
@@ -32,8 +34,6 @@ def test_no_synchronize_is_needed_before_or_after(group, kit, world, length):
 @pytest.mark.parametrize("first", ["legacy", "blocking"])
 def test_the_legacy_stream_and_a_blocking_one_still_order_each_other(group, first):
     import cupy
-
-    from tests.support.kits import by_name
 
     kit, blocking = by_name("cupy"), cupy.cuda.Stream()
     writer, caller = (cupy.cuda.Stream.null, blocking)[:: 1 if first == "legacy" else -1]
@@ -117,3 +117,37 @@ def test_an_eager_call_cannot_be_captured(group, kit):
 
     kit.capture(queue)
     assert kit.get(group.allreduce(x)).tolist() == [group.size**2] * 4
+
+
+def test_the_copy_of_an_overlapping_x_comes_after_the_call_before(group, kit):
+    x, whole = kit.put(np.ones(1000, "i4")), kit.put(np.zeros(1001, "i4"))
+    first, second = kit.new_stream(), kit.new_stream()
+    kit.synchronize()
+    with kit.use(first):
+        kit.delay(0.05)
+        group.allreduce(x, out=whole[:-1])
+    with kit.use(second):
+        assert (kit.get(group.allreduce(whole[:-1], out=whole[1:])) == group.size**2).all()
+
+
+def test_pinned_memory_is_read_after_all_that_a_blocking_stream_waits_for(group):
+    import cupy
+
+    kit, shared = by_name("cupy"), group.empty(100, "i4", memory="host")
+    np.asarray(shared)[:] = 0
+    pinned, blocking = cupy.asarray(shared), cupy.cuda.Stream()
+    kit.delay(0.1)
+    kit.write(pinned, 1)
+    assert (group.allreduce(np.asarray(shared), stream=blocking) == group.size).all()
+
+
+@pytest.mark.worlds("spread-4")
+def test_a_stream_of_another_gpu_is_refused(group, kit):
+    with kit.xp.cuda.Device((group.device.ordinal + 1) % 4):
+        foreign = kit.new_stream()
+    x = kit.put(np.ones(4, "i4"))
+    with group.plan("allreduce", x) as plan:
+        for call in (lambda: group.allreduce(x, stream=foreign), lambda: plan(foreign)):
+            with pytest.raises(ValueError, match="stream is of another GPU"):
+                call()
+        assert kit.get(plan()).tolist() == [4] * 4

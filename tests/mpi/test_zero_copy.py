@@ -1,10 +1,12 @@
 """Which arrays are mapped, which are staged, and that neither keeps memory for long."""
 
 import random
+import types
 
 import numpy as np
 import pytest
 
+import mpigpushare as mgs
 from mpigpushare.collectives import loans, results
 
 pytestmark = [pytest.mark.gpu, pytest.mark.one_node]
@@ -126,3 +128,48 @@ def test_own_memory_is_bounded_whatever_the_size(group, kit, sim):
     group.allreduce(x, out=x)
     kit.synchronize()
     assert sim.live_bytes() - before <= 80 << 20
+
+
+def test_an_array_that_moves_between_two_allocations(group, kit, sim):
+    with kit.allocator("unpooled"):
+        x, other = (kit.put(np.full(LENGTH, value, "i4")) for value in (1, 10))
+    out, memories = kit.wrap(group.empty(LENGTH, "i4")), {1: x.data, 10: other.data}
+    for value in (1, 1, 1, 10, 1, 10, 1):
+        if group.rank == group.size - 1:
+            x.data = memories[value]  # as tensor.data = ... does
+        assert (kit.get(group.allreduce(x, out=out)) == group.size - 1 + value).all()
+
+
+def test_an_array_that_cannot_be_exported_is_staged(group, kit, sim):
+    x = kit.put(np.ones(LENGTH, "i4"))
+    group.allreduce(x, out=x, op="max")
+    with sim.failing("cuIpcGetMemHandle"):
+        for _ in range(3):
+            assert (kit.get(group.allreduce(x, out=x, op="max")) == 1).all()
+
+
+def test_results_for_an_unknown_library_come_from_the_pool(group, kit, sim):
+    source, kept = kit.put(np.ones(LENGTH, "i4")), []
+    x = types.SimpleNamespace(__cuda_array_interface__=source.__cuda_array_interface__)
+
+    def loop():
+        for _ in range(5):
+            kept[:] = [group.allreduce(x)]
+            kit.synchronize()
+
+    loop()
+    before = sim.counts["cuMemAlloc"]
+    loop()
+    assert sim.counts["cuMemAlloc"] == before
+    assert (kit.get(kit.wrap(kept[0])) == group.size).all()
+
+
+def test_two_groups_leave_each_others_graphs_alone(group, kit, sim):
+    x, made = kit.put(np.ones(100, "i4")), []
+    with mgs.Group(timeout=60) as other:
+        for _ in range(5):
+            for each in [group] * 20 + [other] * 20:
+                each.allreduce(x, out=x, op="max")
+                kit.synchronize()
+            made.append(sim.counts["cuGraphInstantiate"])
+    assert made[-1] == made[2]

@@ -61,9 +61,9 @@ class _Peers:
 
 
 def slices(variant, blocks, argument, access):
-    head, words = _read(argument, "3Q2I3Q2I4H", variant.words)
+    head, words = _read(argument, "3Q2I3Q4I4H", variant.words)
     size = head[4]
-    batons, progress, counters, duties, tiles, shift, count, sources, targets = head[5:]
+    batons, progress, counters, duties, tiles, first_block, all_blocks, shift, count, sources, targets = head[5:]
     meets = duties & (_ENTER | _LEAVE)
     first, width = size if meets else 0, 1 + sources + targets
     if first + count * width > len(words):
@@ -73,6 +73,10 @@ def slices(variant, blocks, argument, access):
     if tiles != sum(-(-length >> shift) for length in lengths) or not all(lengths):
         raise violation("slices has an empty task, or tiles that do not cover its tasks")
     _check_races(tasks, sources)
+    if all_blocks != blocks:  # several ranks' grids share the tiles; here each takes a run of them
+        ((length, *addresses),) = tasks
+        start, end = (min(tiles * b // all_blocks << shift, lengths[0]) for b in (first_block, first_block + blocks))
+        tasks = [[end - start | length & _UNALIGNED, *(address + start for address in addresses)]] * (end > start)
     tasks = [_task(variant, access, task, sources) for task in tasks]
     if meets:
         peers = _Peers(access, blocks, head[:5], words)

@@ -18,7 +18,7 @@ BATON_GIVEN, BATON_RETURNED = 1, 2
 BATON_BYTES = 64
 UNALIGNED = 1 << 63
 
-SLICES = struct.Struct("<3Q2I3Q2I4H")
+SLICES = struct.Struct("<3Q2I3Q4I4H")
 PACKETS = struct.Struct("<3Q2I2Q2I")
 STRIDED = struct.Struct("<4Q2I")
 
@@ -83,8 +83,13 @@ class Kernel(NamedTuple):
         peers: Peers = _ALONE,
         flags: Sequence[int] = (),
         batons: Batons = _NO_BATONS,
+        together: bool = False,
     ) -> steps.Step:
-        """Run tasks that are alike in their numbers of sources and targets, in as few launches as hold them."""
+        """Run tasks that are alike in their numbers of sources and targets, in as few launches as hold them.
+
+        With `together`, all ranks pass the same tasks, which must fit one launch, and the same counters.
+        """
+        first_block, all_blocks = (peers.rank * blocks, peers.size * blocks) if together else (0, blocks)
         sources, targets = (len(tasks[0].sources), len(tasks[0].targets)) if tasks else (0, 0)
         room = (self.words - len(flags)) // (1 + sources + targets)
         launches = []
@@ -96,15 +101,23 @@ class Kernel(NamedTuple):
             for task in part:
                 addresses = (*task.sources, *task.targets)
                 words += (task.nbytes | (UNALIGNED if any(a % 16 for a in addresses) else 0), *addresses)
-            shift, tiles = _tiling(part, blocks)
-            head = SLICES.pack(*peers, *batons, due, tiles, shift, len(part), sources, targets)
+            shift, tiles = _tiling(part, all_blocks)
+            head = SLICES.pack(*peers, *batons, due, tiles, first_block, all_blocks, shift, len(part), sources, targets)
             launches.append(self._launch(blocks, head, words))
         return steps.chain(launches)
 
     def packets(
-        self, blocks: int, peers: Peers, x: int, out: int, count: int, capacity: int, scratch: Sequence[int]
+        self,
+        blocks: int,
+        peers: Peers,
+        x: int,
+        out: int,
+        count: int,
+        capacity: int,
+        scratch: Sequence[int],
+        early: bool = False,
     ) -> steps.Step:
-        return self._launch(blocks, PACKETS.pack(*peers, x, out, count, capacity), scratch)
+        return self._launch(blocks, PACKETS.pack(*peers, x, out, count, capacity), scratch, early)
 
     def strided(
         self, blocks: int, array: int, staging: int, run: range, axes: Sequence[tuple[int, int]], unpack: bool
@@ -112,9 +125,9 @@ class Kernel(NamedTuple):
         head = STRIDED.pack(array, staging, run.start, len(run), unpack, len(axes))
         return self._launch(blocks, head, [word % (1 << 64) for axis in axes for word in axis])
 
-    def _launch(self, blocks: int, head: bytes, words: Sequence[int]) -> steps.Step:
+    def _launch(self, blocks: int, head: bytes, words: Sequence[int], early: bool = False) -> steps.Step:
         tail = struct.pack(f"<{len(words)}Q{8 * (self.words - len(words))}x", *words)
-        return steps.launch(self.function, blocks, THREADS, head + tail)
+        return steps.launch(self.function, blocks, THREADS, head + tail, early)
 
 
 def _tiling(tasks: Sequence[Task], blocks: int) -> tuple[int, int]:

@@ -25,6 +25,7 @@ struct Work {
   uint32* progress;  // host word that tells the watchdog that rounds complete
   uint32* counters;  // on this GPU
   uint32 duties, tiles;
+  uint32 first_block, all_blocks;  // of the grids that share the tiles; on one GPU several ranks' can
   uint16 tile_shift, tasks, sources, targets;
   uint64 words[WORDS];  // with ENTER or LEAVE, each rank's flags; then the tasks
 };
@@ -111,8 +112,8 @@ __device__ void run_tile(const Work& work, const uint64* task, uint64 start) {
 // keeps the blocks close together in memory and none idle at the end: 6% faster than fixed shares.
 __device__ void run_tasks(const Work& work, const uint64* task) {
   __shared__ uint32 drawn[2];
-  const bool draws = work.counters && work.tiles > gridDim.x;
-  for (uint32 tile = blockIdx.x, first = 0, turn = 0; tile < work.tiles; turn ^= 1) {
+  const bool draws = work.counters && work.tiles > work.all_blocks;
+  for (uint32 tile = work.first_block + blockIdx.x, first = 0, turn = 0; tile < work.tiles; turn ^= 1) {
     // There are as many draws as tiles, so the last one wraps the counter to zero for the next launch.
     uint32 next = tile;
     if (draws && threadIdx.x == 0) next = atomicInc_system(work.counters + kDraws, work.tiles - 1);
@@ -124,7 +125,7 @@ __device__ void run_tasks(const Work& work, const uint64* task) {
       __syncthreads();
       next = drawn[turn];
     }
-    tile = next + gridDim.x;
+    tile = next + work.all_blocks;
   }
 }
 
