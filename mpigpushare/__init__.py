@@ -3,6 +3,7 @@
 Importing this initialises neither MPI nor CUDA.
 """
 
+import importlib
 from typing import TYPE_CHECKING, Any
 
 from .cuda.device import Device
@@ -17,13 +18,14 @@ from .errors import (
     TimeoutError,
     UnreachableError,
 )
-from .group import Group
-from .sharing.array import SharedArray
-from .sharing.handle import Handle
-from .sharing.table import Table
+from .node import shutdown as _shutdown  # noqa: F401 (from here on, an uncaught exception ends the job)
 
 if TYPE_CHECKING:
     from .compat import Comm as Comm
+    from .group import Group
+    from .sharing.array import SharedArray
+    from .sharing.handle import Handle
+    from .sharing.table import Table
 
 __version__ = "0.1.0"
 
@@ -45,10 +47,22 @@ __all__ = [
     "UnreachableError",
 ]
 
+# Imported at first use. Comm would initialise MPI, and the others load NumPy, which a program under
+# `mpigpushare run` may want to configure first.
+_MODULES = {
+    "Comm": ".compat",
+    "Group": ".group",
+    "Handle": ".sharing.handle",
+    "SharedArray": ".sharing.array",
+    "Table": ".sharing.table",
+}
+
 
 def __getattr__(name: str) -> Any:
-    if name != "Comm":
+    if name not in _MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from .compat import Comm  # it derives from MPI.Intracomm, and importing that initialises MPI
+    return getattr(importlib.import_module(_MODULES[name], __name__), name)
 
-    return Comm
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

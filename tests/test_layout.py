@@ -38,3 +38,8 @@ def test_only_one_floor_imports_cuda():
 def test_importing_initialises_neither_mpi_nor_cuda():
     code = "import sys; from mpigpushare import *; print(sorted({'mpi4py.MPI', 'cuda.bindings'} & set(sys.modules)))"
     assert subprocess.check_output([sys.executable, "-c", code], cwd=jobs.ROOT, text=True).strip() == "[]"
+
+
+def test_run_leaves_numpy_for_the_program_to_configure():
+    command = [sys.executable, "-m", "mpigpushare", "run", "-c", "import sys; print('numpy' in sys.modules)"]
+    assert subprocess.check_output(command, cwd=jobs.ROOT, text=True).strip() == "False"

@@ -4,6 +4,7 @@ Importing a command initialises neither MPI nor CUDA, and its docstring's first 
 """
 
 import argparse
+import importlib
 import os
 import sys
 import time
@@ -11,9 +12,8 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from .. import __version__
-from . import bench, demo, doctor, run
 
-_COMMANDS = {"demo": demo, "doctor": doctor, "bench": bench, "run": run}
+_COMMANDS = ("demo", "doctor", "bench", "run")
 _RANK_VARIABLES = ("OMPI_COMM_WORLD_RANK", "PMIX_RANK", "PMI_RANK")
 _PATIENCE = 5.0  # seconds
 
@@ -37,12 +37,16 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = _Parser(prog="mpigpushare", description="Shared GPU buffers and collectives for MPI jobs.")
     parser.add_argument("--version", action="version", version=f"mpigpushare {__version__}")
     commands = parser.add_subparsers(dest="subcommand", required=True, metavar="COMMAND")
-    for name, module in _COMMANDS.items():
+    argv = sys.argv[1:] if argv is None else argv
+    # Only the chosen command is imported, so that `run` leaves NumPy for the user's program to configure.
+    chosen = [name for name in argv[:1] if name in _COMMANDS] or _COMMANDS
+    modules = {name: importlib.import_module(f".{name}", __name__) for name in chosen}
+    for name, module in modules.items():
         summary = (module.__doc__ or "").partition("\n")[0]
         module.add_arguments(commands.add_parser(name, help=summary, description=summary))
     arguments = parser.parse_args(argv)
     try:
-        status: int = _COMMANDS[arguments.subcommand].main(arguments)
+        status: int = modules[arguments.subcommand].main(arguments)
     except argparse.ArgumentError as error:  # for flags that can only be judged together
         if arguments.subcommand == "run":  # that one is the user's program's own
             raise

@@ -44,14 +44,14 @@ class Route:
         channel: Channel,
         borrowed: Borrowed,
         descriptions: Sequence[Description],
-        only_call: bool = False,
+        planned: bool = False,
     ) -> None:
-        """With `only_call` the channel serves no other, so its staging is no larger than this one needs."""
+        """A `planned` call has its channel to itself, so its staging is no larger than this one needs."""
         self._gpu, self._rank, self._size = site.need_gpu(), site.control.rank, site.control.size
         self._placement, self._channel, self._descriptions = placement, channel, descriptions
         call = descriptions[0].call
         assert call
-        self._call, self._choice, self._only_call = call, choose(placement, descriptions), only_call
+        self._call, self._choice, self._planned = call, choose(placement, descriptions), planned
         accesses = [(each.x and each.x.access, each.out and each.out.access) for each in descriptions]
         self._moves = moves_of(call, self._size)
         executor_of = [self._rank] * self._size if self._choice.together else placement.executor_of
@@ -61,7 +61,7 @@ class Route:
             stagers = {rank for rank, access in enumerate(accesses) if Access.PACKED in access}
         pinned = self._choice.pinned_staging
         self._half, halves = channel.half(pinned), 2
-        if only_call and self._schedule.staging_needed() <= self._half:
+        if planned and self._schedule.staging_needed() <= self._half:
             self._half, halves = max(self._schedule.staging_needed(), 1), 1
         channel.provide_staging(pinned, stagers, halves * self._half)
         self._direct: dict[tuple[int, int], int] = {}
@@ -79,12 +79,9 @@ class Route:
         site.control.confirm(prepare, f"prepare the {call.name}")
 
     def bind(self, x: View | None, out: View | None) -> Step:
-        return self.bind_both(x, out)[1]
-
-    def bind_both(self, x: View | None, out: View | None) -> tuple[Step, Step]:
-        """Return this rank's program twice: as a graph can capture it, and as it runs fastest."""
+        """Return this rank's program. A plan's can be captured in a graph."""
         if not self._moves:
-            return steps.chain([]), steps.chain([])
+            return steps.chain([])
         packers = [view and GpuPacker(view, self._gpu) for view in (x, out)]
 
         def copies(side: int, runs: Sequence[Copy]) -> list[Step]:
@@ -93,11 +90,11 @@ class Route:
         if self._choice.algorithm == "packets":
             assert x and out
             program = self._packets(x, out, copies)
-            fastest = shortcuts.as_graph(self._gpu, program)
+            fastest = self._capturable(shortcuts.as_graph(self._gpu, program), program)
             # An early grid is resident beside the one that waits, and must leave room for the other ranks'.
-            if self._only_call and self._gpu.architecture >= 90 and 2 * self._choice.blocks <= self._placement.blocks:
-                fastest = shortcuts.in_bursts(self._packets(x, out, copies, early=True), fastest)
-            return program, fastest
+            if self._planned and self._gpu.launches_early and 2 * self._choice.blocks <= self._placement.blocks:
+                return shortcuts.in_bursts(self._packets(x, out, copies, early=True), fastest)
+            return fastest
         own = {(self._rank, side): view.ptr for side, view in enumerate((x, out)) if view}
         rounds = [
             _Steps(copies(X, each.copy_in), self._slices(each, number & 1), copies(OUT, each.copy_out))
@@ -107,11 +104,14 @@ class Route:
         in_turn = [step for each in rounds for part in each for step in part]
         program = self._with_batons(rounds) if with_batons else steps.chain(in_turn)
         if len(rounds) > 1:
-            return program, program
+            return program
         fastest = shortcuts.as_graph(self._gpu, program)
         if with_batons and not rounds[0].copy_in:
             fastest = self._through_cpu(rounds[0], fastest)
-        return program, fastest
+        return self._capturable(fastest, program)
+
+    def _capturable(self, fastest: Step, program: Step) -> Step:
+        return shortcuts.unless_captured(fastest, program) if self._planned else fastest
 
     def _with_batons(self, rounds: Sequence[_Steps]) -> Step:
         """A round is staged and handed over before the one before it is awaited, so that time-sliced ranks
@@ -139,7 +139,7 @@ class Route:
         traffic = sum(move.nbytes * (len(move.sources) + len(move.targets)) for move in self._moves)
         is_short = len(executors) == 1 and not self._schedule.stagers and traffic <= shortcuts.SHORT_ROUND_BYTES
         # Eager calls take so long to make that their stream is idle again whether or not the caller waits.
-        return shortcuts.through_cpu(handover, queued, may_linger=is_short and self._only_call)
+        return shortcuts.through_cpu(handover, queued, may_linger=is_short and self._planned)
 
     def _variant(self) -> Variant:
         element, operation = arithmetic(self._call)

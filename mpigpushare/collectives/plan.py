@@ -7,7 +7,7 @@ from types import TracebackType
 from typing import Any, Protocol
 
 from ..arrays.library import stream_handle
-from ..cuda import steps, streams
+from ..cuda import steps
 from ..errors import Error
 from ..node.site import Site
 from ..sharing import exports, ledger, upkeep
@@ -118,20 +118,17 @@ def make(engine: Engine, arguments: Arguments) -> Plan:
         channel = Channel(site, placement, choice.blocks if choice.algorithm == "packets" else 0)
         owned.callback(channel.close)
         borrowed = Borrowed(site.gpu)
-        route = device.Route(site, placement, channel, borrowed, descriptions, only_call=True)
-        programs = route.bind_both(request.x, request.out)
-        capturable, fastest = (steps.chain([*request.before, each, *request.after]) for each in programs)
+        route = device.Route(site, placement, channel, borrowed, descriptions, planned=True)
+        step = steps.chain([*request.before, route.bind(request.x, request.out), *request.after])
         owned.callback(lambda: (borrowed, request, arguments))  # keeps them until the plan is closed
         source = lane.source(arguments.x, arguments.out) or (lambda: lane.current())
         result = arguments.out if request.out else None
-        return Plan(site, _runner(site, lane, capturable, fastest, source, result), True, owned.pop_all())
+        return Plan(site, _runner(site, lane, step, source, result), True, owned.pop_all())
 
 
-def _runner(
-    site: Site, lane: Lane, capturable: steps.Step, fastest: steps.Step, source: Callable[[], int], result: Any
-) -> Callable[[Any], Any]:
+def _runner(site: Site, lane: Lane, step: steps.Step, source: Callable[[], int], result: Any) -> Callable[[Any], Any]:
     gpu, health = site.need_gpu(), site.control.health
-    is_current, is_capturing = gpu.current_test(), streams.capture_test()
+    is_current = gpu.current_test()
 
     def run(stream: Any) -> Any:
         if health.alarm[0]:
@@ -142,10 +139,10 @@ def _runner(
             lane.check_gpu(handle)
         try:
             if is_current():
-                (capturable if handle > streams.LEGACY_DEFAULT and is_capturing(handle) else fastest)(handle)
+                step(handle)
             else:
                 with gpu.current():
-                    capturable(handle)
+                    step(handle)
         except BaseException as error:
             health.report(error)
             raise

@@ -45,6 +45,11 @@ def as_graph(gpu: Gpu, step: Step) -> Step:
     return repeated
 
 
+def unless_captured(shortcut: Step, program: Step) -> Step:
+    is_capturing = streams.capture_test()
+    return lambda stream: (program if stream > streams.LEGACY_DEFAULT and is_capturing(stream) else shortcut)(stream)
+
+
 def in_bursts(early: Step, otherwise: Step) -> Step:
     """Return a step that launches early if it comes straight after another such step, of any plan.
 

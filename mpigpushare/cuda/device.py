@@ -46,6 +46,8 @@ class Gpu:
         self.multiprocessors = self.attribute("MULTIPROCESSOR_COUNT")
         self.architecture = 10 * self.attribute("COMPUTE_CAPABILITY_MAJOR")
         self.architecture += self.attribute("COMPUTE_CAPABILITY_MINOR")
+        #: Whether a kernel can start before the last has ended, also under graph capture.
+        self.launches_early: bool = self.architecture >= 90 and driver.call("cuDriverGetVersion") >= 12030
 
     def attribute(self, name: str) -> int:
         """Return a device attribute; 0 if the driver is too old to know it."""

@@ -1,11 +1,10 @@
 """Small collectives over the user's MPI, each with a deadline."""
 
+import array
 import pickle
 import time
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
-
-import numpy as np
 
 from ..errors import PeerFailedError, TimeoutError, name_ranks, summarize
 from . import waiting
@@ -52,13 +51,14 @@ class Messenger:
 
     def gather(self, value: object, what: str) -> list[Any]:
         """Return every rank's value."""
-        mine = np.frombuffer(pickle.dumps(value), np.uint8)
-        length, lengths = np.array([mine.size]), np.empty(self.size, int)
+        mine = pickle.dumps(value)
+        length, lengths = array.array("q", [len(mine)]), array.array("q", [0] * self.size)
         self.complete(self.comm.Iallgather(length, lengths), what, length, lengths)
-        # Padded, because Iallgatherv delivers garbage under Open MPI with UCC.
-        padded, joined = np.resize(mine, lengths.max()), np.empty((self.size, lengths.max()), np.uint8)
+        # Padded, because Iallgatherv delivers garbage under Open MPI with UCC. Unpickling ignores the padding.
+        padded = mine.ljust(longest := max(lengths))
+        joined = bytearray(self.size * longest)
         self.complete(self.comm.Iallgather(padded, joined), what, padded, joined)
-        return [pickle.loads(row.data[:count]) for row, count in zip(joined, lengths, strict=True)]
+        return [pickle.loads(joined[start : start + longest]) for start in range(0, len(joined), longest)]
 
     def confirm(self, action: Callable[[], Any], what: str) -> list[Any]:
         return confirm(lambda value: self.gather(value, what), action, what, range(self.size), self.health)

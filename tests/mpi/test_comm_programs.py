@@ -10,6 +10,7 @@ from mpi4py.MPI import DOUBLE, IN_PLACE, Request
 
 import mpigpushare as mgs
 from mpigpushare.compat import requests
+from tests.support import kits
 from tests.support.twins import compare, each_of
 
 
@@ -146,9 +147,9 @@ def test_an_array_of_records_moves_with_a_datatype(comm, gpu_kit):
         ours.Bcast(records)
 
 
-def test_a_send_under_a_blocking_stream_comes_after_the_default_stream(gpu_kit):
-    if gpu_kit.name != "cupy":
-        pytest.skip("only CuPy makes blocking streams")
+@pytest.mark.gpu
+def test_a_send_under_a_blocking_stream_comes_after_the_default_stream():
+    gpu_kit = kits.by_name("cupy")  # only CuPy makes blocking streams
     x, out, stream = gpu_kit.put(np.zeros(2)), np.zeros(2), gpu_kit.xp.cuda.Stream()
     gpu_kit.delay(0.1)
     gpu_kit.write(x, 1)

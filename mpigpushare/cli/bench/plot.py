@@ -37,5 +37,7 @@ def draw(runs: list[results.Run], path: str) -> None:
         axes.set_title(title, fontsize="medium")
         axes.set(xlabel="size per rank", ylabel="microseconds per call (peers dashed)")
         axes.grid(alpha=0.3)
-        axes.legend(fontsize="x-small")
+    legend = {line.get_label(): line for axes in figure.axes for line in axes.lines}
+    if legend:
+        figure.legend(handles=list(legend.values()), loc="outside lower center", ncols=2 * columns)
     figure.savefig(path)
