@@ -45,13 +45,25 @@ def test_packets_need_flags_in_peer_memory():
     def algorithm(placement, nbytes=4096, mapped=True):
         return choice.choose(placement, "allreduce", nbytes, mapped).algorithm
 
-    assert algorithm(place("ab")) == algorithm(place("ab"), choice.PACKETS_UNMAPPED_BYTES, False) == "packets"
-    assert algorithm(place("ab"), choice.PACKETS_BYTES + 1) == "slices"
+    assert algorithm(place("ab")) == algorithm(place("ab"), choice.PACKETS_BYTES, False) == "packets"
+    assert algorithm(place("ab"), choice.LINKED_PACKETS_BYTES + 1) == "slices"
     assert algorithm(place("ab", atomics=False)) == algorithm(place("ab", mapped=False)) == "slices"
     assert algorithm(place("aa")) == "slices"
+    assert algorithm(place("aa", mps=True), choice.PACKETS_BYTES) == "packets"
+
+
+def test_only_ranks_that_run_on_one_gpu_at_once_share_their_tiles():
+    def together(placement, name="allreduce", mapped=True):
+        return choice.choose(placement, name, 16 << 20, mapped).together
+
+    assert together(place("aa", mps=True))
+    assert not together(place("aa", mps=True), mapped=False)
+    assert not together(place("aa", mps=True), "alltoall")
+    assert not together(place("aabb", mps=True))
+    assert not together(place("aa", wait="kernel"))
 
 
 def test_only_arrays_that_another_rank_would_touch_are_mapped():
     assert [choice.needs_mapping(place("aaa"), rank, "allreduce", 8) for rank in range(3)] == [False, True, True]
-    assert not choice.needs_mapping(place("ab"), 0, "allreduce", choice.PACKETS_BYTES)
+    assert not choice.needs_mapping(place("ab"), 0, "allreduce", choice.LINKED_PACKETS_BYTES)
     assert not choice.needs_mapping(place("ab", mapped=False), 0, "allreduce", 1 << 30)

@@ -155,7 +155,7 @@ def test_mistakes_of_a_launch_are_caught():
     with on_gpu() as (sim, bench):
         kernel, a, b = kernels.load(bench.gpu, SUM), bench.zeros(64), bench.zeros(64)
         words, host = bench.host_words()
-        unmarked = kernel._launch(1, kernels.SLICES.pack(*[0] * 9, 1, 1, 1), [32, a + 4, b])
+        unmarked = kernel._launch(1, kernels.SLICES.pack(*[0] * 9, 1, 0, 1, 13, 1, 1, 1), [32, a + 4, b])
         for what, step in {
             "4 bytes past": kernel.slices(1, [Task(64, [a], [b + 4])]),
             "not mapped for the GPU": kernel.slices(1, [Task(4, [words.ctypes.data], [b])]),

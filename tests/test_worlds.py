@@ -13,9 +13,9 @@ def pytest_generate_tests(metafunc):
     metafunc.parametrize("world", table, ids=[world.name for world in table])
 
 
-def test_world(world, request, tmp_path):
+def test_world(world, request):
     inner = shlex.split(request.config.getoption("--inner"))
-    with world.start(inner, tmp_path) as job:
+    with world.start(inner) as job:
         result = job.wait(request.config.getoption("--world-timeout"))
     if inner and result.returncode == pytest.ExitCode.NO_TESTS_COLLECTED:
         pytest.skip("--inner selects no test of this world")

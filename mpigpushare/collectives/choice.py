@@ -6,10 +6,11 @@ from typing import NamedTuple
 from ..settings import Overrides
 from .kernels import BLOCK_BYTES
 
-PACKETS_BYTES = 64 << 10  # up to here packets beat slices even on mapped arrays
-PACKETS_UNMAPPED_BYTES = 256 << 10  # and up to here they beat staging
+# docs/performance.md says which of these were measured.
+PACKETS_BYTES = 256 << 10  # up to here packets beat slices on one GPU, and staging anywhere
+LINKED_PACKETS_BYTES = 64 << 10  # between GPUs their extra traffic should lose to slices of mapped arrays sooner
 _PACKET_SCRATCH_BYTES = 8 << 20
-PINNED_STAGING_BYTES = 256 << 10  # a copy of this size to the host costs no context switch
+PINNED_STAGING_BYTES = 1 << 20  # up to here a copy over PCIe costs less than a context switch
 _HOST_FLAG_BLOCKS = 32  # each block polls over PCIe, one after another
 
 
@@ -53,7 +54,7 @@ def place(seats: Sequence[Seat], wait: str, mapped: bool, overrides: Overrides) 
     blocks = min(max(seat.multiprocessors // (seat.users if in_kernel else 1), 1) for seat in seats)
     if in_kernel and not device_flags:
         blocks = min(blocks, _HOST_FLAG_BLOCKS)
-    packet_bytes = min(PACKETS_UNMAPPED_BYTES, _PACKET_SCRATCH_BYTES // (4 * size))
+    packet_bytes = min(PACKETS_BYTES, _PACKET_SCRATCH_BYTES // (4 * size))
     packet_blocks = min(blocks, packet_bytes // BLOCK_BYTES) if in_kernel and device_flags else 0
     shares = in_kernel and device_flags and not time_sliced and len(set(gpus)) == 1 and overrides.executors == "auto"
     return Placement(tuple(executor_of), in_kernel, mapped, device_flags, time_sliced, blocks, packet_blocks, shares)
@@ -62,7 +63,7 @@ def place(seats: Sequence[Seat], wait: str, mapped: bool, overrides: Overrides) 
 def choose(placement: Placement, name: str, nbytes: int, all_mapped: bool) -> Choice:
     """`nbytes` is the most that any rank reads or writes."""
     blocks = -(-nbytes // BLOCK_BYTES)
-    if _takes_packets(placement, name, nbytes, PACKETS_BYTES if all_mapped else PACKETS_UNMAPPED_BYTES):
+    if _takes_packets(placement, name, nbytes, all_mapped):
         return Choice("packets", False, blocks)
     small = placement.time_sliced and not placement.in_kernel and nbytes <= PINNED_STAGING_BYTES
     if is_one_move := name in ("allreduce", "reduce", "scan", "bcast"):
@@ -74,8 +75,9 @@ def choose(placement: Placement, name: str, nbytes: int, all_mapped: bool) -> Ch
 def needs_mapping(placement: Placement, rank: int, name: str, nbytes: int) -> bool:
     """Say whether a rank gains anything by letting its peers map an array."""
     alone = set(placement.executor_of) == {rank}
-    return placement.mapped and not alone and not _takes_packets(placement, name, nbytes, PACKETS_BYTES)
+    return placement.mapped and not alone and not _takes_packets(placement, name, nbytes, all_mapped=True)
 
 
-def _takes_packets(placement: Placement, name: str, nbytes: int, limit: int) -> bool:
+def _takes_packets(placement: Placement, name: str, nbytes: int, all_mapped: bool) -> bool:
+    limit = LINKED_PACKETS_BYTES if all_mapped and not placement.shares_tiles else PACKETS_BYTES
     return name == "allreduce" and 0 < nbytes <= min(limit, placement.packet_blocks * BLOCK_BYTES)

@@ -3,6 +3,7 @@
 import faulthandler
 import functools
 import os
+import tempfile
 import time
 from pathlib import Path
 
@@ -92,9 +93,6 @@ def pytest_configure(config):
     if not config.getoption("--with-mpi"):
         return
     world, rank = _world(), _comm().rank
-    if config.option.basetemp:
-        Path(config.option.basetemp).mkdir(parents=True, exist_ok=True)
-        config.option.basetemp = Path(config.option.basetemp, f"rank{rank}")
     config.option.tbstyle = "short"
     config.pluginmanager.register(Referee(config), "referee")
     if world.placement:
@@ -153,6 +151,13 @@ def _kit(request):
 
 
 kit, host_kit, gpu_kit = (pytest.fixture(_kit, name=name) for name in ("kit", "host_kit", "gpu_kit"))
+
+
+@pytest.fixture
+def tmp_path():
+    """Ranks would race in pytest's common folder."""
+    with tempfile.TemporaryDirectory() as folder:
+        yield Path(folder)
 
 
 @pytest.fixture(scope="session")

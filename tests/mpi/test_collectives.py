@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import mpigpushare as mgs
-from mpigpushare.collectives import channel, relay
+from mpigpushare.collectives import channel, choice, relay
 from tests.support import reference
 from tests.support.layouts import KINDS, Placed
 from tests.support.reference import assert_same_bits
@@ -78,7 +78,8 @@ def test_arrays_larger_than_the_staging(kit, world, monkeypatch, name):
         group._node_engine.cpus.half = 96 << 10
         rows = 7 * (1 if name in reference.BY_RANK else group.size)
         arrays = reference.inputs(group.size, shape_for(name, group.size, rows, 9001), "f4", exact=world.nodes > 1)
-        for shift in (0, 3):
+        for shift, pinned_up_to in ((0, 1 << 30), (3, 0)):
+            monkeypatch.setattr(choice, "PINNED_STAGING_BYTES", pinned_up_to)
             kinds = [KINDS[(group.rank + shift + side) % len(KINDS)] for side in (0, 2)]
             run_placed(group, kit, name, arrays, kinds, root=shift % group.size)
 

@@ -7,7 +7,7 @@ from mpi4py.MPI import DOUBLE, Request
 
 import mpigpushare as mgs
 from mpigpushare.compat import pinned, requests
-from tests.support.twins import compare, each_of
+from tests.support.twins import compare, complete_by_testing, each_of
 
 
 def facts(status, datatype=DOUBLE):
@@ -228,7 +228,7 @@ def test_a_truncated_receive_raises_and_the_others_arrive(comm, gpu_kit):
     for tag in (1, 2):
         ours.Send(gpu_kit.put(np.ones(4)), (comm.rank + 1) % comm.size, tag)
     with pytest.raises(MPI.Exception):
-        Request.Waitall(pending)
+        complete_by_testing(pending)
     pending[0].Wait()
     assert gpu_kit.get(whole).tolist() == [1] * 4
     assert gpu_kit.get(short)[2:].tolist() == [0, 0]

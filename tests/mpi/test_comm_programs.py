@@ -11,7 +11,7 @@ from mpi4py.MPI import DOUBLE, IN_PLACE, Request
 import mpigpushare as mgs
 from mpigpushare.compat import requests
 from tests.support import kits
-from tests.support.twins import compare, each_of
+from tests.support.twins import compare, complete_by_testing, each_of
 
 
 def scalars(p):
@@ -168,7 +168,7 @@ def test_persistent_requests_go_on_after_a_wait_that_failed(comm, gpu_kit):
     comm.Barrier()
     comm.Send(np.ones(2), after, 2)
     with pytest.raises(MPI.Exception):
-        Request.Waitall([*both, short])
+        complete_by_testing([*both, short])
     Request.Waitall(both)
     found = gpu_kit.get(out).tolist()
     gpu_kit.write(x, 2)

@@ -34,6 +34,7 @@ def test_a_plan_of_every_collective(group, kit, world, name):
 def test_replays_with_new_inputs_a_slow_rank_and_an_epoch_that_wraps(group, gpu_kit, monkeypatch, length, kind):
     monkeypatch.setattr(channel, "FIRST_EPOCH", 2**32 - 21)
     monkeypatch.setattr(channel, "DEVICE_STAGING_BYTES", 160 << 10)
+    monkeypatch.setattr(choice, "PINNED_STAGING_BYTES", 0)
     kit, replays = gpu_kit, 100
     x, out = (Placed(kit, group, np.zeros(length, "i4"), kind).array for _ in range(2))
     results = kit.put(np.zeros((replays, length), "i4"))
@@ -63,8 +64,9 @@ def test_a_plan_keeps_its_arrays_through_trim_and_eager_calls(group, kit):
 
 @pytest.mark.one_node
 def test_the_same_bits_on_both_sides_of_every_threshold(group, kit):
-    limits = {32 << 10, (128 << 10) // group.size, 8 << 10, (1 << 20) // group.size}
-    limits |= {choice.PACKETS_BYTES, choice.PACKETS_UNMAPPED_BYTES, choice.PINNED_STAGING_BYTES}
+    limits = {32 << 10, (128 << 10) // group.size, 8 << 10}  # the mailbox, a fold of mail, one block
+    limits |= {(1 << 20) // group.size, 132 // group.size * group.size << 13}  # a short round, a full grid
+    limits |= {choice.PACKETS_BYTES, choice.LINKED_PACKETS_BYTES, choice.PINNED_STAGING_BYTES}
     arrays = reference.inputs(group.size, [max(limits) // 4 + 1], "f4")
     expected, x = reference.fold(arrays), kit.put(arrays[group.rank])
     for length in sorted({limit // 4 + more for limit in limits for more in (0, 1)}):

@@ -55,3 +55,11 @@ def each_of(pieces):
     """Parametrize `piece` over a dict, or over a list of functions."""
     named = pieces if isinstance(pieces, dict) else {piece.__name__: piece for piece in pieces}
     return pytest.mark.parametrize("piece", named.values(), ids=list(named))
+
+
+def complete_by_testing(requests):
+    """Open MPI's own Waitall can spin for ever on a request that has already failed."""
+    from mpi4py import MPI
+
+    while not MPI.Request.Testall(requests):
+        pass

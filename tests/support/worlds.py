@@ -5,7 +5,6 @@ python -m tests.support.worlds WORLD [PYTEST ARGUMENTS]
 
 import importlib.util
 import sys
-import tempfile
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -55,12 +54,11 @@ class World(NamedTuple):
             return [name for name in ("cupy", "torch") if _installed(name)]
         return ["cupy"] * self.simulated
 
-    def start(self, arguments, folder, **options):
+    def start(self, arguments, **options):
         command = ["-m", "pytest", "--with-mpi", "-q", "-p", "no:cacheprovider", "-o", "testpaths=tests/mpi"]
         return jobs.start(
             *command,
             "--color=no",
-            f"--basetemp={folder}",
             *arguments,
             ranks=self.size,
             node=self.node,
@@ -99,10 +97,7 @@ BY_NAME = {world.name: world for world in WITHOUT_GPU + ON_GPU}
 def main(name="", *arguments):
     if name not in BY_NAME:
         return f"{__doc__}\nWORLD is one of: {' '.join(BY_NAME)}"
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        BY_NAME[name].start(arguments, folder, capture=False) as job,
-    ):
+    with BY_NAME[name].start(arguments, capture=False) as job:
         return job.wait(1800).returncode
 
 
