@@ -157,6 +157,21 @@ def test_choosing_a_gpu():
         assert group.allreduce(cupy.ones(1)).get() == 2
 
 
+@jobs.in_job(ranks=2, node=Node(gpus=2))
+def test_a_stream_of_another_gpu_is_refused():
+    kit = kits.by_name("cupy")
+    with mgs.Group() as group:
+        with kit.xp.cuda.Device(1 - group.rank):
+            foreign = kit.new_stream()
+        group.device.use()
+        x = kit.put(np.ones(4, "i4"))
+        with group.plan("allreduce", x) as plan:
+            for call in (lambda: group.allreduce(x, stream=foreign), lambda: plan(foreign)):
+                with pytest.raises(ValueError, match="stream is of another GPU"):
+                    call()
+            assert kit.get(plan()).tolist() == [2] * 4
+
+
 @jobs.in_job(ranks=4, node=Node(gpus=2))
 def test_ranks_outside_the_group_count_as_sharing_the_gpu():
     from mpi4py import MPI
@@ -176,14 +191,16 @@ def test_vmm_memory_needs_no_ptrace_right():
 
     comm, kit, set_dumpable = MPI.COMM_WORLD, kits.by_name("cupy"), 4
     peer = comm.allgather(os.getpid())[1 - comm.rank]
-    np.dtype("int64").name  # noqa: B018 (NumPy imports for this, and the ordinary user may not be able to)
     if is_root := os.geteuid() == 0:
         os.setresuid(65534, 65534, 0)
     try:
         assert ctypes.CDLL(None).prctl(set_dumpable, 0, 0, 0, 0) == 0
+        if is_root:
+            ctypes.CDLL(None).setfsuid(0)  # root's files, so that imports go on; that gives no right to trace
         with mgs.Group(timeout=60) as group:
             group.device.use()
-            assert not os.access(f"/proc/{peer}/fd", os.R_OK, effective_ids=True)
+            with pytest.raises(PermissionError):
+                os.readlink(f"/proc/{peer}/fd/1")
             shared, _ = sharing.shareable(group, kit, np.full(3, group.rank), "vmm")
             kit.synchronize()
             theirs = comm.allgather(group.export(shared))[1 - group.rank].open()

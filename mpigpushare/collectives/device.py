@@ -59,7 +59,7 @@ class Route:
         stagers = self._schedule.stagers
         if self._choice.algorithm == "packets":
             stagers = {rank for rank, access in enumerate(accesses) if Access.PACKED in access}
-        pinned = self._choice.pinned_staging
+        pinned, self._stages = self._choice.pinned_staging, self._rank in stagers
         self._half, halves = channel.half(pinned), 2
         if planned and self._schedule.staging_needed() <= self._half:
             self._half, halves = max(self._schedule.staging_needed(), 1), 1
@@ -90,7 +90,7 @@ class Route:
         if self._choice.algorithm == "packets":
             assert x and out
             program = self._packets(x, out, copies)
-            fastest = self._capturable(shortcuts.as_graph(self._gpu, program), program)
+            fastest = self._capturable(self._as_graph(program), program)
             # An early grid is resident beside the one that waits, and must leave room for the other ranks'.
             if self._planned and self._gpu.launches_early and 2 * self._choice.blocks <= self._placement.blocks:
                 return shortcuts.in_bursts(self._packets(x, out, copies, early=True), fastest)
@@ -105,10 +105,14 @@ class Route:
         program = self._with_batons(rounds) if with_batons else steps.chain(in_turn)
         if len(rounds) > 1:
             return program
-        fastest = shortcuts.as_graph(self._gpu, program)
+        fastest = self._as_graph(program)
         if with_batons and not rounds[0].copy_in:
             fastest = self._through_cpu(rounds[0], fastest)
         return self._capturable(fastest, program)
+
+    def _as_graph(self, program: Step) -> Step:
+        """A graph's copy is tied to its allocation, which only a plan keeps; a kernel has just addresses."""
+        return program if self._stages and not self._planned else shortcuts.as_graph(self._gpu, program)
 
     def _capturable(self, fastest: Step, program: Step) -> Step:
         return shortcuts.unless_captured(fastest, program) if self._planned else fastest

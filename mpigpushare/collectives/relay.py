@@ -11,11 +11,11 @@ one before it is on the wire.
 
 import collections
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from ..arrays.view import contiguous_view, ndarray_at
+from ..arrays.view import View, contiguous_view, ndarray_at
 from ..cuda import steps
 from ..node.site import Site
 from ..sharing import array as arrays
@@ -40,6 +40,7 @@ if TYPE_CHECKING:
 STAGING_BYTES = 8 << 20  # of each half
 _COLLECT, _DELIVER = 1, 2  # tags; MPI keeps the order within each
 
+Transfer = tuple["MPI.Request", Array]
 Placed = list[tuple[Bundle, list[tuple[Move, int, int]]]]
 
 
@@ -64,13 +65,13 @@ class Workshop:
         if found.call.op and found.x and (on_gpu := found.x.view.on_gpu) not in self.work:
             self.work[on_gpu] = arrays.allocate(self.site, DEVICE if on_gpu else HOST, STAGING_BYTES)
 
-    def staging(self, on_gpu: bool) -> int:
+    def staging(self, on_gpu: bool) -> Memory:
         """Collective on the node, the first time."""
         self._staging = self._staging or commons.host_memory(self.node.site, 2 * STAGING_BYTES, None, "its staging")
         memory = self._staging[0]
         if on_gpu and not memory.refusal:  # only for speed
             host_memory.pin(memory, self.site.need_gpu())
-        return memory.ptr
+        return memory
 
     def drop(self) -> None:
         self.work, self._staging = {}, None
@@ -80,13 +81,7 @@ class Relay:
     """One call."""
 
     def __init__(self, workshop: Workshop, found: Operands, stream: int) -> None:
-        self._shop, self._node, self._found, self._call, self._stream = (
-            workshop,
-            workshop.node,
-            found,
-            found.call,
-            stream,
-        )
+        self._shop, self._node, self._call, self._stream = workshop, workshop.node, found.call, stream
         self._world, self._control = workshop.site.world, workshop.site.control
         self._here = workshop.node_of[self._world.rank]
         self._plan = bundles.itinerary(found.call, workshop.node_of, self._here, STAGING_BYTES)
@@ -95,7 +90,7 @@ class Relay:
 
     def start(self) -> None:
         """Load the first round. Nothing has been written or sent after this."""
-        self._staging = self._shop.staging(any(view and view.on_gpu for view in (self._x, self._out)))
+        self._segment = self._shop.staging(any(view and view.on_gpu for view in (self._x, self._out)))
         if self._plan.rounds:
             self._first = self._load(0)
 
@@ -119,7 +114,7 @@ class Relay:
 
     def _load(self, number: int) -> Placed:
         skip, rank, control = number * self._plan.window, self._world.rank, self._control
-        base = end = self._staging + (number & 1) * STAGING_BYTES
+        base = end = self._segment.ptr + (number & 1) * STAGING_BYTES
         placed: Placed = []
         for bundle in self._plan.bundles:
             if moves := list(bundles.windows(bundle, skip, self._plan.window, end)):
@@ -140,7 +135,7 @@ class Relay:
         control.exchange()
         return placed
 
-    def _fold_on_node(self, runs: list[Copy], base: int, total: int) -> tuple[Any, list[Copy]]:
+    def _fold_on_node(self, runs: list[Copy], base: int, total: int) -> tuple[View, list[Copy]]:
         """Return the array that holds the node's fold, and the runs of it that this rank stages."""
         x, control, is_scan = self._x, self._control, self._call.name == "scan"
         assert x
@@ -170,7 +165,7 @@ class Relay:
                 if nbytes:
                     yield bundle, owner, address, nbytes
 
-    def _collect(self, placed: Placed) -> tuple[list[Any], list[Action]]:
+    def _collect(self, placed: Placed) -> tuple[list[Transfer], list[Action]]:
         transfers, folds = [], []
         for bundle, owner, address, nbytes in self._parts(placed):
             own = flat(address, nbytes, self._element)
@@ -187,7 +182,7 @@ class Relay:
                 folds.append(self._folder(weights).prepare(terms, [own]))
         return transfers, folds
 
-    def _deliver(self, placed: Placed) -> list[Any]:
+    def _deliver(self, placed: Placed) -> list[Transfer]:
         transfers = []
         for bundle, owner, address, nbytes in self._parts(placed):
             data = ndarray_at(address, (nbytes,), np.dtype(np.uint8))
@@ -219,10 +214,10 @@ class Relay:
     def _folder(self, weights: list[int]) -> Folder:
         return Folder(self._element, self._op, self._node.cpus.scratch, weights)
 
-    def _transfer(self, verb: str, data: Array, node: int, tag: int) -> tuple["MPI.Request", Array]:
+    def _transfer(self, verb: str, data: Array, node: int, tag: int) -> Transfer:
         peer = self._shop.ranks_of[node][self._control.rank]
         return getattr(self._world.comm, verb)(data.view(np.uint8), peer, tag), data
 
-    def _complete(self, transfers: list[Any]) -> None:
+    def _complete(self, transfers: list[Transfer]) -> None:
         for request, _ in transfers:
-            self._world.complete(request, f"exchange the data of the {self._call.name}", transfers, self._shop._staging)
+            self._world.complete(request, f"exchange the data of the {self._call.name}", transfers, self._segment)

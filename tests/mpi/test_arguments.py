@@ -145,16 +145,6 @@ def test_gpu_protocols_order_the_producers_stream(group, gpu_kit):
     assert kit.get(kit.wrap(found)).tolist() == [group.size] * 5
 
 
-@pytest.mark.several_gpus
-@pytest.mark.worlds("spread-4")
-def test_an_array_on_another_gpu(group):
-    import cupy
-
-    with cupy.cuda.Device((group.device.ordinal + (group.rank == group.size - 1)) % 4):
-        x = cupy.empty(4, "f4")
-    assert_refused(group, lambda: group.allreduce(x), ValueError, "is on GPU 0 .* uses GPU 3")
-
-
 @pytest.mark.real
 def test_numba_arrays(group):
     from numba import cuda

@@ -139,15 +139,3 @@ def test_pinned_memory_is_read_after_all_that_a_blocking_stream_waits_for(group)
     kit.delay(0.1)
     kit.write(pinned, 1)
     assert (group.allreduce(np.asarray(shared), stream=blocking) == group.size).all()
-
-
-@pytest.mark.worlds("spread-4")
-def test_a_stream_of_another_gpu_is_refused(group, kit):
-    with kit.xp.cuda.Device((group.device.ordinal + 1) % 4):
-        foreign = kit.new_stream()
-    x = kit.put(np.ones(4, "i4"))
-    with group.plan("allreduce", x) as plan:
-        for call in (lambda: group.allreduce(x, stream=foreign), lambda: plan(foreign)):
-            with pytest.raises(ValueError, match="stream is of another GPU"):
-                call()
-        assert kit.get(plan()).tolist() == [4] * 4

@@ -173,3 +173,12 @@ def test_two_groups_leave_each_others_graphs_alone(group, kit, sim):
                 kit.synchronize()
             made.append(sim.counts["cuGraphInstantiate"])
     assert made[-1] == made[2]
+
+
+@pytest.mark.parametrize("length", [1000, 400_000])
+def test_a_repeated_call_on_new_allocations_at_one_address(group, kit, length):
+    for number in range(20):
+        x = kit.xp.ones_like(kit.put(np.zeros(length, "i4")))
+        assert (kit.get(group.allreduce(x, out=x)) == group.size).all(), number
+        del x
+        kit.free_cache()

@@ -11,6 +11,7 @@ from .addresses import Access
 from .state import Refused, api, counts, node, violation
 
 _ARCHITECTURES = [75, 80, 86, 89, 90, 100, 120]
+_HEAD_BYTES = {"slices": 80, "packets": 56, "strided": 40}
 _CONFIG = struct.Struct("<7I4xQ")  # the start of CUlaunchConfig
 _programs, _modules, _functions = {}, {}, {}
 
@@ -133,7 +134,13 @@ def launch(config, function, parameters, extra):
     devices.current(context)
     if not 0 < blocks < 1 << 31 or shape != [1, 1, kernels.THREADS, 1, 1]:
         raise violation(f"{variant.name} cannot run as {blocks} blocks of shape {shape}", "INVALID_VALUE")
-    access, argument = Access(context, variant.name), ctypes.c_void_p.from_address(parameters).value
-    stream.submit(kernels.BY_NAME[variant.name](variant, blocks, argument, access), access.regions)
+    size = _HEAD_BYTES[variant.name] + 8 * variant.words
+    argument = ctypes.create_string_buffer(ctypes.string_at(ctypes.c_void_p.from_address(parameters).value, size))
+
+    def resolve():
+        access = Access(context, variant.name)
+        return kernels.BY_NAME[variant.name](variant, blocks, ctypes.addressof(argument), access), access.regions
+
+    stream.submit(*resolve(), resolve=resolve)
     counts["launches"] += 1
     counts[f"launches of {variant.name}"] += 1

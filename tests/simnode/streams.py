@@ -78,10 +78,11 @@ class Stream:
                 raise other.capture.refuse("the legacy stream was used", "STREAM_CAPTURE_IMPLICIT")
         return others
 
-    def submit(self, run, regions=(), after=()):
+    def submit(self, run, regions=(), after=(), resolve=None):
+        """A kernel node holds only addresses, which `resolve` looks up anew. A copy node holds its memory."""
         with lock:
             if self.capture:
-                self.capture.operations.append((run, regions))
+                self.capture.operations.append((run, regions, resolve))
                 return None
             self.last = Work(run, regions, [*after, *_unfinished(self.implied())])
             self._queue.put(self.last)
@@ -239,8 +240,10 @@ def cuGraphInstantiate(graph, flags):
 @api()
 def cuGraphLaunch(executable, handle):
     stream = for_work(handle)
-    for run, regions in _graphs[executable]:
-        stream.submit(run, regions)
+    for run, regions, resolve in _graphs[executable]:
+        if resolve and not all(region.mapped for region in regions):
+            run, regions = resolve()
+        stream.submit(run, regions, resolve=resolve)
 
 
 @api()
