@@ -74,7 +74,7 @@ class Engine:
                 health.check()
             loans.now += 1
             if self._version != upkeep.version or not loans.now % _TIDY_EVERY:
-                self._tidy()
+                self._tidy(stream, x, out)
             request = program = None
             while not program:
                 try:
@@ -183,8 +183,10 @@ class Engine:
             self._channel.close()
         self._channel = None
 
-    def _tidy(self) -> None:
-        if not self._loans.now % _TIDY_EVERY:
+    def _tidy(self, stream: Any = None, *arrays: Any) -> None:
+        """Takes the call's own arguments: freeing anything would spoil a graph that is being captured."""
+        may_free = not self.lane.is_captured(stream, *arrays)
+        if may_free and not self._loans.now % _TIDY_EVERY:
             self.requests.results.age()
             self.lane.let_go()
         # Describing a call anew is also what marks its loans as used.
@@ -192,7 +194,8 @@ class Engine:
             self._version = upkeep.version
             self.requests.forget()
             self._loans.sweep()
-        upkeep.collect()
+        if may_free:
+            upkeep.collect()
 
     def _refuse(self, error: Exception) -> NoReturn:
         self._health.check()
@@ -208,10 +211,12 @@ class Engine:
             self.requests.forget()  # a kept request may still name one of them
             for key in ended:
                 self._borrowed.claims.pop(key, None)
-            upkeep.collect()
+        judge(descriptions, error)  # first, since the reason for a refusal may be a capture
+        if ended:
+            collect = (lambda: None) if self.lane.is_captured(None) else upkeep.collect
+            collect()
             self._control.exchange()  # the claims are clear, so their owners can free the memory
-            upkeep.collect()
-        judge(descriptions, error)
+            collect()
         return descriptions
 
     def _resolve(self, request: Request, words: bytes) -> Step | None:

@@ -55,6 +55,14 @@ class Lane:
         if capturing:
             raise ValueError("an eager call cannot be captured in a CUDA graph; capture a plan from group.plan instead")
 
+    def is_captured(self, stream: Any, *arrays: Any) -> bool:
+        """Say whether a call with these arguments would be refused for its stream."""
+        try:
+            self.admit(self.resolve(stream, *arrays))
+        except Exception:  # the call itself will say what is wrong
+            return True
+        return False
+
     def check_gpu(self, stream: int) -> None:
         gpu = self._site.need_gpu()
         if stream > streams.PER_THREAD_DEFAULT and not streams.belongs_to(gpu, stream):

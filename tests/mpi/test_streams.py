@@ -6,6 +6,7 @@ import time
 import numpy as np
 import pytest
 
+from mpigpushare.collectives import engine
 from tests.support.kits import by_name
 
 pytestmark = pytest.mark.gpu
@@ -106,11 +107,15 @@ def test_shared_arrays_follow_the_stream_of_the_library_last_seen(group, kit):
 
 
 @pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")
-def test_an_eager_call_cannot_be_captured(group, kit):
-    x = kit.put(np.ones(4, "i4"))
+def test_an_eager_call_cannot_be_captured(group, kit, monkeypatch):
+    x, mapped = kit.put(np.ones(4, "i4")), [group.empty(1 << 20, "i4")]
+    group.allreduce(mapped[0], out=mapped[0])
     group.allreduce(x, out=x)
+    monkeypatch.setattr(engine, "_TIDY_EVERY", 1)
 
     def queue():
+        mapped.clear()  # so that there is something to free, which would spoil the capture
+        group.barrier()
         for out in (x, None):
             with pytest.raises(ValueError, match="capture a plan"):
                 group.allreduce(x, out=out)
