@@ -213,10 +213,11 @@ class Engine:
                 self._borrowed.claims.pop(key, None)
         judge(descriptions, error)  # first, since the reason for a refusal may be a capture
         if ended:
-            collect = (lambda: None) if self.lane.is_captured(None) else upkeep.collect
-            collect()
+            if may_free := not self.lane.is_captured(None):
+                upkeep.collect()
             self._control.exchange()  # the claims are clear, so their owners can free the memory
-            collect()
+            if may_free:
+                upkeep.collect()
         return descriptions
 
     def _resolve(self, request: Request, words: bytes) -> Step | None:
