@@ -122,7 +122,8 @@ def _local_transports():
 
 def environment(node=None):
     """Return the environment for a process with no GPU (None), on a simulated Node, or on REAL GPUs."""
-    variables = {name: value for name, value in os.environ.items() if name != VARIABLE}
+    # Unbuffered, ranks would write a line in pieces, and those of different ranks would mix.
+    variables = {name: value for name, value in os.environ.items() if name not in (VARIABLE, "PYTHONUNBUFFERED")}
     variables["PYTHONPATH"] = os.pathsep.join(filter(None, (str(ROOT), os.environ.get("PYTHONPATH"))))
     variables.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1")
     if node is None:
