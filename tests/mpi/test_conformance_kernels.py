@@ -11,6 +11,7 @@ import pytest
 from mpigpushare.collectives import kernels
 from mpigpushare.collectives.kernels import ENTER, GUARD, LEAVE, RETURN, Batons, Peers, Task, Variant
 from mpigpushare.cuda import steps
+from tests.support.reference import UFUNCS
 from tests.support.workbench import MIB
 
 pytestmark = [pytest.mark.gpu, pytest.mark.one_node, pytest.mark.size(1, 4)]
@@ -20,18 +21,6 @@ SUM = Variant("slices", "float32", "sum")
 PACKETS = Variant("packets", "float32", "sum")
 BLOCKS = 2
 CAPACITY = BLOCKS * kernels.THREADS
-UFUNCS = {
-    "sum": np.add,
-    "avg": np.add,
-    "prod": np.multiply,
-    "min": np.minimum,
-    "max": np.maximum,
-    "band": np.bitwise_and,
-    "bor": np.bitwise_or,
-    "bxor": np.bitwise_xor,
-    "land": np.logical_and,
-    "lor": np.logical_or,
-}
 ARITHMETIC = [
     ("float32", "sum"),
     ("float64", "avg"),
