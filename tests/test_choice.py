@@ -3,6 +3,7 @@
 import pytest
 
 from mpigpushare.collectives import choice
+from mpigpushare.collectives.calls import Access
 from mpigpushare.collectives.choice import Seat
 from mpigpushare.settings import Overrides
 
@@ -67,3 +68,18 @@ def test_only_arrays_that_another_rank_would_touch_are_mapped():
     assert [choice.needs_mapping(place("aaa"), rank, "allreduce", 8) for rank in range(3)] == [False, True, True]
     assert not choice.needs_mapping(place("ab"), 0, "allreduce", choice.LINKED_PACKETS_BYTES)
     assert not choice.needs_mapping(place("ab", mapped=False), 0, "allreduce", 1 << 30)
+
+
+def test_an_x_that_would_be_staged_is_copied_to_an_out_that_would_not():
+    shared, private, packed = Access.SHARED, Access.PRIVATE, Access.PACKED
+
+    def via_out(placement, accesses, name="allreduce", nbytes=16 << 20):
+        return choice.via_out(placement, choice.choose(placement, name, nbytes, False), name, accesses)
+
+    mixed = [(private, shared), (packed, shared), (shared, shared), (private, private), (private, packed)]
+    assert via_out(place("abcde"), mixed) == via_out(place("abcde"), mixed, "scan") == {0, 1}
+    assert via_out(place("aaaaa"), mixed) == {1}  # the only executor reads its own x where it lies
+    assert via_out(place("aa"), [(packed, private)] * 2) == {0}
+    assert not via_out(place("abcde"), mixed, "alltoall")
+    assert not via_out(place("abcde"), mixed, nbytes=4096)  # packets
+    assert not via_out(place("aaaaa"), mixed, nbytes=choice.PINNED_STAGING_BYTES)

@@ -18,7 +18,7 @@ class View(NamedTuple):
     shape: Shape
     strides: Shape  # in bytes
     dtype: DType
-    on_gpu: bool  # as the protocol has it; sharing.places asks the pointer
+    on_gpu: bool  # as the protocol has it; sharing.exports.locate asks the pointer
     readonly: bool = False
     stream: int | None = None  # where the producer's own work on it is queued, if it says
     keep: object = None  # what must live for the address to stay valid, besides the array

@@ -92,6 +92,10 @@ class Description(NamedTuple):
     def buffers(self) -> list[Buffer]:
         return [buffer for buffer in (self.x, self.out) if buffer]
 
+    @property
+    def accesses(self) -> tuple[Access | None, Access | None]:
+        return self.x and self.x.access, self.out and self.out.access
+
 
 def make_call(
     name: str, dtype: DType, shape: Shape, op: str | None, root: int | None, size: int, counts: Any = ()

@@ -35,7 +35,7 @@ _FORCED = BATON_GIVEN | BATON_RETURNED
 
 
 class Channel:
-    """Making one is collective, and so is `staging`."""
+    """Making one is collective, and so is `provide_staging`."""
 
     def __init__(self, site: Site, placement: Placement, packet_blocks: int) -> None:
         self._site, self._gpu, self._placement = site, site.need_gpu(), placement

@@ -4,7 +4,9 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ..settings import Overrides
+from .calls import Access
 from .kernels import BLOCK_BYTES
+from .schedule import Accesses
 
 # docs/performance.md says which of these were measured.
 PACKETS_BYTES = 256 << 10  # up to here packets beat slices on one GPU, and staging anywhere
@@ -76,6 +78,18 @@ def needs_mapping(placement: Placement, rank: int, name: str, nbytes: int) -> bo
     """Say whether a rank gains anything by letting its peers map an array."""
     alone = set(placement.executor_of) == {rank}
     return placement.mapped and not alone and not _takes_packets(placement, name, nbytes, all_mapped=True)
+
+
+def via_out(placement: Placement, choice: Choice, name: str, accesses: Accesses) -> set[int]:
+    """Return the ranks that copy x to out and take part in place. That is one copy, where staging takes rounds."""
+    if name not in ("allreduce", "scan") or choice.algorithm != "slices" or choice.pinned_staging:
+        return set()
+    executors = set(placement.executor_of)
+
+    def is_staged(rank: int, access: Access | None) -> bool:
+        return access is Access.PACKED or (access is Access.PRIVATE and executors != {rank})
+
+    return {rank for rank, (x, out) in enumerate(accesses) if is_staged(rank, x) and not is_staged(rank, out)}
 
 
 def _takes_packets(placement: Placement, name: str, nbytes: int, all_mapped: bool) -> bool:

@@ -34,6 +34,12 @@ def choose(placement: Placement, descriptions: Sequence[Description]) -> choice.
     return choice.choose(placement, call.name, call.most_bytes(len(descriptions)), all_mapped)
 
 
+def _via_out(placement: Placement, descriptions: Sequence[Description]) -> set[int]:
+    call, chosen = descriptions[0].call, choose(placement, descriptions)
+    assert call
+    return choice.via_out(placement, chosen, call.name, [each.accesses for each in descriptions])
+
+
 class Route:
     """Making one is collective. It maps, allocates and loads all that the call needs."""
 
@@ -48,18 +54,21 @@ class Route:
     ) -> None:
         """A `planned` call has its channel to itself, so its staging is no larger than this one needs."""
         self._gpu, self._rank, self._size = site.need_gpu(), site.control.rank, site.control.size
+        via_out = _via_out(placement, descriptions)
+        descriptions = [each._replace(x=each.out) if r in via_out else each for r, each in enumerate(descriptions)]
         self._placement, self._channel, self._descriptions = placement, channel, descriptions
         call = descriptions[0].call
         assert call
         self._call, self._choice, self._planned = call, choose(placement, descriptions), planned
-        accesses = [(each.x and each.x.access, each.out and each.out.access) for each in descriptions]
+        accesses = [each.accesses for each in descriptions]
         self._moves = moves_of(call, self._size)
         executor_of = [self._rank] * self._size if self._choice.together else placement.executor_of
         self._schedule = Schedule(self._moves, self._rank, executor_of, accesses)
         stagers = self._schedule.stagers
         if self._choice.algorithm == "packets":
             stagers = {rank for rank, access in enumerate(accesses) if Access.PACKED in access}
-        pinned, self._stages = self._choice.pinned_staging, self._rank in stagers
+        pinned, self._is_via_out = self._choice.pinned_staging, self._rank in via_out
+        self._makes_copies = self._is_via_out or self._rank in stagers
         self._half, halves = channel.half(pinned), 2
         if planned and self._schedule.staging_needed() <= self._half:
             self._half, halves = max(self._schedule.staging_needed(), 1), 1
@@ -96,10 +105,14 @@ class Route:
                 return shortcuts.in_bursts(self._packets(x, out, copies, early=True), fastest)
             return fastest
         own = {(self._rank, side): view.ptr for side, view in enumerate((x, out)) if view}
+        if self._is_via_out:
+            own[self._rank, X] = own[self._rank, OUT]
         rounds = [
             _Steps(copies(X, each.copy_in), self._slices(each, number & 1), copies(OUT, each.copy_out))
             for number, each in enumerate(self._schedule.rounds(self._direct | own, self._staging, self._half))
         ]
+        if self._is_via_out:
+            rounds[0].copy_in.extend(copies(X, [Copy(0, self._call.nbytes, own[self._rank, OUT])]))
         with_batons = not self._placement.in_kernel and self._size > 1
         in_turn = [step for each in rounds for part in each for step in part]
         program = self._with_batons(rounds) if with_batons else steps.chain(in_turn)
@@ -112,7 +125,7 @@ class Route:
 
     def _as_graph(self, program: Step) -> Step:
         """A graph's copy is tied to its allocation, which only a plan keeps; a kernel has just addresses."""
-        return program if self._stages and not self._planned else shortcuts.as_graph(self._gpu, program)
+        return program if self._makes_copies and not self._planned else shortcuts.as_graph(self._gpu, program)
 
     def _capturable(self, fastest: Step, program: Step) -> Step:
         return shortcuts.unless_captured(fastest, program) if self._planned else fastest
@@ -143,7 +156,8 @@ class Route:
         traffic = sum(move.nbytes * (len(move.sources) + len(move.targets)) for move in self._moves)
         is_short = len(executors) == 1 and not self._schedule.stagers and traffic <= shortcuts.SHORT_ROUND_BYTES
         # Eager calls take so long to make that their stream is idle again whether or not the caller waits.
-        return shortcuts.through_cpu(handover, queued, may_linger=is_short and self._planned)
+        may_linger = is_short and self._planned
+        return shortcuts.through_cpu(handover, queued, have_met=not self._planned, may_linger=may_linger)
 
     def _variant(self) -> Variant:
         element, operation = arithmetic(self._call)

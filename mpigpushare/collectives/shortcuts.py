@@ -15,6 +15,7 @@ from .kernels import BATON_GIVEN, BATON_RETURNED
 
 CALLS_BEFORE_GRAPH = 8  # making a graph costs about what it saves in as many calls
 SPIN_SECONDS = 30e-6
+MET_SPIN_SECONDS = 6e-6  # ranks that have just met on the control page give their batons within this, or by stream
 SHORT_ROUND_BYTES = 8 << 20  # what an executor moves in well under that time
 _IDLE_CALLS_BEFORE_SPIN = 3
 _CALLS_PER_TRIAL = 64
@@ -78,11 +79,14 @@ class Handover(NamedTuple):
     copy_out: Step
 
 
-def through_cpu(handover: Handover, queued: Step, may_linger: bool) -> Step:
+def through_cpu(handover: Handover, queued: Step, have_met: bool, may_linger: bool) -> Step:
     """Return a step that passes batons on the CPU whenever the stream is idle, and else runs `queued`.
 
     A time-sliced GPU takes several microseconds to turn to each process's stream operations. An idle stream
     has nothing to order, so the CPU can stand in for it. Each rank decides alone: the words mean the same.
+
+    An executor waits a moment for its batons. If the ranks `have_met` that is brief: a late baton is then on
+    a busy stream, and waiting for it would keep this stream idle and the next call waiting again.
 
     If it `may_linger` the CPU also waits a moment for the batons' return. That pays only if the caller is
     about to wait for the stream, which shows in the stream being idle again at the next call. So every so
@@ -90,6 +94,7 @@ def through_cpu(handover: Handover, queued: Step, may_linger: bool) -> Step:
     """
     given, taken, awaited, take, launch, await_return, copy_out = handover
     is_idle, idle_calls = streams.readiness_test(), 0
+    patience = MET_SPIN_SECONDS if have_met else SPIN_SECONDS
     all_given = BATON_GIVEN.to_bytes(4, "little") * len(taken or ())
 
     def are_given() -> bool:
@@ -112,20 +117,20 @@ def through_cpu(handover: Handover, queued: Step, may_linger: bool) -> Step:
         for baton in given:
             baton[0] = BATON_GIVEN
         if taken is not None:
-            if not _spin(are_given):
+            if not _spin(are_given, patience):
                 take(stream)
             launch(stream)
         if awaited:
             spins = may_linger and idle_calls >= _IDLE_CALLS_BEFORE_SPIN and idle_calls % _CALLS_PER_TRIAL
-            if not (spins and _spin(are_returned)):
+            if not (spins and _spin(are_returned, SPIN_SECONDS)):
                 await_return(stream)
         copy_out(stream)
 
     return run
 
 
-def _spin(ready: Callable[[], bool]) -> bool:
-    deadline = time.perf_counter() + SPIN_SECONDS
+def _spin(ready: Callable[[], bool], seconds: float) -> bool:
+    deadline = time.perf_counter() + seconds
     while not ready():
         if time.perf_counter() > deadline:
             return False

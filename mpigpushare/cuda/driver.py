@@ -19,7 +19,7 @@ _ENTRY_POINTS: dict[str, tuple[Any, ...]] = {
     "cuCtxGetCurrent": (_POINTER,),
     "cuEventRecord": (_POINTER, _POINTER),
     "cuGraphLaunch": (_POINTER, _POINTER),
-    "cuLaunchKernelEx": (_POINTER, _POINTER, _POINTER, _POINTER),
+    "cuLaunchKernelEx": (),  # its arguments never change, so the caller converts them once
     "cuMemcpyAsync": (_POINTER, _POINTER, _SIZE, _POINTER),
     "cuPointerGetAttributes": (_UINT, _POINTER, _POINTER, _POINTER),
     "cuStreamBatchMemOp": (_POINTER, _UINT, _POINTER, _UINT),
@@ -83,11 +83,13 @@ def is_done(name: str, handle: int) -> bool:
 
 @functools.cache
 def entry_point(name: str) -> Callable[..., int]:
-    """Return a driver function that takes plain integers and returns its status."""
+    """Return a driver function that takes the arguments listed above, and returns its status."""
     address = call("cuGetProcAddress", name.encode(), _ABI_VERSION, _LEGACY_STREAM)[0]
     if not address:
         raise CudaError(f"the driver has no {name}: mpigpushare needs a driver for CUDA 12.0 or later")
-    return ctypes.CFUNCTYPE(ctypes.c_int, *_ENTRY_POINTS[name])(int(address))
+    # Any other call may block, and must let go of the GIL. For this one that would double the cost.
+    prototype = ctypes.PYFUNCTYPE if name == "cuCtxGetCurrent" else ctypes.CFUNCTYPE
+    return prototype(ctypes.c_int, *_ENTRY_POINTS[name])(int(address))
 
 
 def failure(name: str, status: int) -> CudaError:

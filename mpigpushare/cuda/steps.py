@@ -72,11 +72,12 @@ def launch(function: int, blocks: int, threads: int, argument: bytes, early: boo
     """
     submit = driver.entry_point("cuLaunchKernelEx")
     config = _LaunchConfig((blocks, 1, 1), (threads, 1, 1), attributes=_EARLY if early else None, attribute_count=early)
-    config_address, parameters = ctypes.addressof(config), (ctypes.c_char_p * 1)(argument)
+    shape, kernel = ctypes.byref(config), ctypes.c_void_p.from_param(function)
+    parameters = ctypes.byref(ctypes.c_char_p(argument))
 
     def step(stream: int) -> None:
         config.stream = stream
-        if status := submit(config_address, function, parameters, None):
+        if status := submit(shape, kernel, parameters, None):
             raise driver.failure("cuLaunchKernelEx", status)
 
     return step

@@ -3,25 +3,40 @@
 import numpy as np
 import pytest
 
+import mpigpushare as mgs
+
 LENGTH, SKIP = 5 << 29, (4 << 30) + 16
 SPOTS = [0, 1, 2**31 - 1, 2**31, 2**31 + 1, LENGTH - 1]
 
 
-def check(group, kit, whole, calls):
+def check(group, kit, whole, calls, allreduce=None):
     x = whole[SKIP:]
     for _ in range(calls):
         for number, spot in enumerate([-1, *SPOTS]):
             kit.write(whole[SKIP + spot :][:1], number + group.rank)
-        group.allreduce(x, out=x)
+        allreduce(x) if allreduce else group.allreduce(x, out=x)
         found = [kit.get(whole[SKIP + spot :][:1])[0] for spot in [-1, *SPOTS]]
         assert found == [group.rank] + [n * group.size + sum(range(group.size)) for n in range(1, len(SPOTS) + 1)]
 
 
-@pytest.mark.worlds("real-2", "real-mps-2")
-def test_on_the_gpu_staged_and_mapped(group, gpu_kit):
-    options = {"device": "cuda"} if gpu_kit.name == "torch" else {}
-    check(group, gpu_kit, gpu_kit.xp.zeros(SKIP + LENGTH, dtype=gpu_kit.xp.uint8, **options), calls=2)
+def zeros_on_gpu(kit):
+    return kit.xp.zeros(SKIP + LENGTH, dtype=kit.xp.uint8, **({"device": "cuda"} if kit.name == "torch" else {}))
+
+
+@pytest.mark.worlds("real-2", "real-mps-2", "real-nodes-3")
+def test_on_the_gpu_staged_and_mapped(group, gpu_kit, world):
+    check(group, gpu_kit, zeros_on_gpu(gpu_kit), calls=2 if world.nodes == 1 else 1)
     group.trim()
+    gpu_kit.release()
+
+
+@pytest.mark.worlds("real-2")
+def test_through_comm(group, gpu_kit, comm):
+    from mpi4py import MPI
+
+    ours = mgs.Comm(comm.Dup())
+    check(group, gpu_kit, zeros_on_gpu(gpu_kit), calls=2, allreduce=lambda x: ours.Allreduce(MPI.IN_PLACE, x))
+    ours.Free()
     gpu_kit.release()
 
 

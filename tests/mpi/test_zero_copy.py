@@ -1,5 +1,6 @@
 """Which arrays are mapped, which are staged, and that neither keeps memory for long."""
 
+import functools
 import random
 import types
 
@@ -7,7 +8,8 @@ import numpy as np
 import pytest
 
 import mpigpushare as mgs
-from mpigpushare.collectives import loans, results
+from mpigpushare.collectives import channel, choice, loans, results
+from tests.support import reference
 
 pytestmark = [pytest.mark.gpu, pytest.mark.one_node]
 LENGTH = 100_000
@@ -45,6 +47,29 @@ def test_temporaries_are_never_mapped(group, kit, sim):
     for _ in range(5):
         step()
     assert sim.counts["cuIpcGetMemHandle"] == exports
+
+
+@pytest.mark.parametrize("name", ["allreduce", "scan"])
+@pytest.mark.parametrize("step", [1, 2], ids=["contiguous", "strided"])
+def test_a_temporary_and_a_new_result(group, kit, name, step):
+    length = choice.PINNED_STAGING_BYTES // 4 + 1001
+    for seed in range(12):  # enough for a program to become a graph
+        arrays = reference.inputs(group.size, [step * length], "f4", seed)
+        whole = kit.put(arrays[group.rank])
+        found = getattr(group, name)(whole[::step])
+        reference.assert_same_bits(kit.get(found), reference.result(name, [a[::step] for a in arrays], group.rank))
+        reference.assert_same_bits(kit.get(whole), arrays[group.rank])
+
+
+@pytest.mark.size(2)
+def test_a_temporary_is_copied_only_once_into_a_new_result(kit, sim, monkeypatch):
+    monkeypatch.setattr(channel, "DEVICE_STAGING_BYTES", 64 << 10)  # staging would take many rounds
+    work = []
+    with mgs.Group(timeout=60) as group:
+        for _ in range(4):
+            x = kit.put(np.ones(choice.PINNED_STAGING_BYTES // 4 + 1, "i4"))
+            work.append(work_of(sim, functools.partial(group.allreduce, x)))
+    assert work[-1] <= 1
 
 
 @pytest.mark.parametrize("everywhere", [True, False])

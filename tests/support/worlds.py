@@ -90,6 +90,7 @@ WITHOUT_GPU = (
 ON_GPU = (
     *(World(f"real-{size}", size, jobs.REAL, (0,) * size) for size in (1, 2, 3, 4, 8)),
     *(World(f"real-mps-{size}", size, jobs.REAL, (0,) * size, mps=True) for size in (2, 4)),
+    World("real-nodes-3", 3, jobs.REAL, (0, 0, 0), hosts=(2, 1)),
 )
 BY_NAME = {world.name: world for world in WITHOUT_GPU + ON_GPU}
 
