@@ -15,10 +15,10 @@ comm = MPI.COMM_WORLD
 
 
 def produce(group):
-    consumers = range(1, group.size)
+    consumers, ready = range(1, group.size), group.event()
     for batch in range(BATCHES):
         x = cupy.full(LENGTH, batch, "float32")
-        handle, ready = group.export(x), group.event()
+        handle = group.export(x)
         ready.record()  # before the message leaves: a wait covers only what has been recorded
         for rank in consumers:
             comm.send((handle, ready), rank)

@@ -1,12 +1,11 @@
 """Group: the ranks of a communicator, with their shared memory and collectives. It only wires the floors below."""
 
-import contextlib
 import operator
 from collections.abc import Iterable
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Literal
 
-from .collectives import operands, plan, ragged
+from .collectives import offers, plan, ragged
 from .collectives.cluster import Cluster
 from .collectives.engine import Engine, plain_call
 from .collectives.operands import Arguments
@@ -17,10 +16,10 @@ from .lifecycle import Life
 from .node import messages
 from .node import site as sites
 from .node.topology import Topology
-from .sharing import array, event, ledger, upkeep
+from .sharing import array, event, upkeep
 from .sharing.array import SharedArray
 from .sharing.event import Event
-from .sharing.handle import Handle, Offer
+from .sharing.handle import Handle
 from .sharing.table import Table
 from .tracing import traced
 
@@ -146,41 +145,16 @@ class Group:
 
     def share(self, x: Any) -> Table:
         """Build the table of every rank's x, without copying. Shapes and dtypes may differ."""
-        site, engine = self._site, self._node_engine
-        with self._engine.session(), contextlib.ExitStack() as undo:
-            offers: list[Offer] = []
-            tables: list[Table] = []
-
-            def describe() -> Any:
-                offers.append(self._offer(x))
-                undo.callback(ledger.revoke, offers[0].ticket)
-                return plain_call("share", offers[0].layout.on_gpu)
-
-            descriptions = self._engine.meet(describe)
-
-            def claim() -> None:
-                tables.append(Table(site, dict(zip(site.ranks, gathered, strict=True))))
-                undo.callback(tables[0]._drop)
-
-            def on_node() -> None:
-                if any(descriptions[rank].extra for rank in site.ranks):
-                    engine.set_up_gpus()
-                site.control.confirm(claim, "claim the table's entries")
-
-            gathered = site.local.gather(offers[0], "share")
-            if self.node is self:
-                on_node()
-            else:
-                site.world.confirm(on_node, "share")
-            undo.pop_all()
-            self._life.tables.add(tables[0])
-            return tables[0]
+        with self._engine.session():
+            table = offers.share(self._engine, self._node_engine, x)
+            self._life.tables.add(table)
+            return table
 
     def export(self, x: Any) -> Handle:
         """Return a picklable handle to x, for any rank of this node. Not collective."""
         self._site.control.health.check()
         upkeep.collect()
-        offer = self._offer(x)
+        offer = offers.make(self._site, self._node_engine, x)
         self._life.remember(offer.ticket)
         return Handle(offer)
 
@@ -238,12 +212,6 @@ class Group:
 
     def __repr__(self) -> str:
         return f"<Group rank {self.rank} of {self.size} on {self.device or 'the CPU'}>"
-
-    def _offer(self, x: Any) -> Offer:
-        operand = operands.read(self._site, x, self._node_engine.lane.resolve(None, x))
-        if (root := operand.library.root(x)) is not None:  # collectives need not wait to see it twice
-            self._node_engine.requests.loans.has_come_back(root)
-        return Offer.make(operand.place, x, self._site.gpu)
 
     def _signal(self, action: Any, rank: int, stream: Any) -> None:
         if not -self.size <= operator.index(rank) < self.size:

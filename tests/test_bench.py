@@ -43,6 +43,7 @@ def reasons(run):
         ("--sizes 1K:1M:1", "not a rising sweep"),
         ("--collectives allreduce,sort", "'sort' is not one of: allreduce"),
         ("--time nan", "not a positive number"),
+        ("--siz 4K", "unrecognized arguments: --siz"),
         ("--op avg --dtypes float32,int32", "avg does not apply to int32"),
         ("--op bxor", "bxor does not apply to float32"),
         ("--places in --collectives gather", "are measured in place"),
@@ -109,7 +110,7 @@ def test_every_collective_on_numpy_arrays():
 
 @pytest.mark.parametrize(
     ("op", "dtypes"),
-    [("sum", "all"), ("prod", "all"), ("avg", "bfloat16,complex64"), ("min", "float16"), ("land", "int8")],
+    [("sum", "all"), ("prod", "all"), ("avg", "bfloat16,complex64"), ("min", "float16"), ("land", "int8,float32")],
 )
 def test_types_and_operations(op, dtypes):
     run, _ = bench("--op", op, "--dtypes", dtypes, "--sizes", "1K", "--variants", "new", ranks=3)
@@ -192,6 +193,15 @@ def test_targets_are_judged_against_the_fastest_peer_of_the_same_placement():
     assert outcomes(ours, made_up_run({"plan": 90}))["plan"] == "MISSED"
     assert outcomes(made_up_run({"plan": 20})) == {}
     assert outcomes(made_up_run({"plan": 20, "staged": 600}, wrong=1)) == {"plan": "MISSED"}
+
+
+def test_a_saved_run_may_have_keys_of_a_later_version(tmp_path):
+    run, path = made_up_run({"plan": 20}), tmp_path / "run.json"
+    fields = json.loads(run.to_json())
+    for each in (fields, fields["machine"], fields["rows"][0]):
+        each["added"] = 1
+    path.write_text(json.dumps(fields))
+    assert results.load(path) == run
 
 
 def test_report(tmp_path, capsys):

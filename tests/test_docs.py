@@ -5,6 +5,7 @@ import re
 import pytest
 
 import mpigpushare as mgs
+from tests.simnode import Node
 from tests.support import jobs
 
 PAGES = [jobs.ROOT / "README.md", *sorted((jobs.ROOT / "docs").glob("*.md"))]
@@ -45,3 +46,25 @@ def test_the_reference_has_every_setting():
     assert set(re.findall(r"MPIGPUSHARE_[A-Z_]+", source)) == set(
         re.findall(r"^\| `(MPIGPUSHARE_\w+)", REFERENCE, re.M)
     )
+
+
+COLLECTIVES = "allreduce reduce reduce_scatter scan allgather allgatherv gather scatter bcast alltoall alltoallv"
+
+
+@jobs.in_job(node=Node())
+def test_objects_have_their_public_members_and_no_others():
+    with mgs.Group() as group:
+        array = group.empty(4, "f4")
+        members = {
+            group: f"{COLLECTIVES} rank size node device topology split trim close barrier fence notify wait plan "
+            "empty share export event",
+            group.device: "uuid pci_bus_id name ordinal use",
+            group.topology: "",
+            array: "shape dtype nbytes ptr owner",
+            group.share(array): "ranks owner is_mapped pointers close",
+            group.export(array): "open release",
+            group.event(): "record wait query synchronize",
+            group.plan("allreduce", array): "capturable close",
+        }
+        for each, names in members.items():
+            assert {name for name in dir(each) if not name.startswith("_")} == set(names.split())

@@ -56,10 +56,10 @@ class CuPy(Library):
 
         return allocate
 
-    def wrap(self, view: View, keep: object, gpu: Gpu) -> Any:
-        cuda = self._cupy.cuda
-        memory = cuda.UnownedMemory(view.ptr, view.nbytes, keep, gpu.ordinal)
-        return self._cupy.ndarray(view.shape, view.dtype.numpy, cuda.MemoryPointer(memory, 0))
+    def wrapper(self, like: View, gpu: Gpu) -> Callable[[int, object], Any]:
+        array, pointer, memory = self._cupy.ndarray, self._cupy.cuda.MemoryPointer, self._cupy.cuda.UnownedMemory
+        shape, dtype, nbytes, ordinal = like.shape, like.dtype.numpy, like.nbytes, gpu.ordinal
+        return lambda address, keep: array(shape, dtype, pointer(memory(address, nbytes, keep, ordinal), 0))
 
 
 class PyTorch(Library):
@@ -113,13 +113,17 @@ class PyTorch(Library):
         device = torch.device("cuda", gpu.ordinal) if gpu else torch.device("cpu")
         return functools.partial(torch.empty, shape, dtype=getattr(torch, dtype.name), device=device)
 
-    def wrap(self, view: View, keep: object, gpu: Gpu) -> Any:
-        is_bfloat16 = view.dtype.name == "bfloat16"
-        typestr = "<i2" if is_bfloat16 else view.dtype.storage.str
-        interface = {"version": 2, "data": (view.ptr, False), "shape": view.shape, "typestr": typestr}
-        carrier = types.SimpleNamespace(__cuda_array_interface__=interface, keep=keep)
-        tensor = self._torch.as_tensor(carrier, device=gpu.ordinal)
-        return tensor.view(self._torch.bfloat16) if is_bfloat16 else tensor
+    def wrapper(self, like: View, gpu: Gpu) -> Callable[[int, object], Any]:
+        torch, is_bfloat16 = self._torch, like.dtype.name == "bfloat16"
+        typestr, device = "<i2" if is_bfloat16 else like.dtype.storage.str, torch.device("cuda", gpu.ordinal)
+
+        def wrap(address: int, keep: object) -> Any:
+            interface = {"version": 2, "data": (address, False), "shape": like.shape, "typestr": typestr}
+            carrier = types.SimpleNamespace(__cuda_array_interface__=interface, keep=keep)
+            tensor = torch.as_tensor(carrier, device=device)
+            return tensor.view(torch.bfloat16) if is_bfloat16 else tensor
+
+        return wrap
 
 
 class Jax(Library):

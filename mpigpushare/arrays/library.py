@@ -63,8 +63,11 @@ class Library:
         """Return a function that makes a new array on a GPU or the host, if the library can."""
         return None
 
-    def wrap(self, view: View, keep: object, gpu: Gpu) -> Any:
-        """Return an array of the library over GPU memory. Only for a library that has an `allocator`."""
+    def wrapper(self, like: View, gpu: Gpu) -> Callable[[int, object], Any]:
+        """Return a function that takes an address on the GPU and what keeps it, and makes a contiguous array there.
+
+        Only for a library that has an `allocator`.
+        """
         raise NotImplementedError
 
     def adopt(self, result: Any, like: Any, stream: int) -> Any:

@@ -21,6 +21,9 @@ _PATIENCE = 5.0  # seconds
 class _Parser(argparse.ArgumentParser):
     """Speaks once for the whole job, although every rank parses the same command line."""
 
+    def __init__(self, **options: Any) -> None:
+        super().__init__(allow_abbrev=False, **options)  # a new flag could make an abbreviation ambiguous
+
     def error(self, message: str) -> NoReturn:
         if _is_later_rank():
             # A launcher ends the job at the first failure: leave the first rank time to say why.

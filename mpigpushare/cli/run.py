@@ -20,7 +20,7 @@ _MPI = "mpi4py.MPI"
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s [-h] [-rc KEY=VALUE,...] (SCRIPT | -m MODULE | -c CODE | -) [ARGUMENT ...]"
     parser.add_argument(
-        "-rc", "--rc", type=_settings, action="extend", default=[], metavar="KEY=VALUE,...", help="set mpi4py.rc"
+        "-rc", type=_settings, action="extend", default=[], metavar="KEY=VALUE,...", help="set mpi4py.rc"
     )
     parser.add_argument("-m", nargs=argparse.REMAINDER, help="run a module, with the arguments that follow")
     parser.add_argument("-c", nargs=argparse.REMAINDER, help="run a string of code, with the arguments that follow")

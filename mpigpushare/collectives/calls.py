@@ -17,6 +17,7 @@ from ..sharing.ledger import Ticket
 REDUCING = ("allreduce", "reduce", "reduce_scatter", "scan")
 ROOTED = ("reduce", "gather", "scatter", "bcast")
 FIXED_SIZE = (*REDUCING, "allgather", "gather", "scatter", "bcast", "alltoall")
+UNSPLIT = ("allreduce", "reduce", "scan", "bcast")  # each element of out depends on x's in the same place
 RAGGED = ("allgatherv", "alltoallv")
 _BY_RANK = ("reduce_scatter", "scatter", "alltoall")  # x has a leading axis of length size
 

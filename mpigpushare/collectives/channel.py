@@ -46,9 +46,11 @@ class Channel:
         self._pinned_staging: tuple[Memory, Claim] | None = None
         flag_bytes = round_up(4 * size * placement.blocks, _LINE) if placement.in_kernel else 0
 
-        # In host memory: the abort word, each rank's progress, who is stalled on whom, batons, perhaps flags.
+        # In host memory: the abort word, each rank's progress, who is stalled on whom, whose stream is busy,
+        # batons, and perhaps flags.
         progress_at, stalled_at = _LINE, _LINE * (1 + size)
-        batons_at = stalled_at + round_up(4 * size * size, _LINE)
+        busy_at = stalled_at + round_up(4 * size * size, _LINE)
+        batons_at = busy_at + round_up(size, _LINE)
         flags_at = batons_at + 2 * size * size * BATON_BYTES
         nbytes = flags_at + (0 if placement.device_flags else size * flag_bytes)
         page, self._page_claim = commons.host_memory(site, nbytes, self._gpu, "its flags")
@@ -58,6 +60,7 @@ class Channel:
         )
         self._abort, self._progress = words[:1], words[progress_at // 4 : stalled_at // 4 : _LINE // 4]
         self._stalled = words[stalled_at // 4 + rank * size :][:size]
+        self.busy = words.view(np.uint8)[busy_at:][:size].data
         self._batons = words[batons_at // 4 : flags_at // 4 : BATON_BYTES // 4].reshape(2, size, size)
         self._batons_at, self._progress_at = base + batons_at, base + progress_at + rank * _LINE
         if rank == 0:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ..settings import Overrides
-from .calls import Access
+from .calls import UNSPLIT, Access
 from .kernels import BLOCK_BYTES
 from .schedule import Accesses
 
@@ -68,7 +68,7 @@ def choose(placement: Placement, name: str, nbytes: int, all_mapped: bool) -> Ch
     if _takes_packets(placement, name, nbytes, all_mapped):
         return Choice("packets", False, blocks)
     small = placement.time_sliced and not placement.in_kernel and nbytes <= PINNED_STAGING_BYTES
-    if is_one_move := name in ("allreduce", "reduce", "scan", "bcast"):
+    if is_one_move := name in UNSPLIT:
         blocks = -(-blocks // len(set(placement.executor_of)))
     together = placement.shares_tiles and is_one_move and all_mapped and blocks > placement.blocks
     return Choice("slices", small or not placement.mapped, max(1, min(blocks, placement.blocks)), together)

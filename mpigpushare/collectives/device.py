@@ -148,6 +148,8 @@ class Route:
         channel, executors = self._channel, self._schedule.executors
         handover = shortcuts.Handover(
             *channel.words(executors),
+            busy=channel.busy,
+            rank=self._rank,
             take=_link(channel.take(0)),
             launch=shortcuts.as_graph(self._gpu, _link(only.launch)),
             await_return=_link(channel.await_return(0, executors)),
@@ -156,8 +158,7 @@ class Route:
         traffic = sum(move.nbytes * (len(move.sources) + len(move.targets)) for move in self._moves)
         is_short = len(executors) == 1 and not self._schedule.stagers and traffic <= shortcuts.SHORT_ROUND_BYTES
         # Eager calls take so long to make that their stream is idle again whether or not the caller waits.
-        may_linger = is_short and self._planned
-        return shortcuts.through_cpu(handover, queued, have_met=not self._planned, may_linger=may_linger)
+        return shortcuts.through_cpu(handover, queued, may_linger=is_short and self._planned)
 
     def _variant(self) -> Variant:
         element, operation = arithmetic(self._call)

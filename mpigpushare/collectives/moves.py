@@ -3,7 +3,7 @@
 import itertools
 from typing import NamedTuple
 
-from .calls import Call
+from .calls import UNSPLIT, Call
 
 
 class Piece(NamedTuple):
@@ -33,7 +33,7 @@ def moves_of(call: Call, size: int) -> list[Move]:
     def pieces(owners: range | list[int], offset: int = 0, slot: int = 0) -> tuple[Piece, ...]:
         return tuple(Piece(rank, offset, slot) for rank in owners)
 
-    if name in ("allreduce", "reduce", "scan", "bcast"):
+    if name in UNSPLIT:
         moves = [Move(nbytes, pieces(givers), pieces(takers))]
     elif name in ("reduce_scatter", "scatter"):
         part = nbytes // size

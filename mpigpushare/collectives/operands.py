@@ -13,7 +13,7 @@ from ..cuda.steps import Step
 from ..node.site import Site
 from ..sharing import exports, legacy
 from ..sharing.exports import Place
-from .calls import RAGGED, REDUCING, ROOTED, Call, make_call, op_name, root_number
+from .calls import RAGGED, REDUCING, ROOTED, UNSPLIT, Call, make_call, op_name, root_number
 from .lane import Lane
 from .packing import GpuPacker
 from .schedule import Copy
@@ -120,7 +120,7 @@ def _same_layout(x: View, out: View) -> bool:
 
 def _may_alias(call: Call, rank: int, x: View, out: View) -> bool:
     """Say whether each byte that x and out share is read and written by the same move, which reads first."""
-    if call.name in ("allreduce", "reduce", "scan", "bcast"):
+    if call.name in UNSPLIT:
         return _same_layout(x, out)
     if not x.contiguous or not out.contiguous:
         return False

@@ -64,6 +64,7 @@ class Results:
             return lambda stream: allocate()
         kind = like.place.memory.kind if shared and like.place.memory else DEVICE if on_gpu else HOST
         size, layout = _size_class(template.nbytes), template[1:]
+        wrap = library.wrapper(template, site.need_gpu()) if own else None
 
         def make(stream: int) -> Any:
             keep: _Lease | Holder | None = self._lease(kind, size, stream) if library.pools else None
@@ -71,8 +72,7 @@ class Results:
                 return own()
             keep = keep or arrays.allocate(site, kind, template.nbytes)
             memory = (keep.block.holder if isinstance(keep, _Lease) else keep).memory
-            view = View(memory.ptr, *layout)
-            return library.wrap(view, keep, site.need_gpu()) if own else SharedArray(view, memory, keep, site.gpu)
+            return wrap(memory.ptr, keep) if wrap else SharedArray(View(memory.ptr, *layout), memory, keep, site.gpu)
 
         return make
 

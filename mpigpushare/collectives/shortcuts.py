@@ -15,7 +15,6 @@ from .kernels import BATON_GIVEN, BATON_RETURNED
 
 CALLS_BEFORE_GRAPH = 8  # making a graph costs about what it saves in as many calls
 SPIN_SECONDS = 30e-6
-MET_SPIN_SECONDS = 6e-6  # ranks that have just met on the control page give their batons within this, or by stream
 SHORT_ROUND_BYTES = 8 << 20  # what an executor moves in well under that time
 _IDLE_CALLS_BEFORE_SPIN = 3
 _CALLS_PER_TRIAL = 64
@@ -73,32 +72,36 @@ class Handover(NamedTuple):
     given: list[memoryview]  # the batons that it gives
     taken: memoryview | None  # if it executes: every rank's baton to it
     awaited: list[memoryview]  # its batons that other executors return
+    busy: memoryview  # a hint, in a byte for each rank: its stream was busy at its latest call
+    rank: int
     take: Step
     launch: Step
     await_return: Step
     copy_out: Step
 
 
-def through_cpu(handover: Handover, queued: Step, have_met: bool, may_linger: bool) -> Step:
+def through_cpu(handover: Handover, queued: Step, may_linger: bool) -> Step:
     """Return a step that passes batons on the CPU whenever the stream is idle, and else runs `queued`.
 
     A time-sliced GPU takes several microseconds to turn to each process's stream operations. An idle stream
     has nothing to order, so the CPU can stand in for it. Each rank decides alone: the words mean the same.
 
-    An executor waits a moment for its batons. If the ranks `have_met` that is brief: a late baton is then on
-    a busy stream, and waiting for it would keep this stream idle and the next call waiting again.
+    An executor waits a moment for its batons, unless some rank's stream is busy. Waiting for that one would
+    keep its own stream idle and the other busy, at every later call too.
 
     If it `may_linger` the CPU also waits a moment for the batons' return. That pays only if the caller is
     about to wait for the stream, which shows in the stream being idle again at the next call. So every so
     often it leaves the wait to the stream, to see whether that still holds.
     """
-    given, taken, awaited, take, launch, await_return, copy_out = handover
+    given, taken, awaited, busy, rank, take, launch, await_return, copy_out = handover
     is_idle, idle_calls = streams.readiness_test(), 0
-    patience = MET_SPIN_SECONDS if have_met else SPIN_SECONDS
     all_given = BATON_GIVEN.to_bytes(4, "little") * len(taken or ())
 
     def are_given() -> bool:
         return taken is not None and taken.tobytes() == all_given
+
+    def is_any_busy() -> bool:
+        return any(busy)
 
     def are_returned() -> bool:
         for baton in awaited:  # noqa: SIM110 (a generator takes three times as long)
@@ -109,30 +112,30 @@ def through_cpu(handover: Handover, queued: Step, have_met: bool, may_linger: bo
     def run(stream: int) -> None:
         nonlocal idle_calls
         if not is_idle(stream):
-            idle_calls = 0
+            idle_calls, busy[rank] = 0, 1
             queued(stream)
             return
-        idle_calls += 1
+        idle_calls, busy[rank] = idle_calls + 1, 0
         handoff_fence()
         for baton in given:
             baton[0] = BATON_GIVEN
         if taken is not None:
-            if not _spin(are_given, patience):
+            if not _spin(are_given, hopeless=is_any_busy):
                 take(stream)
             launch(stream)
         if awaited:
             spins = may_linger and idle_calls >= _IDLE_CALLS_BEFORE_SPIN and idle_calls % _CALLS_PER_TRIAL
-            if not (spins and _spin(are_returned, SPIN_SECONDS)):
+            if not (spins and _spin(are_returned)):
                 await_return(stream)
         copy_out(stream)
 
     return run
 
 
-def _spin(ready: Callable[[], bool], seconds: float) -> bool:
-    deadline = time.perf_counter() + seconds
+def _spin(ready: Callable[[], bool], hopeless: Callable[[], bool] = bool) -> bool:
+    deadline = time.perf_counter() + SPIN_SECONDS
     while not ready():
-        if time.perf_counter() > deadline:
+        if hopeless() or time.perf_counter() > deadline:
             return False
     handoff_fence()
     return True

@@ -16,7 +16,7 @@ from ..cuda import streams
 from ..cuda.device import Gpu
 from ..errors import summarize
 from ..group import Group
-from ..node import messages
+from ..node import messages, process
 from ..settings import log
 from . import waits
 from .stock import Stock
@@ -100,6 +100,7 @@ class Team:
         return True
 
     def _make_group(self, gpu: Gpu) -> Group | None:
+        timeout = process.timeout
         try:  # MPI has no deadlines, and one rank may come to Free hours after the others
             self.group, self._gpu = Group(self._comm, device=gpu.ordinal, timeout=None), gpu
         except Exception as error:
@@ -107,6 +108,7 @@ class Team:
                 raise
             self.votes = False
             self._warn("every collective on this communicator", error)
+        process.timeout = timeout  # the user's handles and events keep the deadline of the user's own Group
         return self.group
 
     def _warn(self, what: str, error: Exception) -> None:

@@ -14,6 +14,7 @@ from ..arrays.dtypes import DType
 from ..arrays.frameworks import LIBRARIES
 from ..arrays.library import Library
 from ..arrays.view import Shape, View, contiguous_view
+from ..collectives.calls import ROOTED
 from ..cuda.device import Gpu
 from . import buffers, specs, typemaps
 from .buffers import Source
@@ -247,7 +248,7 @@ def _translate(name: str, method: Method, comm: MPI.Intracomm, arguments: Argume
         _require(False in runs or arguments.get("recvcounts") is not None)
     call = _Call(runs.get(False), runs.get(True), comm.Get_rank(), size, root, dtype, arguments.get("recvcounts"))
     collective, x, out, keywords = FORMS[name](call)
-    if collective in ("reduce", "gather", "scatter", "bcast"):
+    if collective in ROOTED:
         keywords["root"] = root
 
     # Moves count bytes, so buffers of any shape and datatype match if their type signatures do.

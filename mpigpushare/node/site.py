@@ -78,7 +78,7 @@ def join(comm: "MPI.Intracomm | None", options: Options) -> Site:
     if not isinstance(comm, MPI.Intracomm) or comm == MPI.COMM_NULL:
         raise TypeError(f"comm must be an MPI.Intracomm that this rank belongs to, not {comm!r}")
     launcher.check()
-    timeout = options.timeout if _is_timeout(options.timeout) else process.timeout
+    timeout = options.timeout if is_timeout(options.timeout) else process.timeout
     with contextlib.ExitStack() as undo:
         stock = MPI.Intracomm(comm)  # a subclass's methods might come back here
         duplicate, request = stock.Idup()
@@ -114,13 +114,13 @@ def join(comm: "MPI.Intracomm | None", options: Options) -> Site:
     return Site(options, settings.overrides(), world, local, members, ranks, Verdicts(), control, gpu)
 
 
-def _is_timeout(timeout: object) -> bool:
+def is_timeout(timeout: object) -> bool:
     return timeout is None or (isinstance(timeout, numbers.Real) and 0 < float(timeout) < 1e9)
 
 
 def _introduce(options: Options, ranks: list[int]) -> tuple[Wish, int, process.Identity, dict[str, object]]:
     settings.configure_logging()
-    if not _is_timeout(options.timeout):
+    if not is_timeout(options.timeout):
         raise ValueError(f"timeout must be a positive number of seconds or None, not {options.timeout!r}")
     if options.wait not in ("auto", "kernel", "stream"):
         raise ValueError(f"wait must be 'auto', 'kernel' or 'stream', not {options.wait!r}")

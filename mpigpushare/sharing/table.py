@@ -39,6 +39,8 @@ class Table:
     def __iter__(self) -> Iterator[SharedArray]:
         return (self[rank] for rank in range(len(self)))
 
+    __contains__ = None  # it would map every entry, only to compare arrays with a rank
+
     def __getitem__(self, rank: int) -> SharedArray:
         rank = self._near(rank)
         if not self._claims:

@@ -12,6 +12,7 @@ from mpi4py import MPI
 
 import mpigpushare as mgs
 from mpigpushare.compat import methods
+from mpigpushare.node import process
 from tests.support.twins import each_of
 
 
@@ -193,3 +194,12 @@ def test_a_buffer_must_be_contiguous_writable_and_long_enough(gpu_kit):
         ours.Recv(types.SimpleNamespace(__cuda_array_interface__=frozen))
     with pytest.raises(ValueError, match="bytes 0 to 72 of a GPU array of 64"):
         ours.Recv([x, 9])
+
+
+def test_its_group_leaves_the_deadline_of_handles_and_events_alone(comm, gpu_kit):
+    with mgs.Group(timeout=42):
+        ours = mgs.Comm(comm).Dup()
+        ours.Allreduce(MPI.IN_PLACE, gpu_kit.put(np.ones(4, "i4")))
+        assert ours._team.group
+        assert process.timeout == 42
+        ours.Free()

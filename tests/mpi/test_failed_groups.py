@@ -201,24 +201,3 @@ def test_threads_may_take_turns_or_have_a_group_each(kit, comm):
     assert sums == [True] * 15
     for group in groups:
         group.close()
-
-
-def test_calls_on_two_streams_run_in_call_order(group, gpu_kit):
-    kit, streams = gpu_kit, [gpu_kit.new_stream() for _ in range(2)]
-    x = kit.put(np.ones(LARGE, np.int64))
-    kit.synchronize()
-    for turn in range(8):
-        with kit.use(streams[turn % 2]):
-            kit.delay(0.01 * (turn % 2 == 0))
-            group.allreduce(x, out=x)
-    kit.synchronize(streams[1])
-    assert (kit.get(x) == group.size**8).all()
-
-
-def test_a_closed_group_refuses_and_closes_again_quietly():
-    with mgs.Group(timeout=60) as group:
-        plan = group.plan("allreduce", np.ones(1))
-    group.close()
-    for call in (group.barrier, group.trim, plan, lambda: group.empty(1, "u1"), lambda: group.split(0)):
-        with pytest.raises(mgs.Error, match="is closed"):
-            call()

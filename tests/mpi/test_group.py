@@ -155,12 +155,21 @@ def test_trim_is_collective(group):
         (group.barrier if group.rank else group.trim)()
 
 
-def test_a_closed_group_refuses_everything():
+def test_a_closed_group_refuses_everything_and_closes_again_quietly():
     with mgs.Group(timeout=60) as group:
-        shared = group.empty(1, "int8")
+        shared, plan = group.empty(1, "int8"), group.plan("allreduce", np.ones(1))
+    group.close()
     calls = [(group.share, shared), (group.export, shared), (group.empty, 1, "int8"), (group.notify, group.rank)]
-    for call, *arguments in [*calls, (group.event,), (group.fence,), (group.trim,), (group.split, 0)]:
-        with pytest.raises(mgs.Error, match="closed"):
+    for call, *arguments in [
+        *calls,
+        (group.event,),
+        (group.fence,),
+        (group.barrier,),
+        (plan,),
+        (group.trim,),
+        (group.split, 0),
+    ]:
+        with pytest.raises(mgs.Error, match="is closed"):
             call(*arguments)
 
 

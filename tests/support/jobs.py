@@ -160,6 +160,7 @@ def _launcher(ranks, hosts):
         pytest.skip("several hosts under Open MPI need the right to make a UTS namespace; MPICH does not")
     command += ["--host", ",".join(f"node{host}:{count}" for host, count in enumerate(hosts))]
     runtime, agent = ("--prtemca", "plm_ssh") if vendor()[1] >= 5 else ("--mca", "plm_rsh")
+    command += [runtime, "plm", agent[-3:]]  # a machine without ssh may have been given another default
     command += [runtime, f"{agent}_agent", _LOCAL_RSH]
     command += [runtime, f"{agent}_no_tree_spawn", "1"]
     return [*command, "--mca", "btl", f"{_local_transports()},tcp", "--mca", "btl_tcp_if_include", "lo"]

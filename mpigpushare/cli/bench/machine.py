@@ -34,7 +34,7 @@ def describe(rig: Rig) -> results.Machine:
         gpus=gpus,
         mps=all(under_mps),
         card=gpu.device.name if gpu else None,
-        driver=_find(r"\s(\d+\.\d+(?:\.\d+)?)\s", "/proc/driver/nvidia/version") if gpu else None,
+        driver=driver.release() if gpu else None,
         cuda=driver.version() if gpu else None,
         cpu=_find(r"model name\s*: (.*)", "/proc/cpuinfo") or os.uname().machine,
         cores=os.cpu_count() or 1,

@@ -2,12 +2,14 @@
 
 import argparse
 import importlib.util
-import math
 import os
 import re
 from collections.abc import Callable, Sequence
 
-from .cases import COLLECTIVES, DTYPES, GIB, IN_PLACE, INEXACT, KIB, MIB, MODES, OPS, REDUCTIONS
+from ...arrays import dtypes
+from ...collectives.calls import OPERATIONS
+from .. import values
+from .cases import COLLECTIVES, DTYPES, GIB, IN_PLACE, KIB, MIB, MODES, OPS, REDUCTIONS
 
 VARIANTS = ("shared", "ordinary", "new", "temporary", "plan", "graph", "comm")
 PEERS = ("staged", "mpi", "nccl", "symm-one-shot", "symm-two-shot")
@@ -40,7 +42,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
     add = parser.add_argument_group("how").add_argument
     add("--library", choices=("auto", "numpy", "cupy", "torch"), default="auto", help="whose arrays")
-    add("--time", type=_seconds, default=0.1, metavar="SECONDS", help="to spend on a figure (default 0.1)")
+    add("--time", type=values.seconds, default=0.1, metavar="SECONDS", help="to spend on a figure (default 0.1)")
     add("--copy-size", type=_size, default="1G", metavar="SIZE", help="for the copy bandwidth (default 1G)")
     add("--cuda-aware", action="store_true", help="give GPU arrays to the MPI whatever it says of itself")
     add("--nccl", default="libnccl.so.2", metavar="PATH", help="the NCCL library (default %(default)s)")
@@ -82,15 +84,9 @@ def _input_problem(arguments: argparse.Namespace) -> str | None:
         return f"only {', '.join(IN_PLACE)} are measured in place"
     if set(arguments.collectives) & set(REDUCTIONS):
         for dtype in arguments.dtypes:
-            if not _applies(arguments.op, dtype):
+            if dtypes.BY_NAME[dtype].kind not in OPERATIONS[arguments.op]:
                 return f"--op {arguments.op} does not apply to {dtype}"
     return None
-
-
-def _applies(op: str, dtype: str) -> bool:
-    if op in ("min", "max"):
-        return not dtype.startswith("complex")
-    return op in ("sum", "prod") or (op == "avg") == (dtype in INEXACT)
 
 
 def _names(known: Sequence[str], may_be_empty: bool) -> Callable[[str], list[str]]:
@@ -127,12 +123,3 @@ def _sizes(text: str) -> list[int]:
             sizes.add(size)
             size *= factor
     return sorted(sizes)
-
-
-def _seconds(text: str) -> float:
-    try:
-        if 0 < float(text) < math.inf:
-            return float(text)
-    except ValueError:
-        pass
-    raise argparse.ArgumentTypeError(f"{text!r} is not a positive number of seconds")

@@ -5,6 +5,7 @@ import json
 import os
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 FORMAT = 1
 HOST, GPU_PER_RANK, TIME_SLICED, MPS = "host", "gpu-per-rank", "time-sliced", "mps"
@@ -114,12 +115,18 @@ def load(path: str) -> Run:
         fields = json.loads(Path(path).read_text())
         if fields.pop("format") != FORMAT:
             raise ValueError("another version wrote it")
-        fields["machine"] = Machine(**fields["machine"])
-        fields["rows"] = [Row(**row) for row in fields["rows"]]
-        fields["skipped"] = [Skip(**skip) for skip in fields["skipped"]]
-        return Run(**fields)
+        fields["machine"] = Machine(**_known(Machine, fields["machine"]))
+        fields["rows"] = [Row(**_known(Row, row)) for row in fields["rows"]]
+        fields["skipped"] = [Skip(**_known(Skip, skip)) for skip in fields["skipped"]]
+        return Run(**_known(Run, fields))
     except (KeyError, TypeError, AttributeError) as error:
         raise ValueError("it is not the output of `mpigpushare bench --json`") from error
+
+
+def _known(kind: type, fields: dict[str, Any]) -> dict[str, Any]:
+    """A later version may add keys within the same format."""
+    names = {each.name for each in dataclasses.fields(kind)}
+    return {name: value for name, value in fields.items() if name in names}
 
 
 def by_machine(runs: list[Run]) -> dict[Machine, list[Run]]:

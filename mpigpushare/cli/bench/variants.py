@@ -5,7 +5,8 @@ import functools
 from collections.abc import Iterator
 from typing import Any
 
-from ...cuda import driver
+from ...collectives.plan import Plan
+from ...cuda import driver, streams
 from . import mpi_calls
 from .cases import OF_ANY_LENGTH, Case
 from .rig import Call, Rig, Trial, UnavailableError
@@ -43,7 +44,7 @@ def planned(rig: Rig, case: Case, *, captured: bool) -> Iterator[Trial]:
                 raise UnavailableError("plans on this route cannot be captured")
             call()
             rig.wait()
-            call = _capture(rig, call, stack)
+            call = _capture(rig, plan, stack)
         yield Trial(call, rig.library.address(x), rig.library.address(y))
 
 
@@ -85,17 +86,10 @@ def _returning(rig: Rig, case: Case, x: Any, *, fresh: bool) -> Trial:
     return Trial(call, rig.library.address(x), None)
 
 
-def _capture(rig: Rig, call: Call, stack: contextlib.ExitStack) -> Call:
+def _capture(rig: Rig, plan: Plan, stack: contextlib.ExitStack) -> Call:
     """Return a call that replays a graph of one call."""
-    cuda = driver.bindings()
-    stream = cuda.CUstream(rig.library.stream)
-    driver.call("cuStreamBeginCapture", stream, cuda.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL)
-    try:
-        call()
-    finally:
-        graph = driver.call("cuStreamEndCapture", stream)
-    stack.callback(driver.call, "cuGraphDestroy", graph)
-    executable = driver.call("cuGraphInstantiate", graph, 0)
-    stack.callback(driver.call, "cuGraphExecDestroy", executable)
+    assert rig.gpu
+    executable, cuda = streams.instantiate(rig.gpu, plan), driver.bindings()
+    stack.callback(streams.destroy_graph, rig.gpu, executable)
     stack.callback(rig.wait)
-    return functools.partial(cuda.cuGraphLaunch, executable, stream)
+    return functools.partial(cuda.cuGraphLaunch, cuda.CUgraphExec(executable), cuda.CUstream(rig.library.stream))

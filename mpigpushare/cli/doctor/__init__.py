@@ -4,12 +4,13 @@ import argparse
 import json
 
 from ...node import launcher
+from .. import values
 from . import examination, text
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print JSON, to attach to a bug report")
-    parser.add_argument("--timeout", type=_seconds, default=60.0, help="seconds to wait for a rank (default: 60)")
+    parser.add_argument("--timeout", type=values.seconds, default=60.0, help="seconds to wait for a rank (default: 60)")
 
 
 def main(arguments: argparse.Namespace) -> int:
@@ -21,9 +22,3 @@ def main(arguments: argparse.Namespace) -> int:
         print(json.dumps(report, indent=2) if arguments.json else text.render(report), flush=True)
     # A launcher ends the job at the first failure, so the rank that has the report is the one that fails.
     return int(speaks and not report["ok"])
-
-
-def _seconds(value: str) -> float:
-    if not 0 < (seconds := float(value)) < 1e9:
-        raise argparse.ArgumentTypeError(f"{value} is not a positive number of seconds")
-    return seconds

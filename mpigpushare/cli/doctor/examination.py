@@ -1,6 +1,5 @@
 """Filling in the report, as far as the job lets us get."""
 
-import dataclasses
 from typing import Any
 
 from ...errors import Error, LaunchError, summarize
@@ -60,7 +59,9 @@ def _try_out(report: Report, group: Group, world: Messenger) -> None:
     site, engine = group._site, group._node_engine
     ordinals = world.gather(site.gpu and site.gpu.ordinal, "name their GPUs")
     for own, member, ordinal in zip(report["ranks"], site.members, ordinals, strict=True):
-        own.update(gpu=member.device and {**dataclasses.asdict(member.device), "ordinal": ordinal}, mps=member.mps)
+        own["mps"] = member.mps
+        if gpu := member.device:
+            own["gpu"] = {"uuid": gpu.uuid, "pci_bus_id": gpu.pci_bus_id, "name": gpu.name, "ordinal": ordinal}
     _note_sums(report, world, "host", trials.sums_on_host(group))
 
     def describe_node() -> dict[str, Any] | None:

@@ -4,9 +4,7 @@ import contextlib
 import importlib.metadata
 import os
 import platform
-import re
 import shutil
-from pathlib import Path
 from typing import Any
 
 from ... import __version__
@@ -34,7 +32,7 @@ def of_this_rank(rank: int) -> dict[str, Any]:
         "mps": False,
         "visible_gpus": len(device.visible()),
         "no_gpu": absence,
-        "driver": _kernel_module(),
+        "driver": driver.release(),
         "cuda": None if absence else driver.version(),
         "nvrtc": _nvrtc(),
         "dev_shm": _dev_shm(),
@@ -49,13 +47,6 @@ def of_this_rank(rank: int) -> dict[str, Any]:
 def _installed(package: str) -> str | None:
     with contextlib.suppress(importlib.metadata.PackageNotFoundError):
         return importlib.metadata.version(package)
-    return None
-
-
-def _kernel_module() -> str | None:
-    with contextlib.suppress(OSError):
-        if match := re.search(r"\s(\d+\.\d+(?:\.\d+)?)\s", Path("/proc/driver/nvidia/version").read_text()):
-            return match[1]
     return None
 
 
