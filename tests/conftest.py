@@ -12,7 +12,6 @@ _MARKERS = (
     "no_gpu: needs a world without a GPU",
     "simulated: needs the simulated node",
     "real: needs a real GPU",
-    "several_gpus: needs ranks on different GPUs of a node",
     "several_nodes: needs more than one node",
     "one_node: needs all ranks on one node",
     "size(min, max=None): needs a number of ranks",

@@ -85,7 +85,7 @@ def check_placement(gpus, ordinals):
 PLACEMENTS = {
     "8 on 8": (Node(gpus=8), None, list(range(8)), None),
     "4 on 2": (Node(gpus=2), None, [0, 0, 1, 1], None),
-    "6 on 4": (Node(gpus=4, ordinal_bug=False), None, [0, 0, 1, 1, 2, 3], None),
+    "6 on 4": (Node(gpus=4), None, [0, 0, 1, 1, 2, 3], None),
     "reordered": (Node(gpus=2), ["0,1", "1,0"], [0, 1], [[0, 1], [1, 0]]),
     "each sees its own": (Node(gpus=2), ["1", "0"], [1, 0], [[None, 0], [0, None]]),
     "by UUID, and unset": (Node(gpus=2), [None, gpu_uuid(0)], [1, 0], [[0, 1], [0, None]]),

@@ -108,7 +108,6 @@ def _suits(item, world):
         "no_gpu": not world.placement,
         "simulated": world.simulated,
         "real": world.real,
-        "several_gpus": world.gpus > 1,
         "several_nodes": world.nodes > 1,
         "one_node": world.nodes == 1,
     }
@@ -116,8 +115,6 @@ def _suits(item, world):
         return False
     for marker in item.iter_markers():
         if marker.name == "size" and not _size_suits(world.size, *marker.args, **marker.kwargs):
-            return False
-        if marker.name == "mpi" and world.size < marker.kwargs.get("min_size", 1):
             return False
         if marker.name == "worlds" and world not in [worlds.BY_NAME[name] for name in marker.args]:
             return False

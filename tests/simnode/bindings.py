@@ -28,7 +28,6 @@ def _storing(kind, function):
 _ENTRY_POINTS = {
     "cuCtxGetCurrent": (_storing(_WORD, devices.cuCtxGetCurrent), _WORD),
     "cuEventRecord": (events.cuEventRecord, _WORD, _WORD),
-    "cuEventQuery": (events.cuEventQuery, _WORD),
     "cuGraphLaunch": (streams.cuGraphLaunch, _WORD, _WORD),
     "cuLaunchKernelEx": (modules.launch, _WORD, _WORD, _WORD, _WORD),
     "cuMemcpyAsync": (transfers.cuMemcpyAsync, _WORD, _WORD, _WORD, _WORD),
@@ -37,12 +36,7 @@ _ENTRY_POINTS = {
     "cuStreamGetFlags": (_storing(_UINT, streams.cuStreamGetFlags), _WORD, _WORD),
     "cuStreamIsCapturing": (_storing(ctypes.c_int, streams.cuStreamIsCapturing), _WORD, _WORD),
     "cuStreamQuery": (streams.cuStreamQuery, _WORD),
-    "cuStreamSynchronize": (streams.cuStreamSynchronize, _WORD),
-    "cuStreamWaitEvent": (events.cuStreamWaitEvent, _WORD, _WORD, _UINT),
 }
-for _direction in ("HtoD", "DtoH", "DtoD"):
-    state.functions[f"cuMemcpy{_direction}"] = state.functions["cuMemcpy"]
-    state.functions[f"cuMemcpy{_direction}Async"] = state.functions["cuMemcpyAsync"]
 
 
 def _invoke(name, function, arguments):

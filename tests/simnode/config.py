@@ -32,7 +32,6 @@ class Node:
     export_refused: bool = False
     open_refused: bool = False  # as in another PID namespace
     register_refused: bool = False
-    ordinal_bug: bool = True  # the bindings report device 0 for every pointer
 
     def environment(self, base=os.environ):
         """Return the variables that put a Python process, and its children, on this node."""

@@ -4,19 +4,16 @@ import contextlib
 import time
 
 from . import addresses, devices, events, faults, memory, state, streams, virtual
-from .config import gpu_uuid as uuid
 
 node = state.node
-counts = state.counts  # by driver function, and "launches", "launches of NAME", "compiles", "copies"
+counts = state.counts  # by driver function, and "launches", "launches of NAME", "compiles"
 
 # No caller could undo anything if these failed, and with a real driver they cannot.
 _INFALLIBLE = ("cuCtxPushCurrent", "cuCtxPopCurrent")
 
-__all__ = ["counts", "node", "uuid"]
 
-
-def live_bytes(gpu=None):
-    return memory.bytes_on(gpu)
+def live_bytes():
+    return sum(region.size for region in memory.allocations())
 
 
 def live_allocations():
@@ -80,12 +77,12 @@ def changed(**fields):
 
 
 @contextlib.contextmanager
-def failing(pattern="*", *, nth=None, status="OUT_OF_MEMORY", spare=_INFALLIBLE, this_thread=False):
+def failing(pattern="*", *, nth=None, status="OUT_OF_MEMORY", spare=_INFALLIBLE):
     """Fail the calls whose names match, or only the nth from now; `.failed` lists them.
 
     The stand-in for CuPy neither fails nor counts.
     """
-    fault = faults.Fault(pattern, nth, status, spare, this_thread)
+    fault = faults.Fault(pattern, nth, status, spare)
     faults.active.append(fault)
     try:
         yield fault

@@ -12,16 +12,6 @@ from .state import Refused, api, node, violation
 visible = []  # each ordinal's GPU
 contexts = {}  # by handle
 _CONTEXT_HANDLES = 0xC7000
-_ALWAYS = (
-    "UNIFIED_ADDRESSING",
-    "CAN_MAP_HOST_MEMORY",
-    "MANAGED_MEMORY",
-    "IPC_EVENT_SUPPORTED",
-    "MEMORY_POOLS_SUPPORTED",
-    "VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED",
-    "VIRTUAL_ADDRESS_MANAGEMENT_SUPPORTED",
-    "HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED",
-)
 
 
 class Context:
@@ -151,21 +141,14 @@ def cuDeviceGetPCIBusId(length, device):
 
 
 @api()
-def cuDeviceTotalMem(device):
-    return node.memory
-
-
-@api()
 def cuDeviceGetAttribute(attribute, device):
     gpu_of(device)
     return {
-        **dict.fromkeys(_ALWAYS, 1),
         "MULTIPROCESSOR_COUNT": node.multiprocessors,
         "COMPUTE_CAPABILITY_MAJOR": node.architecture // 10,
         "COMPUTE_CAPABILITY_MINOR": node.architecture % 10,
         "MPS_ENABLED": int(node.mps),
-        "HOST_REGISTER_SUPPORTED": int(not node.register_refused),
-    }.get(attribute.name.removeprefix("CU_DEVICE_ATTRIBUTE_"), 0)
+    }[attribute.name.removeprefix("CU_DEVICE_ATTRIBUTE_")]
 
 
 @api()

@@ -1,7 +1,6 @@
 """Events, within a process and between processes."""
 
 import ctypes
-import time
 
 from . import devices, streams
 from .pages import Block
@@ -17,11 +16,11 @@ events = {}
 class Event:
     def __init__(self, context):
         self.context = context
-        self.work = self.capture = self.time = None
+        self.work = self.capture = None
 
     def record(self, stream):
         self.capture = stream.capture
-        self.work = stream.submit(lambda: setattr(self, "time", time.perf_counter()))
+        self.work = stream.submit(None)
 
     def hold(self, stream):
         if self.capture and self.capture.streams[0].capture is self.capture:
@@ -125,19 +124,6 @@ def cuEventQuery(handle):
     streams.forbid_in_capture("an event was queried")
     if not _find(handle).test()():
         raise Refused("NOT_READY")
-
-
-@api()
-def cuEventSynchronize(handle):
-    streams.forbid_in_capture("an event was synchronized")
-    poll(_find(handle).test())
-
-
-@api()
-def cuEventElapsedTime(start, end):
-    cuEventQuery(start)
-    cuEventQuery(end)
-    return 1000 * (_find(end).time - _find(start).time)
 
 
 @api("CUipcEventHandle")

@@ -1,7 +1,6 @@
 """Calls that a test has told to fail."""
 
 import fnmatch
-import threading
 
 from .state import Refused
 
@@ -11,15 +10,12 @@ active = []
 class Fault:
     """Fail the nth matching call from now, or every one."""
 
-    def __init__(self, pattern, nth, status, spare, this_thread):
+    def __init__(self, pattern, nth, status, spare):
         self.pattern, self.nth, self.status, self.spare = pattern, nth, status, spare
-        self.thread = threading.get_ident() if this_thread else None
         self.seen, self.failed = 0, []
 
     def check(self, name):
         if not fnmatch.fnmatchcase(name, self.pattern) or name in self.spare:
-            return
-        if self.thread not in (None, threading.get_ident()):
             return
         self.seen += 1
         if self.nth in (None, self.seen):

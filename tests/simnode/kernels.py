@@ -13,7 +13,7 @@ import numpy as np
 
 from . import addresses
 from .arithmetic import Fold, storage
-from .state import counts, node, poll, violation
+from .state import node, poll, violation
 
 THREADS = 512
 _STAMP_EVERY = 1 << 16
@@ -42,7 +42,6 @@ class _Peers:
         sharing = sum(bool(place) and place.gpu == access.gpu for place in places) if node.mps else 1
         if blocks * max(sharing, 1) > node.multiprocessors * (1 if node.mps else 4):
             violation(f"{sharing} waiting grids of {blocks} blocks need not fit on the GPU at once")
-        counts["waiting launches"] += 1
 
     def wait(self, peer, epoch, arrived):
         """Return False if the job was aborted first."""

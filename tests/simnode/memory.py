@@ -15,9 +15,9 @@ _DIRTY_BYTES = 1 << 20
 _imports = {}  # by context and token
 
 
-def bytes_on(gpu=None):
+def bytes_on(gpu):
     """Return the device memory that this process has allocated and still maps."""
-    return sum(region.size for region in allocations() if gpu in (None, region.gpu))
+    return sum(region.size for region in allocations() if region.gpu == gpu)
 
 
 def allocations():
@@ -99,12 +99,6 @@ def cuMemFree(address):
     region = addresses.starting_at(address, PLAIN, MANAGED, POOLED)
     streams.drain(region.context)
     _free(region)
-
-
-@api()
-def cuMemFreeAsync(address, stream):
-    region = addresses.starting_at(address, POOLED)
-    streams.for_work(stream).submit(lambda: _free(region))
 
 
 @api()

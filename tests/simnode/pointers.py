@@ -4,11 +4,10 @@ import ctypes
 
 from . import addresses, devices, memory
 from .addresses import HOST_KINDS, IMPORTED, MANAGED, PLAIN, POOLED, VIRTUAL
-from .state import Refused, api, node
+from .state import Refused, api
 
 # CUpointer_attribute
-_CONTEXT, _MEMORY_TYPE, _BUFFER_ID, _IS_MANAGED, _ORDINAL, _LEGACY_IPC = 1, 2, 7, 8, 9, 10
-_DEVICE_POINTER, _HOST_POINTER, _RANGE_START, _RANGE_SIZE, _MEMPOOL = 3, 4, 11, 12, 17
+_MEMORY_TYPE, _HOST_POINTER, _BUFFER_ID, _IS_MANAGED, _ORDINAL, _LEGACY_IPC, _MEMPOOL = 2, 4, 7, 8, 9, 10, 17
 _NARROW = (_MEMORY_TYPE, _IS_MANAGED, _ORDINAL, _LEGACY_IPC)
 _NO_DEVICE = -2
 
@@ -26,16 +25,12 @@ def _attribute(key, address):
     if region is None:
         return _NO_DEVICE if key == _ORDINAL else 0
     return {
-        _CONTEXT: 0 if region.kind in (VIRTUAL, POOLED) else region.context.handle,
         _MEMORY_TYPE: 1 if region.kind in HOST_KINDS else 2,
-        _DEVICE_POINTER: address,
         _HOST_POINTER: region.host_start and region.host_start + address - region.start,
         _BUFFER_ID: region.buffer_id,
         _IS_MANAGED: int(region.kind == MANAGED),
         _ORDINAL: ordinal_of(region),
         _LEGACY_IPC: int(region.kind in (PLAIN, IMPORTED)),
-        _RANGE_START: region.start,
-        _RANGE_SIZE: region.size,
         _MEMPOOL: 0x9001 if region.kind == POOLED else 0,
     }[key]
 
@@ -50,7 +45,8 @@ def write_attributes(count, keys, slots, address):
 
 @api()
 def cuPointerGetAttributes(count, keys, address):
-    return [0 if key == _ORDINAL and node.ordinal_bug else _attribute(key, address) for key in map(int, keys)]
+    """Like several releases of the bindings, it reports device 0 for every pointer."""
+    return [0 if key == _ORDINAL else _attribute(key, address) for key in map(int, keys)]
 
 
 @api()

@@ -7,7 +7,7 @@ import numpy as np
 
 from . import addresses, memory, pages, streams
 from .addresses import Access
-from .state import Refused, api, counts, poll, violation
+from .state import Refused, api, poll, violation
 
 _WAIT, _WRITE = 1, 2
 _UNIFIED = 4  # CUmemorytype
@@ -47,7 +47,6 @@ def cuMemcpyAsync(target, source, size, handle):
     blocks = to_kind == "pageable" or "device" not in (to_kind, from_kind)
     if from_kind == "pageable" and not blocks and not stream.capture:
         from_ = from_.copy()
-    counts["copies"] += 1
     work = stream.submit(lambda: np.copyto(to, from_), access.regions)
     if blocks and work:
         work.wait()
@@ -65,16 +64,9 @@ def cuMemcpy2DAsync(rows, handle):
         data, kind = _side(access, int(address), (height - 1) * pitch + width, write)
         sides.append(np.lib.stride_tricks.as_strided(data, (height, width), (pitch, 1)))
         kinds.append(kind)
-    counts["copies"] += 1
     work = stream.submit(lambda: np.copyto(*sides), access.regions)
     if "pageable" in kinds and work:
         work.wait()
-
-
-@api()
-def cuMemcpy(target, source, size):
-    cuMemcpyAsync(target, source, size, streams.LEGACY)
-    streams.cuStreamSynchronize(streams.LEGACY)
 
 
 @api()
@@ -85,24 +77,11 @@ def cuMemsetD32Async(address, word, count, handle):
     stream.submit(lambda: words.fill(word), access.regions)
 
 
-@api()
-def cuStreamWaitValue32(stream, address, value, flags):
-    _queue(stream, [(_WAIT, address, value, int(flags))])
-
-
-@api()
-def cuStreamWriteValue32(stream, address, value, flags):
-    _queue(stream, [(_WRITE, address, value, int(flags))])
-
-
-def queue_batch(stream, count, packed, flags):
+def queue_batch(handle, count, packed, flags):
     """cuStreamBatchMemOp."""
     if flags or not 0 < count < 256:
         raise Refused("INVALID_VALUE")
-    _queue(stream, _OPERATION.iter_unpack(ctypes.string_at(packed, count * _OPERATION.size)))
-
-
-def _queue(handle, operations):
+    operations = _OPERATION.iter_unpack(ctypes.string_at(packed, count * _OPERATION.size))
     stream = streams.for_work(handle)
     access, ready = Access(stream.context, "a stream wait or write"), []
     for kind, address, value, flags in operations:

@@ -1,7 +1,6 @@
 """A stand-in for CuPy on the simulated node: as much of it as the package, its tests and its examples use."""
 
 import functools
-import sys
 import types
 
 import numpy as np
@@ -51,10 +50,10 @@ def ones(shape, dtype=float, order="C"):
 
 
 def _like(make):
-    return lambda array, *value, dtype=None: make(array.shape, *value, array.dtype if dtype is None else dtype)
+    return lambda array, dtype=None: make(array.shape, array.dtype if dtype is None else dtype)
 
 
-empty_like, zeros_like, ones_like, full_like = map(_like, (empty, zeros, ones, full))
+empty_like, zeros_like, ones_like = map(_like, (empty, zeros, ones))
 
 
 def asarray(source, dtype=None):
@@ -74,23 +73,10 @@ def array(source, dtype=None):
     return asarray(source, dtype).copy()
 
 
-def ascontiguousarray(source, dtype=None):
-    source = asarray(source, dtype)
-    return source if source.flags.c_contiguous else source.copy()
-
-
 def asnumpy(source, stream=None, order="C", out=None):
     if hasattr(source, "__cuda_array_interface__"):
         return asarray(source).get(stream, order, out)
     return np.asarray(source)
-
-
-def copyto(target, source):
-    target[...] = source
-
-
-def broadcast_to(source, shape):
-    return source._viewed(lambda outline: np.broadcast_to(outline, shape))
 
 
 def from_dlpack(source):
@@ -111,19 +97,4 @@ def get_default_memory_pool():
     return cuda.default_pool
 
 
-def get_array_module(*arrays):
-    return sys.modules[__name__] if any(isinstance(each, ndarray) for each in arrays) else np
-
-
-class _Generator:
-    def __init__(self, source):
-        self._source = source
-
-    def __getattr__(self, name):
-        return _uploading(getattr(self._source, name))
-
-
-random = _Generator(np.random.RandomState())
-random.seed = random._source.seed
-random.default_rng = lambda seed=None: _Generator(np.random.default_rng(seed))
 linalg = types.SimpleNamespace(norm=functools.partial(compute, np.linalg.norm))

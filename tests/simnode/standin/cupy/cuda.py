@@ -1,4 +1,4 @@
-"""Devices, streams, events, graphs and memory, as in cupy.cuda."""
+"""Devices, streams, graphs and memory, as in cupy.cuda."""
 
 import collections
 import contextlib
@@ -6,7 +6,7 @@ import threading
 import types
 import weakref
 
-from tests.simnode import addresses, bindings, devices, events, memory, pointers, state, streams  # noqa: F401
+from tests.simnode import addresses, bindings, devices, memory, pointers, state, streams  # noqa: F401
 
 _SMALL, _BLOCK, _UNIT = 1 << 19, 2 << 20, 512
 CUDARuntimeError = state.Refused
@@ -44,12 +44,6 @@ def _device_count():
     return len(devices.visible)
 
 
-def is_available():
-    with contextlib.suppress(CUDARuntimeError):
-        return _device_count() > 0
-    return False
-
-
 class Device:
     def __init__(self, device=None):
         self.id = _device_id() if device is None else int(device)
@@ -75,15 +69,6 @@ class Device:
 
     def __exit__(self, *error):
         devices.cuCtxPopCurrent()
-
-    def synchronize(self):
-        with self:
-            streams.cuCtxSynchronize()
-
-    @property
-    def mem_info(self):
-        with self:
-            return memory.cuMemGetInfo()
 
 
 class ExternalStream:
@@ -120,62 +105,28 @@ class ExternalStream:
         _context()
         streams.cuStreamSynchronize(self.ptr)
 
-    def record(self, event=None):
-        event = event or Event()
-        event.record(self)
-        return event
-
-    def wait_event(self, event):
-        _context()
-        events.cuStreamWaitEvent(self.ptr, event.ptr, 0)
-
     def begin_capture(self, mode=None):
         streams.cuStreamBeginCapture(self.ptr, streams.RELAXED if mode is None else mode)
 
     def end_capture(self):
         return Graph(streams.cuStreamEndCapture(self.ptr))
 
-    def is_capturing(self):
-        _context()
-        return bool(streams.cuStreamIsCapturing(self.ptr))
-
 
 class Stream(ExternalStream):
-    def __init__(self, null=False, non_blocking=False, ptds=False):
-        if null or ptds:
-            super().__init__(0 if null else streams.PER_THREAD)
+    def __init__(self, null=False, non_blocking=False):
+        if null:
+            super().__init__(0)
             return
         device = _context().ordinal
         super().__init__(streams.cuStreamCreate(int(non_blocking)), device)
         weakref.finalize(self, streams.cuStreamDestroy, self.ptr).atexit = False
 
 
-Stream.null, Stream.ptds = Stream(null=True), Stream(ptds=True)
+Stream.null = Stream(null=True)
 
 
 def get_current_stream(device_id=-1):
     return _thread.streams.get(_device_id() if device_id == -1 else device_id, Stream.null)
-
-
-class Event:
-    def __init__(self, block=False, disable_timing=False):
-        _context()
-        self.ptr = events.cuEventCreate(0)
-        weakref.finalize(self, events.cuEventDestroy, self.ptr).atexit = False
-
-    def record(self, stream=None):
-        events.cuEventRecord(self.ptr, (stream or get_current_stream()).ptr)
-
-    def synchronize(self):
-        events.cuEventSynchronize(self.ptr)
-
-    @property
-    def done(self):
-        return events.events[self.ptr].test()()
-
-
-def get_elapsed_time(start, end):
-    return events.cuEventElapsedTime(start.ptr, end.ptr)
 
 
 class Graph:
@@ -257,7 +208,6 @@ class MemoryPool:
         self._allocator = allocator or _malloc
         self._spare = collections.defaultdict(list)  # (block, offset) by device, stream and size
         self._rest = {}  # the uncut end of a block, by device
-        self._pieces, self._blocks = weakref.WeakSet(), weakref.WeakSet()
 
     def malloc(self, size):
         device, size = _context().ordinal, -(-size // _UNIT) * _UNIT
@@ -267,7 +217,6 @@ class MemoryPool:
         block, offset = spare.pop() if spare else self._cut(device, size)
         piece = PooledMemory(block.ptr + offset, size, device)
         weakref.finalize(piece, self._take_back, (device, get_current_stream().ptr, size), block, offset)
-        self._pieces.add(piece)
         return MemoryPointer(piece, 0)
 
     def _take_back(self, key, block, offset):
@@ -275,28 +224,17 @@ class MemoryPool:
 
     def _cut(self, device, size):
         if size > _SMALL:
-            return self._new_block(size), 0
+            return self._allocator(size).mem, 0
         block, offset = self._rest.get(device, (None, _BLOCK))
         if offset + size > _BLOCK:
-            block, offset = self._new_block(_BLOCK), 0
+            block, offset = self._allocator(_BLOCK).mem, 0
         self._rest[device] = block, offset + size
         return block, offset
-
-    def _new_block(self, size):
-        block = self._allocator(size).mem
-        self._blocks.add(block)
-        return block
 
     def free_all_blocks(self):
         self._rest.clear()
         for spare in list(self._spare.values()):
             spare.clear()
-
-    def used_bytes(self):
-        return sum(piece.size for piece in self._pieces)
-
-    def total_bytes(self):
-        return sum(block.size for block in self._blocks)
 
 
 def _malloc(size):
@@ -333,13 +271,4 @@ def alloc(size):
     return (_thread.allocator[-1] if _thread.allocator else _allocator)(size)
 
 
-runtime = types.SimpleNamespace(
-    CUDARuntimeError=CUDARuntimeError,
-    getDevice=_device_id,
-    getDeviceCount=_device_count,
-    setDevice=lambda device: Device(device).use(),
-    deviceSynchronize=lambda: Device().synchronize(),
-    memGetInfo=lambda: Device().mem_info,
-    streamCaptureModeGlobal=streams.GLOBAL,
-    streamCaptureModeRelaxed=streams.RELAXED,
-)
+runtime = types.SimpleNamespace(getDeviceCount=_device_count, streamCaptureModeGlobal=streams.GLOBAL)
