@@ -59,4 +59,6 @@ def test_a_bad_flag_is_reported_once():
 
 @jobs.in_job()
 def test_importing_the_commands_starts_neither_mpi_nor_cuda():
+    from mpigpushare.cli import bench, demo, doctor, run  # noqa: F401
+
     assert not {"mpi4py.MPI", "cuda.bindings.driver", "cupy", "torch"} & set(sys.modules)
