@@ -65,7 +65,7 @@ def test_a_plan_keeps_its_arrays_through_trim_and_eager_calls(group, kit):
 @pytest.mark.one_node
 def test_the_same_bits_on_both_sides_of_every_threshold(group, kit):
     limits = {32 << 10, (128 << 10) // group.size, 8 << 10}  # the mailbox, a fold of mail, one block
-    limits |= {(1 << 20) // group.size, 132 // group.size * group.size << 13}  # a short round, a full grid
+    limits |= {132 // group.size * group.size << 13}  # a full grid
     limits |= {choice.PACKETS_BYTES, choice.LINKED_PACKETS_BYTES, choice.PINNED_STAGING_BYTES}
     arrays = reference.inputs(group.size, [max(limits) // 4 + 1], "f4")
     expected, x = reference.fold(arrays), kit.put(arrays[group.rank])
@@ -74,6 +74,27 @@ def test_the_same_bits_on_both_sides_of_every_threshold(group, kit):
         assert_same_bits(kit.get(group.allreduce(x[:length])), expected[:length], "coming back")
         with group.plan("allreduce", x[:length]) as plan:
             assert_same_bits(kit.get(plan()), expected[:length], "planned")
+
+
+@pytest.mark.worlds("sliced-3", "real-2", "real-3", "real-4", "real-8")
+@pytest.mark.parametrize("beyond", [0, 1], ids=["short", "long"])
+def test_the_same_bits_on_both_sides_of_a_short_round(group, gpu_kit, monkeypatch, beyond):
+    through_cpu, lingers = shortcuts.through_cpu, set()
+
+    def noted(*arguments, may_linger, **options):
+        lingers.add(may_linger)
+        return through_cpu(*arguments, may_linger=may_linger, **options)
+
+    monkeypatch.setattr(shortcuts, "through_cpu", noted)
+    length = shortcuts.SHORT_ROUND_BYTES // (2 * group.size) // 4 + beyond  # it reads and writes each rank's array
+    x = gpu_kit.put(np.zeros(length, "f4"))
+    with group.plan("allreduce", x) as plan:
+        assert lingers == {not beyond}
+        for seed in range(shortcuts._IDLE_CALLS_BEFORE_SPIN + 1):
+            arrays = reference.inputs(group.size, [length], "f4", seed)
+            gpu_kit.write(x, gpu_kit.put(arrays[group.rank]))
+            gpu_kit.synchronize()  # only calls on an idle stream count
+            assert_same_bits(gpu_kit.get(plan()), reference.fold(arrays), f"call {seed}")
 
 
 @pytest.mark.one_node
@@ -89,7 +110,6 @@ def test_a_burst_of_plans_in_which_each_reads_what_the_last_wrote(group, gpu_kit
 
 @pytest.mark.real
 def test_a_plan_refuses_a_tensor_that_it_could_only_copy(group):
-    import torch
-
+    torch = pytest.importorskip("torch")
     with pytest.raises(ValueError, match="resolve_conj"):
         group.plan("allreduce", torch.ones(4, dtype=torch.complex64, device="cuda").conj())
