@@ -210,9 +210,8 @@ def _sockets():
     return {line.split()[-1] for line in Path("/proc/net/unix").read_text().splitlines()}
 
 
-@simulated
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
-def test_a_signal_leaves_no_file_and_no_socket(tmp_path, number):
+def test_a_signal_leaves_no_file_and_no_socket(node, tmp_path, number):
     script = f"""
         from pathlib import Path
         import signal
@@ -222,6 +221,7 @@ def test_a_signal_leaves_no_file_and_no_socket(tmp_path, number):
         mishaps.Reports({str(tmp_path)!r}).write(
             rank,
             pid=os.getpid(),
+            on_gpu=kit.on_gpu,
             socket="@mpigpushare-" + mgs.node.process.me.token,
             files=[(os.readlink(path), path.stat().st_mode & 0o777, path.stat().st_nlink) for path in mine],
             shared=[line.split(maxsplit=5)[-1] for line in maps if " rw-s " in line and "mpigpushare" in line],
@@ -229,7 +229,8 @@ def test_a_signal_leaves_no_file_and_no_socket(tmp_path, number):
         while True:
             group.allreduce(x, out=y)
     """
-    with jobs.start("-c", code(GROUP, script), ranks=2) as job:
+    without_mps = {"CUDA_MPS_PIPE_DIRECTORY": tmp_path / "absent"}  # a killed client can harm a server's others
+    with jobs.start("-c", code(GROUP, script), ranks=2, node=node, env=without_mps) as job:
         reports = list(Reports(tmp_path).await_count(2).values())
         assert len(reports) == 2 and {report["socket"] for report in reports} <= _sockets(), job.output()
         ranks = [os.pidfd_open(report["pid"]) for report in reports]
@@ -240,24 +241,27 @@ def test_a_signal_leaves_no_file_and_no_socket(tmp_path, number):
     for rank, report in zip(ranks, reports, strict=True):
         assert select.select([rank], [], [], 10)[0]  # it has ended
         os.close(rank)
+        assert report["on_gpu"] == bool(node)
         assert report["socket"] not in _sockets()
         assert {tuple(file) for file in report["files"]} == {("/memfd:mpigpushare (deleted)", 0o600, 0)}
         assert set(report["shared"]) == {"/memfd:mpigpushare (deleted)"}
 
 
-@simulated
-def test_a_small_dev_shm_is_no_limit():
+def test_a_small_dev_shm_is_no_limit(node):
     wrapper = ["unshare", "--mount", "sh", "-c", 'mount -t tmpfs -o size=64m none /dev/shm && exec "$@"', "sh"]
     if subprocess.run([*wrapper, "true"], capture_output=True).returncode:
         pytest.skip("needs the right to make a mount namespace")
-    script = """
-        big = np.asarray(group.empty(100 << 20, np.uint8))
+    script = f"""
+        assert kit.on_gpu == {bool(node)}
+        big = np.asarray(group.empty(100 << 20, np.uint8, memory="host"))
         big[:] = 1
         assert (group.allreduce(big) == 2).all()
+        if kit.on_gpu:
+            assert (kit.get(group.allreduce(kit.put(big))) == 2).all()
         with pytest.raises(MemoryError, match="shared host memory"):
-            group.empty(1 << 46, np.uint8)
+            group.empty(1 << 46, np.uint8, memory="host")
     """
-    assert_quiet(run(GROUP, script, wrapper=wrapper))
+    assert_quiet(run(GROUP, script, node=node, wrapper=wrapper))
 
 
 @simulated
