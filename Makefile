@@ -1,4 +1,5 @@
-# Every target sets up what it needs. Override on the command line, as in `make test MPI=mpich VENV=.venv-mpich`.
+# Every target installs the Python packages that it needs. `lint` also needs shellcheck on PATH.
+# Override on the command line, as in `make test MPI=mpich VENV=.venv-mpich`.
 
 # The interpreter that makes the virtual environment: Python 3.11 or later.
 PYTHON ?= python3

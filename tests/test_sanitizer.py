@@ -1,5 +1,7 @@
 """compute-sanitizer finds no bad access in any kernel."""
 
+import shutil
+
 import pytest
 
 from tests.support import jobs
@@ -25,6 +27,7 @@ def exercise_every_kernel(wait):
 
 
 @pytest.mark.real
+@pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer, from the CUDA toolkit")
 @pytest.mark.parametrize("wait", ["kernel", "stream"])
 def test_memcheck(wait):
     sanitizer = ["compute-sanitizer", "--tool=memcheck", "--target-processes=all", "--report-api-errors=no"]

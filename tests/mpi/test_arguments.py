@@ -147,8 +147,7 @@ def test_gpu_protocols_order_the_producers_stream(group, gpu_kit):
 
 @pytest.mark.real
 def test_numba_arrays(group):
-    from numba import cuda
-
+    cuda = pytest.importorskip("numba.cuda")
     arrays, stream = reference.inputs(group.size, [100_003], "f4"), cuda.stream()
     for options in ({}, {"stream": stream}):
         x = cuda.to_device(arrays[group.rank], **options)
@@ -164,8 +163,7 @@ def test_numba_arrays(group):
 @pytest.mark.real
 def test_jax_arrays_are_inputs_only(group, monkeypatch):
     monkeypatch.setenv("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-    import jax
-
+    jax = pytest.importorskip("jax")
     for dtype in ("f4", reference.BFLOAT16):
         arrays = reference.inputs(group.size, [100_003], dtype)
         for device in (jax.devices()[0], jax.devices("cpu")[0]):
