@@ -5,6 +5,7 @@ import pytest
 
 import mpigpushare as mgs
 from mpigpushare.collectives import relay
+from mpigpushare.node import process
 from tests.simnode import Node
 from tests.support import jobs, reference
 
@@ -66,6 +67,8 @@ def check_cluster(hosts, order, on_gpu):
     relay.STAGING_BYTES = STAGING_BYTES
     own = MPI.COMM_WORLD.Get_rank()
     comm = MPI.COMM_WORLD.Split(0, order[own])
+    # Under MPICH the hosts share one name, so the Group must tell them apart by something else.
+    assert len(set(comm.allgather(process.me.host))) == (len(hosts) if MPI.get_vendor()[0] == "Open MPI" else 1)
     with mgs.Group(comm, timeout=100) as group:
         assert (group.rank, group.node.size) == (order[own], hosts[jobs.host_of_each(hosts)[own]])
         put, get = np.array, np.asarray

@@ -13,6 +13,7 @@ from tests.simnode import Node
 from . import jobs
 
 VARIABLE = "TEST_WORLD"
+_COLLECTIVES = "tests/mpi/test_collectives.py"
 
 
 class World(NamedTuple):
@@ -24,6 +25,7 @@ class World(NamedTuple):
     hosts: Sequence[int] | None = None
     mps: bool = False
     torch: bool = False  # importing it takes seconds
+    tests: str = "tests/mpi"  # what runs if the arguments name no file
 
     @property
     def real(self):
@@ -55,7 +57,7 @@ class World(NamedTuple):
         return ["cupy"] * self.simulated
 
     def start(self, arguments, **options):
-        command = ["-m", "pytest", "--with-mpi", "-q", "-p", "no:cacheprovider", "-o", "testpaths=tests/mpi"]
+        command = ["-m", "pytest", "--with-mpi", "-q", "-p", "no:cacheprovider", "-o", f"testpaths={self.tests}"]
         return jobs.start(
             *command,
             "--color=no",
@@ -82,6 +84,7 @@ WITHOUT_GPU = (
     World("host-5", 5),
     World("alone-1", 1, Node(), (0,)),
     World("sliced-3", 3, Node(), (0, 0, 0)),
+    World("sliced-5", 5, Node(), (0,) * 5, tests=_COLLECTIVES),
     World("mps-2", 2, Node(mps=True), (0, 0), mps=True),
     World("spread-4", 4, Node(gpus=4), (0, 1, 2, 3)),
     World("uneven-3", 3, Node(gpus=2, atomics=False), (0, 0, 1), visible=("0,1", "1,0", "1")),
@@ -89,6 +92,7 @@ WITHOUT_GPU = (
 )
 ON_GPU = (
     *(World(f"real-{size}", size, jobs.REAL, (0,) * size) for size in (1, 2, 3, 4, 8)),
+    World("real-5", 5, jobs.REAL, (0,) * 5, tests=_COLLECTIVES),
     *(World(f"real-mps-{size}", size, jobs.REAL, (0,) * size, mps=True) for size in (2, 4)),
     World("real-nodes-3", 3, jobs.REAL, (0, 0, 0), hosts=(2, 1)),
 )
