@@ -36,6 +36,18 @@ def test_a_thousand_groups(comm, world):
     check_flat(comm, 1000 if world.nodes == 1 else 100, one_round)
 
 
+@pytest.mark.worlds("sliced-3", "real-2")
+def test_a_thousand_groups_on_a_gpu(comm, world):
+    kit = kits.by_name("cupy")
+    x = kit.put(np.ones(20_000, np.float32))
+
+    def one_round():
+        with mgs.Group(timeout=60) as group:
+            assert (kit.get(group.allreduce(x)) == comm.size).all()
+
+    check_flat(comm, 1000 if world.real else 10, one_round, kit)
+
+
 @pytest.mark.worlds("sliced-3", "mps-2", "real-2")
 def test_groups_that_use_everything_and_close_nothing_else(comm):
     kit = kits.by_name("cupy")
