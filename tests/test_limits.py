@@ -8,7 +8,7 @@ import pytest
 
 import mpigpushare as mgs
 from mpigpushare.arrays.view import MAX_DIMENSIONS
-from mpigpushare.collectives import gpus
+from mpigpushare.collectives import gpus, loans
 from mpigpushare.node import control, site
 from mpigpushare.sharing import ledger
 from tests.simnode import Node
@@ -20,8 +20,18 @@ pytestmark = pytest.mark.simulated
 
 def test_the_manual_has_the_limits():
     manual = (jobs.ROOT / "docs/failures.md").read_text()
-    for limit in (site.MAX_GROUPS, control.MAX_RANKS, gpus.MAX_RANKS, ledger.MAX_GRANTS, MAX_DIMENSIONS):
-        assert f"| {limit:,} |" in manual
+    for label, limit in {
+        "ranks of a Group on one node": f"{control.MAX_RANKS:,}",
+        "of those, for collectives that run on the GPUs": f"{gpus.MAX_RANKS:,}",
+        "open Groups in a process": f"{site.MAX_GROUPS:,}",
+        "dimensions of an array": f"{MAX_DIMENSIONS:,}",
+        "live handles, table entries, events and mapped arrays that a process offers": f"{ledger.MAX_GRANTS:,}",
+        "processes that ever map one process's memory": f"{ledger._MAX_IMPORTERS:,}",
+        "arrays that a Group keeps mapped for eager calls": (
+            f"{loans.MAX_LOANS:,}, and {loans.MAX_ORDINARY_BYTES >> 30} GiB of ordinary ones"
+        ),
+    }.items():
+        assert f"| {label} | {limit} |" in manual
 
 
 @in_job(ranks=2)
@@ -49,6 +59,43 @@ def test_live_handles():
             group.export(x)
         handles.pop().release()
         assert group.export(x).open().ptr == x.ptr
+
+
+@in_job(ranks=4)
+def test_importers():
+    from mpi4py import MPI
+
+    ledger._MAX_IMPORTERS, comm = 2, MPI.COMM_WORLD
+    with mgs.Group(MPI.COMM_SELF) as group:  # a Group of all would take the places itself
+        x = group.empty(1, np.uint8)
+        np.asarray(x)[:] = 7 + comm.rank
+        handle = comm.bcast(group.export(x))
+        for turn in (1, 2, 3, 1):
+            if comm.rank == turn == 3:
+                with pytest.raises(mgs.Error, match="at most 2 processes can map the memory of one"):
+                    handle.open()
+            elif comm.rank == turn:
+                assert np.asarray(handle.open()) == 7
+            comm.Barrier()
+
+
+@in_job(ranks=2, node=Node(gpus=2))
+def test_arrays_beyond_those_kept_mapped_are_staged():
+    from tests.simnode import control as simulated
+
+    loans.MAX_LOANS, kit = 2, kits.by_name("cupy")
+    with mgs.Group() as group:
+        group.device.use()
+        arrays = [kit.put(np.zeros(300_000, np.int32)) for _ in range(loans.MAX_LOANS + 1)]
+        for turn in range(3):
+            staged = []
+            for x in arrays:
+                kit.write(x, turn + group.rank)
+                copies = simulated.counts["cuMemcpyAsync"]
+                group.allreduce(x, out=x)
+                staged.append(simulated.counts["cuMemcpyAsync"] > copies)
+                assert (kit.get(x) == 2 * turn + 1).all()
+        assert staged == [False, False, True]
 
 
 @in_job(ranks=2)
