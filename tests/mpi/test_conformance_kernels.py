@@ -1,6 +1,5 @@
 """Each kernel against NumPy, with no Group. It runs on the simulated node and on a real GPU alike."""
 
-import functools
 import itertools
 import time
 
@@ -11,7 +10,7 @@ import pytest
 from mpigpushare.collectives import kernels
 from mpigpushare.collectives.kernels import ENTER, GUARD, LEAVE, RETURN, Batons, Peers, Task, Variant
 from mpigpushare.cuda import steps
-from tests.support.reference import UFUNCS
+from tests.support.reference import fold
 from tests.support.workbench import MIB
 
 pytestmark = [pytest.mark.gpu, pytest.mark.one_node, pytest.mark.size(1, 4)]
@@ -49,13 +48,6 @@ def sample(element, count, seed):
     return random.standard_normal(count).astype(dtype)
 
 
-def folded(terms, operation="sum"):
-    dtype = terms[0].dtype
-    wide = [term.astype(np.float32) for term in terms] if "float16" in dtype.name else terms
-    total = functools.reduce(UFUNCS[operation], wide)
-    return (total / len(terms) if operation == "avg" else total).astype(dtype)
-
-
 @alone
 @pytest.mark.parametrize(("element", "operation"), ARITHMETIC)
 def test_slices_folds_in_order_and_writes_nothing_else(bench, gpu, element, operation):
@@ -63,7 +55,7 @@ def test_slices_folds_in_order_and_writes_nothing_else(bench, gpu, element, oper
     terms = [sample(element, count, seed) for seed in range(5)]
     if operation in ("min", "max"):
         terms[0][3] = terms[4][5] = np.nan
-    item, expected = terms[0].itemsize, folded(terms, operation)
+    item, expected = terms[0].itemsize, fold(terms, operation)
     kernel, sources = kernels.load(gpu, Variant("slices", element, operation)), list(map(bench.put, terms))
     for offset in (16, item):
         targets = [bench.zeros(count * item + 32) + offset for _ in range(2)]
@@ -81,7 +73,7 @@ def test_slices_writes_prefixes_in_place(bench, gpu):
     kernel = kernels.load(gpu, Variant("slices", "float16", "sum", prefix=True))
     bench.run(kernel.slices(1, [Task(2006, arrays, arrays)]))
     for i, array in enumerate(arrays):
-        assert np.array_equal(bench.get(array, 1003, np.float16), folded(terms[: i + 1]))
+        assert np.array_equal(bench.get(array, 1003, np.float16), fold(terms[: i + 1]))
 
 
 @alone
@@ -176,7 +168,7 @@ def test_slices_allreduces_in_place_between_its_own_barriers(bench, gpu, comm, e
         step(bench.stream)
         steps.copy(result, table[comm.rank], terms[0].nbytes)(bench.stream)
     for result in results:
-        assert np.array_equal(bench.get(result, terms[0].size, np.float32), folded(terms))
+        assert np.array_equal(bench.get(result, terms[0].size, np.float32), fold(terms))
     assert list(bench.get(meeting.peers.state, 2 * BLOCKS)) == [(epoch + 6) % 2**32, 0] * BLOCKS
 
 
@@ -187,7 +179,7 @@ def test_packets_allreduces_back_to_back(bench, gpu, comm, element, epoch):
     for blocks, count, offset in ((2, 4000, 0), (1, 1, 0), (2, 7, 4), (1, 1001, 4), (2, 4096, 0)):
         terms = [sample(element, count, (count, rank)) for rank in range(comm.size)]
         x = bench.put(terms[comm.rank], bench.allocate(MIB // 16) + offset)
-        calls.append((blocks, x, count, folded(terms)))
+        calls.append((blocks, x, count, fold(terms)))
     meeting = Meeting(bench, epoch, epoch)
     time.sleep(0.02 * comm.rank)
     for blocks, x, count, _ in calls:

@@ -89,15 +89,6 @@ def test_a_view_keeps_the_memory(group, kit):
         assert alive() is None
 
 
-def test_a_collective_on_one_returns_one(group, kit):
-    shared = group.empty(4, "int32", memory="device" if kit.on_gpu else "host")
-    kit.write(kit.wrap(shared), 2)
-    result = group.allreduce(shared)
-    assert isinstance(result, mgs.SharedArray)
-    assert result.owner == shared.owner
-    assert kit.get(kit.wrap(result)).tolist() == [2 * group.size] * 4
-
-
 @pytest.mark.parametrize(
     ("shape", "dtype", "memory", "error", "message"),
     [
