@@ -46,10 +46,11 @@ def _destinations(comm: MPI.Topocomm) -> int:
 
 
 def _unused(comm: Any, side: "Side") -> tuple[int, ...]:
-    """Return the blocks of null neighbours. Only a grid has them, and they are the same in both directions."""
+    """Return the blocks of null neighbours."""
     if side.blocks not in (_sources, _destinations):
         return ()
-    return tuple(index for index, rank in enumerate(comm.inedges) if rank == MPI.PROC_NULL)
+    edges = comm.inedges if side.blocks is _sources else comm.outedges
+    return tuple(index for index, rank in enumerate(edges) if rank == MPI.PROC_NULL)
 
 
 def _always(comm: Any, arguments: Arguments) -> bool:

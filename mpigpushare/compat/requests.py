@@ -51,11 +51,22 @@ class _Entry:
             if not self.persistent:
                 self.forget()
 
+    def follow(self, request: MPI.Request) -> None:
+        """Open MPI gives a persistent send a new handle if it is started while its last message is under way."""
+        if request.handle != self.handle:
+            self._unlist()
+            self.request, self.handle = request, request.handle
+            with _lock:
+                _entries[self.handle] = self
+
     def forget(self) -> None:
+        self._unlist()
+        self.staging.close()
+
+    def _unlist(self) -> None:
         with _lock:
             if _entries.get(self.handle) is self:  # another thread may have been given the handle already
                 del _entries[self.handle]
-        self.staging.close()
 
 
 _lock = threading.Lock()
@@ -123,7 +134,8 @@ def _completing(stock: Stock, of: _Of) -> Function:
         if not any(entries):
             return function(owner, *args, **kwargs)
         several, parameter = of in (_Of.ALL, _Of.SOME), stock.parameters[-1]
-        if arguments.get(parameter) is None:
+        given = arguments.get(parameter)
+        if several or given is None:  # the user's statuses may be too few, or all one object
             arguments[parameter] = [] if several else MPI.Status()
         statuses = arguments[parameter] if several else [arguments[parameter]]
         try:
@@ -136,23 +148,42 @@ def _completing(stock: Stock, of: _Of) -> Function:
                 elif entry and not requests[index]:
                     entry.finish(None)
             raise
-        for index, status in zip(completed(result, len(entries)), statuses, strict=False):
-            if entry := entries[index]:
-                entry.finish(status)
+        else:
+            for index, status in zip(completed(result, len(entries)), statuses, strict=False):
+                if entry := entries[index]:
+                    entry.finish(status)
+        finally:
+            if several and given is not None:
+                _pass_on(statuses, given)
         return result
 
     return method
 
 
+def _pass_on(statuses: list[MPI.Status], given: Sequence[MPI.Status]) -> None:
+    """Fill the user's statuses as mpi4py does: only a list grows."""
+    for target, status in zip(given, statuses, strict=False):
+        if not isinstance(target, MPI.Status):
+            raise TypeError(f"expected an MPI.Status, not {target!r}")
+        assign(target, status)
+    if isinstance(given, list):
+        given += statuses[len(given) :]
+
+
 def _starting(stock: Stock) -> Function:
     def method(owner: Any, *args: Any, **kwargs: Any) -> Any:
-        if _entries:
-            requests = stock.bind(args, kwargs).get("requests", [owner])
-            for entry in map(_find, requests):
-                if entry and entry.persistent:  # it still counts as active if its last wait failed
-                    entry.staging.load()
-                    entry.active = True
-        return stock.function(owner, *args, **kwargs)
+        if not _entries:
+            return stock.function(owner, *args, **kwargs)
+        requests = stock.bind(args, kwargs).get("requests", [owner])
+        started = [(entry, request) for request in requests if (entry := _find(request)) and entry.persistent]
+        for entry, _ in started:  # it still counts as active if its last wait failed
+            entry.staging.load()
+            entry.active = True
+        try:
+            return stock.function(owner, *args, **kwargs)
+        finally:
+            for entry, request in started:
+                entry.follow(request)
 
     return method
 

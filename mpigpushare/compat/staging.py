@@ -11,11 +11,12 @@ from typing import Any
 import numpy as np
 from mpi4py import MPI
 
+from ..arrays.frameworks import LIBRARIES
 from ..arrays.view import ndarray_at
 from ..cuda import steps, streams
 from ..cuda.device import Gpu
 from . import buffers, pinned, specs, typemaps, waits
-from .methods import Arguments, Fill, Method
+from .methods import Arguments, Fill, Method, Mode
 from .specs import Use
 from .typemaps import Rows
 
@@ -28,6 +29,7 @@ class Staging:
 
     def __init__(self, method: Method, owner: Any, arguments: Arguments) -> None:
         self.counted = method.fill is Fill.COUNTED
+        self._is_persistent = method.mode is Mode.PERSISTENT
         self._mirrors: list[_Mirror] = []
         uses = method.uses(owner, arguments)
         try:
@@ -47,7 +49,7 @@ class Staging:
     def load(self) -> None:
         """Wait for the work queued on the buffers, and read what is to be sent."""
         for mirror in self._mirrors:
-            mirror.load()
+            mirror.load(ask_again=self._is_persistent)
 
     def deliver(self, status: MPI.Status | None) -> None:
         """Write what was received, and wait until every stream can see it."""
@@ -86,9 +88,12 @@ class _Mirror:
         start = self._host[message.start - self._low :]
         self.spec = [start, *message.tail] if message.tail else start
 
-    def load(self) -> None:
+    def load(self, ask_again: bool) -> None:
         if not self.rows:
             return
+        # Other arrays name their stream, or order it before ours, only at the moment when they are read.
+        if ask_again and not LIBRARIES[type(self._array.array)].has_current_stream:
+            self._array = self._array._replace(source=buffers.read(self._array.array).source)
         waits.for_source(self._array.gpu, self._array.source)
         if self.use.reads:
             rows = self.rows

@@ -53,6 +53,6 @@ class Stock:
             ctypes.pythonapi.PyType_Modified(ctypes.py_object(into))
 
 
-def assign(target: MPI.Comm | MPI.Request, source: MPI.Comm | MPI.Request) -> None:
-    """Give an object another's handle, without calling MPI."""
+def assign(target: MPI.Comm | MPI.Request | MPI.Status, source: MPI.Comm | MPI.Request | MPI.Status) -> None:
+    """Give an object another's handle or content, without calling MPI."""
     ctypes.memmove(MPI._addressof(target), MPI._addressof(source), MPI._sizeof(source))

@@ -7,6 +7,7 @@ from mpi4py.MPI import DOUBLE, Request
 
 import mpigpushare as mgs
 from mpigpushare.compat import pinned, requests
+from tests.support import kits
 from tests.support.twins import compare, complete_by_testing, each_of
 
 
@@ -84,6 +85,30 @@ def persistent_requests(p):
         request.Free()
 
 
+def persistent_buffered_sends_that_overlap(p):
+    MPI.Attach_buffer(bytearray(1 << 20))
+    x = p.data(1 << 14)
+    request = p.comm.Bsend_init(x, p.next)
+    for _ in range(4):  # none is received yet, so Open MPI gives the request new handles
+        x += 1
+        request.Start()
+        request.Wait()
+    for _ in range(4):
+        p.comm.Recv(p.blank(1 << 14), p.previous)
+    request.Free()
+    MPI.Detach_buffer()
+
+
+def statuses_that_are_one_object_or_too_few(p):
+    for statuses in ([MPI.Status()] * 2, (MPI.Status(),), [MPI.Status()]):
+        receiving = [p.comm.Irecv(p.blank(8), p.previous, tag) for tag in (8, 2)]
+        p.comm.Barrier()
+        for length in (8, 2):
+            p.comm.Send(p.data(length), p.next, length)
+        Request.Waitall(receiving, statuses)
+        p.see([facts(status) for status in statuses])
+
+
 def cancelled_receive(p):
     request, status = p.comm.Irecv(p.blank(4), p.previous, 99), MPI.Status()
     request.Cancel()
@@ -152,7 +177,7 @@ def packing(p):
         *(every_kind_of_send, short_message_and_wildcards, exchanges, null_ranks, empty_messages, matched_probes),
         *(persistent_requests, cancelled_receive, copied_request_among_others, halos_while_the_interior_changes),
         *(messages_that_end_within_an_element, irregular_and_backward_types, column_of_a_large_array, packing),
-        nonblocking_exchanges,
+        *(nonblocking_exchanges, persistent_buffered_sends_that_overlap, statuses_that_are_one_object_or_too_few),
     ]
 )
 def test_messages_equal_mpi4pys(piece, comm, kit):
@@ -277,3 +302,21 @@ def test_idle_pinned_memory_is_bounded(gpu_kit, monkeypatch):
     for length in (31_000, 43_000):
         mgs.Comm(MPI.COMM_SELF).Sendrecv_replace(gpu_kit.put(np.zeros(length)), 0)
     assert len(pinned._idle) == 1
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("protocol", [("__dlpack__", "__dlpack_device__"), ("__cuda_array_interface__",)], ids=str)
+def test_a_start_waits_for_the_stream_of_an_array_of_any_library(protocol):
+    kit, alone, received = kits.by_name("cupy"), mgs.Comm(MPI.COMM_SELF), np.zeros(4)
+    x = kit.put(np.zeros(4))
+    foreign = type("Foreign", (), {name: property(lambda _, name=name: getattr(x, name)) for name in protocol})
+    request = alone.Send_init(foreign(), 0)
+    kit.synchronize()
+    with kit.use(kit.new_stream()):
+        kit.delay(0.1)
+        kit.write(x, 5)
+        request.Start()
+    alone.Recv(received, 0)
+    request.Wait()
+    request.Free()
+    assert (received == 5).all()
