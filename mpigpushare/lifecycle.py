@@ -7,8 +7,9 @@ from .collectives.cluster import Cluster
 from .collectives.engine import Engine, busy
 from .collectives.plan import Plan
 from .collectives.signals import Signals
-from .errors import CudaError
-from .node import process, shutdown
+from .cuda.device import Gpu
+from .errors import CudaError, Error, summarize
+from .node import process, shutdown, waiting
 from .node.health import CLOSED, EXITED
 from .node.site import Site
 from .settings import log
@@ -16,6 +17,7 @@ from .sharing import ledger, upkeep
 from .sharing.table import Table
 
 _IS_CLOSED = "this Group is closed"
+_PATIENCE = 0.5  # seconds by which a rank's exception may delay its peers' errors
 
 
 class Life:
@@ -27,7 +29,7 @@ class Life:
         self.plans: set[Plan] = set()  # a graph may outlive the user's last reference
         self.tables: weakref.WeakSet[Table] = weakref.WeakSet()
         self._tickets: list[ledger.Ticket] = []
-        self._closed = False
+        self._closed = self._has_raised = False
         shutdown.open_groups[self._health] = self._leave
 
     def remember(self, ticket: ledger.Ticket) -> None:
@@ -41,8 +43,8 @@ class Life:
         health = self._health
         if self._closed or process.forked:
             return
-        if cause and not (isinstance(cause, SystemExit) and not cause.code):
-            health.abandon(cause)
+        if cause and not isinstance(cause, GeneratorExit) and not (isinstance(cause, SystemExit) and not cause.code):
+            self._note_exception(cause)
         if not self._engine.lock.acquire(False):
             raise busy()
         try:
@@ -62,6 +64,27 @@ class Life:
             health.raised = True
             raise failure
 
+    def _note_exception(self, cause: BaseException) -> None:
+        """Failing the Group cancels its queued work, although the user may catch the exception and go on.
+
+        If all ranks leave like this, none needs to be told, and the work can finish.
+        """
+        health, gpu, self._has_raised = self._health, self._site.gpu, True
+        if not gpu or not health.queues or health.raised:
+            health.abandon(cause)
+            return
+        is_orderly = False
+        try:
+            is_orderly = health.all_raise(_PATIENCE)
+            if not is_orderly and (not _finishes_at_once(gpu) or health.failed):
+                warning = f"Results that were still pending on rank {self._site.world.rank} are not valid"
+                log.error("the Group was left by %s. %s", summarize(cause), warning)
+                cause.add_note(f"mpigpushare: {warning}")
+                shutdown.fail_at_exit()
+        finally:
+            if not is_orderly:
+                health.abandon(cause)
+
     def _drain(self) -> None:
         if self._site.gpu and self._health.queues:
             self._health.drain(self._site.gpu)
@@ -73,7 +96,7 @@ class Life:
             last_first.callback(self._engine.close)
             last_first.callback(self.signals.close)
             if self._cluster:
-                last_first.callback(self._cluster.let_go)
+                last_first.callback(self._cluster.close)
             for plan in list(self.plans):
                 plan._drop()
             for table in list(self.tables):
@@ -98,7 +121,7 @@ class Life:
         health.stop(_IS_CLOSED)
         shutdown.note_closed(health)
         # Another node may have sent to this rank in vain, and a new communicator could be given those messages.
-        if not (health.failed and self._cluster):
+        if not ((health.failed or self._has_raised) and self._cluster):
             site.world.close()
         site.local.close()
 
@@ -110,3 +133,11 @@ class Life:
         finally:
             self._health.depart(EXITED)
         return ledger.has_grants()
+
+
+def _finishes_at_once(gpu: Gpu) -> bool:
+    try:
+        waiting.for_gpu(gpu, _PATIENCE / 2)
+    except Error:
+        return False
+    return True

@@ -62,3 +62,21 @@ def test_importing_the_commands_starts_neither_mpi_nor_cuda():
     from mpigpushare.cli import bench, demo, doctor, run  # noqa: F401
 
     assert not {"mpi4py.MPI", "cuda.bindings.driver", "cupy", "torch"} & set(sys.modules)
+
+
+def repeat_a_call_on_host_arrays():
+    import numpy as np
+
+    import mpigpushare as mgs
+
+    with mgs.Group() as group:
+        x, requests = np.ones(4), group._node_engine.requests
+        group.allreduce(x, out=x)
+        kept = list(map(id, first := list(requests._kept.values())))
+        group.allreduce(x, out=x)
+        assert first[0].checks and kept == list(map(id, requests._kept.values()))
+        assert not group._site.gpu.in_use()
+
+
+def test_asking_whether_host_memory_is_pinned_needs_no_context(gpu_node):
+    jobs.call(repeat_a_call_on_host_arrays, ranks=1, node=gpu_node).check()

@@ -5,6 +5,7 @@ Nothing here runs under `python -m mpi4py`, and the launcher is not told of a ki
 
 import os
 import signal
+import threading
 import time
 from pathlib import Path
 
@@ -12,6 +13,7 @@ import numpy as np
 import pytest
 
 import mpigpushare as mgs
+from mpigpushare import lifecycle
 from tests.simnode import Node
 from tests.support import jobs, mishaps
 from tests.support.mishaps import Reports
@@ -189,3 +191,55 @@ def test_ctrl_c_interrupts_any_wait(tmp_path, gpu_node, place, hosts):
         os.kill(pid, signal.SIGINT)
         result = job.wait(60)
     assert result.returncode != 0 and len(Reports(tmp_path).read()) == 2, str(result)
+
+
+def leave_with_work_queued(how):
+    def steps():
+        with mgs.Group(timeout=60) as group:
+            group.device.use()
+            work = mishaps.Workload(group, "eager")
+            work.kit.write(work.out, 0)
+            work.kit.delay(4 if how == "one raises" else 1 + group.rank)
+            work.call()
+            try:
+                yield group, work
+            finally:
+                group.barrier()
+
+    lifecycle._PATIENCE *= 1 if how == "one raises" else 20  # the machine may be busy
+    generator = steps()
+    group, work = next(generator)
+    if how == "break":
+        generator.close()
+    elif how == "all raise" or group.rank == 0:
+        with pytest.raises(KeyError) as caught:
+            generator.throw(KeyError)
+        print(*getattr(caught.value, "__notes__", ()), flush=True)
+    else:
+        with pytest.raises(mgs.PeerFailedError, match="rank 0 raised KeyError"):
+            next(generator)
+    assert how == "one raises" or (work.kit.get(work.out) == group.size).all()
+
+
+@pytest.mark.parametrize("how", ["break", "all raise"])
+def test_queued_work_finishes_if_all_ranks_leave_the_group_alike(gpu_node, how):
+    assert not jobs.call(leave_with_work_queued, how, ranks=2, node=gpu_node).check().stderr
+
+
+def test_a_handled_exception_that_cancels_queued_work_is_not_silent(gpu_node):
+    result = jobs.call(leave_with_work_queued, "one raises", ranks=2, node=gpu_node, abort=False)
+    assert result.returncode != 0 and "Traceback" not in result.stderr, str(result)
+    assert all("still pending on rank 0 are not valid" in each for each in (result.stdout, result.stderr)), str(result)
+
+
+def fail_in_a_thread():
+    with mgs.Group(timeout=60) as group:
+        thread = threading.Thread(target=group.allreduce, args=[np.ones(1 + group.rank)])
+        thread.start()
+        thread.join()
+
+
+@pytest.mark.simulated
+def test_an_error_that_ends_a_thread_fails_the_job():
+    result = jobs.call(fail_in_a_thread, ranks=2, abort=False)
+    assert result.returncode != 0 and "MismatchError" in result.stderr, str(result)

@@ -8,6 +8,7 @@ import pytest
 
 import mpigpushare as mgs
 from mpigpushare.node import launcher
+from tests.simnode import Node
 from tests.support import jobs
 
 pytestmark = pytest.mark.simulated
@@ -25,11 +26,11 @@ MPICH = {"PMI_SIZE": "6", "PMI_RANK": "1", "MPI_LOCALNRANKS": "3"}
         (BATCH_SCRIPT, None),
         ({**SRUN, "SLURM_PTY_PORT": "40000"}, None),
         ({"OMPI_COMM_WORLD_SIZE": "many"}, None),
-        (SRUN, ("srun", 5, 7, 3)),
-        ({**SRUN, "SLURM_NODEID": "1"}, ("srun", 5, 7, 2)),
-        ({"SLURM_STEP_NUM_TASKS": "2"}, ("srun", 0, 2, 0)),
-        ({**SRUN, **OPEN_MPI}, ("Open MPI's mpirun", 3, 4, 2)),
-        ({**SRUN, **MPICH}, ("MPICH's mpiexec", 1, 6, 3)),
+        (SRUN, ("srun", 5, 7, 3, 0)),
+        ({**SRUN, "SLURM_NODEID": "1", "SLURM_LOCALID": "1"}, ("srun", 5, 7, 2, 1)),
+        ({"SLURM_STEP_NUM_TASKS": "2"}, ("srun", 0, 2, 0, 0)),
+        ({**SRUN, **OPEN_MPI, "OMPI_COMM_WORLD_LOCAL_RANK": "1"}, ("Open MPI's mpirun", 3, 4, 2, 1)),
+        ({**SRUN, **MPICH, "MPI_LOCALRANKID": "2"}, ("MPICH's mpiexec", 1, 6, 3, 2)),
     ],
 )
 def test_the_innermost_launcher_is_found(monkeypatch, variables, expected):
@@ -69,3 +70,17 @@ def test_mpiexec_inside_a_step_takes_its_places_from_mpi():
 def test_importing_the_check_starts_no_mpi():
     assert launcher.detect() is None
     assert "mpi4py.MPI" not in sys.modules
+
+
+def spread_two_groups(divisor, gpus):
+    from mpi4py import MPI
+
+    world = MPI.COMM_WORLD
+    with mgs.Group(world.Split(world.rank // divisor % 2)) as group:
+        assert len(set(group.allgather(np.array(group.device.ordinal)).tolist())) == 2
+        assert sorted(world.allgather(group.device.ordinal)) == sorted([*range(gpus)] * (4 // gpus))
+
+
+@pytest.mark.parametrize(("divisor", "gpus"), [(2, 4), (1, 4), (1, 2)])
+def test_groups_of_parts_of_a_node_share_out_its_gpus(divisor, gpus):
+    jobs.call(spread_two_groups, divisor, gpus, ranks=4, node=Node(gpus=gpus)).check()

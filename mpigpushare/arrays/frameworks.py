@@ -204,3 +204,8 @@ class _Libraries(dict[type, Library]):
 
 
 LIBRARIES = _Libraries()
+
+
+def keeper(array: Any) -> object:
+    """Return what keeps an array and its present memory, of which a tensor lets go when its `data` is set."""
+    return array, LIBRARIES[type(array)].memory(array)

@@ -29,8 +29,11 @@ class Itinerary(NamedTuple):
     rounds: int
 
 
-@functools.lru_cache(maxsize=256)
 def itinerary(call: Call, node_of: tuple[int, ...], node: int, staging_bytes: int) -> Itinerary:
+    return (_of_recent_counts if call.counts else _of_recent_shapes)(call, node_of, node, staging_bytes)
+
+
+def _itinerary(call: Call, node_of: tuple[int, ...], node: int, staging_bytes: int) -> Itinerary:
     moves = _scan_moves(call, node_of) if call.name == "scan" else moves_of(call, len(node_of))
     grouped = collections.defaultdict(list)
     for move in moves:
@@ -45,6 +48,10 @@ def itinerary(call: Call, node_of: tuple[int, ...], node: int, staging_bytes: in
     window = max(staging_bytes // max(load.values(), default=1) // _UNIT, 1) * _UNIT
     longest = max((move.nbytes for move in moves), default=0)
     return Itinerary([b for b in bundles if node in b.givers or node in b.takers], window, -(-longest // window))
+
+
+_of_recent_shapes = functools.lru_cache(maxsize=256)(_itinerary)
+_of_recent_counts = functools.lru_cache(maxsize=8)(_itinerary)  # these are large, and often new at every call
 
 
 def last_before(rank: int, node_of: tuple[int, ...]) -> list[int]:

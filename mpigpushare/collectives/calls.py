@@ -2,6 +2,7 @@
 
 import collections
 import enum
+import hashlib
 import math
 import operator
 from collections.abc import Sequence
@@ -147,6 +148,11 @@ def arithmetic(call: Call) -> tuple[DType, str | None]:
     if dtype.kind == "c" and op != "prod":
         return dtypes.BY_NAME[f"float{4 * dtype.itemsize}"], op
     return dtype, op
+
+
+def digest_of(value: object) -> int:
+    """Return a positive number that is equal in every process, and whose negative fits 64 bits too."""
+    return 1 + int.from_bytes(hashlib.blake2b(repr(value).encode(), digest_size=7).digest())
 
 
 def judge(descriptions: Sequence[Description], own_error: Exception | None = None) -> None:

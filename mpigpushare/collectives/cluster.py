@@ -1,7 +1,6 @@
 """A Group's calls across nodes: the ranks agree over MPI, and a relay moves the data."""
 
 import functools
-import hashlib
 from collections.abc import Callable
 from typing import Any
 
@@ -11,7 +10,7 @@ from ..arrays.frameworks import LIBRARIES
 from ..errors import summarize
 from ..node.site import Site
 from . import operands, plan
-from .calls import Description, judge
+from .calls import Description, digest_of, judge
 from .engine import Engine, plain_call
 from .operands import Arguments, Operands
 from .plan import Plan
@@ -24,7 +23,7 @@ class Cluster:
         self.site, self._node, self._lane = site, node, node.lane
         self.session = node.session
         self._workshop, self._results = Workshop(site, node), Results(site)
-        self._prepared: set[object] = set()
+        self._prepared: set[int] = set()
 
     def call(self, name: str, x: Any, out: Any, op: Any, root: Any, stream: Any, counts: Any = ()) -> Any:
         with self.session():
@@ -78,6 +77,10 @@ class Cluster:
         self._workshop.drop()
         self._results.shrink(everything=True)
 
+    def close(self) -> None:
+        self.let_go()
+        self._results.close()
+
     def _examine(self, arguments: Arguments, stream: Any) -> tuple[Arguments, Operands, int]:
         site = self.site
         handle = self._lane.resolve(stream, arguments.x, arguments.out)
@@ -114,7 +117,7 @@ class Cluster:
         """Compare digests, and whole descriptions only if those differ. Return whether any `extra` is set."""
         from mpi4py import MPI
 
-        digest = int.from_bytes(hashlib.blake2b(repr(own.call).encode(), digest_size=7).digest())
+        digest = digest_of(own.call)
         mine, most = np.array([digest, -digest, bool(error), bool(own.extra)]), np.empty(4, int)
         world = self.site.world
         world.complete(world.comm.Iallreduce(mine, most, MPI.MAX), "make the call", mine, most)
@@ -128,5 +131,6 @@ class Cluster:
         return descriptions
 
 
-def _signature(found: Operands) -> object:
-    return found.call, found.x and found.x.view.on_gpu
+def _signature(found: Operands) -> int:
+    """Not the call itself: that of an alltoallv has a count for every pair of ranks."""
+    return hash((found.call, found.x and found.x.view.on_gpu))

@@ -159,8 +159,8 @@ class Engine:
     def trim(self) -> None:
         """Collective, within a session."""
         self.let_go()
-        self._control.confirm(upkeep.collect, "let go of its mappings")
-        upkeep.collect()
+        self._control.confirm(lambda: upkeep.collect(surely=True), "let go of its mappings")
+        upkeep.collect(surely=True)
 
     def let_go(self) -> None:
         """Drop all that is cached. Every rank must do so at the same point."""
@@ -178,6 +178,7 @@ class Engine:
     def close(self) -> None:
         """Once this rank's GPU work has finished."""
         self.let_go()
+        self.requests.results.close()
         self.lane.close()
         if self._channel:
             self._channel.close()

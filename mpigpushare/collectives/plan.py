@@ -6,6 +6,7 @@ from collections.abc import Callable
 from types import TracebackType
 from typing import Any, Protocol
 
+from ..arrays.frameworks import keeper
 from ..arrays.library import stream_handle
 from ..cuda import steps
 from ..errors import Error
@@ -93,7 +94,7 @@ def make(engine: Engine, arguments: Arguments) -> Plan:
         request: Request
 
         def lend(operand: Operand) -> Ticket | None:
-            ticket = exports.grant(exports.exportable(operand.place), operand.array)
+            ticket = exports.grant(exports.exportable(operand.place), keeper(operand.array))
             owned.callback(ledger.revoke, ticket)
             return None if ticket.refusal else ticket
 
@@ -120,7 +121,10 @@ def make(engine: Engine, arguments: Arguments) -> Plan:
         borrowed = Borrowed(site.gpu)
         route = device.Route(site, placement, channel, borrowed, descriptions, planned=True)
         step = steps.chain([*request.before, route.bind(request.x, request.out), *request.after])
-        owned.callback(lambda: (borrowed, request, arguments))  # keeps them until the plan is closed
+        held = borrowed, request, keeper(arguments.x), keeper(arguments.out)
+        owned.callback(lambda: held)  # until the plan is closed
+        upkeep.plans.add(channel)
+        owned.callback(upkeep.plans.discard, channel)
         source = lane.source(arguments.x, arguments.out) or (lambda: lane.current())
         result = arguments.out if request.out else None
         return Plan(site, _runner(site, lane, step, source, result), True, owned.pop_all())

@@ -177,8 +177,11 @@ class Requests:
     def _add_checks(self, request: Request, found: Operands) -> None:
         sides = zip((found.x, found.out), (request.description.x, request.description.out), strict=True)
         for side, (operand, buffer) in enumerate(sides):
-            memory = operand and operand.place.memory
-            if not operand or not buffer or not memory or memory.holder or (side and operand is found.x):
+            if not operand or not buffer or (side and operand is found.x):
+                continue
+            if self._site.gpu and operand.place.kind == pointers.PAGEABLE:  # once pinned, a stream may be at work on it
+                request.checks.append(pointers.pageable_test(operand.view.ptr))
+            if not (memory := operand.place.memory) or memory.holder:
                 continue
             if buffer.ticket and operand.library.can_lose_memory(operand.array):  # as by PyTorch's storage.resize_
                 request.checks.append(pointers.identity_test(operand.view.ptr, memory.identity))

@@ -1,11 +1,15 @@
 """New arrays for results, from a pool that peers keep mapped where that saves staging."""
 
+import itertools
+import threading
+import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 from ..arrays.library import NumPy
 from ..arrays.view import Shape, View, contiguous_view
+from ..cuda import streams
 from ..errors import CudaError
 from ..node.site import Site
 from ..sharing import array as arrays
@@ -33,19 +37,36 @@ class _Block:
 class _Lease:
     """Lives as long as the array. The block then serves the same stream again, so no reader is overtaken."""
 
-    __slots__ = ("block", "idle")
+    __slots__ = ("block", "pool")
 
-    def __init__(self, block: _Block, idle: list[_Block]) -> None:
-        self.block, self.idle = block, idle
+    def __init__(self, block: _Block, pool: "weakref.ref[_Idle]") -> None:
+        self.block, self.pool = block, pool
 
     def __del__(self) -> None:
-        self.idle.append(self.block)
+        if (idle := self.pool()) is not None:
+            idle.append(self.block)
+
+
+class _Idle(list[_Block]):
+    """Unlike a plain list, it can be referred to weakly."""
+
+
+class _Thread(threading.local):
+    """The handle of the per-thread default stream means another stream in each thread."""
+
+    numbers = itertools.count(-1, -1)
+
+    def __init__(self) -> None:
+        self.stream = next(self.numbers)
+
+
+_thread = _Thread()
 
 
 class Results:
     def __init__(self, site: Site) -> None:
         self._site = site
-        self._idle: list[_Block] = []
+        self._idle = _Idle()
         self._blocks = self._leases = self._leases_at_last_look = 0
 
     def maker(self, like: Operand, shape: Shape, for_peers: bool, foreign_stream: bool) -> Maker:
@@ -93,8 +114,12 @@ class Results:
                 self._idle.remove(block)
                 self._blocks -= 1
 
+    def close(self) -> None:
+        """Results that are still alive will free their blocks."""
+        self._idle = _Idle()
+
     def _lease(self, kind: str, size: int, stream: int) -> _Lease | None:
-        use = kind, size, stream
+        use = kind, size, _thread.stream if stream == streams.PER_THREAD_DEFAULT else stream
         self._leases += 1
         for block in reversed(self._idle):
             if block.use == use:
@@ -111,7 +136,7 @@ class Results:
                 return None
             self._blocks += 1
         block.leased = self._leases
-        return _Lease(block, self._idle)
+        return _Lease(block, weakref.ref(self._idle))
 
 
 def _size_class(nbytes: int) -> int:

@@ -100,15 +100,14 @@ class Team:
         return True
 
     def _make_group(self, gpu: Gpu) -> Group | None:
-        timeout = process.timeout
         try:  # MPI has no deadlines, and one rank may come to Free hours after the others
             self.group, self._gpu = Group(self._comm, device=gpu.ordinal, timeout=None), gpu
+            del process.timeouts[self.group._site.control.health]  # the user's handles and events keep their deadline
         except Exception as error:
             if not messages.is_agreed(error):
                 raise
             self.votes = False
             self._warn("every collective on this communicator", error)
-        process.timeout = timeout  # the user's handles and events keep the deadline of the user's own Group
         return self.group
 
     def _warn(self, what: str, error: Exception) -> None:

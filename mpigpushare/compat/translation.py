@@ -2,7 +2,6 @@
 
 import array
 import functools
-import hashlib
 import operator
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
@@ -14,7 +13,7 @@ from ..arrays.dtypes import DType
 from ..arrays.frameworks import LIBRARIES
 from ..arrays.library import Library
 from ..arrays.view import Shape, View, contiguous_view
-from ..collectives.calls import ROOTED
+from ..collectives.calls import ROOTED, digest_of
 from ..cuda.device import Gpu
 from . import buffers, specs, typemaps
 from .buffers import Source
@@ -22,6 +21,7 @@ from .methods import Arguments, Method
 from .specs import Message
 
 _BYTE = dtypes.BY_NAME["uint8"]
+MOST_PAIRWISE_RANKS = 64  # a Group lists every pair of ranks for an all-to-all, and again when the counts change
 #: The kinds of element on which MPI defines each operation as a Group does.
 _OPERATIONS = {
     **dict.fromkeys(("sum", "prod"), "iufc"),
@@ -248,13 +248,13 @@ def _translate(name: str, method: Method, comm: MPI.Intracomm, arguments: Argume
         _require(False in runs or arguments.get("recvcounts") is not None)
     call = _Call(runs.get(False), runs.get(True), comm.Get_rank(), size, root, dtype, arguments.get("recvcounts"))
     collective, x, out, keywords = FORMS[name](call)
+    _require(size <= MOST_PAIRWISE_RANKS or not collective.startswith("alltoall"))
     if collective in ROOTED:
         keywords["root"] = root
 
     # Moves count bytes, so buffers of any shape and datatype match if their type signatures do.
     shape = () if collective.endswith("v") else x.view.shape
-    words = repr((name, root, dtype.name, shape, agreed)).encode()
-    digest = 1 + int.from_bytes(hashlib.blake2b(words, digest_size=7).digest())
+    digest = digest_of((name, root, dtype.name, shape, agreed))
     sources = [message.array.source for message in messages.values()]
     ballot = array.array("q", (digest, -digest))
     return Translation(collective, x, x if out == x else out, keywords | agreed, gpu, sources, ballot)

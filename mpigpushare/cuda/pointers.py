@@ -56,6 +56,15 @@ def host_address(address: int) -> int:
 
 def identity_test(address: int, buffer_id: int) -> Callable[..., bool]:
     """Return a quick test, which ignores its arguments, of whether an address still lies in the same allocation."""
-    ask, query = driver.entry_point("cuPointerGetAttributes"), _Query(_BUFFER_ID)
+    return _test(address, _BUFFER_ID, buffer_id)
+
+
+def pageable_test(address: int) -> Callable[..., bool]:
+    """Return a test of the same form, of whether an address is still unknown to the driver. It needs no context."""
+    return _test(address, _MEMORY_TYPE, 0)
+
+
+def _test(address: int, attribute: int, value: int) -> Callable[..., bool]:
+    ask, query = driver.entry_point("cuPointerGetAttributes"), _Query(attribute)
     count, keys, slots = query.arguments
-    return lambda *_: not ask(count, keys, slots, address) and query.values[0] == buffer_id
+    return lambda *_: not ask(count, keys, slots, address) and query.values[0] == value

@@ -63,8 +63,9 @@ class Health:
         size = len(peers)
         self._page, self._peers = page, peers
         self._states = page[_ALARM_BYTES:][:size]
+        self._raising = page[_ALARM_BYTES + size :][:size]
         self._nobody = bytes(size)
-        self._records = [page[_ALARM_BYTES + size + r * _RECORD_BYTES :][:_RECORD_BYTES] for r in range(size)]
+        self._records = [page[_ALARM_BYTES + 2 * size + r * _RECORD_BYTES :][:_RECORD_BYTES] for r in range(size)]
         self._refusal: str | None = None
         self._logged = self._stopped = False
         self._lock = threading.RLock()
@@ -75,7 +76,7 @@ class Health:
 
     @staticmethod
     def nbytes(size: int) -> int:
-        return _ALARM_BYTES + size * (1 + _RECORD_BYTES)
+        return _ALARM_BYTES + size * (2 + _RECORD_BYTES)
 
     @property
     def failed(self) -> bool:
@@ -96,6 +97,7 @@ class Health:
     def stop(self, refusal: str) -> None:
         self.refuse(refusal)
         with self._lock:
+            process.timeouts.pop(self, None)
             self._stopped = True  # the watchdog may be about to look once more
             if self._look in watchdog.looks:
                 watchdog.looks.remove(self._look)
@@ -136,6 +138,13 @@ class Health:
             self._fail(_TIMED_OUT, str(error))
         else:
             self._fail(_FAILED, f"rank {self.labels[self.rank]} raised {summarize(error)}")
+
+    def all_raise(self, patience: float) -> bool:
+        """Say that this rank is leaving by an exception, and return whether all others do so within a moment."""
+        self._raising[self.rank] = 1
+        with contextlib.suppress(TimeoutError):
+            waiting.until(lambda: self.failed or all(self._raising), patience, str)
+        return all(self._raising) and not self.failed
 
     def depart(self, how: int) -> None:
         fence()

@@ -12,20 +12,21 @@ class Launcher(NamedTuple):
     rank: int
     size: int
     local_size: int  # 0 if the launcher does not say
+    local_rank: int
 
 
 def detect() -> Launcher | None:
     """Return the innermost launcher: mpirun inside a Slurm job also passes on Slurm's variables."""
     if size := _number("OMPI_COMM_WORLD_SIZE"):
-        return Launcher(
-            "Open MPI's mpirun", _number("OMPI_COMM_WORLD_RANK"), size, _number("OMPI_COMM_WORLD_LOCAL_SIZE")
-        )
+        local = _number("OMPI_COMM_WORLD_LOCAL_SIZE"), _number("OMPI_COMM_WORLD_LOCAL_RANK")
+        return Launcher("Open MPI's mpirun", _number("OMPI_COMM_WORLD_RANK"), size, *local)
     if local_size := _number("MPI_LOCALNRANKS"):
-        return Launcher("MPICH's mpiexec", _number("PMI_RANK"), _number("PMI_SIZE") or local_size, local_size)
+        size = _number("PMI_SIZE") or local_size
+        return Launcher("MPICH's mpiexec", _number("PMI_RANK"), size, local_size, _number("MPI_LOCALRANKID"))
     # Only srun sets this one. A batch script has SLURM_NTASKS too, though it is a single process.
     # So has what is typed into the shell of srun --pty, which is one task of a step that may have more.
     if (size := _number("SLURM_STEP_NUM_TASKS")) and "SLURM_PTY_PORT" not in os.environ:
-        return Launcher("srun", _number("SLURM_PROCID"), size, _tasks_on_this_node())
+        return Launcher("srun", _number("SLURM_PROCID"), size, _tasks_on_this_node(), _number("SLURM_LOCALID"))
     return None
 
 

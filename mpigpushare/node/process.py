@@ -1,6 +1,7 @@
 """Who this process is, and what its Groups have taught it about the others."""
 
 import collections
+import math
 import os
 import secrets
 import socket
@@ -8,6 +9,8 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from ..cuda.device import Gpu
+
+DEFAULT_TIMEOUT = 1800.0
 
 
 class Identity(NamedTuple):
@@ -34,11 +37,17 @@ users: collections.defaultdict[str, set[Identity]] = collections.defaultdict(set
 #: Why a process's memory of one kind cannot be mapped on a GPU here, where that was tried and failed.
 barred: dict[tuple[Identity, str, Gpu], str] = {}
 
-#: Handles and events belong to no Group. They go by the newest one's GPU and timeout.
+#: Handles and events belong to no Group. They go by the newest one's GPU.
 gpu: Gpu | None = None
-timeout: float | None = 1800.0
+#: Of each open Group of the user's.
+timeouts: dict[object, float | None] = {}
 #: Gives the current stream of the array library that a Group last saw; at first, the legacy default stream.
 current_stream: Callable[[], int] = int
+
+
+def timeout() -> float | None:
+    """For a wait that belongs to no one Group: the longest of theirs."""
+    return max(list(timeouts.values()), key=lambda each: each or math.inf, default=DEFAULT_TIMEOUT)
 
 
 def name() -> str:

@@ -9,12 +9,13 @@ import functools
 import os
 import signal
 import sys
+import threading
 import time
 from collections.abc import Callable
 from types import TracebackType
 from typing import Any
 
-from ..errors import TimeoutError, name_ranks
+from ..errors import Error, TimeoutError, name_ranks
 from ..settings import log
 from . import messages, process, waiting, watchdog
 from .health import Health
@@ -44,6 +45,7 @@ def install() -> None:
     # MPI_Finalize waits for the other ranks. It deletes this attribute first.
     MPI.COMM_SELF.Set_attr(MPI.Comm.Create_keyval(delete_fn=_at_finalize), True)
     os.register_at_fork(after_in_child=_refuse_in_child)
+    threading.excepthook = functools.partial(_on_uncaught_in_thread, threading.excepthook)
 
 
 def note_closed(health: Health) -> None:
@@ -66,6 +68,13 @@ def _register() -> None:
 def _on_uncaught(kind: type[BaseException], error: BaseException, traceback: TracebackType | None) -> None:
     _previous_hook(kind, error, traceback)
     _note_uncaught(error)
+
+
+def _on_uncaught_in_thread(previous: Callable[[Any], object], uncaught: Any) -> None:
+    """Python lets the process go on and exit with 0, which must not hide a failure that only this thread saw."""
+    previous(uncaught)
+    if isinstance(uncaught.exc_value, Error) and not process.forked:
+        fail_at_exit()
 
 
 def _note_uncaught(error: BaseException) -> None:

@@ -78,7 +78,7 @@ def join(comm: "MPI.Intracomm | None", options: Options) -> Site:
     if not isinstance(comm, MPI.Intracomm) or comm == MPI.COMM_NULL:
         raise TypeError(f"comm must be an MPI.Intracomm that this rank belongs to, not {comm!r}")
     launcher.check()
-    timeout = options.timeout if is_timeout(options.timeout) else process.timeout
+    timeout = options.timeout if is_timeout(options.timeout) else process.DEFAULT_TIMEOUT
     with contextlib.ExitStack() as undo:
         stock = MPI.Intracomm(comm)  # a subclass's methods might come back here
         duplicate, request = stock.Idup()
@@ -106,7 +106,7 @@ def join(comm: "MPI.Intracomm | None", options: Options) -> Site:
         undo.pop_all()
 
     world.health = local.health = control.health
-    process.gpu, process.timeout = gpu or process.gpu, timeout
+    process.gpu, process.timeouts[control.health] = gpu or process.gpu, timeout
     for other in members:
         process.on_this_node[other.process] = other.node == node
         if other.device and other.node == node:
@@ -130,7 +130,10 @@ def _introduce(options: Options, ranks: list[int]) -> tuple[Wish, int, process.I
         raise ValueError(f"a process can have {MAX_GROUPS} open Groups; close those that are no longer needed")
     watchdog.start()
     choices = {"strict": bool(options.strict), "wait": options.wait, **settings.overrides()._asdict()}
-    return _wish(options.device), ranks[0], process.me, choices
+    wish, started = _wish(options.device), launcher.detect()
+    if started and started.local_size > len(ranks):
+        wish = wish._replace(first=started.local_rank)
+    return wish, ranks[0], process.me, choices
 
 
 def _wish(choice: object) -> Wish:

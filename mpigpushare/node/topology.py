@@ -15,6 +15,8 @@ class Wish(NamedTuple):
 
     visible: tuple[Device, ...]
     fixed: Device | None
+    #: Where it starts to look among equally loaded GPUs, so that Groups of other ranks of the node get others.
+    first: int = 0
 
 
 class Member(NamedTuple):
@@ -34,8 +36,9 @@ def spread(wishes: Sequence[Wish]) -> list[Device | None]:
             cohorts[frozenset(wish.visible)].append(rank)
     for ranks in sorted(cohorts.values(), key=lambda ranks: len(wishes[ranks[0]].visible)):
         choices, picks = wishes[ranks[0]].visible, []
-        for _ in ranks:
-            picks.append(min(choices, key=load.__getitem__))
+        for rank in ranks:
+            first = wishes[rank].first % len(choices)
+            picks.append(min(choices[first:] + choices[:first], key=load.__getitem__))
             load[picks[-1]] += 1
         for rank, device in zip(ranks, sorted(picks, key=choices.index), strict=True):
             devices[rank] = device

@@ -32,6 +32,7 @@ _CREDENTIALS = struct.Struct("iII")
 services: dict[str, Service] = {}
 looks: list[Look] = []
 _selector = selectors.PollSelector()  # holds no descriptor, and shares nothing with a forked child
+_listener: socket.socket | None = None
 _sockets: set[socket.socket] = set()
 _lock = threading.Lock()
 _watches: dict[Identity, "Watch"] = {}
@@ -40,8 +41,9 @@ _spares: list[int] = []
 
 
 def start() -> None:
+    global _listener
     with _lock:
-        if _selector.get_map():
+        if _listener:
             return
         with contextlib.ExitStack() as undo:
             listener = undo.enter_context(socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET))
@@ -53,13 +55,13 @@ def start() -> None:
             undo.callback(_selector.unregister, listener)
             threading.Thread(target=_run, name="mpigpushare-watchdog", daemon=True).start()
             undo.pop_all()
+        _listener = listener
 
 
 def retire() -> None:
     """The interpreter is about to stop this thread and free every object, while peers may run on."""
-    for key in list(_selector.get_map().values()):
-        if key.data is _accept and isinstance(key.fileobj, socket.socket):
-            key.fileobj.shutdown(socket.SHUT_RDWR)  # a request is now refused, instead of never answered
+    if _listener:
+        _listener.shutdown(socket.SHUT_RDWR)  # a request is now refused, instead of never answered
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(services.copy()))  # these hold the memory that peers have mapped
 
 

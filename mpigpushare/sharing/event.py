@@ -43,7 +43,7 @@ class Event:
         return streams.has_happened(event.gpu, event.handle)
 
     def synchronize(self) -> None:
-        waiting.until(self.query, process.timeout, lambda: "this process is waiting for an interprocess event")
+        waiting.until(self.query, process.timeout(), lambda: "this process is waiting for an interprocess event")
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Event, (self._ticket,)

@@ -32,6 +32,8 @@ def locate(view: View, site: Site) -> Place:
         raise ValueError(f"an array can have {MAX_DIMENSIONS} dimensions, not {len(view.shape)}")
     if not view.nbytes:
         return Place(view._replace(on_gpu=view.on_gpu and site.gpu is not None), None, "empty")
+    if not view.ptr:
+        raise TypeError("the array has no memory of its own; for a wrapper such as a DTensor, pass x.to_local()")
     if found := memories.find(view.ptr):
         memory, offset = found
         on_host = memory.kind == HOST

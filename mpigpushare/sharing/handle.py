@@ -4,6 +4,7 @@ import pickle
 import zlib
 from typing import Any, NamedTuple
 
+from ..arrays.frameworks import keeper
 from ..cuda.device import Gpu
 from ..errors import Error, UnreachableError
 from ..node import process
@@ -27,7 +28,7 @@ class Offer(NamedTuple):
             memory = exports.exportable(place)
         else:  # nothing to map, but its lifetime follows the same rules
             memory = Memory(HOST, 0, 0, None, gpu.device if gpu and place.view.on_gpu else None)
-        return cls(exports.grant(memory, (array, place.view.keep)), Layout.of(place.view, place.offset))
+        return cls(exports.grant(memory, (keeper(array), place.view.keep)), Layout.of(place.view, place.offset))
 
     def open(self, claim: Claim, gpu: Gpu | None) -> SharedArray:
         if self.ticket.size:

@@ -180,7 +180,7 @@ def _ledger_of(ticket: Ticket) -> tuple[_Rows, int]:
 
 def _request(ticket: Ticket, service: str, argument: str) -> tuple[str, int]:
     try:
-        return watchdog.request(ticket.process, service, argument, process.timeout)
+        return watchdog.request(ticket.process, service, argument, process.timeout())
     except ConnectionError as error:
         raise _gone(ticket, error) from None
 

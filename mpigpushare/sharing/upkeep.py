@@ -7,9 +7,11 @@ import weakref
 from collections.abc import Callable
 
 from ..cuda.device import Gpu
-from ..errors import CudaError
+from ..errors import CudaError, TimeoutError
 from ..node import process, waiting
 from ..settings import log
+
+_BRIEF_WAIT = 0.5
 
 #: Guards every table of this floor. Never taken by a finaliser or by the watchdog.
 lock = threading.RLock()
@@ -17,6 +19,8 @@ lock = threading.RLock()
 version = 0
 #: Each is run at every `collect`, and may let go of more.
 sweeps: list[Callable[[], None]] = []
+#: Has a member for each open plan on GPU arrays.
+plans: set[object] = set()
 _due: collections.deque["Cleanup"] = collections.deque()
 
 
@@ -42,8 +46,12 @@ def _enqueue(cleanup: Cleanup) -> None:
     note_change()
 
 
-def collect() -> None:
-    """Free and unmap whatever is due. This waits for the GPU if some of it is GPU memory."""
+def collect(*, surely: bool = False) -> None:
+    """Free and unmap whatever is due. This waits for the GPU if some of it is GPU memory.
+
+    A plan's work may be waiting for a rank that is waiting for this one. So while there are plans it waits
+    only briefly, and else leaves all for later, unless it must `surely` be done now.
+    """
     if process.forked:
         return
     with lock:
@@ -52,8 +60,14 @@ def collect() -> None:
                 sweep()
             if not (count := len(_due)):
                 return
-            for gpu in set().union(*(_due[i].gpus for i in range(count))):
-                waiting.for_gpu(gpu, process.timeout)
+            is_brief = bool(plans) and not surely
+            try:
+                for gpu in set().union(*(_due[i].gpus for i in range(count))):
+                    waiting.for_gpu(gpu, _BRIEF_WAIT if is_brief else process.timeout())
+            except TimeoutError:
+                if is_brief:
+                    return
+                raise
             for _ in range(count):
                 try:
                     _due.popleft().close()

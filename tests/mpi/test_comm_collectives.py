@@ -6,7 +6,7 @@ from mpi4py import MPI
 from mpi4py.MPI import DOUBLE, IN_PLACE
 
 import mpigpushare as mgs
-from mpigpushare.compat import serving
+from mpigpushare.compat import serving, translation
 from tests.support import kits
 from tests.support.twins import compare, each_of
 
@@ -197,6 +197,11 @@ def neighbours(p):
     ring = p.comm.Create_dist_graph_adjacent([p.previous], [p.next])
     ring.Neighbor_allgatherv(p.data(2), [p.blank(5), [2], [1], DOUBLE])
     ring.Free()
+    if MPI.get_vendor()[0] == "Open MPI":  # whose graphs may have null edges
+        ends = [p.previous if p.rank else MPI.PROC_NULL], [p.next if p.next else MPI.PROC_NULL]
+        chain = p.comm.Create_dist_graph_adjacent(*ends)
+        chain.Ineighbor_alltoall(p.data(4), p.blank(4)).Wait()
+        chain.Free()
 
 
 def between_groups(p):
@@ -252,6 +257,15 @@ def test_an_array_that_comes_back_is_mapped_until_it_dies(own, gpu_kit):
     del x
     own.Allreduce(IN_PLACE, gpu_kit.put(np.zeros(1)))
     assert not loans
+
+
+def test_all_to_alls_of_many_ranks_are_left_to_mpi(own, gpu_kit, monkeypatch):
+    monkeypatch.setattr(translation, "MOST_PAIRWISE_RANKS", own.size - 1)
+    for method in (own.Alltoall, own.Alltoallv):
+        out = gpu_kit.put(np.zeros(own.size))
+        method(gpu_kit.put(np.full(own.size, float(own.rank))), out)
+        assert gpu_kit.get(out).tolist() == list(range(own.size))
+    assert own._team.group is None
 
 
 def test_a_group_is_made_at_the_first_gpu_collective_and_goes_with_free(own, gpu_kit, gpu):

@@ -197,9 +197,11 @@ def test_a_buffer_must_be_contiguous_writable_and_long_enough(gpu_kit):
 
 
 def test_its_group_leaves_the_deadline_of_handles_and_events_alone(comm, gpu_kit):
-    with mgs.Group(timeout=42):
+    with mgs.Group(timeout=4200):
+        mgs.Group(timeout=None).close()
         ours = mgs.Comm(comm).Dup()
         ours.Allreduce(MPI.IN_PLACE, gpu_kit.put(np.ones(4, "i4")))
         assert ours._team.group
-        assert process.timeout == 42
+        with mgs.Group(timeout=60):
+            assert process.timeout() == 4200
         ours.Free()

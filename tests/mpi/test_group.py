@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import pickle
+import types
 
 import numpy as np
 import pytest
@@ -176,3 +177,9 @@ def test_a_closed_group_refuses_everything_and_closes_again_quietly():
 @pytest.mark.gpu
 def test_no_other_gpu_has_got_a_context(group):
     assert [gpu.device for gpu in device.visible() if gpu.in_use()] == [group.device]
+
+
+def test_an_array_without_memory_is_refused(group):
+    interface = {"version": 3, "data": (0, False), "shape": (4,), "typestr": "<f4"}  # as a DTensor has it
+    with pytest.raises(TypeError, match="no memory of its own"):
+        group.allreduce(types.SimpleNamespace(__cuda_array_interface__=interface))

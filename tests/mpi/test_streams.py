@@ -1,12 +1,16 @@
 """Calls are ordered with the user's streams, and with each other."""
 
+import concurrent.futures
+import mmap
 import random
 import time
 
 import numpy as np
 import pytest
 
+import mpigpushare as mgs
 from mpigpushare.collectives import engine
+from mpigpushare.cuda import driver, memory, steps, streams
 from tests.support.kits import by_name
 
 pytestmark = pytest.mark.gpu
@@ -144,3 +148,45 @@ def test_pinned_memory_is_read_after_all_that_a_blocking_stream_waits_for(group)
     kit.delay(0.1)
     kit.write(pinned, 1)
     assert (group.allreduce(np.asarray(shared), stream=blocking) == group.size).all()
+
+
+@pytest.mark.one_node
+def test_host_memory_that_becomes_pinned_is_read_after_its_stream(group, gpu):
+    kit, host, out = by_name("cupy"), np.frombuffer(mmap.mmap(-1, mmap.PAGESIZE), "i4"), np.ones(1, "i4")
+    sevens = kit.put(np.full(1, 7, "i4"))
+    assert group.allreduce(host[:1], out=out) == 0
+    memory.register(gpu, host.ctypes.data, host.nbytes)
+    kit.delay(0.1)
+    steps.copy(host.ctypes.data, kit.address(sevens), 4)(0)
+    group.allreduce(host[:1], out=out, stream=0)
+    memory.unregister(gpu, host.ctypes.data)
+    assert out == 7 * group.size
+
+
+@pytest.mark.one_node
+def test_threads_share_no_results_through_the_per_thread_stream(group):
+    kit, addresses = by_name("cupy"), []
+    x = kit.put(np.ones(100, "i4"))
+    kit.synchronize()
+
+    def call_twice():
+        group.device.use()
+        addresses.append({kit.address(group.allreduce(x, stream=streams.PER_THREAD_DEFAULT)) for _ in range(2)})
+        driver.call("cuStreamSynchronize", streams.PER_THREAD_DEFAULT)
+
+    call_twice()
+    with concurrent.futures.ThreadPoolExecutor() as threads:
+        threads.submit(call_twice).result()
+    assert [len(each) for each in addresses] == [1, 1]
+    assert addresses[0] != addresses[1]
+
+
+@pytest.mark.one_node
+@pytest.mark.size(2)
+def test_freeing_does_not_wait_for_a_plan_that_waits_for_a_peer(kit):
+    with mgs.Group(timeout=30) as group:
+        plan, dropped = group.plan("allreduce", kit.put(np.ones(100, "i4"))), group.empty(10, "i4")
+        del dropped
+        for step in (group.barrier, plan) if group.rank else (plan, group.barrier):
+            step()
+        assert (kit.get(plan()) == group.size).all()

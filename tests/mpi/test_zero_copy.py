@@ -9,6 +9,7 @@ import pytest
 
 import mpigpushare as mgs
 from mpigpushare.collectives import channel, choice, loans, results
+from mpigpushare.sharing import upkeep
 from tests.support import reference
 
 pytestmark = [pytest.mark.gpu, pytest.mark.one_node]
@@ -95,8 +96,7 @@ def test_memory_that_is_really_freed_is_never_stale_and_does_not_pile_up(group, 
 
 @pytest.mark.real
 def test_a_tensor_whose_storage_is_resized_is_mapped_anew(group):
-    import torch
-
+    torch = pytest.importorskip("torch")
     x = torch.ones(8 << 20, dtype=torch.int32, device="cuda")
     for value in range(4):
         for _ in range(3):
@@ -105,6 +105,27 @@ def test_a_tensor_whose_storage_is_resized_is_mapped_anew(group):
         x.untyped_storage().resize_(0)
         torch.cuda.empty_cache()
         x.untyped_storage().resize_(x.numel() * 4)
+
+
+@pytest.mark.real
+@pytest.mark.parametrize("holder", ["plan", "share"])
+def test_plans_and_tables_keep_the_memory_that_a_tensor_gives_up(group, holder):
+    torch = pytest.importorskip("torch")
+    x = torch.ones(1 << 20, device="cuda")
+    with group.plan("allreduce", x, out=x) if holder == "plan" else group.share(x):
+        before = torch.cuda.memory_allocated()
+        x.data = torch.empty(0, device="cuda")  # as Module.to does
+        assert torch.cuda.memory_allocated() == before
+
+
+def test_results_that_outlive_their_group_are_freed_one_by_one(kit, sim):
+    with mgs.Group(timeout=60) as group:
+        x = group.empty(LENGTH, "i4")
+        kept = [group.allreduce(x) for _ in range(6)]
+    before = sim.live_allocations()
+    del kept[1:]
+    upkeep.collect()
+    assert sim.live_allocations() == before - 5
 
 
 def test_results_that_the_user_keeps_stay_as_they_are(group, kit, monkeypatch):
