@@ -75,8 +75,10 @@ class Life:
             return
         is_orderly = False
         try:
+            # Ask first: while this rank waits, another that has raised may lose patience and fail the Group.
+            was_finished = self._finishes_at_once(gpu)
             is_orderly = health.all_raise(_PATIENCE)
-            if not is_orderly and (not _finishes_at_once(gpu) or health.failed):
+            if not (is_orderly or was_finished or self._finishes_at_once(gpu)):
                 warning = f"Results that were still pending on rank {self._site.world.rank} are not valid"
                 log.error("the Group was left by %s. %s", summarize(cause), warning)
                 cause.add_note(f"mpigpushare: {warning}")
@@ -84,6 +86,14 @@ class Life:
         finally:
             if not is_orderly:
                 health.abandon(cause)
+
+    def _finishes_at_once(self, gpu: Gpu) -> bool:
+        """Say whether this rank's GPU work ends in a moment, and not because a failure has released it."""
+        try:
+            waiting.for_gpu(gpu, _PATIENCE / 4)
+        except Error:
+            return False
+        return not self._health.failed
 
     def _drain(self) -> None:
         if self._site.gpu and self._health.queues:
@@ -133,11 +143,3 @@ class Life:
         finally:
             self._health.depart(EXITED)
         return ledger.has_grants()
-
-
-def _finishes_at_once(gpu: Gpu) -> bool:
-    try:
-        waiting.for_gpu(gpu, _PATIENCE / 2)
-    except Error:
-        return False
-    return True

@@ -129,7 +129,10 @@ class Health:
     def report(self, error: BaseException) -> None:
         """Fail the Group for an exception that has left this rank out of step with the others."""
         if not messages.is_agreed(error) and not self._refusal:
+            # Ctrl-C, say, does not tell the user that the work of earlier calls is cancelled with this one.
+            is_told = self.raised or isinstance(error, Error) or not self.queues
             self.abandon(error)
+            self.raised = is_told
 
     def abandon(self, error: BaseException) -> None:
         """Fail the Group, because this rank will make no more calls."""

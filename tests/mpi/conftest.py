@@ -211,6 +211,15 @@ def _no_violations(world):
         assert control.take_violations() == []
 
 
+@pytest.fixture(autouse=True)
+def _no_failure_at_exit():
+    """Else the world would end with status 1 after its last test, and nothing would say which one was the cause."""
+    from mpigpushare.node import shutdown
+
+    yield
+    assert shutdown._status == 0
+
+
 @pytest.fixture
 def bench(gpu, comm, world):
     from tests.support.workbench import Workbench

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import mpigpushare as mgs
-from mpigpushare.node import waiting
+from mpigpushare.node import shutdown, waiting
 from tests.support import mishaps
 from tests.support.mishaps import LARGE, SMALL, Workload
 
@@ -96,7 +96,7 @@ def test_every_wait_has_the_deadline(comm, call):
 @pytest.mark.gpu
 @pytest.mark.parametrize(("kind", "wait", "length"), ON_GPU)
 @pytest.mark.parametrize(("mishap", "victim"), [("is late", 0), ("is late", 1), ("raises", 1)])
-def test_queued_work_is_released(comm, caplog, kind, wait, length, mishap, victim):
+def test_queued_work_is_released(comm, caplog, monkeypatch, kind, wait, length, mishap, victim):
     group = mgs.Group(timeout=60, wait=wait)
     work = Workload(group, kind, length)
     error, text = (mgs.PeerFailedError, "rank 1 raised Bug")
@@ -111,11 +111,14 @@ def test_queued_work_is_released(comm, caplog, kind, wait, length, mishap, victi
         fail()
 
     if group.rank == victim:
+        exit_statuses = []
+        monkeypatch.setattr(shutdown, "fail_at_exit", lambda: exit_statuses.append(1))
         with pytest.raises(Bug), group:
             if kind in mishaps.QUEUED:
                 go_wrong()
             mishaps.inside_next_call(group, go_wrong)
             work.call()
+        assert exit_statuses or (mishap == "raises" and kind in mishaps.QUEUED)  # then nothing of its own was cancelled
         return
     work.call()
     for _ in range(20 if kind == "graph" else 0):  # each of these needs a release of its own
@@ -153,6 +156,19 @@ def test_a_rank_closes_while_the_others_call(kind):
     with pytest.raises(mgs.PeerFailedError, match="rank 1 closed the Group while"), group:
         if group.rank != 1:
             work.call()
+
+
+@pytest.mark.gpu
+@pytest.mark.size(3)
+def test_ranks_that_raise_with_their_work_finished_have_lost_nothing(comm, caplog):
+    group = mgs.Group(timeout=60)
+    work = Workload(group, "eager")
+    work.call()
+    work.kit.synchronize()
+    meet(comm)
+    with pytest.raises(Bug if comm.rank else mgs.PeerFailedError), group:
+        fail() if comm.rank else group.barrier()
+    assert "the Group was left by" not in caplog.text
 
 
 def test_a_failure_leaves_other_groups_working(comm, group):

@@ -109,6 +109,7 @@ def test_a_burst_of_plans_in_which_each_reads_what_the_last_wrote(group, gpu_kit
 
 
 @pytest.mark.real
+@pytest.mark.one_node
 def test_a_plan_refuses_a_tensor_that_it_could_only_copy(group):
     torch = pytest.importorskip("torch")
     with pytest.raises(ValueError, match="resolve_conj"):
