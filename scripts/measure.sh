@@ -31,13 +31,18 @@ for ranks in "$@"; do
         ((ranks != 4)) || variants=all
         run ours "$launch/mpirun.sh" --variants "$variants" --peers staged,nccl --nccl "${NCCL_LIB:-libnccl.so.2}"
         run ucc "${UCC_MPIRUN-}" "${peers_only[@]}" --peers mpi --cuda-aware --label UCC
-        if [[ $placement == mps ]]; then
+        if [[ $placement == mps ]] && ((ranks < 8)); then
             run symm "$launch/mpirun.sh" "${peers_only[@]}" --peers symm-one-shot,symm-two-shot
+        elif [[ $placement == mps ]]; then # with so many ranks on a GPU, two-shot never finishes at 16 MiB
+            run symm "$launch/mpirun.sh" "${peers_only[@]}" --peers symm-one-shot
+            run symm-two "$launch/mpirun.sh" "${peers_only[@]}" --peers symm-two-shot --sizes 4K,256K
         fi
         ((ranks == 4)) || continue
         if [[ $placement == mps ]]; then
             NCCL_SYM_NOWIN_ENABLE=1 run nowin "$launch/mpirun.sh" "${peers_only[@]}" --sizes 4K,256K --label nowin \
                 --peers nccl --nccl "${NCCL_LIB:-libnccl.so.2}"
+            run ucx "${CUDA_MPIRUN-}" "${peers_only[@]}" --modes alone --sizes 4K,256K,16M \
+                --peers mpi --cuda-aware --label UCX
             continue
         fi
         alone=(--modes alone --peers none --extras copy)

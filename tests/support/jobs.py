@@ -158,7 +158,9 @@ def _launcher(ranks, hosts):
         import pytest
 
         pytest.skip("several hosts under Open MPI need the right to make a UTS namespace; MPICH does not")
-    command += ["--host", ",".join(f"node{host}:{count}" for host, count in enumerate(hosts))]
+    # Some installations of Open MPI 4 take each rank under a remote daemon for a node of its own.
+    names = ["localhost", *(f"node{host}" for host in range(1, len(hosts)))]
+    command += ["--host", ",".join(f"{name}:{count}" for name, count in zip(names, hosts, strict=True))]
     runtime, agent = ("--prtemca", "plm_ssh") if vendor()[1] >= 5 else ("--mca", "plm_rsh")
     command += [runtime, "plm", agent[-3:]]  # a machine without ssh may have been given another default
     command += [runtime, f"{agent}_agent", _LOCAL_RSH]
