@@ -7,7 +7,6 @@ from .collectives.cluster import Cluster
 from .collectives.engine import Engine, busy
 from .collectives.plan import Plan
 from .collectives.signals import Signals
-from .cuda.device import Gpu
 from .errors import CudaError, Error, summarize
 from .node import process, shutdown, waiting
 from .node.health import CLOSED, EXITED
@@ -69,28 +68,30 @@ class Life:
 
         If all ranks leave like this, none needs to be told, and the work can finish.
         """
-        health, gpu, self._has_raised = self._health, self._site.gpu, True
-        if not gpu or not health.queues or health.raised:
+        health, self._has_raised = self._health, True
+        if health.raised:
             health.abandon(cause)
             return
         is_orderly = False
         try:
             # Ask first: while this rank waits, another that has raised may lose patience and fail the Group.
-            was_finished = self._finishes_at_once(gpu)
+            was_finished = self._finishes_at_once()
             is_orderly = health.all_raise(_PATIENCE)
-            if not (is_orderly or was_finished or self._finishes_at_once(gpu)):
+            if not (is_orderly or was_finished or self._finishes_at_once()):
                 warning = f"Results that were still pending on rank {self._site.world.rank} are not valid"
                 log.error("the Group was left by %s. %s", summarize(cause), warning)
                 cause.add_note(f"mpigpushare: {warning}")
-                shutdown.fail_at_exit()
+                shutdown.fail_at_exit(shutdown.status_for(cause))
         finally:
             if not is_orderly:
                 health.abandon(cause)
 
-    def _finishes_at_once(self, gpu: Gpu) -> bool:
+    def _finishes_at_once(self) -> bool:
         """Say whether this rank's GPU work ends in a moment, and not because a failure has released it."""
+        if not self._site.gpu or not self._health.queues:
+            return True
         try:
-            waiting.for_gpu(gpu, _PATIENCE / 4)
+            waiting.for_gpu(self._site.gpu, _PATIENCE / 4)
         except Error:
             return False
         return not self._health.failed
@@ -115,10 +116,14 @@ class Life:
                 ledger.revoke(ticket)
 
     def _part(self) -> None:
-        """Once every rank has let go, each can free what the others had mapped."""
+        """Once every rank has let go, each can free what the others had mapped.
+
+        A rank that has raised does not wait: a peer's GPU may be waiting for it in another Group, which it is
+        about to leave too.
+        """
         health = self._health
         health.depart(CLOSED)
-        if not health.failed:
+        if not health.failed and not self._has_raised:
             self._site.control.wait(lambda: health.failed or not health.present(), health.present, "close the Group")
         try:
             upkeep.collect()

@@ -15,7 +15,7 @@ import pytest
 import mpigpushare as mgs
 from mpigpushare import lifecycle
 from tests.simnode import Node
-from tests.support import jobs, mishaps
+from tests.support import jobs, kits, mishaps
 from tests.support.mishaps import Reports
 
 CAUSES = {
@@ -230,6 +230,57 @@ def test_a_handled_exception_that_cancels_queued_work_is_not_silent(gpu_node):
     result = jobs.call(leave_with_work_queued, "one raises", ranks=2, node=gpu_node, abort=False)
     assert result.returncode != 0 and "Traceback" not in result.stderr, str(result)
     assert all("still pending on rank 0 are not valid" in each for each in (result.stdout, result.stderr)), str(result)
+
+
+def raise_together_in_nested_groups():
+    from mpi4py import MPI
+
+    with pytest.raises(KeyError), mgs.Group(timeout=60) as outer, outer.split(0) as inner:
+        outer.device.use()
+        mishaps.Workload(inner, "eager")
+        work = mishaps.Workload(outer, "plan")
+        if outer.rank == 0:
+            work.call()  # closing the inner Group waits for this, and this for rank 1
+        raise KeyError
+    print("left", flush=True)
+    MPI.COMM_WORLD.Barrier()
+
+
+def test_ranks_that_raise_together_leave_nested_groups(gpu_node):
+    result = jobs.call(raise_together_in_nested_groups, ranks=2, node=gpu_node, abort=False, timeout=50)
+    assert result.stdout.count("left") == 2 and "pending on rank 0 are not valid" in result.stderr, str(result)
+
+
+def raise_together_where_one_has_queued_nothing():
+    lifecycle._PATIENCE *= 20  # the machine may be busy
+    with pytest.raises(KeyError), mgs.Group(timeout=60) as group:
+        group.device.use()
+        kits.by_name("cupy").put(np.ones(1))
+        if group.rank < 2:
+            group.wait(0) if group.rank else group.notify(1)
+        group.barrier()
+        time.sleep(0.2 * (group.rank < 2))
+        raise KeyError
+
+
+def test_ranks_that_raise_together_need_not_all_have_queued_work(gpu_node):
+    assert not jobs.call(raise_together_where_one_has_queued_nothing, ranks=3, node=gpu_node).check().stderr
+
+
+def be_interrupted_after_gpu_work():
+    with mgs.Group(timeout=60) as group:
+        group.device.use()
+        work = mishaps.Workload(group, "eager")
+        if group.rank:
+            time.sleep(60)
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        threading.Timer(0.5, os.kill, (os.getpid(), signal.SIGINT)).start()
+        work.call()
+
+
+def test_ctrl_c_within_a_call_gives_its_own_status(gpu_node):
+    result = jobs.call(be_interrupted_after_gpu_work, ranks=2, node=gpu_node, abort=False)
+    assert result.returncode == 130 and "pending on rank 0 are not valid" in result.stderr, str(result)
 
 
 def fail_in_a_thread():

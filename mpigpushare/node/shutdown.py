@@ -55,6 +55,10 @@ def note_closed(health: Health) -> None:
     _saw_death |= health.someone_died
 
 
+def status_for(error: BaseException) -> int:
+    return 130 if isinstance(error, KeyboardInterrupt) else 1
+
+
 def fail_at_exit(status: int = 1) -> None:
     global _status
     _status = _status or status
@@ -83,7 +87,7 @@ def _note_uncaught(error: BaseException) -> None:
         return
     for health in list(open_groups):
         health.abandon(error)
-    fail_at_exit(130 if isinstance(error, KeyboardInterrupt) else 1)
+    fail_at_exit(status_for(error))
     _register()
 
 
@@ -96,7 +100,7 @@ def _leave() -> list[Health]:
                 serving.append(health)
         except BaseException as error:
             log.error("could not finish a Group's queued work: %r", error)
-            fail_at_exit()
+            fail_at_exit(status_for(error))
         if (failure := health.failure()) and not health.raised:
             log.error("%s", failure)
             health.raised = True
@@ -115,8 +119,8 @@ def _stay(health: Health) -> None:
         waiting.until(lambda: health.failed or not health.present(), limit, awaited)
     except TimeoutError:
         log.info("%s, which can map no more of its memory", awaited())
-    except KeyboardInterrupt:
-        fail_at_exit(130)
+    except KeyboardInterrupt as error:
+        fail_at_exit(status_for(error))
 
 
 def _names_of_present(health: Health) -> str:

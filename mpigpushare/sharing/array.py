@@ -1,5 +1,6 @@
 """SharedArray: memory that other processes can map, or that was mapped from one."""
 
+import contextlib
 import operator
 from collections.abc import Hashable, Iterable
 from typing import Any, NamedTuple
@@ -167,6 +168,15 @@ def allocate(site: Site, kind: str, nbytes: int) -> Holder:
     return Holder(vmm.allocate(site.need_gpu(), nbytes) if kind == VMM else legacy.allocate(site.need_gpu(), nbytes))
 
 
+def _allocate_after_freeing(site: Site, kind: str, nbytes: int) -> Holder:
+    upkeep.collect()
+    if upkeep.is_behind():  # it gave up on a busy GPU, which is right only while there is room
+        with contextlib.suppress(CudaError, MemoryError):
+            return allocate(site, kind, nbytes)
+        upkeep.collect(surely=True)
+    return allocate(site, kind, nbytes)
+
+
 def empty(site: Site, shape: Any, dtype: Any, kind: str | None) -> SharedArray:
     lengths = tuple(map(operator.index, shape if isinstance(shape, Iterable) else [shape]))
     if min(lengths, default=0) < 0 or len(lengths) > MAX_DIMENSIONS:
@@ -177,9 +187,8 @@ def empty(site: Site, shape: Any, dtype: Any, kind: str | None) -> SharedArray:
     view = contiguous_view(0, lengths, dtypes.of(dtype), kind != HOST)
     if view.nbytes >> 62:
         raise ValueError(f"an array of shape {lengths} is too large for any memory on {process.me.host}")
-    upkeep.collect()
     try:
-        holder = allocate(site, kind, view.nbytes)
+        holder = _allocate_after_freeing(site, kind, view.nbytes)
     except CudaError as error:
         if not site.gpu:
             raise

@@ -46,6 +46,10 @@ def _enqueue(cleanup: Cleanup) -> None:
     note_change()
 
 
+def is_behind() -> bool:
+    return bool(_due)
+
+
 def collect(*, surely: bool = False) -> None:
     """Free and unmap whatever is due. This waits for the GPU if some of it is GPU memory.
 

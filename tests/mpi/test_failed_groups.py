@@ -112,7 +112,7 @@ def test_queued_work_is_released(comm, caplog, monkeypatch, kind, wait, length, 
 
     if group.rank == victim:
         exit_statuses = []
-        monkeypatch.setattr(shutdown, "fail_at_exit", lambda: exit_statuses.append(1))
+        monkeypatch.setattr(shutdown, "fail_at_exit", exit_statuses.append)
         with pytest.raises(Bug), group:
             if kind in mishaps.QUEUED:
                 go_wrong()

@@ -190,3 +190,15 @@ def test_freeing_does_not_wait_for_a_plan_that_waits_for_a_peer(kit):
         for step in (group.barrier, plan) if group.rank else (plan, group.barrier):
             step()
         assert (kit.get(plan()) == group.size).all()
+
+
+@pytest.mark.worlds("alone-1")
+def test_an_allocation_that_needs_the_room_waits_for_freeing_despite_a_plan(group, kit, sim):
+    nbytes = 16 << 20
+    with group.plan("allreduce", kit.put(np.ones(100, "i4"))):
+        group.trim()
+        dropped = group.empty(nbytes, "u1")
+        with sim.changed(memory=sim.live_bytes() + nbytes // 2):
+            kit.delay(1.5)
+            del dropped
+            assert group.empty(nbytes, "u1").nbytes == nbytes
