@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import sys
 import threading
 import weakref
 from collections.abc import Callable
@@ -36,9 +37,11 @@ class Cleanup(contextlib.ExitStack):
         return self
 
 
-def note_change(*_: object) -> None:
+def note_change(*_: object, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+    """Also a weak reference's callback, so it may run after the interpreter has cleared this module."""
     global version
-    version += 1
+    if not is_finalizing():
+        version += 1
 
 
 def _enqueue(cleanup: Cleanup) -> None:
