@@ -161,11 +161,11 @@ def test_numba_arrays(group):
 
 
 @pytest.mark.real
-def test_jax_arrays_are_inputs_only(group, monkeypatch):
+def test_jax_arrays_are_inputs_only(group, world, monkeypatch):
     monkeypatch.setenv("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     jax = pytest.importorskip("jax")
     for dtype in ("f4", reference.BFLOAT16):
-        arrays = reference.inputs(group.size, [100_003], dtype)
+        arrays = reference.inputs(group.size, [100_003], dtype, exact=world.nodes > 1)
         for device in (jax.devices()[0], jax.devices("cpu")[0]):
             x = jax.device_put(arrays[group.rank], device)
             found = group.allreduce(x)

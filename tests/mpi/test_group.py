@@ -95,7 +95,7 @@ def test_the_topology_names_each_gpu_and_route(comm, world, gpu):
     text = "\n".join(lines)
     assert ("MPI, through the host" in text) == (world.nodes > 1)
     assert ("peer GPU" in text) == (world.gpus > 1)
-    assert ("same GPU" in text) == (world.nodes == 1 and world.gpus < world.size)
+    assert ("same GPU" in text) == (world.gpus < (world.hosts or [world.size])[0])
 
 
 def test_split_by_color_and_key(group, kit):
