@@ -13,10 +13,10 @@ from .collectives.plan import Plan
 from .cuda.device import Device
 from .errors import Error, UnreachableError
 from .lifecycle import Life
+from .node import membership as memberships
 from .node import messages
-from .node import site as sites
 from .node.topology import Topology
-from .sharing import array, event, upkeep
+from .sharing import array, deferred, event
 from .sharing.array import SharedArray
 from .sharing.event import Event
 from .sharing.handle import Handle
@@ -43,31 +43,38 @@ class Group:
         strict: bool = False,
         wait: Literal["auto", "kernel", "stream"] = "auto",
     ) -> None:
-        site = sites.join(comm, sites.Options(device, timeout, strict, wait))
+        membership = memberships.join(comm, memberships.Options(device, timeout, strict, wait))
         try:
-            engine = Engine(site.on_node())
-            cluster = None if engine.site is site else Cluster(site, engine)
-            life = Life(site, engine, cluster)
+            engine = Engine(membership.on_node())
+            cluster = None if engine.membership is membership else Cluster(membership, engine)
+            life = Life(membership, engine, cluster)
         except BaseException as error:  # the other ranks have their Group already
-            site.control.health.abandon(error)
-            site.control.health.stop("the Group could not be made")
+            membership.control.health.abandon(error)
+            membership.control.health.stop("the Group could not be made")
             raise
         node = object.__new__(Group) if cluster else self
-        self._wire(site, cluster or engine, engine, life, node)
+        self._wire(membership, cluster or engine, engine, life, node)
         if cluster:
-            node._wire(engine.site, engine, engine, life, node)
+            node._wire(engine.membership, engine, engine, life, node)
         self._owns_life = True
 
-    def _wire(self, site: sites.Site, engine: Engine | Cluster, node_engine: Engine, life: Life, node: "Group") -> None:
-        self._site, self._engine, self._node_engine, self._life = site, engine, node_engine, life
+    def _wire(
+        self,
+        membership: memberships.Membership,
+        engine: Engine | Cluster,
+        node_engine: Engine,
+        life: Life,
+        node: "Group",
+    ) -> None:
+        self._membership, self._engine, self._node_engine, self._life = membership, engine, node_engine, life
         self._call, self._signals = traced(engine.call), life.signals
         self._owns_life = False
-        self.rank: int = site.world.rank
-        self.size: int = site.world.size
+        self.rank: int = membership.world.rank
+        self.size: int = membership.world.size
         #: The Group of the ranks on this node. It is closed with this one.
         self.node: Group = node
-        self.device: Device | None = site.gpu.device if site.gpu else None
-        self.topology = Topology(site.members, site.verdicts)
+        self.device: Device | None = membership.gpu.device if membership.gpu else None
+        self.topology = Topology(membership.members, membership.verdicts)
 
     def allreduce(self, x: Any, *, out: Any = None, op: Any = "sum", stream: Any = None) -> Any:
         """Fold x over the ranks, in rank order, and give every rank the result."""
@@ -140,8 +147,8 @@ class Group:
 
     def empty(self, shape: int | Iterable[int], dtype: Any, *, memory: str | None = None) -> SharedArray:
         """Allocate shareable memory: "device", "vmm" or "host". Not collective."""
-        self._site.control.health.check()
-        return array.empty(self._site, shape, dtype, memory)
+        self._membership.control.health.check()
+        return array.empty(self._membership, shape, dtype, memory)
 
     def share(self, x: Any) -> Table:
         """Build the table of every rank's x, without copying. Shapes and dtypes may differ."""
@@ -152,16 +159,16 @@ class Group:
 
     def export(self, x: Any) -> Handle:
         """Return a picklable handle to x, for any rank of this node. Not collective."""
-        self._site.control.health.check()
-        upkeep.collect()
-        offer = offers.make(self._site, self._node_engine, x)
+        self._membership.control.health.check()
+        deferred.collect()
+        offer = offers.make(self._membership, self._node_engine, x)
         self._life.remember(offer.ticket)
         return Handle(offer)
 
     def event(self) -> Event:
         """Return a picklable interprocess event. Not collective."""
-        self._site.control.health.check()
-        made, ticket = event.create(self._site.need_gpu())
+        self._membership.control.health.check()
+        made, ticket = event.create(self._membership.need_gpu())
         self._life.remember(ticket)
         return made
 
@@ -172,14 +179,16 @@ class Group:
         def describe() -> Any:
             return plain_call("split", (color if color is None else operator.index(color), operator.index(key)))
 
-        site = self._site
+        membership = self._membership
         with self._engine.session():
             colors, keys = zip(*(each.extra for each in self._engine.meet(describe)), strict=True)
             number = MPI.UNDEFINED if color in (None, MPI.UNDEFINED) else colors.index(colors[self.rank])
-            comm = site.world.comm.Split(number, sorted(keys).index(keys[self.rank]))
+            comm = membership.world.comm.Split(number, sorted(keys).index(keys[self.rank]))
         if comm == MPI.COMM_NULL:
             return None
-        options: dict[str, Any] = site.options._replace(device=site.gpu.ordinal if site.gpu else None)._asdict()
+        options: dict[str, Any] = membership.options._replace(
+            device=membership.gpu.ordinal if membership.gpu else None
+        )._asdict()
         try:
             return Group(MPI.Intracomm(comm), **options)
         finally:
@@ -216,7 +225,7 @@ class Group:
     def _signal(self, action: Any, rank: int, stream: Any) -> None:
         if not -self.size <= operator.index(rank) < self.size:
             raise ValueError(f"there is no rank {rank} in a Group of {self.size}")
-        if rank % self.size not in self._site.ranks:
+        if rank % self.size not in self._membership.ranks:
             raise UnreachableError(f"rank {rank} is on another node; notify and wait work within one")
         with self._node_engine.session():
             try:
@@ -224,4 +233,4 @@ class Group:
                 self._signals.prepare(handle)
             except (Error, TypeError, ValueError) as error:
                 raise messages.agreed(error) from None  # nothing was counted, so the Group still works
-            action(self._site.ranks.index(rank % self.size), handle)
+            action(self._membership.ranks.index(rank % self.size), handle)

@@ -10,9 +10,9 @@ from .collectives.signals import Signals
 from .errors import CudaError, Error, summarize
 from .node import process, shutdown, waiting
 from .node.health import CLOSED, EXITED
-from .node.site import Site
+from .node.membership import Membership
 from .settings import log
-from .sharing import ledger, upkeep
+from .sharing import deferred, ledger
 from .sharing.table import Table
 
 _IS_CLOSED = "this Group is closed"
@@ -22,9 +22,14 @@ _PATIENCE = 0.5  # seconds by which a rank's exception may delay its peers' erro
 class Life:
     """A Group and its `node` have one between them."""
 
-    def __init__(self, site: Site, engine: Engine, cluster: Cluster | None) -> None:
-        self._site, self._engine, self._cluster, self._health = site, engine, cluster, site.control.health
-        self.signals = Signals(engine.site, engine.lane)
+    def __init__(self, membership: Membership, engine: Engine, cluster: Cluster | None) -> None:
+        self._membership, self._engine, self._cluster, self._health = (
+            membership,
+            engine,
+            cluster,
+            membership.control.health,
+        )
+        self.signals = Signals(engine.membership, engine.lane)
         self.plans: set[Plan] = set()  # a graph may outlive the user's last reference
         self.tables: weakref.WeakSet[Table] = weakref.WeakSet()
         self._tickets: list[ledger.Ticket] = []
@@ -78,7 +83,7 @@ class Life:
             was_finished = self._finishes_at_once()
             is_orderly = health.all_raise(_PATIENCE)
             if not (is_orderly or was_finished or self._finishes_at_once()):
-                warning = f"Results that were still pending on rank {self._site.world.rank} are not valid"
+                warning = f"Results that were still pending on rank {self._membership.world.rank} are not valid"
                 log.error("the Group was left by %s. %s", summarize(cause), warning)
                 cause.add_note(f"mpigpushare: {warning}")
                 shutdown.fail_at_exit(shutdown.status_for(cause))
@@ -88,22 +93,22 @@ class Life:
 
     def _finishes_at_once(self) -> bool:
         """Say whether this rank's GPU work ends in a moment, and not because a failure has released it."""
-        if not self._site.gpu or not self._health.queues:
+        if not self._membership.gpu or not self._health.queues:
             return True
         try:
-            waiting.for_gpu(self._site.gpu, _PATIENCE / 4)
+            waiting.for_gpu(self._membership.gpu, _PATIENCE / 4)
         except Error:
             return False
         return not self._health.failed
 
     def _drain(self) -> None:
-        if self._site.gpu and self._health.queues:
-            self._health.drain(self._site.gpu)
+        if self._membership.gpu and self._health.queues:
+            self._health.drain(self._membership.gpu)
 
     def _let_go(self) -> None:
         """A step that fails does not keep the others from running."""
         with contextlib.ExitStack() as last_first:
-            last_first.callback(upkeep.collect)
+            last_first.callback(deferred.collect)
             last_first.callback(self._engine.close)
             last_first.callback(self.signals.close)
             if self._cluster:
@@ -124,21 +129,23 @@ class Life:
         health = self._health
         health.depart(CLOSED)
         if not health.failed and not self._has_raised:
-            self._site.control.wait(lambda: health.failed or not health.present(), health.present, "close the Group")
+            self._membership.control.wait(
+                lambda: health.failed or not health.present(), health.present, "close the Group"
+            )
         try:
-            upkeep.collect()
+            deferred.collect()
         except CudaError as error:  # too late to tell the others, and it stays due
             log.warning("could not release shared memory: %s", str(error))  # a record would keep its frames
 
     def _end(self) -> None:
-        site, health = self._site, self._health
+        membership, health = self._membership, self._health
         health.depart(CLOSED)
         health.stop(_IS_CLOSED)
         shutdown.note_closed(health)
         # Another node may have sent to this rank in vain, and a new communicator could be given those messages.
         if not ((health.failed or self._has_raised) and self._cluster):
-            site.world.close()
-        site.local.close()
+            membership.world.close()
+        membership.local.close()
 
     def _leave(self) -> bool:
         """The process is exiting, or MPI is being finalised. Return whether peers may yet ask for its memory."""

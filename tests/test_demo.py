@@ -75,7 +75,7 @@ def repeat_a_call_on_host_arrays():
         kept = list(map(id, first := list(requests._kept.values())))
         group.allreduce(x, out=x)
         assert first[0].checks and kept == list(map(id, requests._kept.values()))
-        assert not group._site.gpu.in_use()
+        assert not group._membership.gpu.in_use()
 
 
 def test_asking_whether_host_memory_is_pinned_needs_no_context(gpu_node):

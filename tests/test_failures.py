@@ -128,7 +128,7 @@ def stop_the_executor(folder):
     pids = group.allgather(np.array(os.getpid()))
     mishaps.shorten(group, 2)
     if group.rank == 0:
-        group._site.control.health.timeout = None
+        group._membership.control.health.timeout = None
         work.call()
         time.sleep(0.5)  # its stream hands over its baton
         os.kill(os.getpid(), signal.SIGSTOP)

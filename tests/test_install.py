@@ -13,7 +13,7 @@ import pytest
 from scripts import environment
 
 ROOT = Path(__file__).parents[1]
-KERNELS = Path("mpigpushare/collectives/kernels")
+KERNELS = Path("mpigpushare/kernels")
 # Offline: the dependencies and the build backend are borrowed from the environment that runs the tests.
 OFFLINE = ["--quiet", "--no-deps", "--no-index", "--no-build-isolation"]
 

@@ -8,9 +8,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from mpigpushare.collectives.kernels import MANY_WORDS, Variant
 from mpigpushare.cuda import compiler
 from mpigpushare.errors import CudaError
+from mpigpushare.kernels import MANY_WORDS, Variant
 from tests.simnode import Node, arithmetic
 from tests.support import jobs
 

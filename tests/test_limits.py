@@ -9,7 +9,7 @@ import pytest
 import mpigpushare as mgs
 from mpigpushare.arrays.view import MAX_DIMENSIONS
 from mpigpushare.collectives import gpus, loans
-from mpigpushare.node import control, site
+from mpigpushare.node import control, membership
 from mpigpushare.sharing import ledger
 from tests.simnode import Node
 from tests.support import jobs, kits, leaks
@@ -23,7 +23,7 @@ def test_the_manual_has_the_limits():
     for label, limit in {
         "ranks of a Group on one node": f"{control.MAX_RANKS:,}",
         "of those, for collectives that run on the GPUs": f"{gpus.MAX_RANKS:,}",
-        "open Groups in a process": f"{site.MAX_GROUPS:,}",
+        "open Groups in a process": f"{membership.MAX_GROUPS:,}",
         "dimensions of an array": f"{MAX_DIMENSIONS:,}",
         "live handles, table entries, events and mapped arrays that a process offers": f"{ledger.MAX_GRANTS:,}",
         "processes that ever map one process's memory": f"{ledger._MAX_IMPORTERS:,}",
@@ -40,7 +40,7 @@ def test_open_groups():
 
     groups = [mgs.Group()]
     descriptors = leaks.descriptors()
-    groups += [mgs.Group() for _ in range(site.MAX_GROUPS - 2)]
+    groups += [mgs.Group() for _ in range(membership.MAX_GROUPS - 2)]
     assert leaks.descriptors() <= descriptors + 2
     if first := groups[0].rank == 0:
         groups.append(mgs.Group(MPI.COMM_SELF))
@@ -113,7 +113,7 @@ def test_dimensions():
 
 @in_job(ranks=3)
 def test_ranks_on_a_node():
-    site.MAX_RANKS = 2  # stands in for a job that this machine cannot hold
+    membership.MAX_RANKS = 2  # stands in for a job that this machine cannot hold
     with pytest.raises(ValueError, match="can have 2 ranks on a node, and this one has 3"):
         mgs.Group()
 

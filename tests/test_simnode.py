@@ -11,10 +11,10 @@ import time
 import numpy as np
 import pytest
 
-from mpigpushare.collectives import kernels
-from mpigpushare.collectives.kernels import ENTER, Peers, Task, Variant
+from mpigpushare import kernels
 from mpigpushare.cuda import device, driver, memory, pointers, steps, streams
 from mpigpushare.errors import CudaError
+from mpigpushare.kernels import ENTER, Peers, Task, Variant
 from tests.simnode import Node
 from tests.simnode.config import gpu_uuid
 from tests.support import jobs, kits

@@ -3,7 +3,7 @@
 import argparse
 import contextlib
 
-from ..node.site import is_timeout
+from ..node.membership import is_timeout
 
 
 def seconds(text: str) -> float:

@@ -15,14 +15,14 @@ import numpy as np
 from ..arrays.view import ndarray_at
 from ..cuda import steps, streams
 from ..cuda.steps import WordOperation
+from ..kernels import BATON_BYTES, BATON_GIVEN, BATON_RETURNED, THREADS, Batons, Peers
+from ..node.membership import Membership
 from ..node.segment import fence, round_up
-from ..node.site import Site
 from ..sharing import legacy
 from ..sharing.imports import Claim
 from ..sharing.memory import Memory
 from . import commons
 from .choice import Placement
-from .kernels import BATON_BYTES, BATON_GIVEN, BATON_RETURNED, THREADS, Batons, Peers
 
 FIRST_EPOCH = 0
 # Of each half of a rank's staging:
@@ -37,9 +37,9 @@ _FORCED = BATON_GIVEN | BATON_RETURNED
 class Channel:
     """Making one is collective, and so is `provide_staging`."""
 
-    def __init__(self, site: Site, placement: Placement, packet_blocks: int) -> None:
-        self._site, self._gpu, self._placement = site, site.need_gpu(), placement
-        self._rank, self._size = rank, size = site.control.rank, site.control.size
+    def __init__(self, membership: Membership, placement: Placement, packet_blocks: int) -> None:
+        self._membership, self._gpu, self._placement = membership, membership.need_gpu(), placement
+        self._rank, self._size = rank, size = membership.control.rank, membership.control.size
         self.packet_capacity = packet_blocks * THREADS
         self._fences = 0
         self._device_staging: dict[int, Claim] = {}
@@ -53,7 +53,7 @@ class Channel:
         batons_at = busy_at + round_up(size, _LINE)
         flags_at = batons_at + 2 * size * size * BATON_BYTES
         nbytes = flags_at + (0 if placement.device_flags else size * flag_bytes)
-        page, self._page_claim = commons.host_memory(site, nbytes, self._gpu, "its flags")
+        page, self._page_claim = commons.host_memory(membership, nbytes, self._gpu, "its flags")
         words, base = (
             ndarray_at(page.ptr, (nbytes // 4,), np.dtype(np.uint32), keep=self._page_claim),
             page.kernel_address(),
@@ -86,7 +86,7 @@ class Channel:
                 scratch[owner] = claims[owner].map(self._gpu).ptr
 
         scratch: dict[int, int] = {}
-        self._scratch_claims = commons.pool(site, make, attach, "its scratch")
+        self._scratch_claims = commons.pool(membership, make, attach, "its scratch")
         self._counters = own = scratch[rank]
         #: The first rank's counters, for grids that share their tiles.
         self.common_counters = Batons(counters=scratch.get(0, 0))
@@ -96,12 +96,12 @@ class Channel:
         self.flags = [address + shared_at for address in scratch.values()]
         if not maps_peers:
             self.flags = [base + flags_at + owner * flag_bytes for owner in range(size)]
-        site.control.health.queues.append(self)
+        membership.control.health.queues.append(self)
 
     def close(self) -> None:
         """Call this once this rank's work on the channel has finished."""
-        if self in self._site.control.health.queues:
-            self._site.control.health.queues.remove(self)
+        if self in self._membership.control.health.queues:
+            self._membership.control.health.queues.remove(self)
 
     def half(self, pinned: bool) -> int:
         if not pinned:
@@ -111,10 +111,10 @@ class Channel:
     def provide_staging(self, pinned: bool, ranks: Collection[int], nbytes: int) -> None:
         """Collective. See that these ranks have staging; `nbytes` must be the same at every call."""
         if pinned and ranks and not self._pinned_staging:
-            self._pinned_staging = commons.host_memory(self._site, self._size * nbytes, self._gpu, "its staging")
+            self._pinned_staging = commons.host_memory(self._membership, self._size * nbytes, self._gpu, "its staging")
         elif not pinned and (missing := set(ranks) - set(self._device_staging)):
             self._device_staging |= commons.pool(
-                self._site,
+                self._membership,
                 lambda: legacy.allocate(self._gpu, nbytes) if self._rank in missing else None,
                 lambda claims: None,
                 "its staging",

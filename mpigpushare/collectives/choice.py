@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from ..kernels import BLOCK_BYTES
 from ..settings import Overrides
 from .calls import UNSPLIT, Access
-from .kernels import BLOCK_BYTES
 from .schedule import Accesses
 
 # docs/performance.md says which of these were measured.

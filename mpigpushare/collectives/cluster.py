@@ -8,7 +8,7 @@ import numpy as np
 
 from ..arrays.frameworks import LIBRARIES
 from ..errors import summarize
-from ..node.site import Site
+from ..node.membership import Membership
 from . import operands, plan
 from .calls import Description, digest_of, judge
 from .engine import Engine, plain_call
@@ -19,10 +19,10 @@ from .results import Results
 
 
 class Cluster:
-    def __init__(self, site: Site, node: Engine) -> None:
-        self.site, self._node, self._lane = site, node, node.lane
+    def __init__(self, membership: Membership, node: Engine) -> None:
+        self.membership, self._node, self._lane = membership, node, node.lane
         self.session = node.session
-        self._workshop, self._results = Workshop(site, node), Results(site)
+        self._workshop, self._results = Workshop(membership, node), Results(membership)
         self._prepared: set[int] = set()
 
     def call(self, name: str, x: Any, out: Any, op: Any, root: Any, stream: Any, counts: Any = ()) -> Any:
@@ -44,7 +44,7 @@ class Cluster:
             relay = Relay(self._workshop, found, handle)
             if is_new:  # something may have to be allocated or compiled, which can fail on one node
                 # The inner session tells neighbours that wait for this rank on the control page.
-                self.site.world.confirm(self.session()(relay.start), f"prepare the {name}")
+                self.membership.world.confirm(self.session()(relay.start), f"prepare the {name}")
                 self._prepared = (self._prepared if len(self._prepared) < 4096 else set()) | {_signature(found)}
             else:
                 relay.start()
@@ -70,7 +70,7 @@ class Cluster:
             return plan.labelled(Description(found.call))
 
         self.meet(describe)
-        return plan.eager_plan(self.site, self.call, arguments)
+        return plan.eager_plan(self.membership, self.call, arguments)
 
     def let_go(self) -> None:
         self._prepared.clear()
@@ -82,21 +82,23 @@ class Cluster:
         self._results.close()
 
     def _examine(self, arguments: Arguments, stream: Any) -> tuple[Arguments, Operands, int]:
-        site = self.site
+        membership = self.membership
         handle = self._lane.resolve(stream, arguments.x, arguments.out)
         self._lane.admit(handle)
         if arguments.out is None:
-            x = operands.read(site, arguments.x, handle)
-            shape = operands.call_of(site, arguments, x.view).result_shape(site.world.rank, site.world.size)
+            x = operands.read(membership, arguments.x, handle)
+            shape = operands.call_of(membership, arguments, x.view).result_shape(
+                membership.world.rank, membership.world.size
+            )
             if shape is not None:
                 arguments = arguments._replace(out=self._results.maker(x, shape, False, stream is not None)(handle))
-        found = operands.examine(site, self._lane, arguments, handle)
+        found = operands.examine(membership, self._lane, arguments, handle)
         self._workshop.prepare(found)
         return arguments, found, handle
 
     def _order(self, name: str, stream: Any) -> Description:
         handle = self._lane.resolve(stream)
-        if name == "fence" and self.site.gpu_in_use():
+        if name == "fence" and self.membership.gpu_in_use():
             self._lane.admit(handle)
             self._lane.finish(handle)
         return plain_call(name)
@@ -119,14 +121,14 @@ class Cluster:
 
         digest = digest_of(own.call)
         mine, most = np.array([digest, -digest, bool(error), bool(own.extra)]), np.empty(4, int)
-        world = self.site.world
+        world = self.membership.world
         world.complete(world.comm.Iallreduce(mine, most, MPI.MAX), "make the call", mine, most)
         if most[0] != -most[1] or most[2]:
             self._confer(own, error)
         return bool(most[3])
 
     def _confer(self, own: Description, error: Exception | None) -> list[Description]:
-        descriptions: list[Description] = self.site.world.gather(own, "make the call")
+        descriptions: list[Description] = self.membership.world.gather(own, "make the call")
         judge(descriptions, error)
         return descriptions
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 
 from ..cuda.device import Gpu
-from ..node.site import Site
+from ..node.membership import Membership
 from ..sharing import exports, host, ledger
 from ..sharing.imports import Claim
 from ..sharing.ledger import Ticket
@@ -13,7 +13,7 @@ from .schedule import Schedule
 
 
 def pool(
-    site: Site, make: Callable[[], Memory | None], use: Callable[[dict[int, Claim]], object], what: str
+    membership: Membership, make: Callable[[], Memory | None], use: Callable[[dict[int, Claim]], object], what: str
 ) -> dict[int, Claim]:
     """Have each rank make memory or not, claim all of it, and `use` it. It lasts as long as the claims."""
     own: list[Ticket] = []
@@ -29,8 +29,8 @@ def pool(
         use(claims)
 
     try:
-        tickets = site.control.confirm(offer, f"allocate {what}")
-        site.control.confirm(claim, f"map {what}")
+        tickets = membership.control.confirm(offer, f"allocate {what}")
+        membership.control.confirm(claim, f"map {what}")
     except BaseException:
         claims.clear()
         raise
@@ -40,7 +40,7 @@ def pool(
     return claims
 
 
-def host_memory(site: Site, nbytes: int, gpu: Gpu | None, what: str) -> tuple[Memory, Claim]:
+def host_memory(membership: Membership, nbytes: int, gpu: Gpu | None, what: str) -> tuple[Memory, Claim]:
     """Return one zeroed segment for the whole node, pinned for `gpu`, and what keeps it."""
 
     def attach(claims: dict[int, Claim]) -> None:
@@ -49,7 +49,7 @@ def host_memory(site: Site, nbytes: int, gpu: Gpu | None, what: str) -> tuple[Me
             host.pin(memory, gpu)
             memory.kernel_address()
 
-    claim = pool(site, lambda: None if site.control.rank else host.allocate(nbytes), attach, what)[0]
+    claim = pool(membership, lambda: None if membership.control.rank else host.allocate(nbytes), attach, what)[0]
     return claim.map(None), claim
 
 

@@ -4,16 +4,17 @@ import itertools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from .. import kernels
 from ..arrays.view import View
 from ..cuda import steps
 from ..cuda.steps import Step, WordOperation
-from ..node.site import Site
-from . import choice, kernels, shortcuts
+from ..kernels import BLOCK_BYTES, ENTER, GUARD, LEAVE, RETURN, Variant
+from ..node.membership import Membership
+from . import choice, shortcuts
 from .calls import Access, Description, arithmetic
 from .channel import Channel
 from .choice import Placement
 from .commons import Borrowed
-from .kernels import BLOCK_BYTES, ENTER, GUARD, LEAVE, RETURN, Variant
 from .moves import moves_of
 from .packing import GpuPacker
 from .schedule import OUT, Copy, Round, Schedule, X
@@ -45,7 +46,7 @@ class Route:
 
     def __init__(
         self,
-        site: Site,
+        membership: Membership,
         placement: Placement,
         channel: Channel,
         borrowed: Borrowed,
@@ -53,7 +54,7 @@ class Route:
         planned: bool = False,
     ) -> None:
         """A `planned` call has its channel to itself, so its staging is no larger than this one needs."""
-        self._gpu, self._rank, self._size = site.need_gpu(), site.control.rank, site.control.size
+        self._gpu, self._rank, self._size = membership.need_gpu(), membership.control.rank, membership.control.size
         via_out = _via_out(placement, descriptions)
         descriptions = [each._replace(x=each.out) if r in via_out else each for r, each in enumerate(descriptions)]
         self._placement, self._channel, self._descriptions = placement, channel, descriptions
@@ -85,7 +86,7 @@ class Route:
             if self._moves and (placement.in_kernel or self._rank in self._schedule.executors):
                 self._kernel = kernels.load(self._gpu, self._variant())
 
-        site.control.confirm(prepare, f"prepare the {call.name}")
+        membership.control.confirm(prepare, f"prepare the {call.name}")
 
     def bind(self, x: View | None, out: View | None) -> Step:
         """Return this rank's program. A plan's can be captured in a graph."""

@@ -15,8 +15,8 @@ from ..arrays.view import View
 from ..cuda import steps
 from ..cuda.steps import Step
 from ..errors import Error, summarize
-from ..node.site import Site
-from ..sharing import upkeep
+from ..node.membership import Membership
+from ..sharing import deferred
 from ..sharing.memory import DEVICE
 from . import device, host
 from .calls import Call, Description, judge
@@ -52,17 +52,17 @@ def busy() -> Error:
 
 
 class Engine:
-    def __init__(self, site: Site) -> None:
-        self.site, self._control, self._health = site, site.control, site.control.health
-        self.lane = Lane(site)
-        self.cpus = host.Cpus(site, self.lane)
-        self.requests = Requests(site, self.lane, self.cpus)
+    def __init__(self, membership: Membership) -> None:
+        self.membership, self._control, self._health = membership, membership.control, membership.control.health
+        self.lane = Lane(membership)
+        self.cpus = host.Cpus(membership, self.lane)
+        self.requests = Requests(membership, self.lane, self.cpus)
         self.lock = threading.RLock()
-        self._loans, self._borrowed = self.requests.loans, Borrowed(site.gpu)
+        self._loans, self._borrowed = self.requests.loans, Borrowed(membership.gpu)
         self._routes: dict[bytes, tuple[Route, set[tuple[int, int]]]] = {}
         self._meetings: dict[bytes, list[Description]] = {}
         self._channel: Channel | None = None
-        self._version = upkeep.version
+        self._version = deferred.version
 
     def call(self, name: str, x: Any, out: Any, op: Any, root: Any, stream: Any, counts: Any = ()) -> Any:
         """Run a collective, a barrier or a fence. This is `session`, written out for speed."""
@@ -73,7 +73,7 @@ class Engine:
             if health.alarm[0]:
                 health.check()
             loans.now += 1
-            if self._version != upkeep.version or not loans.now % _TIDY_EVERY:
+            if self._version != deferred.version or not loans.now % _TIDY_EVERY:
                 self._tidy(stream, x, out)
             request = program = None
             while not program:
@@ -144,7 +144,7 @@ class Engine:
     def set_up_gpus(self) -> Gpus:
         """Collective, the first time."""
         if not self.requests.gpus:
-            self.requests.gpus = Gpus(self.site)
+            self.requests.gpus = Gpus(self.membership)
             self.requests.forget()
         return self.requests.gpus
 
@@ -159,8 +159,8 @@ class Engine:
     def trim(self) -> None:
         """Collective, within a session."""
         self.let_go()
-        self._control.confirm(lambda: upkeep.collect(surely=True), "let go of its mappings")
-        upkeep.collect(surely=True)
+        self._control.confirm(lambda: deferred.collect(surely=True), "let go of its mappings")
+        deferred.collect(surely=True)
 
     def let_go(self) -> None:
         """Drop all that is cached. Every rank must do so at the same point."""
@@ -191,12 +191,12 @@ class Engine:
             self.requests.results.age()
             self.lane.let_go()
         # Describing a call anew is also what marks its loans as used.
-        if self._version != upkeep.version or self._loans.is_sweep_due():
-            self._version = upkeep.version
+        if self._version != deferred.version or self._loans.is_sweep_due():
+            self._version = deferred.version
             self.requests.forget()
             self._loans.sweep()
         if may_free:
-            upkeep.collect()
+            deferred.collect()
 
     def _refuse(self, error: Exception) -> NoReturn:
         self._health.check()
@@ -215,10 +215,10 @@ class Engine:
         judge(descriptions, error)  # first, since the reason for a refusal may be a capture
         if ended:
             if may_free := not self.lane.is_captured(None):
-                upkeep.collect()
+                deferred.collect()
             self._control.exchange()  # the claims are clear, so their owners can free the memory
             if may_free:
-                upkeep.collect()
+                deferred.collect()
         return descriptions
 
     def _resolve(self, request: Request, words: bytes) -> Step | None:
@@ -249,9 +249,9 @@ class Engine:
         assert call
         on_gpu = any(buffer.on_gpu for each in descriptions for buffer in each.buffers)
         if placement := self.placement_for(descriptions):
-            self._channel = self._channel or Channel(self.site, placement, placement.packet_blocks)
+            self._channel = self._channel or Channel(self.membership, placement, placement.packet_blocks)
             if call.dtype:
-                return device.Route(self.site, placement, self._channel, self._borrowed, descriptions)
+                return device.Route(self.membership, placement, self._channel, self._borrowed, descriptions)
             return _Fixed(self.lane.ordered(self._channel.fence()))
         if not call.dtype:
             return _Fixed(self._fence_on_cpu if on_gpu else steps.chain([]))
@@ -260,7 +260,7 @@ class Engine:
         return host.Route(self.cpus, self._borrowed, descriptions)
 
     def _fence_on_cpu(self, stream: int) -> None:
-        if self.site.gpu_in_use():
+        if self.membership.gpu_in_use():
             self.lane.finish(stream)
         self._control.exchange()
 

@@ -15,7 +15,7 @@ from ..arrays.view import View, ndarray_at
 from ..cuda import steps
 from ..cuda.steps import Step
 from ..node.control import MAILBOX_BYTES
-from ..node.site import Site
+from ..node.membership import Membership
 from ..sharing import legacy
 from ..sharing.imports import Claim
 from ..sharing.memory import Memory
@@ -56,9 +56,9 @@ def quiet(call: Call) -> Callable[[], contextlib.AbstractContextManager[object]]
 class Cpus:
     """What a Group's calls on the CPU share."""
 
-    def __init__(self, site: Site, lane: Lane) -> None:
-        self.site, self._lane = site, lane
-        self.half = (1 << 20) * (1 if site.control.size <= 4 else 2)
+    def __init__(self, membership: Membership, lane: Lane) -> None:
+        self.membership, self._lane = membership, lane
+        self.half = (1 << 20) * (1 if membership.control.size <= 4 else 2)
         self.scratch = np.empty(2 * CHUNK_BYTES, np.uint8)
         self._staging: tuple[Memory, Claim] | None = None
         self._bounce: Memory | None = None
@@ -66,8 +66,8 @@ class Cpus:
 
     def staging(self) -> dict[int, int]:
         """Collective. Return each rank's address."""
-        size = self.site.control.size
-        self._staging = self._staging or commons.host_memory(self.site, 2 * size * self.half, None, "its staging")
+        size = self.membership.control.size
+        self._staging = self._staging or commons.host_memory(self.membership, 2 * size * self.half, None, "its staging")
         return {rank: self._staging[0].ptr + 2 * rank * self.half for rank in range(size)}
 
     def drop_staging(self) -> None:
@@ -78,22 +78,22 @@ class Cpus:
         """Allocate and load what a porter of a GPU array needs."""
         if view.on_gpu:
             self._lane.prepare()
-            GpuPacker(view, self.site.need_gpu())
+            GpuPacker(view, self.membership.need_gpu())
 
     def prepare_bounce(self) -> None:
-        self._bounce = self._bounce or legacy.allocate(self.site.need_gpu(), _BOUNCE_BYTES)
+        self._bounce = self._bounce or legacy.allocate(self.membership.need_gpu(), _BOUNCE_BYTES)
 
     def porter(self, view: View | None) -> Porter:
         if not view or not view.nbytes:
             return lambda runs, unpack: steps.chain([])
         if view.on_gpu:
-            return functools.partial(self._port_gpu, view, GpuPacker(view, self.site.need_gpu()))
+            return functools.partial(self._port_gpu, view, GpuPacker(view, self.membership.need_gpu()))
         packer = HostPacker(view)
         return lambda runs, unpack: _step([action for run in runs for action in packer.actions(run, unpack)])
 
     def mailer(self, x: View) -> Step:
         """Return the step that puts x in the mailbox of the next exchange."""
-        control, source = self.site.control, x.ndarray()
+        control, source = self.membership.control, x.ndarray()
         boxes = [
             np.frombuffer(both[control.rank], source.dtype, source.size).reshape(x.shape) for both in control.mailboxes
         ]
@@ -137,7 +137,7 @@ class Mailed:
     def bind(self, x: View | None, out: View | None) -> Step:
         if not out or not out.nbytes:
             return steps.chain([])
-        control, call = self._cpus.site.control, self._call
+        control, call = self._cpus.membership.control, self._call
         element, op = arithmetic(call)
         folder, rank = Folder(element, op, self._cpus.scratch), control.rank
         spare = None if out.plain else np.empty(out.nbytes, np.uint8)
@@ -166,7 +166,7 @@ class Route:
     """Making one is collective."""
 
     def __init__(self, cpus: Cpus, borrowed: Borrowed, descriptions: Sequence[Description]) -> None:
-        control, call = cpus.site.control, descriptions[0].call
+        control, call = cpus.membership.control, descriptions[0].call
         assert call
         self._cpus, self._call = cpus, call
         accesses = [
@@ -190,8 +190,8 @@ class Route:
         cpus, schedule, call = self._cpus, self._schedule, self._call
         element, op = arithmetic(call)
         folder, silence = Folder(element, op, cpus.scratch), quiet(call)
-        meet, read, write = cpus.site.control.exchange, cpus.porter(x), cpus.porter(out)
-        own = {(cpus.site.control.rank, side): view.ptr for side, view in enumerate((x, out)) if view}
+        meet, read, write = cpus.membership.control.exchange, cpus.porter(x), cpus.porter(out)
+        own = {(cpus.membership.control.rank, side): view.ptr for side, view in enumerate((x, out)) if view}
 
         def prepared(this: Round) -> tuple[Step, list[Action], Step]:
             tasks = [

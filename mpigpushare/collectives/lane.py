@@ -11,23 +11,23 @@ from ..cuda import steps, streams
 from ..cuda.device import Gpu
 from ..cuda.steps import Step
 from ..node import process, waiting
-from ..node.site import Site
-from ..sharing import upkeep
+from ..node.membership import Membership
+from ..sharing import deferred
 
 
 class Lane:
-    def __init__(self, site: Site) -> None:
-        self._site = site
+    def __init__(self, membership: Membership) -> None:
+        self._membership = membership
         #: The current stream of the array library last seen; at first, the legacy default stream.
         self.current: Callable[[], int] = int
         self.known = 0  # the last stream found to be of this rank's GPU
         self._last: int | None = None
         self._held: collections.deque[tuple[int, object]] = collections.deque()
-        self._cleanup = upkeep.Cleanup().follow(self)
+        self._cleanup = deferred.Cleanup().follow(self)
 
     def source(self, *arrays: Any) -> Callable[[], int] | None:
         """Return what gives the current stream of the first array whose library has one."""
-        if gpu := self._site.gpu:
+        if gpu := self._membership.gpu:
             for array in arrays:
                 if array is not None and (found := LIBRARIES[type(array)].current_stream(array, gpu)):
                     return found
@@ -43,10 +43,10 @@ class Lane:
 
     def admit(self, stream: int) -> None:
         """Refuse a stream that an eager call cannot use."""
-        if stream <= streams.LEGACY_DEFAULT or not self._site.gpu:
+        if stream <= streams.LEGACY_DEFAULT or not self._membership.gpu:
             return
         if stream == streams.PER_THREAD_DEFAULT:  # only a context gives this handle a meaning
-            with self._site.gpu.current():
+            with self._membership.gpu.current():
                 capturing = self._is_capturing(stream)
         else:
             if stream != self.known:
@@ -64,17 +64,17 @@ class Lane:
         return False
 
     def check_gpu(self, stream: int) -> None:
-        gpu = self._site.need_gpu()
+        gpu = self._membership.need_gpu()
         if stream > streams.PER_THREAD_DEFAULT and not streams.belongs_to(gpu, stream):
             raise ValueError(
-                f"the stream is of another GPU than rank {self._site.world.rank}'s, which is GPU {gpu.ordinal}; "
+                f"the stream is of another GPU than rank {self._membership.world.rank}'s, which is GPU {gpu.ordinal}; "
                 "call group.device.use() before making streams"
             )
         self.known = stream
 
     def ordered(self, step: Step) -> Step:
         """Return a step that runs in the Group's context, after the previous eager call's work."""
-        gpu, marker = self._site.need_gpu(), self._marker
+        gpu, marker = self._membership.need_gpu(), self._marker
         record, is_current = steps.record(marker), gpu.current_test()
 
         def run(stream: int) -> None:
@@ -92,27 +92,27 @@ class Lane:
 
     def finish(self, stream: int) -> None:
         """Wait on the CPU for a stream, and for earlier eager calls."""
-        gpu, site = self._site.need_gpu(), self._site
+        gpu, membership = self._membership.need_gpu(), self._membership
         self._mark(stream)  # asking the stream would miss what a blocking one waits for without being told
-        awaited = f"rank {site.world.rank} is waiting for its own stream"
+        awaited = f"rank {membership.world.rank} is waiting for its own stream"
         waiting.until(
             lambda: streams.has_happened(gpu, self._marker),
-            site.control.timeout,
+            membership.control.timeout,
             lambda: awaited,
-            site.control.health.check,
+            membership.control.health.check,
         )
-        site.control.health.check()  # it may have been the watchdog that let the stream finish
+        membership.control.health.check()  # it may have been the watchdog that let the stream finish
 
     def hold(self, arrays: object, stream: int) -> None:
         """Keep arrays until the stream has passed this point, for libraries that do not free in its order."""
-        gpu = self._site.need_gpu()
+        gpu = self._membership.need_gpu()
         self.let_go()
         self._held.append((done := streams.create_event(gpu), arrays))
         streams.record(gpu, done, stream)
 
     def let_go(self) -> None:
-        while self._held and streams.has_happened(self._site.need_gpu(), self._held[0][0]):
-            streams.destroy_event(self._site.need_gpu(), self._held.popleft()[0])
+        while self._held and streams.has_happened(self._membership.need_gpu(), self._held[0][0]):
+            streams.destroy_event(self._membership.need_gpu(), self._held.popleft()[0])
 
     def close(self) -> None:
         self.let_go()
@@ -126,7 +126,7 @@ class Lane:
     @functools.cached_property
     def _marker(self) -> int:
         """Recorded after every call: by the time that the next comes, this one's stream may be gone."""
-        gpu = self._site.need_gpu()
+        gpu = self._membership.need_gpu()
         marker = streams.create_event(gpu)
         self._cleanup.callback(streams.destroy_event, gpu, marker)
         return marker

@@ -11,7 +11,7 @@ import weakref
 from dataclasses import dataclass
 from typing import Any
 
-from ..sharing import exports, ledger, upkeep
+from ..sharing import deferred, exports, ledger
 from ..sharing.ledger import Ticket
 from .operands import Operand
 
@@ -56,7 +56,7 @@ class Loans:
             if ticket.refusal:  # staging still works
                 ledger.revoke(ticket)
                 return None
-            loan = self._loans[id(watched)] = _Loan(ticket, weakref.ref(watched, upkeep.note_change), nbytes, 0)
+            loan = self._loans[id(watched)] = _Loan(ticket, weakref.ref(watched, deferred.note_change), nbytes, 0)
         loan.used = self.now
         return loan.ticket
 

@@ -3,7 +3,7 @@
 import contextlib
 from typing import Any
 
-from ..node.site import Site
+from ..node.membership import Membership
 from ..sharing import ledger
 from ..sharing.handle import Offer
 from ..sharing.table import Table
@@ -13,41 +13,41 @@ from .cluster import Cluster
 from .engine import Engine, plain_call
 
 
-def make(site: Site, node: Engine, x: Any) -> Offer:
-    operand = operands.read(site, x, node.lane.resolve(None, x))
+def make(membership: Membership, node: Engine, x: Any) -> Offer:
+    operand = operands.read(membership, x, node.lane.resolve(None, x))
     if (root := operand.library.root(x)) is not None:  # collectives need not wait to see it twice
         node.requests.loans.has_come_back(root)
-    return Offer.make(operand.place, x, site.gpu)
+    return Offer.make(operand.place, x, membership.gpu)
 
 
 def share(engine: Engine | Cluster, node: Engine, x: Any) -> Table:
     """Collective, within a session. If it fails on one rank it raises on all, and nothing stays offered."""
-    site = engine.site
+    membership = engine.membership
     own: Offer
     table: Table
     with contextlib.ExitStack() as undo:
 
         def describe() -> Description:
             nonlocal own
-            own = make(site, node, x)
+            own = make(membership, node, x)
             undo.callback(ledger.revoke, own.ticket)
             return plain_call("share", own.layout.on_gpu)
 
         def claim() -> None:
             nonlocal table
-            table = Table(site, dict(zip(site.ranks, gathered, strict=True)))
+            table = Table(membership, dict(zip(membership.ranks, gathered, strict=True)))
             undo.callback(table._drop)
 
         def on_node() -> None:
-            if any(descriptions[rank].extra for rank in site.ranks):
+            if any(descriptions[rank].extra for rank in membership.ranks):
                 node.set_up_gpus()
-            site.control.confirm(claim, "claim the table's entries")
+            membership.control.confirm(claim, "claim the table's entries")
 
         descriptions = engine.meet(describe)
-        gathered = site.local.gather(own, "share")
+        gathered = membership.local.gather(own, "share")
         if engine is node:
             on_node()
         else:
-            site.world.confirm(on_node, "share")
+            membership.world.confirm(on_node, "share")
         undo.pop_all()
         return table

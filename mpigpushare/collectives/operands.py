@@ -10,7 +10,7 @@ from ..arrays.library import Library
 from ..arrays.view import View, contiguous_view
 from ..cuda import streams
 from ..cuda.steps import Step
-from ..node.site import Site
+from ..node.membership import Membership
 from ..sharing import exports, legacy
 from ..sharing.exports import Place
 from .calls import RAGGED, REDUCING, ROOTED, UNSPLIT, Call, make_call, op_name, root_number
@@ -50,29 +50,29 @@ class Operands(NamedTuple):
     reusable: bool  # for another call on arrays at the same addresses
 
 
-def read(site: Site, array: Any, stream: int) -> Operand:
+def read(membership: Membership, array: Any, stream: int) -> Operand:
     library = LIBRARIES[type(array)]
-    place = exports.locate(library.read(array, stream), site)
+    place = exports.locate(library.read(array, stream), membership)
     return Operand(place, array, library, not place.view.plain)
 
 
-def call_of(site: Site, arguments: Arguments, x: View) -> Call:
+def call_of(membership: Membership, arguments: Arguments, x: View) -> Call:
     name, _, _, op, root, counts = arguments
     op = op_name(op) if name in REDUCING else None
     root = root_number(root) if name in ROOTED else None
     if name in RAGGED and not x.shape:
         raise ValueError(f"{name} needs an array with at least one axis")
-    return make_call(name, x.dtype, x.shape, op, root, site.world.size, counts)
+    return make_call(name, x.dtype, x.shape, op, root, membership.world.size, counts)
 
 
-def examine(site: Site, lane: Lane, arguments: Arguments, stream: int, planned: bool = False) -> Operands:
+def examine(membership: Membership, lane: Lane, arguments: Arguments, stream: int, planned: bool = False) -> Operands:
     """`arguments.out` must be there if this rank has a result."""
-    rank, size = site.world.rank, site.world.size
-    x: Operand | None = read(site, arguments.x, stream)
+    rank, size = membership.world.rank, membership.world.size
+    x: Operand | None = read(membership, arguments.x, stream)
     assert x
-    call, out = call_of(site, arguments, x.view), None
+    call, out = call_of(membership, arguments, x.view), None
     if (shape := call.result_shape(rank, size)) is not None:
-        out = x if arguments.out is arguments.x else read(site, arguments.out, stream)
+        out = x if arguments.out is arguments.x else read(membership, arguments.out, stream)
         _check_out(call, shape, out.view)
     x = x if call.reads(rank) else None
     if planned and x and x.view.is_copy and x.view.on_gpu:
@@ -81,7 +81,7 @@ def examine(site: Site, lane: Lane, arguments: Arguments, stream: int, planned: 
     before: list[Step] = []
     after: list[Step] = []
     present = [operand for operand in (x, out) if operand]
-    if gpu := site.gpu:
+    if gpu := membership.gpu:
         for producer in {operand.view.stream for operand in present if operand.view.stream}:
             before.append(functools.partial(streams.order, gpu, producer))
             after.append(functools.partial(streams.order, gpu, then=producer))
@@ -93,7 +93,7 @@ def examine(site: Site, lane: Lane, arguments: Arguments, stream: int, planned: 
         if call.name == "alltoall" and _same_layout(x.view, out.view):
             x = x._replace(packed=True)  # each round stages what it is about to overwrite
         else:
-            x, snapshot = _snapshot(site, x)
+            x, snapshot = _snapshot(membership, x)
             before.append(lane.ordered(snapshot) if x.view.on_gpu and not planned else snapshot)
             reusable = False
     return Operands(call, x, out, before, after, reusable)
@@ -131,12 +131,12 @@ def _may_alias(call: Call, rank: int, x: View, out: View) -> bool:
     return call.name in ("reduce_scatter", "scatter") and out.ptr == x.ptr + rank * out.nbytes
 
 
-def _snapshot(site: Site, x: Operand) -> tuple[Operand, Step]:
+def _snapshot(membership: Membership, x: Operand) -> tuple[Operand, Step]:
     """Return a private copy of x, and the step that fills it."""
     view = x.view
     keep: Any
     if view.on_gpu:
-        gpu = site.need_gpu()
+        gpu = membership.need_gpu()
         keep = legacy.allocate(gpu, view.nbytes)
         ptr = keep.ptr
         copy = GpuPacker(view, gpu).step(Copy(0, view.nbytes, ptr), unpack=False)

@@ -6,10 +6,10 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from .. import kernels
 from ..arrays.view import View, ndarray_at
 from ..cuda import steps
 from ..cuda.device import Gpu
-from . import kernels
 from .fold import Action, Array
 from .schedule import Copy
 

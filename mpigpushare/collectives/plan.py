@@ -10,8 +10,8 @@ from ..arrays.frameworks import keeper
 from ..arrays.library import stream_handle
 from ..cuda import steps
 from ..errors import Error
-from ..node.site import Site
-from ..sharing import exports, ledger, upkeep
+from ..node.membership import Membership
+from ..sharing import deferred, exports, ledger
 from ..sharing.ledger import Ticket
 from . import device, operands
 from .calls import FIXED_SIZE, Description
@@ -32,14 +32,14 @@ class Plan:
 
     def __init__(
         self,
-        site: Site,
+        membership: Membership,
         run: Callable[[Any], Any],
         capturable: bool,
         owned: contextlib.ExitStack | None = None,
     ) -> None:
         #: Whether a call can be captured in a CUDA graph.
         self.capturable = capturable
-        self._site, self._run, self._owned = site, run, owned or contextlib.ExitStack()
+        self._membership, self._run, self._owned = membership, run, owned or contextlib.ExitStack()
 
     def __call__(self, stream: Any = None) -> Any:
         return self._run(stream)
@@ -49,9 +49,9 @@ class Plan:
         if self._run is _closed:
             return
         if self.capturable:
-            self._site.control.health.drain(self._site.need_gpu())
+            self._membership.control.health.drain(self._membership.need_gpu())
         self._drop()
-        upkeep.collect()
+        deferred.collect()
 
     def __enter__(self) -> "Plan":
         return self
@@ -82,14 +82,14 @@ def labelled(description: Description) -> Description:
     return description._replace(call=description.call._replace(name=f"plan({description.call.name!r})"))
 
 
-def eager_plan(site: Site, call: Caller, arguments: Arguments) -> Plan:
+def eager_plan(membership: Membership, call: Caller, arguments: Arguments) -> Plan:
     """Where the CPUs take part, a plan is the eager call, whose repeats are cached anyway."""
-    return Plan(site, functools.partial(call, *arguments[:5]), capturable=False)
+    return Plan(membership, functools.partial(call, *arguments[:5]), capturable=False)
 
 
 def make(engine: Engine, arguments: Arguments) -> Plan:
     """Collective, within a session."""
-    site, lane = engine.site, engine.lane
+    membership, lane = engine.membership, engine.lane
     with contextlib.ExitStack() as owned:
         request: Request
 
@@ -105,33 +105,37 @@ def make(engine: Engine, arguments: Arguments) -> Plan:
             lane.admit(stream)
             if arguments.out is None:
                 arguments = arguments._replace(out=engine.requests.new_result(arguments, None)(stream))
-            request = engine.requests.describe(operands.examine(site, lane, arguments, stream, planned=True), lend)
+            request = engine.requests.describe(
+                operands.examine(membership, lane, arguments, stream, planned=True), lend
+            )
             return labelled(request.description)
 
         had_gpus = engine.requests.gpus
         descriptions = engine.meet(describe)
         if not (placement := engine.placement_for(descriptions)):
-            return eager_plan(site, engine.call, arguments)
+            return eager_plan(membership, engine.call, arguments)
         if not had_gpus:  # the arrays can be described better now
             descriptions = engine.meet(describe)
         descriptions = [each._replace(call=request.description.call) for each in descriptions]
         choice = device.choose(placement, descriptions)
-        channel = Channel(site, placement, choice.blocks if choice.algorithm == "packets" else 0)
+        channel = Channel(membership, placement, choice.blocks if choice.algorithm == "packets" else 0)
         owned.callback(channel.close)
-        borrowed = Borrowed(site.gpu)
-        route = device.Route(site, placement, channel, borrowed, descriptions, planned=True)
+        borrowed = Borrowed(membership.gpu)
+        route = device.Route(membership, placement, channel, borrowed, descriptions, planned=True)
         step = steps.chain([*request.before, route.bind(request.x, request.out), *request.after])
         held = borrowed, request, keeper(arguments.x), keeper(arguments.out)
         owned.callback(lambda: held)  # until the plan is closed
-        upkeep.plans.add(channel)
-        owned.callback(upkeep.plans.discard, channel)
+        deferred.plans.add(channel)
+        owned.callback(deferred.plans.discard, channel)
         source = lane.source(arguments.x, arguments.out) or (lambda: lane.current())
         result = arguments.out if request.out else None
-        return Plan(site, _runner(site, lane, step, source, result), True, owned.pop_all())
+        return Plan(membership, _runner(membership, lane, step, source, result), True, owned.pop_all())
 
 
-def _runner(site: Site, lane: Lane, step: steps.Step, source: Callable[[], int], result: Any) -> Callable[[Any], Any]:
-    gpu, health = site.need_gpu(), site.control.health
+def _runner(
+    membership: Membership, lane: Lane, step: steps.Step, source: Callable[[], int], result: Any
+) -> Callable[[Any], Any]:
+    gpu, health = membership.need_gpu(), membership.control.health
     is_current = gpu.current_test()
 
     def run(stream: Any) -> Any:

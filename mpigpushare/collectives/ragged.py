@@ -19,7 +19,7 @@ def lengths(engine: Engine | Cluster, x: Any) -> Counts:
 
 
 def matrix(engine: Engine | Cluster, x: Any, counts: Iterable[int]) -> Counts:
-    size = engine.site.world.size
+    size = engine.membership.world.size
 
     def check(rows: int) -> tuple[int, ...]:
         own = tuple(map(operator.index, counts))
@@ -33,7 +33,9 @@ def matrix(engine: Engine | Cluster, x: Any, counts: Iterable[int]) -> Counts:
 def _gather(engine: Engine | Cluster, name: str, x: Any, share: Callable[[int], object]) -> tuple[Any, ...]:
     def describe() -> Description:
         view = LIBRARIES[type(x)].read(x, 0)
-        return Description(operands.call_of(engine.site, Arguments(name, x, None), view), extra=share(view.shape[0]))
+        return Description(
+            operands.call_of(engine.membership, Arguments(name, x, None), view), extra=share(view.shape[0])
+        )
 
     with engine.session():
         return tuple(each.extra for each in engine.meet_again(describe))

@@ -17,7 +17,7 @@ import numpy as np
 
 from ..arrays.view import View, contiguous_view, ndarray_at
 from ..cuda import steps
-from ..node.site import Site
+from ..node.membership import Membership
 from ..sharing import array as arrays
 from ..sharing import host as host_memory
 from ..sharing.array import SharedArray
@@ -47,9 +47,9 @@ Placed = list[tuple[Bundle, list[tuple[Move, int, int]]]]
 class Workshop:
     """What a Group's relays share."""
 
-    def __init__(self, site: Site, node: Engine) -> None:
-        self.site, self.node = site, node
-        self.node_of = tuple(member.node for member in site.members)
+    def __init__(self, membership: Membership, node: Engine) -> None:
+        self.membership, self.node = membership, node
+        self.node_of = tuple(member.node for member in membership.members)
         self.ranks_of: dict[int, list[int]] = collections.defaultdict(list)
         for rank, each in enumerate(self.node_of):
             self.ranks_of[each].append(rank)
@@ -63,14 +63,16 @@ class Workshop:
             if operand.view.on_gpu and not operand.view.contiguous:
                 self.node.cpus.prepare_bounce()
         if found.call.op and found.x and (on_gpu := found.x.view.on_gpu) not in self.work:
-            self.work[on_gpu] = arrays.allocate(self.site, DEVICE if on_gpu else HOST, STAGING_BYTES)
+            self.work[on_gpu] = arrays.allocate(self.membership, DEVICE if on_gpu else HOST, STAGING_BYTES)
 
     def staging(self, on_gpu: bool) -> Memory:
         """Collective on the node, the first time."""
-        self._staging = self._staging or commons.host_memory(self.node.site, 2 * STAGING_BYTES, None, "its staging")
+        self._staging = self._staging or commons.host_memory(
+            self.node.membership, 2 * STAGING_BYTES, None, "its staging"
+        )
         memory = self._staging[0]
         if on_gpu and not memory.refusal:  # only for speed
-            host_memory.pin(memory, self.site.need_gpu())
+            host_memory.pin(memory, self.membership.need_gpu())
         return memory
 
     def drop(self) -> None:
@@ -82,7 +84,7 @@ class Relay:
 
     def __init__(self, workshop: Workshop, found: Operands, stream: int) -> None:
         self._shop, self._node, self._call, self._stream = workshop, workshop.node, found.call, stream
-        self._world, self._control = workshop.site.world, workshop.site.control
+        self._world, self._control = workshop.membership.world, workshop.membership.control
         self._here = workshop.node_of[self._world.rank]
         self._plan = bundles.itinerary(found.call, workshop.node_of, self._here, STAGING_BYTES)
         self._element, self._op = arithmetic(found.call)
@@ -143,11 +145,11 @@ class Relay:
         work = contiguous_view(holder.memory.ptr, (nbytes // x.dtype.itemsize,), x.dtype, x.on_gpu)
         gathered = [run._replace(staging=work.ptr + (0 if is_scan else run.staging - base)) for run in runs]
         if x.on_gpu:
-            packer = GpuPacker(x, self._shop.site.need_gpu())
+            packer = GpuPacker(x, self._shop.membership.need_gpu())
             self._node.lane.ordered(steps.chain([packer.step(run, False) for run in gathered]))(self._stream)
         else:
             self._node.cpus.porter(x)(gathered, False)(self._stream)
-        array = SharedArray(work, holder.memory, holder, self._shop.site.gpu)
+        array = SharedArray(work, holder.memory, holder, self._shop.membership.gpu)
         op = "sum" if self._op == "avg" and self._element.itemsize > 2 else self._call.op
         self._node.call("scan" if is_scan else "allreduce", array, array, op, None, self._stream)
         if is_scan:

@@ -11,7 +11,7 @@ from ..arrays.library import stream_handle
 from ..arrays.view import View
 from ..cuda import pointers
 from ..cuda.steps import Step
-from ..node.site import Site
+from ..node.membership import Membership
 from ..sharing.ledger import Ticket
 from ..sharing.memory import HOST
 from . import choice, host, operands
@@ -46,10 +46,10 @@ class Request:
 
 
 class Requests:
-    def __init__(self, site: Site, lane: Lane, cpus: host.Cpus) -> None:
-        self._site, self._lane, self._cpus = site, lane, cpus
+    def __init__(self, membership: Membership, lane: Lane, cpus: host.Cpus) -> None:
+        self._membership, self._lane, self._cpus = membership, lane, cpus
         self.gpus: Gpus | None = None
-        self.loans, self.results = Loans(), Results(site)
+        self.loans, self.results = Loans(), Results(membership)
         self._kept: dict[Hashable, Request] = {}
         self._makers: dict[Hashable, tuple[Source | None, Maker]] = {}
         self._words: dict[Description, int] = {}
@@ -97,7 +97,7 @@ class Requests:
 
         handle = lane.resolve(stream, x, out)
         lane.admit(handle)
-        found = operands.examine(self._site, lane, Arguments(name, x, out, op, root, counts), handle)
+        found = operands.examine(self._membership, lane, Arguments(name, x, out, op, root, counts), handle)
         request = self.describe(found, self.loans.lend)
         request.source = lane.source(x, out)
         self._add_checks(request, found)
@@ -109,7 +109,7 @@ class Requests:
 
     def describe(self, found: Operands, lend: Callable[[Operand], Ticket | None]) -> Request:
         call, x, out, before, after, _ = found
-        size, present = self._site.control.size, [operand for operand in (x, out) if operand]
+        size, present = self._membership.control.size, [operand for operand in (x, out) if operand]
         for each in present:
             self._cpus.prepare(each.view)
         buffers = []
@@ -135,9 +135,9 @@ class Requests:
         )
 
     def new_result(self, arguments: Arguments, stream: Any) -> Maker:
-        x = operands.read(self._site, arguments.x, self._lane.resolve(stream, arguments.x))
-        call = operands.call_of(self._site, arguments, x.view)
-        shape = call.result_shape(self._site.world.rank, self._site.world.size)
+        x = operands.read(self._membership, arguments.x, self._lane.resolve(stream, arguments.x))
+        call = operands.call_of(self._membership, arguments, x.view)
+        shape = call.result_shape(self._membership.world.rank, self._membership.world.size)
         if shape is None:
             return lambda stream: None
         return self.results.maker(x, shape, self._peers_gain(call, x.view.on_gpu), foreign_stream=stream is not None)
@@ -149,7 +149,7 @@ class Requests:
         return found
 
     def _ordering(self, name: str, stream: Any) -> tuple[Request, int, None]:
-        on_gpu = name == "fence" and self._site.gpu_in_use() is not None
+        on_gpu = name == "fence" and self._membership.gpu_in_use() is not None
         handle = self._lane.resolve(stream) if name == "fence" else 0
         if on_gpu:
             self._lane.admit(handle)
@@ -160,7 +160,7 @@ class Requests:
         return self._kept[name, on_gpu], handle, None
 
     def _peers_gain(self, call: Call, on_gpu: bool) -> bool:
-        control = self._site.control
+        control = self._membership.control
         if not on_gpu:
             return control.size > 1 and not host.is_mailed(call, control.size)
         placement = self.gpus and self.gpus.placement
@@ -179,7 +179,9 @@ class Requests:
         for side, (operand, buffer) in enumerate(sides):
             if not operand or not buffer or (side and operand is found.x):
                 continue
-            if self._site.gpu and operand.place.kind == pointers.PAGEABLE:  # once pinned, a stream may be at work on it
+            if (
+                self._membership.gpu and operand.place.kind == pointers.PAGEABLE
+            ):  # once pinned, a stream may be at work on it
                 request.checks.append(pointers.pageable_test(operand.view.ptr))
             if not (memory := operand.place.memory) or memory.holder:
                 continue

@@ -11,9 +11,9 @@ from ..arrays.library import NumPy
 from ..arrays.view import Shape, View, contiguous_view
 from ..cuda import streams
 from ..errors import CudaError
-from ..node.site import Site
+from ..node.membership import Membership
 from ..sharing import array as arrays
-from ..sharing import upkeep
+from ..sharing import deferred
 from ..sharing.array import SharedArray, SharedArrays
 from ..sharing.memory import DEVICE, HOST, Holder
 from .operands import Operand
@@ -64,8 +64,8 @@ _thread = _Thread()
 
 
 class Results:
-    def __init__(self, site: Site) -> None:
-        self._site = site
+    def __init__(self, membership: Membership) -> None:
+        self._membership = membership
         self._idle = _Idle()
         self._blocks = self._leases = self._leases_at_last_look = 0
 
@@ -74,9 +74,9 @@ class Results:
 
         The library's own allocator orders reuse by its current stream, so it cannot serve a `foreign_stream`.
         """
-        site, library, dtype, on_gpu = self._site, like.library, like.view.dtype, like.view.on_gpu
+        membership, library, dtype, on_gpu = self._membership, like.library, like.view.dtype, like.view.on_gpu
         template = contiguous_view(0, shape, dtype, on_gpu)
-        own = library.allocator(shape, dtype, site.gpu if on_gpu else None)
+        own = library.allocator(shape, dtype, membership.gpu if on_gpu else None)
         shared = isinstance(library, SharedArrays)
         if not on_gpu and not shared:
             own = own or NumPy().allocator(shape, dtype, None)
@@ -85,15 +85,17 @@ class Results:
             return lambda stream: allocate()
         kind = like.place.memory.kind if shared and like.place.memory else DEVICE if on_gpu else HOST
         size, layout = _size_class(template.nbytes), template[1:]
-        wrap = library.wrapper(template, site.need_gpu()) if own else None
+        wrap = library.wrapper(template, membership.need_gpu()) if own else None
 
         def make(stream: int) -> Any:
             keep: _Lease | Holder | None = self._lease(kind, size, stream) if library.pools else None
             if not keep and own and not foreign_stream:
                 return own()
-            keep = keep or arrays.allocate(site, kind, template.nbytes)
+            keep = keep or arrays.allocate(membership, kind, template.nbytes)
             memory = (keep.block.holder if isinstance(keep, _Lease) else keep).memory
-            return wrap(memory.ptr, keep) if wrap else SharedArray(View(memory.ptr, *layout), memory, keep, site.gpu)
+            return (
+                wrap(memory.ptr, keep) if wrap else SharedArray(View(memory.ptr, *layout), memory, keep, membership.gpu)
+            )
 
         return make
 
@@ -129,9 +131,9 @@ class Results:
             self.shrink(everything=self._blocks >= MAX_BLOCKS)
             if self._blocks >= MAX_BLOCKS:
                 return None
-            upkeep.collect()
+            deferred.collect()
             try:
-                block = _Block(arrays.allocate(self._site, kind, size), use)
+                block = _Block(arrays.allocate(self._membership, kind, size), use)
             except CudaError:  # the library may have room in its own pool
                 return None
             self._blocks += 1

@@ -6,17 +6,18 @@ from typing import NamedTuple
 
 import numpy as np
 
+from .. import kernels
 from ..arrays.view import ndarray_at
 from ..cuda import steps, streams
 from ..cuda.device import Gpu
 from ..errors import CudaError, UnreachableError, name_ranks
+from ..kernels import Task
 from ..node import process, waiting
-from ..node.site import Site
-from ..sharing import host, imports, legacy, upkeep, vmm
+from ..node.membership import Membership
+from ..sharing import deferred, host, imports, legacy, vmm
 from ..sharing.imports import Claim
 from ..sharing.memory import DEVICE, HOST, VMM, Memory
-from . import commons, kernels
-from .kernels import Task
+from . import commons
 
 _PROBE_BYTES = 2 << 20
 _CELL_WORDS = 16
@@ -40,32 +41,34 @@ class Routes(NamedTuple):
         return f"rank {labels[importer]} cannot map the {kind} memory of {owners}: {reason}"
 
 
-def try_all(site: Site) -> Routes:
+def try_all(membership: Membership) -> Routes:
     """Collective. Every rank gets the same verdict, and nothing stays mapped."""
-    if site.overrides.route == "host":  # trying may be what hangs
-        ranks = [rank for rank, member in enumerate(site.neighbours) if member.device]
+    if membership.overrides.route == "host":  # trying may be what hangs
+        ranks = [rank for rank, member in enumerate(membership.neighbours) if member.device]
         untried = dict.fromkeys(itertools.permutations(ranks, 2), "MPIGPUSHARE_ROUTE is host")
         faults: dict[str, dict[tuple[int, int], str]] = {DEVICE: untried, VMM: untried}
     else:
-        faults = {kind: _try_mappings(site, kind) for kind in (DEVICE, VMM)}
-    refusals = site.control.confirm(lambda: site.gpu and _try_pinning(site, site.gpu), "try pinned host memory")
+        faults = {kind: _try_mappings(membership, kind) for kind in (DEVICE, VMM)}
+    refusals = membership.control.confirm(
+        lambda: membership.gpu and _try_pinning(membership, membership.gpu), "try pinned host memory"
+    )
     faults[HOST] = {(r, owner): why for r, why in enumerate(refusals) if why for owner in range(len(refusals))}
-    site.control.confirm(upkeep.collect, "unmap what it had tried")
-    upkeep.collect()
-    if site.gpu and site.overrides.route != "host":
+    membership.control.confirm(deferred.collect, "unmap what it had tried")
+    deferred.collect()
+    if membership.gpu and membership.overrides.route != "host":
         for kind in (DEVICE, VMM):
             for (importer, owner), reason in faults[kind].items():
-                if importer == site.control.rank:
-                    process.barred[site.neighbours[owner].process, kind, site.gpu] = reason
+                if importer == membership.control.rank:
+                    process.barred[membership.neighbours[owner].process, kind, membership.gpu] = reason
     return Routes(faults)
 
 
-def _try_mappings(site: Site, kind: str) -> dict[tuple[int, int], str]:
+def _try_mappings(membership: Membership, kind: str) -> dict[tuple[int, int], str]:
     """Each rank's probe has a cell that each peer writes, a cell for what it read from each, and its pattern."""
-    gpu, rank, size = site.gpu, site.control.rank, site.control.size
+    gpu, rank, size = membership.gpu, membership.control.rank, membership.control.size
     faults: dict[tuple[int, int], str] = {}  # as the importer finds them
     lost: dict[tuple[int, int], str] = {}  # as the owner does
-    peers = [peer for peer, member in enumerate(site.neighbours) if member.device and peer != rank]
+    peers = [peer for peer, member in enumerate(membership.neighbours) if member.device and peer != rank]
     pattern_at = 2 * size * _CELL_BYTES
 
     def make() -> Memory | None:
@@ -76,10 +79,10 @@ def _try_mappings(site: Site, kind: str) -> dict[tuple[int, int], str]:
         except CudaError as error:
             if kind == DEVICE:
                 raise
-            why = f"rank {site.world.rank} cannot allocate such memory ({error})"
+            why = f"rank {membership.world.rank} cannot allocate such memory ({error})"
             faults.update({pair: why for peer in peers for pair in ((peer, rank), (rank, peer))})
             return None
-        _run(site, gpu, steps.fill(memory.ptr, _pattern(rank), _PROBE_BYTES // 4))
+        _run(membership, gpu, steps.fill(memory.ptr, _pattern(rank), _PROBE_BYTES // 4))
         return memory
 
     def cross(claims: dict[int, Claim]) -> None:
@@ -96,12 +99,12 @@ def _try_mappings(site: Site, kind: str) -> dict[tuple[int, int], str]:
                 continue
             tasks.append(Task(_CELL_BYTES, [own + pattern_at], [theirs + rank * _CELL_BYTES]))
             tasks.append(Task(_CELL_BYTES, [theirs + pattern_at], [own + (size + peer) * _CELL_BYTES]))
-        _run(site, gpu, _copier(gpu).slices(1, tasks))
+        _run(membership, gpu, _copier(gpu).slices(1, tasks))
 
     def check() -> dict[tuple[int, int], str]:
         if gpu and rank in claims:
             cells = np.empty((2, size, _CELL_WORDS), np.uint32)
-            _run(site, gpu, steps.copy(cells.ctypes.data, claims[rank].map(gpu).ptr, cells.nbytes))
+            _run(membership, gpu, steps.copy(cells.ctypes.data, claims[rank].map(gpu).ptr, cells.nbytes))
             for peer in set(peers) & set(claims):
                 if (cells[1, peer] != _pattern(peer)).any():
                     faults.setdefault((rank, peer), imports.explain(claims[peer].ticket, gpu, "reads came back wrong"))
@@ -109,19 +112,19 @@ def _try_mappings(site: Site, kind: str) -> dict[tuple[int, int], str]:
                     lost[peer, rank] = imports.explain(claims[peer].ticket, gpu, "writes did not arrive")
         return faults
 
-    claims = commons.pool(site, make, cross, "memory to try the routes with")
-    reports = site.control.confirm(lambda: (check(), lost), "try the routes")
+    claims = commons.pool(membership, make, cross, "memory to try the routes with")
+    reports = membership.control.confirm(lambda: (check(), lost), "try the routes")
     # The importer's own reason is the better one.
     return {pair: why for side in (1, 0) for report in reports for pair, why in report[side].items()}
 
 
-def _try_pinning(site: Site, gpu: Gpu) -> str | None:
+def _try_pinning(membership: Membership, gpu: Gpu) -> str | None:
     memory = host.allocate(2 * _CELL_BYTES)
     if not host.pin(memory, gpu):
         return memory.refusal
     cells, address = ndarray_at(memory.ptr, (2, _CELL_WORDS), np.dtype(np.uint32)), memory.kernel_address()
     cells[0] = _pattern(0)
-    _run(site, gpu, _copier(gpu).slices(1, [Task(_CELL_BYTES, [address], [address + _CELL_BYTES])]))
+    _run(membership, gpu, _copier(gpu).slices(1, [Task(_CELL_BYTES, [address], [address + _CELL_BYTES])]))
     return None if (cells[1] == _pattern(0)).all() else "a kernel's writes to it did not arrive; check the IOMMU"
 
 
@@ -133,9 +136,9 @@ def _copier(gpu: Gpu) -> kernels.Kernel:
     return kernels.load(gpu, kernels.Variant("slices", "uint32"))
 
 
-def _run(site: Site, gpu: Gpu, step: steps.Step) -> None:
-    awaited = f"rank {site.world.rank} is waiting for a trial of its GPU's routes"
+def _run(membership: Membership, gpu: Gpu, step: steps.Step) -> None:
+    awaited = f"rank {membership.world.rank} is waiting for a trial of its GPU's routes"
     with streams.private_stream(gpu) as stream:
         step(stream)
-        limit = min(site.control.timeout or _TIME_LIMIT, _TIME_LIMIT)
+        limit = min(membership.control.timeout or _TIME_LIMIT, _TIME_LIMIT)
         waiting.until(lambda: streams.is_idle(gpu, stream), limit, lambda: awaited)

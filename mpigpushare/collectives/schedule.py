@@ -8,8 +8,8 @@ use different halves of the staging. If nothing is staged there is one round.
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from ..kernels import Task
 from .calls import Access
-from .kernels import Task
 from .moves import Move, Piece
 
 X, OUT = 0, 1

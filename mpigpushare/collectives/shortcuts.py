@@ -8,10 +8,10 @@ from ..cuda import steps, streams
 from ..cuda.device import Gpu
 from ..cuda.steps import Step
 from ..errors import CudaError
+from ..kernels import BATON_GIVEN, BATON_RETURNED
 from ..node.segment import handoff_fence
 from ..settings import log
-from ..sharing.upkeep import Cleanup
-from .kernels import BATON_GIVEN, BATON_RETURNED
+from ..sharing.deferred import Cleanup
 
 CALLS_BEFORE_GRAPH = 8  # making a graph costs about what it saves in as many calls
 SPIN_SECONDS = 30e-6

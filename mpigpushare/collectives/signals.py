@@ -7,8 +7,8 @@ first, with a deadline, and only then does its stream wait for the second.
 from collections.abc import Hashable, Sequence
 
 from ..cuda import steps
+from ..node.membership import Membership
 from ..node.segment import fence
-from ..node.site import Site
 from ..sharing import host
 from ..sharing.memory import Memory
 from .lane import Lane
@@ -17,16 +17,16 @@ _MASK = (1 << 32) - 1
 
 
 class Signals:
-    def __init__(self, site: Site, lane: Lane) -> None:
-        self._site, self._lane, self._control = site, lane, site.control
-        self._rank, self._size = site.control.rank, site.control.size
-        self._counters = site.control.counters.cast("I")
+    def __init__(self, membership: Membership, lane: Lane) -> None:
+        self._membership, self._lane, self._control = membership, lane, membership.control
+        self._rank, self._size = membership.control.rank, membership.control.size
+        self._counters = membership.control.counters.cast("I")
         self._awaited = [0] * self._size
         self._page: Memory | None = None
 
     def prepare(self, stream: int) -> None:
         """Do what may fail while a failure still leaves the counters as they were."""
-        if gpu := self._site.gpu_in_use():
+        if gpu := self._membership.gpu_in_use():
             self._lane.admit(stream)
             self._lane.prepare()
             if not self._page:

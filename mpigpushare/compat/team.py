@@ -89,11 +89,11 @@ class Team:
         try:
             getattr(group, collective)(region, out=result, stream=stream, **keywords)
         except Exception as error:
-            if not messages.is_agreed(error) or group._site.control.health.failed:
+            if not messages.is_agreed(error) or group._membership.control.health.failed:
                 raise
             self._warn(f"a {collective}", error)  # nothing was written, on any rank
             return False
-        health = group._site.control.health
+        health = group._membership.control.health
         waits.for_stream(gpu, stream, health.check)
         if health.alarm[0]:  # it may have been the watchdog that let the stream finish
             health.check()
@@ -102,7 +102,9 @@ class Team:
     def _make_group(self, gpu: Gpu) -> Group | None:
         try:  # MPI has no deadlines, and one rank may come to Free hours after the others
             self.group, self._gpu = Group(self._comm, device=gpu.ordinal, timeout=None), gpu
-            del process.timeouts[self.group._site.control.health]  # the user's handles and events keep their deadline
+            del process.timeouts[
+                self.group._membership.control.health
+            ]  # the user's handles and events keep their deadline
         except Exception as error:
             if not messages.is_agreed(error):
                 raise

@@ -14,8 +14,8 @@ from ..arrays.view import MAX_DIMENSIONS, Shape, View, contiguous_view
 from ..cuda.device import Device, Gpu
 from ..errors import CudaError
 from ..node import process
-from ..node.site import Site
-from . import host, legacy, upkeep, vmm
+from ..node.membership import Membership
+from . import deferred, host, legacy, vmm
 from .memory import DEVICE, HOST, VMM, Holder, Memory
 
 _NOT_FOR_NUMPY = "this SharedArray is in GPU memory; wrap it with CuPy, PyTorch or Numba"
@@ -159,40 +159,42 @@ class Layout(NamedTuple):
         return SharedArray(view, memory, keep, memory.gpu if memory and self.on_gpu else gpu)
 
 
-def allocate(site: Site, kind: str, nbytes: int) -> Holder:
+def allocate(membership: Membership, kind: str, nbytes: int) -> Holder:
     if kind == HOST:
         memory = host.allocate(nbytes)
-        if gpu := site.gpu_in_use():
+        if gpu := membership.gpu_in_use():
             host.pin(memory, gpu)
         return Holder(memory)
-    return Holder(vmm.allocate(site.need_gpu(), nbytes) if kind == VMM else legacy.allocate(site.need_gpu(), nbytes))
+    return Holder(
+        vmm.allocate(membership.need_gpu(), nbytes) if kind == VMM else legacy.allocate(membership.need_gpu(), nbytes)
+    )
 
 
-def _allocate_after_freeing(site: Site, kind: str, nbytes: int) -> Holder:
-    upkeep.collect()
-    if upkeep.is_behind():  # it gave up on a busy GPU, which is right only while there is room
+def _allocate_after_freeing(membership: Membership, kind: str, nbytes: int) -> Holder:
+    deferred.collect()
+    if deferred.is_behind():  # it gave up on a busy GPU, which is right only while there is room
         with contextlib.suppress(CudaError, MemoryError):
-            return allocate(site, kind, nbytes)
-        upkeep.collect(surely=True)
-    return allocate(site, kind, nbytes)
+            return allocate(membership, kind, nbytes)
+        deferred.collect(surely=True)
+    return allocate(membership, kind, nbytes)
 
 
-def empty(site: Site, shape: Any, dtype: Any, kind: str | None) -> SharedArray:
+def empty(membership: Membership, shape: Any, dtype: Any, kind: str | None) -> SharedArray:
     lengths = tuple(map(operator.index, shape if isinstance(shape, Iterable) else [shape]))
     if min(lengths, default=0) < 0 or len(lengths) > MAX_DIMENSIONS:
         raise ValueError(f"shape must be at most {MAX_DIMENSIONS} lengths, none negative, not {shape!r}")
     if kind not in (None, DEVICE, VMM, HOST):
         raise ValueError(f"memory must be 'device', 'vmm' or 'host', not {kind!r}")
-    kind = kind or (DEVICE if site.gpu else HOST)
+    kind = kind or (DEVICE if membership.gpu else HOST)
     view = contiguous_view(0, lengths, dtypes.of(dtype), kind != HOST)
     if view.nbytes >> 62:
         raise ValueError(f"an array of shape {lengths} is too large for any memory on {process.me.host}")
     try:
-        holder = _allocate_after_freeing(site, kind, view.nbytes)
+        holder = _allocate_after_freeing(membership, kind, view.nbytes)
     except CudaError as error:
-        if not site.gpu:
+        if not membership.gpu:
             raise
         remedy = "group.trim() gives back what is cached" if "OUT_OF_MEMORY" in str(error) else "try another kind"
         what = f"{view.nbytes:,} bytes of {kind} memory"
-        raise CudaError(f"rank {site.world.rank} cannot allocate {what}: {error}; {remedy}") from None
-    return SharedArray(view._replace(ptr=holder.memory.ptr), holder.memory, holder, site.gpu)
+        raise CudaError(f"rank {membership.world.rank} cannot allocate {what}: {error}; {remedy}") from None
+    return SharedArray(view._replace(ptr=holder.memory.ptr), holder.memory, holder, membership.gpu)

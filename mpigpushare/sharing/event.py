@@ -7,13 +7,13 @@ from ..cuda import streams
 from ..cuda.device import Gpu
 from ..errors import CudaError, UnreachableError
 from ..node import process, waiting
-from . import imports, ledger, upkeep
+from . import deferred, imports, ledger
 from .handle import Sealed
 from .ledger import Ticket
 
 
 class _Opened:
-    def __init__(self, gpu: Gpu, handle: int, cleanup: upkeep.Cleanup) -> None:
+    def __init__(self, gpu: Gpu, handle: int, cleanup: deferred.Cleanup) -> None:
         self.gpu, self.handle = gpu, handle
         cleanup.follow(self).callback(streams.destroy_event, gpu, handle)
 
@@ -58,7 +58,7 @@ class Event:
 
 
 def create(gpu: Gpu) -> tuple[Event, Ticket]:
-    opened = _Opened(gpu, streams.create_event(gpu, interprocess=True), upkeep.Cleanup(gpu))
+    opened = _Opened(gpu, streams.create_event(gpu, interprocess=True), deferred.Cleanup(gpu))
     token = streams.export_event(gpu, opened.handle)
     ticket = Ticket(process.me, *ledger.grant(opened), "event", 0, 0, gpu.device, token)
     event = Event(Sealed(ticket))
@@ -71,7 +71,7 @@ def _attach(ticket: Ticket) -> _Opened:
         raise UnreachableError(f"this process on {process.me.host} has no GPU on which to use an event")
     ledger.check_exporter(ticket)
     ledger.claim(ticket)
-    cleanup = upkeep.Cleanup(gpu)
+    cleanup = deferred.Cleanup(gpu)
     cleanup.callback(ledger.unclaim, ticket)
     try:
         return _Opened(gpu, streams.open_event(gpu, ticket.token), cleanup)

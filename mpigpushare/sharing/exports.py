@@ -8,7 +8,7 @@ from ..cuda import pointers
 from ..cuda.device import visible
 from ..errors import CudaError, NotShareableError
 from ..node import process
-from ..node.site import Site
+from ..node.membership import Membership
 from . import ledger, legacy
 from . import memory as memories
 from .ledger import Ticket
@@ -26,26 +26,26 @@ class Place(NamedTuple):
         return self.view.ptr - self.memory.ptr if self.memory else 0
 
 
-def locate(view: View, site: Site) -> Place:
+def locate(view: View, membership: Membership) -> Place:
     """Ask the pointer, not the protocol, which memory it is."""
     if len(view.shape) > MAX_DIMENSIONS:
         raise ValueError(f"an array can have {MAX_DIMENSIONS} dimensions, not {len(view.shape)}")
     if not view.nbytes:
-        return Place(view._replace(on_gpu=view.on_gpu and site.gpu is not None), None, "empty")
+        return Place(view._replace(on_gpu=view.on_gpu and membership.gpu is not None), None, "empty")
     if not view.ptr:
         raise TypeError("the array has no memory of its own; for a wrapper such as a DTensor, pass x.to_local()")
     if found := memories.find(view.ptr):
         memory, offset = found
         on_host = memory.kind == HOST
         if not on_host and memory.gpu:
-            _check_gpu(memory.gpu.ordinal, site)
+            _check_gpu(memory.gpu.ordinal, membership)
         view = view._replace(ptr=memory.ptr + offset, on_gpu=not on_host)
         kind = "another rank's memory" if memory.imported else memory.kind
         return Place(view, memory, kind, pinned=on_host and memory.device_ptr is not None)
     # mpi4py programs wrap device pointers as host buffers, so with a GPU in use even those are asked about.
-    if not view.on_gpu and not site.gpu_in_use():
+    if not view.on_gpu and not membership.gpu_in_use():
         return Place(view, None, pointers.PAGEABLE)
-    gpu, pointer = site.need_gpu(), pointers.inspect(view.ptr)
+    gpu, pointer = membership.need_gpu(), pointers.inspect(view.ptr)
     if pointer.kind == pointers.PINNED:
         return Place(view._replace(ptr=pointers.host_address(view.ptr), on_gpu=False), None, pointer.kind, True)
     if pointer.kind == pointers.PAGEABLE:
@@ -53,7 +53,7 @@ def locate(view: View, site: Site) -> Place:
     if pointer.kind == pointers.MANAGED and not view.on_gpu:  # the CPU can use it, and its owner expects that
         return Place(view, None, pointer.kind, pinned=True)
     if pointer.ordinal is not None:
-        _check_gpu(pointer.ordinal, site)
+        _check_gpu(pointer.ordinal, membership)
     allocation = legacy.around(gpu, view.ptr, pointer.buffer_id) if pointer.kind == pointers.PLAIN else None
     return Place(view._replace(on_gpu=True), allocation, pointer.kind)
 
@@ -78,9 +78,9 @@ def grant(memory: Memory, keep: object = None) -> Ticket:
     return Ticket(process.me, row, serial, memory.kind, memory.identity, memory.size, memory.owner, token, refusal)
 
 
-def _check_gpu(ordinal: int, site: Site) -> None:
-    if ordinal != (gpu := site.need_gpu()).ordinal:
+def _check_gpu(ordinal: int, membership: Membership) -> None:
+    if ordinal != (gpu := membership.need_gpu()).ordinal:
         raise ValueError(
-            f"the array is on GPU {ordinal} ({visible()[ordinal].device}), but rank {site.world.rank} uses GPU "
+            f"the array is on GPU {ordinal} ({visible()[ordinal].device}), but rank {membership.world.rank} uses GPU "
             f"{gpu.ordinal}; call group.device.use() before allocating, or make the Group with device={ordinal}"
         )

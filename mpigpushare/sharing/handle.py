@@ -8,7 +8,7 @@ from ..arrays.frameworks import keeper
 from ..cuda.device import Gpu
 from ..errors import Error, UnreachableError
 from ..node import process
-from . import exports, ledger, upkeep
+from . import deferred, exports, ledger
 from .array import Layout, SharedArray
 from .exports import Place
 from .imports import Claim
@@ -73,7 +73,7 @@ class Handle:
     def open(self) -> SharedArray:
         """Map the array, in any rank of the exporter's node."""
         offer: Offer = self._offer.open("Handle")
-        upkeep.collect()
+        deferred.collect()
         ledger.check_exporter(offer.ticket)
         return offer.open(Claim(offer.ticket), process.gpu)
 
@@ -83,4 +83,4 @@ class Handle:
         if offer.ticket.process != process.me:
             raise Error("only the exporter can release a Handle; an importer just drops its views")
         ledger.revoke(offer.ticket)
-        upkeep.collect()
+        deferred.collect()

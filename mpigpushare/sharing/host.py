@@ -6,7 +6,7 @@ from ..cuda import memory as cuda
 from ..cuda.device import Gpu
 from ..errors import CudaError
 from ..node import segment
-from . import upkeep
+from . import deferred
 from .ledger import Ticket, fetch_descriptor
 from .memory import HOST, Memory, new_identity
 
@@ -34,7 +34,7 @@ def over(pages: segment.Segment) -> Memory:
 
 def pin(memory: Memory, gpu: Gpu) -> bool:
     """Make the memory usable by kernels. If that is refused it still serves the CPU, and keeps the reason."""
-    with upkeep.lock:
+    with deferred.lock:
         if memory.device_ptr is None:
             try:
                 address = cuda.register(gpu, memory.ptr, memory.size)
@@ -46,5 +46,5 @@ def pin(memory: Memory, gpu: Gpu) -> bool:
             memory.cleanup.callback(cuda.unregister, gpu, memory.ptr)
             if address != memory.ptr:
                 memory.index(address)
-            upkeep.note_change()
+            deferred.note_change()
     return True

@@ -5,7 +5,7 @@ import collections
 from ..cuda.device import Gpu
 from ..errors import CudaError, UnreachableError
 from ..node import process
-from . import host, ledger, legacy, upkeep, vmm
+from . import deferred, host, ledger, legacy, vmm
 from .ledger import Ticket
 from .memory import HOST, VMM, Memory
 
@@ -22,7 +22,7 @@ class Claim:
     def __init__(self, ticket: Ticket) -> None:
         self.ticket = ticket
         self.memory: Memory | None = None
-        self._cleanup = upkeep.Cleanup()
+        self._cleanup = deferred.Cleanup()
         if ticket.process == process.me:  # a process cannot open its own handle
             self.memory, self._keep = ledger.held(ticket)
         else:
@@ -31,7 +31,7 @@ class Claim:
 
     def map(self, gpu: Gpu | None) -> Memory:
         """Return the memory as this process sees it; device memory is mapped for `gpu`."""
-        with upkeep.lock:
+        with deferred.lock:
             if not self.memory:
                 ticket = self.ticket
                 key = ticket.process, ticket.kind, ticket.identity, None if ticket.kind == HOST else gpu

@@ -18,7 +18,7 @@ from ..errors import Error, StaleHandleError
 from ..node import process, segment, watchdog
 from ..node.process import Identity
 from ..node.segment import fence
-from . import upkeep
+from . import deferred
 
 MAX_GRANTS = 1 << 16
 _MAX_IMPORTERS = 504
@@ -72,7 +72,7 @@ class _Exporter:
         self.serials = itertools.count(1)
         self._columns: dict[str, int] = {}
         watchdog.services.update(ledger=self._serve_ledger, memory=self._serve_memory)
-        upkeep.sweeps.append(self._retire)
+        deferred.sweeps.append(self._retire)
 
     def _serve_ledger(self, importer: str) -> tuple[str, int]:
         return str(self._columns.setdefault(importer, len(self._columns))), self._fd
@@ -97,7 +97,7 @@ _claims: collections.Counter[tuple[Identity, int]] = collections.Counter()
 def grant(subject: object, keep: object = None, fd: int | None = None) -> tuple[int, int]:
     """Hold `subject` and `keep` until the grant is revoked and unclaimed. Return its row and serial."""
     global _exporter
-    with upkeep.lock:
+    with deferred.lock:
         _exporter = own = _exporter or _Exporter()
         if len(own.grants) >= MAX_GRANTS:
             raise Error(f"a process can share {MAX_GRANTS} arrays at once; release handles and close tables")
@@ -108,7 +108,7 @@ def grant(subject: object, keep: object = None, fd: int | None = None) -> tuple[
 
 
 def revoke(ticket: Ticket) -> None:
-    with upkeep.lock:
+    with deferred.lock:
         if _exporter and is_own_and_valid(ticket) and not process.forked:  # a child shares its parent's ledger
             _exporter.rows.set_serial(ticket.row, 0)
             _exporter.revoked.add(ticket.serial)
@@ -124,7 +124,7 @@ def has_grants() -> bool:
 
 def held(ticket: Ticket) -> tuple[Any, object]:
     """Return the subject of a grant of this process, and what is kept with it."""
-    with upkeep.lock:
+    with deferred.lock:
         if not _exporter or not is_own_and_valid(ticket):
             raise _stale(ticket)
         own = _exporter.grants[ticket.serial]
@@ -133,7 +133,7 @@ def held(ticket: Ticket) -> tuple[Any, object]:
 
 def claim(ticket: Ticket) -> None:
     """Keep the exporter from letting go until `unclaim`."""
-    with upkeep.lock:
+    with deferred.lock:
         rows, column = _ledger_of(ticket)
         _claims[ticket.process, ticket.row] += 1  # an old ticket for a reused row shares its byte
         rows.claims(ticket.row)[column] = 1
@@ -144,7 +144,7 @@ def claim(ticket: Ticket) -> None:
 
 
 def unclaim(ticket: Ticket) -> None:
-    with upkeep.lock:
+    with deferred.lock:
         key = ticket.process, ticket.row
         _claims[key] -= 1
         if not _claims[key]:

@@ -3,9 +3,9 @@
 from ..cuda import memory as cuda
 from ..cuda import pointers
 from ..cuda.device import Gpu
+from .deferred import Cleanup
 from .ledger import Ticket
 from .memory import DEVICE, Memory
-from .upkeep import Cleanup
 
 
 def allocate(gpu: Gpu, nbytes: int) -> Memory:

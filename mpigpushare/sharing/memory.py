@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from ..cuda.device import Device, Gpu
 from ..errors import CudaError
-from . import upkeep
+from . import deferred
 
 DEVICE, VMM, HOST = "device", "vmm", "host"
 
@@ -28,17 +28,17 @@ class Memory:
     imported: bool = False
     device_ptr: int | None = None  # for kernels; host memory has one once it is pinned
     refusal: str | None = None  # why it could not be pinned
-    cleanup: upkeep.Cleanup = field(default_factory=upkeep.Cleanup)
+    cleanup: deferred.Cleanup = field(default_factory=deferred.Cleanup)
     holder: "weakref.ref[Holder] | None" = None
 
     def index(self, start: int) -> None:
         """Let `find` know this memory at one of its addresses."""
-        with upkeep.lock:
+        with deferred.lock:
             if start not in _by_start:
                 bisect.insort(_starts, start)
             _by_start[start] = weakref.ref(self)
         self.cleanup.callback(_forget, start)
-        upkeep.note_change()
+        deferred.note_change()
 
     def kernel_address(self) -> int:
         if self.device_ptr is None:
@@ -56,7 +56,7 @@ class Holder:
 
 def find(address: int) -> tuple[Memory, int] | None:
     """Return the memory of ours around an address, and the offset in it."""
-    with upkeep.lock:
+    with deferred.lock:
         position = bisect.bisect_right(_starts, address)
         if not position:
             return None
@@ -66,6 +66,6 @@ def find(address: int) -> tuple[Memory, int] | None:
 
 
 def _forget(start: int) -> None:
-    with upkeep.lock:
+    with deferred.lock:
         if _by_start.pop(start, None):
             del _starts[bisect.bisect_left(_starts, start)]

@@ -9,9 +9,9 @@ import numpy as np
 from ..cuda import steps, streams
 from ..cuda.device import Device
 from ..errors import Error, UnreachableError
-from ..node.site import Site
+from ..node.membership import Membership
 from . import array as arrays
-from . import ledger, upkeep
+from . import deferred, ledger
 from .array import SharedArray
 from .handle import Offer
 from .imports import Claim
@@ -20,13 +20,13 @@ from .imports import Claim
 class Table:
     """The arrays of `Group.share`, indexed by Group rank. Views outlive the table."""
 
-    def __init__(self, site: Site, offers: dict[int, Offer]) -> None:
-        self._site, self._offers = site, offers
+    def __init__(self, membership: Membership, offers: dict[int, Offer]) -> None:
+        self._membership, self._offers = membership, offers
         self._claims = {rank: Claim(offer.ticket) for rank, offer in offers.items()}
         self._views: dict[int, SharedArray] = {}
         self._pointers: SharedArray | None = None
-        self._cleanup = upkeep.Cleanup().follow(self)
-        self._cleanup.callback(ledger.revoke, offers[site.world.rank].ticket)
+        self._cleanup = deferred.Cleanup().follow(self)
+        self._cleanup.callback(ledger.revoke, offers[membership.world.rank].ticket)
 
     @property
     def ranks(self) -> tuple[int, ...]:
@@ -34,7 +34,7 @@ class Table:
         return tuple(self._offers)
 
     def __len__(self) -> int:
-        return self._site.world.size
+        return self._membership.world.size
 
     def __iter__(self) -> Iterator[SharedArray]:
         return (self[rank] for rank in range(len(self)))
@@ -46,12 +46,14 @@ class Table:
         if not self._claims:
             raise Error("this table is closed")
         if rank not in self._views:
-            if (health := self._site.control.health).someone_died:  # its memory may have gone with it
+            if (health := self._membership.control.health).someone_died:  # its memory may have gone with it
                 health.check()
             try:
-                self._views[rank] = self._offers[rank].open(self._claims[rank], self._site.gpu)
+                self._views[rank] = self._offers[rank].open(self._claims[rank], self._membership.gpu)
             except UnreachableError as error:
-                raise UnreachableError(f"rank {self._site.world.rank} has no route to rank {rank}: {error}") from None
+                raise UnreachableError(
+                    f"rank {self._membership.world.rank} has no route to rank {rank}: {error}"
+                ) from None
         return self._views[rank]
 
     def owner(self, rank: int) -> Device | None:
@@ -60,15 +62,15 @@ class Table:
 
     def is_mapped(self, rank: int) -> bool:
         rank = self._index(rank)
-        return bool(self._claims) and (rank in self._views or rank == self._site.world.rank)
+        return bool(self._claims) and (rank in self._views or rank == self._membership.world.rank)
 
     def pointers(self) -> SharedArray:
         """Return a device array of each rank's address for this rank's kernels; 0 for ranks on other nodes."""
         if not self._pointers:
-            gpu, addresses = self._site.need_gpu(), np.zeros(len(self), np.uint64)
+            gpu, addresses = self._membership.need_gpu(), np.zeros(len(self), np.uint64)
             views = [self[rank] for rank in self.ranks]
             addresses[list(self.ranks)] = [view._kernel_address() for view in views]
-            pointers = arrays.empty(self._site, len(self), np.uint64, "device")
+            pointers = arrays.empty(self._membership, len(self), np.uint64, "device")
             pointers._keep = pointers._keep, views
             with streams.private_stream(gpu) as stream:
                 steps.copy(pointers.ptr, addresses.ctypes.data, addresses.nbytes)(stream)
@@ -79,7 +81,7 @@ class Table:
     def close(self) -> None:
         """Let go of every entry. Not collective: peers keep what they have claimed."""
         self._drop()
-        upkeep.collect()
+        deferred.collect()
 
     def __enter__(self) -> "Table":
         return self
@@ -93,10 +95,10 @@ class Table:
             self.close()
 
     def __str__(self) -> str:
-        site, own = self._site, self._site.world.rank
+        membership, own = self._membership, self._membership.world.rank
         rows = [("rank", "host", "array", "GPU", f"route from rank {own}")]
-        for rank, member in enumerate(site.members):
-            array, owner, route = "-", None, site.verdicts.route(site.members[own], member)
+        for rank, member in enumerate(membership.members):
+            array, owner, route = "-", None, membership.verdicts.route(membership.members[own], member)
             if offer := self._offers.get(rank):
                 array, owner = f"{offer.layout.dtype.name}{list(offer.layout.shape)}", offer.ticket.owner
                 route = route if owner or rank == own else "shared host memory"
@@ -115,6 +117,6 @@ class Table:
 
     def _near(self, rank: int) -> int:
         if (rank := self._index(rank)) not in self._offers:
-            host = self._site.members[rank].process.host
+            host = self._membership.members[rank].process.host
             raise UnreachableError(f"rank {rank} is on another node ({host}); a table reaches only table.ranks")
         return rank

@@ -4,9 +4,9 @@ import os
 
 from ..cuda import memory as cuda
 from ..cuda.device import Gpu
+from .deferred import Cleanup
 from .ledger import Ticket, fetch_descriptor
 from .memory import VMM, Memory, new_identity
-from .upkeep import Cleanup
 
 
 def allocate(gpu: Gpu, nbytes: int) -> Memory:

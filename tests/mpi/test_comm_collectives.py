@@ -274,7 +274,7 @@ def test_a_group_is_made_at_the_first_gpu_collective_and_goes_with_free(own, gpu
     mgs.Comm(MPI.Intracomm(own)).Allreduce(IN_PLACE, gpu_kit.put(np.ones(2)))
     group = own._team.group
     assert group.device == gpu.device
-    assert group._site.options.timeout is None
+    assert group._membership.options.timeout is None
     own.Free()
     with pytest.raises(mgs.Error, match="closed"):
         group.barrier()

@@ -7,9 +7,9 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from mpigpushare.collectives import kernels
-from mpigpushare.collectives.kernels import ENTER, GUARD, LEAVE, RETURN, Batons, Peers, Task, Variant
+from mpigpushare import kernels
 from mpigpushare.cuda import steps
+from mpigpushare.kernels import ENTER, GUARD, LEAVE, RETURN, Batons, Peers, Task, Variant
 from tests.support.reference import fold
 from tests.support.workbench import MIB
 

@@ -102,7 +102,7 @@ def test_queued_work_is_released(comm, caplog, monkeypatch, kind, wait, length, 
     error, text = (mgs.PeerFailedError, "rank 1 raised Bug")
     if mishap == "is late":
         error, text = mgs.TimeoutError, "work queued by rank .* is waiting for rank"
-        group._site.control.health.timeout = 0.3
+        group._membership.control.health.timeout = 0.3
 
     def go_wrong():
         meet(comm)  # the others have queued their work
@@ -141,7 +141,7 @@ def test_a_stream_that_waits_for_a_notify_is_released(comm, gpu_kit):
         gpu_kit.delay(2)
         group.notify(0)
     elif group.rank == 0:
-        group._site.control.health.timeout = 0.2
+        group._membership.control.health.timeout = 0.2
         group.wait(1)
         gpu_kit.synchronize()
     meet(comm)
@@ -182,9 +182,9 @@ def test_a_second_thread_is_refused_and_the_first_goes_on(comm, group):
     results = []
     if comm.rank == 0:
         first = threading.Thread(target=lambda: results.append(group.allreduce(np.ones(1))))
-        steps = group._site.control.steps
+        steps = group._membership.control.steps
         first.start()
-        while group._site.control.steps == steps:
+        while group._membership.control.steps == steps:
             time.sleep(0.005)
         for call in (group.barrier, group.trim, group.close, lambda: group.notify(1)):
             with pytest.raises(mgs.Error, match="another thread is in a call on this Group"):

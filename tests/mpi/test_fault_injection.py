@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import mpigpushare as mgs
-from mpigpushare.collectives import kernels
+from mpigpushare import kernels
 from mpigpushare.node import process, segment
 from tests.support import kits, leaks
 

@@ -114,7 +114,7 @@ def test_split_leaves_ranks_out_and_outlives_its_parent(comm):
     assert (rest is None) == (comm.rank == 0)
     if rest:
         with rest:
-            assert rest._site.options[1:] == (60, True, "stream")
+            assert rest._membership.options[1:] == (60, True, "stream")
             assert rest.allgather(np.array(comm.rank)).tolist() == list(range(1, comm.size))
 
 

@@ -9,7 +9,7 @@ import pytest
 
 import mpigpushare as mgs
 from mpigpushare.collectives import channel, choice, loans, results
-from mpigpushare.sharing import upkeep
+from mpigpushare.sharing import deferred
 from tests.support import reference
 
 pytestmark = [pytest.mark.gpu, pytest.mark.one_node]
@@ -124,7 +124,7 @@ def test_results_that_outlive_their_group_are_freed_one_by_one(kit, sim):
         kept = [group.allreduce(x) for _ in range(6)]
     before = sim.live_allocations()
     del kept[1:]
-    upkeep.collect()
+    deferred.collect()
     assert sim.live_allocations() == before - 5
 
 

@@ -10,7 +10,7 @@ import time
 from pathlib import Path
 
 from mpigpushare.node import shutdown, watchdog
-from mpigpushare.sharing import ledger, upkeep
+from mpigpushare.sharing import deferred, ledger
 
 
 def descriptors():
@@ -51,7 +51,7 @@ def settle(comm, expected=None):
             gc.collect()
             time.sleep(0.01 * attempt)
         for _ in range(2):  # importers, then exporters
-            upkeep.collect()
+            deferred.collect()
             comm.Barrier()
         found = holdings()
         if all(comm.allgather(found == expected if expected else attempt == 2)):

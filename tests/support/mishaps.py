@@ -38,13 +38,13 @@ class Workload:
 
 def shorten(group, seconds):
     """Change the timeout after set-up, which may be slow on a busy machine."""
-    site = group._site
-    site.control.timeout = site.control.health.timeout = site.world.timeout = seconds
+    membership = group._membership
+    membership.control.timeout = membership.control.health.timeout = membership.world.timeout = seconds
 
 
 def inside_next_call(group, action):
     """Run an action once the ranks have agreed on the next call, before this rank has done its part."""
-    control = group._site.control
+    control = group._membership.control
 
     def exchange(word=0):
         del control.exchange

@@ -17,7 +17,7 @@ MEMORIES = ("device", "vmm", "host")
 
 def near(group, step):
     """Return the Group rank that is `step` further round this node's ring."""
-    ranks = group._site.ranks
+    ranks = group._membership.ranks
     return ranks[(group.node.rank + step) % len(ranks)]
 
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from mpi4py import MPI
 
-from ...collectives import kernels
+from ... import kernels
 from ...cuda import device, driver, memory, steps, streams
 from ...group import Group
 from ..libraries import Library

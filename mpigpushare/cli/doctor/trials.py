@@ -10,7 +10,7 @@ from ...cuda import steps, streams
 from ...cuda.device import Gpu
 from ...group import Group
 from ...node import process
-from ...node.site import Site
+from ...node.membership import Membership
 
 SIZES = {"small": 4 << 10, "large": 4 << 20}
 OK, NO_GPU = "ok", "no GPU"
@@ -33,9 +33,9 @@ def sums_on_gpu(group: Group, gpu: Gpu) -> bool:
     return all(right)
 
 
-def describe_node(site: Site, gpus: Gpus | None) -> dict[str, Any]:
+def describe_node(membership: Membership, gpus: Gpus | None) -> dict[str, Any]:
     """Each matrix of routes has a row for each importer and a column for each owner."""
-    members, placement = site.neighbours, gpus.placement if gpus else None
+    members, placement = membership.neighbours, gpus.placement if gpus else None
 
     def cell(kind: str, importer: int, owner: int) -> str:
         if kind != "host" and not (members[importer].device and members[owner].device):
@@ -45,24 +45,24 @@ def describe_node(site: Site, gpus: Gpus | None) -> dict[str, Any]:
     ranks = range(len(members))
     return {
         "host": process.me.host,
-        "ranks": site.ranks,
+        "ranks": membership.ranks,
         "routes": {
             kind: [[cell(kind, importer, owner) for owner in ranks] for importer in ranks]
             for kind in (("device", "vmm", "host") if gpus else ("host",))
         },
         "time_sliced": bool(placement and placement.time_sliced),
-        "algorithms": {name: _algorithm(site, placement, nbytes) for name, nbytes in SIZES.items()},
+        "algorithms": {name: _algorithm(membership, placement, nbytes) for name, nbytes in SIZES.items()},
     }
 
 
-def _algorithm(site: Site, placement: choice.Placement | None, nbytes: int) -> dict[str, Any]:
+def _algorithm(membership: Membership, placement: choice.Placement | None, nbytes: int) -> dict[str, Any]:
     """For an allreduce of arrays that peers can map."""
     if not placement:
-        return {"bytes": nbytes, "name": "cpu", "executors": site.ranks, "wait": "cpu", "memory": "host"}
+        return {"bytes": nbytes, "name": "cpu", "executors": membership.ranks, "wait": "cpu", "memory": "host"}
     return {
         "bytes": nbytes,
         "name": choice.choose(placement, "allreduce", nbytes, True).algorithm,
-        "executors": [site.ranks[rank] for rank in sorted(set(placement.executor_of))],
+        "executors": [membership.ranks[rank] for rank in sorted(set(placement.executor_of))],
         "wait": "kernel" if placement.in_kernel else "stream",
         "memory": "device" if placement.mapped else "host",
     }

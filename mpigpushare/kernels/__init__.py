@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from importlib import resources
 from typing import NamedTuple
 
-from ...cuda import compiler, steps
-from ...cuda.device import Gpu
+from ..cuda import compiler, steps
+from ..cuda.device import Gpu
 
 THREADS = 512
 BLOCK_BYTES = 16 * THREADS  # what a block moves with one access a thread

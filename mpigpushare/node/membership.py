@@ -33,7 +33,7 @@ class Options(NamedTuple):
 
 
 @dataclasses.dataclass
-class Site:
+class Membership:
     """One rank's place in a Group."""
 
     options: Options
@@ -50,7 +50,7 @@ class Site:
     def neighbours(self) -> list[Member]:
         return [self.members[rank] for rank in self.ranks]
 
-    def on_node(self) -> "Site":
+    def on_node(self) -> "Membership":
         """Return this rank's place in the Group of its node's ranks."""
         if self.local.size == self.world.size:
             return self
@@ -67,7 +67,7 @@ class Site:
         return self.gpu if self.gpu and self.gpu.in_use() else None
 
 
-def join(comm: "MPI.Intracomm | None", options: Options) -> Site:
+def join(comm: "MPI.Intracomm | None", options: Options) -> Membership:
     """Collective. A failure on one rank raises on all, and leaves nothing behind."""
     from mpi4py import MPI
 
@@ -111,7 +111,7 @@ def join(comm: "MPI.Intracomm | None", options: Options) -> Site:
         process.on_this_node[other.process] = other.node == node
         if other.device and other.node == node:
             process.users[other.device.uuid].add(other.process)
-    return Site(options, settings.overrides(), world, local, members, ranks, Verdicts(), control, gpu)
+    return Membership(options, settings.overrides(), world, local, members, ranks, Verdicts(), control, gpu)
 
 
 def is_timeout(timeout: object) -> bool:
