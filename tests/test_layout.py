@@ -8,22 +8,8 @@ from tests.support import jobs
 
 PACKAGE = jobs.ROOT / "mpigpushare"
 FLOORS = [
-    *(
-        "__main__",
-        "cli",
-        "__init__",
-        "compat",
-        "group",
-        "lifecycle",
-        "collectives",
-        "transport",
-        "kernels",
-        "algorithms",
-        "sharing",
-        "node",
-        "arrays",
-    ),
-    *("cuda", "tracing", "settings", "errors"),
+    *("__main__", "cli", "__init__", "compat", "group", "lifecycle", "collectives", "transport", "kernels"),
+    *("algorithms", "sharing", "node", "arrays", "cuda", "tracing", "settings", "errors"),
 ]
 
 

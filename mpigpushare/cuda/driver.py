@@ -22,7 +22,7 @@ _ENTRY_POINTS: dict[str, tuple[Any, ...]] = {
     "cuCtxGetCurrent": (_POINTER,),
     "cuEventRecord": (_POINTER, _POINTER),
     "cuGraphLaunch": (_POINTER, _POINTER),
-    "cuLaunchKernelEx": (),  # its arguments never change, so the caller converts them once
+    "cuLaunchKernelEx": (ctypes.c_char_p, _POINTER, _POINTER, _POINTER),
     "cuMemcpyAsync": (_POINTER, _POINTER, _SIZE, _POINTER),
     "cuPointerGetAttributes": (_UINT, _POINTER, _POINTER, _POINTER),
     "cuStreamBatchMemOp": (_POINTER, _UINT, _POINTER, _UINT),

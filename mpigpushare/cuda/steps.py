@@ -16,7 +16,8 @@ _WAIT, _WRITE = 1, 2  # CUstreamBatchMemOpType, on 32-bit words
 _AT_LEAST, _ANY_BIT = 0, 2  # CUstreamWaitValue_flags
 _OPERATION = struct.Struct("<I4xQQI20x")  # CUstreamBatchMemOpParams
 _BATCH_LIMIT = 255
-_EARLY = struct.pack("<I4xi60x", 6, 1)  # CUlaunchAttribute: programmatic stream serialization
+_EARLY = (ctypes.c_uint64 * 9)(6, 1)  # CUlaunchAttribute: programmatic stream serialization
+_LAUNCH = struct.Struct("<7I4x2QI4x")  # CUlaunchConfig
 _LONGEST_PITCH = 2**31 - 1
 
 
@@ -25,17 +26,6 @@ class WordOperation(NamedTuple):
     address: int
     value: int
     flags: int
-
-
-class _LaunchConfig(ctypes.Structure):  # CUlaunchConfig
-    _fields_ = (
-        ("grid", ctypes.c_uint * 3),
-        ("block", ctypes.c_uint * 3),
-        ("shared_bytes", ctypes.c_uint),
-        ("stream", ctypes.c_void_p),
-        ("attributes", ctypes.c_char_p),
-        ("attribute_count", ctypes.c_uint),
-    )
 
 
 def write(address: int, value: int) -> WordOperation:
@@ -71,13 +61,11 @@ def launch(function: int, blocks: int, threads: int, argument: bytes, early: boo
     An `early` one, from sm_90 on, may start while the kernel before it runs, and must wait for that itself.
     """
     submit = driver.entry_point("cuLaunchKernelEx")
-    config = _LaunchConfig((blocks, 1, 1), (threads, 1, 1), attributes=_EARLY if early else None, attribute_count=early)
-    shape, kernel = ctypes.byref(config), ctypes.c_void_p.from_param(function)
-    parameters = ctypes.byref(ctypes.c_char_p(argument))
+    parameters, attributes = ctypes.byref(ctypes.c_char_p(argument)), ctypes.addressof(_EARLY) if early else 0
 
     def step(stream: int) -> None:
-        config.stream = stream
-        if status := submit(shape, kernel, parameters, None):
+        config = _LAUNCH.pack(blocks, 1, 1, threads, 1, 1, 0, stream, attributes, early)
+        if status := submit(config, function, parameters, None):
             raise driver.failure("cuLaunchKernelEx", status)
 
     return step

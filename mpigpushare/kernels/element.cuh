@@ -1,4 +1,4 @@
-// The arithmetic of one element type and one operation. It must match collectives/fold.py bit for bit.
+// The arithmetic of one element type and one operation. It must match transport/fold.py bit for bit.
 //
 // ELEMENT is the stored type and OPERATION one of the names below. No header is included, so NVRTC
 // needs no toolkit beside it.
@@ -19,7 +19,7 @@ template <class Real> struct alignas(2 * sizeof(Real)) Complex { Real re, im; };
 using complex64 = Complex<float>;
 using complex128 = Complex<double>;
 
-enum class Operation { sum, prod, min, max, avg, band, bor, bxor, land, lor };
+enum class Operation { sum, prod, min, max, avg, scaled_sum, band, bor, bxor, land, lor };
 constexpr Operation operation = Operation::OPERATION;
 using Element = ELEMENT;
 
@@ -52,7 +52,8 @@ template <class R> __device__ Complex<R> multiply(Complex<R> a, Complex<R> b) {
 }
 
 template <class T> __device__ T combine(T a, T b) {
-  if constexpr (operation == Operation::sum || operation == Operation::avg) return a + b;
+  if constexpr (operation == Operation::sum || operation == Operation::avg || operation == Operation::scaled_sum)
+    return a + b;
   else if constexpr (operation == Operation::prod) return multiply(a, b);
   else if constexpr (operation == Operation::min) return a < b || a != a ? a : b;  // a NaN stays
   else if constexpr (operation == Operation::max) return a > b || a != a ? a : b;
@@ -63,8 +64,10 @@ template <class T> __device__ T combine(T a, T b) {
   else return a != 0 || b != 0;
 }
 
+// A scaled sum is divided by the next power of two: it rounds as the sum does, and cannot overflow.
 template <class T> __device__ T finish(T total, uint32 terms) {
   if constexpr (operation == Operation::avg) return total / T(terms);
+  else if constexpr (operation == Operation::scaled_sum) return total / T(1u << (32 - __clz(terms - 1)));
   else if constexpr (operation == Operation::land || operation == Operation::lor) return total != 0;
   else return total;
 }

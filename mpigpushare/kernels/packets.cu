@@ -73,7 +73,7 @@ __device__ bool exchange(const Work& work, Vector& value, uint32 epoch) {
       }
       return all;
     };
-    if (!await(work.peers, late, epoch, poll)) return false;
+    if (!await(work.peers, late, poll)) return false;
 #pragma unroll
     for (int b = 0; b < kBatch; b++)
       if (base + b < size) total.add(reinterpret<Vector>(terms[b]), base + b == 0);

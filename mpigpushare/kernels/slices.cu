@@ -8,27 +8,27 @@
 //   1. ENTER: each block meets the block of the same number on every rank.
 //   2. Run the tasks.
 //   3. LEAVE: the blocks meet again.
-// Where ranks wait on their streams, only executors launch, once they hold every rank's baton:
-//   1. GUARD: do nothing if it was the watchdog that ended the stream's wait.
+// Where ranks wait on their streams (stream_flags.cuh):
+//   1. GUARD, on a fixed executor, or ARRIVE, on every rank: decide whether to execute. If the tasks take
+//      several launches, the others FOLLOW.
 //   2. Run the tasks.
-//   3. RETURN: the last block to finish hands the batons back.
+//   3. RELEASE the ranks' streams.
 
-constexpr uint32 kEnter = 1, kLeave = 2, kGuard = 4, kReturn = 8;
-constexpr uint32 kFinished = 0, kRounds = 1, kVerdict = 2, kDraws = 3;  // counters
+constexpr uint32 kEnter = 1, kLeave = 2, kGuard = 4, kRelease = 8, kArrive = 16, kFollow = 32;
+constexpr uint32 kInPlace = 64;            // of a fold: every task's targets are its sources, listed once
 constexpr uint64 kUnaligned = 1ull << 63;  // in a task's length: not all its addresses take vectors
-constexpr uint32 kGo = 1, kAborted = 2;
-constexpr uint32 kBatonReturned = 2, kBatonStride = 16;
 
 struct Work {
   Peers peers;
-  uint32* batons;    // host words, one per rank
-  uint32* progress;  // host word that tells the watchdog that rounds complete
-  uint32* counters;  // on this GPU
+  Flags flags;
   uint32 duties, tiles;
   uint32 first_block, all_blocks;  // of the grids that share the tiles; on one GPU several ranks' can
   uint16 tile_shift, tasks, sources, targets;
   uint64 words[WORDS];  // with ENTER or LEAVE, each rank's flags; then the tasks
 };
+
+// The words of a task that come between its length and its targets.
+__device__ uint32 listed_sources(const Work& work) { return work.duties & kInPlace ? 0 : work.sources; }
 
 template <int Count> __device__ Pack<Count> load(uint64 address, uint64 index) {
   if constexpr (sizeof(Pack<Count>) == 16) return reinterpret<Pack<Count>>(__ldcg((const uint4*)address + index));
@@ -44,7 +44,7 @@ template <int Count> __device__ void store(uint64 address, uint64 index, Pack<Co
 // it writes it to any target, so a target may be a source. It loads Unroll packs of Batch sources together.
 template <int Count, int Batch, int Unroll>
 __device__ void fold(const Work& work, const uint64* sources, uint64 first, uint64 end) {
-  const uint64* targets = sources + work.sources;
+  const uint64* targets = sources + listed_sources(work);
   for (uint64 i = first; i < end; i += Unroll * kThreads) {
     Fold<Count> totals[Unroll];
 #pragma unroll 1
@@ -79,7 +79,7 @@ __device__ void fold(const Work& work, const uint64* sources, uint64 first, uint
 
 template <class Unit>
 __device__ void copy(const Work& work, const uint64* source, uint64 first, uint64 end) {
-  constexpr int kInFlight = 4;
+  constexpr int kInFlight = sizeof(Unit) >= 16 ? 4 : sizeof(Unit) == 8 ? 8 : 16;
   for (uint64 i = first; i < end; i += kInFlight * kThreads) {
     Unit units[kInFlight];
 #pragma unroll
@@ -112,13 +112,13 @@ __device__ void run_tile(const Work& work, const uint64* task, uint64 start) {
 // keeps the blocks close together in memory and none idle at the end: 6% faster than fixed shares.
 __device__ void run_tasks(const Work& work, const uint64* task) {
   __shared__ uint32 drawn[2];
-  const bool draws = work.counters && work.tiles > work.all_blocks;
+  const bool draws = work.flags.counters && work.tiles > work.all_blocks;
   for (uint32 tile = work.first_block + blockIdx.x, first = 0, turn = 0; tile < work.tiles; turn ^= 1) {
     // There are as many draws as tiles, so the last one wraps the counter to zero for the next launch.
     uint32 next = tile;
-    if (draws && threadIdx.x == 0) next = atomicInc_system(work.counters + kDraws, work.tiles - 1);
+    if (draws && threadIdx.x == 0) next = atomicInc_system(work.flags.counters + kDraws, work.tiles - 1);
     for (uint32 count; tile - first >= (count = (((task[0] & ~kUnaligned) - 1) >> work.tile_shift) + 1); first += count)
-      task += 1 + work.sources + work.targets;
+      task += 1 + listed_sources(work) + work.targets;
     run_tile(work, task, uint64(tile - first) << work.tile_shift);
     if (draws) {
       if (threadIdx.x == 0) drawn[turn] = next;
@@ -140,49 +140,26 @@ template <bool Publish> __device__ bool meet(const Work& work, uint32 epoch) {
     const uint32* mine = (const uint32*)work.words[peers.rank] + row + peer;
     if (Publish) store_release(theirs, epoch);
     else store_relaxed(theirs, epoch);
-    met = await(peers, peer, epoch, [&] { return int32(load_acquire(mine) - epoch) >= 0; });
+    met = await(peers, peer, [&] { return int32(load_acquire(mine) - epoch) >= 0; });
   }
   return __syncthreads_and(met);
 }
 
-// Reads of one host word take a microsecond each, one after another, so the first block reads for all.
-// No block is scheduled before it.
-__device__ bool is_aborted(const Work& work) {
-  uint32 verdict = 0;
-  if (threadIdx.x == 0) {
-    if (blockIdx.x == 0) store_relaxed(work.counters + kVerdict, verdict = load_relaxed(work.peers.abort) ? kAborted : kGo);
-    while (!verdict) verdict = load_relaxed(work.counters + kVerdict);
-  }
-  return __syncthreads_or(verdict == kAborted);
-}
-
-__device__ void return_batons(const Work& work) {
-  __syncthreads();
-  if (threadIdx.x) return;
-  fence_system();  // this block's writes come before its count, and so before the batons
-  if (gridDim.x > 1) {
-    if (atomicInc_system(work.counters + kFinished, gridDim.x - 1) != gridDim.x - 1) return;
-    fence_system();
-  }
-  for (uint32 r = 0; r < work.peers.size; r++) store_relaxed(work.batons + r * kBatonStride, kBatonReturned);
-  store_relaxed(work.progress, ++work.counters[kRounds]);
-  store_relaxed(work.counters + kVerdict, 0);
-}
-
 extern "C" __global__ void __launch_bounds__(kThreads) slices(const __grid_constant__ Work work) {
   const bool meets = work.duties & (kEnter | kLeave);
-  BlockState state = {};
-  if (work.duties & kGuard) state.aborted = is_aborted(work);
-  else if (work.peers.state) state = work.peers.state[blockIdx.x];
+  BlockState state = work.peers.state ? work.peers.state[blockIdx.x] : BlockState{};
 
-  // Safe to touch a peer's arrays: its kernel has begun, so its stream's earlier work is complete and
-  // visible. For the same reason this meeting has nothing to release.
+  // Safe to touch a peer's arrays: its kernel has begun, or its flag is READY, so its stream's earlier work
+  // is complete and visible. For the same reason this meeting has nothing to release.
   if (work.duties & kEnter && !state.aborted) state.aborted = !meet<false>(work, ++state.epoch);
-  if (!state.aborted) run_tasks(work, work.words + (meets ? work.peers.size : 0));
+  bool runs = !state.aborted;
+  if (work.duties & (kGuard | kArrive | kFollow))
+    runs = executes(work.peers, work.flags, !(work.duties & kFollow), work.duties & kArrive);
+  if (runs) run_tasks(work, work.words + (meets ? work.peers.size : 0));
   // Safe to reuse x and read out: this kernel ends only when all its blocks have met their namesakes,
   // and those are all the blocks that any peer has.
-  if (work.duties & kLeave && !state.aborted) state.aborted = !meet<true>(work, ++state.epoch);
+  if (work.duties & kLeave && runs) state.aborted = !meet<true>(work, ++state.epoch);
 
   if (meets && threadIdx.x == 0) work.peers.state[blockIdx.x] = state;
-  if (work.duties & kReturn && !state.aborted) return_batons(work);
+  if (work.duties & kRelease) finish_round(work.peers, work.flags, runs);
 }
