@@ -21,9 +21,13 @@ from .errors import (
 from .node import shutdown as _shutdown  # noqa: F401 (from here on, an uncaught exception ends the job)
 
 if TYPE_CHECKING:
+    from .collectives.plan import Plan
     from .compat import Comm as Comm
     from .group import Group
+    from .node.topology import Topology
+    from .sharing.allocator import cupy_allocator
     from .sharing.array import SharedArray
+    from .sharing.event import Event
     from .sharing.handle import Handle
     from .sharing.table import Table
 
@@ -34,27 +38,35 @@ __all__ = [
     "CudaError",
     "Device",
     "Error",
+    "Event",
     "Group",
     "Handle",
     "LaunchError",
     "MismatchError",
     "NotShareableError",
     "PeerFailedError",
+    "Plan",
     "SharedArray",
     "StaleHandleError",
     "Table",
     "TimeoutError",
+    "Topology",
     "UnreachableError",
+    "cupy_allocator",
 ]
 
 # Imported at first use. Comm would initialise MPI, and the others load NumPy, which a program under
 # `mpigpushare run` may want to configure first.
 _MODULES = {
     "Comm": ".compat",
+    "Event": ".sharing.event",
     "Group": ".group",
     "Handle": ".sharing.handle",
+    "Plan": ".collectives.plan",
     "SharedArray": ".sharing.array",
     "Table": ".sharing.table",
+    "Topology": ".node.topology",
+    "cupy_allocator": ".sharing.allocator",
 }
 
 

@@ -62,6 +62,8 @@ def write(view: View, keep: object, device: tuple[int, int], max_version: tuple[
     NumPy makes it, without touching the memory, and it is then relabelled. So its deleter is C code,
     which is safe to run on any thread and while the interpreter exits.
     """
+    if view.dtype.dlpack_code < 0:
+        raise BufferError(f"DLPack has no dtype for {view.dtype.name}")
     carrier: Any = view.ndarray(keep)
     try:
         capsule = carrier.__dlpack__(max_version=max_version)

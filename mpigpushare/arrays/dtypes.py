@@ -2,26 +2,41 @@
 
 import contextlib
 import functools
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
 
 
 class DType(NamedTuple):
+    """One that is not in BY_NAME is opaque: its elements can be copied, but not combined."""
+
     name: str
-    kind: str  # NumPy's letter: b, i, u, f or c
+    kind: str  # NumPy's letter: b, i, u, f or c; V if it is opaque
     itemsize: int
     dlpack_code: int
+    native: "np.dtype[Any] | None" = None  # of an opaque one, if NumPy has it
+
+    @property
+    def alignment(self) -> int:
+        return self.itemsize if self.kind != "V" else math.gcd(self.itemsize, 8)
 
     @property
     def storage(self) -> np.dtype[Any]:
         """A NumPy type that holds the same bits."""
-        return np.dtype("uint16" if self.name == "bfloat16" else self.name)
+        return _storage(self.name if self.kind != "V" and self.name != "bfloat16" else self.itemsize)
 
     @property
     def numpy(self) -> np.dtype[Any]:
         """NumPy's own type. Without ml_dtypes, bfloat16 is two opaque bytes."""
-        return _numpy_bfloat16() if self.name == "bfloat16" else self.storage
+        return _numpy_bfloat16() if self.name == "bfloat16" else self.storage if self.native is None else self.native
+
+
+@functools.lru_cache(256)
+def _storage(name_or_size: str | int) -> np.dtype[Any]:
+    if isinstance(name_or_size, str):
+        return np.dtype(name_or_size)
+    return np.dtype(f"u{name_or_size}" if name_or_size in (1, 2, 4, 8) else f"V{name_or_size}")
 
 
 BY_NAME = {
@@ -36,29 +51,48 @@ BY_NAME = {
     )
 }
 _BY_NUMPY = {dtype.storage: dtype for dtype in BY_NAME.values() if dtype.name != "bfloat16"}
+# DLPack's codes from 7 on.
+_FLOAT8 = ("e3m4", "e4m3", "e4m3b11fnuz", "e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e8m0fnu")
+_DLPACK_CODES = {f"float8_{name}": code for code, name in enumerate(_FLOAT8, 7)}
 
 
 def of(dtype: Any) -> DType:
-    """Accept a name, a NumPy or PyTorch dtype, or anything that NumPy takes for one."""
-    if isinstance(dtype, np.dtype) and dtype in _BY_NUMPY:  # asking for its name takes microseconds
-        return _BY_NUMPY[dtype]
+    """Return the type for a name, a NumPy or PyTorch dtype, or anything that NumPy takes for one."""
+    if isinstance(dtype, np.dtype):
+        return _BY_NUMPY.get(dtype) or _of_numpy(dtype)  # asking for its name takes microseconds
     if type(dtype).__module__ == "torch":
-        name = str(dtype).removeprefix("torch.")
-    elif isinstance(dtype, str) and dtype in BY_NAME:
-        name = dtype
-    else:
-        dtype = np.dtype(dtype)
-        name = dtype.name if dtype.isnative else dtype.str
-    if name not in BY_NAME:
-        raise TypeError(f"dtype {dtype} is not supported; use one of {', '.join(BY_NAME)}, in native byte order")
-    return BY_NAME[name]
+        return _of_torch(dtype)
+    return BY_NAME[dtype] if isinstance(dtype, str) and dtype in BY_NAME else of(np.dtype(dtype))
+
+
+def known(dtype: DType) -> DType:
+    """Return a type, unless it is opaque."""
+    if dtype.kind == "V":
+        raise TypeError(f"dtype {dtype.name} is not supported; use one of {', '.join(BY_NAME)}, in native byte order")
+    return dtype
 
 
 def from_dlpack(code: int, bits: int, lanes: int) -> DType:
-    for dtype in BY_NAME.values():
+    eights = (DType(name, "V", 1, number) for name, number in _DLPACK_CODES.items())
+    for dtype in (*BY_NAME.values(), *eights):
         if (dtype.dlpack_code, 8 * dtype.itemsize, 1) == (code, bits, lanes):
             return dtype
     raise TypeError(f"the DLPack dtype with code {code}, {bits} bits and {lanes} lanes is not supported")
+
+
+@functools.lru_cache(256)
+def _of_numpy(dtype: np.dtype[Any]) -> DType:
+    if dtype.hasobject or dtype.kind == "T" or not dtype.itemsize:
+        raise TypeError(f"dtype {dtype} is not supported: its elements are not bytes of a fixed size")
+    name = str(dtype)
+    return BY_NAME.get(name) or DType(name, "V", dtype.itemsize, _DLPACK_CODES.get(name, -1), dtype)
+
+
+@functools.cache
+def _of_torch(dtype: Any) -> DType:
+    if (name := str(dtype).removeprefix("torch.")).startswith("q"):
+        raise TypeError(f"dtype {dtype} is not supported: a quantized tensor is more than its bytes")
+    return BY_NAME.get(name) or DType(name, "V", dtype.itemsize, _DLPACK_CODES.get(name, -1))
 
 
 @functools.cache

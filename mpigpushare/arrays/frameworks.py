@@ -12,7 +12,7 @@ from ..cuda import streams
 from ..cuda.device import Gpu, visible
 from . import dlpack, dtypes
 from .dtypes import DType
-from .library import Library, NumPy
+from .library import Library, Masked, NumPy
 from .view import Shape, View
 
 
@@ -114,14 +114,15 @@ class PyTorch(Library):
         return functools.partial(torch.empty, shape, dtype=getattr(torch, dtype.name), device=device)
 
     def wrapper(self, like: View, gpu: Gpu) -> Callable[[int, object], Any]:
-        torch, is_bfloat16 = self._torch, like.dtype.name == "bfloat16"
-        typestr, device = "<i2" if is_bfloat16 else like.dtype.storage.str, torch.device("cuda", gpu.ordinal)
+        torch, has_no_typestr = self._torch, like.dtype.name == "bfloat16" or like.dtype.kind == "V"
+        typestr = np.dtype(f"i{like.dtype.itemsize}").str if has_no_typestr else like.dtype.storage.str
+        dtype, device = getattr(torch, like.dtype.name), torch.device("cuda", gpu.ordinal)
 
         def wrap(address: int, keep: object) -> Any:
             interface = {"version": 2, "data": (address, False), "shape": like.shape, "typestr": typestr}
             carrier = types.SimpleNamespace(__cuda_array_interface__=interface, keep=keep)
             tensor = torch.as_tensor(carrier, device=device)
-            return tensor.view(torch.bfloat16) if is_bfloat16 else tensor
+            return tensor.view(dtype) if has_no_typestr else tensor
 
         return wrap
 
@@ -154,7 +155,9 @@ class Numba(Library):
             return result
         cuda = sys.modules["numba.cuda"]
         interface = {**result.__cuda_array_interface__, "stream": stream if stream > 1 else None}
-        return cuda.from_cuda_array_interface(interface, owner=result, sync=False)
+        adopted = cuda.from_cuda_array_interface(interface, owner=result, sync=False)
+        adopted.dtype = like.dtype  # it does not read a record's fields from the interface
+        return adopted
 
 
 class ArrayApi(Library):
@@ -165,6 +168,26 @@ class ArrayApi(Library):
     def adopt(self, result: Any, like: Any, stream: int) -> Any:
         pending = result if isinstance(result, np.ndarray) else _Pending(result, stream)
         return like.__array_namespace__().from_dlpack(pending)
+
+
+class Lists(Library):
+    """Lists and tuples of arrays, which some collectives take. They are not arrays themselves."""
+
+    has_current_stream = True
+
+    def key(self, array: Any) -> Hashable | None:
+        keys = tuple([LIBRARIES[type(each)].key(each) for each in array])
+        return (list, keys) if all(keys) else None
+
+    def current_stream(self, array: Any, gpu: Gpu) -> Callable[[], int] | None:
+        sources = (LIBRARIES[type(each)].current_stream(each, gpu) for each in array)
+        return next(filter(None, sources), None)
+
+    def memory(self, array: Any) -> object:
+        return [keeper(each) for each in array]
+
+    def adopt(self, result: Any, like: Any, stream: int) -> Any:
+        return [LIBRARIES[type(x)].adopt(each, x, stream) for each, x in zip(result, like, strict=True)]
 
 
 class _Pending:
@@ -189,7 +212,9 @@ class _Libraries(dict[type, Library]):
         packages = {package for package, _ in bases}
         library: type[Library] = Library
         if issubclass(kind, np.ndarray):
-            library = NumPy
+            library = Masked if ("numpy", "MaskedArray") in bases else NumPy
+        elif issubclass(kind, list | tuple):
+            library = Lists
         elif ("cupy", "ndarray") in bases:
             library = CuPy
         elif ("torch", "Tensor") in bases:

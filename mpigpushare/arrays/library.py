@@ -88,6 +88,14 @@ class NumPy(Library):
         return lambda: np.empty(shape, numpy_dtype)
 
 
+class Masked(Library):
+    def read(self, array: Any, stream: int) -> View:
+        raise TypeError(
+            "a masked array is not supported, since its hidden values would count; pass x.filled(value) with a "
+            "value that does no harm, or x.data and the mask as two arrays"
+        )
+
+
 def stream_handle(stream: Any) -> int:
     """Accept a stream of CuPy, PyTorch, Numba or cuda.core, or a raw handle."""
     if hasattr(stream, "__cuda_stream__"):
@@ -103,7 +111,9 @@ def stream_handle(stream: Any) -> int:
 def _from_interface(interface: dict[str, Any], on_gpu: bool, dtype: DType | None = None) -> View:
     if interface.get("mask") is not None:
         raise TypeError("masked arrays are not supported")
-    dtype, shape = dtype or dtypes.of(interface["typestr"]), tuple(map(int, interface["shape"]))
+    fields = interface.get("descr") or ()
+    dtype = dtype or dtypes.of(fields if len(fields) > 1 or any(field[0] for field in fields) else interface["typestr"])
+    shape = tuple(map(int, interface["shape"]))
     strides = tuple(map(int, interface.get("strides") or c_strides(shape, dtype.itemsize)))
     ptr, readonly = interface["data"]
     return View(int(ptr or 0), shape, strides, dtype, on_gpu, bool(readonly), interface.get("stream"))

@@ -1,1 +1,1 @@
-"""Collectives: describe, agree, choose, prepare, run."""
+"""What a call means: the table of collectives, checking arguments, agreeing, results and plans."""

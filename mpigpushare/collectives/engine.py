@@ -1,50 +1,45 @@
-"""A Group's calls on one node: describe, agree, choose, prepare, run.
+"""A Group's calls: describe, agree, launch.
 
-Each rank posts one word that stands for its description. The words of all ranks are the key to a route.
-All ranks add and drop routes at the same calls, so either all find one, or all go on to exchange their
-descriptions in full. Nothing that cannot be cancelled is queued before that.
+Nothing that cannot be cancelled is queued before the ranks' records agree. Whatever else a call needs, such as a
+mapping, staging or a kernel, follows from the records alone. So all ranks set it up at the same call, and confirm
+to each other that it worked.
 """
 
 import contextlib
-import threading
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NoReturn, Protocol
+import functools
+import logging
+import operator
+import struct
+from collections.abc import Callable, Iterator
+from typing import Any, NoReturn
 
 from ..arrays.frameworks import LIBRARIES
-from ..arrays.view import View
 from ..cuda import steps
 from ..cuda.steps import Step
-from ..errors import Error, summarize
+from ..errors import Error, MismatchError, agreed, summarize
+from ..node.control import MAILBOX_BYTES
 from ..node.membership import Membership
-from ..sharing import deferred
-from ..sharing.memory import DEVICE
-from . import device, host
-from .calls import Call, Description, judge
-from .channel import Channel
-from .choice import Placement
-from .commons import Borrowed
-from .gpus import Gpus
-from .lane import Lane
-from .requests import Request, Requests
+from ..settings import log
+from ..sharing import allocator, deferred, registrations
+from ..sharing.array import SharedArray
+from ..sharing.peers import PeerMappings
+from ..transport.cpu import CpuTransport
+from ..transport.gpu import GpuTransport
+from ..transport.gpus import Gpus
+from ..transport.internode import InternodeTransport
+from ..transport.parts import NOTHING, Program
+from ..transport.stream_order import StreamOrder
+from . import dispatch, operands, ragged
+from .agreement import FIELDS, KIND, NO_RECORD, RECORD, SHAPE, X_ACCESS, AcrossNodes, Description, Link, judge
+from .call import Call
+from .describe import Describer
+from .ragged import Lengths
+from .repeats import Repeats
+from .statistics import Statistics
+from .table import OPERATIONS, OwnOperation
 
-_MOST_ROUTES = 4096
-_MOST_MEETINGS = 256
 _TIDY_EVERY = 256
-_UNKNOWN = 0  # a word that is in no route's key
-
-
-class Route(Protocol):
-    def bind(self, x: View | None, out: View | None) -> Step: ...
-
-
-class _Fixed:
-    """A route that has no arrays."""
-
-    def __init__(self, step: Step) -> None:
-        self._step = step
-
-    def bind(self, x: View | None, out: View | None) -> Step:
-        return self._step
+_ACROSS_NODES = "a call across nodes"
 
 
 def busy() -> Error:
@@ -52,56 +47,74 @@ def busy() -> Error:
 
 
 class Engine:
-    def __init__(self, membership: Membership) -> None:
-        self.membership, self._control, self._health = membership, membership.control, membership.control.health
-        self.lane = Lane(membership)
-        self.cpus = host.Cpus(membership, self.lane)
-        self.requests = Requests(membership, self.lane, self.cpus)
-        self.lock = threading.RLock()
-        self._loans, self._borrowed = self.requests.loans, Borrowed(membership.gpu)
-        self._routes: dict[bytes, tuple[Route, set[tuple[int, int]]]] = {}
-        self._meetings: dict[bytes, list[Description]] = {}
-        self._channel: Channel | None = None
-        self._version = deferred.version
+    """The engine of a Group on several nodes has that of its `node` beneath it, and shares its lock."""
 
-    def call(self, name: str, x: Any, out: Any, op: Any, root: Any, stream: Any, counts: Any = ()) -> Any:
+    def __init__(self, membership: Membership) -> None:
+        self.membership, self._health = membership, membership.control.health
+        self._rank, self._size = membership.world.rank, membership.world.size
+        on_node = membership.on_node()
+        self.node: Engine = self if on_node is membership else Engine(on_node)
+        self.order: StreamOrder = StreamOrder(membership) if self.node is self else self.node.order
+        self.lock = self.order.lock
+        self.mappings = PeerMappings(on_node, self.lock)
+        self._link: Link
+        if self.node is self:
+            cpu = CpuTransport(membership, self.order, self.mappings)
+            self._link, self.transports = membership.control, dispatch.Transports(self.order, cpu, None)
+        else:
+            node, cpu = self.node, self.node.transports.cpu
+            self._link = AcrossNodes(membership.world, lambda: node.call(_ACROSS_NODES, None, None, None, None, None))
+            internode = InternodeTransport(membership, on_node, self.order, cpu, node._fold_in_place)
+            self.transports = dispatch.Transports(self.order, cpu, internode)
+        self.describer = Describer(membership, self.order, cpu if self.node is self else None)
+        self.repeats = Repeats(membership, self.order, self.describer, self.mappings)
+        self.statistics = Statistics(self._label(self._rank)) if log.isEnabledFor(logging.INFO) else None
+        self._unpack = struct.Struct(RECORD.format * self._size).unpack
+        self._calls, self._version = 0, deferred.version
+
+    def call(self, name: str, x: Any, out: Any, op: Any, root: Any, stream: Any, counts: Any = None) -> Any:
         """Run a collective, a barrier or a fence. This is `session`, written out for speed."""
-        health, loans = self._health, self._loans
+        health, link = self._health, self._link
         if not self.lock.acquire(False):
             raise busy()
         try:
             if health.alarm[0]:
                 health.check()
-            loans.now += 1
-            if self._version != deferred.version or not loans.now % _TIDY_EVERY:
+            registrations.now += 1
+            self._calls += 1
+            if registrations.dead or self._version != deferred.version or not self._calls % _TIDY_EVERY:
                 self._tidy(stream, x, out)
-            request = program = None
-            while not program:
+            result, known = out, None
+            while True:
                 try:
-                    if not request:
-                        request, handle, result = self.requests.find(name, x, out, op, root, stream, counts)
-                    for step in request.before:
+                    if counts is not None:
+                        counts = ragged.counts_of(counts)
+                    call, handle, result = self.repeats.find(name, x, result, op, root, stream, counts, known)
+                    if call.attachment:
+                        link.attach(call.attachment)
+                    for step in call.before:
                         step(handle)
                 except Exception as error:
                     self._refuse(error)
-                words = self._control.exchange(_UNKNOWN if loans.revoked else request.word)
-                if not (program := request.programs.get(words)):
-                    had_gpus = self.requests.gpus
-                    program = self._resolve(request, words)
-                    if self.requests.gpus is not had_gpus:  # the arrays can be described better now
-                        request = None
-            assert request
+                records = link.exchange(NO_RECORD if self.mappings.has_news else call.record)
+                if program := call.programs.get(records):
+                    break
+                program, known, result = self._resolve(call, records, known, result)
+                if program:
+                    break
             program(handle)
-            for step in request.after:
+            for step in call.after:
                 step(handle)
         except BaseException as error:
             health.report(error)
             raise
         finally:
             self.lock.release()
-        if request.out is None:
+        if not call.has_result:
             return None
-        return result if out is not None else LIBRARIES[type(x)].adopt(result, x, handle)
+        if out is None:
+            return LIBRARIES[type(x)].adopt(result, x, handle)
+        return list(out) if call.is_list and type(out) is not list else out
 
     @contextlib.contextmanager
     def session(self) -> Iterator[None]:
@@ -118,156 +131,156 @@ class Engine:
             self.lock.release()
 
     def meet(self, describe: Callable[[], Description]) -> list[Description]:
-        """Within a session: agree on a call that is never repeated from a cache."""
+        """Agree in words on a call that has no record, such as making a table. For use within a session."""
         self._tidy()
         try:
             description = describe()
         except Exception as error:
             self._refuse(error)
-        self._control.exchange(_UNKNOWN)
+        self._link.exchange(NO_RECORD)
         return self._confer(description)
 
-    def meet_again(self, describe: Callable[[], Description]) -> list[Description]:
-        """Like `meet`, but quick when all ranks say what they have said together before."""
-        try:
-            description = describe()
-        except Exception as error:
-            self._refuse(error)
-        words = self._control.exchange(self.requests.word(description))
-        if words not in self._meetings:
-            descriptions = self._confer(description)  # first: ranks that raise in it would not clear theirs
-            if len(self._meetings) >= _MOST_MEETINGS:
-                self._meetings.clear()
-            self._meetings[words] = descriptions
-        return self._meetings[words]
+    def post(self, call: Call) -> list[dispatch.Batch]:
+        """Post a call on which the ranks have met, and return its arrays as all ranks have them."""
+        self._link.attach(call.attachment)
+        fields = self._unpack(self._link.exchange(call.record))
+        return dispatch.batches(call, fields, self._link.attachments() if call.attachment else b"")
 
     def set_up_gpus(self) -> Gpus:
-        """Collective, the first time."""
-        if not self.requests.gpus:
-            self.requests.gpus = Gpus(self.membership)
-            self.requests.forget()
-        return self.requests.gpus
-
-    def placement_for(self, descriptions: Sequence[Description]) -> Placement | None:
-        """Collective. Return how the GPUs run a call, or None if the CPUs do."""
-        if not _is_for_gpus(descriptions):
-            return None
-        gpus = self.set_up_gpus()
-        gpus.note_fallback(*sorted({kind for each in descriptions for kind in each.extra} - {DEVICE}))
-        return gpus.placement
+        """Try the node's routes, and decide who executes. Collective, the first time."""
+        transports = self.transports
+        if not transports.gpus:
+            transports.gpus = self.describer.access.gpus = gpus = Gpus(self.membership)
+            transports.gpu = gpus.placement and GpuTransport(self.membership, gpus, self.mappings, planned=False)
+            self.repeats.forget()  # the arrays can be described better now
+        return transports.gpus
 
     def trim(self) -> None:
-        """Collective, within a session."""
-        self.let_go()
-        self._control.confirm(lambda: deferred.collect(surely=True), "let go of its mappings")
+        """Let go of all that is cached, and free it. Collective, within a session."""
+        allocator.trim()
+        registrations.forget_temporaries()
+        self._let_go()
+        if self.node is not self:
+            self.node.trim()
+            return
+        registrations.sweep()
+        self.membership.control.confirm(lambda: deferred.collect(surely=True), "let go of its mappings")
         deferred.collect(surely=True)
 
-    def let_go(self) -> None:
-        """Drop all that is cached. Every rank must do so at the same point."""
-        self._routes.clear()
-        self._borrowed.claims.clear()
-        self.requests.forget()
-        self.requests.results.shrink(everything=True)
-        self._loans.sweep(everything=True)
-        self._loans.revoked.clear()
-        self.cpus.drop_staging()
-        self.lane.let_go()
-        if self._channel:
-            self._channel.drop_staging()
-
     def close(self) -> None:
-        """Once this rank's GPU work has finished."""
-        self.let_go()
-        self.requests.results.close()
-        self.lane.close()
-        if self._channel:
-            self._channel.close()
-        self._channel = None
+        """Let go of everything, once this rank's GPU work has finished."""
+        if self.statistics:
+            self.statistics.report()
+        self._let_go()
+        self.describer.results.pool.close()
+        if self.node is not self:
+            self.node.close()
+            return
+        self.order.close()
+        if self.transports.gpu:
+            self.transports.gpu.close()
+
+    def _let_go(self) -> None:
+        self.repeats.forget()
+        self.mappings.drop()
+        self.describer.results.pool.shrink(everything=True)
+        self.transports.trim()
+        self.order.let_go()
 
     def _tidy(self, stream: Any = None, *arrays: Any) -> None:
-        """Takes the call's own arguments: freeing anything would spoil a graph that is being captured."""
-        may_free = not self.lane.is_captured(stream, *arrays)
-        if may_free and not self._loans.now % _TIDY_EVERY:
-            self.requests.results.age()
-            self.lane.let_go()
-        # Describing a call anew is also what marks its loans as used.
-        if self._version != deferred.version or self._loans.is_sweep_due():
-            self._version = deferred.version
-            self.requests.forget()
-            self._loans.sweep()
+        """Release what the user has let go of, unless a call with these arguments is being captured in a graph."""
+        may_free = not self.order.is_captured(stream, *arrays)
+        if may_free and not self._calls % _TIDY_EVERY:
+            self.describer.results.pool.age()
+            self.order.let_go()
+        registrations.sweep()
+        self._version = deferred.version
         if may_free:
             deferred.collect()
 
     def _refuse(self, error: Exception) -> NoReturn:
+        """Tell the other ranks that this one cannot make the call, and raise."""
         self._health.check()
-        self._control.exchange(_UNKNOWN)
-        self._confer(Description(None, problem=summarize(error)), error)
+        self._link.exchange(NO_RECORD)
+        self._confer(Description(problem=summarize(error)), error)
         raise AssertionError("the ranks went on with a call that this one could not make")
 
     def _confer(self, own: Description, error: Exception | None = None) -> list[Description]:
-        descriptions: list[Description] = self._control.gather(own._replace(revoked=tuple(self._loans.revoked)))
-        self._loans.revoked.clear()
-        if ended := {(rank, serial) for rank, each in enumerate(descriptions) for serial in each.revoked}:
-            self._routes = {words: route for words, route in self._routes.items() if not route[1] & ended}
-            self.requests.forget()  # a kept request may still name one of them
-            for key in ended:
-                self._borrowed.claims.pop(key, None)
-        judge(descriptions, error)  # first, since the reason for a refusal may be a capture
-        if ended:
-            if may_free := not self.lane.is_captured(None):
-                deferred.collect()
-            self._control.exchange()  # the claims are clear, so their owners can free the memory
-            if may_free:
-                deferred.collect()
-        return descriptions
+        """Exchange descriptions, and raise unless they agree. Then bring the mappings up to date."""
+        descriptions, news = zip(*self._link.gather((own, self.mappings.has_news)), strict=True)
+        try:
+            judge(descriptions, [self._label(rank) for rank in range(self._size)], error)
+        except Exception:  # the reason may be a capture, in which nothing can be mapped
+            self.mappings.undo_news()
+            raise
+        if any(news):
+            gpus = self.transports.gpus
+            executes = bool(gpus and gpus.placement and self._rank in gpus.placement.executor_of)
+            self.mappings.update(executes, may_free=not self.order.is_captured(None))
+        return list(descriptions)
 
-    def _resolve(self, request: Request, words: bytes) -> Step | None:
-        """Return this rank's program, or None if the call must be posted again."""
-        if words not in self._routes:
-            descriptions = self._confer(request.description)
-            if _is_for_gpus(descriptions) and not self.requests.gpus:
+    def _resolve(
+        self, call: Call, records: bytes, known: Lengths | None, result: Any
+    ) -> tuple[Step | None, Lengths | None, Any]:
+        """Return this rank's program, or None if the call must be posted again; the lengths, if known; and out."""
+        fields, size, transports = self._unpack(records), self._size, self.transports
+        kinds = fields[KIND::FIELDS]
+        if not kinds[0] or kinds.count(kinds[0]) != size or fields[SHAPE::FIELDS].count(fields[SHAPE]) != size:
+            self._confer(call.description())
+            if all(kinds):
+                raise agreed(MismatchError(f"the ranks' calls of {call.name} differ. Nothing was written"))
+            return None, known, result
+        attachments, lengths = self._link.attachments() if call.attachment else b"", None
+        if call.items or call.is_list:
+            if attachments and not call.is_list:
+                lengths = self._settle(call, attachments)
+                if not lengths.fit:
+                    return None, lengths, result
+                if call.room:
+                    result, view = call.room.take(lengths.rows[self._rank])
+                    call.items[0] = call.items[0]._replace(views=(call.items[0].views[0], view))
+            batches = dispatch.batches(call, fields, attachments)
+            if not transports.gpus and any(transports.needs_gpus(access) for _, access, _ in batches):
                 self.set_up_gpus()
-                return None
-            if any(each.revoked for each in descriptions):
-                return None
-            if len(self._routes) >= _MOST_ROUTES:
-                self._routes.clear()
-                self.requests.forget()
-            tickets = [(rank, buffer.ticket) for rank, each in enumerate(descriptions) for buffer in each.buffers]
-            route = self._prepare(descriptions)
-            self._routes[words] = route, {(rank, ticket.serial) for rank, ticket in tickets if ticket}
-            if isinstance(route, host.Mailed):  # the descriptions have overwritten the mail
-                return None
-        program = self._routes[words][0].bind(request.x, request.out)
-        request.programs[words] = program = (
-            self.lane.ordered(program) if isinstance(self._routes[words][0], device.Route) else program
-        )
-        return program
+                return None, known, None if call.room else result
+            program = transports.program(batches, lengths and lengths.counts)
+        elif call.name == "fence":
+            if transports.needs_gpus(access := functools.reduce(operator.or_, fields[X_ACCESS::FIELDS])):
+                self.set_up_gpus()
+            program = transports.fence(access, lambda stream: self._link.exchange(NO_RECORD) and None)
+        else:
+            program = NOTHING
+        run = self.complete(call, program, call.name)
+        # Fetching attachments that are not on the control page is collective, so no rank may skip it.
+        if not attachments or (self.node is self and len(call.attachment) <= MAILBOX_BYTES):
+            self.repeats.keep(call, records, run, program.weight)
+        return run, known, result
 
-    def _prepare(self, descriptions: Sequence[Description]) -> Route:
-        call = descriptions[0].call
-        assert call
-        on_gpu = any(buffer.on_gpu for each in descriptions for buffer in each.buffers)
-        if placement := self.placement_for(descriptions):
-            self._channel = self._channel or Channel(self.membership, placement, placement.packet_blocks)
-            if call.dtype:
-                return device.Route(self.membership, placement, self._channel, self._borrowed, descriptions)
-            return _Fixed(self.lane.ordered(self._channel.fence()))
-        if not call.dtype:
-            return _Fixed(self._fence_on_cpu if on_gpu else steps.chain([]))
-        if not on_gpu and host.is_mailed(call, len(descriptions)):
-            return host.Mailed(self.cpus, call)
-        return host.Route(self.cpus, self._borrowed, descriptions)
+    def _settle(self, call: Call, attachments: bytes) -> Lengths:
+        """Return the lengths of a ragged call. If some rank's out has the wrong one, raise on all."""
+        kind, row, row_bytes, (_, out) = call.items[0]
+        lengths = ragged.settle(attachments, self._rank, self._size, kind.pattern.scatters)
+        rows = lengths.rows[self._rank]
+        if lengths.wrong:
+            error = operands.wrong_shape(kind, (rows, *row), out.shape) if out and self._rank in lengths.wrong else None
+            self._confer(Description(problem=summarize(error)) if error else call.description(), error)
+        if not lengths.fit:
+            self.describer.results.note_ragged(rows * row_bytes)
+        return lengths
 
-    def _fence_on_cpu(self, stream: int) -> None:
-        if self.membership.gpu_in_use():
-            self.lane.finish(stream)
-        self._control.exchange()
+    def complete(self, call: Call, program: Program, name: str) -> Step:
+        """Return all that a call queues once the ranks have agreed, counted under `name` if statistics are on."""
+        run = steps.chain([*call.first, program.run]) if call.first else program.run
+        if not self.statistics or call.name == _ACROSS_NODES:
+            return run
+        gpus, is_on_gpu = self.transports.gpus, any(view and view.on_gpu for item in call.items for view in item.views)
+        fallback = gpus.fallback if gpus and is_on_gpu else None
+        if is_on_gpu and not fallback and program.route.startswith("the CPUs"):
+            fallback = "host and GPU arrays meet in one call"
+        return self.statistics.counting(call, name, program.route, fallback, run)
 
+    def _fold_in_place(self, name: str, array: SharedArray, op: str, stream: int) -> None:
+        self.call(name, array, array, op if op in OPERATIONS else OwnOperation(op), None, stream)
 
-def plain_call(name: str, extra: object = None) -> Description:
-    return Description(Call(name), extra=extra)
-
-
-def _is_for_gpus(descriptions: Sequence[Description]) -> bool:
-    return all(buffer.on_gpu for each in descriptions for buffer in each.buffers)
+    def _label(self, rank: int) -> int:
+        return rank

@@ -3,25 +3,26 @@
 import contextlib
 from typing import Any
 
-from ..node.membership import Membership
-from ..sharing import ledger
+from ..arrays import dtypes
+from ..arrays.frameworks import LIBRARIES
+from ..sharing import exports, ledger, registrations
 from ..sharing.handle import Offer
 from ..sharing.table import Table
-from . import operands
-from .calls import Description
-from .cluster import Cluster
-from .engine import Engine, plain_call
+from .agreement import Description
+from .engine import Engine
 
 
-def make(membership: Membership, node: Engine, x: Any) -> Offer:
-    operand = operands.read(membership, x, node.lane.resolve(None, x))
-    if (root := operand.library.root(x)) is not None:  # collectives need not wait to see it twice
-        node.requests.loans.has_come_back(root)
-    return Offer.make(operand.place, x, membership.gpu)
+def make(engine: Engine, x: Any) -> Offer:
+    library = LIBRARIES[type(x)]
+    place = exports.locate(library.read(x, engine.order.resolve(None, x)), engine.membership)
+    dtypes.known(place.view.dtype)
+    if (root := library.root(x)) is not None:  # collectives need not wait to see it twice
+        registrations.has_come_back(root, place.view.ptr)
+    return Offer.make(place, x, engine.membership.gpu)
 
 
-def share(engine: Engine | Cluster, node: Engine, x: Any) -> Table:
-    """Collective, within a session. If it fails on one rank it raises on all, and nothing stays offered."""
+def share(engine: Engine, x: Any) -> Table:
+    """Build a table, within a session. If it fails on one rank it raises on all, and nothing stays offered."""
     membership = engine.membership
     own: Offer
     table: Table
@@ -29,9 +30,9 @@ def share(engine: Engine | Cluster, node: Engine, x: Any) -> Table:
 
         def describe() -> Description:
             nonlocal own
-            own = make(membership, node, x)
+            own = make(engine, x)
             undo.callback(ledger.revoke, own.ticket)
-            return plain_call("share", own.layout.on_gpu)
+            return Description("share", extra=own.layout.on_gpu)
 
         def claim() -> None:
             nonlocal table
@@ -40,12 +41,12 @@ def share(engine: Engine | Cluster, node: Engine, x: Any) -> Table:
 
         def on_node() -> None:
             if any(descriptions[rank].extra for rank in membership.ranks):
-                node.set_up_gpus()
+                engine.node.set_up_gpus()
             membership.control.confirm(claim, "claim the table's entries")
 
         descriptions = engine.meet(describe)
-        gathered = membership.local.gather(own, "share")
-        if engine is node:
+        gathered = membership.control.gather(own)
+        if engine.node is engine:
             on_node()
         else:
             membership.world.confirm(on_node, "share")

@@ -1,150 +1,117 @@
 """Reading and checking a call's arrays. Nothing here involves another rank."""
 
-import functools
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..algorithms.moves import Kind
+from ..algorithms.schedule import Copy
 from ..arrays.frameworks import LIBRARIES
 from ..arrays.library import Library
-from ..arrays.view import View, contiguous_view
-from ..cuda import streams
+from ..arrays.view import Shape, View, contiguous_view
 from ..cuda.steps import Step
 from ..node.membership import Membership
-from ..sharing import exports, legacy
+from ..sharing import exports, legacy, registrations
 from ..sharing.exports import Place
-from .calls import RAGGED, REDUCING, ROOTED, UNSPLIT, Call, make_call, op_name, root_number
-from .lane import Lane
-from .packing import GpuPacker
-from .schedule import Copy
-
-
-class Arguments(NamedTuple):
-    """A call as the user made it."""
-
-    name: str
-    x: Any
-    out: Any
-    op: Any = None
-    root: Any = None
-    counts: tuple[tuple[int, ...], ...] = ()
+from ..sharing.registrations import Registration
+from ..transport.packing import GpuPacker
 
 
 class Operand(NamedTuple):
-    place: Place
     array: Any
     library: Library
+    view: View
+    nbytes: int
     packed: bool  # it cannot be used where it lies
-
-    @property
-    def view(self) -> View:
-        return self.place.view
-
-
-class Operands(NamedTuple):
-    call: Call
-    x: Operand | None  # None where the collective does not read or write on this rank
-    out: Operand | None
-    before: list[Step]  # to run before the ranks agree
-    after: list[Step]
-    reusable: bool  # for another call on arrays at the same addresses
+    place: Place
+    registration: Registration | None = None
 
 
 def read(membership: Membership, array: Any, stream: int) -> Operand:
+    """Find out what an array is, and where. One in a registered allocation needs no question to the driver."""
     library = LIBRARIES[type(array)]
-    place = exports.locate(library.read(array, stream), membership)
-    return Operand(place, array, library, not place.view.plain)
+    view = library.read(array, stream)
+    nbytes = view.nbytes
+    registration = registrations.find(view.ptr) if view.on_gpu and nbytes else None
+    if registration and (memory := registration.memory) and memory.owner and memory.gpu is membership.gpu:
+        place = Place(view, memory, memory.kind)
+    else:
+        place, registration = exports.locate(view, membership), None
+        view = place.view
+    return Operand(array, library, view, nbytes, not view.plain, place, registration)
 
 
-def call_of(membership: Membership, arguments: Arguments, x: View) -> Call:
-    name, _, _, op, root, counts = arguments
-    op = op_name(op) if name in REDUCING else None
-    root = root_number(root) if name in ROOTED else None
-    if name in RAGGED and not x.shape:
-        raise ValueError(f"{name} needs an array with at least one axis")
-    return make_call(name, x.dtype, x.shape, op, root, membership.world.size, counts)
-
-
-def examine(membership: Membership, lane: Lane, arguments: Arguments, stream: int, planned: bool = False) -> Operands:
-    """`arguments.out` must be there if this rank has a result."""
-    rank, size = membership.world.rank, membership.world.size
-    x: Operand | None = read(membership, arguments.x, stream)
-    assert x
-    call, out = call_of(membership, arguments, x.view), None
-    if (shape := call.result_shape(rank, size)) is not None:
-        out = x if arguments.out is arguments.x else read(membership, arguments.out, stream)
-        _check_out(call, shape, out.view)
-    x = x if call.reads(rank) else None
-    if planned and x and x.view.is_copy and x.view.on_gpu:
-        raise ValueError("a plan needs x's own memory, and can read this only as a copy; try x.resolve_conj()")
-
-    before: list[Step] = []
-    after: list[Step] = []
-    present = [operand for operand in (x, out) if operand]
-    if gpu := membership.gpu:
-        for producer in {operand.view.stream for operand in present if operand.view.stream}:
-            before.append(functools.partial(streams.order, gpu, producer))
-            after.append(functools.partial(streams.order, gpu, then=producer))
-    if any(operand.place.pinned for operand in present):
-        before.append(lane.finish)
-
-    reusable = not after
-    if x and out and x.view.overlaps(out.view) and not _may_alias(call, rank, x.view, out.view):
-        if call.name == "alltoall" and _same_layout(x.view, out.view):
-            x = x._replace(packed=True)  # each round stages what it is about to overwrite
-        else:
-            x, snapshot = _snapshot(membership, x)
-            before.append(lane.ordered(snapshot) if x.view.on_gpu and not planned else snapshot)
-            reusable = False
-    return Operands(call, x, out, before, after, reusable)
-
-
-def _check_out(call: Call, shape: tuple[int, ...], out: View) -> None:
-    assert call.dtype
-    if out.readonly:
+def check_out(kind: Kind, shape: Shape, out: Operand) -> None:
+    view = out.view
+    if view.readonly:
         raise ValueError(
             "out cannot be written: it is read-only, a JAX array, or a tensor that requires grad or is lazily "
             "conjugated. Leave it out to get a new array, or pass tensor.detach()"
         )
-    if out.dtype != call.dtype:
-        raise TypeError(f"out must have x's dtype, {call.dtype.name}, not {out.dtype.name}")
-    if out.shape != shape:
-        raise ValueError(f"out must have shape {shape} for this {call.name}, not {out.shape}")
-    if out.overlaps_itself():
+    if view.dtype.name != kind.dtype.name:
+        raise TypeError(f"out must have x's dtype, {kind.dtype.name}, not {view.dtype.name}")
+    if view.shape != shape:
+        raise wrong_shape(kind, shape, view.shape)
+    if out.packed and view.overlaps_itself():
         raise ValueError("out has elements that share memory, as a broadcast array does")
 
 
-def _same_layout(x: View, out: View) -> bool:
-    return x.ptr == out.ptr and x.axes() == out.axes()
+def wrong_shape(kind: Kind, shape: Shape, found: Shape) -> ValueError:
+    return ValueError(f"out must have shape {shape} for this {kind.name}, not {found}")
 
 
-def _may_alias(call: Call, rank: int, x: View, out: View) -> bool:
+def overlap(x: Operand, out: Operand) -> bool:
+    """Say whether the spans from lowest to highest byte meet."""
+    if x.packed or out.packed:
+        return x.view.overlaps(out.view)
+    return bool(x.nbytes and out.nbytes) and -out.nbytes < out.view.ptr - x.view.ptr < x.nbytes
+
+
+def same_layout(x: Operand, out: Operand) -> bool:
+    return x is out or (x.view.ptr == out.view.ptr and x.view.axes() == out.view.axes())
+
+
+def may_alias(kind: Kind, rank: int, x: Operand, out: Operand) -> bool:
     """Say whether each byte that x and out share is read and written by the same move, which reads first."""
-    if call.name in UNSPLIT:
-        return _same_layout(x, out)
-    if not x.contiguous or not out.contiguous:
+    pattern = kind.pattern
+    if not pattern.scatters and not pattern.gathers:
+        return same_layout(x, out)
+    if pattern.scatters == pattern.gathers or pattern.ragged or not x.view.contiguous or not out.view.contiguous:
         return False
-    if call.name in ("allgather", "gather"):
-        return x.ptr == out.ptr + rank * x.nbytes
-    if call.name == "allgatherv":
-        return x.ptr == out.ptr + sum(call.counts[0][:rank]) * call.nbytes
-    return call.name in ("reduce_scatter", "scatter") and out.ptr == x.ptr + rank * out.nbytes
+    segment, whole = (x, out) if pattern.gathers else (out, x)
+    return segment.view.ptr == whole.view.ptr + rank * segment.nbytes
 
 
-def _snapshot(membership: Membership, x: Operand) -> tuple[Operand, Step]:
+def entangled(pairs: Sequence[tuple[Operand | None, Operand | None]]) -> set[int]:
+    """Return the places in a list of each x that shares memory with another's out. Two outs may share none."""
+    spans = sorted(
+        (*operand.view.span(), side, index, operand.view)
+        for index, pair in enumerate(pairs)
+        for side, operand in enumerate(pair)
+        if operand and operand.nbytes and (side or operand is not pair[1])
+    )
+    found: set[int] = set()
+    reaching: list[tuple[int, int, int, View]] = []
+    for low, high, side, index, view in spans:
+        reaching = [each for each in reaching if each[0] > low]
+        for _, other_side, other, other_view in reaching:
+            if other != index and (side or other_side) and np.shares_memory(view.ndarray(), other_view.ndarray()):
+                if side and other_side:
+                    raise ValueError(f"out[{min(index, other)}] and out[{max(index, other)}] share memory")
+                found.add(other if side else index)
+        reaching.append((high, side, index, view))
+    return found
+
+
+def snapshot(membership: Membership, x: Operand) -> tuple[Operand, Step]:
     """Return a private copy of x, and the step that fills it."""
     view = x.view
     keep: Any
     if view.on_gpu:
         gpu = membership.need_gpu()
-        keep = legacy.allocate(gpu, view.nbytes)
-        ptr = keep.ptr
-        copy = GpuPacker(view, gpu).step(Copy(0, view.nbytes, ptr), unpack=False)
-
-        def fill(stream: int) -> None:
-            with gpu.current():
-                copy(stream)
-
+        keep = legacy.allocate(gpu, x.nbytes)
+        ptr, fill = keep.ptr, GpuPacker(view, gpu).step(Copy(0, x.nbytes, keep.ptr), unpack=False)
     else:
         keep = np.empty(view.shape, view.dtype.storage)
         ptr = keep.ctypes.data
@@ -153,4 +120,5 @@ def _snapshot(membership: Membership, x: Operand) -> tuple[Operand, Step]:
             np.copyto(keep, view.ndarray())
 
     private = contiguous_view(ptr, view.shape, view.dtype, view.on_gpu)._replace(keep=(keep, view.keep))
-    return Operand(Place(private, None, x.place.kind), x.array, x.library, not private.plain), fill
+    place = Place(private, None, "a copy of an x that overlaps out")
+    return Operand(x.array, x.library, private, x.nbytes, not private.plain, place), fill

@@ -4,31 +4,25 @@ import contextlib
 import functools
 from collections.abc import Callable
 from types import TracebackType
-from typing import Any, Protocol
+from typing import Any
 
 from ..arrays.frameworks import keeper
 from ..arrays.library import stream_handle
 from ..cuda import steps
 from ..errors import Error
 from ..node.membership import Membership
-from ..sharing import deferred, exports, ledger
-from ..sharing.ledger import Ticket
-from . import device, operands
-from .calls import FIXED_SIZE, Description
-from .channel import Channel
-from .commons import Borrowed
+from ..sharing import deferred
+from ..sharing.peers import PeerMappings
+from ..transport.gpu import GpuTransport
+from . import dispatch
+from .agreement import Description
+from .call import Arguments, Call
 from .engine import Engine
-from .lane import Lane
-from .operands import Arguments, Operand
-from .requests import Request
-
-
-class Caller(Protocol):
-    def __call__(self, name: str, x: Any, out: Any, op: Any, root: Any, stream: Any, /) -> Any: ...
+from .table import COLLECTIVES, ROOTED, op_name, root_number
 
 
 class Plan:
-    """Call it to queue the collective. It returns the array that holds the result."""
+    """A collective on fixed arrays. Call it to queue the collective; it returns what holds the result."""
 
     def __init__(
         self,
@@ -71,71 +65,63 @@ def _closed(stream: Any) -> Any:
     raise Error("this plan is closed")
 
 
-def check_name(name: object) -> None:
-    if not isinstance(name, str) or name not in FIXED_SIZE:
-        raise ValueError(f"a plan can be made for {', '.join(FIXED_SIZE)}, not {name!r}")
-
-
-def labelled(description: Description) -> Description:
-    """Keep a plan from being taken for the eager call."""
-    assert description.call
-    return description._replace(call=description.call._replace(name=f"plan({description.call.name!r})"))
-
-
-def eager_plan(membership: Membership, call: Caller, arguments: Arguments) -> Plan:
-    """Where the CPUs take part, a plan is the eager call, whose repeats are cached anyway."""
-    return Plan(membership, functools.partial(call, *arguments[:5]), capturable=False)
-
-
 def make(engine: Engine, arguments: Arguments) -> Plan:
-    """Collective, within a session."""
-    membership, lane = engine.membership, engine.lane
-    with contextlib.ExitStack() as owned:
-        request: Request
+    """Describe, agree and set up as for an eager call, but with grants, flags and staging of the plan's own.
 
-        def lend(operand: Operand) -> Ticket | None:
-            ticket = exports.grant(exports.exportable(operand.place), keeper(operand.array))
-            owned.callback(ledger.revoke, ticket)
-            return None if ticket.refusal else ticket
+    Collective, within a session. Where the CPUs take part, a plan is the eager call.
+    """
+    membership, order, transports = engine.membership, engine.order, engine.transports
+    with contextlib.ExitStack() as owned:
+        mappings = PeerMappings(engine.node.membership, engine.lock)
+        owned.callback(mappings.drop)
+        call: Call
 
         def describe() -> Description:
-            nonlocal arguments, request
-            check_name(arguments.name)
-            stream = lane.resolve(None, arguments.x, arguments.out)
-            lane.admit(stream)
+            nonlocal arguments, call
+            arguments = _normalized(arguments)
+            stream = order.resolve(None, arguments.x, arguments.out)
+            order.admit(stream)
             if arguments.out is None:
-                arguments = arguments._replace(out=engine.requests.new_result(arguments, None)(stream))
-            request = engine.requests.describe(
-                operands.examine(membership, lane, arguments, stream, planned=True), lend
-            )
-            return labelled(request.description)
+                arguments = arguments._replace(out=engine.describer.maker(arguments, stream, False)(stream))
+            call = engine.describer.describe(arguments, stream, mappings, planned=True)
+            return call.description()._replace(name=f"plan({arguments.name!r})")
 
-        had_gpus = engine.requests.gpus
-        descriptions = engine.meet(describe)
-        if not (placement := engine.placement_for(descriptions)):
-            return eager_plan(membership, engine.call, arguments)
-        if not had_gpus:  # the arrays can be described better now
-            descriptions = engine.meet(describe)
-        descriptions = [each._replace(call=request.description.call) for each in descriptions]
-        choice = device.choose(placement, descriptions)
-        channel = Channel(membership, placement, choice.blocks if choice.algorithm == "packets" else 0)
-        owned.callback(channel.close)
-        borrowed = Borrowed(membership.gpu)
-        route = device.Route(membership, placement, channel, borrowed, descriptions, planned=True)
-        step = steps.chain([*request.before, route.bind(request.x, request.out), *request.after])
-        held = borrowed, request, keeper(arguments.x), keeper(arguments.out)
+        engine.meet(describe)
+        batches = engine.post(call)
+        if any(transports.needs_gpus(access) for _, access, _ in batches):
+            engine.set_up_gpus()
+            engine.meet(describe)
+            batches = engine.post(call)
+        if not batches or not all([transports.runs_on_gpus(access) for _, access, _ in batches]):  # noqa: C419
+            return Plan(membership, functools.partial(engine.call, *arguments[:5]), capturable=False)
+        assert transports.gpus and transports.gpus.placement
+        mappings.update(membership.control.rank in transports.gpus.placement.executor_of, may_free=False)
+        transport = GpuTransport(membership, transports.gpus, mappings, planned=True)
+        owned.callback(transport.close)
+        program = dispatch.joined([transport.program(kind, parts, None, access) for kind, access, parts in batches])
+        step = steps.chain([*call.before, engine.complete(call, program, f"plan({call.name!r})"), *call.after])
+        held = call, keeper(arguments.x), keeper(arguments.out)
         owned.callback(lambda: held)  # until the plan is closed
-        deferred.plans.add(channel)
-        owned.callback(deferred.plans.discard, channel)
-        source = lane.source(arguments.x, arguments.out) or (lambda: lane.current())
-        result = arguments.out if request.out else None
-        return Plan(membership, _runner(membership, lane, step, source, result), True, owned.pop_all())
+        deferred.plans.add(transport)
+        owned.callback(deferred.plans.discard, transport)
+        source = order.source(arguments.x, arguments.out) or (lambda: order.current())
+        result = (list(arguments.out) if call.is_list else arguments.out) if call.has_result else None
+        return Plan(membership, _runner(engine, step, source, result), True, owned.pop_all())
 
 
-def _runner(
-    membership: Membership, lane: Lane, step: steps.Step, source: Callable[[], int], result: Any
-) -> Callable[[Any], Any]:
-    gpu, health = membership.need_gpu(), membership.control.health
+def _normalized(arguments: Arguments) -> Arguments:
+    """Check the collective's name, drop an op or a root that it does not have, and freeze lists."""
+    name, x, out, op, root, _ = arguments
+    names = [name for name, collective in COLLECTIVES.items() if not collective.pattern.ragged]
+    if not isinstance(name, str) or name not in names:
+        raise ValueError(f"a plan can be made for {', '.join(names)}, not {name!r}")
+    x, out = (list(each) if isinstance(each, list) else each for each in (x, out))
+    op = op_name(op) if COLLECTIVES[name].pattern.folds else None
+    return Arguments(name, x, out, op, root_number(root) if name in ROOTED else None)
+
+
+def _runner(engine: Engine, step: steps.Step, source: Callable[[], int], result: Any) -> Callable[[Any], Any]:
+    gpu, health, order = engine.membership.need_gpu(), engine.membership.control.health, engine.order
     is_current = gpu.current_test()
 
     def run(stream: Any) -> Any:
@@ -143,8 +129,8 @@ def _runner(
             health.check()
         if stream is None:
             handle = source()
-        elif (handle := stream if type(stream) is int and stream >= 0 else stream_handle(stream)) != lane.known:
-            lane.check_gpu(handle)
+        elif (handle := stream if type(stream) is int and stream >= 0 else stream_handle(stream)) != order.known:
+            order.check_gpu(handle)
         try:
             if is_current():
                 step(handle)

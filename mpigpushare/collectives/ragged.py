@@ -1,41 +1,67 @@
-"""The first step of allgatherv and alltoallv, in which the ranks learn each other's lengths."""
+"""allgatherv and alltoallv, whose lengths are attached to the records, so that the ranks agree only once.
 
+A rank attaches the row at which each segment of its x starts, and their end, and then:
+  1. The rows of its longest segment.
+  2. The rows of its out, or for a new result -2 less the rows that there is room for.
+  3. The row of out at which its x lies, if it hopes that this is its own segment; else -1.
+From these every rank can check every other. If some room is too small, or some hope false, all describe the call
+again, now knowing the lengths.
+"""
+
+import itertools
 import operator
-from collections.abc import Callable, Iterable
-from typing import Any
+import struct
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
-from ..arrays.frameworks import LIBRARIES
-from . import operands
-from .calls import Description
-from .cluster import Cluster
-from .engine import Engine
-from .operands import Arguments
+from ..algorithms.moves import Counts
 
-Counts = tuple[tuple[int, ...], ...]
+_TRAILER = 3
 
 
-def lengths(engine: Engine | Cluster, x: Any) -> Counts:
-    return (_gather(engine, "allgatherv", x, lambda rows: rows),)
+class Lengths(NamedTuple):
+    """What all ranks' attachments come to."""
+
+    counts: Counts
+    rows: Sequence[int]  # of each rank's result
+    own_start: int  # the row of an allgatherv's result at which this rank's x belongs
+    wrong: Sequence[int]  # the ranks whose out has another length
+    fit: bool
 
 
-def matrix(engine: Engine | Cluster, x: Any, counts: Iterable[int]) -> Counts:
-    size = engine.membership.world.size
-
-    def check(rows: int) -> tuple[int, ...]:
-        own = tuple(map(operator.index, counts))
-        if len(own) != size or min(own) < 0 or sum(own) != rows:
-            raise ValueError(f"counts must be {size} numbers, none negative, that add up to x's {rows} rows, not {own}")
-        return own
-
-    return _gather(engine, "alltoallv", x, check)
+def counts_of(counts: Iterable[int]) -> tuple[int, ...]:
+    return tuple(map(operator.index, counts))
 
 
-def _gather(engine: Engine | Cluster, name: str, x: Any, share: Callable[[int], object]) -> tuple[Any, ...]:
-    def describe() -> Description:
-        view = LIBRARIES[type(x)].read(x, 0)
-        return Description(
-            operands.call_of(engine.membership, Arguments(name, x, None), view), extra=share(view.shape[0])
-        )
+def attachment(counts: tuple[int, ...] | None, size: int, rows: int, out_rows: int, lies_at: int) -> tuple[int, ...]:
+    """Return a rank's numbers. Without `counts`, its x of so many `rows` is one segment."""
+    if counts is None:
+        return 0, rows, rows, out_rows, lies_at
+    if len(counts) != size or min(counts) < 0 or sum(counts) != rows:
+        raise ValueError(f"counts must be {size} numbers, none negative, that add up to x's {rows} rows, not {counts}")
+    return 0, *itertools.accumulate(counts), max(counts), out_rows, lies_at
 
-    with engine.session():
-        return tuple(each.extra for each in engine.meet_again(describe))
+
+def room_for(rows: int) -> int:
+    return -2 - rows
+
+
+def settle(attachments: bytes, rank: int, size: int, scatters: bool) -> Lengths:
+    """Work out all lengths, in a number of steps that grows with the ranks."""
+    table = struct.unpack(f"{len(attachments) // 8}q", attachments)
+    width, own_start = len(table) // size, 0
+    last = width - _TRAILER - 1
+    fit, sent = True, table[last::width]
+    if scatters:
+        columns = [sum(table[r::width]) for r in range(size + 1)]
+        rows = list(map(operator.sub, columns[1:], columns))
+    else:
+        starts = [0, *itertools.accumulate(sent)]
+        rows, own_start = starts[-1:] * size, starts[rank]
+        fit = all(hope in (-1, start) for hope, start in zip(table[last + 3 :: width], starts, strict=False))
+    wrong = []
+    if (offered := list(table[last + 2 :: width])) != rows:
+        wrong = [r for r in range(size) if 0 <= offered[r] != rows[r]]
+        fit = fit and all(offer >= 0 or offer <= room_for(needed) for offer, needed in zip(offered, rows, strict=True))
+    counts = Counts(table, width, max(table[last + 1 :: width]), max(*sent, *rows))
+    return Lengths(counts, rows, own_start, wrong, fit)

@@ -1,54 +1,37 @@
-"""New arrays for results, from a pool that peers keep mapped where that saves staging."""
+"""New arrays for results: from a pool that peers keep mapped where that saves staging, else from x's library."""
 
+import functools
 import itertools
+import math
 import threading
-import weakref
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
+from ..arrays.frameworks import LIBRARIES
 from ..arrays.library import NumPy
 from ..arrays.view import Shape, View, contiguous_view
-from ..cuda import streams
-from ..errors import CudaError
+from ..cuda import pointers, streams
 from ..node.membership import Membership
 from ..sharing import array as arrays
 from ..sharing import deferred
 from ..sharing.array import SharedArray, SharedArrays
+from ..sharing.exports import Place
 from ..sharing.memory import DEVICE, HOST, Holder
+from ..sharing.pool import Lease, Pool
 from .operands import Operand
 
-MAX_BLOCKS = 256
-IDLE_BYTES = 32 << 20  # of idle blocks, besides those of the last few results
-_RECENT = 4
-_SMALLEST = 1 << 16
+_LEAST_ROOM, _MOST_ROOM = 64 << 10, 64 << 20  # beside a larger result, a second agreement costs nothing
 
 #: Takes the stream on which the array will be written.
 Maker = Callable[[int], Any]
 
 
-@dataclass(eq=False)
-class _Block:
-    holder: Holder
-    use: tuple[str, int, int]  # kind, size and stream
-    leased: int = 0
+class Room(NamedTuple):
+    """Where a ragged result will lie, offered before its length is known."""
 
-
-class _Lease:
-    """Lives as long as the array. The block then serves the same stream again, so no reader is overtaken."""
-
-    __slots__ = ("block", "pool")
-
-    def __init__(self, block: _Block, pool: "weakref.ref[_Idle]") -> None:
-        self.block, self.pool = block, pool
-
-    def __del__(self) -> None:
-        if (idle := self.pool()) is not None:
-            idle.append(self.block)
-
-
-class _Idle(list[_Block]):
-    """Unlike a plain list, it can be referred to weakly."""
+    rows: int  # that it holds; -1 if there is none
+    out: Operand
+    take: Callable[[int], tuple[Any, View]]  # makes the result of so many rows
 
 
 class _Thread(threading.local):
@@ -66,82 +49,82 @@ _thread = _Thread()
 class Results:
     def __init__(self, membership: Membership) -> None:
         self._membership = membership
-        self._idle = _Idle()
-        self._blocks = self._leases = self._leases_at_last_look = 0
+        self.pool = Pool()
+        self._last_ragged = 0  # bytes
 
     def maker(self, like: Operand, shape: Shape, for_peers: bool, foreign_stream: bool) -> Maker:
         """Return what makes arrays of x's library, dtype and place.
 
         The library's own allocator orders reuse by its current stream, so it cannot serve a `foreign_stream`.
         """
-        membership, library, dtype, on_gpu = self._membership, like.library, like.view.dtype, like.view.on_gpu
-        template = contiguous_view(0, shape, dtype, on_gpu)
-        own = library.allocator(shape, dtype, membership.gpu if on_gpu else None)
-        shared = isinstance(library, SharedArrays)
-        if not on_gpu and not shared:
-            own = own or NumPy().allocator(shape, dtype, None)
-        if own and not (on_gpu and template.nbytes and (for_peers or foreign_stream)):
-            allocate = own
-            return lambda stream: allocate()
-        kind = like.place.memory.kind if shared and like.place.memory else DEVICE if on_gpu else HOST
-        size, layout = _size_class(template.nbytes), template[1:]
-        wrap = library.wrapper(template, membership.need_gpu()) if own else None
+        own, nbytes = self._allocator(like, shape), math.prod(shape) * like.view.dtype.itemsize
+        if own and not (like.view.on_gpu and nbytes and (for_peers or foreign_stream)):
+            return lambda stream: own()
+        kind, pools, wrap = _memory_kind(like), like.library.pools, self._wrapper(like, shape, bool(own))
+        allocate = functools.partial(self._allocate, kind)
 
         def make(stream: int) -> Any:
-            keep: _Lease | Holder | None = self._lease(kind, size, stream) if library.pools else None
-            if not keep and own and not foreign_stream:
+            if pools and (lease := self.pool.lease(_arena(kind, stream), nbytes, allocate)):
+                return wrap(lease.ptr, lease.holder, lease)
+            if own and not foreign_stream:
                 return own()
-            keep = keep or arrays.allocate(membership, kind, template.nbytes)
-            memory = (keep.block.holder if isinstance(keep, _Lease) else keep).memory
-            return (
-                wrap(memory.ptr, keep) if wrap else SharedArray(View(memory.ptr, *layout), memory, keep, membership.gpu)
-            )
+            holder = arrays.allocate(self._membership, kind, nbytes)
+            return wrap(holder.memory.ptr, holder, holder)
 
         return make
 
-    def age(self) -> None:
-        """Called now and then. If the pool has not been used since, its blocks no longer count as recent."""
-        if self._leases == self._leases_at_last_look:
-            self._leases += _RECENT
-        self._leases_at_last_look = self._leases
-        self.shrink()
+    def room(self, like: Operand, expected: int, stream: int) -> Room:
+        """Return room for a ragged result of about the `expected` bytes, or as long as the last one."""
+        dtype, row, on_gpu = like.view.dtype, like.view.shape[1:], like.view.on_gpu
+        row_bytes, kind, lease = math.prod(row) * dtype.itemsize, _memory_kind(like), None
+        is_ordinary = not on_gpu and not isinstance(like.library, SharedArrays)  # no peer needs its address
+        nbytes = _MOST_ROOM if is_ordinary else min(max(2 * expected, 2 * self._last_ragged, _LEAST_ROOM), _MOST_ROOM)
+        if not is_ordinary and like.library.pools and expected <= nbytes:
+            lease = self.pool.lease(_arena(kind, stream), nbytes, functools.partial(self._allocate, kind))
+        view = contiguous_view(lease.ptr if lease else 0, (0, *row), dtype, on_gpu)
+        memory = lease and lease.holder.memory
+        place = Place(view, memory, kind if lease else pointers.PAGEABLE, bool(memory and not on_gpu and memory.device_ptr))
 
-    def shrink(self, everything: bool = False) -> None:
-        kept = 0
-        for block in sorted(self._idle, key=lambda block: -block.leased):
-            if not everything and self._leases - block.leased < _RECENT:
-                continue
-            kept += block.holder.memory.size
-            if everything or kept > IDLE_BYTES:
-                self._idle.remove(block)
-                self._blocks -= 1
+        def take(rows: int) -> tuple[Any, View]:
+            shape, self._last_ragged = (rows, *row), rows * row_bytes
+            own = self._allocator(like, shape)
+            if not lease or (own and not self._last_ragged):
+                assert own
+                return (result := own()), LIBRARIES[type(result)].read(result, stream)
+            lease.shrink(self._last_ragged)
+            return self._wrapper(like, shape, bool(own))(lease.ptr, lease.holder, lease), view._replace(shape=shape)
 
-    def close(self) -> None:
-        """Results that are still alive will free their blocks."""
-        self._idle = _Idle()
+        rows = nbytes // (row_bytes or 1) if lease or is_ordinary else -1
+        return Room(rows, Operand(None, like.library, view, nbytes, False, place), take)
 
-    def _lease(self, kind: str, size: int, stream: int) -> _Lease | None:
-        use = kind, size, _thread.stream if stream == streams.PER_THREAD_DEFAULT else stream
-        self._leases += 1
-        for block in reversed(self._idle):
-            if block.use == use:
-                self._idle.remove(block)
-                break
-        else:
-            self.shrink(everything=self._blocks >= MAX_BLOCKS)
-            if self._blocks >= MAX_BLOCKS:
-                return None
-            deferred.collect()
-            try:
-                block = _Block(arrays.allocate(self._membership, kind, size), use)
-            except CudaError:  # the library may have room in its own pool
-                return None
-            self._blocks += 1
-        block.leased = self._leases
-        return _Lease(block, weakref.ref(self._idle))
+    def note_ragged(self, nbytes: int) -> None:
+        """Remember a result that did not fit, so that the next has room."""
+        self._last_ragged = nbytes
+
+    def _allocator(self, like: Operand, shape: Shape) -> Callable[[], Any] | None:
+        dtype, on_gpu = like.view.dtype, like.view.on_gpu
+        own = like.library.allocator(shape, dtype, self._membership.gpu if on_gpu else None)
+        return own if own or on_gpu or isinstance(like.library, SharedArrays) else NumPy().allocator(shape, dtype, None)
+
+    def _wrapper(self, like: Operand, shape: Shape, is_native: bool) -> Callable[[int, Holder, Lease | Holder], Any]:
+        """Return what makes an array from its address, its block and what keeps it."""
+        template, gpu = contiguous_view(0, shape, like.view.dtype, like.view.on_gpu), self._membership.gpu
+        if is_native:
+            wrap = like.library.wrapper(template, self._membership.need_gpu())
+            return lambda ptr, holder, keep: wrap(ptr, keep)
+        layout = template[1:]
+        return lambda ptr, holder, keep: SharedArray(View(ptr, *layout), holder.memory, keep, gpu)
+
+    def _allocate(self, kind: str, nbytes: int) -> Holder:
+        deferred.collect()
+        return arrays.allocate(self._membership, kind, nbytes)
 
 
-def _size_class(nbytes: int) -> int:
-    """Round up by at most an eighth, so that similar sizes share blocks."""
-    unit = max(_SMALLEST, 1 << max(nbytes.bit_length() - 4, 0))
-    return -(-max(nbytes, 1) // unit) * unit
+def _memory_kind(like: Operand) -> str:
+    if isinstance(like.library, SharedArrays) and like.place.memory:
+        return like.place.memory.kind
+    return DEVICE if like.view.on_gpu else HOST
+
+
+def _arena(kind: str, stream: int) -> tuple[str, int]:
+    return kind, _thread.stream if stream == streams.PER_THREAD_DEFAULT else stream

@@ -118,7 +118,7 @@ def _is_disguised(buffer: Any) -> bool:
 def _read_disguised(buffer: Any) -> View:
     raw = MPI.buffer(buffer)
     try:
-        dtype = dtypes.of(np.asarray(memoryview(buffer)).dtype)
+        dtype = dtypes.known(dtypes.of(np.asarray(memoryview(buffer)).dtype))
     except TypeError:
         dtype = dtypes.BY_NAME["uint8"]
     view = contiguous_view(raw.address, (raw.nbytes // dtype.itemsize,), dtype, True)

@@ -142,7 +142,7 @@ def _unpack(array: GpuArray, items: list[Any], pairs: tuple[type, ...]) -> tuple
             counts, displacements = counts  # type: ignore[misc]
     if datatype is None:
         dtype = array.view.dtype
-        datatype = MPI.BFLOAT16_T if dtype.name == "bfloat16" else dtype.storage.char
+        datatype = MPI.BFLOAT16_T if dtype.name == "bfloat16" else dtype.numpy.char if dtype.kind != "V" or dtype.native else "V"
     if not isinstance(datatype, MPI.Datatype):
         datatype = MPI.Datatype.fromcode(datatype)
     if not datatype:

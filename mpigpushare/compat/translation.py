@@ -13,7 +13,7 @@ from ..arrays.dtypes import DType
 from ..arrays.frameworks import LIBRARIES
 from ..arrays.library import Library
 from ..arrays.view import Shape, View, contiguous_view
-from ..collectives.calls import ROOTED, digest_of
+from ..collectives.table import ROOTED, digest_of
 from ..cuda.device import Gpu
 from . import buffers, specs, typemaps
 from .buffers import Source

@@ -1,6 +1,7 @@
 """What the driver knows about an address."""
 
 import ctypes
+import threading
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -10,6 +11,8 @@ from . import driver
 _MEMORY_TYPE, _BUFFER_ID, _IS_MANAGED, _DEVICE_ORDINAL, _IS_LEGACY_IPC_CAPABLE, _MEMPOOL = 2, 7, 8, 9, 10, 17
 _HOST_POINTER = 4
 _HOST, _DEVICE = 1, 2  # CUmemorytype
+
+_ZEROS = bytes(48)
 
 PAGEABLE = "ordinary host memory"
 PINNED = "pinned host memory"
@@ -29,17 +32,31 @@ class _Query:
     def __init__(self, *attributes: int) -> None:
         count = len(attributes)
         self.values = (ctypes.c_uint64 * count)()
+        self.bytes = memoryview(self.values).cast("B")
+        self.words = self.bytes.cast("Q")
         self._keys = (ctypes.c_int * count)(*attributes)
         self._slots = (ctypes.c_void_p * count)(*(ctypes.addressof(self.values) + 8 * i for i in range(count)))
         self.arguments = (count, ctypes.addressof(self._keys), ctypes.addressof(self._slots))
 
 
+class _Queries(threading.local):
+    """Making a query costs more than asking it."""
+
+    def __init__(self) -> None:
+        self.everything = _Query(_MEMORY_TYPE, _BUFFER_ID, _IS_MANAGED, _DEVICE_ORDINAL, _IS_LEGACY_IPC_CAPABLE, _MEMPOOL)
+        self.memory_type = _Query(_MEMORY_TYPE)
+
+
+_queries = _Queries()
+
+
 def inspect(address: int) -> Pointer:
     """Classify an address of this process. Never ask this about memory imported from another."""
-    query = _Query(_MEMORY_TYPE, _BUFFER_ID, _IS_MANAGED, _DEVICE_ORDINAL, _IS_LEGACY_IPC_CAPABLE, _MEMPOOL)
+    query = _queries.everything
+    query.bytes[:] = _ZEROS  # the driver writes only as much of a value as its type has
     if status := driver.entry_point("cuPointerGetAttributes")(*query.arguments, address):
         raise driver.failure("cuPointerGetAttributes", status)
-    memory_type, buffer_id, managed, ordinal, exportable, pool = query.values
+    memory_type, buffer_id, managed, ordinal, exportable, pool = query.words
     if managed:
         return Pointer(MANAGED, None, buffer_id)
     if memory_type != _DEVICE:
@@ -54,17 +71,14 @@ def host_address(address: int) -> int:
     return int(query.values[0]) or address
 
 
-def identity_test(address: int, buffer_id: int) -> Callable[..., bool]:
-    """Return a quick test, which ignores its arguments, of whether an address still lies in the same allocation."""
-    return _test(address, _BUFFER_ID, buffer_id)
+def is_pageable(address: int) -> bool:
+    """Say whether an address is unknown to the driver. This needs no context."""
+    query = _queries.memory_type
+    return not driver.entry_point("cuPointerGetAttributes")(*query.arguments, address) and not query.words[0]
 
 
-def pageable_test(address: int) -> Callable[..., bool]:
-    """Return a test of the same form, of whether an address is still unknown to the driver. It needs no context."""
-    return _test(address, _MEMORY_TYPE, 0)
-
-
-def _test(address: int, attribute: int, value: int) -> Callable[..., bool]:
-    ask, query = driver.entry_point("cuPointerGetAttributes"), _Query(attribute)
+def identity_test(address: int, buffer_id: int) -> Callable[[], bool]:
+    """Return a quick test of whether an address still lies in the same allocation."""
+    ask, query = driver.entry_point("cuPointerGetAttributes"), _Query(_BUFFER_ID)
     count, keys, slots = query.arguments
-    return lambda *_: not ask(count, keys, slots, address) and query.values[0] == value
+    return lambda: not ask(count, keys, slots, address) and query.words[0] == buffer_id

@@ -7,11 +7,11 @@ from collections.abc import Sequence
 from importlib import resources
 from typing import NamedTuple
 
+from ..algorithms.choice import BLOCK_BYTES, THREADS
+from ..algorithms.schedule import Task
 from ..cuda import compiler, steps
 from ..cuda.device import Gpu
 
-THREADS = 512
-BLOCK_BYTES = 16 * THREADS  # what a block moves with one access a thread
 FEW_WORDS, MANY_WORDS = 56, 480  # a short argument launches faster; a long one stays under 4 KiB
 
 ENTER, LEAVE, GUARD, RELEASE, ARRIVE, FOLLOW, IN_PLACE = 1, 2, 4, 8, 16, 32, 64
@@ -25,9 +25,6 @@ _SLICES = "<64s4I4H"
 _PACKETS = "<32s2Q2I"
 _STRIDED = "<4Q2I"
 _SMALLEST_TILE = BLOCK_BYTES.bit_length() - 1
-
-#: A length in bytes, the addresses to read, in rank order, and the addresses to write.
-Task = tuple[int, Sequence[int], Sequence[int]]
 
 
 class Sync(NamedTuple):

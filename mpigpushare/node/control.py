@@ -1,7 +1,7 @@
 """The control page: one shared host segment on which a Group's ranks on a node meet.
 
 Each word has one writer, but for the alarm, to which all write the same value. A step goes:
-  1. Write the mailbox and the word, in the slots of the step's parity.
+  1. Write the mailbox and the record, in the slots of the step's parity.
   2. Fence, then write the step's tag.
   3. Wait for every rank's tag, fence, then read.
 A rank can begin step n + 2, which reuses the slots of n, only after all have posted n + 1, which they do
@@ -22,6 +22,7 @@ from .segment import Segment, handoff_fence, round_up
 
 MAX_RANKS = 256
 MAILBOX_BYTES = 32 << 10
+RECORD_BYTES = 64
 _LINE = 128
 _LENGTH = struct.Struct("Q")
 _PAYLOAD_BYTES = MAILBOX_BYTES - _LENGTH.size
@@ -49,7 +50,14 @@ class Control:
         self.mailboxes = [
             [mail[(parity * size + r) * MAILBOX_BYTES :][:MAILBOX_BYTES] for r in range(size)] for parity in (0, 1)
         ]
-        self._slots = [(slot[: 8 * size].cast("Q"), slot[8 * size : 9 * size]) for slot in (even, odd)]
+        self.mailbox_addresses = [
+            [page.address + (parity * size + r) * MAILBOX_BYTES for r in range(size)] for parity in (0, 1)
+        ]
+        end = RECORD_BYTES * size
+        self._slots = [
+            (slot[rank * RECORD_BYTES :][:RECORD_BYTES], slot[:end], slot[end : end + size]) for slot in (even, odd)
+        ]
+        self._attached = b""
         self._spins = range(
             1000 if size <= (os.cpu_count() or 1) else 10
         )  # a spinner must not keep a peer off its core
@@ -59,11 +67,24 @@ class Control:
     def page_bytes(size: int) -> int:
         return sum(_layout(size))
 
-    def exchange(self, word: int = 0) -> bytes:
-        """Take one step, and return every rank's word."""
+    def attach(self, data: bytes) -> None:
+        """Send data along with the next record."""
+        self._attached = data
+        if len(data) <= MAILBOX_BYTES:
+            self.mailboxes[~self.steps & 1][self.rank][: len(data)] = data
+
+    def attachments(self) -> bytes:
+        """Return what all ranks attached to their last records, equally much. Collective if it passed a mailbox."""
+        if (nbytes := len(self._attached)) > MAILBOX_BYTES:
+            return b"".join(self.gather(self._attached))
+        return b"".join([box[:nbytes] for box in self.mailboxes[self.steps & 1]])
+
+    def exchange(self, record: bytes = b"") -> bytes:
+        """Take one step, and return every rank's record."""
         self.steps = step = self.steps + 1
-        words, tags = self._slots[step & 1]
-        words[self.rank] = word
+        own, records, tags = self._slots[step & 1]
+        if record:
+            own[:] = record
         handoff_fence()
         tags[self.rank] = tag = step & 255
         read, expected = tags.tobytes, self._all_at[tag]
@@ -73,7 +94,7 @@ class Control:
         else:
             self.wait(lambda: read() == expected, lambda: [r for r, seen in enumerate(read()) if seen != tag])
         handoff_fence()
-        return words.tobytes()
+        return records.tobytes()
 
     def wait(self, ready: Callable[[], object], late: Callable[[], Sequence[int]], what: str = "make the call") -> None:
         """Wait for other ranks, which `late` names."""
@@ -118,5 +139,5 @@ class Control:
 
 def _layout(size: int) -> tuple[int, ...]:
     """Mailboxes, the slots of both parities, two counters for each pair of ranks, and the health records."""
-    slots = round_up(9 * size, _LINE)
+    slots = round_up((RECORD_BYTES + 1) * size, _LINE)
     return 2 * size * MAILBOX_BYTES, slots, slots, round_up(8 * size * size, _LINE), Health.nbytes(size)

@@ -114,6 +114,7 @@ class SharedArray:
             "shape": view.shape,
             "strides": strides,
             "typestr": self.dtype.str,
+            **({"descr": self.dtype.descr} if self.dtype.names else {}),
         }
 
 
@@ -186,7 +187,7 @@ def empty(membership: Membership, shape: Any, dtype: Any, kind: str | None) -> S
     if kind not in (None, DEVICE, VMM, HOST):
         raise ValueError(f"memory must be 'device', 'vmm' or 'host', not {kind!r}")
     kind = kind or (DEVICE if membership.gpu else HOST)
-    view = contiguous_view(0, lengths, dtypes.of(dtype), kind != HOST)
+    view = contiguous_view(0, lengths, dtypes.known(dtypes.of(dtype)), kind != HOST)
     if view.nbytes >> 62:
         raise ValueError(f"an array of shape {lengths} is too large for any memory on {process.me.host}")
     try:

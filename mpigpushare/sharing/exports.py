@@ -5,7 +5,7 @@ from typing import NamedTuple
 from ..arrays.view import MAX_DIMENSIONS, View
 from ..cuda import memory as cuda
 from ..cuda import pointers
-from ..cuda.device import visible
+from ..cuda.device import Gpu, visible
 from ..errors import CudaError, NotShareableError
 from ..node import process
 from ..node.membership import Membership
@@ -17,13 +17,9 @@ from .memory import DEVICE, HOST, Memory
 
 class Place(NamedTuple):
     view: View  # with the CPU's address, if it is host memory
-    memory: Memory | None  # the allocation, if it is ours or can be exported
+    memory: Memory | None  # the allocation, if it is known
     kind: str  # for messages
     pinned: bool = False  # host memory on which a stream may be at work
-
-    @property
-    def offset(self) -> int:
-        return self.view.ptr - self.memory.ptr if self.memory else 0
 
 
 def locate(view: View, membership: Membership) -> Place:
@@ -39,13 +35,15 @@ def locate(view: View, membership: Membership) -> Place:
         on_host = memory.kind == HOST
         if not on_host and memory.gpu:
             _check_gpu(memory.gpu.ordinal, membership)
-        view = view._replace(ptr=memory.ptr + offset, on_gpu=not on_host)
+        if view.on_gpu == on_host or view.ptr != memory.ptr + offset:
+            view = view._replace(ptr=memory.ptr + offset, on_gpu=not on_host)
         kind = "another rank's memory" if memory.imported else memory.kind
         return Place(view, memory, kind, pinned=on_host and memory.device_ptr is not None)
     # mpi4py programs wrap device pointers as host buffers, so with a GPU in use even those are asked about.
-    if not view.on_gpu and not membership.gpu_in_use():
+    if not view.on_gpu and (not membership.gpu or pointers.is_pageable(view.ptr) or not membership.gpu.in_use()):
         return Place(view, None, pointers.PAGEABLE)
-    gpu, pointer = membership.need_gpu(), pointers.inspect(view.ptr)
+    membership.need_gpu()
+    pointer = pointers.inspect(view.ptr)
     if pointer.kind == pointers.PINNED:
         return Place(view._replace(ptr=pointers.host_address(view.ptr), on_gpu=False), None, pointer.kind, True)
     if pointer.kind == pointers.PAGEABLE:
@@ -54,11 +52,13 @@ def locate(view: View, membership: Membership) -> Place:
         return Place(view, None, pointer.kind, pinned=True)
     if pointer.ordinal is not None:
         _check_gpu(pointer.ordinal, membership)
-    allocation = legacy.around(gpu, view.ptr, pointer.buffer_id) if pointer.kind == pointers.PLAIN else None
-    return Place(view._replace(on_gpu=True), allocation, pointer.kind)
+    return Place(view if view.on_gpu else view._replace(on_gpu=True), None, pointer.kind)
 
 
-def exportable(place: Place) -> Memory:
+def exportable(place: Place, gpu: Gpu | None) -> Memory:
+    """Return the allocation in which an array lies, if peers can map that."""
+    if not place.memory and gpu and place.kind == pointers.PLAIN:
+        return legacy.around(gpu, place.view.ptr, pointers.inspect(place.view.ptr).buffer_id)
     if not place.memory or place.memory.imported:
         raise NotShareableError(
             f"the array is in {place.kind}, which cannot be shared without a copy; allocate it with group.empty"

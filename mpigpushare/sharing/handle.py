@@ -25,10 +25,11 @@ class Offer(NamedTuple):
     @classmethod
     def make(cls, place: Place, array: object, gpu: Gpu | None) -> "Offer":
         if place.view.nbytes:
-            memory = exports.exportable(place)
+            memory = exports.exportable(place, gpu)
         else:  # nothing to map, but its lifetime follows the same rules
             memory = Memory(HOST, 0, 0, None, gpu.device if gpu and place.view.on_gpu else None)
-        return cls(exports.grant(memory, (keeper(array), place.view.keep)), Layout.of(place.view, place.offset))
+        offset = place.view.ptr - memory.ptr if place.view.nbytes else 0
+        return cls(exports.grant(memory, (keeper(array), place.view.keep)), Layout.of(place.view, offset))
 
     def open(self, claim: Claim, gpu: Gpu | None) -> SharedArray:
         if self.ticket.size:

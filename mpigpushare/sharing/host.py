@@ -46,5 +46,4 @@ def pin(memory: Memory, gpu: Gpu) -> bool:
             memory.cleanup.callback(cuda.unregister, gpu, memory.ptr)
             if address != memory.ptr:
                 memory.index(address)
-            deferred.note_change()
     return True

@@ -80,4 +80,6 @@ def _unmap(key: _Key) -> None:
     _users[key] -= 1
     if not _users[key]:
         del _users[key]
-        _mappings.pop(key).cleanup.close()
+        memory = _mappings.pop(key)
+        memory.is_open = False
+        memory.cleanup.close()

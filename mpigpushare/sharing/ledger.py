@@ -118,6 +118,11 @@ def is_own_and_valid(ticket: Ticket) -> bool:
     return ticket.process == process.me and _exporter is not None and _exporter.rows.serial(ticket.row) == ticket.serial
 
 
+def is_valid(ticket: Ticket) -> bool:
+    """Say whether another process's grant, which this one has claimed, has not been revoked."""
+    return _ledgers[ticket.process][0].serial(ticket.row) == ticket.serial
+
+
 def has_grants() -> bool:
     return bool(_exporter and _exporter.grants)
 

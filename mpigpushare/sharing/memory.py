@@ -29,6 +29,7 @@ class Memory:
     device_ptr: int | None = None  # for kernels; host memory has one once it is pinned
     refusal: str | None = None  # why it could not be pinned
     cleanup: deferred.Cleanup = field(default_factory=deferred.Cleanup)
+    is_open: bool = True
     holder: "weakref.ref[Holder] | None" = None
 
     def index(self, start: int) -> None:
@@ -38,7 +39,6 @@ class Memory:
                 bisect.insort(_starts, start)
             _by_start[start] = weakref.ref(self)
         self.cleanup.callback(_forget, start)
-        deferred.note_change()
 
     def kernel_address(self) -> int:
         if self.device_ptr is None:
@@ -47,7 +47,7 @@ class Memory:
 
 
 class Holder:
-    """Stands for the user's interest in an allocation. Loans to peers hold the Memory, and watch this."""
+    """Stands for the user's interest in an allocation. Registrations hold the Memory, and watch this."""
 
     def __init__(self, memory: Memory) -> None:
         self.memory = memory

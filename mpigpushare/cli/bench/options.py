@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable, Sequence
 
 from ...arrays import dtypes
-from ...collectives.calls import OPERATIONS
+from ...collectives.table import OPERATIONS
 from .. import values
 from .cases import COLLECTIVES, DTYPES, GIB, IN_PLACE, KIB, MIB, MODES, OPS, REDUCTIONS
 

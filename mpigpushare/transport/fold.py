@@ -17,6 +17,7 @@ CHUNK_BYTES = 256 << 10  # the running total stays in the cache
 _UFUNCS: dict[str, np.ufunc] = {
     "sum": np.add,
     "avg": np.add,
+    "scaled_sum": np.add,
     "prod": np.multiply,
     "min": np.minimum,
     "max": np.maximum,
@@ -32,16 +33,16 @@ class Folder:
     """Folds flat arrays of one element type's storage. For one thread at a time."""
 
     def __init__(self, dtype: DType, op: str | None, scratch: NDArray[np.uint8], weights: Sequence[int] = ()) -> None:
-        """`scratch` has 2 * CHUNK_BYTES. No operation is a copy.
+        """Make one that works in `scratch`, of 2 * CHUNK_BYTES. No operation is a copy.
 
         For avg, `weights` says how many ranks each source stands for: as their sum, or for half types,
-        where that could overflow, as their average.
+        where that could overflow, as their scaled sum.
         """
         self._dtype, self._op, self._weights = dtype, op, weights if op == "avg" else ()
         self._half = dtype.kind == "f" and dtype.itemsize == 2
         wide = np.dtype(np.float32) if self._half else dtype.storage
         self._total, self._spare = scratch.view(wide).reshape(2, -1)
-        self._plain = not self._half and op not in ("avg", "land", "lor")
+        self._plain = not self._half and op not in ("avg", "scaled_sum", "land", "lor")
 
     def prepare(self, sources: Sequence[Array], targets: Sequence[Array], prefix: bool = False) -> Action:
         """Return what folds the sources into every target, or with `prefix` the first i + 1 into target i.
@@ -90,7 +91,7 @@ class Folder:
         else:
             np.copyto(room, source)
         if self._weights:
-            room *= self._weights[index]
+            room *= _scale(self._weights[index])
         return room
 
     def _finish(self, running: Array, terms: int, target: Array) -> None:
@@ -98,9 +99,16 @@ class Folder:
             running = np.divide(
                 running, running.dtype.type(sum(self._weights) or terms), out=self._spare[: len(running)]
             )
+        elif self._op == "scaled_sum":
+            running = np.divide(running, running.dtype.type(_scale(terms)), out=self._spare[: len(running)])
         elif self._op in ("land", "lor"):
             running = np.not_equal(running, 0, out=self._spare[: len(running)])
         if self._dtype.name == "bfloat16":  # to nearest, ties to even
             bits = running.view(np.uint32)
             running = np.where(np.isnan(running), 0x7FFF, (bits + (0x7FFF + (bits >> 16 & 1))) >> 16)
         np.copyto(target, running, casting="unsafe")
+
+
+def _scale(terms: int) -> int:
+    """Return the power of two by which a scaled sum is divided."""
+    return 1 << (terms - 1).bit_length()

@@ -11,14 +11,14 @@ from ..node.membership import Membership
 from ..node.segment import fence
 from ..sharing import host
 from ..sharing.memory import Memory
-from .lane import Lane
+from .stream_order import StreamOrder
 
 _MASK = (1 << 32) - 1
 
 
 class Signals:
-    def __init__(self, membership: Membership, lane: Lane) -> None:
-        self._membership, self._lane, self._control = membership, lane, membership.control
+    def __init__(self, membership: Membership, order: StreamOrder) -> None:
+        self._membership, self._order, self._control = membership, order, membership.control
         self._rank, self._size = membership.control.rank, membership.control.size
         self._counters = membership.control.counters.cast("I")
         self._awaited = [0] * self._size
@@ -27,8 +27,8 @@ class Signals:
     def prepare(self, stream: int) -> None:
         """Do what may fail while a failure still leaves the counters as they were."""
         if gpu := self._membership.gpu_in_use():
-            self._lane.admit(stream)
-            self._lane.prepare()
+            self._order.admit(stream)
+            self._order.prepare()
             if not self._page:
                 self._page = page = host.over(self._control.page)
                 page.cleanup.follow(page)
@@ -39,10 +39,10 @@ class Signals:
         posted = 2 * (self._rank * self._size + peer)
         count = self._counters[posted] + 1 & _MASK
         if address := self._address(posted + 1):
-            self._lane.ordered(steps.batch([steps.write(address, count)]))(stream)
+            self._order.run(steps.batch([steps.write(address, count)]), stream)
         else:
             if self._page:  # it could not be pinned
-                self._lane.finish(stream)
+                self._order.finish(stream)
             fence()
             self._counters[posted + 1] = count
         fence()
@@ -57,7 +57,7 @@ class Signals:
         fence()
         self._awaited[peer] = count
         if address:
-            self._lane.ordered(steps.batch([steps.wait_for_count(address, count)]))(stream)
+            self._order.run(steps.batch([steps.wait_for_count(address, count)]), stream)
 
     def close(self) -> None:
         self._page = None

@@ -1,17 +1,18 @@
 """What a Group finds out about its node's GPUs at the first call that involves one."""
 
+import functools
 import itertools
 
+from ..algorithms import choice
+from ..algorithms.choice import Placement, RankGpu
 from ..cuda.device import visible
-from ..errors import UnreachableError
+from ..errors import UnreachableError, agreed
 from ..node import launcher, process
 from ..node.membership import Membership
-from ..node.messages import agreed
 from ..node.topology import Verdicts
 from ..settings import log
 from ..sharing.memory import DEVICE, HOST, VMM
-from . import choice, routes
-from .choice import Placement, Seat
+from . import routes
 
 MAX_RANKS = 128  # the addresses of one task must fit in a kernel's argument
 
@@ -21,19 +22,24 @@ class Gpus:
 
     def __init__(self, membership: Membership) -> None:
         self._membership, self._warned = membership, False
-        self.routes = routes.try_all(membership)
-        seats = membership.control.confirm(lambda: _seat(membership), "describe its GPU")
+        self.fallback: str | None = None  # why calls take a slower route
+        self.routes = routes.find(membership)
+        ranks = membership.control.confirm(lambda: _rank_gpu(membership), "describe its GPU")
         #: None if calls cannot run on the GPUs, and go through the CPU.
         self.placement: Placement | None = None
-        if all(seats) and self.routes.works(HOST) and len(seats) <= MAX_RANKS:
+        if all(ranks) and self.routes.works(HOST) and len(ranks) <= MAX_RANKS:
             self.placement = choice.place(
-                seats, membership.options.wait, self.routes.works(DEVICE), membership.overrides
+                ranks, membership.options.wait, self.routes.works(DEVICE), membership.overrides
             )
+            self.executors_for = functools.cache(
+                functools.partial(choice.executors_for, self.placement, rank=membership.control.rank)
+            )
+        self.has_faults = any(self.routes.faults.values()) or len(ranks) > MAX_RANKS
         self._record(membership.verdicts)
         log.debug("rank %d: %s", membership.world.rank, self.placement)
 
     def note_fallback(self, *kinds: str) -> None:
-        """Collective. Warn once, or if the Group is strict raise, where a call takes a slower route."""
+        """Warn once, or if the Group is strict raise, where a call takes a slower route. All ranks do so together."""
         membership, labels = self._membership, self._membership.control.health.labels
         broken = [kind for kind in (HOST, DEVICE, *kinds) if not self.routes.works(kind)]
         if membership.control.size > MAX_RANKS:
@@ -42,6 +48,7 @@ class Gpus:
             return
         else:
             cause = self.routes.explain(broken[0], labels)
+        self.fallback = cause
         if membership.options.strict:
             raise agreed(UnreachableError(f"{cause}. The Group is strict, so it takes no slower route"))
         if not self._warned and membership.control.rank == 0:
@@ -59,7 +66,7 @@ class Gpus:
             verdicts.fallback = "go through shared host memory between all ranks"
 
 
-def _seat(membership: Membership) -> Seat | None:
+def _rank_gpu(membership: Membership) -> RankGpu | None:
     if not (gpu := membership.gpu):
         return None
     users = len(process.users[gpu.device.uuid])
@@ -69,4 +76,4 @@ def _seat(membership: Membership) -> Seat | None:
         gpus = set(process.users) | {each.device.uuid for each in visible()}
         users = max(users, -(-started.local_size // len(gpus)))
     atomics = all(gpu.has_atomics_to(member.device) for member in membership.neighbours if member.device)
-    return Seat(gpu.device.uuid, gpu.multiprocessors, users, membership.members[membership.world.rank].mps, atomics)
+    return RankGpu(gpu.device.uuid, gpu.multiprocessors, users, membership.members[membership.world.rank].mps, atomics)

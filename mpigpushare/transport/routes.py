@@ -9,15 +9,15 @@ import numpy as np
 from .. import kernels
 from ..arrays.view import ndarray_at
 from ..cuda import steps, streams
-from ..cuda.device import Gpu
+from ..cuda.device import Device, Gpu
 from ..errors import CudaError, UnreachableError, name_ranks
-from ..kernels import Task
 from ..node import process, waiting
 from ..node.membership import Membership
+from ..node.topology import Member
 from ..sharing import deferred, host, imports, legacy, vmm
 from ..sharing.imports import Claim
 from ..sharing.memory import DEVICE, HOST, VMM, Memory
-from . import commons
+from . import scratch
 
 _PROBE_BYTES = 2 << 20
 _CELL_WORDS = 16
@@ -41,8 +41,33 @@ class Routes(NamedTuple):
         return f"rank {labels[importer]} cannot map the {kind} memory of {owners}: {reason}"
 
 
-def try_all(membership: Membership) -> Routes:
-    """Collective. Every rank gets the same verdict, and nothing stays mapped."""
+#: The (importer, owner) pairs between which every kind of memory has been found to work.
+_working: set[object] = set()
+
+
+def find(membership: Membership) -> Routes:
+    """Return the verdict on this node's routes, the same on every rank. Collective.
+
+    Each rank remembers which of its own worked, so a later Group of the same processes and GPUs tries nothing.
+    """
+    own = membership.neighbours[membership.control.rank]
+    pairs = {(_key(own), _key(member)) for member in membership.neighbours}
+    if membership.overrides.route != "host" and all(membership.control.gather(pairs <= _working)):
+        return Routes({DEVICE: {}, VMM: {}, HOST: {}})
+    routes = _try_all(membership)
+    if any(routes.faults.values()):
+        _working.difference_update(pairs)
+    else:
+        _working.update(pairs)
+    return routes
+
+
+def _key(member: Member) -> tuple[process.Identity, Device | None]:
+    return member.process, member.device
+
+
+def _try_all(membership: Membership) -> Routes:
+    """Try every pair and kind of memory. Nothing stays mapped."""
     if membership.overrides.route == "host":  # trying may be what hangs
         ranks = [rank for rank, member in enumerate(membership.neighbours) if member.device]
         untried = dict.fromkeys(itertools.permutations(ranks, 2), "MPIGPUSHARE_ROUTE is host")
@@ -97,8 +122,8 @@ def _try_mappings(membership: Membership, kind: str) -> dict[tuple[int, int], st
             except UnreachableError as error:
                 faults[rank, peer] = str(error)
                 continue
-            tasks.append(Task(_CELL_BYTES, [own + pattern_at], [theirs + rank * _CELL_BYTES]))
-            tasks.append(Task(_CELL_BYTES, [theirs + pattern_at], [own + (size + peer) * _CELL_BYTES]))
+            tasks.append((_CELL_BYTES, [own + pattern_at], [theirs + rank * _CELL_BYTES]))
+            tasks.append((_CELL_BYTES, [theirs + pattern_at], [own + (size + peer) * _CELL_BYTES]))
         _run(membership, gpu, _copier(gpu).slices(1, tasks))
 
     def check() -> dict[tuple[int, int], str]:
@@ -112,7 +137,7 @@ def _try_mappings(membership: Membership, kind: str) -> dict[tuple[int, int], st
                     lost[peer, rank] = imports.explain(claims[peer].ticket, gpu, "writes did not arrive")
         return faults
 
-    claims = commons.pool(membership, make, cross, "memory to try the routes with")
+    claims = scratch.share(membership, make, cross, "memory to try the routes with")
     reports = membership.control.confirm(lambda: (check(), lost), "try the routes")
     # The importer's own reason is the better one.
     return {pair: why for side in (1, 0) for report in reports for pair, why in report[side].items()}
@@ -124,7 +149,7 @@ def _try_pinning(membership: Membership, gpu: Gpu) -> str | None:
         return memory.refusal
     cells, address = ndarray_at(memory.ptr, (2, _CELL_WORDS), np.dtype(np.uint32)), memory.kernel_address()
     cells[0] = _pattern(0)
-    _run(membership, gpu, _copier(gpu).slices(1, [Task(_CELL_BYTES, [address], [address + _CELL_BYTES])]))
+    _run(membership, gpu, _copier(gpu).slices(1, [(_CELL_BYTES, [address], [address + _CELL_BYTES])]))
     return None if (cells[1] == _pattern(0)).all() else "a kernel's writes to it did not arrive; check the IOMMU"
 
 

@@ -2,6 +2,8 @@
 
 import collections
 import functools
+import threading
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -14,32 +16,51 @@ from ..node import process, waiting
 from ..node.membership import Membership
 from ..sharing import deferred
 
+_NOTHING = steps.chain([])
 
-class Lane:
+
+class _Thread(threading.local):
+    #: Whose kernels that wait this thread has queued last.
+    order: "weakref.ref[StreamOrder] | None" = None
+
+
+_thread = _Thread()
+
+
+class StreamOrder:
     def __init__(self, membership: Membership) -> None:
         self._membership = membership
+        #: Held by the one thread that is in a call on the Group.
+        self.lock = threading.RLock()
         #: The current stream of the array library last seen; at first, the legacy default stream.
         self.current: Callable[[], int] = int
         self.known = 0  # the last stream found to be of this rank's GPU
         self._last: int | None = None
+        self._last_thread = 0
+        self._reference = weakref.ref(self)
         self._held: collections.deque[tuple[int, object]] = collections.deque()
         self._cleanup = deferred.Cleanup().follow(self)
 
     def source(self, *arrays: Any) -> Callable[[], int] | None:
-        """Return what gives the current stream of the first array whose library has one."""
+        """Return what gives the current stream of the first array whose library has one, and note that library."""
+        first = None
         if gpu := self._membership.gpu:
             for array in arrays:
-                if array is not None and (found := LIBRARIES[type(array)].current_stream(array, gpu)):
-                    return found
-        return None
+                library = LIBRARIES[type(array)]
+                if array is not None and (found := library.current_stream(array, gpu)):
+                    first = first or found
+                    if library.has_current_stream:
+                        self.see(found)
+                        break
+        return first
 
     def see(self, source: Callable[[], int]) -> None:
         self.current = process.current_stream = source
 
     def resolve(self, stream: Any, *arrays: Any) -> int:
-        if source := self.source(*(array for array in arrays if LIBRARIES[type(array)].has_current_stream)):
-            self.see(source)
-        return (self.source(*arrays) or self.current)() if stream is None else stream_handle(stream)
+        """Return the handle of the stream that a call with these arguments uses."""
+        source = self.source(*arrays)
+        return (source or self.current)() if stream is None else stream_handle(stream)
 
     def admit(self, stream: int) -> None:
         """Refuse a stream that an eager call cannot use."""
@@ -72,28 +93,43 @@ class Lane:
             )
         self.known = stream
 
-    def ordered(self, step: Step) -> Step:
-        """Return a step that runs in the Group's context, after the previous eager call's work."""
-        gpu, marker = self._membership.need_gpu(), self._marker
-        record, is_current = steps.record(marker), gpu.current_test()
-
-        def run(stream: int) -> None:
-            if stream != self._last:
-                self._join(gpu, stream)
-            if is_current():
+    def run(self, step: Step, stream: int) -> None:
+        """Run a step in the Group's context, after the previous eager call's work."""
+        gpu, is_current, record = self._tools
+        if stream != self._last:
+            streams.wait_for(gpu, self._marker, stream)
+            self._last = None if stream == streams.PER_THREAD_DEFAULT else stream  # that one differs by thread
+        if is_current():
+            step(stream)
+            record(stream)
+        else:
+            with gpu.current():
                 step(stream)
                 record(stream)
-            else:
-                with gpu.current():
-                    step(stream)
-                    record(stream)
 
-        return run
+    def run_waiting(self, step: Step, stream: int) -> None:
+        """Run kernels that wait for other ranks: also after those that this thread has queued for another Group.
+
+        Every GPU then reaches them in the order of their calls, so no two hold the room that the other needs.
+        Different threads' calls have no common order, and one forced on them could be a cycle.
+        """
+        thread = threading.get_ident()
+        if _thread.order is not self._reference:
+            other = _thread.order and _thread.order()
+            if other and other.lock.acquire(False):
+                try:
+                    if other._last_thread == thread:
+                        streams.wait_for(self._tools[0], other._marker, stream)
+                finally:
+                    other.lock.release()
+            _thread.order = self._reference
+        self._last_thread = thread
+        self.run(step, stream)
 
     def finish(self, stream: int) -> None:
         """Wait on the CPU for a stream, and for earlier eager calls."""
         gpu, membership = self._membership.need_gpu(), self._membership
-        self._mark(stream)  # asking the stream would miss what a blocking one waits for without being told
+        self.run(_NOTHING, stream)  # asking the stream would miss what a blocking one waits for without being told
         awaited = f"rank {membership.world.rank} is waiting for its own stream"
         waiting.until(
             lambda: streams.has_happened(gpu, self._marker),
@@ -102,6 +138,10 @@ class Lane:
             membership.control.health.check,
         )
         membership.control.health.check()  # it may have been the watchdog that let the stream finish
+
+    def finish_if_in_use(self, stream: int) -> None:
+        if self._membership.gpu_in_use():
+            self.finish(stream)
 
     def hold(self, arrays: object, stream: int) -> None:
         """Keep arrays until the stream has passed this point, for libraries that do not free in its order."""
@@ -116,7 +156,7 @@ class Lane:
 
     def close(self) -> None:
         self.let_go()
-        vars(self).pop("_mark", None)  # it refers back to this
+        self._last_thread = 0
         self._cleanup.close()
 
     @functools.cached_property
@@ -125,20 +165,17 @@ class Lane:
 
     @functools.cached_property
     def _marker(self) -> int:
-        """Recorded after every call: by the time that the next comes, this one's stream may be gone."""
+        """An event that is recorded after every call: by the time that the next comes, this one's stream may be gone."""
         gpu = self._membership.need_gpu()
         marker = streams.create_event(gpu)
         self._cleanup.callback(streams.destroy_event, gpu, marker)
         return marker
 
     @functools.cached_property
-    def _mark(self) -> Step:
-        return self.ordered(steps.chain([]))
+    def _tools(self) -> tuple[Gpu, Callable[[], bool], Step]:
+        gpu = self._membership.need_gpu()
+        return gpu, gpu.current_test(), steps.record(self._marker)
 
     def prepare(self) -> None:
-        """Make what `ordered` needs, at a point where a failure can still be agreed on."""
-        _ = self._marker
-
-    def _join(self, gpu: Gpu, stream: int) -> None:
-        streams.wait_for(gpu, self._marker, stream)
-        self._last = None if stream == streams.PER_THREAD_DEFAULT else stream  # that one differs by thread
+        """Make what `run` needs, at a point where a failure can still be agreed on."""
+        _ = self._tools

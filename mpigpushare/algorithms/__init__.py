@@ -1,0 +1,1 @@
+"""Who moves which bytes, and by which kernel. Pure functions: no driver and no MPI."""

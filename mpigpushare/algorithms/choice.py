@@ -1,0 +1,124 @@
+"""Who executes a call on GPUs, how the others wait, and by which kernel and grid. One answer on every rank."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from ..settings import Overrides
+from . import schedule
+from .moves import Kind, Pattern
+from .schedule import Executors
+
+THREADS = 512
+BLOCK_BYTES = 16 * THREADS  # what a block moves with one access a thread
+
+#: How ranks wait: in kernels, or on their streams, for fixed executors or for the last rank to arrive.
+IN_KERNEL, STREAM_FLAGS, LAST_TO_ARRIVE = "in kernels", "stream flags", "last to arrive"
+
+# docs/performance.md says which of these were measured.
+PACKETS_BYTES = 256 << 10  # up to here packets beat slices on one GPU, and staging anywhere
+LINKED_PACKETS_BYTES = 64 << 10  # between GPUs their extra traffic should lose to slices of mapped arrays sooner
+PINNED_STAGING_BYTES = 1 << 20  # up to here a copy over PCIe costs less than a context switch
+MAP_AT_ONCE_BYTES = 64 << 20  # from here mapping a temporary for one call costs less than staging it
+_PACKET_SCRATCH_BYTES = 8 << 20
+_HOST_FLAG_BLOCKS = 32  # each block polls over PCIe, one after another
+_BLOCKS_PER_MULTIPROCESSOR = 2  # of a grid that waits for no other process
+_MOST_RANKS_FOR_ALL_MOVES = 8  # beyond it no rank prepares every rank's moves, whose addresses grow as the square
+
+
+class RankGpu(NamedTuple):
+    """What the choice depends on, for one rank."""
+
+    uuid: str
+    multiprocessors: int
+    users: int  # processes of the job on that GPU, in this Group or not
+    mps: bool
+    atomics: bool  # to every other rank's GPU
+
+
+class Placement(NamedTuple):
+    executor_of: tuple[int, ...]  # where any rank may be the one, its own
+    waiting: str
+    mapped: bool  # whether device memory is mapped; else all goes through pinned host memory
+    device_flags: bool
+    time_sliced: bool
+    blocks: int  # the largest grid
+    packet_blocks: int
+    shares_tiles: bool  # whether the ranks' waiting grids run on one GPU at once, and can draw from one counter
+
+    @property
+    def in_kernel(self) -> bool:
+        return self.waiting == IN_KERNEL
+
+
+def place(ranks: Sequence[RankGpu], wait: str, mapped: bool, overrides: Overrides) -> Placement:
+    """Decide what holds for all of a Group's calls."""
+    size, gpus = len(ranks), [each.uuid for each in ranks]
+    with_mps = {gpu: all(each.mps for each in ranks if each.uuid == gpu) for gpu in gpus}
+    time_sliced = any(each.users > 1 and not with_mps[each.uuid] for each in ranks)
+    concurrent = size > 1 and mapped and len(with_mps) == 1 and not time_sliced and overrides.executors == "auto"
+    # A kernel that waits holds multiprocessors which a peer may need in order to arrive. Under MPS that goes for
+    # other jobs too, of which nothing is known here.
+    shared = any(each.users > 1 or each.mps for each in ranks)
+    if size > 1 and (wait == "kernel" or (wait == "auto" and not shared)):
+        waiting = IN_KERNEL
+    else:
+        waiting = LAST_TO_ARRIVE if concurrent and wait == "auto" else STREAM_FLAGS
+    executors = overrides.executors if overrides.executors != "auto" else "gpu" if waiting == STREAM_FLAGS else "all"
+    executor_of = tuple({"all": range(size), "gpu": map(gpus.index, gpus), "one": [0] * size}[executors])
+    device_flags = mapped and overrides.flags == "auto" and all(each.atomics for each in ranks)
+    if waiting != IN_KERNEL:
+        blocks = _BLOCKS_PER_MULTIPROCESSOR * min(each.multiprocessors for each in ranks)
+        return Placement(executor_of, waiting, mapped, device_flags, time_sliced, blocks, 0, False)
+
+    # Grids that wait must all be resident at once. On a GPU of its own a rank leaves half for its other work.
+    blocks = min(max(each.multiprocessors // max(each.users, 2), 1) for each in ranks)
+    if not device_flags:
+        blocks = min(blocks, _HOST_FLAG_BLOCKS)
+    packet_bytes = min(PACKETS_BYTES, _PACKET_SCRATCH_BYTES // (4 * size))
+    packet_blocks = min(blocks, packet_bytes // BLOCK_BYTES) if device_flags else 0
+    shares_tiles = concurrent and device_flags
+    return Placement(executor_of, waiting, mapped, device_flags, time_sliced, blocks, packet_blocks, shares_tiles)
+
+
+def executors_for(placement: Placement, pattern: Pattern, rank: int) -> tuple[str, Executors]:
+    """Return how ranks wait in a collective, and who executes it."""
+    size, waiting = len(placement.executor_of), placement.waiting
+    if waiting == LAST_TO_ARRIVE:
+        if size <= _MOST_RANKS_FOR_ALL_MOVES or not (pattern.scatters or pattern.gathers):
+            return waiting, schedule.anyone(rank, size)
+        waiting = STREAM_FLAGS
+    return waiting, Executors(placement.executor_of, sorted(set(placement.executor_of)))
+
+
+def takes_packets(placement: Placement, kind: Kind, nbytes: int, all_mapped: bool) -> bool:
+    limit = LINKED_PACKETS_BYTES if all_mapped and not placement.shares_tiles else PACKETS_BYTES
+    return kind.name == "allreduce" and 0 < nbytes <= min(limit, placement.packet_blocks * BLOCK_BYTES)
+
+
+def stages_in_host_memory(placement: Placement, nbytes: int) -> bool:
+    """Say whether staging is pinned host memory. Here and below `nbytes` is the most that a rank reads or writes."""
+    return not placement.mapped or (placement.time_sliced and not placement.in_kernel and nbytes <= PINNED_STAGING_BYTES)
+
+
+def waiting_grid(placement: Placement, pattern: Pattern, nbytes: int, may_share: bool) -> tuple[int, bool]:
+    """Return every rank's blocks where ranks wait in kernels, and whether their grids share the tiles.
+
+    They `may_share` those of one array that all have mapped. Then none finishes before the others.
+    """
+    blocks = -(-nbytes // BLOCK_BYTES)
+    if is_sliced := not (pattern.scatters or pattern.gathers):
+        blocks = -(-blocks // len(set(placement.executor_of)))
+    together = placement.shares_tiles and is_sliced and may_share and blocks > placement.blocks
+    return min(blocks, placement.blocks), together
+
+
+def task_words(pattern: Pattern, size: int, executors: int, arrays: int) -> int:
+    """Return about how many words an executor's tasks take in a kernel's argument."""
+    if not (pattern.scatters or pattern.gathers):
+        return arrays * (1 + 2 * size)
+    return -(-size // executors) * (3 * size if pattern.scatters and pattern.gathers else 2 + size)
+
+
+def goes_through_out(kind: Kind, nbytes: int) -> bool:
+    """Say whether an x that would be staged is better copied to an out that would not: one copy, and no rounds."""
+    return nbytes > PINNED_STAGING_BYTES and kind.name in ("allreduce", "scan")

@@ -1,0 +1,120 @@
+"""Every collective as a list of moves: read these ranks' bytes, fold them, and write them to those."""
+
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
+
+from ..arrays import dtypes
+from ..arrays.dtypes import DType
+
+X, OUT = 0, 1
+
+
+class Pattern(NamedTuple):
+    """How a collective's data flows. With no flag set, each element of x goes to the same place in every out."""
+
+    folds: bool = False  # the ranks' values are combined
+    prefix: bool = False  # rank r gets the fold of ranks 0 to r
+    from_root: bool = False  # only the root's x is read
+    to_root: bool = False  # only the root has a result
+    scatters: bool = False  # x has a segment for each rank
+    gathers: bool = False  # out has a segment from each rank
+    ragged: bool = False  # segments differ in their numbers of rows
+
+
+class Kind(NamedTuple):
+    """All that ranks agree on about an array, but its shape."""
+
+    name: str
+    pattern: Pattern
+    dtype: DType
+    op: str | None
+    root: int | None
+    element: DType  # with `fold`, the plainest arithmetic that gives the same bits
+    fold: str | None  # None copies
+    digest: int  # of the first five, and equal in every process
+
+
+class Counts(NamedTuple):
+    """The rows of a ragged call. Rank s sends rank r those from starts[s * width + r] up to the next entry.
+
+    Where x is not scattered, every rank gets the one segment that `r` = 0 names.
+    """
+
+    starts: Sequence[int]
+    width: int
+    longest: int  # segment
+    most: int  # in any x or out
+
+
+class Move(NamedTuple):
+    """Fold a run of the sources' x in order, and write the result to every target's out."""
+
+    nbytes: int
+    sources: Sequence[int]
+    source_offset: int
+    targets: Sequence[int]
+    target_offset: int
+    home: int | None = None  # the rank whose executor does all of it; None slices it among the executors
+    source_slot: int = 0  # in a rank's staging; a source and a target share one only within a move
+    target_slot: int = 0
+
+
+def arithmetic(dtype: DType, op: str | None) -> tuple[DType, str | None]:
+    """Return the plainest element type and operation that give the same bits. No operation is a copy."""
+    if op is None:
+        return dtypes.BY_NAME[f"uint{8 * min(dtype.alignment, 8)}"], None
+    if dtype.kind == "b":
+        op = {"sum": "lor", "max": "lor", "prod": "land", "min": "land"}.get(op, op)
+    if dtype.kind == "b" or (dtype.kind == "i" and op not in ("min", "max")):  # unsigned overflow is defined
+        return dtypes.BY_NAME[f"uint{8 * dtype.itemsize}"], op
+    if dtype.kind == "c" and op != "prod":
+        return dtypes.BY_NAME[f"float{4 * dtype.itemsize}"], op
+    return dtype, op
+
+
+def longest_move(pattern: Pattern, size: int, nbytes: int, counts: Counts | None) -> int:
+    """Return the bytes of the longest move. Here and below `nbytes` is of x, or with `counts` of one row."""
+    return nbytes * counts.longest if counts else nbytes // size if pattern.scatters else nbytes
+
+
+def largest_array(pattern: Pattern, size: int, nbytes: int, counts: Counts | None) -> int:
+    """Return the bytes of the largest x or out on any rank."""
+    return nbytes * (counts.most if counts else size if pattern.gathers and not pattern.scatters else 1)
+
+
+def moves_of(
+    kind: Kind, size: int, nbytes: int, counts: Counts | None, homes: Collection[int], sender: int | None = None
+) -> list[Move]:
+    """Return the moves that are not empty. All have equally many sources, and equally many targets.
+
+    Of an all-to-all's size² moves, only those to one of `homes` or from `sender` are listed.
+    """
+    pattern, ranks = kind.pattern, range(size)
+    at_root = ranks if kind.root is None else (kind.root,)
+    sources, targets = at_root if pattern.from_root else ranks, at_root if pattern.to_root else ranks
+    if not nbytes:
+        return []
+    if not pattern.gathers:
+        if not pattern.scatters:
+            return [Move(nbytes, sources, 0, targets, 0)]
+        part = nbytes // size
+        return [Move(part, sources, r * part, (r,), 0, r, r, r) for r in ranks]
+    moves, end = [], 0
+    if not pattern.scatters:
+        for s, rows in enumerate(counts.starts[1 :: counts.width] if counts else [1] * size):
+            if rows:
+                moves.append(Move(rows * nbytes, (s,), 0, targets, end, s, s, s))
+                end += rows * nbytes
+        return moves
+    unit = nbytes if counts else nbytes // size
+    for r in ranks if sender is not None else homes:  # the receiver is home: its column says all that it needs
+        firsts = counts.starts[r :: counts.width] if counts else [r] * size
+        lasts = counts.starts[r + 1 :: counts.width] if counts else [r + 1] * size
+        senders = ranks if sender is None or r in homes else range(sender, sender + 1)
+        column, end = [], (sum(lasts[: senders[0]]) - sum(firsts[: senders[0]])) * unit
+        for s in senders:
+            if length := (lasts[s] - firsts[s]) * unit:
+                column.append(Move(length, (s,), firsts[s] * unit, (r,), end, r, r, size + s))
+                end += length
+        moves += column[r:] + column[:r]  # rotated, so that receivers begin with different senders
+    return moves

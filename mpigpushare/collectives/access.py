@@ -1,0 +1,138 @@
+"""Deciding how peers reach one array of a call: where it lies, through a registration, or through staging."""
+
+import functools
+import weakref
+from typing import Any
+
+from ..algorithms import choice
+from ..algorithms.moves import Kind
+from ..algorithms.schedule import IN_VMM, ON_GPU, ON_HOST, PACKED, PRIVATE
+from ..arrays.frameworks import LIBRARIES, keeper
+from ..cuda import memory as cuda
+from ..cuda import pointers
+from ..node.membership import Membership
+from ..sharing import exports, registrations
+from ..sharing.memory import DEVICE, HOST, VMM, Memory
+from ..sharing.peers import SERIAL_SHIFT, PeerMappings
+from ..sharing.registrations import Registration
+from ..transport.cpu import CpuTransport
+from ..transport.gpus import Gpus
+from ..transport.packing import GpuPacker
+from ..transport.stream_order import StreamOrder
+from .call import Call
+from .operands import Operand
+
+#: An array's side, and its place in a list, if it is in one.
+Position = tuple[int, int | None]
+
+
+class Access:
+    def __init__(self, membership: Membership, order: StreamOrder, cpu: CpuTransport | None) -> None:
+        """Without `cpu` the Group spans nodes, and maps nothing."""
+        self._membership, self._order, self._cpu = membership, order, cpu
+        self._rank, self._size = membership.control.rank, membership.control.size
+        self.gpus: Gpus | None = None
+
+    def gains_from_mapping(self, kind: Kind, side: int, on_gpu: bool, nbytes: int, is_list: bool) -> bool:
+        """Say whether another rank would use this rank's X or OUT where it lies. `nbytes` is of x."""
+        if not on_gpu:
+            return bool(self._cpu and not self._cpu.executors.is_local(kind.pattern, side, self._rank))
+        if not self.gpus or not (placement := self.gpus.placement) or not placement.mapped:
+            return False
+        if placement.packet_blocks and not is_list and choice.takes_packets(placement, kind, nbytes, all_mapped=True):
+            return False
+        return not self.gpus.executors_for(kind.pattern)[1].is_local(kind.pattern, side, self._rank)
+
+    def offer(
+        self,
+        call: Call,
+        operand: Operand,
+        position: Position,
+        mappings: PeerMappings | None,
+        planned: bool,
+        may_map_temporary: bool = True,
+    ) -> tuple[int, int]:
+        """Return an array's access and offset, and tell the call what they rest on. Without `mappings` it is private."""
+        view, place = operand.view, operand.place
+        access = ON_GPU if view.on_gpu else ON_HOST
+        if view.on_gpu:
+            call.uses_stream = True
+            self._order.prepare()
+            if place.memory and place.memory.kind == VMM:
+                access |= IN_VMM
+        elif place.pinned:
+            call.uses_stream = True
+        if not operand.nbytes:
+            return access | PRIVATE * (not view.on_gpu), 0
+        if mappings and not operand.packed and (found := self._register(call, operand, position, planned, may_map_temporary)):
+            memory = found.memory
+            if memory and (serial := mappings.serial(found)):
+                if found not in call.registrations:
+                    call.registrations.append(found)
+                if not view.on_gpu:
+                    _watch(call, memory)
+                return access | serial << SERIAL_SHIFT, view.ptr - memory.ptr
+            call.reason = "the driver would not export the array"
+        if place.memory and not operand.registration:
+            _watch(call, place.memory)
+        elif self._membership.gpu and place.kind == pointers.PAGEABLE and view.ptr:
+            ptr = view.ptr  # once it is pinned, a stream may be at work on it
+            call.checks.append(lambda x, out: pointers.is_pageable(ptr))
+        if not operand.packed:
+            return access | PRIVATE, 0
+        if view.on_gpu:
+            GpuPacker(view, self._membership.need_gpu())  # loads its kernel
+        call.reason = "the array is strided, unaligned or exchanged in place"
+        return access | PACKED, 0
+
+    def _register(
+        self, call: Call, operand: Operand, position: Position, planned: bool, may_map_temporary: bool
+    ) -> Registration | None:
+        if operand.registration and not planned:
+            return operand.registration
+        place, ptr, library = operand.place, operand.view.ptr, operand.library
+        memory = place.memory
+        if memory.imported if memory else place.kind != pointers.PLAIN:
+            call.reason = f"the array is in {place.kind}"
+            return None
+        kind = memory.kind if memory else DEVICE
+        if kind != HOST and not (self.gpus and self.gpus.routes.works(kind)):
+            return None
+        if planned:
+            return Registration(exports.exportable(place, self._membership.gpu), keeper(operand.array))
+        if memory and memory.holder:
+            holder = memory.holder()
+            found = registrations.find(memory.ptr) or (holder and registrations.add(Registration(memory, None), holder))
+        elif (root := library.root(operand.array)) is None:
+            call.reason = "the array's library cannot lend its memory"
+            return None
+        elif registrations.has_come_back(root, ptr) or (may_map_temporary and self._is_worth_one_call(operand.nbytes)):
+            memory = exports.exportable(place, self._membership.gpu)
+            can_lose = library.can_lose_memory(operand.array)  # as by PyTorch's storage.resize_
+            is_intact = pointers.identity_test(memory.ptr, memory.identity) if can_lose else None
+            registration = Registration(memory, library.memory(operand.array), is_intact)
+            found = registrations.add(registration, root, ptr, operand.nbytes)
+        else:
+            call.reason = "the array is a temporary, or new; keep it, or set mpigpushare.cupy_allocator"
+            call.checks.append(functools.partial(_is_temporary, *position, ptr))
+            return None
+        if not found:
+            call.reason = "as many arrays are mapped as can be"
+        return found
+
+    def _is_worth_one_call(self, nbytes: int) -> bool:
+        """Say whether to map a large array at first sight. That holds it until the next call, so room must be ample."""
+        needed = 2 * self._size * nbytes
+        return nbytes >= choice.MAP_AT_ONCE_BYTES and cuda.free_bytes(self._membership.need_gpu()) >= needed
+
+
+def _is_temporary(side: int, index: int | None, ptr: int, *arrays: Any) -> bool:
+    array = arrays[side] if index is None else arrays[side][index]
+    root = LIBRARIES[type(array)].root(array)
+    return not registrations.find(ptr) and not registrations.has_come_back(root, ptr)
+
+
+def _watch(call: Call, memory: Memory) -> None:
+    """Repeat the call only while memory of ours is still there, and is pinned or not as it is now."""
+    reference, address = weakref.ref(memory), memory.device_ptr
+    call.checks.append(lambda x, out: (now := reference()) is not None and now.is_open and now.device_ptr == address)

@@ -1,0 +1,215 @@
+"""Describing a call: from the user's arguments to this rank's record."""
+
+import functools
+import math
+import struct
+from collections.abc import Sequence
+from typing import Any
+
+from ..algorithms import choice
+from ..algorithms.moves import OUT, Kind, X
+from ..algorithms.schedule import NOT_INLINE, ON_GPU, PRIVATE, Copy
+from ..cuda import streams
+from ..cuda.steps import Step
+from ..node.membership import Membership
+from ..sharing.peers import PeerMappings
+from ..transport.cpu import CpuTransport
+from ..transport.packing import GpuPacker
+from ..transport.stream_order import StreamOrder
+from . import operands, ragged
+from .access import Access
+from .agreement import RECORD
+from .call import Arguments, Call, Item
+from .operands import Operand
+from .ragged import Lengths
+from .results import Maker, Results
+from .table import COLLECTIVES, digest_of, kind_of, result_shape
+
+_INLINE_ALIGNMENT = 64
+_ABSENT = 0, 0
+
+#: An x's kind and the x itself, and then the x and the out that this rank uses, if it does.
+Pair = tuple[Kind, Operand, Operand | None, Operand | None]
+
+
+class Describer:
+    def __init__(self, membership: Membership, order: StreamOrder, cpu: CpuTransport | None) -> None:
+        """Without `cpu` the Group spans nodes."""
+        self._membership, self._order, self._cpu = membership, order, cpu
+        self._rank, self._size = membership.world.rank, membership.world.size
+        self.access, self.results = Access(membership, order, cpu), Results(membership)
+
+    def describe(
+        self,
+        arguments: Arguments,
+        stream: int,
+        mappings: PeerMappings,
+        known: Lengths | None = None,
+        planned: bool = False,
+    ) -> Call:
+        """Check the arguments, and offer the arrays to the peers of `mappings`.
+
+        `arguments.out` must be there if this rank has a result, unless that is ragged and its length not `known`.
+        """
+        name, x, out, _, _, counts = arguments
+        call = Call(name)
+        if is_list(name, x):
+            self._describe_list(call, arguments, stream, mappings, planned)
+            return call
+        kind, template, x, out = self._read(call, arguments, x, out, stream, known)
+        shape, nbytes, numbers = template.view.shape, template.nbytes, None
+        lies_at = self._own_row(kind, x, out, known) if kind.pattern.ragged and x and out else -1
+        if x and out and lies_at < 0 and operands.overlap(x, out):
+            x = self._separate(call, kind, x, out, planned)
+        if kind.pattern.ragged:
+            assert out
+            out_rows = ragged.room_for(call.room.rows) if call.room else out.view.shape[0]
+            numbers = ragged.attachment(counts, self._size, shape[0], out_rows, lies_at)
+            call.attachment, shape = struct.pack(f"{len(numbers)}q", *numbers), shape[1:]
+        places, views = self._offer(call, kind, nbytes, x, out, None, mappings, planned)
+        call.items.append(Item(kind, shape, math.prod(shape) * kind.dtype.itemsize if numbers else nbytes, views))
+        call.has_result = out is not None
+        call.record = RECORD.pack(kind.digest, hash(shape), *places, hash(numbers) if numbers else 0)
+        return call
+
+    def maker(self, arguments: Arguments, stream: int, foreign_stream: bool, known: Lengths | None = None) -> Maker:
+        """Return what makes the result of a call that has no out. Of a ragged one, the length must be `known`."""
+        name, x, _, op, root, _ = arguments
+        makers, as_list = [], is_list(name, x)
+        for array in x if as_list else [x]:
+            like = operands.read(self._membership, array, stream)
+            kind = kind_of(name, like.view.dtype, op, root, self._size)
+            shape = result_shape(kind, like.view.shape, self._rank, self._size, known.rows[self._rank] if known else 0)
+            if shape is None:
+                return lambda stream: None
+            for_peers = self.access.gains_from_mapping(kind, OUT, like.view.on_gpu, like.nbytes, as_list)
+            makers.append(self.results.maker(like, shape, for_peers, foreign_stream))
+        return (lambda stream: [make(stream) for make in makers]) if as_list else makers[0]
+
+    def _describe_list(self, call: Call, arguments: Arguments, stream: int, mappings: PeerMappings, planned: bool) -> None:
+        name, xs, outs, _, root, _ = arguments
+        call.has_result = not COLLECTIVES[name].pattern.to_root or root == self._rank
+        if not call.has_result:
+            outs = [None] * len(xs)
+        if not isinstance(outs, list | tuple):
+            raise TypeError(f"x is a list, so out must be None or a list alike, not a {type(outs).__name__}")
+        if len(outs) != len(xs):
+            raise ValueError(f"out must have {len(xs)} arrays, as x has, not {len(outs)}")
+        pairs = []
+        for index, (x, out) in enumerate(zip(xs, outs, strict=True)):
+            try:
+                pairs.append(self._read(call, arguments, x, out, stream, None))
+            except (TypeError, ValueError) as error:
+                raise (TypeError if isinstance(error, TypeError) else ValueError)(f"array {index} of the list: {error}") from None
+        call.is_list, entangled, words = True, operands.entangled([pair[2:] for pair in pairs]), list[int]()
+        for index, (kind, template, x, out) in enumerate(pairs):
+            if x and index in entangled:
+                x = self._snapshot(call, x, planned)
+            elif x and out and operands.overlap(x, out):
+                x = self._separate(call, kind, x, out, planned)
+            places, views = self._offer(call, kind, template.nbytes, x, out, index, mappings, planned)
+            call.items.append(Item(kind, template.view.shape, template.nbytes, views))
+            words += places
+        call.attachment = struct.pack(f"{len(words)}q", *words)
+        signature = hash(tuple([(item.kind.digest, item.shape) for item in call.items]))
+        call.record = RECORD.pack(_list_digest(name), signature, 0, 0, 0, 0, hash(tuple(words)))
+
+    def _read(self, call: Call, arguments: Arguments, x: Any, out: Any, stream: int, known: Lengths | None) -> Pair:
+        membership, rank = self._membership, self._rank
+        template = operands.read(membership, x, stream)
+        kind = kind_of(call.name, template.view.dtype, arguments.op, arguments.root, self._size)
+        shape, target = result_shape(kind, template.view.shape, rank, self._size), None
+        if out is None and kind.pattern.ragged:
+            expected = template.nbytes * (1 if kind.pattern.scatters else self._size)
+            call.room, call.repeats = self.results.room(template, expected, stream), False
+            target = call.room.out
+        elif shape is not None:
+            target = template if out is x else operands.read(membership, out, stream)
+            if kind.pattern.ragged:  # its rows are checked once they are known
+                shape = *(target.view.shape[:1] or (0,)), *shape[1:]
+            operands.check_out(kind, shape, target)
+        source = template if not kind.pattern.from_root or rank == kind.root else None
+        for operand in (source, target) if target is not source else (source,):
+            if not operand:
+                continue
+            if (producer := operand.view.stream) and (gpu := membership.gpu):
+                call.before.append(functools.partial(streams.order, gpu, producer))
+                call.after.append(functools.partial(streams.order, gpu, then=producer))
+                call.repeats = False
+            if operand.place.pinned and self._order.finish not in call.before:
+                call.before.append(self._order.finish)
+        return kind, template, source, target
+
+    def _own_row(self, kind: Kind, x: Operand, out: Operand, known: Lengths | None) -> int:
+        """Return the row of an allgatherv's out at which x lies, if it may be its own segment; else -1."""
+        if kind.pattern.scatters or x.packed or out.packed or not x.nbytes or out.array is None:
+            return -1
+        row, rest = divmod(x.view.ptr - out.view.ptr, x.nbytes // x.view.shape[0])
+        is_inside = not rest and 0 <= row <= out.view.shape[0] - x.view.shape[0]
+        return row if is_inside and (not known or row == known.own_start) else -1
+
+    def _separate(self, call: Call, kind: Kind, x: Operand, out: Operand, planned: bool) -> Operand:
+        """Return an x that can be read while an out that overlaps it is written."""
+        if out.array is None or operands.may_alias(kind, self._rank, x, out):
+            return x
+        if kind.name == "alltoall" and operands.same_layout(x, out):
+            return x._replace(packed=True)  # each round stages what it is about to overwrite
+        return self._snapshot(call, x, planned)
+
+    def _snapshot(self, call: Call, x: Operand, planned: bool) -> Operand:
+        x, fill = operands.snapshot(self._membership, x)
+        call.before.append(self._in_order(fill, planned) if x.view.on_gpu else fill)
+        call.repeats = False
+        return x
+
+    def _offer(
+        self,
+        call: Call,
+        kind: Kind,
+        nbytes: int,
+        x: Operand | None,
+        out: Operand | None,
+        index: int | None,
+        mappings: PeerMappings,
+        planned: bool,
+    ) -> tuple[Sequence[int], tuple[Any, Any]]:
+        """Return the accesses and offsets of an x and its out, and the views that the transport is to use."""
+        if planned and x and x.view.is_copy and x.view.on_gpu:
+            raise ValueError("a plan needs x's own memory, and can read this only as a copy; try x.resolve_conj()")
+        access, in_list, cpu = self.access, index is not None, self._cpu
+        skip = -(-len(call.attachment) // _INLINE_ALIGNMENT) * _INLINE_ALIGNMENT
+        first = x or out
+        inline = bool(first and not first.view.on_gpu and cpu and not in_list and cpu.takes_inline(kind, nbytes, skip))
+        places, through_out = [_ABSENT, _ABSENT], False
+        for side, operand in (OUT, out), (X, x):
+            if not operand:
+                continue
+            if side == X and operand is out and not (kind.pattern.scatters or kind.pattern.gathers):
+                places[X] = places[OUT]
+                continue
+            on_gpu = operand.view.on_gpu
+            gains = (on_gpu or not inline) and access.gains_from_mapping(kind, side, on_gpu, nbytes, in_list)
+            if side == X and on_gpu and out and out.view.on_gpu and choice.goes_through_out(kind, nbytes) and cpu:
+                through_out = not places[OUT][0] & PRIVATE or not (gains or out.packed)
+            bits, offset = access.offer(call, operand, (side, index), mappings if gains else None, planned, not through_out)
+            through_out = through_out and bool(bits & PRIVATE) and (gains or operand.packed)
+            places[side] = (bits, offset) if bits & ON_GPU else (bits, skip) if inline else (bits | NOT_INLINE, offset)
+        if through_out and x and out and x is not out:
+            copy = GpuPacker(x.view, self._membership.need_gpu()).step(Copy(0, nbytes, out.view.ptr), unpack=False)
+            call.first.append(self._in_order(copy, planned))
+            call.reason, places[X], x = call.reason and f"{call.reason}; it is copied to out", places[OUT], out
+        if inline and x and cpu and nbytes:
+            call.before.append(cpu.inliner(x.view, nbytes, skip))
+        return (*places[X], *places[OUT]), (x and x.view, out and out.view)
+
+    def _in_order(self, step: Step, planned: bool) -> Step:
+        return step if planned else functools.partial(self._order.run, step)
+
+
+def is_list(name: str, x: Any) -> bool:
+    return isinstance(x, list | tuple) and COLLECTIVES[name].takes_lists
+
+
+@functools.cache
+def _list_digest(name: str) -> int:
+    return digest_of((name, "of a list"))

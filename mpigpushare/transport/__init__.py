@@ -1,0 +1,1 @@
+"""Carrying out a call that the ranks have agreed on: on the GPUs, on the CPUs, or between nodes."""

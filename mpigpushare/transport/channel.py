@@ -1,0 +1,135 @@
+"""The flags and scratch through which calls on GPUs meet, and the watchdog's view of them.
+
+A Group's eager calls share one channel, and each plan has its own.
+"""
+
+import time
+from collections.abc import Hashable, Sequence
+
+import numpy as np
+
+from ..algorithms.choice import LAST_TO_ARRIVE, THREADS, Placement
+from ..arrays.view import ndarray_at
+from ..cuda import steps, streams
+from ..kernels import DONE, FLAG_BYTES, READY, Sync
+from ..node import waiting
+from ..node.membership import Membership
+from ..node.segment import fence, round_up
+from ..sharing import legacy
+from ..sharing.imports import Claim
+from ..sharing.memory import Memory
+from . import scratch
+
+FIRST_EPOCH = 0
+_LINE = 128
+_STALL_UNIT = 2**20 / 1e9  # seconds
+
+
+class Channel:
+    """Making one is collective.
+
+    Stream flags lie in rows of one for each rank: a row for each parity of a round and each executor, and a last
+    one for whoever arrives last.
+    """
+
+    def __init__(self, membership: Membership, placement: Placement, packet_blocks: int) -> None:
+        self._membership, self._gpu = membership, membership.need_gpu()
+        self.rank, self.size = rank, size = membership.control.rank, membership.control.size
+        self.packet_capacity = packet_blocks * THREADS
+        self._stalled_since = 0.0
+        self._stall_seen = -1.0
+        barrier_bytes = round_up(4 * size * placement.blocks, _LINE) if placement.in_kernel else 0
+
+        # In host memory: the abort word, each rank's progress, who is stalled on whom, whose stream is busy,
+        # the stream flags, and perhaps the kernels' barriers.
+        progress_at, stalled_at = _LINE, _LINE * (1 + size)
+        busy_at = stalled_at + round_up(4 * size * size, _LINE)
+        flags_at = busy_at + round_up(size, _LINE)
+        barriers_at = flags_at + (2 * size + 1) * size * FLAG_BYTES
+        nbytes = barriers_at + (0 if placement.device_flags else size * barrier_bytes)
+        page, self._page_claim = scratch.host_memory(membership, nbytes, self._gpu, "its flags")
+        words, base = ndarray_at(page.ptr, (nbytes // 4,), np.dtype("u4"), keep=self._page_claim), page.kernel_address()
+        self._abort, self._progress = words[:1], words[progress_at // 4 : stalled_at // 4 : _LINE // 4]
+        self._stalled = words[stalled_at // 4 + rank * size :][:size]
+        self.busy = words.view(np.uint8)[busy_at:][:size].data
+        self.flags = words[flags_at // 4 : barriers_at // 4 : FLAG_BYTES // 4].reshape(-1, size)
+        self._flags_at, self.progress_address = base + flags_at, base + progress_at + rank * _LINE
+        if rank == 0:
+            words[barriers_at // 4 :] = FIRST_EPOCH
+
+        # On a GPU: a line of counters for each rank and one for arrivals; then, for kernels that wait, the blocks'
+        # states for each kernel, and what peers write: barriers and packets.
+        states_at = _LINE * (size + 1)
+        state_bytes = round_up(8 * placement.blocks, _LINE) if placement.in_kernel else 0
+        shared_at = states_at + 2 * state_bytes
+        content = np.full((shared_at + barrier_bytes + 64 * size * self.packet_capacity) // 4, FIRST_EPOCH, np.uint32)
+        content[: states_at // 4] = content[1 : shared_at // 4 : 2] = 0
+        maps_peers = placement.in_kernel and placement.device_flags
+        owner = 0 if placement.waiting == LAST_TO_ARRIVE else rank
+        is_used = placement.in_kernel or rank in placement.executor_of
+        addresses: dict[int, int] = {}
+
+        def attach(claims: dict[int, Claim]) -> None:
+            for each in range(size) if maps_peers else [owner] * is_used:
+                addresses[each] = claims[each].map(self._gpu).ptr
+
+        self._scratch_claims = scratch.share(
+            membership, lambda: self._upload(content) if is_used and owner == rank else None, attach, "its scratch"
+        )
+        own, stalled = addresses.get(owner, 0), base + stalled_at + 4 * rank * size
+        self._sync = Sync(base, stalled, 0, rank, size, 0, self.progress_address, own + rank * _LINE, own + size * _LINE)
+        waits = self._sync._replace(state=own + states_at)
+        self.barrier_sync, self.packets_sync = waits.pack(), waits._replace(state=own + states_at + state_bytes).pack()
+        #: With the first rank's counters, for grids that share their tiles.
+        self.common_sync = waits._replace(counters=addresses.get(0, 0)).pack()
+        self.packets = [address + shared_at + barrier_bytes for address in addresses.values()]
+        self.barriers = [address + shared_at for address in addresses.values()]
+        if not maps_peers:
+            self.barriers = [base + barriers_at + each * barrier_bytes for each in range(size)]
+        membership.control.health.queues.append(self)
+
+    def close(self) -> None:
+        """Stop being watched. This rank's work on the channel must have finished."""
+        if self in (queues := self._membership.control.health.queues):
+            queues.remove(self)
+
+    def flag(self, row: int, rank: int) -> int:
+        """Return a stream flag's address on the GPU."""
+        return self._flags_at + (row * self.size + rank) * FLAG_BYTES
+
+    def sync(self, row: int) -> bytes:
+        """Return what a kernel needs in order to release a row of flags."""
+        return self._sync._replace(flags=self.flag(row, 0)).pack()
+
+    def stall(self) -> tuple[Hashable, Sequence[int]] | None:
+        if self._stalled.any():  # a kernel that waits keeps writing for how long it has
+            stalled, now = self._stalled.copy(), time.monotonic()
+            self._stalled[:] = 0
+            if now - int(stalled.max()) * _STALL_UNIT > self._stall_seen:  # it began after the last one was seen
+                self._stalled_since = now
+            self._stall_seen = now
+            return self._stalled_since, np.flatnonzero(stalled).tolist()
+        ready = self.flags == READY
+        rows = np.flatnonzero(ready[:, self.rank])
+        late = np.flatnonzero((~ready[rows]).any(axis=0)).tolist()
+        if not late:  # an executor for which all are ready, and that does not run, is late too
+            executors = range(self.size) if 2 * self.size in rows else (rows % self.size).tolist()
+            late = sorted(set(executors) - {self.rank})
+        return (self._progress.tobytes(), late) if late else None
+
+    def release(self) -> bool:
+        self._abort[0] = 1
+        fence()  # a kernel behind a forced wait must find the abort word set
+        was_waiting = bool((self.flags == READY).any() or self._stalled.any())
+        self._stalled[:] = 0
+        self.flags[:] = READY | DONE  # each wait tests one of the bits
+        return was_waiting
+
+    def _upload(self, content: np.typing.NDArray[np.uint32]) -> Memory:
+        gpu, control = self._gpu, self._membership.control
+        memory = legacy.allocate(gpu, content.nbytes)
+        with streams.private_stream(gpu) as stream:
+            steps.copy(memory.ptr, content.ctypes.data, content.nbytes)(stream)
+            awaited = f"rank {control.health.labels[self.rank]} is waiting for its GPU to clear some flags"
+            waiting.until(streams.idle_test(stream), control.timeout, lambda: awaited)
+        return memory

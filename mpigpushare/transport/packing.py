@@ -1,0 +1,124 @@
+"""Copying a run of an array's bytes, counted in C order, to or from contiguous memory."""
+
+import functools
+import math
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from .. import kernels
+from ..algorithms.choice import BLOCK_BYTES, THREADS
+from ..algorithms.moves import OUT
+from ..algorithms.schedule import Copy, Task
+from ..arrays.view import View, flat_at, ndarray_at
+from ..cuda import steps
+from ..cuda.device import Gpu
+from ..cuda.steps import Step
+from .fold import Action, Array
+
+_BLOCKS_PER_MULTIPROCESSOR = 8
+_KERNEL_COPY_BYTES = 1 << 20  # up to here a kernel starts sooner than a memcpy, and a graph can hold it
+_MOST_MEMCPYS, _MOST_PINNED_MEMCPYS = 2, 8  # those to pinned memory need no context switch
+
+_BYTE = np.dtype(np.uint8)
+
+
+def _units(view: View) -> tuple[int, list[tuple[int, int]]]:
+    """Return the widest unit in which the array can be moved, and its axes in that unit."""
+    (inner, _), *outer = view.axes()
+    unit = math.gcd(8, view.dtype.itemsize, view.ptr, *(stride for _, stride in outer))
+    return unit, [(inner // unit, unit)] * (inner > unit or not outer) + outer
+
+
+class GpuPacker:
+    """Copies runs of one GPU array. Making one loads its kernel, so that copying cannot fail for want of it."""
+
+    def __init__(self, view: View, gpu: Gpu) -> None:
+        self._view, self._most = view, gpu.multiprocessors * _BLOCKS_PER_MULTIPROCESSOR
+        self._kernel = None
+        if not view.contiguous:
+            self._unit, self._axes = _units(view)
+            words = kernels.words_for(2 * len(self._axes))
+            self._kernel = kernels.load(gpu, kernels.Variant("strided", f"uint{8 * self._unit}", words=words))
+
+    def step(self, copy: Copy, unpack: bool) -> Step:
+        """Return the step that copies a run. For a strided array the staging must be memory that kernels can use."""
+        if not self._kernel:
+            ends = self._view.ptr + copy.offset, copy.staging
+            return steps.copy(*(ends if unpack else ends[::-1]), nbytes=copy.nbytes)
+        run = range(copy.offset // self._unit, (copy.offset + copy.nbytes) // self._unit)
+        blocks = min(-(-len(run) // THREADS), self._most)
+        return self._kernel.strided(blocks, self._view.ptr, copy.staging, run, self._axes, unpack)
+
+
+class GpuCopies:
+    """Copies runs of a call's arrays, many of them by one launch of `copier` where that is quicker."""
+
+    def __init__(
+        self, gpu: Gpu, views: Sequence[tuple[View | None, View | None]], copier: kernels.Kernel | None, pinned: bool
+    ) -> None:
+        self._gpu, self._views, self._copier, self._pinned = gpu, views, copier, pinned
+        self.uses_memcpy = False
+
+    def steps(self, side: int, runs: Sequence[Copy]) -> list[Step]:
+        """Return the steps that copy runs of X to the staging, or of OUT from it."""
+        found: list[Step] = []
+        tasks: list[Task] = []
+        for run in runs:
+            view = self._views[run.array][side]
+            assert view
+            if view.plain:
+                ends = (view.ptr + run.offset,), (run.staging,)
+                tasks.append((run.nbytes, ends[side], ends[1 - side]))
+            else:
+                found.append(GpuPacker(view, self._gpu).step(run, unpack=side == OUT))
+                self.uses_memcpy |= view.contiguous
+        if not tasks:
+            return found
+        nbytes = sum([task[0] for task in tasks])
+        are_many = len(tasks) > (_MOST_PINNED_MEMCPYS if self._pinned else _MOST_MEMCPYS)
+        if self._copier and (are_many or (nbytes <= _KERNEL_COPY_BYTES and not self._pinned)):
+            blocks = min(max(-(-nbytes // BLOCK_BYTES), len(tasks)), 4 * self._gpu.multiprocessors)
+            return [*found, self._copier.slices(blocks, tasks)]
+        self.uses_memcpy = True
+        return found + [steps.copy(target[0], source[0], length) for length, source, target in tasks]
+
+
+def host_copies(view: View, run: Copy, unpack: bool) -> list[Action]:
+    """Return the actions that copy a run of a host array to the staging, or with `unpack` from it."""
+    if not view.contiguous:
+        return list(_HostPacker(view).actions(run, unpack))
+    ends = flat_at(view.ptr + run.offset, run.nbytes, _BYTE), flat_at(run.staging, run.nbytes, _BYTE)
+    return [functools.partial(np.copyto, *(ends if unpack else ends[::-1]))]
+
+
+class _HostPacker:
+    def __init__(self, view: View) -> None:
+        self._unit, axes = _units(view)
+        lengths, strides = zip(*reversed(axes), strict=True)
+        self._array = ndarray_at(view.ptr, lengths, np.dtype(f"u{self._unit}"), strides)
+
+    def actions(self, copy: Copy, unpack: bool) -> Iterator[Action]:
+        start, count = copy.offset // self._unit, copy.nbytes // self._unit
+        staging, done = flat_at(copy.staging, copy.nbytes, self._array.dtype), 0
+        for box in _boxes(self._array, start, start + count):
+            flat = staging[done : done + box.size].reshape(box.shape)
+            done += box.size
+            yield (functools.partial(np.copyto, box, flat) if unpack else functools.partial(np.copyto, flat, box))
+
+
+def _boxes(array: Array, start: int, stop: int) -> Iterator[Array]:
+    """Cover a run of the flattened array with a few views, in order."""
+    if start >= stop:
+        return
+    inner = array.size // len(array)
+    first, last = -(-start // inner), stop // inner  # the whole rows
+    if first > last:
+        yield from _boxes(array[last], start - last * inner, stop - last * inner)
+        return
+    if start % inner:
+        yield from _boxes(array[first - 1], start % inner, inner)
+    if first < last:
+        yield array[first:last]
+    if stop % inner:
+        yield from _boxes(array[last], 0, stop % inner)

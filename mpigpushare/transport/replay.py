@@ -1,0 +1,59 @@
+"""Graph replay and early launches, which make a repeated call cheaper. Neither changes what it does."""
+
+import time
+
+from ..cuda import steps, streams
+from ..cuda.device import Gpu
+from ..cuda.steps import Step
+from ..errors import CudaError
+from ..settings import log
+from ..sharing.deferred import Cleanup
+
+CALLS_BEFORE_GRAPH = 8  # making a graph costs about what it saves in as many calls
+_BURST_GAP_SECONDS = 2.5e-6
+
+_burst_lasts_until = 0.0
+
+
+def as_graph(gpu: Gpu, step: Step) -> Step:
+    """Return a step that turns into a CUDA graph once it is repeated: that queues in half the time.
+
+    It cannot be captured.
+    """
+    calls, run = 0, step
+
+    def repeated(stream: int) -> None:
+        nonlocal calls, run
+        calls += 1
+        if calls == CALLS_BEFORE_GRAPH:
+            try:
+                graph = streams.instantiate(gpu, step)
+                run = steps.graph(graph)
+                Cleanup().follow(run, is_memory=False).callback(streams.destroy_graph, gpu, graph)
+            except CudaError as error:
+                log.debug("not using a graph: %s", error)
+        run(stream)
+
+    return repeated
+
+
+def unless_captured(fastest: Step, program: Step) -> Step:
+    """Return a step that queues the plain program on a stream that is being captured."""
+    is_capturing = streams.capture_test()
+    return lambda stream: (program if stream > streams.LEGACY_DEFAULT and is_capturing(stream) else fastest)(stream)
+
+
+def in_bursts(early: Step, otherwise: Step) -> Step:
+    """Return a step that launches early if it comes straight after another such step, of any plan.
+
+    The GPU is then what holds the calls up, and an early launch overlaps the kernel before it. It takes the
+    CPU longer than a graph does, so a call on its own is better off without.
+    """
+    now = time.perf_counter
+
+    def run(stream: int) -> None:
+        global _burst_lasts_until
+        (early if now() < _burst_lasts_until else otherwise)(stream)
+        _burst_lasts_until = now() + _BURST_GAP_SECONDS
+
+    return run

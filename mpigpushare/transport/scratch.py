@@ -1,0 +1,91 @@
+"""Shared scratch: memory that a Group's ranks set up for each other. Collective, and failing on all or on none."""
+
+from collections.abc import Callable, Collection
+
+from ..cuda.device import Gpu
+from ..node.membership import Membership
+from ..sharing import exports, host, ledger, legacy
+from ..sharing.imports import Claim
+from ..sharing.ledger import Ticket
+from ..sharing.memory import Memory
+
+
+def share(
+    membership: Membership, make: Callable[[], Memory | None], use: Callable[[dict[int, Claim]], object], what: str
+) -> dict[int, Claim]:
+    """Have each rank make memory or not, claim all of it, and `use` it. It lasts as long as the claims."""
+    own: list[Ticket] = []
+    claims: dict[int, Claim] = {}
+
+    def offer() -> Ticket | None:
+        if memory := make():
+            own.append(exports.grant(memory))
+        return own[0] if own else None
+
+    def claim() -> None:
+        claims.update((rank, Claim(ticket)) for rank, ticket in enumerate(tickets) if ticket)
+        use(claims)
+
+    try:
+        tickets = membership.control.confirm(offer, f"allocate {what}")
+        membership.control.confirm(claim, f"map {what}")
+    except BaseException:
+        claims.clear()
+        raise
+    finally:
+        for ticket in own:
+            ledger.revoke(ticket)
+    return claims
+
+
+def host_memory(membership: Membership, nbytes: int, gpu: Gpu | None, what: str) -> tuple[Memory, Claim]:
+    """Return one zeroed segment for the whole node, pinned for `gpu`, and what keeps it."""
+
+    def attach(claims: dict[int, Claim]) -> None:
+        memory = claims[0].map(None)
+        if gpu:
+            host.pin(memory, gpu)
+            memory.kernel_address()
+
+    claim = share(membership, lambda: None if membership.control.rank else host.allocate(nbytes), attach, what)[0]
+    return claim.map(None), claim
+
+
+class Staging:
+    """The ranks' staging, in a few sizes, each made when a call first needs it. Each method is collective."""
+
+    def __init__(self, membership: Membership) -> None:
+        self._membership = membership
+        self._addresses: dict[tuple[str, int], dict[int, int]] = {}
+        self._claims: list[object] = []
+
+    def in_host_memory(self, nbytes: int, gpu: Gpu | None) -> dict[int, int]:
+        """Return every rank's address: for the kernels of `gpu`, or without one for the CPU."""
+        key, size = ("pinned" if gpu else "host", nbytes), self._membership.control.size
+        if key not in self._addresses:
+            memory, claim = host_memory(self._membership, size * nbytes, gpu, "its staging")
+            base = memory.kernel_address() if gpu else memory.ptr
+            self._addresses[key] = {rank: base + rank * nbytes for rank in range(size)}
+            self._claims.append(claim)
+        return self._addresses[key]
+
+    def on_gpus(self, nbytes: int, ranks: Collection[int], executes: bool) -> dict[int, int]:
+        """Return the addresses of these ranks. One that never `executes` maps only its own."""
+        addresses = self._addresses.setdefault(("device", nbytes), {})
+        if missing := [rank for rank in ranks if rank not in addresses]:
+            gpu, own = self._membership.need_gpu(), self._membership.control.rank
+            found: dict[int, int] = {}
+
+            def attach(claims: dict[int, Claim]) -> None:
+                for rank, claim in claims.items():
+                    found[rank] = claim.map(gpu).ptr if executes or rank == own else 0
+
+            def make() -> Memory | None:
+                return legacy.allocate(gpu, nbytes) if own in missing else None
+
+            self._claims.append(share(self._membership, make, attach, "its staging"))
+            addresses |= found
+        return addresses
+
+    def drop(self) -> None:
+        self._addresses, self._claims = {}, []
