@@ -3,6 +3,8 @@
 import builtins
 from collections.abc import Iterable
 
+_AGREED = "_mpigpushare_agreed"
+
 
 class Error(Exception):
     """Base of every error of mpigpushare."""
@@ -40,17 +42,47 @@ class CudaError(Error):
     """The CUDA driver or compiler is missing, or refused a call."""
 
 
+class Rank(int):
+    """A rank of a Group whose numbers differ from the world's. It prints as '1 (world rank 2)'."""
+
+    world: int
+
+    def __new__(cls, rank: int, world: int = 0) -> "Rank":
+        self = super().__new__(cls, rank)
+        self.world = world
+        return self
+
+    def __str__(self) -> str:
+        return f"{int(self)} (world rank {self.world})"
+
+
 def name_ranks(ranks: Iterable[int]) -> str:
-    """Return 'rank 3' or 'ranks 0-2, 5'."""
+    """Return 'rank 3' or 'ranks 0-2, 5'; for Ranks, 'ranks 0, 1 (world ranks 4, 6)'."""
     ordered = sorted(ranks)
+    worlds = [rank.world for rank in ordered if isinstance(rank, Rank)]
+    return _list_ranks(list(map(int, ordered))) + (f" (world {_list_ranks(worlds)})" if worlds else "")
+
+
+def _list_ranks(ranks: list[int]) -> str:
     runs: list[list[int]] = []
-    for rank in ordered:
+    for rank in ranks:
         if runs and runs[-1][-1] == rank - 1:
             runs[-1].append(rank)
         else:
             runs.append([rank])
     text = ", ".join(f"{run[0]}-{run[-1]}" if len(run) > 2 else ", ".join(map(str, run)) for run in runs)
-    return f"rank {text}" if len(ordered) == 1 else f"ranks {text}"
+    return f"rank {text}" if len(ranks) == 1 else f"ranks {text}"
+
+
+def agreed(error: Exception) -> Exception:
+    """Mark an error that every rank raises at the same point, so that the ranks are still in step."""
+    setattr(error, _AGREED, True)
+    return error
+
+
+def is_agreed(error: BaseException) -> bool:
+    """Say whether every rank has raised at the same point."""
+    return hasattr(error, _AGREED)
 
 
 def summarize(error: BaseException) -> str:

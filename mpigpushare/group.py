@@ -11,10 +11,9 @@ from .collectives.engine import Engine, plain_call
 from .collectives.operands import Arguments
 from .collectives.plan import Plan
 from .cuda.device import Device
-from .errors import Error, UnreachableError
+from .errors import Error, UnreachableError, agreed
 from .lifecycle import Life
 from .node import membership as memberships
-from .node import messages
 from .node.topology import Topology
 from .sharing import array, deferred, event
 from .sharing.array import SharedArray
@@ -26,6 +25,8 @@ from .tracing import traced
 if TYPE_CHECKING:
     from mpi4py import MPI
 
+    from .node.bootstrap import Bootstrap
+
 
 class Group:
     """The ranks of `comm`, by default COMM_WORLD. Making and closing one are collective.
@@ -36,7 +37,7 @@ class Group:
 
     def __init__(
         self,
-        comm: "MPI.Intracomm | None" = None,
+        comm: "MPI.Intracomm | Bootstrap | None" = None,
         *,
         device: Literal["auto"] | int | None = "auto",
         timeout: float | None = 1800.0,
@@ -174,7 +175,6 @@ class Group:
 
     def split(self, color: int | None, key: int = 0) -> "Group | None":
         """Return the Group of the ranks with this color, ordered by key; None for a color of None."""
-        from mpi4py import MPI
 
         def describe() -> Any:
             return plain_call("split", (color if color is None else operator.index(color), operator.index(key)))
@@ -182,17 +182,13 @@ class Group:
         membership = self._membership
         with self._engine.session():
             colors, keys = zip(*(each.extra for each in self._engine.meet(describe)), strict=True)
-            number = MPI.UNDEFINED if color in (None, MPI.UNDEFINED) else colors.index(colors[self.rank])
-            comm = membership.world.comm.Split(number, sorted(keys).index(keys[self.rank]))
-        if comm == MPI.COMM_NULL:
+            part = membership.world.split(colors, keys)
+        if not part:
             return None
         options: dict[str, Any] = membership.options._replace(
             device=membership.gpu.ordinal if membership.gpu else None
         )._asdict()
-        try:
-            return Group(MPI.Intracomm(comm), **options)
-        finally:
-            comm.Free()
+        return Group(part, **options)
 
     def trim(self) -> None:
         """Let go of cached mappings, staging and pooled memory. Collective."""
@@ -232,5 +228,5 @@ class Group:
                 handle = self._node_engine.lane.resolve(stream)
                 self._signals.prepare(handle)
             except (Error, TypeError, ValueError) as error:
-                raise messages.agreed(error) from None  # nothing was counted, so the Group still works
+                raise agreed(error) from None  # nothing was counted, so the Group still works
             action(self._membership.ranks.index(rank % self.size), handle)

@@ -20,6 +20,11 @@ def test_without_a_gpu():
     assert output.count(CORRECT) == 1
 
 
+def test_across_nodes_it_expects_each_node_to_fold_its_own_ranks():
+    output = jobs.run(*DEMO, ranks=4, hosts=(2, 2)).check().stdout
+    assert f"{CORRECT} as NumPy's sum of each node's ranks, and then of the nodes" in output
+
+
 def test_without_a_launcher():
     output = jobs.run(*DEMO).check().stdout
     assert "mpiexec -n 4 mpigpushare demo" in output

@@ -4,9 +4,11 @@ import json
 import shutil
 import sys
 
+import numpy as np
 import pytest
 
 from mpigpushare import cli
+from mpigpushare.cli import order
 from mpigpushare.cli.doctor import facts, problems
 from tests.simnode import Node
 from tests.simnode.config import gpu_uuid
@@ -153,3 +155,18 @@ def test_a_bad_timeout(capsys):
     with pytest.raises(SystemExit):
         cli.main(["doctor", "--timeout", "0"])
     assert "not a positive number of seconds" in capsys.readouterr().err
+
+
+@simulated
+def test_sums_on_two_nodes_of_two_ranks_are_right():
+    assert report_of(ranks=4, hosts=(2, 2), node=Node())["allreduce"] == {"host": True, "gpu": True}
+
+
+def doctor_that_expects_another_order():
+    order.total = lambda group, count: sum(order.addend(rank, count) for rank in np.roll(range(group.size), 1))
+    cli.main(["doctor", "--json"])
+
+
+def test_a_sum_in_another_order_is_wrong():
+    report = json.loads(jobs.call(doctor_that_expects_another_order, ranks=3).check().stdout)
+    assert (report["ok"], report["allreduce"]["host"]) == (False, False)

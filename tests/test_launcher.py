@@ -17,6 +17,8 @@ BATCH_SCRIPT = {"SLURM_NTASKS": "8", "SLURM_PROCID": "0", "SLURM_LOCALID": "0"}
 SRUN = {"SLURM_STEP_NUM_TASKS": "7", "SLURM_STEP_TASKS_PER_NODE": "2(x2),3", "SLURM_PROCID": "5", "SLURM_NODEID": "2"}
 OPEN_MPI = {"OMPI_COMM_WORLD_SIZE": "4", "OMPI_COMM_WORLD_RANK": "3", "OMPI_COMM_WORLD_LOCAL_SIZE": "2"}
 MPICH = {"PMI_SIZE": "6", "PMI_RANK": "1", "MPI_LOCALNRANKS": "3"}
+FOR_TORCH = {"RANK": "2", "WORLD_SIZE": "4", "LOCAL_RANK": "2", "LOCAL_WORLD_SIZE": "4", "MASTER_PORT": "29500"}
+TORCHRUN = {**FOR_TORCH, "TORCHELASTIC_RUN_ID": "none"}
 
 
 @pytest.mark.parametrize(
@@ -31,6 +33,12 @@ MPICH = {"PMI_SIZE": "6", "PMI_RANK": "1", "MPI_LOCALNRANKS": "3"}
         ({"SLURM_STEP_NUM_TASKS": "2"}, ("srun", 0, 2, 0, 0)),
         ({**SRUN, **OPEN_MPI, "OMPI_COMM_WORLD_LOCAL_RANK": "1"}, ("Open MPI's mpirun", 3, 4, 2, 1)),
         ({**SRUN, **MPICH, "MPI_LOCALRANKID": "2"}, ("MPICH's mpiexec", 1, 6, 3, 2)),
+        (FOR_TORCH, None),
+        (TORCHRUN, ("torchrun", 2, 4, 4, 2)),
+        ({**SRUN, **TORCHRUN}, ("torchrun", 2, 4, 4, 2)),
+        ({**SRUN, **FOR_TORCH}, ("srun", 5, 7, 3, 0)),
+        ({**MPICH, **TORCHRUN}, ("MPICH's mpiexec", 1, 6, 3, 0)),
+        ({**MPICH, "MPI_LOCALNRANKS": "1", **TORCHRUN}, ("torchrun", 2, 4, 4, 2)),
     ],
 )
 def test_the_innermost_launcher_is_found(monkeypatch, variables, expected):
@@ -50,6 +58,24 @@ def test_a_world_smaller_than_the_job_is_refused():
         os.environ.update(variables)
         with pytest.raises(mgs.LaunchError, match=rf"started {size} ranks, but MPI sees only 1.*libmpi.*{remedy}"):
             mgs.Group()
+
+
+@jobs.in_job(env=TORCHRUN)
+def test_torchrun_is_refused_with_the_remedy():
+    with pytest.raises(mgs.LaunchError, match=r"torchrun started 4 ranks, but MPI sees only 1.*mpiexec -n 4"):
+        mgs.Group()
+
+
+@jobs.in_job(env={**TORCHRUN, "RANK": "0", "WORLD_SIZE": "1", "LOCAL_RANK": "0", "LOCAL_WORLD_SIZE": "1"})
+def test_one_process_under_torchrun_is_fine():
+    with mgs.Group() as group:
+        assert group.allreduce(np.ones(1)) == 1
+
+
+@jobs.in_job(ranks=2, env=TORCHRUN)
+def test_ranks_of_mpiexec_may_set_torchruns_variables():
+    with mgs.Group() as group:
+        assert group.allreduce(np.ones(1)) == 2
 
 
 @jobs.in_job(env=BATCH_SCRIPT)

@@ -1,7 +1,6 @@
 """Build a table, allreduce over the ranks, check the result and time it."""
 
 import argparse
-import functools
 import statistics
 import time
 from typing import TYPE_CHECKING, Any
@@ -9,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ..errors import UnreachableError
-from . import libraries
+from . import libraries, order
 
 if TYPE_CHECKING:
     from ..group import Group
@@ -19,7 +18,7 @@ _WARM_UP, _CALLS = 4, 20
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    """The demo has no flags."""
+    """Add nothing: the demo has no flags."""
 
 
 def main(arguments: argparse.Namespace) -> int:
@@ -49,7 +48,7 @@ def main(arguments: argparse.Namespace) -> int:
         group.barrier()
         table.close()
 
-        x = library.upload(_input(group.rank))
+        x = library.upload(order.addend(group.rank, _COUNT))
         y = library.empty((_COUNT,), np.dtype("float32"))
         times = []
         for _ in range(_WARM_UP + _CALLS):
@@ -57,14 +56,15 @@ def main(arguments: argparse.Namespace) -> int:
             group.allreduce(x, out=y)
             library.synchronize()
             times.append(time.perf_counter() - start)
-        expected = functools.reduce(np.add, map(_input, range(group.size)))
+        expected = order.total(group, _COUNT)
         wrong = MPI.COMM_WORLD.allreduce(int(np.count_nonzero(library.download(y) != expected)))
         seconds = MPI.COMM_WORLD.allreduce(statistics.median(times[_WARM_UP:]), MPI.MAX)
         say(f"\nallreduce of {_COUNT:,} float32 ({expected.nbytes >> 20} MiB): {seconds * 1e6:,.0f} us a call")
         if wrong:
             say(f"WRONG: {wrong:,} elements differ from NumPy's sum. Please report this.")
             return 1
-        say("Correct: every rank has the same bits as NumPy's sum in rank order.")
+        how = "in rank order" if group.node is group else "of each node's ranks, and then of the nodes, in order"
+        say(f"Correct: every rank has the same bits as NumPy's sum {how}.")
     return 0
 
 
@@ -82,7 +82,3 @@ def _entry(table: Any, rank: int, library: libraries.Library) -> str:
     except UnreachableError as error:
         return f"cannot be mapped: {error}"
     return f"holds {value}, in the memory of {table.owner(rank) or 'the host'}"
-
-
-def _input(rank: int) -> np.ndarray[Any, Any]:
-    return np.random.default_rng(rank).random(_COUNT, np.float32)

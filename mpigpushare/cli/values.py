@@ -7,6 +7,7 @@ from ..node.membership import is_timeout
 
 
 def seconds(text: str) -> float:
+    """Parse a timeout."""
     with contextlib.suppress(ValueError):
         if is_timeout(float(text)):
             return float(text)

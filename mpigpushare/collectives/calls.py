@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 from ..arrays import dtypes
 from ..arrays.dtypes import DType
 from ..arrays.view import Shape
-from ..errors import MismatchError, PeerFailedError, name_ranks
-from ..node.messages import agreed
+from ..errors import MismatchError, PeerFailedError, agreed, name_ranks
+from ..node import mpi
 from ..sharing.ledger import Ticket
 
 REDUCING = ("allreduce", "reduce", "reduce_scatter", "scan")
@@ -117,16 +117,7 @@ def make_call(
 
 def op_name(op: Any) -> str:
     """Translate an MPI.Op."""
-    from mpi4py import MPI
-
-    if isinstance(op, str):
-        return str(op)
-    if not isinstance(op, MPI.Op):
-        raise TypeError(f"op must be a name such as 'sum' or an MPI.Op, not {op!r}")
-    for name in OPERATIONS:
-        if op == getattr(MPI, name.upper(), None):
-            return name
-    raise ValueError(f"of MPI's operations only {', '.join(n.upper() for n in OPERATIONS if n != 'avg')} are supported")
+    return str(op) if isinstance(op, str) else mpi.op_name(op)
 
 
 def root_number(root: Any) -> int:

@@ -3,10 +3,9 @@
 import itertools
 
 from ..cuda.device import visible
-from ..errors import UnreachableError
+from ..errors import UnreachableError, agreed
 from ..node import launcher, process
 from ..node.membership import Membership
-from ..node.messages import agreed
 from ..node.topology import Verdicts
 from ..settings import log
 from ..sharing.memory import DEVICE, HOST, VMM

@@ -14,9 +14,9 @@ from mpi4py import MPI
 
 from ..cuda import streams
 from ..cuda.device import Gpu
-from ..errors import summarize
+from ..errors import is_agreed, summarize
 from ..group import Group
-from ..node import messages, process
+from ..node import process
 from ..settings import log
 from . import waits
 from .stock import Stock
@@ -89,7 +89,7 @@ class Team:
         try:
             getattr(group, collective)(region, out=result, stream=stream, **keywords)
         except Exception as error:
-            if not messages.is_agreed(error) or group._membership.control.health.failed:
+            if not is_agreed(error) or group._membership.control.health.failed:
                 raise
             self._warn(f"a {collective}", error)  # nothing was written, on any rank
             return False
@@ -106,7 +106,7 @@ class Team:
                 self.group._membership.control.health
             ]  # the user's handles and events keep their deadline
         except Exception as error:
-            if not messages.is_agreed(error):
+            if not is_agreed(error):
                 raise
             self.votes = False
             self._warn("every collective on this communicator", error)

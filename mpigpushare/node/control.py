@@ -15,7 +15,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from ..errors import TimeoutError, name_ranks
-from . import messages, waiting
+from . import bootstrap, waiting
 from .health import Health
 from .process import Identity
 from .segment import Segment, handoff_fence, round_up
@@ -113,7 +113,7 @@ class Control:
         return [pickle.loads(part) for part in parts]
 
     def confirm(self, action: Callable[[], Any], what: str) -> list[Any]:
-        return messages.confirm(self.gather, action, what, self.health.labels, self.health)
+        return bootstrap.confirm(self.gather, action, what, self.health.labels, self.health)
 
 
 def _layout(size: int) -> tuple[int, ...]:

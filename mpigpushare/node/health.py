@@ -12,9 +12,9 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from ..cuda.device import Gpu
-from ..errors import Error, PeerFailedError, TimeoutError, name_ranks, summarize
+from ..errors import Error, PeerFailedError, TimeoutError, is_agreed, name_ranks, summarize
 from ..settings import log
-from . import messages, process, waiting, watchdog
+from . import process, waiting, watchdog
 from .process import Identity
 from .segment import fence
 
@@ -23,7 +23,9 @@ _DEPARTURES = {CLOSED: "closed the Group", EXITED: "exited"}
 _FAILED, _TIMED_OUT, _DIED = 1, 2, 3
 _RECORD_BYTES = 1024
 _ALARM_BYTES = 128
-_GAP = 1.0  # a waiting kernel that shares its GPU may not be seen at every look
+#: A waiting kernel that shares its GPU may not be seen at every look. A stall is over only when it has been
+#: missed for this many seconds, and at this many looks.
+_GAP, _MISSES = 1.0, 10
 _ALERT_FOR = 1.0  # after a release, more queued waits are likely to follow
 _MARGIN = 5.0  # lets the watchdog, which knows who is late, be first to give up
 
@@ -32,7 +34,10 @@ class Queue(Protocol):
     """Work on this rank's GPU that waits for other ranks. The watchdog thread calls both methods."""
 
     def stall(self) -> tuple[Hashable, Sequence[int]] | None:
-        """If the work is waiting, return a value that changes when it advances, and who is awaited."""
+        """Return the position at which work is waiting, and who is awaited; None if none is waiting.
+
+        The position changes when the work advances, and never returns. Work that waits at several may give any.
+        """
 
     def release(self) -> bool:
         """End every wait. Return whether there was one."""
@@ -40,13 +45,15 @@ class Queue(Protocol):
 
 @dataclass
 class _Stall:
-    position: Hashable
     since: float
     seen: float
+    misses: int = 0
     warned: bool = False
 
 
 class Health:
+    """One rank's view of a Group's failures and departures. `labels` are the node's ranks as messages name them."""
+
     def __init__(
         self,
         page: memoryview,
@@ -71,7 +78,7 @@ class Health:
         self._lock = threading.RLock()
         self._watched = rank
         self._watch: watchdog.Watch | None = None
-        self._stalls: dict[int, _Stall] = {}
+        self._stalls: dict[tuple[int, Hashable], _Stall] = {}
         self._alert_until = 0.0
 
     @staticmethod
@@ -91,10 +98,13 @@ class Health:
         return any(record[0] == _TIMED_OUT for record in self._records)
 
     def start(self) -> None:
-        self._watch_next()
+        """Begin to watch the next rank and the queues."""
+        with contextlib.suppress(BlockingIOError):  # the peer's backlog is full: try again at the first look
+            self._watch_next()
         watchdog.looks.append(self._look)
 
     def stop(self, refusal: str) -> None:
+        """Stop watching, and refuse every later call."""
         self.refuse(refusal)
         with self._lock:
             process.timeouts.pop(self, None)
@@ -111,6 +121,7 @@ class Health:
         self._refusal, self.alarm = reason, b"\1"
 
     def check(self) -> None:
+        """Raise if the Group has failed, or refuses calls."""
         if self._refusal:
             raise Error(self._refusal)
         if failure := self.failure():
@@ -118,6 +129,7 @@ class Health:
             raise failure
 
     def failure(self) -> Error | None:
+        """Return the error with which the Group has failed, if it has."""
         if not self.failed:
             return None
         fence()
@@ -128,7 +140,7 @@ class Health:
 
     def report(self, error: BaseException) -> None:
         """Fail the Group for an exception that has left this rank out of step with the others."""
-        if not messages.is_agreed(error) and not self._refusal:
+        if not is_agreed(error) and not self._refusal:
             # Ctrl-C, say, does not tell the user that the work of earlier calls is cancelled with this one.
             is_told = self.raised or isinstance(error, Error) or not self.queues
             self.abandon(error)
@@ -220,7 +232,7 @@ class Health:
                 self._watch.close()
                 self._watch = None
             if not self._watch:
-                with contextlib.suppress(OSError):  # out of descriptors: try again at the next look
+                with contextlib.suppress(OSError):  # out of descriptors, or a full backlog: try again at the next look
                     self._watch_next()
             if not self.failed:
                 self._time_queues()
@@ -229,28 +241,40 @@ class Health:
             # Whoever has queues may have had a wait ended, if only by another rank's watchdog.
             if not self._logged and not self.raised and (self.queues or self.someone_died):
                 self._logged, self._alert_until = True, time.monotonic() + _ALERT_FOR
-                log.error("%s. Results still pending on rank %d are not valid", self.failure(), self.labels[self.rank])
+                log.error("%s. Results still pending on rank %s are not valid", self.failure(), self.labels[self.rank])
             if self._release():
                 self._alert_until = time.monotonic() + _ALERT_FOR
             return time.monotonic() < self._alert_until
 
     def _time_queues(self) -> None:
+        """Warn of work that has long been waiting at one position, and fail the Group at its deadline."""
         now = time.monotonic()
+        for stall in self._stalls.values():
+            stall.misses += 1
         for queue in self.queues.copy():
-            if not (found := queue.stall()):
-                continue
-            position, late = found
-            stall = self._stalls.get(id(queue))
-            if not stall or stall.position != position:
-                stall = self._stalls[id(queue)] = _Stall(position, now, now)
-            stall.seen, waited = now, now - stall.since
-            awaited = f"work queued by rank {self.labels[self.rank]} is waiting for {self._names(late)}"
-            # A rank leaves only after its own work has finished, so a wait for it that lasts will never end.
-            if waited > 0.5 and (gone := self.departed(late)):
-                self.report_departure(gone)
-            elif self.timeout is not None and waited > self.timeout:
-                self._fail(_TIMED_OUT, waiting.overdue(awaited, self.timeout))
-            elif waited > waiting.WARN_AFTER and not stall.warned:
-                stall.warned = True
-                log.warning("after %.0f s, %s", waited, awaited)
-        self._stalls = {key: stall for key, stall in self._stalls.items() if now - stall.seen < _GAP}
+            try:
+                found = queue.stall()
+            except Exception as error:  # work that cannot be examined must not escape the deadline
+                found = summarize(error), ()
+                log.debug("cannot examine queued work: %s", found[0])
+            if found:
+                stall = self._stalls.setdefault((id(queue), found[0]), _Stall(now, now))
+                stall.seen, stall.misses = now, 0
+                self._judge(stall, found[1])
+        self._stalls = {
+            key: stall for key, stall in self._stalls.items() if now - stall.seen < _GAP or stall.misses < _MISSES
+        }
+
+    def _judge(self, stall: _Stall, late: Sequence[int]) -> None:
+        waited = stall.seen - stall.since
+        who = self._names(late) if late else "other ranks"
+        awaited = f"work queued by rank {self.labels[self.rank]} is waiting for {who}"
+        # A rank leaves only after its own work has finished, so a wait for it that lasts will never end.
+        if waited > 0.5 and (gone := self.departed(late)):
+            self.report_departure(gone)
+        elif self.timeout is not None and waited > self.timeout:
+            self._fail(_TIMED_OUT, waiting.overdue(awaited, self.timeout))
+        elif waited > waiting.WARN_AFTER and not stall.warned:
+            for each in self._stalls.values():  # work that waits at several positions is warned of once
+                each.warned |= each.since < stall.since + _GAP
+            log.warning("after %.0f s, %s", waited, awaited)

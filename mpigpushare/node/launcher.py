@@ -1,13 +1,15 @@
-"""What the launcher says about the job, and whether MPI agrees."""
+"""What the launcher says about the job."""
 
 import os
 import re
 from typing import NamedTuple
 
-from ..errors import LaunchError
+SRUN, TORCHRUN = "srun", "torchrun"
 
 
 class Launcher(NamedTuple):
+    """A launcher, and the place that it has given this process."""
+
     name: str
     rank: int
     size: int
@@ -17,48 +19,40 @@ class Launcher(NamedTuple):
 
 def detect() -> Launcher | None:
     """Return the innermost launcher: mpirun inside a Slurm job also passes on Slurm's variables."""
+    mpiexec, torchrun = _mpiexec(), _torchrun()
+    # A program under mpiexec may set torchrun's variables itself. The real one runs once a node, and starts several.
+    if mpiexec and not (torchrun and mpiexec.local_size == 1 < torchrun.local_size):
+        return mpiexec
+    return torchrun or _srun()
+
+
+def _mpiexec() -> Launcher | None:
     if size := _number("OMPI_COMM_WORLD_SIZE"):
         local = _number("OMPI_COMM_WORLD_LOCAL_SIZE"), _number("OMPI_COMM_WORLD_LOCAL_RANK")
         return Launcher("Open MPI's mpirun", _number("OMPI_COMM_WORLD_RANK"), size, *local)
     if local_size := _number("MPI_LOCALNRANKS"):
         size = _number("PMI_SIZE") or local_size
         return Launcher("MPICH's mpiexec", _number("PMI_RANK"), size, local_size, _number("MPI_LOCALRANKID"))
-    # Only srun sets this one. A batch script has SLURM_NTASKS too, though it is a single process.
-    # So has what is typed into the shell of srun --pty, which is one task of a step that may have more.
-    if (size := _number("SLURM_STEP_NUM_TASKS")) and "SLURM_PTY_PORT" not in os.environ:
-        return Launcher("srun", _number("SLURM_PROCID"), size, _tasks_on_this_node(), _number("SLURM_LOCALID"))
     return None
 
 
-def library() -> str:
-    """Name the MPI that mpi4py has loaded, and its file."""
-    from mpi4py import MPI
-
-    name, version = MPI.get_vendor()
-    with open("/proc/self/maps") as maps:
-        paths = [line.split(maxsplit=5)[-1].strip() for line in maps if "/libmpi." in line or "/libmpich." in line]
-    return f"{name} {'.'.join(map(str, version))}" + (f" ({paths[0]})" if paths else "")
+def _torchrun() -> Launcher | None:
+    # RANK and WORLD_SIZE alone prove nothing: programs set them for torch.distributed under any launcher.
+    if "TORCHELASTIC_RUN_ID" in os.environ and (size := _number("WORLD_SIZE")):
+        return Launcher(TORCHRUN, _number("RANK"), size, _number("LOCAL_WORLD_SIZE"), _number("LOCAL_RANK"))
+    return None
 
 
-def check() -> None:
-    """Refuse a job that has fallen apart into smaller worlds, where every sum would be wrong."""
-    from mpi4py import MPI
-
-    launcher, seen = detect(), MPI.COMM_WORLD.Get_size()
-    if not launcher or launcher.size <= seen:
-        return
-    if launcher.name == "srun":
-        plugin = "pmix" if MPI.get_vendor()[0] == "Open MPI" else "pmi2"
-        remedy = f"Start it with srun --mpi={plugin}"
-    else:
-        remedy = "Start it with that library's own mpiexec, or point MPI4PY_LIBMPI at the launcher's libmpi"
-    raise LaunchError(
-        f"{launcher.name} started {launcher.size} ranks, but MPI sees only {seen}. mpi4py loaded {library()}. {remedy}"
-    )
+def _srun() -> Launcher | None:
+    # Only srun sets this one. A batch script has SLURM_NTASKS too, though it is a single process.
+    # So has what is typed into the shell of srun --pty, which is one task of a step that may have more.
+    if (size := _number("SLURM_STEP_NUM_TASKS")) and "SLURM_PTY_PORT" not in os.environ:
+        return Launcher(SRUN, _number("SLURM_PROCID"), size, _tasks_on_this_node(), _number("SLURM_LOCALID"))
+    return None
 
 
 def _tasks_on_this_node() -> int:
-    """Slurm lists the nodes' tasks as in 2(x3),1."""
+    """Count this node's tasks, from a list such as 2(x3),1."""
     runs = re.findall(r"(\d+)(?:\(x(\d+)\))?", os.environ.get("SLURM_STEP_TASKS_PER_NODE", ""))
     counts = [int(count) for count, repeats in runs for _ in range(int(repeats or 1))]
     node = _number("SLURM_NODEID")

@@ -4,28 +4,29 @@ import contextlib
 import dataclasses
 import numbers
 import os
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from .. import settings
 from ..cuda import device as cuda_device
 from ..cuda import driver
-from ..cuda.device import Gpu
-from ..errors import CudaError, LaunchError, MismatchError, name_ranks
+from ..cuda.device import Device, Gpu
+from ..errors import CudaError, LaunchError, MismatchError, is_agreed
 from . import launcher, process, segment, shutdown, watchdog
+from .bootstrap import Bootstrap
 from .control import MAX_RANKS, Control
-from .messages import Messenger
+from .mpi import MpiBootstrap
 from .topology import Member, Verdicts, Wish, spread
 
-if TYPE_CHECKING:
-    from mpi4py import MPI
-
 MAX_GROUPS = 256
+_WHAT = "make the Group"
 
 _pages: dict[str, tuple[str, int]] = {}
 watchdog.services["page"] = _pages.get
 
 
 class Options(NamedTuple):
+    """The arguments of a Group."""
+
     device: Any
     timeout: float | None
     strict: bool
@@ -38,8 +39,8 @@ class Membership:
 
     options: Options
     overrides: settings.Overrides
-    world: Messenger  # all ranks of the Group
-    local: Messenger  # those on this node
+    world: Bootstrap  # all ranks of the Group
+    local: Bootstrap  # those on this node; `world` itself if that is all of them
     members: list[Member]  # by Group rank
     ranks: list[int]  # the Group ranks on this node, in order
     verdicts: Verdicts
@@ -58,85 +59,90 @@ class Membership:
         return dataclasses.replace(self, world=self.local, members=members, ranks=ranks)
 
     def need_gpu(self) -> Gpu:
+        """Return this rank's GPU, or raise with the reason why it has none."""
         if self.gpu:
             return self.gpu
         reason = driver.absence() or "its Group was made with device=None"
-        raise CudaError(f"rank {self.world.rank} on {process.me.host} has no GPU: {reason}")
+        raise CudaError(f"rank {self.world.label} on {process.me.host} has no GPU: {reason}")
 
     def gpu_in_use(self) -> Gpu | None:
         return self.gpu if self.gpu and self.gpu.in_use() else None
 
 
-def join(comm: "MPI.Intracomm | None", options: Options) -> Membership:
-    """Collective. A failure on one rank raises on all, and leaves nothing behind."""
-    from mpi4py import MPI
+class _Introduction(NamedTuple):
+    """What a rank tells the others first."""
 
-    if process.forked or MPI.Is_finalized() or not MPI.Is_initialized():
-        raise LaunchError("a Group needs MPI: it cannot be made before MPI_Init, after MPI_Finalize or after a fork")
-    shutdown.install()
-    comm = MPI.COMM_WORLD if comm is None else comm
-    if not isinstance(comm, MPI.Intracomm) or comm == MPI.COMM_NULL:
-        raise TypeError(f"comm must be an MPI.Intracomm that this rank belongs to, not {comm!r}")
-    launcher.check()
+    process: process.Identity
+    node_token: str
+    wish: Wish
+    started_on_node: int  # by its launcher; 0 if that does not say
+    choices: dict[str, object]
+
+
+def join(comm: Any, options: Options) -> Membership:
+    """Join the ranks of a Bootstrap, which the Membership then owns, or of an MPI communicator.
+
+    Collective. A failure on one rank raises on all, and leaves nothing behind.
+    """
+    if process.forked:
+        raise LaunchError("a Group cannot be made after a fork")
     timeout = options.timeout if is_timeout(options.timeout) else process.DEFAULT_TIMEOUT
-    with contextlib.ExitStack() as undo:
-        stock = MPI.Intracomm(comm)  # a subclass's methods might come back here
-        duplicate, request = stock.Idup()
-        Messenger(stock, timeout).complete(request, "make the Group", duplicate)
-        world = Messenger(duplicate, timeout)
-        undo.callback(world.close)
-        local = Messenger(MPI.Intracomm(duplicate.Split_type(MPI.COMM_TYPE_SHARED, world.rank)), timeout)
-        undo.callback(local.close)
-        ranks = local.gather(world.rank, "make the Group")
-
-        introductions = world.confirm(lambda: _introduce(options, ranks), "make the Group")
-        wishes, leaders, identities, choices = zip(*introductions, strict=True)
-        if differing := [rank for rank, choice in enumerate(choices) if choice != choices[0]]:
-            raise MismatchError(
-                f"strict, wait and the MPIGPUSHARE_* variables must be the same on every rank: "
-                f"rank 0 has {choices[0]}, but {name_ranks(differing[:1])} has {choices[differing[0]]}"
-            )
-        device = spread([wishes[rank] for rank in ranks])[local.rank]
-        gpu = next((gpu for gpu in cuda_device.visible() if gpu.device == device), None) if device else None
-        node = sorted(set(leaders)).index(ranks[0])
-        members = world.confirm(
-            lambda: Member(process.me, node, device, bool(gpu and gpu.attribute("MPS_ENABLED"))), "make the Group"
-        )
-        control = _make_control(world, local, ranks, [identities[rank] for rank in ranks], undo)
-        undo.pop_all()
-
-    world.health = local.health = control.health
-    process.gpu, process.timeouts[control.health] = gpu or process.gpu, timeout
-    for other in members:
-        process.on_this_node[other.process] = other.node == node
-        if other.device and other.node == node:
-            process.users[other.device.uuid].add(other.process)
-    return Membership(options, settings.overrides(), world, local, members, ranks, Verdicts(), control, gpu)
+    if isinstance(comm, Bootstrap):
+        shutdown.install(type(comm))
+        world, comm.timeout = comm, timeout
+    else:
+        stock = MpiBootstrap.of(comm, timeout)
+        shutdown.install(MpiBootstrap)
+        world = stock.duplicate()
+    process.world_rank, local = world.world_rank, world
+    try:
+        introductions: list[_Introduction] = world.confirm(lambda: _introduce(options, world.label), _WHAT)
+        _compare_choices(world, introductions)
+        if len({each.node_token for each in introductions}) > 1:
+            local = world.node()
+            if local.size == world.size:
+                local.close()
+                local = world
+        return _settle_in(options, world, local, introductions)
+    except Exception as error:
+        if is_agreed(error) or isinstance(error, MismatchError):  # else peers' messages may be on their way
+            local.close()
+            world.close()
+        raise
 
 
 def is_timeout(timeout: object) -> bool:
+    """Say whether a value is one that a Group takes for its timeout."""
     return timeout is None or (isinstance(timeout, numbers.Real) and 0 < float(timeout) < 1e9)
 
 
-def _introduce(options: Options, ranks: list[int]) -> tuple[Wish, int, process.Identity, dict[str, object]]:
+def _introduce(options: Options, label: int) -> _Introduction:
     settings.configure_logging()
     if not is_timeout(options.timeout):
         raise ValueError(f"timeout must be a positive number of seconds or None, not {options.timeout!r}")
     if options.wait not in ("auto", "kernel", "stream"):
         raise ValueError(f"wait must be 'auto', 'kernel' or 'stream', not {options.wait!r}")
-    if len(ranks) > MAX_RANKS:
-        raise ValueError(f"a Group can have {MAX_RANKS} ranks on a node, and this one has {len(ranks)}")
     if len(watchdog.looks) >= MAX_GROUPS:
         raise ValueError(f"a process can have {MAX_GROUPS} open Groups; close those that are no longer needed")
     watchdog.start()
     choices = {"strict": bool(options.strict), "wait": options.wait, **settings.overrides()._asdict()}
-    wish, started = _wish(options.device), launcher.detect()
-    if started and started.local_size > len(ranks):
+    wish, started = _wish(options.device, label), launcher.detect()
+    if started:
         wish = wish._replace(first=started.local_rank)
-    return wish, ranks[0], process.me, choices
+    return _Introduction(process.me, process.node_token, wish, started.local_size if started else 0, choices)
 
 
-def _wish(choice: object) -> Wish:
+def _compare_choices(world: Bootstrap, introductions: list[_Introduction]) -> None:
+    first = introductions[0].choices
+    for label, each in zip(world.labels, introductions, strict=True):
+        if each.choices != first:
+            raise MismatchError(
+                f"strict, wait and the MPIGPUSHARE_* variables must be the same on every rank: "
+                f"rank {world.labels[0]} has {first}, but rank {label} has {each.choices}"
+            )
+
+
+def _wish(choice: object, label: int) -> Wish:
     if choice is None:
         return Wish((), None)
     devices = tuple(gpu.device for gpu in cuda_device.visible())
@@ -146,50 +152,71 @@ def _wish(choice: object) -> Wish:
     if isinstance(choice, bool) or not isinstance(choice, numbers.Integral):
         raise TypeError(f"device must be 'auto', a GPU's ordinal or None, not {choice!r}")
     if int(choice) not in range(len(devices)):
-        from mpi4py import MPI
-
         seen = driver.absence() or f"it sees {len(devices)}"
-        raise ValueError(f"rank {MPI.COMM_WORLD.Get_rank()} on {process.me.host} has no GPU {choice}: {seen}")
+        raise ValueError(f"rank {label} on {process.me.host} has no GPU {choice}: {seen}")
     return Wish(devices, devices[int(choice)])
 
 
-def _make_control(
-    world: Messenger,
-    local: Messenger,
-    ranks: list[int],
-    peers: list[process.Identity],
-    undo: contextlib.ExitStack,
-) -> Control:
-    made: list[Any] = []
-    key = os.urandom(8).hex()
+def _choose_gpu(neighbours: list[_Introduction], rank: int) -> Gpu | None:
+    """Return this rank's share of the node's GPUs. The launcher's numbering counts only for a part of a node."""
+    wishes = [
+        each.wish if each.started_on_node > len(neighbours) else each.wish._replace(first=0) for each in neighbours
+    ]
+    device = spread(wishes)[rank]
+    return next(gpu for gpu in cuda_device.visible() if gpu.device == device) if device else None
 
-    def create() -> str:
+
+def _settle_in(options: Options, world: Bootstrap, local: Bootstrap, introductions: list[_Introduction]) -> Membership:
+    """Take a GPU and the node's control page, and remember what that has shown of the other processes."""
+    ranks = list(range(world.size)) if local is world else local.gather(world.rank, _WHAT)
+    neighbours = [introductions[rank] for rank in ranks]
+    process.node_token = min(each.node_token for each in neighbours)
+    gpu, key = _choose_gpu(neighbours, local.rank), os.urandom(8).hex()
+    page: segment.Segment | None = None
+    control: Control
+
+    def take_place() -> tuple[int, Device | None, bool, str]:
+        nonlocal page
+        if local.size > MAX_RANKS:
+            raise ValueError(f"a Group can have {MAX_RANKS} ranks on a node, and this one has {local.size}")
         if local.rank == 0:
             page, fd = segment.create(Control.page_bytes(local.size))
-            made.append(page)
             _pages[key] = ("", fd)
-        return key
+        return ranks[0], gpu.device if gpu else None, bool(gpu and gpu.attribute("MPS_ENABLED")), key
 
     def attach() -> None:
-        try:
-            page = (
-                made[0] if made else segment.adopt(watchdog.request(peers[0], "page", keys[ranks[0]], world.timeout)[1])
-            )
-        except ConnectionError as error:
-            raise LaunchError(
-                f"rank {world.rank} cannot reach rank {ranks[0]}, which MPI puts on the same node ({error}). "
-                "Run a node's ranks as one user and in one network namespace"
-            ) from None
-        control = Control(page, local.rank, ranks, peers, world.timeout)
-        made.append(control)
+        nonlocal control
+        mapped = page or _fetch_page(world, ranks[0], neighbours[0].process, keys[ranks[0]])
+        labels, peers = [world.labels[rank] for rank in ranks], [each.process for each in neighbours]
+        control = Control(mapped, local.rank, labels, peers, world.timeout)
         undo.callback(control.health.stop, "the Group could not be made")
         control.health.start()
 
+    with contextlib.ExitStack() as undo:
+        try:
+            leaders, devices, mps, keys = zip(*world.confirm(take_place, _WHAT), strict=True)
+            world.confirm(attach, "map the control page")
+        finally:
+            if offered := _pages.pop(key, None):
+                os.close(offered[1])
+        undo.pop_all()
+
+    nodes = {leader: node for node, leader in enumerate(sorted(set(leaders)))}
+    members = list(map(Member, (each.process for each in introductions), map(nodes.__getitem__, leaders), devices, mps))
+    world.health = local.health = control.health
+    process.gpu, process.timeouts[control.health] = gpu or process.gpu, world.timeout
+    for other in members:
+        process.on_this_node[other.process] = is_near = other.node == nodes[ranks[0]]
+        if other.device and is_near:
+            process.users[other.device.uuid].add(other.process)
+    return Membership(options, settings.overrides(), world, local, members, ranks, Verdicts(), control, gpu)
+
+
+def _fetch_page(world: Bootstrap, leader: int, owner: process.Identity, key: str) -> segment.Segment:
     try:
-        keys = world.confirm(create, "make the control page")
-        world.confirm(attach, "map the control page")
-    finally:
-        if offered := _pages.pop(key, None):
-            os.close(offered[1])
-    control: Control = made[-1]
-    return control
+        return segment.adopt(watchdog.request(owner, "page", key, world.timeout)[1])
+    except ConnectionError as error:
+        raise LaunchError(
+            f"rank {world.label} cannot reach rank {world.labels[leader]}, which {world.medium} puts on the same node "
+            f"({error}). Run a node's ranks as one user and in one network namespace"
+        ) from None

@@ -29,8 +29,12 @@ def _job() -> str:
 
 me = Identity(secrets.token_hex(12), socket.gethostname(), _job())
 forked = False
+#: This process's number in the whole job, once it has begun to join a Group.
+world_rank: int | None = None
+#: Processes with the same one are on one node: those that a Group finds together all take the least of theirs.
+node_token = me.token
 
-#: Whether MPI has put a process on this node, for every process that has been in a Group with this one.
+#: Whether a process is on this node, for every process that has been in a Group with this one.
 on_this_node: dict[Identity, bool] = {me: True}
 #: The processes known to use each GPU, by UUID.
 users: collections.defaultdict[str, set[Identity]] = collections.defaultdict(set)
@@ -46,15 +50,13 @@ current_stream: Callable[[], int] = int
 
 
 def timeout() -> float | None:
-    """For a wait that belongs to no one Group: the longest of theirs."""
+    """Return the longest timeout of the open Groups, for a wait that belongs to no one of them."""
     return max(list(timeouts.values()), key=lambda each: each or math.inf, default=DEFAULT_TIMEOUT)
 
 
 def name() -> str:
     """Name this process where no Group is at hand."""
-    from mpi4py import MPI
-
-    return f"a process on {me.host}" if MPI.Is_finalized() else f"world rank {MPI.COMM_WORLD.Get_rank()}"
+    return f"a process on {me.host}" if world_rank is None else f"world rank {world_rank}"
 
 
 def _note_fork() -> None:

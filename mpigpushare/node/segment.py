@@ -5,7 +5,6 @@ import mmap
 import os
 import platform
 import threading
-import weakref
 from collections.abc import Callable
 
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -18,7 +17,7 @@ _libc.mmap.argtypes = (
     ctypes.c_int,
     ctypes.c_long,
 )
-_libc.munmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t)
+_MAP_FIXED = 0x10
 _MAP_FAILED = ctypes.c_void_p(-1).value
 
 
@@ -27,11 +26,14 @@ class Segment:
 
     def __init__(self, fd: int) -> None:
         self.size = os.fstat(fd).st_size
-        self.address: int = _libc.mmap(None, self.size, mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED, fd, 0)
-        if self.address == _MAP_FAILED:
+        # The file is laid over an anonymous mmap object, which unmaps both when it dies. A finaliser written in
+        # Python would swallow a Ctrl-C that landed in it.
+        owner = mmap.mmap(-1, self.size, mmap.MAP_PRIVATE)
+        content = (ctypes.c_ubyte * self.size).from_buffer(owner)
+        self.address = ctypes.addressof(content)
+        access, flags = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED | _MAP_FIXED
+        if _libc.mmap(self.address, self.size, access, flags, fd, 0) == _MAP_FAILED:
             raise OSError(ctypes.get_errno(), f"cannot map {self.size} bytes of shared host memory")
-        content = (ctypes.c_ubyte * self.size).from_address(self.address)
-        weakref.finalize(content, _libc.munmap, self.address, self.size).atexit = False
         self.bytes = memoryview(content).cast("B")
 
 
@@ -76,7 +78,7 @@ def _find_fence() -> Callable[[], object]:
 
 
 def _fence_by_lock() -> None:
-    """POSIX locks synchronise memory: a release and then an acquire let nothing pass in either direction."""
+    """Fence with a POSIX lock: a release and then an acquire let nothing pass in either direction."""
     lock = threading.Lock()
     with lock:
         pass

@@ -4,24 +4,22 @@ Left to itself, a rank that fails waits in MPI_Finalize for ranks that are waiti
 """
 
 import atexit
-import contextlib
 import functools
 import os
 import signal
 import sys
 import threading
-import time
 from collections.abc import Callable
 from types import TracebackType
 from typing import Any
 
 from ..errors import Error, TimeoutError, name_ranks
 from ..settings import log
-from . import messages, process, waiting, watchdog
+from . import mpi, process, waiting, watchdog
+from .blocking import flush
+from .bootstrap import Bootstrap
 from .health import Health
 
-#: After a failure, how long peers get to say what happened before MPI_Abort ends them.
-_GRACE = 0.5
 #: After a timeout, how long MPI_Finalize may wait for the rank that was late.
 PATIENCE = 20
 #: Under `python -m mpi4py`, how long this process may serve its peers at exit: an abort may be pending.
@@ -33,22 +31,28 @@ open_groups: dict[Health, Callable[[], bool]] = {}
 _timed_out: list[Health] = []  # closed, while some rank had not
 _status = 0
 _saw_death = False  # MPI_Finalize would wait for the dead rank
+_provider: type[Bootstrap] = mpi.MpiBootstrap  # of the newest Group
 _previous_hook = sys.excepthook
 
 
-@functools.cache
-def install() -> None:
-    """Called by the first Group."""
-    from mpi4py import MPI
+def install(provider: type[Bootstrap]) -> None:
+    """Take charge of the end of the process. Called before a Group is made."""
+    global _provider
+    _provider = provider
+    _install_hooks()
+    if mpi.is_running():
+        mpi.before_finalize(_at_finalize)
 
+
+@functools.cache
+def _install_hooks() -> None:
     _register()
-    # MPI_Finalize waits for the other ranks. It deletes this attribute first.
-    MPI.COMM_SELF.Set_attr(MPI.Comm.Create_keyval(delete_fn=_at_finalize), True)
     os.register_at_fork(after_in_child=_refuse_in_child)
     threading.excepthook = functools.partial(_on_uncaught_in_thread, threading.excepthook)
 
 
 def note_closed(health: Health) -> None:
+    """Forget a Group, but for what bears on how the process must end."""
     global _saw_death
     del open_groups[health]
     _timed_out[:] = [each for each in (*_timed_out, health) if each.timed_out and each.present()]
@@ -60,6 +64,7 @@ def status_for(error: BaseException) -> int:
 
 
 def fail_at_exit(status: int = 1) -> None:
+    """Have the process end the job when it exits, with the first status that was given."""
     global _status
     _status = _status or status
 
@@ -75,15 +80,14 @@ def _on_uncaught(kind: type[BaseException], error: BaseException, traceback: Tra
 
 
 def _on_uncaught_in_thread(previous: Callable[[Any], object], uncaught: Any) -> None:
-    """Python lets the process go on and exit with 0, which must not hide a failure that only this thread saw."""
+    """Fail at exit for an error of ours that only one thread saw. Python would go on and exit with 0."""
     previous(uncaught)
     if isinstance(uncaught.exc_value, Error) and not process.forked:
         fail_at_exit()
 
 
 def _note_uncaught(error: BaseException) -> None:
-    mpi = sys.modules.get("mpi4py.MPI")
-    if not mpi or not mpi.Is_initialized() or hasattr(sys, "ps1") or sys.flags.inspect or process.forked:
+    if not (open_groups or mpi.has_started()) or hasattr(sys, "ps1") or sys.flags.inspect or process.forked:
         return
     for health in list(open_groups):
         health.abandon(error)
@@ -92,7 +96,7 @@ def _note_uncaught(error: BaseException) -> None:
 
 
 def _leave() -> list[Health]:
-    """Return the Groups whose ranks may yet ask for this process's memory."""
+    """Leave every open Group. Return those whose ranks may yet ask for this process's memory."""
     serving = []
     for health, leave in list(open_groups.items()):
         try:
@@ -127,16 +131,13 @@ def _names_of_present(health: Health) -> str:
     return name_ranks(health.labels[rank] for rank in health.present())
 
 
-def _at_finalize(*_: Any) -> None:
-    from mpi4py import MPI
-
+def _at_finalize() -> None:
     if process.forked:
         return
     _leave()
     if _someone_died():
-        _flush()
-        time.sleep(_GRACE)
-        MPI.COMM_WORLD.Abort(_status or 1)
+        flush()
+        mpi.abort_now(_status or 1)
 
 
 def _someone_died() -> bool:
@@ -144,8 +145,6 @@ def _someone_died() -> bool:
 
 
 def _at_exit() -> None:
-    from mpi4py import MPI
-
     if process.forked:
         _end_child()
         return
@@ -159,53 +158,36 @@ def _at_exit() -> None:
     watchdog.retire()
     if _someone_died():
         fail_at_exit()
+    if mpi.is_stuck():
+        log.error("a rank never came to make or split a Group, so MPI cannot be finalised")
+        fail_at_exit()
     if _status:
-        _abort()
-    elif not MPI.Is_finalized() and MPI.COMM_WORLD.Get_size() > 1:
+        flush()
+        _provider.abort(_status)
+    elif mpi.world_size() > 1:
         _bound_finalize()
 
 
 def _end_child() -> None:
-    """mpi4py would finalise MPI in the parent's name, and hang the job. The status that was meant is not known."""
-    import mpi4py
-    from mpi4py import MPI
+    """End a forked child before mpi4py finalises MPI in the parent's name, which would hang the job.
 
-    finalizes = mpi4py.rc.initialize if mpi4py.rc.finalize is None else mpi4py.rc.finalize
-    if finalizes and not MPI.Is_finalized():
+    The status that was meant is not known.
+    """
+    if mpi.finalizes_at_exit():
         log.error("a process forked from a rank must end with os._exit, as multiprocessing's do; exiting with status 1")
-        _flush()
+        flush()
         os._exit(1)
 
 
-def _abort() -> None:
-    from mpi4py import MPI
-    from mpi4py.run import set_abort_status
-
-    _flush()
-    if MPI.Is_finalized():
-        os._exit(_status)
-    if MPI.COMM_WORLD.Get_size() > 1:
-        time.sleep(_GRACE)
-        set_abort_status(_status)
-    elif not hasattr(sys, "last_value"):  # else Python's own status is not zero
-        set_abort_status(_status)
-
-
 def _bound_finalize() -> None:
-    """MPI_Finalize runs after the last line of Python, so only a signal can put a deadline on it."""
+    """Put a deadline on MPI_Finalize. It runs after the last line of Python, so only a signal can."""
     late = [health for health in (*_timed_out, *open_groups) if health.timed_out and health.present()]
-    if late or messages.any_unanswered():
+    if late or mpi.any_unanswered():
         who = _names_of_present(late[0]) if late else "the other ranks"
         log.warning("a wait has timed out; the job is ended in %d s if it is still waiting for %s", PATIENCE, who)
-        _flush()
+        flush()
         signal.signal(signal.SIGALRM, signal.SIG_DFL)
         signal.alarm(PATIENCE)
-
-
-def _flush() -> None:
-    for stream in (sys.stdout, sys.stderr):
-        with contextlib.suppress(Exception):
-            stream.flush()
 
 
 def _refuse_in_child() -> None:

@@ -1,9 +1,13 @@
-"""The one loop in which the CPU waits."""
+"""The one loop in which the CPU waits, and threads for the calls that would block it."""
 
 import ctypes
+import os
+import queue
+import sys
 import threading
 import time
 from collections.abc import Callable
+from typing import Any, Generic, TypeVar
 
 from ..cuda import streams
 from ..cuda.device import Gpu
@@ -14,8 +18,14 @@ WARN_AFTER = 60.0
 _SPINS = 40
 _YIELD_FOR = 0.01
 _LONGEST_NAP = 0.001
-_UNUSED_TAG = 32767
 
+_Result = TypeVar("_Result")
+
+#: Each is called again and again during a wait, so that a provider's messages keep moving.
+progress: list[Callable[[], None]] = []
+#: The inbox of each thread that has finished a Background call, and waits for another.
+_idle: "list[queue.SimpleQueue[Background[Any]]]" = []
+os.register_at_fork(after_in_child=_idle.clear)
 _yield = ctypes.CDLL(None).sched_yield  # unlike os.sched_yield, it lets the watchdog thread run
 
 
@@ -38,7 +48,8 @@ def until(
             _yield()
             if ready():
                 return
-        _progress_mpi()
+        for advance in progress:
+            advance()
         if check:
             check()
         waited = time.monotonic() - start
@@ -52,36 +63,68 @@ def until(
 
 
 def overdue(awaited: str, timeout: float) -> str:
-    return (
-        f"after {timeout:g} s, {awaited}. Check that every rank makes the same calls in the same order, "
-        "or give Group a longer timeout"
-    )
+    """Word a timeout. Its cause is not known: a rank may be slow, stuck in other work, or in another call."""
+    return f"after {timeout:g} s, {awaited}. Find out what is holding that up, or give Group a longer timeout"
 
 
 def for_gpu(gpu: Gpu, timeout: float | None) -> None:
     """Wait for all of this process's work on a GPU. The driver's own wait has no deadline and ignores Ctrl-C."""
-    outcome: list[Exception | None] = []
+    if not gpu.in_use():
+        return
+    background = Background(lambda: streams.synchronize_all(gpu))
+    until(background.is_done, timeout, lambda: f"this process is waiting for its work on {gpu.device}")
+    background.result()
 
-    def synchronize() -> None:
+
+class Background(Generic[_Result]):
+    """A blocking call on another thread, which the caller can stop waiting for. The threads are reused."""
+
+    def __init__(self, call: Callable[[], _Result]) -> None:
+        self._call, self._is_done = call, False
+        self._result: _Result
+        self._errors: list[Exception] = []
         try:
-            streams.synchronize_all(gpu)
-        except Exception as error:
-            outcome.append(error)
+            inbox = _take_thread()
+        except RuntimeError:  # the interpreter is exiting
+            self._run()
+            self._is_done = True
         else:
-            outcome.append(None)
+            inbox.put(self)
 
+    def is_done(self) -> bool:
+        return self._is_done
+
+    def result(self) -> _Result:
+        """Return or raise what the finished call did."""
+        if self._errors:
+            raise self._errors.pop()
+        return self._result
+
+    def _run(self) -> None:
+        try:
+            self._result = self._call()
+        except Exception as error:
+            self._errors.append(error)
+
+
+def _take_thread() -> "queue.SimpleQueue[Background[Any]]":
+    if sys.is_finalizing():
+        raise RuntimeError("no other thread can run")
     try:
-        threading.Thread(target=synchronize, name="mpigpushare-synchronize", daemon=True).start()
-    except RuntimeError:  # the interpreter is exiting
-        synchronize()
-    until(lambda: outcome, timeout, lambda: f"this process is waiting for its work on {gpu.device}")
-    if outcome[0]:
-        raise outcome[0]
+        return _idle.pop()
+    except IndexError:
+        inbox: queue.SimpleQueue[Background[Any]] = queue.SimpleQueue()
+    threading.Thread(target=_serve, args=(inbox,), name="mpigpushare-background", daemon=True).start()
+    return inbox
 
 
-def _progress_mpi() -> None:
-    """A peer may be late only because it is receiving from this rank, which needs this rank inside MPI."""
-    from mpi4py import MPI
-
-    if not MPI.Is_finalized() and (MPI.Query_thread() >= MPI.THREAD_SERIALIZED or MPI.Is_thread_main()):
-        MPI.COMM_WORLD.Iprobe(MPI.ANY_SOURCE, _UNUSED_TAG)
+def _serve(inbox: "queue.SimpleQueue[Background[Any]]") -> None:
+    """Run the calls that arrive, until some other thread is idle already."""
+    is_kept = True
+    while is_kept:
+        background = inbox.get()
+        background._run()
+        if is_kept := not _idle:
+            _idle.append(inbox)
+        background._is_done = True
+        del background

@@ -1,4 +1,4 @@
-"""The process's one background thread. It calls neither MPI nor CUDA.
+"""The thread that serves and watches the other processes. It calls neither MPI nor CUDA.
 
 It hands descriptors to processes of the same user over an abstract Unix socket, notices when a watched
 process is gone, and gives each Group a regular look at its queued work.
@@ -17,7 +17,7 @@ from collections.abc import Callable
 
 from ..errors import TimeoutError
 from ..settings import log
-from . import process
+from . import process, waiting
 from .process import Identity
 
 #: Takes a request's argument, and returns a reply and a descriptor (which stays open), or None.
@@ -41,6 +41,7 @@ _spares: list[int] = []
 
 
 def start() -> None:
+    """Start the thread and its listener, unless they run already."""
     global _listener
     with _lock:
         if _listener:
@@ -59,7 +60,10 @@ def start() -> None:
 
 
 def retire() -> None:
-    """The interpreter is about to stop this thread and free every object, while peers may run on."""
+    """Refuse further requests, and keep what peers have mapped.
+
+    The interpreter is about to stop this thread and free every object, while peers may run on.
+    """
     if _listener:
         _listener.shutdown(socket.SHUT_RDWR)  # a request is now refused, instead of never answered
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(services.copy()))  # these hold the memory that peers have mapped
@@ -68,7 +72,8 @@ def retire() -> None:
 def request(peer: Identity, service: str, argument: str, timeout: float | None) -> tuple[str, int]:
     """Fetch a reply and a descriptor. Raise ConnectionError if the peer is gone or has no such thing."""
     try:
-        with _connect(peer, timeout) as connection:
+        with _connect_in_turn(peer, timeout) as connection:
+            connection.settimeout(timeout)
             connection.send(f"{service} {argument}".encode())
             reply, fds, flags, _ = socket.recv_fds(connection, 256, 1)
     except socket.timeout:  # noqa: UP041 (TimeoutError is ours here)
@@ -86,8 +91,7 @@ class Watch:
 
     def __init__(self, peer: Identity) -> None:
         self._peer, self._users = peer, 1
-        self._connection = _connect(peer, None)
-        self._connection.setblocking(False)
+        self._connection = _connect(peer)
         _sockets.add(self._connection)
 
     @classmethod
@@ -123,17 +127,30 @@ def _address(peer: Identity) -> str:
 
 
 def _is_own_user(connection: socket.socket) -> bool:
-    """An abstract socket has no file permissions, so both ends ask the kernel."""
+    """Ask the kernel whether the other end is this user's. An abstract socket has no file permissions."""
     _, user, _ = _CREDENTIALS.unpack(connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size))
     return bool(user == os.geteuid())
 
 
-def _connect(peer: Identity, timeout: float | None) -> socket.socket:
+def _connect_in_turn(peer: Identity, timeout: float | None) -> socket.socket:
+    """Connect, waiting for room in the peer's backlog."""
+    made: list[socket.socket] = []
+
+    def attempt() -> bool:
+        with contextlib.suppress(BlockingIOError):
+            made.append(_connect(peer))
+        return bool(made)
+
+    waiting.until(attempt, timeout, lambda: f"this process is waiting for a process on {peer.host} to answer")
+    return made[0]
+
+
+def _connect(peer: Identity) -> socket.socket:
+    """Connect without waiting. Raise BlockingIOError if the peer's backlog is full."""
     connection = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
     try:
-        connection.settimeout(None)  # with a timeout, a full backlog would be an error
+        connection.setblocking(False)
         connection.connect(_address(peer))
-        connection.settimeout(timeout)
         if not _is_own_user(connection):
             raise ConnectionRefusedError("the process belongs to another user")
     except BaseException:
@@ -166,10 +183,14 @@ def _accept(listener: socket.socket) -> None:
 
 
 def _answer(connection: socket.socket) -> None:
-    with contextlib.suppress(OSError):
+    try:
         name, _, argument = connection.recv(256).decode(errors="replace").partition(" ")
         if name in services and (found := services[name](argument)):
             socket.send_fds(connection, [found[0].encode() or b"-"], [found[1]])
+    except OSError:
+        pass
+    except Exception:  # every deadline of queued work depends on this thread
+        log.exception("the watchdog failed to answer a request")
     _selector.unregister(connection)
     _sockets.discard(connection)
     connection.close()
@@ -196,7 +217,7 @@ def _give_look(look: Look) -> bool:
 
 
 def _close_in_child() -> None:
-    """A child that kept these open would hide its parent's death."""
+    """Close the parent's sockets. A child that kept them open would hide its parent's death."""
     for each in list(_sockets):
         each.close()
 

@@ -1,8 +1,12 @@
-"""Letting go of things. Finalisers only enqueue; the library's calls do the work, after the GPU has finished."""
+"""Deferred release. An object's death only enqueues; the library's calls do the work, after the GPU has finished.
+
+No Python code runs at the death itself, since Python swallows a Ctrl-C that lands in a finaliser.
+"""
 
 import collections
 import contextlib
-import sys
+import functools
+import itertools
 import threading
 import weakref
 from collections.abc import Callable
@@ -14,7 +18,7 @@ from ..settings import log
 
 _BRIEF_WAIT = 0.5
 
-#: Guards every table of this floor. Never taken by a finaliser or by the watchdog.
+#: Guards every table of this floor. Never taken by the watchdog.
 lock = threading.RLock()
 #: Changes whenever shared memory comes or goes, so that what was learnt about addresses can be forgotten.
 version = 0
@@ -22,7 +26,12 @@ version = 0
 sweeps: list[Callable[[], None]] = []
 #: Has a member for each open plan on GPU arrays.
 plans: set[object] = set()
-_due: collections.deque["Cleanup"] = collections.deque()
+#: Give `version` a new value. It ignores one argument, and is all built-ins, so it can be a weak reference's callback.
+note_change: Callable[..., object] = functools.partial(
+    next, map(functools.partial(globals().__setitem__, "version"), itertools.count(1))
+)
+_followers: dict[int, "_Follower"] = {}  # a weak reference that dies first calls nothing
+_due: collections.deque["_Follower"] = collections.deque()
 
 
 class Cleanup(contextlib.ExitStack):
@@ -33,23 +42,23 @@ class Cleanup(contextlib.ExitStack):
         self.gpus = {gpu} if gpu else set()
 
     def follow(self, owner: object, *, is_memory: bool = True) -> "Cleanup":
-        weakref.finalize(owner, _enqueue if is_memory else _due.append, self).atexit = False
+        """Fall due when an object dies. If that `is_memory`, `version` changes then too."""
+        # The newer reference is called first, so whoever sees the change finds the work due.
+        change = weakref.ref(owner, note_change) if is_memory else None
+        follower = _Follower(owner, _due.append)
+        follower.cleanup, follower.change = self, change
+        _followers[id(follower)] = follower
         return self
 
 
-def note_change(*_: object, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
-    """Also a weak reference's callback, so it may run after the interpreter has cleared this module."""
-    global version
-    if not is_finalizing():
-        version += 1
-
-
-def _enqueue(cleanup: Cleanup) -> None:
-    _due.append(cleanup)
-    note_change()
+class _Follower(weakref.ref[object]):
+    __slots__ = ("change", "cleanup")
+    change: weakref.ref[object] | None
+    cleanup: Cleanup
 
 
 def is_behind() -> bool:
+    """Say whether anything is due."""
     return bool(_due)
 
 
@@ -69,7 +78,7 @@ def collect(*, surely: bool = False) -> None:
                 return
             is_brief = bool(plans) and not surely
             try:
-                for gpu in set().union(*(_due[i].gpus for i in range(count))):
+                for gpu in set().union(*(_due[i].cleanup.gpus for i in range(count))):
                     waiting.for_gpu(gpu, _BRIEF_WAIT if is_brief else process.timeout())
             except TimeoutError:
                 if is_brief:
@@ -77,6 +86,6 @@ def collect(*, surely: bool = False) -> None:
                 raise
             for _ in range(count):
                 try:
-                    _due.popleft().close()
+                    _followers.pop(id(_due.popleft())).cleanup.close()
                 except CudaError as error:
                     log.warning("could not release shared memory: %s", error)

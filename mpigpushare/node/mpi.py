@@ -1,0 +1,277 @@
+"""MPI as the provider of a Bootstrap, and all else that this floor asks of MPI. Importing this does not load it.
+
+MPI makes a communicator of some ranks only by a blocking call. It is made safe in three steps:
+  1. The ranks meet in two nonblocking rounds. One that gives up in the first never posts the second, so none enters.
+  2. In the second, a rank does not give up for a second, even at Ctrl-C, and tells all others if it then does. So a
+     rank that is through both rounds in a moment can enter at once. A slower one first listens for such a notice.
+  3. The call can now last only if a rank is stopped or dead. Under THREAD_MULTIPLE it runs on another thread,
+     which this one can leave. Below that level nothing can leave it, and the deadline ends the process.
+"""
+
+import ctypes
+import functools
+import sys
+import time
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from ..errors import LaunchError, PeerFailedError
+from . import blocking, launcher, waiting
+from .bootstrap import GRACE, Bootstrap
+
+if TYPE_CHECKING:
+    from mpi4py import MPI
+
+#: After a failure, how long peers get to say what happened before MPI_Abort ends them.
+_LAST_WORDS = 0.5
+#: Reserved on a Bootstrap's communicator, for the notice that a rank has given up.
+NOTICE_TAG = 32767
+_PROBES = 20  # in a row, since MPI may take several to find a message that has arrived
+_OPERATIONS = ("sum", "prod", "min", "max", "land", "lor", "band", "bor", "bxor")
+
+#: MPI may write to the buffers of a request that was given up until MPI_Finalize, so they are never freed.
+_abandoned: list[tuple["MPI.Request", object]] = []
+ctypes.pythonapi.Py_IncRef(ctypes.py_object(_abandoned))
+#: Blocking calls that were left to their threads.
+_left: "list[waiting.Background[MPI.Comm]]" = []
+
+
+class MpiBootstrap(Bootstrap):
+    """The ranks of a communicator, which nothing else uses."""
+
+    medium = "MPI"
+
+    def __init__(self, comm: "MPI.Intracomm", timeout: float | None) -> None:
+        super().__init__(comm.Get_rank(), _world_ranks(comm), timeout)
+        self.comm = comm
+        self._is_clean = True  # else messages may be on their way, which a new communicator could be given
+
+    @classmethod
+    def of(cls, comm: "MPI.Intracomm | None", timeout: float | None) -> "MpiBootstrap":
+        """Check and wrap a communicator of the user's, by default COMM_WORLD. Not collective."""
+        from mpi4py import MPI
+
+        if not is_running():
+            raise LaunchError("a Group needs MPI: it cannot be made before MPI_Init or after MPI_Finalize")
+        comm = MPI.COMM_WORLD if comm is None else comm
+        if not isinstance(comm, MPI.Intracomm) or comm == MPI.COMM_NULL:
+            raise TypeError(f"comm must be an MPI.Intracomm that this rank belongs to, not {comm!r}")
+        check_launcher()
+        return cls(MPI.Intracomm(comm), timeout)  # a subclass's methods might come back here
+
+    def duplicate(self) -> "MpiBootstrap":
+        """Return a new Bootstrap of the same ranks."""
+        comm, request = self.comm.Idup()
+        self.complete(request, "make the Group", comm)
+        return MpiBootstrap(comm, self.timeout)
+
+    def allgather(self, data: bytes, what: str) -> bytes:
+        joined = bytearray(self.size * len(data))
+        self.complete(self.comm.Iallgather(data, joined), what, data, joined)
+        return bytes(joined)
+
+    def node(self) -> "MpiBootstrap":
+        from mpi4py import MPI
+
+        call = functools.partial(self.comm.Split_type, MPI.COMM_TYPE_SHARED, self.rank)
+        return MpiBootstrap(MPI.Intracomm(self._call_together(call, "make the Group")), self.timeout)
+
+    def split(self, colors: Sequence[int | None], keys: Sequence[int]) -> "MpiBootstrap | None":
+        from mpi4py import MPI
+
+        color = colors[self.rank]
+        number = MPI.UNDEFINED if color in (None, MPI.UNDEFINED) else colors.index(color)
+        call = functools.partial(self.comm.Split, number, sorted(keys).index(keys[self.rank]))
+        comm = self._call_together(call, "split the Group")
+        return None if comm == MPI.COMM_NULL else MpiBootstrap(MPI.Intracomm(comm), self.timeout)
+
+    def close(self) -> None:
+        if self._is_clean and self.comm and is_running():
+            self.comm.Free()
+
+    @staticmethod
+    def abort(status: int) -> None:
+        if not is_running():
+            Bootstrap.abort(status)
+        from mpi4py.run import set_abort_status
+
+        if world_size() > 1:
+            time.sleep(_LAST_WORDS)
+            set_abort_status(status)
+        elif not hasattr(sys, "last_value"):  # else Python's own status is not zero
+            set_abort_status(status)
+
+    def complete(self, request: "MPI.Request", what: str, *buffers: object) -> None:
+        """Wait for a request. If that raises, the request and its buffers are kept for good."""
+        try:
+            if not request.Test():
+                self.wait(request.Test, what)
+        except BaseException:
+            _abandoned.append((request, buffers))
+            self._is_clean = False
+            raise
+
+    def _call_together(self, call: Callable[[], "MPI.Comm"], what: str) -> "MPI.Comm":
+        """Make a blocking collective call on every rank, or on none."""
+        from mpi4py import MPI
+
+        if self.size == 1:
+            return call()
+        was_clean, self._is_clean = self._is_clean, False
+        with blocking.ctrl_c_held() as deliver:
+            self._meet(what, deliver)
+            if MPI.Query_thread() < MPI.THREAD_MULTIPLE:
+                with blocking.fatal_deadline(self.timeout, self.awaited(what)):
+                    comm = call()
+            else:
+                _left.append(background := waiting.Background(call))
+                self.wait(background.is_done, what, GRACE, deliver)
+                _left.remove(background)
+                comm = background.result()
+        self._is_clean = was_clean
+        return comm
+
+    def _meet(self, what: str, deliver: Callable[[], object]) -> None:
+        """Return once it is known that no rank has given up, or will. `deliver` raises a Ctrl-C that was held."""
+        from mpi4py import MPI
+
+        start = time.monotonic()
+        self._barrier(what, 0.0, deliver)
+        try:
+            self._barrier(what, GRACE, deliver)
+        except BaseException:
+            others = (rank for rank in range(self.size) if rank != self.rank)
+            _abandoned.extend((self.comm.Isend(b"", rank, NOTICE_TAG), None) for rank in others)
+            raise
+        if (now := time.monotonic()) - start < GRACE / 2:
+            return
+        end, notice = now + GRACE / 4, MPI.Status()
+        while True:
+            is_over = time.monotonic() > end
+            if any(self.comm.Iprobe(MPI.ANY_SOURCE, NOTICE_TAG, notice) for _ in range(_PROBES)):
+                quitter = self.labels[notice.Get_source()]
+                raise PeerFailedError(f"rank {quitter} gave up waiting for the other ranks to {what}")
+            if is_over:
+                return
+            time.sleep(GRACE / 100)
+
+    def _barrier(self, what: str, at_least: float, deliver: Callable[[], object]) -> None:
+        request = self.comm.Ibarrier()
+        try:
+            self.wait(request.Test, what, at_least, deliver)
+        except BaseException:
+            _abandoned.append((request, None))
+            raise
+
+
+def op_name(op: Any) -> str:
+    """Translate an MPI.Op to the name of an operation."""
+    mpi = _loaded()
+    if not mpi or not isinstance(op, mpi.Op):
+        raise TypeError(f"op must be a name such as 'sum' or an MPI.Op, not {op!r}")
+    for name in _OPERATIONS:
+        if op == getattr(mpi, name.upper()):
+            return name
+    raise ValueError(f"of MPI's operations only {', '.join(map(str.upper, _OPERATIONS))} are supported")
+
+
+def library() -> str:
+    """Name the MPI that mpi4py has loaded, and its file."""
+    from mpi4py import MPI
+
+    name, version = MPI.get_vendor()
+    with open("/proc/self/maps") as maps:
+        paths = [line.split(maxsplit=5)[-1].strip() for line in maps if "/libmpi." in line or "/libmpich." in line]
+    return f"{name} {'.'.join(map(str, version))}" + (f" ({paths[0]})" if paths else "")
+
+
+def check_launcher() -> None:
+    """Refuse a job that has fallen apart into smaller worlds, where every sum would be wrong."""
+    from mpi4py import MPI
+
+    started, seen = launcher.detect(), world_size()
+    if not started or started.size <= seen:
+        return
+    if started.name == launcher.TORCHRUN:
+        remedy = f"Start it with mpiexec -n {started.size} instead, since torchrun does not join processes into MPI"
+    elif started.name == launcher.SRUN:
+        remedy = f"Start it with srun --mpi={'pmix' if MPI.get_vendor()[0] == 'Open MPI' else 'pmi2'}"
+    else:
+        remedy = "Start it with that library's own mpiexec, or point MPI4PY_LIBMPI at the launcher's libmpi"
+    raise LaunchError(
+        f"{started.name} started {started.size} ranks, but MPI sees only {seen}. mpi4py loaded {library()}. {remedy}"
+    )
+
+
+def has_started() -> bool:
+    """Say whether MPI has been initialised, even if it has been finalised since."""
+    return bool((mpi := _loaded()) and mpi.Is_initialized())
+
+
+def is_running() -> bool:
+    """Say whether MPI can be called."""
+    return bool((mpi := _loaded()) and mpi.Is_initialized() and not mpi.Is_finalized())
+
+
+def world_size() -> int:
+    """Return the size of COMM_WORLD, or 0 if MPI is not running."""
+    return int(_loaded().COMM_WORLD.Get_size()) if is_running() else 0
+
+
+def finalizes_at_exit() -> bool:
+    """Say whether mpi4py will call MPI_Finalize when the process exits."""
+    if not is_running():
+        return False
+    import mpi4py
+
+    return bool(mpi4py.rc.initialize if mpi4py.rc.finalize is None else mpi4py.rc.finalize)
+
+
+@functools.cache
+def before_finalize(callback: Callable[[], None]) -> None:
+    """Have MPI_Finalize call a function once, before it waits for the other ranks."""
+    from mpi4py import MPI
+
+    MPI.COMM_SELF.Set_attr(MPI.Comm.Create_keyval(delete_fn=lambda *_: callback()), True)
+
+
+def abort_now(status: int) -> None:
+    """End the whole job from a process that is not exiting."""
+    time.sleep(_LAST_WORDS)
+    _loaded().COMM_WORLD.Abort(status)
+
+
+def any_unanswered() -> bool:
+    """Say whether some rank has never come to a meeting that this one gave up on."""
+    return not all(request.Test() for request, _ in _abandoned)
+
+
+def is_stuck() -> bool:
+    """Say whether a thread is still in a blocking call that was given up, which MPI_Finalize does not allow."""
+    return not all(background.is_done() for background in _left)
+
+
+def _loaded() -> Any:
+    return sys.modules.get("mpi4py.MPI")
+
+
+def _world_ranks(comm: "MPI.Intracomm") -> Sequence[int | None]:
+    from mpi4py import MPI
+
+    own, world = comm.Get_group(), MPI.COMM_WORLD.Get_group()
+    try:
+        if own.Compare(world) == MPI.IDENT:
+            return range(own.Get_size())
+        return [None if rank == MPI.UNDEFINED else rank for rank in own.Translate_ranks(None, world)]
+    finally:
+        own.free()
+        world.free()
+
+
+def _progress() -> None:
+    """Let MPI move messages: a peer may be late only because it is receiving from this rank."""
+    if is_running() and ((mpi := _loaded()).Query_thread() >= mpi.THREAD_SERIALIZED or mpi.Is_thread_main()):
+        mpi.COMM_WORLD.Iprobe(mpi.ANY_SOURCE, NOTICE_TAG)
+
+
+waiting.progress.append(_progress)
