@@ -5,16 +5,15 @@ from collections.abc import Iterable
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Literal
 
-from .collectives import offers, plan, ragged
-from .collectives.cluster import Cluster
-from .collectives.engine import Engine, plain_call
-from .collectives.operands import Arguments
+from .collectives import offers, plan
+from .collectives.agreement import Description
+from .collectives.call import Arguments
+from .collectives.engine import Engine
 from .collectives.plan import Plan
 from .cuda.device import Device
-from .errors import Error, UnreachableError
+from .errors import Error, UnreachableError, agreed
 from .lifecycle import Life
 from .node import membership as memberships
-from .node import messages
 from .node.topology import Topology
 from .sharing import array, deferred, event
 from .sharing.array import SharedArray
@@ -26,6 +25,8 @@ from .tracing import traced
 if TYPE_CHECKING:
     from mpi4py import MPI
 
+    from .node.bootstrap import Bootstrap
+
 
 class Group:
     """The ranks of `comm`, by default COMM_WORLD. Making and closing one are collective.
@@ -36,7 +37,7 @@ class Group:
 
     def __init__(
         self,
-        comm: "MPI.Intracomm | None" = None,
+        comm: "MPI.Intracomm | Bootstrap | None" = None,
         *,
         device: Literal["auto"] | int | None = "auto",
         timeout: float | None = 1800.0,
@@ -45,28 +46,19 @@ class Group:
     ) -> None:
         membership = memberships.join(comm, memberships.Options(device, timeout, strict, wait))
         try:
-            engine = Engine(membership.on_node())
-            cluster = None if engine.membership is membership else Cluster(membership, engine)
-            life = Life(membership, engine, cluster)
+            life = Life(engine := Engine(membership))
         except BaseException as error:  # the other ranks have their Group already
             membership.control.health.abandon(error)
             membership.control.health.stop("the Group could not be made")
             raise
-        node = object.__new__(Group) if cluster else self
-        self._wire(membership, cluster or engine, engine, life, node)
-        if cluster:
-            node._wire(engine.membership, engine, engine, life, node)
+        node = self if engine.node is engine else object.__new__(Group)
+        node._wire(engine.node, life, node)
+        self._wire(engine, life, node)
         self._owns_life = True
 
-    def _wire(
-        self,
-        membership: memberships.Membership,
-        engine: Engine | Cluster,
-        node_engine: Engine,
-        life: Life,
-        node: "Group",
-    ) -> None:
-        self._membership, self._engine, self._node_engine, self._life = membership, engine, node_engine, life
+    def _wire(self, engine: Engine, life: Life, node: "Group") -> None:
+        self._engine, self._life = engine, life
+        self._membership = membership = engine.membership
         self._call, self._signals = traced(engine.call), life.signals
         self._owns_life = False
         self.rank: int = membership.world.rank
@@ -77,11 +69,11 @@ class Group:
         self.topology = Topology(membership.members, membership.verdicts)
 
     def allreduce(self, x: Any, *, out: Any = None, op: Any = "sum", stream: Any = None) -> Any:
-        """Fold x over the ranks, in rank order, and give every rank the result."""
+        """Fold x over the ranks, in rank order, and give every rank the result. x may be a list of arrays."""
         return self._call("allreduce", x, out, op, None, stream)
 
     def reduce(self, x: Any, *, out: Any = None, op: Any = "sum", root: int = 0, stream: Any = None) -> Any:
-        """Fold x over the ranks onto the root. Return None elsewhere."""
+        """Fold x, an array or a list of them, over the ranks onto the root. Return None elsewhere."""
         return self._call("reduce", x, out, op, root, stream)
 
     def reduce_scatter(self, x: Any, *, out: Any = None, op: Any = "sum", stream: Any = None) -> Any:
@@ -98,7 +90,7 @@ class Group:
 
     def allgatherv(self, x: Any, *, out: Any = None, stream: Any = None) -> Any:
         """Join every rank's x, of any length, along axis 0."""
-        return self._call("allgatherv", x, out, None, None, stream, ragged.lengths(self._engine, x))
+        return self._call("allgatherv", x, out, None, None, stream)
 
     def gather(self, x: Any, *, out: Any = None, root: int = 0, stream: Any = None) -> Any:
         """Stack every rank's x on the root. Return None elsewhere."""
@@ -109,7 +101,7 @@ class Group:
         return self._call("scatter", x, out, None, root, stream)
 
     def bcast(self, x: Any, *, out: Any = None, root: int = 0, stream: Any = None) -> Any:
-        """Give every rank the root's x. Elsewhere x is only a template."""
+        """Give every rank the root's x, an array or a list of them. Elsewhere x is only a template."""
         return self._call("bcast", x, out, None, root, stream)
 
     def alltoall(self, x: Any, *, out: Any = None, stream: Any = None) -> Any:
@@ -118,13 +110,12 @@ class Group:
 
     def alltoallv(self, x: Any, counts: Iterable[int], *, out: Any = None, stream: Any = None) -> Any:
         """Send the next counts[r] rows of x to each rank r. Return the rows received, in rank order."""
-        return self._call("alltoallv", x, out, None, None, stream, ragged.matrix(self._engine, x, counts))
+        return self._call("alltoallv", x, out, None, None, stream, () if counts is None else counts)
 
     def plan(self, collective: str, x: Any, *, out: Any = None, op: Any = "sum", root: int = 0) -> Plan:
         """Agree on a collective over these arrays once, so that calling the plan only queues it."""
-        engine, arguments = self._engine, Arguments(collective, x, out, op, root)
-        with engine.session():
-            made = engine.plan(arguments) if isinstance(engine, Cluster) else plan.make(engine, arguments)
+        with self._engine.session():
+            made = plan.make(self._engine, Arguments(collective, x, out, op, root))
             self._life.plans.add(made)
             made._owned.callback(self._life.plans.discard, made)
             return made
@@ -153,7 +144,7 @@ class Group:
     def share(self, x: Any) -> Table:
         """Build the table of every rank's x, without copying. Shapes and dtypes may differ."""
         with self._engine.session():
-            table = offers.share(self._engine, self._node_engine, x)
+            table = offers.share(self._engine, x)
             self._life.tables.add(table)
             return table
 
@@ -161,7 +152,7 @@ class Group:
         """Return a picklable handle to x, for any rank of this node. Not collective."""
         self._membership.control.health.check()
         deferred.collect()
-        offer = offers.make(self._membership, self._node_engine, x)
+        offer = offers.make(self._engine, x)
         self._life.remember(offer.ticket)
         return Handle(offer)
 
@@ -174,33 +165,25 @@ class Group:
 
     def split(self, color: int | None, key: int = 0) -> "Group | None":
         """Return the Group of the ranks with this color, ordered by key; None for a color of None."""
-        from mpi4py import MPI
 
-        def describe() -> Any:
-            return plain_call("split", (color if color is None else operator.index(color), operator.index(key)))
+        def describe() -> Description:
+            return Description("split", extra=(color if color is None else operator.index(color), operator.index(key)))
 
         membership = self._membership
         with self._engine.session():
             colors, keys = zip(*(each.extra for each in self._engine.meet(describe)), strict=True)
-            number = MPI.UNDEFINED if color in (None, MPI.UNDEFINED) else colors.index(colors[self.rank])
-            comm = membership.world.comm.Split(number, sorted(keys).index(keys[self.rank]))
-        if comm == MPI.COMM_NULL:
+            part = membership.world.split(colors, keys)
+        if not part:
             return None
-        options: dict[str, Any] = membership.options._replace(
-            device=membership.gpu.ordinal if membership.gpu else None
-        )._asdict()
-        try:
-            return Group(MPI.Intracomm(comm), **options)
-        finally:
-            comm.Free()
+        _, timeout, strict, wait = membership.options
+        options: dict[str, Any] = {"timeout": timeout, "strict": strict, "wait": wait}
+        return Group(part, device=membership.gpu.ordinal if membership.gpu else None, **options)
 
     def trim(self) -> None:
         """Let go of cached mappings, staging and pooled memory. Collective."""
         with self._engine.session():
-            self._engine.meet(lambda: plain_call("trim"))
-            if isinstance(self._engine, Cluster):
-                self._engine.let_go()
-            self._node_engine.trim()
+            self._engine.meet(lambda: Description("trim"))
+            self._engine.trim()
 
     def close(self) -> None:
         """Finish this rank's GPU work, and wait for the node's ranks so that all memory can be freed.
@@ -227,10 +210,10 @@ class Group:
             raise ValueError(f"there is no rank {rank} in a Group of {self.size}")
         if rank % self.size not in self._membership.ranks:
             raise UnreachableError(f"rank {rank} is on another node; notify and wait work within one")
-        with self._node_engine.session():
+        with self._engine.session():
             try:
-                handle = self._node_engine.lane.resolve(stream)
+                handle = self._engine.order.resolve(stream)
                 self._signals.prepare(handle)
             except (Error, TypeError, ValueError) as error:
-                raise messages.agreed(error) from None  # nothing was counted, so the Group still works
+                raise agreed(error) from None  # nothing was counted, so the Group still works
             action(self._membership.ranks.index(rank % self.size), handle)

@@ -3,33 +3,26 @@
 import contextlib
 import weakref
 
-from .collectives.cluster import Cluster
 from .collectives.engine import Engine, busy
 from .collectives.plan import Plan
-from .collectives.signals import Signals
 from .errors import CudaError, Error, summarize
 from .node import process, shutdown, waiting
 from .node.health import CLOSED, EXITED
-from .node.membership import Membership
 from .settings import log
 from .sharing import deferred, ledger
 from .sharing.table import Table
+from .transport.signals import Signals
 
 _IS_CLOSED = "this Group is closed"
 _PATIENCE = 0.5  # seconds by which a rank's exception may delay its peers' errors
 
 
 class Life:
-    """A Group and its `node` have one between them."""
+    """Owns what a Group has made, and ends it. A Group and its `node` have one between them."""
 
-    def __init__(self, membership: Membership, engine: Engine, cluster: Cluster | None) -> None:
-        self._membership, self._engine, self._cluster, self._health = (
-            membership,
-            engine,
-            cluster,
-            membership.control.health,
-        )
-        self.signals = Signals(engine.membership, engine.lane)
+    def __init__(self, engine: Engine) -> None:
+        self._engine, self._membership, self._health = engine, engine.membership, engine.membership.control.health
+        self.signals = Signals(engine.node.membership, engine.order)
         self.plans: set[Plan] = set()  # a graph may outlive the user's last reference
         self.tables: weakref.WeakSet[Table] = weakref.WeakSet()
         self._tickets: list[ledger.Ticket] = []
@@ -43,7 +36,7 @@ class Life:
         self._tickets.append(ticket)
 
     def close(self, cause: BaseException | None = None) -> None:
-        """`cause` is the exception with which this rank leaves, if there is one."""
+        """End the Group. `cause` is the exception with which this rank leaves, if there is one."""
         health = self._health
         if self._closed or process.forked:
             return
@@ -69,9 +62,10 @@ class Life:
             raise failure
 
     def _note_exception(self, cause: BaseException) -> None:
-        """Failing the Group cancels its queued work, although the user may catch the exception and go on.
+        """Fail the Group for an exception, unless all ranks leave by one.
 
-        If all ranks leave like this, none needs to be told, and the work can finish.
+        Failing it cancels its queued work, although the user may catch the exception and go on. If all ranks leave
+        like this, none needs to be told, and the work can finish.
         """
         health, self._has_raised = self._health, True
         if health.raised:
@@ -106,13 +100,11 @@ class Life:
             self._health.drain(self._membership.gpu)
 
     def _let_go(self) -> None:
-        """A step that fails does not keep the others from running."""
+        """Release all that the Group holds. A step that fails does not keep the others from running."""
         with contextlib.ExitStack() as last_first:
             last_first.callback(deferred.collect)
             last_first.callback(self._engine.close)
             last_first.callback(self.signals.close)
-            if self._cluster:
-                last_first.callback(self._cluster.close)
             for plan in list(self.plans):
                 plan._drop()
             for table in list(self.tables):
@@ -121,7 +113,7 @@ class Life:
                 ledger.revoke(ticket)
 
     def _part(self) -> None:
-        """Once every rank has let go, each can free what the others had mapped.
+        """Wait until every rank has let go, and then free what the others had mapped.
 
         A rank that has raised does not wait: a peer's GPU may be waiting for it in another Group, which it is
         about to leave too.
@@ -143,12 +135,12 @@ class Life:
         health.stop(_IS_CLOSED)
         shutdown.note_closed(health)
         # Another node may have sent to this rank in vain, and a new communicator could be given those messages.
-        if not ((health.failed or self._has_raised) and self._cluster):
+        if not ((health.failed or self._has_raised) and self._engine.node is not self._engine):
             membership.world.close()
         membership.local.close()
 
     def _leave(self) -> bool:
-        """The process is exiting, or MPI is being finalised. Return whether peers may yet ask for its memory."""
+        """Leave as the process exits or MPI is finalised. Return whether peers may yet ask for its memory."""
         self._health.refuse("this Group cannot be used after MPI_Finalize, or while the process exits")
         try:
             self._drain()

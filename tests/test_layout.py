@@ -8,7 +8,7 @@ from tests.support import jobs
 
 PACKAGE = jobs.ROOT / "mpigpushare"
 FLOORS = [
-    *("__main__", "cli", "__init__", "compat", "group", "lifecycle", "collectives", "transport", "kernels"),
+    *("__main__", "cli", "__init__", "compat", "seam", "group", "lifecycle", "collectives", "transport", "kernels"),
     *("algorithms", "sharing", "node", "arrays", "cuda", "tracing", "settings", "errors"),
 ]
 

@@ -111,7 +111,7 @@ for ordinal in (2 - comm.rank, 2):
         x = cupy.ones(3)
     with cupy.cuda.Device(2 - comm.rank):
         comm.Allreduce(MPI.IN_PLACE, x)
-    print(x.get().tolist(), comm._team.group.device.ordinal == 2 - comm.rank)
+    print(x.get().tolist(), comm._comm_group.group.device.ordinal == 2 - comm.rank)
 """
     assert jobs.run(*RUN, "-c", code, ranks=2, node=Node(gpus=3)).check().stdout.count("[2.0, 2.0, 2.0] True") == 4
 

@@ -97,7 +97,9 @@ def takes_packets(placement: Placement, kind: Kind, nbytes: int, all_mapped: boo
 
 def stages_in_host_memory(placement: Placement, nbytes: int) -> bool:
     """Say whether staging is pinned host memory. Here and below `nbytes` is the most that a rank reads or writes."""
-    return not placement.mapped or (placement.time_sliced and not placement.in_kernel and nbytes <= PINNED_STAGING_BYTES)
+    return not placement.mapped or (
+        placement.time_sliced and not placement.in_kernel and nbytes <= PINNED_STAGING_BYTES
+    )
 
 
 def waiting_grid(placement: Placement, pattern: Pattern, nbytes: int, may_share: bool) -> tuple[int, bool]:

@@ -64,7 +64,11 @@ class Access:
             call.uses_stream = True
         if not operand.nbytes:
             return access | PRIVATE * (not view.on_gpu), 0
-        if mappings and not operand.packed and (found := self._register(call, operand, position, planned, may_map_temporary)):
+        if (
+            mappings
+            and not operand.packed
+            and (found := self._register(call, operand, position, planned, may_map_temporary))
+        ):
             memory = found.memory
             if memory and (serial := mappings.serial(found)):
                 if found not in call.registrations:

@@ -86,7 +86,9 @@ class Describer:
             makers.append(self.results.maker(like, shape, for_peers, foreign_stream))
         return (lambda stream: [make(stream) for make in makers]) if as_list else makers[0]
 
-    def _describe_list(self, call: Call, arguments: Arguments, stream: int, mappings: PeerMappings, planned: bool) -> None:
+    def _describe_list(
+        self, call: Call, arguments: Arguments, stream: int, mappings: PeerMappings, planned: bool
+    ) -> None:
         name, xs, outs, _, root, _ = arguments
         call.has_result = not COLLECTIVES[name].pattern.to_root or root == self._rank
         if not call.has_result:
@@ -100,7 +102,9 @@ class Describer:
             try:
                 pairs.append(self._read(call, arguments, x, out, stream, None))
             except (TypeError, ValueError) as error:
-                raise (TypeError if isinstance(error, TypeError) else ValueError)(f"array {index} of the list: {error}") from None
+                raise (TypeError if isinstance(error, TypeError) else ValueError)(
+                    f"array {index} of the list: {error}"
+                ) from None
         call.is_list, entangled, words = True, operands.entangled([pair[2:] for pair in pairs]), list[int]()
         for index, (kind, template, x, out) in enumerate(pairs):
             if x and index in entangled:
@@ -191,7 +195,9 @@ class Describer:
             gains = (on_gpu or not inline) and access.gains_from_mapping(kind, side, on_gpu, nbytes, in_list)
             if side == X and on_gpu and out and out.view.on_gpu and choice.goes_through_out(kind, nbytes) and cpu:
                 through_out = not places[OUT][0] & PRIVATE or not (gains or out.packed)
-            bits, offset = access.offer(call, operand, (side, index), mappings if gains else None, planned, not through_out)
+            bits, offset = access.offer(
+                call, operand, (side, index), mappings if gains else None, planned, not through_out
+            )
             through_out = through_out and bool(bits & PRIVATE) and (gains or operand.packed)
             places[side] = (bits, offset) if bits & ON_GPU else (bits, skip) if inline else (bits | NOT_INLINE, offset)
         if through_out and x and out and x is not out:

@@ -68,7 +68,7 @@ class Engine:
             self.transports = dispatch.Transports(self.order, cpu, internode)
         self.describer = Describer(membership, self.order, cpu if self.node is self else None)
         self.repeats = Repeats(membership, self.order, self.describer, self.mappings)
-        self.statistics = Statistics(self._label(self._rank)) if log.isEnabledFor(logging.INFO) else None
+        self.statistics = Statistics(membership.world.label) if log.isEnabledFor(logging.INFO) else None
         self._unpack = struct.Struct(RECORD.format * self._size).unpack
         self._calls, self._version = 0, deferred.version
 
@@ -209,7 +209,7 @@ class Engine:
         """Exchange descriptions, and raise unless they agree. Then bring the mappings up to date."""
         descriptions, news = zip(*self._link.gather((own, self.mappings.has_news)), strict=True)
         try:
-            judge(descriptions, [self._label(rank) for rank in range(self._size)], error)
+            judge(descriptions, self.membership.world.labels, error)
         except Exception:  # the reason may be a capture, in which nothing can be mapped
             self.mappings.undo_news()
             raise
@@ -281,6 +281,3 @@ class Engine:
 
     def _fold_in_place(self, name: str, array: SharedArray, op: str, stream: int) -> None:
         self.call(name, array, array, op if op in OPERATIONS else OwnOperation(op), None, stream)
-
-    def _label(self, rank: int) -> int:
-        return rank

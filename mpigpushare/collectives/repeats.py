@@ -22,7 +22,9 @@ _MOST_PROGRAMS = 8  # of one call
 
 
 class Repeats:
-    def __init__(self, membership: Membership, order: StreamOrder, describer: Describer, mappings: PeerMappings) -> None:
+    def __init__(
+        self, membership: Membership, order: StreamOrder, describer: Describer, mappings: PeerMappings
+    ) -> None:
         self._membership, self._order, self._describer, self._mappings = membership, order, describer, mappings
         self.calls: dict[Hashable, Call] = {}
         self._makers: dict[Hashable, tuple[Callable[[], int] | None, Maker]] = {}  # for the calls that have no out
@@ -43,7 +45,9 @@ class Repeats:
             handle = stream_handle(stream)
         if made := out is None and (known is not None or not COLLECTIVES[name].pattern.ragged):
             key: Hashable = name, op, root, x_key, stream is None
-            source, make = self._makers.get(key) or self._maker(key, x_key, Arguments(name, x, None, op, root), handle, known)
+            source, make = self._makers.get(key) or self._maker(
+                key, x_key, Arguments(name, x, None, op, root), handle, known
+            )
             if handle is None:
                 handle = (source or order.current)()
             order.admit(handle)  # before anything is allocated

@@ -83,7 +83,9 @@ class Results:
             lease = self.pool.lease(_arena(kind, stream), nbytes, functools.partial(self._allocate, kind))
         view = contiguous_view(lease.ptr if lease else 0, (0, *row), dtype, on_gpu)
         memory = lease and lease.holder.memory
-        place = Place(view, memory, kind if lease else pointers.PAGEABLE, bool(memory and not on_gpu and memory.device_ptr))
+        place = Place(
+            view, memory, kind if lease else pointers.PAGEABLE, bool(memory and not on_gpu and memory.device_ptr)
+        )
 
         def take(rows: int) -> tuple[Any, View]:
             shape, self._last_ragged = (rows, *row), rows * row_bytes

@@ -68,7 +68,9 @@ def result_shape(kind: Kind, shape: Shape, rank: int, size: int, rows: int = 0) 
         return rows, *shape[1:]
     if pattern.scatters:
         if shape[:1] != (size,):
-            raise ValueError(f"{kind.name} needs a leading axis of length {size}, one entry a rank, but x has shape {shape}")
+            raise ValueError(
+                f"{kind.name} needs a leading axis of length {size}, one entry a rank, but x has shape {shape}"
+            )
         shape = shape[1:]
     if pattern.to_root and rank != kind.root:
         return None

@@ -5,10 +5,10 @@ from typing import Any, Self
 
 from mpi4py import MPI
 
-from . import requests, serving, team
+from . import comm_group, requests, serving
 from .buffers import is_on_gpu
 from .methods import REFUSED, STAGED
-from .stock import Function, Stock, assign
+from .original import Function, Original, assign
 from .translation import FORMS
 
 _REPLACED = ("COMM_WORLD", "COMM_SELF")
@@ -32,8 +32,8 @@ class Comm(MPI.Intracomm):
         return MPI.Intracomm.__new__(kind if issubclass(kind, cls) else cls, comm)
 
     @functools.cached_property
-    def _team(self) -> team.Team:
-        return team.of(self)
+    def _comm_group(self) -> comm_group.CommGroup:
+        return comm_group.of(self)
 
     def Free(self) -> None:
         """Free the communicator, and close its Group."""
@@ -42,7 +42,7 @@ class Comm(MPI.Intracomm):
 
     def free(self) -> None:
         """Call `Free` if not null or predefined."""
-        if not team.is_predefined(self) and not MPI.Is_finalized():
+        if not comm_group.is_predefined(self) and not MPI.Is_finalized():
             self.Free()
 
     def Disconnect(self) -> None:
@@ -58,9 +58,9 @@ class Comm(MPI.Intracomm):
 
     def _disband(self) -> None:
         """MPI may put off deleting attributes, and the ranks must close the Group together."""
-        if not team.is_predefined(self):
-            vars(self).pop("_team", None)
-            if found := team.find(self):
+        if not comm_group.is_predefined(self):
+            vars(self).pop("_comm_group", None)
+            if found := comm_group.find(self):
                 found.close()
 
 
@@ -98,15 +98,15 @@ def take_over() -> None:
         setattr(MPI, name, _predefined(name))
     for owner in (MPI.Comm, MPI.Intracomm, MPI.Topocomm):
         _serve(owner, into=owner)
-    stock = Stock(MPI.Comm, "__reduce__")
-    stock.put(_reducing(stock), MPI.Comm)
+    original = Original(MPI.Comm, "__reduce__")
+    original.put(_reducing(original), MPI.Comm)
 
 
-def _reducing(stock: Stock) -> Function:
+def _reducing(original: Original) -> Function:
     """mpi4py pickles its own COMM_WORLD and COMM_SELF by their names, which now mean other objects."""
 
     def method(comm: MPI.Comm) -> Any:
-        reduced = stock.function(comm)
+        reduced = original.function(comm)
         return (_predefined, (reduced,)) if reduced in _REPLACED else reduced
 
     return method
@@ -124,24 +124,24 @@ def _stock_class(comm: object) -> type | None:
     return next((base for base in type(comm).__mro__ if base in _SUBCLASSES), None)
 
 
-def _deriving(stock: Stock) -> Function:
+def _deriving(original: Original) -> Function:
     def wrapped(result: Any) -> Any:
         if isinstance(result, tuple):
             return wrapped(result[0]), *result[1:]
         kind = _SUBCLASSES.get(_stock_class(result))
         return kind(result) if kind and result and not isinstance(result, kind) else result
 
-    return lambda owner, *args, **kwargs: wrapped(stock.function(owner, *args, **kwargs))
+    return lambda owner, *args, **kwargs: wrapped(original.function(owner, *args, **kwargs))
 
 
 def _serve(owner: type, into: type) -> None:
     for name, method in STAGED.get(owner, {}).items():
-        stock = Stock(owner, name)
+        original = Original(owner, name)
         serve = serving.grouped if into is Comm and name in FORMS else serving.staged
-        stock.put(serve(stock, method), into)
+        original.put(serve(original, method), into)
     for name, remedy in REFUSED.get(owner, {}).items():
-        stock = Stock(owner, name)
-        stock.put(serving.refused(stock, remedy), into)
+        original = Original(owner, name)
+        original.put(serving.refused(original, remedy), into)
 
 
 def _guard_attach_buffer() -> None:
@@ -163,8 +163,8 @@ def _build() -> None:
             if owner not in inherited:
                 _serve(owner, into=subclass)
                 for name in vars(owner).keys() & _DERIVING:
-                    stock = Stock(owner, name)
-                    stock.put(_deriving(stock), subclass)
+                    original = Original(owner, name)
+                    original.put(_deriving(original), subclass)
     for owner in STAGED.keys() | REFUSED.keys():
         if not issubclass(owner, MPI.Comm):
             _serve(owner, into=owner)

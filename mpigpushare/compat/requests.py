@@ -14,10 +14,10 @@ from mpi4py import MPI
 
 from ..errors import Error
 from ..settings import log
+from .original import Function, Original, assign
 from .staging import Staging
-from .stock import Function, Stock, assign
 
-_get_status, _test, _free = (Stock(MPI.Request, name).function for name in ("Get_status", "Test", "Free"))
+_get_status, _test, _free = (Original(MPI.Request, name).function for name in ("Get_status", "Test", "Free"))
 
 
 class _Of(enum.Enum):
@@ -115,8 +115,8 @@ def _sweep() -> None:
             entry.forget()
 
 
-def _completing(stock: Stock, of: _Of) -> Function:
-    function, waits = stock.function, stock.name.lower().startswith("wait")
+def _completing(original: Original, of: _Of) -> Function:
+    function, waits = original.function, original.name.lower().startswith("wait")
 
     def completed(result: Any, count: int) -> Sequence[int]:
         """Return the indices of the completed requests, in the order of their statuses."""
@@ -128,12 +128,12 @@ def _completing(stock: Stock, of: _Of) -> Function:
     def method(owner: Any, *args: Any, **kwargs: Any) -> Any:
         if not _entries:
             return function(owner, *args, **kwargs)
-        arguments = stock.bind(args, kwargs)
+        arguments = original.bind(args, kwargs)
         requests = [owner] if of is _Of.ONE else arguments.get("requests", ())
         entries = list(map(_find, requests))
         if not any(entries):
             return function(owner, *args, **kwargs)
-        several, parameter = of in (_Of.ALL, _Of.SOME), stock.parameters[-1]
+        several, parameter = of in (_Of.ALL, _Of.SOME), original.parameters[-1]
         given = arguments.get(parameter)
         if several or given is None:  # the user's statuses may be too few, or all one object
             arguments[parameter] = [] if several else MPI.Status()
@@ -170,17 +170,17 @@ def _pass_on(statuses: list[MPI.Status], given: Sequence[MPI.Status]) -> None:
         given += statuses[len(given) :]
 
 
-def _starting(stock: Stock) -> Function:
+def _starting(original: Original) -> Function:
     def method(owner: Any, *args: Any, **kwargs: Any) -> Any:
         if not _entries:
-            return stock.function(owner, *args, **kwargs)
-        requests = stock.bind(args, kwargs).get("requests", [owner])
+            return original.function(owner, *args, **kwargs)
+        requests = original.bind(args, kwargs).get("requests", [owner])
         started = [(entry, request) for request in requests if (entry := _find(request)) and entry.persistent]
         for entry, _ in started:  # it still counts as active if its last wait failed
             entry.staging.load()
             entry.active = True
         try:
-            return stock.function(owner, *args, **kwargs)
+            return original.function(owner, *args, **kwargs)
         finally:
             for entry, request in started:
                 entry.follow(request)
@@ -188,13 +188,13 @@ def _starting(stock: Stock) -> Function:
     return method
 
 
-def _freeing(stock: Stock) -> Function:
+def _freeing(original: Original) -> Function:
     def method(request: MPI.Request) -> None:
         entry, status = _find(request), MPI.Status()
         if entry and entry.active and _has_completed(request, status):
             entry.finish(status)
         if not entry or not entry.active:
-            stock.function(request)
+            original.function(request)
             if entry:
                 entry.forget()
         elif entry.staging.receives:
@@ -211,9 +211,9 @@ def _freeing(stock: Stock) -> Function:
 def amend() -> None:
     for of in _Of:
         for verb in ("Wait", "Test", "Get_status_", "wait", "test", "get_status_"):
-            stock = Stock(MPI.Request, (verb + of.value).rstrip("_"))
-            stock.put(_completing(stock, of), MPI.Request)
+            original = Original(MPI.Request, (verb + of.value).rstrip("_"))
+            original.put(_completing(original, of), MPI.Request)
     for owner, names, make in ((MPI.Prequest, "Start Startall", _starting), (MPI.Request, "Free free", _freeing)):
         for name in names.split():
-            stock = Stock(owner, name)
-            stock.put(make(stock), owner)
+            original = Original(owner, name)
+            original.put(make(original), owner)

@@ -8,51 +8,51 @@ from ..errors import Error
 from . import keys, requests, translation
 from .buffers import is_on_gpu
 from .methods import Arguments, Method, Mode
+from .original import Function, Original
 from .staging import Staging
-from .stock import Function, Stock
 
 _BUFFERS = ("buf", "recvbuf", "memory", "origin", "compare", "result")
 
 
-def grouped(stock: Stock, method: Method) -> Function:
+def grouped(original: Original, method: Method) -> Function:
     """For a blocking collective of a Comm. Ranks with host buffers must vote too."""
-    name, function, places = stock.name, stock.function, stock.places(method.parameters)
+    name, function, places = original.name, original.function, original.places(method.parameters)
 
     def serve(comm: Any, *args: Any, **kwargs: Any) -> Any:
-        team = comm._team
+        comm_group = comm._comm_group
         if not _any_on_gpu(places, args, kwargs):
-            team.decline()
+            comm_group.decline()
             return function(comm, *args, **kwargs)
-        arguments, key = stock.bind(args, kwargs), keys.of(name, args, kwargs)
+        arguments, key = original.bind(args, kwargs), keys.of(name, args, kwargs)
         try:
-            translated = team.translations[key]
+            translated = comm_group.translations[key]
         except KeyError:
             translated = translation.translate(name, method, comm, arguments)
             if key is not None and keys.is_sound(arguments, method.parameters):
-                team.remember(key, translated)
-        return None if team.attempt(translated, arguments) else _stage(stock, method, comm, arguments)
+                comm_group.remember(key, translated)
+        return None if comm_group.attempt(translated, arguments) else _stage(original, method, comm, arguments)
 
     return serve
 
 
-def staged(stock: Stock, method: Method) -> Function:
+def staged(original: Original, method: Method) -> Function:
     """MPI gets the same call on host copies, so other ranks need not know."""
-    function, places = stock.function, stock.places(method.parameters)
+    function, places = original.function, original.places(method.parameters)
 
     def serve(owner: Any, *args: Any, **kwargs: Any) -> Any:
         if _any_on_gpu(places, args, kwargs):
-            return _stage(stock, method, owner, stock.bind(args, kwargs))
+            return _stage(original, method, owner, original.bind(args, kwargs))
         return function(owner, *args, **kwargs)
 
     return serve
 
 
-def refused(stock: Stock, remedy: str) -> Function:
-    function, places = stock.function, stock.places(name for name in _BUFFERS if name in stock.parameters)
+def refused(original: Original, remedy: str) -> Function:
+    function, places = original.function, original.places(name for name in _BUFFERS if name in original.parameters)
 
     def serve(owner: Any, *args: Any, **kwargs: Any) -> Any:
         if _any_on_gpu(places, args, kwargs):
-            raise refusal(stock.title, remedy)
+            raise refusal(original.title, remedy)
         return function(owner, *args, **kwargs)
 
     return serve
@@ -69,14 +69,14 @@ def _any_on_gpu(places: list[tuple[int, str]], args: tuple[Any, ...], kwargs: Ar
     return False
 
 
-def _stage(stock: Stock, method: Method, owner: Any, arguments: Arguments) -> Any:
+def _stage(original: Original, method: Method, owner: Any, arguments: Arguments) -> Any:
     staging = Staging(method, owner, arguments)
     if method.mode is Mode.BLOCKING and staging.counted and arguments.get("status") is None:
         arguments["status"] = MPI.Status()
     try:
         if method.mode is not Mode.PERSISTENT:
             staging.load()
-        result = stock.function(owner, **arguments)
+        result = original.function(owner, **arguments)
         if method.mode is Mode.BLOCKING:
             staging.deliver(arguments.get("status"))
     except Exception:

@@ -43,7 +43,9 @@ class _Queries(threading.local):
     """Making a query costs more than asking it."""
 
     def __init__(self) -> None:
-        self.everything = _Query(_MEMORY_TYPE, _BUFFER_ID, _IS_MANAGED, _DEVICE_ORDINAL, _IS_LEGACY_IPC_CAPABLE, _MEMPOOL)
+        self.everything = _Query(
+            _MEMORY_TYPE, _BUFFER_ID, _IS_MANAGED, _DEVICE_ORDINAL, _IS_LEGACY_IPC_CAPABLE, _MEMPOOL
+        )
         self.memory_type = _Query(_MEMORY_TYPE)
 
 

@@ -88,7 +88,11 @@ class Pool:
         self._take_back()
         for block in self.blocks:
             # A small result would keep a large block from being freed.
-            suits = block.free and block.arena == arena and (block.size <= max(4 * nbytes, _GROWTH_BYTES) or not block.is_idle())
+            suits = (
+                block.free
+                and block.arena == arena
+                and (block.size <= max(4 * nbytes, _GROWTH_BYTES) or not block.is_idle())
+            )
             if suits and (start := block.take(nbytes)) is not None:
                 return self._lease(block, start, nbytes)
         self.shrink(everything=len(self.blocks) >= MAX_BLOCKS)

@@ -77,7 +77,9 @@ class Channel:
             membership, lambda: self._upload(content) if is_used and owner == rank else None, attach, "its scratch"
         )
         own, stalled = addresses.get(owner, 0), base + stalled_at + 4 * rank * size
-        self._sync = Sync(base, stalled, 0, rank, size, 0, self.progress_address, own + rank * _LINE, own + size * _LINE)
+        self._sync = Sync(
+            base, stalled, 0, rank, size, 0, self.progress_address, own + rank * _LINE, own + size * _LINE
+        )
         waits = self._sync._replace(state=own + states_at)
         self.barrier_sync, self.packets_sync = waits.pack(), waits._replace(state=own + states_at + state_bytes).pack()
         #: With the first rank's counters, for grids that share their tiles.

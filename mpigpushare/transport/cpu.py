@@ -124,7 +124,9 @@ class CpuTransport:
 
     def _provide_bounce(self, parts: Sequence[Part]) -> None:
         strided, control = ON_GPU | PACKED, self._control
-        ranks = {r for part in parts for side in part.accesses for r, bits in enumerate(side) if bits & strided == strided}
+        ranks = {
+            r for part in parts for side in part.accesses for r, bits in enumerate(side) if bits & strided == strided
+        }
         if ranks - self._bouncers:
             control.confirm(lambda: control.rank in ranks and self.prepare_bounce(), "allocate its staging")
             self._bouncers |= ranks
@@ -149,7 +151,10 @@ class CpuTransport:
             return NOTHING
         rank, storage, folder = control.rank, kind.element.storage, self._folder(kind.element, kind.fold)
         moves = moves_of(kind, control.size, part.nbytes, counts, (rank,))
-        skips, spare = part.offsets[X], np.empty(nbytes, np.uint8) if part.accesses[OUT][rank] & PACKED == PACKED else None
+        skips, spare = (
+            part.offsets[X],
+            np.empty(nbytes, np.uint8) if part.accesses[OUT][rank] & PACKED == PACKED else None,
+        )
         address = out.ptr if spare is None else spare.ctypes.data
         by_parity: list[list[Action]] = [[], []]
 

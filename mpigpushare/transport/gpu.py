@@ -85,7 +85,11 @@ class GpuTransport:
         elif len(rounds) > 1:
             queued = self._stream_flags.several_rounds(kernel, rounds)
         else:
-            is_short = len(executors.ranks) == 1 and not stagers and _traffic(pattern, size, nbytes) <= protocols.SHORT_ROUND_BYTES
+            is_short = (
+                len(executors.ranks) == 1
+                and not stagers
+                and _traffic(pattern, size, nbytes) <= protocols.SHORT_ROUND_BYTES
+            )
             return Program(self._one_round(kernel, rounds[0], uses_memcpy, is_short), route, len(parts))
         run = queued if len(rounds) > 1 else self._capturable(self._as_graph(queued, uses_memcpy), queued)
         return Program(run, route, len(rounds) + len(parts))

@@ -251,7 +251,7 @@ def test_an_array_that_comes_back_is_mapped_until_it_dies(own, gpu_kit):
     for _ in range(3):
         gpu_kit.write(x, 1)
         own.Allreduce(IN_PLACE, x[1:])
-    loans = own._team.group._node_engine.requests.loans._loans
+    loans = own._comm_group.group._node_engine.requests.loans._loans
     assert (gpu_kit.get(x)[1:] == own.size).all()
     assert len(loans) == 1 or own.rank == 0
     del x
@@ -265,14 +265,14 @@ def test_all_to_alls_of_many_ranks_are_left_to_mpi(own, gpu_kit, monkeypatch):
         out = gpu_kit.put(np.zeros(own.size))
         method(gpu_kit.put(np.full(own.size, float(own.rank))), out)
         assert gpu_kit.get(out).tolist() == list(range(own.size))
-    assert own._team.group is None
+    assert own._comm_group.group is None
 
 
 def test_a_group_is_made_at_the_first_gpu_collective_and_goes_with_free(own, gpu_kit, gpu):
     own.Allreduce(IN_PLACE, np.ones(2))
-    assert own._team.group is None
+    assert own._comm_group.group is None
     mgs.Comm(MPI.Intracomm(own)).Allreduce(IN_PLACE, gpu_kit.put(np.ones(2)))
-    group = own._team.group
+    group = own._comm_group.group
     assert group.device == gpu.device
     assert group._membership.options.timeout is None
     own.Free()
@@ -284,7 +284,7 @@ def test_the_group_also_goes_when_mpi4pys_own_object_is_freed(comm, gpu_kit):
     plain = comm.Dup()
     wrapped = mgs.Comm(plain)
     wrapped.Bcast(gpu_kit.put(np.ones(2)))
-    group = wrapped._team.group
+    group = wrapped._comm_group.group
     plain.Free()
     with pytest.raises(mgs.Error, match="closed"):
         group.barrier()

@@ -201,7 +201,7 @@ def test_its_group_leaves_the_deadline_of_handles_and_events_alone(comm, gpu_kit
         mgs.Group(timeout=None).close()
         ours = mgs.Comm(comm).Dup()
         ours.Allreduce(MPI.IN_PLACE, gpu_kit.put(np.ones(4, "i4")))
-        assert ours._team.group
+        assert ours._comm_group.group
         with mgs.Group(timeout=60):
             assert process.timeout() == 4200
         ours.Free()

@@ -4,13 +4,15 @@ from typing import Any
 
 import numpy as np
 
-from ...collectives import choice
-from ...collectives.gpus import Gpus
+from ...algorithms import choice
+from ...arrays import dtypes
+from ...collectives.table import kind_of
 from ...cuda import steps, streams
 from ...cuda.device import Gpu
 from ...group import Group
 from ...node import process
 from ...node.membership import Membership
+from ...transport.gpus import Gpus
 
 SIZES = {"small": 4 << 10, "large": 4 << 20}
 OK, NO_GPU = "ok", "no GPU"
@@ -56,12 +58,13 @@ def describe_node(membership: Membership, gpus: Gpus | None) -> dict[str, Any]:
 
 
 def _algorithm(membership: Membership, placement: choice.Placement | None, nbytes: int) -> dict[str, Any]:
-    """For an allreduce of arrays that peers can map."""
+    """Say how the node would run an allreduce of arrays that peers can map."""
     if not placement:
         return {"bytes": nbytes, "name": "cpu", "executors": membership.ranks, "wait": "cpu", "memory": "host"}
+    kind = kind_of("allreduce", dtypes.BY_NAME["float32"], "sum", None, len(membership.ranks))
     return {
         "bytes": nbytes,
-        "name": choice.choose(placement, "allreduce", nbytes, True).algorithm,
+        "name": "packets" if choice.takes_packets(placement, kind, nbytes, all_mapped=True) else "slices",
         "executors": [membership.ranks[rank] for rank in sorted(set(placement.executor_of))],
         "wait": "kernel" if placement.in_kernel else "stream",
         "memory": "device" if placement.mapped else "host",

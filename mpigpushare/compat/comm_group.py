@@ -12,26 +12,26 @@ from typing import Any
 
 from mpi4py import MPI
 
+from .. import seam
 from ..cuda import streams
 from ..cuda.device import Gpu
-from ..errors import summarize
+from ..errors import is_agreed, summarize
 from ..group import Group
-from ..node import messages, process
 from ..settings import log
 from . import waits
-from .stock import Stock
+from .original import Original
 from .translation import Region, Translation
 
 _MOST_KEPT = 4096
 _AGAINST = array.array("q", (0, 0))
-_allreduce = Stock(MPI.Comm, "Allreduce").function
-_predefined: dict[int, "Team"] = {}
+_allreduce = Original(MPI.Comm, "Allreduce").function
+_predefined: dict[int, "CommGroup"] = {}
 #: One thread at a time uses a Group, and the others stage. Calls on two communicators could otherwise be
 #: queued on one stream in a different order on each rank, and wait for each other.
 _turn = threading.Lock()
 
 
-class Team:
+class CommGroup:
     """Shared by all Python objects that stand for one communicator."""
 
     def __init__(self, comm: MPI.Intracomm) -> None:
@@ -89,24 +89,20 @@ class Team:
         try:
             getattr(group, collective)(region, out=result, stream=stream, **keywords)
         except Exception as error:
-            if not messages.is_agreed(error) or group._membership.control.health.failed:
+            if not is_agreed(error) or seam.has_failed(group):
                 raise
             self._warn(f"a {collective}", error)  # nothing was written, on any rank
             return False
-        health = group._membership.control.health
-        waits.for_stream(gpu, stream, health.check)
-        if health.alarm[0]:  # it may have been the watchdog that let the stream finish
-            health.check()
+        waits.for_stream(gpu, stream, functools.partial(seam.check, group))
+        seam.check(group)  # it may have been the watchdog that let the stream finish
         return True
 
     def _make_group(self, gpu: Gpu) -> Group | None:
         try:  # MPI has no deadlines, and one rank may come to Free hours after the others
             self.group, self._gpu = Group(self._comm, device=gpu.ordinal, timeout=None), gpu
-            del process.timeouts[
-                self.group._membership.control.health
-            ]  # the user's handles and events keep their deadline
+            seam.disown_timeout(self.group)
         except Exception as error:
-            if not messages.is_agreed(error):
+            if not is_agreed(error):
                 raise
             self.votes = False
             self._warn("every collective on this communicator", error)
@@ -122,27 +118,27 @@ def is_predefined(comm: MPI.Comm) -> bool:
     return comm in (MPI.COMM_WORLD, MPI.COMM_SELF, MPI.COMM_NULL)
 
 
-def of(comm: MPI.Intracomm) -> Team:
+def of(comm: MPI.Intracomm) -> CommGroup:
     """Not collective."""
-    if team := find(comm):
-        return team
-    team = Team(comm)
+    if comm_group := find(comm):
+        return comm_group
+    comm_group = CommGroup(comm)
     if is_predefined(comm):  # an attribute would be deleted within MPI_Finalize, too late to close a Group
-        _predefined[comm.handle] = team
+        _predefined[comm.handle] = comm_group
     else:
-        comm.Set_attr(_keyval(), team)
-    return team
+        comm.Set_attr(_keyval(), comm_group)
+    return comm_group
 
 
-def find(comm: MPI.Comm) -> Team | None:
-    team = _predefined.get(comm.handle) if is_predefined(comm) else comm.Get_attr(_keyval())
-    return team if isinstance(team, Team) else None
+def find(comm: MPI.Comm) -> CommGroup | None:
+    comm_group = _predefined.get(comm.handle) if is_predefined(comm) else comm.Get_attr(_keyval())
+    return comm_group if isinstance(comm_group, CommGroup) else None
 
 
 @functools.cache
 def _keyval() -> int:
     """The attribute goes even if the communicator is freed through an object of mpi4py's own."""
-    return MPI.Comm.Create_keyval(delete_fn=lambda comm, keyval, team: team.close())
+    return MPI.Comm.Create_keyval(delete_fn=lambda comm, keyval, comm_group: comm_group.close())
 
 
 def _is_within_world(comm: MPI.Intracomm) -> bool:

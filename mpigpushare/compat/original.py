@@ -14,7 +14,7 @@ Function = Callable[..., Any]
 _originals: dict[tuple[type, str], Any] = {}
 
 
-class Stock:
+class Original:
     """A method as mpi4py defines it, whatever has replaced it since."""
 
     def __init__(self, owner: type, name: str) -> None:
