@@ -6,7 +6,9 @@ Each test's body runs in processes of its own.
 import contextlib
 import os
 import signal
+import struct
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -14,7 +16,7 @@ import pytest
 from mpigpushare import kernels
 from mpigpushare.cuda import device, driver, memory, pointers, steps, streams
 from mpigpushare.errors import CudaError
-from mpigpushare.kernels import ENTER, Peers, Task, Variant
+from mpigpushare.kernels import ARRIVE, ENTER, FOLLOW, GUARD, IN_PLACE, RELEASE, Sync, Variant
 from tests.simnode import Node
 from tests.simnode.config import gpu_uuid
 from tests.support import jobs, kits
@@ -155,22 +157,80 @@ def test_mistakes_of_a_launch_are_caught():
     with on_gpu() as (sim, bench):
         kernel, a, b = kernels.load(bench.gpu, SUM), bench.zeros(64), bench.zeros(64)
         words, host = bench.host_words()
-        unmarked = kernel._launch(1, kernels.SLICES.pack(*[0] * 9, 1, 0, 1, 13, 1, 1, 1), [32, a + 4, b])
+        unmarked = struct.pack("<64x4I4H3Q424x", 0, 1, 0, 1, 13, 1, 1, 1, 32, a + 4, b)
         for what, step in {
-            "4 bytes past": kernel.slices(1, [Task(64, [a], [b + 4])]),
-            "not mapped for the GPU": kernel.slices(1, [Task(4, [words.ctypes.data], [b])]),
-            "4-byte alignment": kernel.slices(1, [Task(4, [a + 2], [b])]),
-            "16-byte alignment": unmarked,
+            "4 bytes past": kernel.slices(1, [(64, [a], [b + 4])]),
+            "not mapped for the GPU": kernel.slices(1, [(4, [words.ctypes.data], [b])]),
+            "4-byte alignment": kernel.slices(1, [(4, [a + 2], [b])]),
+            "16-byte alignment": steps.launch(kernel.function, 1, kernels.THREADS, unmarked),
+            "in place": kernel.slices(1, [(4, [a, b], [b])], IN_PLACE),
             "context current": kernels.load(device.visible()[1], SUM).slices(1, []),
         }.items():
             with bench.forbidden(what), pytest.raises(CudaError):
                 bench.run(step)
         with bench.forbidden("races with itself"):
-            bench.run(kernel.slices(1, [Task(32, [a], [a + 16])]))
-        peers = Peers(host, host + 64, bench.zeros(8 * 133), 0, 1)
+            bench.run(kernel.slices(1, [(32, [a], [a + 16])]))
+        peers = Sync(host, host + 64, bench.zeros(8 * 133), 0, 1).pack()
         with sim.changed(mps=True), bench.forbidden("need not fit"):
             bench.run(kernel.slices(133, [], ENTER, peers, [bench.zeros(4 * 133)]))
         assert (sim.counts["launches"], sim.counts["compiles"] <= 2) == (2, True)
+
+
+@in_job(ranks=2, node=Node(gpus=2))
+def test_mistakes_in_a_round_on_stream_flags_are_caught():
+    with on_gpu() as (_, bench):
+        kernel, (words, host) = kernels.load(bench.gpu, SUM), bench.host_words()
+        counters, remote = bench.zeros(16), bench.table(bench.zeros(MIB))[bench.previous]
+        good = Sync(host, 0, 0, 0, 2, host + 256, host + 4, counters, counters + 12)
+
+        def launch(duties, counts=(0, 0, 0, 0), **fields):
+            words[:] = 0
+            bench.put(np.uint32(counts), counters)
+            bench.run(*(kernel.slices(1, [], each, good._replace(**fields).pack()) for each in duties))
+
+        whole = ARRIVE | RELEASE
+        launch([ARRIVE, FOLLOW, FOLLOW | RELEASE])
+        for what, duties, options in (
+            ("arrivals outside GPU", [whole], {"arrivals": remote}),
+            ("arrivals outside GPU", [whole], {"arrivals": host + 8}),
+            ("counters outside GPU", [GUARD | RELEASE], {"counters": remote}),
+            ("not zero", [whole], {"counts": (1, 0, 0, 0)}),
+            ("not zero", [whole], {"counts": (0, 0, 1, 0)}),
+            ("not zero", [whole], {"counts": (0, 0, 0, 1)}),
+            ("not zero", [GUARD, GUARD | RELEASE], {}),
+            ("left no verdict", [GUARD | RELEASE, FOLLOW], {}),
+            ("arrives again", [whole, whole], {}),
+        ):
+            with bench.forbidden(what):
+                launch(duties, **options)
+        for what, duties, options in (
+            ("more than one", [ARRIVE | GUARD], {}),
+            ("rank 2 of 2", [whole], {"rank": 2}),
+            ("not mapped for the GPU", [whole], {"arrivals": 0}),
+            ("4 bytes past", [whole], {"state": bench.zeros(4)}),
+        ):
+            with bench.forbidden(what), pytest.raises(CudaError):
+                launch(duties, **options)
+
+
+@in_job(ranks=3, node=Node(mps=True))
+def test_a_lock_on_a_gpu_keeps_out_other_threads_and_processes():
+    with on_gpu(0) as (_, bench):
+        from tests.simnode import locks
+
+        words, _ = bench.host_words(shared=True)
+
+        def count(_):
+            with locks.exclusive(0):
+                before = int(words[0])
+                time.sleep(1e-4)
+                words[0] = before + 1
+
+        bench.comm.Barrier()
+        with ThreadPoolExecutor(2) as pool:
+            list(pool.map(count, range(100)))
+        bench.comm.Barrier()
+        assert words[0] == 300
 
 
 @in_job(ranks=1, node=Node())

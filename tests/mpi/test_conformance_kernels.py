@@ -8,13 +8,15 @@ import numpy as np
 import pytest
 
 from mpigpushare import kernels
-from mpigpushare.cuda import steps
-from mpigpushare.kernels import ENTER, GUARD, LEAVE, RETURN, Batons, Peers, Task, Variant
+from mpigpushare.cuda import driver, steps, streams
+from mpigpushare.kernels import ARRIVE, DONE, ENTER, FLAG_BYTES, GUARD, LEAVE, READY, RELEASE, Sync, Variant
+from tests.support import worlds
 from tests.support.reference import fold
 from tests.support.workbench import MIB
 
 pytestmark = [pytest.mark.gpu, pytest.mark.one_node, pytest.mark.size(1, 4)]
 alone, with_peers = pytest.mark.size(1, 1), pytest.mark.size(2)
+on_one_gpu = pytest.mark.worlds(*(name for name, world in worlds.BY_NAME.items() if world.gpus == 1))
 
 SUM = Variant("slices", "float32", "sum")
 PACKETS = Variant("packets", "float32", "sum")
@@ -59,7 +61,7 @@ def test_slices_folds_in_order_and_writes_nothing_else(bench, gpu, element, oper
     kernel, sources = kernels.load(gpu, Variant("slices", element, operation)), list(map(bench.put, terms))
     for offset in (16, item):
         targets = [bench.zeros(count * item + 32) + offset for _ in range(2)]
-        bench.run(kernel.slices(3, [Task(count * item, sources, targets)]))
+        bench.run(kernel.slices(3, [(count * item, sources, targets)]))
         for target in targets:
             found = bench.get(target - item, count + 2, expected.dtype)
             assert np.array_equal(found[1:-1], expected, equal_nan=operation in ("min", "max"))
@@ -71,7 +73,7 @@ def test_slices_writes_prefixes_in_place(bench, gpu):
     terms = [sample("float16", 1003, seed) for seed in range(6)]
     arrays = list(map(bench.put, terms))
     kernel = kernels.load(gpu, Variant("slices", "float16", "sum", prefix=True))
-    bench.run(kernel.slices(1, [Task(2006, arrays, arrays)]))
+    bench.run(kernel.slices(1, [(2006, arrays, arrays)]))
     for i, array in enumerate(arrays):
         assert np.array_equal(bench.get(array, 1003, np.float16), fold(terms[: i + 1]))
 
@@ -82,27 +84,70 @@ def test_slices_copies_more_tasks_than_one_launch_holds(bench, gpu, words):
     data = sample("uint8", 200_000, 0)
     source, target = bench.put(data), bench.zeros(data.size)
     cuts = [0, *range(1000, 31000, 1000), 31003, 32000, data.size]
-    tasks = [Task(end - start, [source + start], [target + start]) for start, end in itertools.pairwise(cuts)]
+    tasks = [(end - start, [source + start], [target + start]) for start, end in itertools.pairwise(cuts)]
     bench.run(kernels.load(gpu, Variant("slices", "uint8", words=words)).slices(5, tasks))
     assert np.array_equal(bench.get(target, data.size, np.uint8), data)
 
 
 @alone
-def test_slices_returns_batons_unless_the_job_was_aborted(bench, gpu):
-    words, host = bench.host_words()
-    source, target, counters = bench.put(np.float32([1])), bench.zeros(4), bench.zeros(16)
-    step = kernels.load(gpu, SUM).slices(
-        4,
-        [Task(4, [source, target], [target])],
-        GUARD | RETURN,
-        Peers(abort=host, size=3),
-        batons=Batons(host + 256, host + 4, counters),
-    )
-    bench.run(step, step)
-    assert list(words[64:128:16]) == [kernels.BATON_RETURNED] * 3 + [0]
-    words[0], words[64:] = 1, 0
+@pytest.mark.parametrize("prefix", [False, True])
+def test_slices_lists_the_addresses_of_folds_in_place_once(bench, gpu, monkeypatch, prefix):
+    """Thirteen tasks of three arrays fit one short argument only so; thirty take three launches."""
+    kernel = kernels.load(gpu, Variant("slices", "float32", "sum", prefix=prefix))
+    launches, launch = [], steps.launch
+    monkeypatch.setattr(steps, "launch", lambda *arguments: launches.append(arguments) or launch(*arguments))
+    for count, needed in ((13, 1), (30, 3)):
+        cuts = [0, *itertools.accumulate([5001, 3, *[2500] * (count - 2)])]
+        terms = [sample("float32", cuts[-1], seed) for seed in range(3)]
+        arrays = list(map(bench.put, terms))
+        parts = [
+            (4 * (end - start), [array + 4 * start for array in arrays]) for start, end in itertools.pairwise(cuts)
+        ]
+        launches.clear()
+        bench.run(kernel.slices(3, [(length, places, places) for length, places in parts]))
+        assert len(launches) == needed
+        for i, array in enumerate(arrays):
+            assert np.array_equal(bench.get(array, cuts[-1], np.float32), fold(terms[: i + 1] if prefix else terms))
+
+
+@alone
+@pytest.mark.parametrize("prefix", [False, True])
+@pytest.mark.parametrize("element", ["float16", "bfloat16", "float32"])
+def test_a_scaled_sum_is_divided_by_the_next_power_of_two(bench, gpu, element, prefix):
+    kernel, divisors = kernels.load(gpu, Variant("slices", element, "scaled_sum", prefix=prefix)), (1, 2, 4, 4, 8)
+    terms = [sample(element, 1003, seed) for seed in range(5)]
+    for term in terms:
+        term[7] = 60000  # a sum of two overflows float16
+    totals = itertools.accumulate(term.astype(np.float32) for term in terms)
+    expected = [(total / np.float32(by)).astype(terms[0].dtype) for total, by in zip(totals, divisors, strict=True)]
+    sources, nbytes = list(map(bench.put, terms)), terms[0].nbytes
+    targets = [bench.zeros(nbytes) for _ in terms]
+    tasks = [(nbytes, sources, targets)] if prefix else [(nbytes, sources[: i + 1], [targets[i]]) for i in range(5)]
+    bench.run(*(kernel.slices(1, [task]) for task in tasks))
+    for target, wanted in zip(targets, expected, strict=True):
+        assert np.isfinite(wanted[7])
+        assert np.array_equal(bench.get(target, wanted.size, wanted.dtype), wanted)
+
+
+@alone
+@pytest.mark.parametrize("blocks", [1, 40])
+@pytest.mark.parametrize("pieces", [1, 40], ids=["one launch", "three launches"])
+def test_a_fixed_executor_releases_the_streams_unless_the_job_was_aborted(bench, gpu, blocks, pieces):
+    (words, host), count = bench.host_words(), 400_000
+    source, target, counters = bench.put(np.ones(count, np.float32)), bench.zeros(4 * count), bench.zeros(12)
+    sync, length = Sync(abort=host, size=3, flags=host + 256, progress=host + 4, counters=counters), 4 * count // pieces
+    tasks = [(length, [source + at, target + at], [target + at]) for at in range(0, 4 * count, length)]
+    step = kernels.load(gpu, SUM).slices(blocks, tasks, GUARD | RELEASE, sync.pack())
     bench.run(step)
-    assert (words[1], words[64], bench.get(target, 1, np.float32)) == (2, 0, 2)
+    first = words[1]
+    bench.run(step)
+    assert list(words[64:128:16]) == [DONE] * 3 + [0]
+    assert words[1] != first
+    words[:], words[0] = 0, 1
+    bench.run(step)
+    assert not words[1:].any()
+    assert (bench.get(target, count, np.float32) == 2).all()
+    assert not bench.get(counters, 3).any()
 
 
 @alone
@@ -128,6 +173,13 @@ def test_strided_packs_and_unpacks_a_run(bench, gpu, element):
     assert np.array_equal(bench.get(target, whole.size, element), expected)
 
 
+def soon(test):
+    deadline = time.monotonic() + 20
+    while not test() and time.monotonic() < deadline:
+        time.sleep(0.001)
+    return test()
+
+
 class Meeting:
     """What waiting kernels need: host words, block states, and each rank's place for flags or packets."""
 
@@ -135,7 +187,8 @@ class Meeting:
         comm = bench.comm
         self.words, host = bench.host_words()
         state = bench.put(np.uint32([epoch, 0] * BLOCKS))
-        self.peers = Peers(host, host + 64, state, comm.rank, comm.size)
+        self.peers = Sync(host, host + 64, state, comm.rank, comm.size)
+        self.sync = self.peers.pack()
         filled = np.full(MIB // 4, filling, np.uint32)
         atomics = all(map(bench.gpu.has_atomics_to, comm.allgather(bench.gpu.device)))
         if all(comm.allgather(atomics)):
@@ -146,12 +199,11 @@ class Meeting:
             self.places = [address + rank * MIB for rank in range(comm.size)]
         comm.Barrier()
 
-    def abort_once_stalled_on(self, peer):
-        deadline = time.monotonic() + 20
-        while not self.words[16 + peer] and time.monotonic() < deadline:
-            time.sleep(0.001)
+    def abort_once_stalled_on(self, peer, seconds):
+        """Return whether a kernel has said that it has waited so long."""
+        stalled = soon(lambda: (int(self.words[16 + peer]) - 1) * 2**20 >= seconds * 1e9)
         self.words[0] = 1
-        return self.words[16 + peer]
+        return stalled
 
 
 @pytest.mark.parametrize("epoch", [0, 2**32 - 3])
@@ -161,7 +213,7 @@ def test_slices_allreduces_in_place_between_its_own_barriers(bench, gpu, comm, e
     fresh, table = bench.put(terms[comm.rank]), bench.table(bench.allocate(2 * MIB))
     results, meeting = [bench.zeros(terms[0].nbytes) for _ in range(3)], Meeting(bench, epoch, epoch)
     mine = [address + 4 * share * comm.rank for address in table]
-    step = kernel.slices(BLOCKS, [Task(4 * share, mine, mine)], ENTER | LEAVE, meeting.peers, meeting.places)
+    step = kernel.slices(BLOCKS, [(4 * share, mine, mine)], ENTER | LEAVE, meeting.sync, meeting.places)
     time.sleep(0.02 * comm.rank)
     for result in results:
         steps.copy(table[comm.rank], fresh, terms[0].nbytes)(bench.stream)
@@ -170,6 +222,20 @@ def test_slices_allreduces_in_place_between_its_own_barriers(bench, gpu, comm, e
     for result in results:
         assert np.array_equal(bench.get(result, terms[0].size, np.float32), fold(terms))
     assert list(bench.get(meeting.peers.state, 2 * BLOCKS)) == [(epoch + 6) % 2**32, 0] * BLOCKS
+
+
+@on_one_gpu
+def test_the_grids_of_several_ranks_share_the_tiles_of_several_tasks(bench, gpu, comm):
+    cuts = [0, 100_000, 100_001, 100_004, 300_000]
+    terms = [sample("float32", cuts[-1], rank) for rank in range(comm.size)]
+    table = bench.table(bench.put(terms[comm.rank], bench.allocate(2 * MIB)))
+    counters, meeting = bench.table(bench.zeros(2 * MIB))[0], Meeting(bench)
+    parts = [(4 * (end - start), [array + 4 * start for array in table]) for start, end in itertools.pairwise(cuts)]
+    tasks, sync = [(length, places, places) for length, places in parts], meeting.peers._replace(counters=counters)
+    step = kernels.load(gpu, SUM).slices(BLOCKS, tasks, ENTER | LEAVE, sync.pack(), meeting.places, BLOCKS * comm.rank)
+    bench.run(step, step)
+    assert np.array_equal(bench.get(table[comm.rank], cuts[-1], np.float32), fold([fold(terms)] * comm.size))
+    assert not bench.get(counters, 3).any()
 
 
 @pytest.mark.parametrize("epoch", [0, 2**32 - 3])
@@ -183,7 +249,7 @@ def test_packets_allreduces_back_to_back(bench, gpu, comm, element, epoch):
     meeting = Meeting(bench, epoch, epoch)
     time.sleep(0.02 * comm.rank)
     for blocks, x, count, _ in calls:
-        kernel.packets(blocks, meeting.peers, x, x, count, CAPACITY, meeting.places)(bench.stream)
+        kernel.packets(blocks, meeting.sync, x, x, count, CAPACITY, meeting.places)(bench.stream)
     for _, x, count, expected in calls:
         assert np.array_equal(bench.get(x, count, expected.dtype), expected)
     assert list(bench.get(meeting.peers.state, 4)) == [(epoch + 5) % 2**32, 0, (epoch + 3) % 2**32, 0]
@@ -191,15 +257,129 @@ def test_packets_allreduces_back_to_back(bench, gpu, comm, element, epoch):
 
 @with_peers
 @pytest.mark.parametrize("variant", [SUM, PACKETS], ids=lambda variant: variant.name)
-def test_a_waiting_kernel_names_the_absent_rank_and_obeys_the_abort_word(bench, gpu, comm, variant):
+def test_a_waiting_kernel_says_whom_it_awaits_and_how_long_and_obeys_the_abort_word(bench, gpu, comm, variant):
     kernel, x, out = kernels.load(gpu, variant), bench.put(np.float32([1])), bench.zeros(4)
     meeting, absent = Meeting(bench), comm.size - 1
     if variant is SUM:
-        step = kernel.slices(1, [Task(4, [x], [out])], ENTER | LEAVE, meeting.peers, meeting.places)
+        step = kernel.slices(1, [(4, [x], [out])], ENTER | LEAVE, meeting.sync, meeting.places)
     else:
-        step = kernel.packets(1, meeting.peers, x, out, 1, CAPACITY, meeting.places)
+        step = kernel.packets(1, meeting.sync, x, out, 1, CAPACITY, meeting.places)
     if comm.rank != absent:
+        start = time.monotonic()
         steps.chain([step, step])(bench.stream)
-        assert meeting.abort_once_stalled_on(absent) == 1 << 1 | 1
+        assert meeting.abort_once_stalled_on(absent, 0.1)
+        assert (int(meeting.words[16 + absent]) - 1) * 2**20 <= (time.monotonic() - start) * 1e9
         assert list(bench.get(meeting.peers.state, 2)) == [1, 1]
     assert bench.get(out) == 0
+
+
+class Arrivals:
+    """An allreduce in place that the last rank to arrive executes, on arrays that each round fills anew."""
+
+    COUNT = 360_000
+
+    def __init__(self, bench, blocks, pieces):
+        self.bench, comm, nbytes = bench, bench.comm, 4 * self.COUNT
+        self.words, host = bench.host_words(shared=True)
+        self.flags = self.words[64 :: FLAG_BYTES // 4][: comm.size]
+        self.terms = [sample("float32", self.COUNT, rank) for rank in range(comm.size)]
+        table = bench.table(bench.put(self.terms[comm.rank], bench.allocate(2 * MIB)))
+        self.x, self.fresh = table[comm.rank], bench.put(self.terms[comm.rank])
+        self.counters, self.count = bench.zeros(12), bench.table(bench.zeros(2 * MIB))[0]
+        progress = host + 4 + 4 * comm.rank  # a word for each rank, which shows who has executed
+        sync = Sync(host, 0, 0, comm.rank, comm.size, host + 256, progress, self.counters, self.count)
+        parts = [[array + at for array in table] for at in range(0, nbytes, nbytes // pieces)]
+        tasks = [(nbytes // pieces, places, places) for places in parts]
+        self.launch = kernels.load(bench.gpu, SUM).slices(blocks, tasks, ARRIVE | RELEASE, sync.pack())
+        self.wait = steps.batch([steps.wait_for_bit(sync.flags + FLAG_BYTES * comm.rank, DONE)])
+        comm.Barrier()
+
+    def round(self, result):
+        nbytes = 4 * self.COUNT
+        fill, keep = steps.copy(self.x, self.fresh, nbytes), steps.copy(result, self.x, nbytes)
+        return steps.chain([fill, self.launch, self.wait, keep])
+
+    def holds(self, address, expected):
+        return np.array_equal(self.bench.get(address, self.COUNT, np.float32), expected)
+
+    def counts_are_zero(self):
+        self.bench.run()
+        self.bench.comm.Barrier()
+        found = [*self.bench.get(self.counters, 3), *self.bench.get(self.count)]
+        self.bench.comm.Barrier()
+        return not any(found)
+
+
+shapes = pytest.mark.parametrize(
+    ("blocks", "pieces"), [(1, 1), (300, 1), (1, 60), (7, 60)], ids=["one block", "many", "launches", "many of both"]
+)
+
+
+@on_one_gpu
+@shapes
+def test_the_last_rank_to_arrive_executes_and_no_kernel_waits_for_it(bench, comm, blocks, pieces):
+    arrivals = Arrivals(bench, blocks, pieces)
+    for last in range(comm.size):
+        bench.put(arrivals.terms[comm.rank], arrivals.x)
+        before = arrivals.words[1 : 1 + comm.size].copy()
+        comm.Barrier()
+        if comm.rank != last:
+            bench.run(arrivals.launch)
+            assert arrivals.flags[comm.rank] == READY
+            assert arrivals.holds(arrivals.x, arrivals.terms[comm.rank])
+            arrivals.wait(bench.stream)
+            assert not streams.is_idle(bench.gpu, bench.stream)
+        comm.Barrier()
+        if comm.rank == last:
+            bench.run(arrivals.launch, arrivals.wait)
+        assert arrivals.holds(arrivals.x, fold(arrivals.terms))
+        assert arrivals.counts_are_zero()
+        assert list(arrivals.flags) == [DONE] * comm.size
+        assert list(np.flatnonzero(arrivals.words[1 : 1 + comm.size] != before)) == [last]
+
+
+@on_one_gpu
+@shapes
+def test_ranks_arrive_in_any_order_for_rounds_back_to_back(bench, comm, blocks, pieces):
+    results = [bench.zeros(4 * Arrivals.COUNT) for _ in range(8)]
+    arrivals = Arrivals(bench, blocks, pieces)
+    for result in results:
+        arrivals.round(result)(bench.stream)
+    expected = fold(arrivals.terms)
+    assert all(arrivals.holds(result, expected) for result in results)
+    assert arrivals.counts_are_zero()
+
+
+@on_one_gpu
+@shapes
+def test_a_graph_replays_a_round_of_arrivals(bench, gpu, comm, blocks, pieces):
+    result, arrivals = bench.zeros(4 * Arrivals.COUNT), Arrivals(bench, blocks, pieces)
+    step = arrivals.round(result)
+    gpu.call("cuStreamBeginCapture", bench.stream, driver.bindings().CUstreamCaptureMode(0))
+    step(bench.stream)
+    graph = gpu.call("cuStreamEndCapture", bench.stream)
+    bench.callback(gpu.call, "cuGraphDestroy", graph)
+    executable = gpu.call("cuGraphInstantiate", graph, 0)
+    bench.callback(gpu.call, "cuGraphExecDestroy", executable)
+    replay = steps.graph(int(executable))
+    for scale in (1, 2, 4):
+        bench.put(scale * arrivals.terms[comm.rank], arrivals.fresh)
+        bench.run(replay, step if comm.rank else replay, replay)
+        assert arrivals.holds(result, scale * fold(arrivals.terms))
+    assert arrivals.counts_are_zero()
+
+
+@on_one_gpu
+@shapes
+def test_the_last_rank_to_arrive_touches_nothing_after_an_abort(bench, comm, blocks, pieces):
+    arrivals = Arrivals(bench, blocks, pieces)
+    if comm.rank:
+        bench.run(arrivals.launch)
+    comm.Barrier()
+    if not comm.rank:
+        arrivals.words[0] = 1
+        bench.run(arrivals.launch)
+    assert arrivals.counts_are_zero()
+    assert arrivals.holds(arrivals.x, arrivals.terms[comm.rank])
+    assert list(arrivals.flags) == [READY] * comm.size
+    assert not arrivals.words[1:64].any()

@@ -5,6 +5,7 @@ import numpy as np
 _COMBINE = {
     "sum": lambda a, b: a + b,
     "avg": lambda a, b: a + b,
+    "scaled_sum": lambda a, b: a + b,
     "prod": lambda a, b: a * b,
     "min": lambda a, b: np.where((a < b) | (a != a), a, b),
     "max": lambda a, b: np.where((a > b) | (a != a), a, b),
@@ -52,6 +53,8 @@ class Fold:
         with np.errstate(all="ignore"):
             if self.operation == "avg":
                 total = (total / total.dtype.type(self.terms)).astype(total.dtype)
+            elif self.operation == "scaled_sum":
+                total = (total / total.dtype.type(1 << (self.terms - 1).bit_length())).astype(total.dtype)
             elif self.operation in ("land", "lor"):
                 total = (total != 0).astype(total.dtype)
             if self.element == "bfloat16":

@@ -16,6 +16,7 @@ SITE = Path(__file__).parent / "site"
 class Node:
     """GPUs are named by their index on the node, whatever a process calls them."""
 
+    name: str = ""  # jobs on nodes of one name share the GPUs; without a name, each job has a node to itself
     gpus: int = 1
     driver: bool = True
     mps: bool = False
@@ -36,7 +37,8 @@ class Node:
     def environment(self, base=os.environ):
         """Return the variables that put a Python process, and its children, on this node."""
         path = os.pathsep.join(filter(None, (str(SITE), base.get("PYTHONPATH"))))
-        return {VARIABLE: json.dumps(dataclasses.asdict(self)), "PYTHONPATH": path}
+        fields = dataclasses.asdict(self) | {"name": self.name or uuid.uuid4().hex}
+        return {VARIABLE: json.dumps(fields), "PYTHONPATH": path}
 
 
 def host_name():

@@ -14,14 +14,15 @@ import numpy as np
 from . import addresses
 from .arithmetic import Fold, storage
 from .state import node, poll, violation
+from .stream_flags import DECIDING, RELEASE, Round
 
 THREADS = 512
 _STAMP_EVERY = 1 << 16
-_ENTER, _LEAVE, _GUARD, _RETURN = 1, 2, 4, 8
-_BATON_RETURNED, _BATON_STRIDE, _BATCH = 2, 16, 4
+_ENTER, _LEAVE, _IN_PLACE = 1, 2, 64
+_BATCH = 4
 _UNALIGNED = 1 << 63
 _CHUNK = 1 << 20
-_LOOK_SECONDS = 0.002  # about what the polls between two looks at the abort word take
+_LOOK_SECONDS = 0.002  # about the time between two looks at the clock
 
 
 def _read(argument, layout, words, code="Q"):
@@ -43,16 +44,16 @@ class _Peers:
         if blocks * max(sharing, 1) > node.multiprocessors * (1 if node.mps else 4):
             violation(f"{sharing} waiting grids of {blocks} blocks need not fit on the GPU at once")
 
-    def wait(self, peer, epoch, arrived):
+    def wait(self, peer, arrived):
         """Return False if the job was aborted first."""
-        look = time.monotonic() + _LOOK_SECONDS
+        first_look = time.monotonic() + _LOOK_SECONDS
 
         def over():
             if arrived():
                 return True
-            if time.monotonic() < look:
+            if (waited := time.monotonic() - first_look) < 0:
                 return False
-            self.stalled[peer] = (int(epoch) << 1 | 1) % (1 << 32)
+            self.stalled[peer] = 1 + (int(waited * 1e9) >> 20)
             return self.abort[0]
 
         poll(over)
@@ -60,51 +61,65 @@ class _Peers:
 
 
 def slices(variant, blocks, argument, access):
-    head, words = _read(argument, "3Q2I3Q4I4H", variant.words)
-    size = head[4]
-    batons, progress, counters, duties, tiles, first_block, all_blocks, shift, count, sources, targets = head[5:]
+    head, words = _read(argument, "3Q2I4Q4I4H", variant.words)
+    sync, state, size = head[:9], head[2], head[4]
+    duties, tiles, first_block, all_blocks, shift, count, sources, targets = head[9:]
     meets = duties & (_ENTER | _LEAVE)
-    first, width = size if meets else 0, 1 + sources + targets
-    if first + count * width > len(words):
-        raise violation("slices has more tasks than its argument holds")
-    tasks = [words[first + t * width : first + (t + 1) * width] for t in range(count)]
+    tasks = _unpack(variant, words[size if meets else 0 :], count, sources, targets, duties & _IN_PLACE)
     lengths = [task[0] & ~_UNALIGNED for task in tasks]
     if tiles != sum(-(-length >> shift) for length in lengths) or not all(lengths):
         raise violation("slices has an empty task, or tiles that do not cover its tasks")
+    if first_block + blocks > all_blocks:
+        raise violation(f"slices runs as blocks {first_block} to {first_block + blocks - 1} of {all_blocks}")
     _check_races(tasks, sources)
     if all_blocks != blocks:  # several ranks' grids share the tiles; here each takes a run of them
-        ((length, *addresses),) = tasks
-        start, end = (min(tiles * b // all_blocks << shift, lengths[0]) for b in (first_block, first_block + blocks))
-        tasks = [[end - start | length & _UNALIGNED, *(address + start for address in addresses)]] * (end > start)
+        tasks = _tiles_of(tasks, shift, *(tiles * block // all_blocks for block in (first_block, first_block + blocks)))
     tasks = [_task(variant, access, task, sources) for task in tasks]
     if meets:
         peers = _Peers(access, blocks, head[:5], words)
         flags = [
             access.flags(words[r], blocks * size, write=r != peers.rank).reshape(blocks, size) for r in range(size)
         ]
-    abort = access.flags(head[0], 1) if duties & _GUARD else [0]
-    if duties & _RETURN:
-        batons = access.flags(batons, (size - 1) * _BATON_STRIDE + 1, write=True)[::_BATON_STRIDE]
-        progress, counters = access.flags(progress, 1, write=True), access.words(counters, 2, write=True)
+    aborted = access.words(state, 2 * blocks if state else 0, alignment=8)[1::2]
+    this = Round(access, duties, sync, draws=sync[7] and tiles > all_blocks)
 
     def run():
-        if abort[0]:
-            return
+        this.begin()
         if duties & _ENTER:
             _meet(peers, flags)
-        if not (meets and peers.aborted.any()):
+        runs = this.executes() if duties & DECIDING else not aborted.any()
+        if runs:
             for task in tasks:
                 _run_task(variant, *task)
-        if duties & _LEAVE:
+        if duties & _LEAVE and (runs or not duties & DECIDING):
             _meet(peers, flags)
-        if duties & _RETURN:
-            if blocks > 1 and counters[0]:
-                violation("slices counts its finished blocks from a word that is not zero")
-            batons[:] = _BATON_RETURNED
-            counters[1:] += 1
-            progress[0] = counters[1]
+        if duties & RELEASE:
+            this.finish(runs)
 
     return run
+
+
+def _unpack(variant, words, count, sources, targets, in_place):
+    """Return each task as its length, its sources and its targets, in a row."""
+    if in_place and (variant.copy or sources != targets):
+        raise violation(f"{variant} cannot take {sources} sources and {targets} targets in place")
+    width = 1 + targets + (0 if in_place else sources)
+    if count * width > len(words):
+        raise violation("slices has more tasks than its argument holds")
+    tasks = [words[t * width : (t + 1) * width] for t in range(count)]
+    return [task + task[1:] for task in tasks] if in_place else tasks
+
+
+def _tiles_of(tasks, shift, first, last):
+    """Return the parts of tasks that lie in a run of their tiles."""
+    parts = []
+    for word, *places in tasks:
+        length = word & ~_UNALIGNED
+        start, end = (min(max(tile, 0) << shift, length) for tile in (first, last))
+        if end > start:
+            parts.append([end - start | word & _UNALIGNED, *(place + start for place in places)])
+        first, last = (tile + (-length >> shift) for tile in (first, last))
+    return parts
 
 
 def _task(variant, access, task, sources):
@@ -171,7 +186,7 @@ def _meet(peers, flags):
         def met(peer=peer):
             return (mine[live, peer] - epochs).view(np.int32) >= 0
 
-        if not peers.wait(peer, epochs[0], lambda met=met: met().all()):
+        if not peers.wait(peer, lambda met=met: met().all()):
             peers.aborted[live[~met()]] = 1
 
 
@@ -221,7 +236,7 @@ def packets(variant, blocks, argument, access):
 
             if sender == rank:
                 total.add(mine)
-            elif complete := peers.wait(sender, next_epochs[0], arrived):
+            elif complete := peers.wait(sender, arrived):
                 total.add(slots().astype(np.uint32).reshape(-1).view(np.uint8))
             else:
                 break

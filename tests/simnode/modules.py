@@ -11,7 +11,7 @@ from .addresses import Access
 from .state import Refused, api, counts, node, violation
 
 _ARCHITECTURES = [75, 80, 86, 89, 90, 100, 120]
-_HEAD_BYTES = {"slices": 80, "packets": 56, "strided": 40}
+_HEAD_BYTES = {"slices": 88, "packets": 56, "strided": 40}
 _CONFIG = struct.Struct("<7I4xQ")  # the start of CUlaunchConfig
 _programs, _modules, _functions = {}, {}, {}
 
