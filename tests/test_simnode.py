@@ -193,7 +193,7 @@ def test_mistakes_in_a_round_on_stream_flags_are_caught():
         for what, duties, options in (
             ("arrivals outside GPU", [whole], {"arrivals": remote}),
             ("arrivals outside GPU", [whole], {"arrivals": host + 8}),
-            ("counters outside GPU", [GUARD | RELEASE], {"counters": remote}),
+            ("counters outside GPU", [GUARD | RELEASE], {"counters": remote + 16}),
             ("not zero", [whole], {"counts": (1, 0, 0, 0)}),
             ("not zero", [whole], {"counts": (0, 0, 1, 0)}),
             ("not zero", [whole], {"counts": (0, 0, 0, 1)}),
