@@ -8,6 +8,9 @@ import os
 import signal
 import struct
 import time
+import types
+import uuid
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -233,6 +236,76 @@ def test_a_lock_on_a_gpu_keeps_out_other_threads_and_processes():
         assert words[0] == 300
 
 
+def soon(test):
+    deadline = time.monotonic() + 30
+    while not test():
+        assert time.monotonic() < deadline
+        time.sleep(0.002)
+
+
+def start_waiting(bench, blocks):
+    """Queue a grid that waits for a rank that never comes. Return a function that aborts it."""
+    (words, host), stream = bench.host_words(), bench.new_stream()
+    sync = Sync(host, host + 64, bench.zeros(8 * blocks), 0, 2).pack()
+    kernels.load(bench.gpu, SUM).slices(blocks, [], ENTER, sync, [host + 1024, host + 2560])(stream)
+    return types.SimpleNamespace(
+        started=lambda: words[17], abort=lambda: (words.put(0, 1), streams.synchronize(bench.gpu, stream))
+    )
+
+
+@in_job(ranks=1, node=Node(multiprocessors=8))
+def test_a_kernel_starts_when_there_is_room_and_holds_it_while_it_waits():
+    import cupy
+
+    with on_gpu() as (sim, bench):
+        first = start_waiting(bench, 5)
+        soon(first.started)
+        bench.run(kernels.load(bench.gpu, SUM).slices(100, []))
+        second, third = start_waiting(bench, 4), start_waiting(bench, 3)
+        soon(third.started)
+        whole_card, small = bench.new_stream(), cupy.cuda.Stream(non_blocking=True)
+        sim.cooperative(stream=whole_card)
+        with small:
+            cupy.ones(1)
+        assert (bench.stays_busy(small.ptr), sim.free_multiprocessors(), second.started()) == (True, 0, 0)
+        first.abort()
+        soon(second.started)
+        small.synchronize()
+        second.abort()
+        assert (bench.stays_busy(whole_card), sim.free_multiprocessors()) == (True, 5)
+        third.abort()
+        streams.synchronize(bench.gpu, whole_card)
+        assert sim.free_multiprocessors() == 8
+
+
+@in_job(ranks=3, node=Node(multiprocessors=8))
+def test_processes_share_the_multiprocessors_only_under_mps():
+    with on_gpu(0) as (sim, bench):
+        grid = start_waiting(bench, 1 + bench.comm.rank)
+        soon(grid.started)
+        bench.comm.Barrier()
+        assert sim.free_multiprocessors() == 7 - bench.comm.rank
+        with sim.changed(mps=True):
+            assert sim.free_multiprocessors() == 2
+        bench.comm.Barrier()
+        grid.abort()
+
+
+def test_jobs_on_a_named_node_share_a_gpu_and_a_killed_one_gives_its_room_back():
+    begin = "import cupy, time; from tests.simnode import control as sim; cupy.cuda.Device().use()\n"
+    full = "while sim.free_multiprocessors(): time.sleep(0.01)\nprint('full', flush=True)\n"
+    node = Node(name=uuid.uuid4().hex, mps=True)
+    with (
+        jobs.start("-c", f"{begin}sim.cooperative(600); time.sleep(600)", node=node) as holder,
+        jobs.start("-c", f"{begin}{full}print(cupy.ones(1).get())", node=node) as other,
+    ):
+        soon(lambda: "full" in other.output()[0])
+        assert jobs.run("-c", f"{begin}print(sim.free_multiprocessors())", node=Node(mps=True)).stdout == "132\n"
+        assert other.output()[0] == "full\n"
+        holder.process.kill()
+        assert other.wait(30).check().stdout == "full\n[1.]\n"
+
+
 @in_job(ranks=1, node=Node())
 def test_unmapping_with_work_pending_is_caught():
     with on_gpu() as (sim, bench):
@@ -295,6 +368,69 @@ def test_the_stand_in_pools_allocates_and_speaks_the_protocols():
     del taken
     kit.release()
     assert control.live_allocations() == 0
+
+
+@in_job(node=Node(memory=8 * MIB))
+def test_the_stand_in_pools_the_memory_of_any_allocator():
+    import cupy
+    from cupy.cuda import MemoryPointer, UnownedMemory, runtime
+
+    asked, blocks, refusals = [], weakref.WeakSet(), []
+
+    def allocate(size):
+        asked.append(size)
+        if refusals:
+            raise runtime.CUDARuntimeError(refusals.pop())
+        blocks.add(block := cupy.cuda.Memory(size))
+        return MemoryPointer(UnownedMemory(block.ptr, size, block, runtime.getDevice()), 0)
+
+    pool, default = cupy.cuda.MemoryPool(allocate), cupy.cuda.get_allocator()
+    cupy.cuda.set_allocator(pool.malloc)
+    assert (default, cupy.cuda.get_allocator()) == (cupy.get_default_memory_pool().malloc, pool.malloc)
+    start = cupy.empty(4000, "u1").data.ptr
+    a, b, c = (cupy.empty(size, "u1") for size in (1, 1024, 513))
+    assert [each.data.ptr - start for each in (a, b, c)] == [0, 512, 1536]
+    assert (asked, pool.used_bytes(), pool.total_bytes()) == ([4096], 2560, 4096)
+    with cupy.cuda.Stream():
+        assert cupy.empty(1, "u1").data.ptr not in range(start, start + 4096)
+    del a, c
+    pool.free_all_blocks()
+    assert (len(blocks), pool.used_bytes(), pool.total_bytes()) == (1, 1024, 4096)
+    del b
+    assert (cupy.empty(4096, "u1").data.ptr, asked) == (start, [4096, 512])
+
+    refusals[:], asked[:] = [2], []
+    x = cupy.empty(8192, "u1")
+    assert (asked, len(blocks), pool.total_bytes()) == ([8192] * 2, 1, x.nbytes)
+    for statuses, error in (([2] * 3, cupy.cuda.memory.OutOfMemoryError), ([1], runtime.CUDARuntimeError)):
+        refusals[:] = statuses
+        with pytest.raises(error):
+            cupy.empty(1)
+        assert refusals == []
+
+    cupy.cuda.set_allocator(default)
+    start = cupy.empty(4 * MIB, "u1").data.ptr
+    halves = [cupy.empty(2 * MIB, "u1") for _ in range(2)]
+    assert [half.data.ptr - start for half in halves] == [0, 2 * MIB]
+    with pytest.raises(MemoryError, match="Out of memory allocating 6,291,456 bytes"):
+        cupy.empty(6 * MIB, "u1")
+    del halves
+    assert cupy.empty(6 * MIB, "u1").flags.c_contiguous
+
+
+@in_job(node=Node())
+def test_the_stand_in_keeps_every_byte_of_any_dtype_of_fixed_size():
+    import cupy
+    import ml_dtypes
+
+    padded = np.dtype([("id", "u1"), ("at", "f8", 3)], align=True)
+    for dtype in map(np.dtype, (padded, [("a", "u1"), ("b", ">i4")], "M8[s]", "S5", "V3", ml_dtypes.float8_e4m3fn)):
+        data = np.random.default_rng(0).bytes(6 * dtype.itemsize)
+        x = cupy.asarray(np.frombuffer(data, dtype))
+        assert (x.dtype, x.flags.c_contiguous, x[::2].flags.c_contiguous) == (dtype, True, False)
+        assert x.copy().get().view("u1").tobytes() == x.view("u1").get().tobytes() == data
+        assert x.__cuda_array_interface__["descr"] == dtype.descr
+        assert not cupy.zeros(2, dtype).view("u1").get().any()
 
 
 def test_a_job_that_overstays_is_ended_with_all_its_ranks():

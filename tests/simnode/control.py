@@ -3,7 +3,7 @@
 import contextlib
 import time
 
-from . import addresses, devices, events, faults, memory, state, streams, virtual
+from . import addresses, devices, events, faults, memory, residency, state, streams, virtual
 
 node = state.node
 counts = state.counts  # by driver function, and "launches", "launches of NAME", "compiles"
@@ -62,7 +62,22 @@ def resources():
 
 def delay(seconds, stream=0):
     """Queue a slow kernel."""
-    streams.for_work(stream).submit(lambda: time.sleep(seconds))
+    _queue_sleep(seconds, stream, 0)
+
+
+def cooperative(seconds=0, stream=0):
+    """Queue a kernel that needs every multiprocessor at once, as a full cooperative launch does."""
+    _queue_sleep(seconds, stream, node.multiprocessors)
+
+
+def free_multiprocessors():
+    """Count those of the current GPU that no waiting or cooperative kernel holds, of any process under MPS."""
+    return residency.free(devices.current().gpu)
+
+
+def _queue_sleep(seconds, handle, resident):
+    stream = streams.for_work(handle)
+    stream.submit(residency.kernel(stream.context.gpu, lambda: time.sleep(seconds), resident))
 
 
 @contextlib.contextmanager

@@ -11,7 +11,7 @@ import time
 
 import numpy as np
 
-from . import addresses
+from . import addresses, residency
 from .arithmetic import Fold, storage
 from .state import node, poll, violation
 from .stream_flags import DECIDING, RELEASE, Round
@@ -41,7 +41,7 @@ class _Peers:
         self.others = [peer for peer in range(self.size) if peer != self.rank]
         places = [addresses.regions.find(address) for address in meeting_places[: self.size]]
         sharing = sum(bool(place) and place.gpu == access.gpu for place in places) if node.mps else 1
-        if blocks * max(sharing, 1) > node.multiprocessors * (1 if node.mps else 4):
+        if blocks * max(sharing, 1) > node.multiprocessors:
             violation(f"{sharing} waiting grids of {blocks} blocks need not fit on the GPU at once")
 
     def wait(self, peer, arrived):
@@ -96,7 +96,7 @@ def slices(variant, blocks, argument, access):
         if duties & RELEASE:
             this.finish(runs)
 
-    return run
+    return residency.kernel(access.gpu, run, blocks if meets else 0)
 
 
 def _unpack(variant, words, count, sources, targets, in_place):
@@ -244,7 +244,7 @@ def packets(variant, blocks, argument, access):
             out[:] = total.result()[:nbytes]
         peers.epochs[:], peers.aborted[: -(-busy // THREADS)] = next_epochs, not complete
 
-    return run
+    return residency.kernel(access.gpu, run, blocks)
 
 
 def strided(variant, blocks, argument, access):
@@ -267,7 +267,7 @@ def strided(variant, blocks, argument, access):
         else:
             staging[:] = array.flat[first : first + count]
 
-    return run
+    return residency.kernel(access.gpu, run)
 
 
 BY_NAME = {"slices": slices, "packets": packets, "strided": strided}

@@ -1,6 +1,6 @@
-"""Locks between the processes on one simulated GPU.
+"""A lock and a count that the processes on one simulated GPU share.
 
-Each is an advisory lock on bytes of the null device, at an offset that stands for the GPU. So there is no file
+Both are advisory locks on bytes of the null device, at an offset that stands for the GPU. So there is no file
 to remove, and a process that is killed lets go of all that it held.
 """
 
@@ -16,7 +16,8 @@ from .config import host_name
 from .state import node
 
 _RANGE = struct.Struct("hhqqi4x")  # struct flock
-_BYTES_PER_GPU = 1 << 20
+_BYTES_PER_PROCESS = 1 << 9  # the lock is at process 0, and a count is the length of a range
+_BYTES_PER_GPU = _BYTES_PER_PROCESS << 22
 
 _fd = os.open(os.devnull, os.O_RDWR)
 _threads = threading.Lock()  # they share the descriptor, and so its locks
@@ -24,7 +25,7 @@ _threads = threading.Lock()  # they share the descriptor, and so its locks
 
 @functools.cache
 def _base(gpu):
-    digest = hashlib.blake2b(f"{node.name}/{host_name()}/{gpu}".encode(), digest_size=5).digest()
+    digest = hashlib.blake2b(f"{node.name}/{host_name()}/{gpu}".encode(), digest_size=4).digest()
     return int.from_bytes(digest) * _BYTES_PER_GPU
 
 
@@ -41,6 +42,26 @@ def exclusive(gpu):
             yield
         finally:
             _control(fcntl.F_OFD_SETLK, fcntl.F_UNLCK, gpu, 0, 1)
+
+
+def hold(gpu, count):
+    """Set this process's count. Call it under `exclusive`."""
+    assert count < _BYTES_PER_PROCESS
+    start = os.getpid() * _BYTES_PER_PROCESS
+    _control(fcntl.F_OFD_SETLK, fcntl.F_UNLCK, gpu, start + count, _BYTES_PER_PROCESS - count)
+    if count:
+        _control(fcntl.F_OFD_SETLK, fcntl.F_WRLCK, gpu, start, count)
+
+
+def held_by_others(gpu, start=_BYTES_PER_PROCESS, end=_BYTES_PER_GPU):
+    """Return the sum of the other processes' counts."""
+    if start >= end:
+        return 0
+    kind, _, at, length, _ = _RANGE.unpack(_control(fcntl.F_OFD_GETLK, fcntl.F_WRLCK, gpu, start, end - start))
+    if kind == fcntl.F_UNLCK:
+        return 0
+    at -= _base(gpu)
+    return length + held_by_others(gpu, start, at) + held_by_others(gpu, at + _BYTES_PER_PROCESS, end)
 
 
 def _after_fork():

@@ -42,7 +42,9 @@ def full(shape, fill_value, dtype=None, order="C"):
 
 
 def zeros(shape, dtype=float, order="C"):
-    return full(shape, 0, dtype, order)
+    result = empty(shape, dtype, order)
+    result.view(f"V{result.itemsize}").fill(np.void(result.itemsize))
+    return result
 
 
 def ones(shape, dtype=float, order="C"):
@@ -94,7 +96,7 @@ def from_dlpack(source):
 
 
 def get_default_memory_pool():
-    return cuda.default_pool
+    return cuda.memory.default_pool
 
 
 linalg = types.SimpleNamespace(norm=functools.partial(compute, np.linalg.norm))

@@ -5,7 +5,7 @@ import operator
 
 import numpy as np
 
-from tests.simnode import events, streams
+from tests.simnode import events, residency, streams
 from tests.simnode.addresses import Access
 
 from . import _dlpack, cuda
@@ -93,14 +93,14 @@ class ndarray:
         if (array.shape, array.dtype) != (self.shape, self.dtype):
             raise ValueError("the arrays differ in shape or dtype")
         with self.device, stream or cuda.get_current_stream():
-            self[...] = array
+            _with_padding(self)[...] = _with_padding(array)
 
     def get(self, stream=None, order="C", out=None):
         out = np.empty(self.shape, self.dtype, order) if out is None else out
         with self.device, stream or cuda.get_current_stream() as current:
             access = Access(cuda._context(), "a CuPy copy")
             source = self._memory(access)
-            streams.for_work(current.ptr).submit(lambda: np.copyto(out, source), access.regions)
+            streams.for_work(current.ptr).submit(lambda: np.copyto(*map(_with_padding, (out, source))), access.regions)
             current.synchronize()
         return out
 
@@ -108,7 +108,10 @@ class ndarray:
         if not copy and self.dtype == dtype:
             return self
         result = ndarray(self.shape, dtype, order=order)
-        result[...] = self
+        if self.dtype == dtype:
+            _with_padding(result)[...] = _with_padding(self)
+        else:
+            result[...] = self
         return result
 
     def copy(self, order="C"):
@@ -158,6 +161,11 @@ class _Holder:
     pass
 
 
+def _with_padding(array):
+    """Return a view whose copy takes every byte. NumPy copies a record field by field."""
+    return array.view(f"V{array.itemsize}") if array.dtype.names else array
+
+
 def order_streams(first, then):
     if (first or streams.LEGACY) != (then or streams.LEGACY):
         event = events.Event(cuda._context())
@@ -182,7 +190,7 @@ def queue(function, target, *arguments):
         with np.errstate(all="ignore"):
             function(*views)
 
-    streams.for_work(cuda.get_current_stream().ptr).submit(run, access.regions)
+    streams.for_work(cuda.get_current_stream().ptr).submit(residency.kernel(access.gpu, run), access.regions)
 
 
 def compute(function, *arguments, out=None, **options):
