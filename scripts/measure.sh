@@ -1,59 +1,120 @@
 #!/usr/bin/env bash
-# Make the runs behind docs/performance.md on a machine with one GPU, and print the targets.
+# Make the runs behind docs/performance.md on a machine with one GPU, and print the steps and the targets.
 #
-#   scripts/measure.sh FOLDER [RANKS...]
+#   scripts/measure.sh FOLDER [RANKS...] [PART...] [-- FLAG...]
+#
+# RANKS are 4, 2 and 8 unless given. A PART narrows the runs; of each kind, all are made unless one is named:
+#   where   sliced, mps, numpy
+#   what    calls (repeated calls), steps, kernel (--wait kernel under MPS), peers (those that need their own launch)
+# Steps and kernel are timed on 4 ranks, and NumPy arrays on 2. Each FLAG goes to every run, after its own.
+#
+#   scripts/measure.sh runs steps mps -- --steps repeated,new-length --sizes 4K
 #
 # Optional peers: NCCL_LIB is a libnccl that lets ranks share a GPU. CUDA_MPIRUN and UCC_MPIRUN are commands
 # that stand for the mpirun of a CUDA-aware Open MPI, with its own collectives and with UCC.
 set -uo pipefail
-folder=${1:?usage: measure.sh FOLDER [RANKS...]}
+arguments=("$@")
+folder=${1:?usage: measure.sh FOLDER [RANKS...] [PART...] [-- FLAG...]}
 shift
-(($#)) || set -- 4 2 8
+counts=() where="" what=""
+while (($#)) && [[ $1 != -- ]]; do
+    case $1 in
+    [1-9] | [1-9][0-9]) counts+=("$1") ;;
+    sliced | mps | numpy) where+=" $1" ;;
+    calls | steps | kernel | peers) what+=" $1" ;;
+    *) echo "measure.sh: $1 is neither a number of ranks nor a part" >&2 && exit 2 ;;
+    esac
+    shift
+done
+flags=("${@:2}")
+((${#counts[@]})) || counts=(4 2 8)
+parts="${where:- sliced mps numpy}${what:- calls steps kernel peers} "
 launch=$(dirname "$0")/../launch
-bench=("${PYTHON:-python}" -m mpigpushare bench --time 0.05)
+mpirun=$launch/mpirun.sh
+bench=("${PYTHON:-python}" -m mpigpushare bench)
+nccl=(--nccl "${NCCL_LIB:-libnccl.so.2}")
 peers_only=(--variants none --extras none)
+symm=symm-one-shot,symm-two-shot
 mkdir -p "$folder"
 
-# run NAME MPIRUN ARGUMENT...: one launch, on $ranks ranks, under MPS if $mps has the wrapper.
+wanted() { [[ $parts == *" $1 "* ]]; }
+
+# run NAME MPIRUN FLAG...: one launch, on $ranks ranks. The Groups' timeout ends a stuck call; `timeout` is for peers.
 run() {
-    local name=$folder/$placement-$ranks-$1 mpirun=$2
+    local name=$folder/$placement-$ranks-$1 mpirun=$2 start=$SECONDS outcome=finished
     shift 2
     [[ $mpirun ]] || return 0
-    "${mps[@]}" timeout -k 5 120 "$mpirun" -n "$ranks" "${bench[@]}" "$@" --json "$name.json" >"$name.txt" 2>&1 ||
-        echo "measure.sh: $name failed; see $name.txt" >&2
+    timeout -k 5 120 "$mpirun" -n "$ranks" "${bench[@]}" --time 0.05 --timeout 20 "$@" "${flags[@]}" \
+        --json "$name.json" >"$name.txt" 2>&1 || outcome=FAILED
+    echo "measure.sh: $name.txt: $outcome in $((SECONDS - start)) s" >&2
 }
 
-for ranks in "$@"; do
-    for placement in sliced mps; do
-        mps=()
-        [[ $placement == sliced ]] || mps=("$launch/with-mps.sh")
-        variants=ordinary,plan
-        ((ranks != 4)) || variants=all
-        run ours "$launch/mpirun.sh" --variants "$variants" --peers staged,nccl --nccl "${NCCL_LIB:-libnccl.so.2}"
-        run ucc "${UCC_MPIRUN-}" "${peers_only[@]}" --peers mpi --cuda-aware --label UCC
-        if [[ $placement == mps ]] && ((ranks < 8)); then
-            run symm "$launch/mpirun.sh" "${peers_only[@]}" --peers symm-one-shot,symm-two-shot
-        elif [[ $placement == mps ]]; then # with so many ranks on a GPU, two-shot never finishes at 16 MiB
-            run symm "$launch/mpirun.sh" "${peers_only[@]}" --peers symm-one-shot
-            run symm-two "$launch/mpirun.sh" "${peers_only[@]}" --peers symm-two-shot --sizes 4K,256K
-        fi
+# Repeated calls and steps, in one launch, beside the peers that can share it.
+ours() {
+    local names=() chosen=() variants=all peers=staged,nccl
+    ((ranks == 4)) || variants=ordinary,plan
+    [[ $ranks == 4 || $placement == mps ]] || peers=staged # time-sliced, NCCL takes milliseconds
+    wanted calls && names+=(calls) chosen+=(--variants "$variants")
+    wanted steps && ((ranks == 4)) && names+=(steps) chosen+=(--steps)
+    ((${#names[@]})) || return 0
+    run "$(IFS=- && echo "${names[*]}")" "$mpirun" "${chosen[@]}" --peers "$peers" "${nccl[@]}"
+}
+
+sliced() {
+    local placement=sliced ranks alone=(--modes alone --extras copy)
+    for ranks in "${counts[@]}"; do
+        ours
+        wanted peers && run ucc "${UCC_MPIRUN-}" "${peers_only[@]}" --peers mpi --cuda-aware --label UCC
         ((ranks == 4)) || continue
-        if [[ $placement == mps ]]; then
-            NCCL_SYM_NOWIN_ENABLE=1 run nowin "$launch/mpirun.sh" "${peers_only[@]}" --sizes 4K,256K --label nowin \
-                --peers nccl --nccl "${NCCL_LIB:-libnccl.so.2}"
-            run ucx "${CUDA_MPIRUN-}" "${peers_only[@]}" --modes alone --sizes 4K,256K,16M \
-                --peers mpi --cuda-aware --label UCX
-            continue
-        fi
-        alone=(--modes alone --peers none --extras copy)
-        run symm "$launch/mpirun.sh" "${peers_only[@]}" --modes alone --peers symm-one-shot,symm-two-shot
-        run ucx "${CUDA_MPIRUN-}" "${peers_only[@]}" --modes alone --collectives all --sizes 4K,256K,16M \
-            --peers mpi --cuda-aware --label UCX
-        run all "$launch/mpirun.sh" "${alone[@]}" --collectives all --sizes 16M,256M --variants ordinary --label all
-        run types "$launch/mpirun.sh" "${alone[@]}" --sizes 256M --variants plan --library torch --label types \
-            --dtypes float32,float16,bfloat16,float64,int32
+        wanted calls && run all "$mpirun" "${alone[@]}" --collectives all --sizes 16M,256M --variants ordinary \
+            --peers none --label all
+        wanted peers && run ucx "${CUDA_MPIRUN-}" "${peers_only[@]}" --modes alone --collectives all \
+            --sizes 4K,256K,16M --peers mpi --cuda-aware --label UCX
+        # PyTorch is slow to start, so the element types share a launch with its symmetric memory.
+        local variants=none dtypes=float32 peers=none
+        wanted calls && variants=plan dtypes=float32,float16,bfloat16,float64,int32
+        wanted peers && peers=$symm
+        [[ $variants$peers == nonenone ]] ||
+            run torch "$mpirun" "${alone[@]}" --library torch --variants $variants --dtypes $dtypes --peers $peers
     done
-done
-placement=host ranks=2 mps=()
-run numpy "$launch/mpirun.sh" --library numpy --sizes 4K,256K,64M --peers mpi --time 0.3
-"${bench[@]}" --report "$folder"/*.json | sed -n '/^## Targets/,$p'
+}
+
+# These runs share one daemon. A peer that hangs is killed, which can spoil the server, so peers come last.
+mps() {
+    local placement=mps ranks kernel=(--wait kernel --variants "ordinary,plan" --extras copy)
+    for ranks in "${counts[@]}"; do
+        ours
+    done
+    for ranks in "${counts[@]}"; do
+        if wanted kernel && ((ranks == 4)); then
+            local peers=nccl
+            wanted peers && peers=$symm
+            run kernel "$mpirun" "${kernel[@]}" --peers $peers "${nccl[@]}"
+        elif wanted peers; then
+            run symm "$mpirun" "${peers_only[@]}" --peers $symm
+        fi
+        wanted peers || continue
+        run ucc "${UCC_MPIRUN-}" "${peers_only[@]}" --peers mpi --cuda-aware --label UCC
+        ((ranks == 4)) || continue
+        NCCL_SYM_NOWIN_ENABLE=1 run nowin "$mpirun" "${peers_only[@]}" --sizes 4K,256K --label nowin \
+            --peers nccl "${nccl[@]}"
+        run ucx "${CUDA_MPIRUN-}" "${peers_only[@]}" --modes alone --sizes 4K,256K,16M \
+            --peers mpi --cuda-aware --label UCX
+    done
+}
+
+numpy() {
+    local placement=host ranks=2 host=(--library numpy --peers mpi)
+    wanted calls && run calls "$mpirun" "${host[@]}" --sizes 4K,256K,64M --time 0.3
+    wanted steps && run steps "$mpirun" "${host[@]}" --sizes 8K --steps "repeated,new-length,same-counts,new-counts"
+}
+
+if [[ ${MEASURE_UNDER_MPS-} ]]; then
+    mps
+    exit 0
+fi
+wanted numpy && numpy
+wanted sliced && sliced
+wanted mps && MEASURE_UNDER_MPS=1 "$launch/with-mps.sh" "$BASH" "$0" "${arguments[@]}"
+"${bench[@]}" --report "$folder"/*.json >"$folder/report.md" || exit
+awk '/^#/ { shown = /^## / || /^### Steps/ } /^- `/ { next } shown && !/\| not measured \|$/' "$folder/report.md"

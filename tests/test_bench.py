@@ -9,7 +9,7 @@ import pytest
 
 from mpigpushare import cli
 from mpigpushare.cli.bench import reference, results, targets
-from mpigpushare.cli.bench.cases import COLLECTIVES, IN_PLACE, KIB, MIB, MODES, Case
+from mpigpushare.cli.bench.cases import COLLECTIVES, IN_PLACE, KIB, MIB, MODES, REDUCTIONS, Case
 from mpigpushare.cli.bench.options import VARIANTS
 from tests.simnode import Node
 from tests.support import jobs
@@ -42,6 +42,8 @@ def reasons(run):
         ("--sizes 1M:1K", "not a rising sweep"),
         ("--sizes 1K:1M:1", "not a rising sweep"),
         ("--collectives allreduce,sort", "'sort' is not one of: allreduce"),
+        ("--steps repeated,sort", "'sort' is not one of: compute"),
+        ("--wait cpu", "invalid choice: 'cpu'"),
         ("--time nan", "not a positive number"),
         ("--siz 4K", "unrecognized arguments: --siz"),
         ("--op avg --dtypes float32,int32", "avg does not apply to int32"),
@@ -73,9 +75,36 @@ def test_reference_matches_whole_arrays(collective):
         else:
             pieces = {"reduce_scatter": sums[-1][rank], "scatter": xs[0][rank], "scan": sums[rank]}
             wanted = {"allreduce": sums[-1], "reduce": sums[-1], "bcast": xs[0], **pieces}.get(collective, xs)
-        result = np.concatenate([np.resize(*stretch) for stretch in reference.expected(case, patterns, rank)])
+        stretches = reference.expected(case, patterns, rank, [0] * ranks)
+        result = np.concatenate([np.resize(*stretch) for stretch in stretches])
         assert result.tobytes() == wanted.tobytes()
         assert result.nbytes == case.output_bytes
+
+
+@pytest.mark.parametrize(
+    ("dtype", "op", "terms", "node_of", "wanted"),
+    [
+        ("float32", "sum", [2**24, 0, 1, 1], [0, 0, 0, 0], 2**24),
+        ("float32", "sum", [2**24, 0, 1, 1], [0, 0, 2, 2], 2**24 + 2),
+        ("float32", "sum", [2**24, 1, 0, 1], [0, 1, 0, 1], 2**24 + 2),
+        ("float16", "sum", [2048, 1, 1, 0], [0, 0, 0, 0], 2050),
+        ("float16", "sum", [2048, 1, 1, 0], [0, 0, 2, 2], 2048),
+        ("float16", "sum", [60000, 60000, -60000, 0], [0, 0, 2, 2], np.inf),
+        ("float16", "avg", [60000, 60000, -60000, 0], [0, 0, 2, 2], 15000),
+        ("float16", "avg", [2048, 1, 0, -2044], [0, 0, 0, 3], 1),
+    ],
+)
+def test_reference_folds_node_by_node(dtype, op, terms, node_of, wanted):
+    arrays = [np.array([term], dtype) for term in terms]
+    assert reference.fold(Case("allreduce", dtype, op, KIB, False, 4), arrays, node_of).tolist() == [wanted]
+
+
+@pytest.mark.parametrize("op", ["sum", "avg"])
+def test_reductions_across_nodes(op):
+    flags = f"--collectives {','.join(REDUCTIONS)} --op {op} --dtypes float32,float16,bfloat16 --sizes 4K"
+    run, _ = bench(*flags.split(), "--variants", "ordinary", "--peers", "none", ranks=4, hosts=(2, 2))
+    assert run["machine"]["nodes"] == 2
+    assert len(run["rows"]) == 3 * len(REDUCTIONS)
 
 
 def test_bytes_that_must_move():
@@ -193,6 +222,25 @@ def test_targets_are_judged_against_the_fastest_peer_of_the_same_placement():
     assert outcomes(ours, made_up_run({"plan": 90}))["plan"] == "MISSED"
     assert outcomes(made_up_run({"plan": 20})) == {}
     assert outcomes(made_up_run({"plan": 20, "staged": 600}, wrong=1)) == {"plan": "MISSED"}
+
+
+def test_waiting_in_kernels_has_targets_of_its_own():
+    default = made_up_run({"plan": 100, "nccl": 145}, placement="mps", size=16 * MIB)
+    kernel = dataclasses.replace(made_up_run({"plan": 99}, placement="mps", size=16 * MIB), wait="kernel")
+    judged = [each for each in targets.judge([default, kernel]) if each.reached]
+    assert [("wait=kernel" in each.what, each.needs, each.outcome) for each in judged] == [
+        (False, "at least 1.40x", "met"),
+        (True, "at least 1.50x", "MISSED"),
+    ]
+    assert kernel.name_of(kernel.rows[0]) == "plan (cupy, wait=kernel)"
+
+
+def test_a_saved_run_may_lack_the_keys_that_were_added(tmp_path):
+    run, path = made_up_run({"plan": 20}), tmp_path / "run.json"
+    fields = json.loads(run.to_json())
+    del fields["wait"], fields["steps"]
+    path.write_text(json.dumps(fields))
+    assert results.load(path) == run
 
 
 def test_a_saved_run_may_have_keys_of_a_later_version(tmp_path):

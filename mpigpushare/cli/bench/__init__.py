@@ -10,6 +10,7 @@ __all__ = ["add_arguments", "main"]
 
 def main(arguments: argparse.Namespace) -> int:
     options.check(arguments)
+    options.settle(arguments)
     if arguments.report:
         from . import report
 

@@ -5,13 +5,15 @@ import os
 from typing import TextIO
 
 from .cases import format_size
-from .results import Row
+from .results import Row, StepRow
 
 _COLUMNS = "{:<13} {:<14} {:<10} {:<5} {:<12} {:>9} {:>11} {:>9} {:>9} {:>9} {:>5} {:>6}"
 HEADING = _COLUMNS.format(
     *("name", "collective", "dtype", "place", "mode", "size"),
     *("time us", "CPU us", "alg GB/s", "bus GB/s", "copy", "wrong"),
 )
+_STEP_COLUMNS = "{:<13} {:<16} {:>9} {:>11} {:>7} {:>6}"
+STEP_HEADING = _STEP_COLUMNS.format("name", "step", "size", "time us", "calls", "wrong")
 _BAR_WIDTH = 30
 _CLEAR_LINE = "\r\x1b[K"
 
@@ -20,11 +22,18 @@ class Console:
     """Silent where the stream is None, as it is on every rank but the first."""
 
     def __init__(self, stream: TextIO | None, progress: bool | None) -> None:
-        self._stream, self._bar = stream, ""
+        self._stream, self._bar, self._heading = stream, "", ""
         self._has_bar = stream is not None and (_reaches_terminal(stream) if progress is None else progress)
 
     def say(self, line: str) -> None:
         self._write(f"{_CLEAR_LINE if self._bar else ''}{line}\n{self._bar}")
+
+    def say_under(self, heading: str, line: str) -> None:
+        """Print a line of a table, after its heading if the last one belonged to another."""
+        if heading != self._heading:
+            self._heading = heading
+            self.say(heading)
+        self.say(line)
 
     def show_progress(self, done: int, total: int, what: str) -> None:
         if self._has_bar:
@@ -51,6 +60,10 @@ def format_row(row: Row) -> str:
         "-" if row.copy_share is None else f"{row.copy_share:.0%}",
         row.wrong,
     )
+
+
+def format_step(row: StepRow) -> str:
+    return _STEP_COLUMNS.format(row.name, row.step, format_size(row.size), f"{row.time_us:.1f}", row.calls, row.wrong)
 
 
 def _reaches_terminal(stream: TextIO) -> bool:

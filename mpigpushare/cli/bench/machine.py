@@ -11,11 +11,10 @@ import numpy as np
 from mpi4py import MPI
 
 from ...cuda import driver, memory
-from ...group import Group
 from . import results
 from .cases import MIB, Case
 from .checking import Checker
-from .rig import Rig, Trial, nothing
+from .rig import Rig
 
 _REPEATS = 5
 _QUEUED_COPIES = 8
@@ -23,14 +22,14 @@ _QUEUED_COPIES = 8
 
 def describe(rig: Rig) -> results.Machine:
     gpu = rig.gpu
-    mine = MPI.Get_processor_name(), gpu and gpu.device.uuid, bool(gpu and gpu.attribute("MPS_ENABLED"))
-    hosts, uuids, under_mps = zip(*rig.comm.allgather(mine), strict=True)
+    mine = gpu and gpu.device.uuid, bool(gpu and gpu.attribute("MPS_ENABLED"))
+    uuids, under_mps = zip(*rig.comm.allgather(mine), strict=True)
     gpus = len(set(filter(None, uuids)))
     shared = results.MPS if all(under_mps) else results.TIME_SLICED
     return results.Machine(
-        placement=results.HOST if not gpus else results.GPU_PER_RANK if gpus == len(hosts) else shared,
-        ranks=len(hosts),
-        nodes=len(set(hosts)),
+        placement=results.HOST if not gpus else results.GPU_PER_RANK if gpus == len(uuids) else shared,
+        ranks=len(uuids),
+        nodes=len(set(rig.node_of)),
         gpus=gpus,
         mps=all(under_mps),
         card=gpu.device.name if gpu else None,
@@ -85,9 +84,9 @@ def own_memory(rig: Rig, checker: Checker) -> float:
     case = Case("allreduce", "float32", "sum", max(rig.arguments.sizes), False, rig.comm.size)
     x, y = rig.arrays(case)
     for array in (x, y):  # so that their pages are taken before the count begins
-        checker.fill(case, Trial(nothing, rig.library.address(array), None), seed=0, any_order=True)
+        checker.fill(case, rig.library.address(array), seed=0, any_order=True)
     before = _memory_in_use(rig)
-    with Group(device=rig.gpu.ordinal if rig.gpu else None) as group:
+    with rig.new_group() as group:
         growth = 0.0
         for _ in range(_REPEATS):  # staged at first, then mapped if they can be
             group.allreduce(x, out=y)

@@ -36,8 +36,7 @@ def target(case: Case, rank: int, source: int, out: int) -> int:
 @contextlib.contextmanager
 def direct(rig: Rig, case: Case) -> Iterator[Trial]:
     """The MPI's own collective, on the arrays themselves."""
-    if rig.gpu and not (rig.arguments.cuda_aware or is_cuda_aware()):
-        raise UnavailableError("this MPI does not say that it is CUDA-aware; --cuda-aware overrules it")
+    need_direct(rig)
     x, y = rig.arrays(case)
     source, out = rig.library.address(x), rig.library.address(y)
     collective, wait = _bind_addresses(rig, case, source, out), rig.quick_wait
@@ -72,6 +71,12 @@ def staged(rig: Rig, case: Case) -> Iterator[Trial]:
             upload()
 
         yield Trial(call, source, out, blocking=True)
+
+
+def need_direct(rig: Rig) -> None:
+    """Refuse to give GPU arrays to an MPI that may not take them."""
+    if rig.gpu and not (rig.arguments.cuda_aware or is_cuda_aware()):
+        raise UnavailableError("this MPI does not say that it is CUDA-aware; --cuda-aware overrules it")
 
 
 def is_cuda_aware() -> bool:

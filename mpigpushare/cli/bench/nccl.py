@@ -22,8 +22,8 @@ _FUNCTIONS = {
 }
 _ROOTED = ("reduce", "gather", "scatter", "bcast")
 # ncclDataType_t and ncclRedOp_t, by value
-_TYPES = ("int8", "uint8", "int32", "uint32", "int64", "uint64", "float16", "float32", "float64", "bfloat16")
-_OPS = ("sum", "prod", "max", "min")
+TYPES = ("int8", "uint8", "int32", "uint32", "int64", "uint64", "float16", "float32", "float64", "bfloat16")
+OPS = ("sum", "prod", "max", "min")
 
 
 class _UniqueId(ctypes.Structure):
@@ -32,16 +32,11 @@ class _UniqueId(ctypes.Structure):
 
 @contextlib.contextmanager
 def trial(rig: Rig, case: Case) -> Iterator[Trial]:
-    if not rig.gpu:
-        raise UnavailableError("NCCL needs GPU arrays")
-    if case.dtype not in _TYPES or case.op not in (None, *_OPS):
+    if case.dtype not in TYPES or case.op not in (None, *OPS):
         raise UnavailableError(f"NCCL is not measured on {case.op or 'copies'} of {case.dtype}")
     if case.in_place and case.collective == "alltoall":
         raise UnavailableError("NCCL has no alltoall in place")
-    connection = _connect(rig)
-    if isinstance(connection, str):
-        raise UnavailableError(connection)
-    library, communicator = connection
+    library, communicator = connection(rig)
     function = getattr(library, _FUNCTIONS.get(case.collective, "none"), None)
     if function is None:
         raise UnavailableError(f"this NCCL has no {case.collective}")
@@ -51,8 +46,8 @@ def trial(rig: Rig, case: Case) -> Iterator[Trial]:
         ctypes.c_void_p(source),
         ctypes.c_void_p(out),
         ctypes.c_size_t(case.count),
-        _TYPES.index(case.dtype),
-        *([_OPS.index(case.op)] if case.op else []),
+        TYPES.index(case.dtype),
+        *([OPS.index(case.op)] if case.op else []),
         *([ROOT] if case.collective in _ROOTED else []),
         communicator,
         ctypes.c_void_p(rig.library.stream),
@@ -61,6 +56,18 @@ def trial(rig: Rig, case: Case) -> Iterator[Trial]:
     if problem := _problem(rig, library, call()):
         raise UnavailableError(problem)
     yield Trial(call, source, out)
+
+
+def connection(rig: Rig) -> tuple[ctypes.CDLL, ctypes.c_void_p]:
+    """Return the library and a communicator of all ranks."""
+    found = _connect(rig) if rig.gpu else "NCCL needs GPU arrays"
+    if isinstance(found, str):
+        raise UnavailableError(found)
+    return found
+
+
+def explain(library: ctypes.CDLL, status: int) -> str:
+    return f"NCCL says: {library.ncclGetErrorString(status).decode()}"
 
 
 @functools.cache
@@ -93,4 +100,4 @@ def _connect(rig: Rig) -> tuple[ctypes.CDLL, ctypes.c_void_p] | str:
 
 def _problem(rig: Rig, library: ctypes.CDLL, status: int) -> str | None:
     worst = max(rig.comm.allgather(status))
-    return f"NCCL says: {library.ncclGetErrorString(worst).decode()}" if worst else None
+    return explain(library, worst) if worst else None

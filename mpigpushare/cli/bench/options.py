@@ -5,11 +5,13 @@ import importlib.util
 import os
 import re
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from ...arrays import dtypes
 from ...collectives.calls import OPERATIONS
 from .. import values
 from .cases import COLLECTIVES, DTYPES, GIB, IN_PLACE, KIB, MIB, MODES, OPS, REDUCTIONS
+from .steps import STEPS
 
 VARIANTS = ("shared", "ordinary", "new", "temporary", "plan", "graph", "comm")
 PEERS = ("staged", "mpi", "nccl", "symm-one-shot", "symm-two-shot")
@@ -18,10 +20,20 @@ STANDARD_OUTPUT = "-"
 _UNITS = {"": 1, "k": KIB, "m": MIB, "g": GIB}
 
 
+class _StoreGiven(argparse.Action):
+    """Stores a flag's value, and notes in `given` that it is not the default."""
+
+    def __call__(self, parser: Any, namespace: argparse.Namespace, values: Any, option_string: Any = None) -> None:
+        setattr(namespace, self.dest, values)
+        namespace.given = (*namespace.given, self.dest)
+
+
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.set_defaults(given=())
+
     def add_list(flag: str, known: Sequence[str], default: str, what: str, *, may_be_empty: bool) -> None:
         text = f"{what}: {', '.join(known)}, all{', none' * may_be_empty} (default {default})"
-        add(flag, type=_names(known, may_be_empty), default=default, metavar="LIST", help=text)
+        add(flag, action=_StoreGiven, type=_names(known, may_be_empty), default=default, metavar="LIST", help=text)
 
     add = parser.add_argument_group("what to measure (a LIST has commas)").add_argument
     add_list("--collectives", COLLECTIVES, "allreduce", "collectives", may_be_empty=False)
@@ -39,10 +51,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_list("--variants", VARIANTS, "shared,ordinary,plan", "ways to call mpigpushare", may_be_empty=True)
     add_list("--peers", PEERS, "staged,mpi", "what to compare with", may_be_empty=True)
     add_list("--extras", EXTRAS, "all", "copy bandwidth, table time, own memory", may_be_empty=True)
+    add(
+        "--steps",
+        type=_names(tuple(STEPS), may_be_empty=True),
+        nargs="?",
+        const="all",
+        default="none",
+        metavar="LIST",
+        help=f"time steps of real programs instead: {', '.join(STEPS)} (no LIST: all)",
+    )
 
     add = parser.add_argument_group("how").add_argument
     add("--library", choices=("auto", "numpy", "cupy", "torch"), default="auto", help="whose arrays")
     add("--time", type=values.seconds, default=0.1, metavar="SECONDS", help="to spend on a figure (default 0.1)")
+    add("--wait", choices=("auto", "kernel", "stream"), default="auto", help="the Groups' wait (default auto)")
+    add("--timeout", type=values.seconds, default=60.0, metavar="SECONDS", help="the Groups' timeout (default 60)")
     add("--copy-size", type=_size, default="1G", metavar="SIZE", help="for the copy bandwidth (default 1G)")
     add("--cuda-aware", action="store_true", help="give GPU arrays to the MPI whatever it says of itself")
     add("--nccl", default="libnccl.so.2", metavar="PATH", help="the NCCL library (default %(default)s)")
@@ -53,6 +76,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--plot", metavar="FILE", help="draw a chart, as .png, .svg or .pdf")
     add("--progress", action=argparse.BooleanOptionalAction, help="show a bar (default: on a terminal)")
     add("--report", nargs="+", metavar="FILE", help="merge JSON files into tables and check the targets")
+
+
+def settle(arguments: argparse.Namespace) -> None:
+    """Give the flags that were left out the defaults that they have beside --steps."""
+    if not arguments.steps:
+        return
+    if not {"collectives", "variants"} & set(arguments.given):
+        arguments.collectives = []
+        if "extras" not in arguments.given:
+            arguments.extras = []
+    if "peers" not in arguments.given:
+        arguments.peers = [*arguments.peers, "nccl"]
 
 
 def check(arguments: argparse.Namespace) -> None:

@@ -58,19 +58,24 @@ def patterns(case: Case, seed: int, *, any_order: bool) -> list[Array]:
     return list(values.astype(numpy_type(case.dtype)))
 
 
-def expected(case: Case, inputs: Sequence[Array], rank: int) -> list[Stretch]:
+def starting_at(pattern: Array, index: int) -> Array:
+    """Return the pattern that an input repeats from one of its elements on."""
+    return np.roll(pattern, -(index % PERIOD))
+
+
+def expected(case: Case, inputs: Sequence[Array], rank: int, node_of: Sequence[int]) -> list[Stretch]:
     """Return the result on a rank that receives one, flattened."""
 
     def my_piece(pattern: Array) -> Array:
-        return np.roll(pattern, -(rank * case.count % PERIOD))
+        return starting_at(pattern, rank * case.count)
 
     match case.collective:
         case "allreduce" | "reduce":
-            result = [_fold(case, inputs)]
+            result = [fold(case, inputs, node_of)]
         case "scan":
-            result = [_fold(case, inputs[: rank + 1])]
+            result = [fold(case, inputs[: rank + 1], node_of)]
         case "reduce_scatter":
-            result = [my_piece(_fold(case, inputs))]
+            result = [my_piece(fold(case, inputs, node_of))]
         case "bcast":
             result = [inputs[ROOT]]
         case "scatter":
@@ -82,15 +87,31 @@ def expected(case: Case, inputs: Sequence[Array], rank: int) -> list[Stretch]:
     return [Stretch(pattern, case.count) for pattern in result]
 
 
-def _fold(case: Case, terms: Sequence[Array]) -> Array:
-    """The left fold in rank order. Half types accumulate in float32 and round once."""
+def fold(case: Case, terms: Sequence[Array], node_of: Sequence[int]) -> Array:
+    """Fold each node's ranks from the left, and then the nodes. `node_of` numbers each rank's node.
+
+    Half types accumulate in float32, and round once on each node and once at the end.
+    """
     assert case.op
-    dtype = terms[0].dtype
+    dtype, operation = terms[0].dtype, _OPERATIONS[case.op]
     wide = np.dtype(np.float32) if case.dtype in ("float16", "bfloat16") else dtype
+    nodes = [
+        [term.astype(wide) for rank, term in enumerate(terms) if node_of[rank] == node]
+        for node in sorted(set(node_of[: len(terms)]))
+    ]
     with np.errstate(all="ignore"):
-        total: Array = functools.reduce(_OPERATIONS[case.op], (term.astype(wide) for term in terms))
+        parts: list[Array] = [functools.reduce(operation, node) for node in nodes]
+        if wide != dtype and len(set(node_of)) > 1:
+            parts = [_round(part, dtype, overflows=case.op != "avg") for part in parts]
+        total: Array = functools.reduce(operation, parts)
         if case.op == "avg":
             total = (total.view(total.real.dtype) / len(terms)).view(wide)
         elif case.op in ("land", "lor"):
             total = total != 0
         return total.astype(dtype)
+
+
+def _round(values: Array, half: np.dtype[Any], *, overflows: bool) -> Array:
+    """Round to a half type's precision and, if it `overflows`, to its range. The result is float32."""
+    fractions, exponents = (values, 0) if overflows else np.frexp(values)
+    return np.asarray(np.ldexp(fractions.astype(half).astype(np.float32), exponents))

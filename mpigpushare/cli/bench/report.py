@@ -6,8 +6,10 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from . import plot, results, targets
 from .cases import format_size
-from .results import Row, Run
+from .results import Row, Run, StepRow
+from .steps import STEPS
 
+_PEER_NAMES = {"staged": "by hand", "mpi": "MPI", "nccl": "NCCL"}
 _WORTH_SHOWING = 0.2  # below this share of the copy bandwidth, latency is what counts
 
 
@@ -24,6 +26,11 @@ def main(arguments: argparse.Namespace) -> int:
         for title, table in results.tables(its_runs).items():
             print(f"### {title}\n")
             print(*_times(table), sep="\n", end="\n\n")
+        for run in its_runs:
+            if run.steps:
+                print(f"### Steps ({run.settings})\n")
+                print("Each cell is *mpigpushare / the fastest peer*, in microseconds. Losses are in bold.\n")
+                print(*_steps(run), sep="\n", end="\n\n")
     verdicts = list(targets.judge(runs))
     tally = Counter(verdict.outcome.lower() for verdict in verdicts)
     print("## Targets\n")
@@ -69,6 +76,33 @@ def _cell(row: Row, table: dict[str, dict[int, Row]]) -> str:
         if row.cpu_us is not None:
             notes.append(f"CPU {_number(row.cpu_us)}")
     return _number(row.time_us) + (f" ({', '.join(notes)})" if notes else "")
+
+
+def _steps(run: Run) -> Iterator[str]:
+    sizes = sorted({row.size for row in run.steps})
+    failed = {skip.name for skip in run.skipped if skip.failed}
+    lines = []
+    for name, step in STEPS.items():
+        rows, note = [row for row in run.steps if row.step == name], " (FAILED)" * (f"step {name}" in failed)
+        if rows or note:
+            cells = (_step_cell([row for row in rows if row.size == size]) for size in sizes)
+            lines.append([step.title + note, *cells])
+    return _markdown(["step", *map(format_size, sizes)], lines, "---:")
+
+
+def _step_cell(rows: list[StepRow]) -> str:
+    """Word mpigpushare's time and the fastest peer's, for one step at one size."""
+
+    def time(row: StepRow) -> str:
+        text = f"{_number(row.time_us / 1e3)} ms" if row.step == "second-group" else _number(row.time_us)
+        return text + f" ({row.wrong:,} WRONG)" * bool(row.wrong)
+
+    ours = next((row for row in rows if not row.peer), None)
+    rival = min((row for row in rows if row.peer), key=lambda row: (bool(row.wrong), row.time_us), default=None)
+    if not rival:
+        return time(ours) if ours else ""
+    mine = "-" if not ours else f"**{time(ours)}**" if ours.time_us > rival.time_us else time(ours)
+    return f"{mine} / {time(rival)} {_PEER_NAMES.get(rival.name, rival.name)}"
 
 
 def _number(value: float) -> str:

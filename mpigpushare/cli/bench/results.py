@@ -62,6 +62,17 @@ class Row:
 
 
 @dataclass(frozen=True)
+class StepRow:
+    step: str
+    name: str
+    peer: bool
+    size: int
+    time_us: float
+    calls: int
+    wrong: int
+
+
+@dataclass(frozen=True)
 class Skip:
     name: str
     reason: str
@@ -83,11 +94,18 @@ class Run:
     rows: list[Row] = field(default_factory=list)
     skipped: list[Skip] = field(default_factory=list)
     complete: bool = False
+    wait: str = "auto"
+    steps: list[StepRow] = field(default_factory=list)
 
     def name_of(self, row: Row) -> str:
         """Return a name that tells the row from those of other runs."""
-        notes = ", ".join(filter(None, ("" if row.peer else self.library, self.label)))
+        notes = self.label if row.peer else self.settings
         return f"{row.name} ({notes})" if notes else row.name
+
+    @property
+    def settings(self) -> str:
+        """What tells mpigpushare in this run from mpigpushare in others."""
+        return ", ".join(filter(None, (self.library, f"wait={self.wait}" * (self.wait != "auto"), self.label)))
 
     def figures(self) -> list[str]:
         """Return the figures that belong to no one collective, as text."""
@@ -117,6 +135,7 @@ def load(path: str) -> Run:
             raise ValueError("another version wrote it")
         fields["machine"] = Machine(**_known(Machine, fields["machine"]))
         fields["rows"] = [Row(**_known(Row, row)) for row in fields["rows"]]
+        fields["steps"] = [StepRow(**_known(StepRow, row)) for row in fields.get("steps", [])]
         fields["skipped"] = [Skip(**_known(Skip, skip)) for skip in fields["skipped"]]
         return Run(**_known(Run, fields))
     except (KeyError, TypeError, AttributeError) as error:

@@ -7,17 +7,20 @@ import functools
 import mmap
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
+import numpy as np
 from mpi4py import MPI
 
 from ... import kernels
 from ...cuda import device, driver, memory, steps, streams
+from ...errors import Error
 from ...group import Group
 from ..libraries import Library
 from .cases import Case, numpy_type
 
 Call = Callable[[], Any]
+_Result = TypeVar("_Result")
 
 _WORDS = 32  # that the small kernel copies
 
@@ -28,6 +31,10 @@ def nothing() -> None:
 
 class UnavailableError(Exception):
     """A variant or peer cannot take a case. Every rank raises this alike, with the reason."""
+
+
+class FailedElsewhereError(Exception):
+    """Another rank has raised, and says why."""
 
 
 @dataclass
@@ -48,10 +55,38 @@ class Rig:
         ordinal = library.device.ordinal if library.device else None
         self.gpu = None if ordinal is None else device.visible()[ordinal]
         self.ranks_on_gpu = self.comm.allgather(library.device).count(library.device)
+        self.node_of = self._find_nodes()
+        self.new_group = functools.partial(Group, device=ordinal, timeout=arguments.timeout, wait=arguments.wait)
         self.quick_wait: Call = nothing  # `wait` at the least cost: it leaves errors to the next real one
         if self.gpu:
             cuda = driver.bindings()
             self.quick_wait = functools.partial(cuda.cuStreamSynchronize, cuda.CUstream(library.stream))
+
+    def _find_nodes(self) -> list[int]:
+        """Return each rank's node, known by its first rank."""
+        if self.group.node.size == self.group.size:
+            return [0] * self.group.size
+        return self.comm.allgather(int(self.group.node.bcast(np.array([self.rank]))[0]))
+
+    def together(self, action: Callable[[], _Result]) -> _Result:
+        """Run an action on every rank, and raise on all if it raised on any, so that they stay in step."""
+        try:
+            result = action()
+        except Exception:
+            self.comm.allreduce(1)
+            raise
+        if self.comm.allreduce(0):
+            raise FailedElsewhereError
+        return result
+
+    def reset(self) -> None:
+        """Leave nothing mapped for the next measurement, and replace the Group if it has failed."""
+        try:
+            self.together(self.group.trim)
+        except (Error, FailedElsewhereError):
+            with contextlib.suppress(Error):
+                self.group.close()
+            self.group = self.cleanup.enter_context(self.new_group())
 
     def wait(self) -> None:
         if self.gpu:

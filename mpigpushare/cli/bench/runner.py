@@ -1,4 +1,4 @@
-"""One run: every contender on every case, mpigpushare first, with the results saved as they come."""
+"""One run: every contender on every case and step, mpigpushare first, with the results saved as they come."""
 
 import argparse
 import contextlib
@@ -17,12 +17,13 @@ from ... import __version__
 from ...errors import summarize
 from ...group import Group
 from .. import libraries
-from . import console, machine, mpi_calls, nccl, plot, symmetric, targets, timing, variants
+from . import console, machine, mpi_calls, nccl, plot, step_timing, steps, symmetric, targets, timing, variants
 from .cases import IN_PLACE, REDUCTIONS, Case, format_size
 from .checking import Checker
 from .options import PEERS, STANDARD_OUTPUT
-from .results import Row, Run, Skip
-from .rig import Rig, Trial, UnavailableError, nothing
+from .results import TIME_SLICED, Row, Run, Skip
+from .rig import Call, FailedElsewhereError, Rig, Trial, UnavailableError, nothing
+from .workloads import WARM_UP_CALLS
 
 _CONTENDERS: dict[str, Callable[[Rig, Case], contextlib.AbstractContextManager[Trial]]] = {
     "shared": functools.partial(variants.with_out, shared=True),
@@ -38,16 +39,15 @@ _CONTENDERS: dict[str, Callable[[Rig, Case], contextlib.AbstractContextManager[T
     "symm-one-shot": functools.partial(symmetric.trial, algorithm="one_shot"),
     "symm-two-shot": functools.partial(symmetric.trial, algorithm="two_shot"),
 }
-_WARM_UP_CALLS = 4  # an ordinary array is mapped only once it has come back
 _NEVER_TORN_DOWN = {"nccl", "symm-one-shot", "symm-two-shot"}
-_TIMEOUT = 60.0  # seconds; the ranks run in step
 _TEARDOWN_SECONDS = 20
 
 
 def main(arguments: argparse.Namespace) -> int:
     world = MPI.COMM_WORLD
     try:
-        with Group(device=None if arguments.library == "numpy" else "auto", timeout=_TIMEOUT) as group:
+        on_host = arguments.library == "numpy"
+        with Group(device=None if on_host else "auto", timeout=arguments.timeout, wait=arguments.wait) as group:
             library = libraries.load(arguments.library, group.device)
             names, devices = zip(*world.allgather((library.name, bool(library.device))), strict=True)
             if arguments.library not in ("auto", *names) or len(set(devices)) > 1:
@@ -65,7 +65,8 @@ def main(arguments: argparse.Namespace) -> int:
             raise
         traceback.print_exc()
         world.Abort(1)  # the other ranks would wait for this one for ever
-    failed = any(skip.failed for skip in run.skipped) or any(row.wrong and not row.peer for row in run.rows)
+    wrong = any(row.wrong and not row.peer for rows in (run.rows, run.steps) for row in rows)
+    failed = wrong or any(skip.failed for skip in run.skipped)
     if may_hang:  # leave without running the peers' destructors
         MPI.Finalize()
         os._exit(failed)
@@ -85,6 +86,7 @@ class _Runner:
             label=rig.arguments.label,
             library=rig.library.name,
             machine=machine.describe(rig),
+            wait=rig.arguments.wait,
         )
 
     def run(self) -> Run:
@@ -93,11 +95,10 @@ class _Runner:
         self._measure_extras()
         for line in run.figures():
             say(f"# {line}")
-        say(console.HEADING)
-        work = list(itertools.product([*arguments.variants, *arguments.peers], self._cases()))
-        for done, (name, case) in enumerate(work):
-            self._console.show_progress(done, len(work), f"{name} {case.collective} {format_size(case.size)}")
-            self._measure(name, case)
+        work = [*self._work(arguments.variants, [steps.OURS]), *self._work(arguments.peers, arguments.peers)]
+        for done, (what, measure) in enumerate(work):
+            self._console.show_progress(done, len(work), what)
+            measure()
             self._save()
         self._console.end_progress()
         run.complete = True
@@ -112,6 +113,15 @@ class _Runner:
                 plot.draw([run], arguments.plot)
         self._rig.comm.Barrier()
         return run
+
+    def _work(self, on_cases: list[str], on_steps: list[str]) -> Iterator[tuple[str, Call]]:
+        """Give each measurement of some contenders, with its description."""
+        for name, case in itertools.product(on_cases, self._cases()):
+            yield f"{name} {case.collective} {format_size(case.size)}", functools.partial(self._measure, name, case)
+        chosen, time_sliced = self._arguments, self._run.machine.placement == TIME_SLICED
+        for name in on_steps:
+            for step, size in steps.schedule(name, chosen.steps, chosen.sizes, time_sliced=time_sliced):
+                yield f"{name} {step} {format_size(size)}", functools.partial(self._measure_step, name, step, size)
 
     def _cases(self) -> Iterator[Case]:
         chosen = self._arguments
@@ -131,46 +141,51 @@ class _Runner:
                 run.table_ms = machine.table_time(rig)
         if "copy" in wanted:
             run.copy_gbps = machine.copy_bandwidth(rig)
-        if "after-kernel" in self._modes:
+        if "after-kernel" in self._modes and self._arguments.collectives:
             rig.small_kernel()
             rig.wait()
             run.kernel_step_us = timing.measure(rig, "after-kernel", nothing).seconds * 1e6
 
     def _measure(self, name: str, case: Case) -> None:
         rig, peer = self._rig, name in PEERS
-        with contextlib.ExitStack() as stack:
-            with self._attempt(name) as problems:
-                trial = stack.enter_context(_CONTENDERS[name](rig, case))
-                self._checker.fill(case, trial, seed=0, any_order=peer)
-                for _ in range(1 if peer else _WARM_UP_CALLS):
-                    trial.call()
-                    rig.wait()
-            if problems:
-                return
+        with self._attempt(name), contextlib.ExitStack() as stack:
+            trial = rig.together(lambda: stack.enter_context(_CONTENDERS[name](rig, case)))
+            self._checker.fill(case, trial.source, seed=0, any_order=peer)
+            timing.mean(rig, trial.call, 1 if peer else WARM_UP_CALLS)
             timings = [timing.measure(rig, mode, trial.call, blocking=trial.blocking) for mode in self._modes]
             wrong = self._checker.count_wrong(case, trial, any_order=peer)
             del trial
-        for mode, timed in zip(self._modes, timings, strict=True):
-            self._run.rows.append(self._row(name, case, mode, timed, wrong))
-            self._console.say(console.format_row(self._run.rows[-1]))
+            for mode, timed in zip(self._modes, timings, strict=True):
+                self._run.rows.append(self._row(name, case, mode, timed, wrong))
+                self._console.say_under(console.HEADING, console.format_row(self._run.rows[-1]))
         if not peer:
-            rig.group.trim()  # the next case finds nothing mapped
+            rig.reset()
+
+    def _measure_step(self, name: str, step: str, size: int) -> None:
+        who = f"step {step}" if name == steps.OURS else name
+        if any(skip.failed and skip.name == who for skip in self._run.skipped):
+            return  # each further size could take the whole timeout
+        with self._attempt(who):
+            self._run.steps.append(step_timing.measure(self._rig, self._checker, name, step, size))
+            self._console.say_under(console.STEP_HEADING, console.format_step(self._run.steps[-1]))
+        if name == steps.OURS:
+            self._rig.reset()
 
     @contextlib.contextmanager
-    def _attempt(self, name: str) -> Iterator[list[Skip]]:
-        """Note a refusal that every rank meets alike, and go on. The list holds it afterwards."""
-        problems: list[Skip] = []
+    def _attempt(self, name: str) -> Iterator[None]:
+        """Note a refusal or a failure that ends a measurement on every rank, and go on."""
         mine = None
         try:
-            yield problems
+            yield
+        except FailedElsewhereError:
+            pass
         except UnavailableError as error:
             mine = Skip(name, str(error), failed=False)
         except Exception as error:
             mine = Skip(name, summarize(error).partition("\n")[0], failed=name not in PEERS)
             if mine.failed and not any(skip.failed and skip.name == name for skip in self._run.skipped):
                 traceback.print_exc()
-        problems.extend(filter(None, self._rig.comm.allgather(mine)))
-        for skip in problems:
+        for skip in filter(None, self._rig.comm.allgather(mine)):
             if skip not in self._run.skipped:
                 self._run.skipped.append(skip)
                 self._console.say(f"# {name} {'FAILED' if skip.failed else 'is unavailable'}: {skip.reason}")

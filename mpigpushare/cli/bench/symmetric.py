@@ -8,10 +8,10 @@ import tempfile
 from collections.abc import Iterator
 from typing import Any
 
-from mpi4py import MPI
-
-from .cases import Case
+from .cases import KIB, Case
 from .rig import Rig, Trial, UnavailableError
+
+_CROWD, _LARGEST_IN_A_CROWD = 8, 256 * KIB
 
 
 @contextlib.contextmanager
@@ -21,6 +21,9 @@ def trial(rig: Rig, case: Case, *, algorithm: str) -> Iterator[Trial]:
     summed = (case.collective, case.op, case.in_place) == ("allreduce", "sum", False)
     if not summed or case.dtype not in ("float32", "bfloat16"):
         raise UnavailableError("it is measured on allreduce sums of float32 and bfloat16, out of place")
+    crowded = max(rig.comm.allgather(rig.ranks_on_gpu)) >= _CROWD
+    if algorithm == "two_shot" and crowded and case.size > _LARGEST_IN_A_CROWD:
+        raise UnavailableError(f"with {_CROWD} ranks on a GPU, it does not finish on large arrays")
     if not importlib.util.find_spec("torch"):
         raise UnavailableError("PyTorch is not installed")
     os.environ.setdefault("TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES", "1")
@@ -28,7 +31,7 @@ def trial(rig: Rig, case: Case, *, algorithm: str) -> Iterator[Trial]:
 
     if not torch.cuda.is_available():
         raise UnavailableError("this PyTorch cannot use the GPU")
-    if len(set(rig.comm.allgather(MPI.Get_processor_name()))) > 1:
+    if len(set(rig.node_of)) > 1:
         raise UnavailableError("it is measured on one node only")
     name = _join(rig)
     x = _symmetric_array(name, case.count, case.dtype)

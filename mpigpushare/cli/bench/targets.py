@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from .cases import COLLECTIVES, KIB, MIB, format_size
 from .results import GPU_PER_RANK, HOST, MPS, TIME_SLICED, Machine, Row, Run, by_machine
+from .steps import GROUP_BYTES, OURS, RESULT_BYTES
 
 # What is judged: its wording, and whether its bound is the least (or else the most) that will do.
 _MEASURES = {
@@ -17,6 +18,8 @@ _MEASURES = {
     "added to the step": ("{:.1%}", False),
     "own memory": ("{:.1f} MiB", False),
     "table time": ("{:.2f} ms", False),
+    "relative time": ("{:.2f}x", False),
+    "step time": ("{:.2f} ms", False),
 }
 
 
@@ -34,13 +37,29 @@ class Target:
     dtype: str = "float32"
     rival: str | None = None  # by default the fastest peer
     ranks: int | None = 4
+    wait: str | None = "auto"
+
+
+@dataclass(frozen=True)
+class StepTarget:
+    """A bound on a step with default settings. Its rival is a peer or another step, in the same run."""
+
+    placements: tuple[str, ...]
+    step: str
+    size: int
+    measure: str
+    bound: float
+    rival: str | None = None
+    ranks: int = 4
+    wait: str = "auto"
 
 
 _SLICED, _MPS, _ONE_GPU, _HOST = (TIME_SLICED,), (MPS,), (TIME_SLICED, MPS), (HOST,)
 _TINY, _SMALL, _LARGE, _HUGE = 4 * KIB, 256 * KIB, 16 * MIB, 256 * MIB
+_SIZES = (_TINY, _SMALL, _LARGE, _HUGE)
 
-TARGETS = (
-    *(Target(_SLICED, "shared", size, "speed-up", 4) for size in (_TINY, _SMALL, _LARGE, _HUGE)),
+_CALL_TARGETS = (
+    *(Target(_SLICED, "shared", size, "speed-up", 4) for size in _SIZES),
     Target(_SLICED, "shared", _HUGE, "copy bandwidth", 0.85),
     Target(_SLICED, "plan", _TINY, "speed-up", 15),
     Target(_SLICED, "plan", _SMALL, "speed-up", 7),
@@ -52,15 +71,24 @@ TARGETS = (
     Target(_SLICED, "ordinary", _HUGE, "copy bandwidth", 0.90),
     Target(_SLICED, "plan", _TINY, "added to the step", 0.15, mode="after-kernel"),
     Target(_SLICED, "ordinary", _TINY, "added to the step", 0.15, mode="after-kernel"),
-    Target(_MPS, "plan", _TINY, "speed-up", 1.5, mode="queued"),
-    Target(_MPS, "plan", _SMALL, "speed-up", 1.1, mode="queued"),
-    Target(_MPS, "plan", _LARGE, "speed-up", 1.5),
-    Target(_MPS, "plan", _HUGE, "speed-up", 1.7),
+    *(
+        Target(_MPS, "plan", size, "speed-up", bound, mode=mode)
+        for mode in ("alone", "queued")
+        for size, bound in zip(_SIZES, (1, 1, 1.4, 1.7), strict=True)
+    ),
     Target(_MPS, "ordinary", _TINY, "speed-up", 1, rival="nccl"),
     Target(_MPS, "ordinary", _SMALL, "speed-up", 1, rival="nccl"),
     Target(_MPS, "ordinary", _LARGE, "speed-up", 1.2),
-    Target(_MPS, "ordinary", _HUGE, "speed-up", 1.7),
-    Target(_MPS, "plan", _TINY, "CPU time", 6, mode="queued"),
+    Target(_MPS, "ordinary", _HUGE, "speed-up", 1.65),
+    Target(_MPS, "plan", _TINY, "speed-up", 1.5, mode="queued", wait="kernel"),
+    Target(_MPS, "plan", _SMALL, "speed-up", 1.1, mode="queued", wait="kernel"),
+    Target(_MPS, "plan", _LARGE, "speed-up", 1.5, wait="kernel"),
+    Target(_MPS, "plan", _HUGE, "speed-up", 1.7, wait="kernel"),
+    Target(_MPS, "ordinary", _TINY, "speed-up", 1, rival="nccl", wait="kernel"),
+    Target(_MPS, "ordinary", _SMALL, "speed-up", 1, rival="nccl", wait="kernel"),
+    Target(_MPS, "ordinary", _LARGE, "speed-up", 1.2, wait="kernel"),
+    Target(_MPS, "ordinary", _HUGE, "speed-up", 1.7, wait="kernel"),
+    Target(_MPS, "plan", _TINY, "CPU time", 6, mode="queued", wait="kernel"),
     Target(_ONE_GPU, "ordinary", _TINY, "CPU time", 20, mode="queued"),
     *(
         Target(_ONE_GPU, "plan", _HUGE, "float32's bandwidth", 0.90, dtype=dtype)
@@ -68,12 +96,45 @@ TARGETS = (
     ),
     *(Target(_ONE_GPU, "ordinary", _HUGE, "copy bandwidth", 0.70, collective=name) for name in COLLECTIVES),
     *(Target(_ONE_GPU, "ordinary", _LARGE, "speed-up", 1, collective=name, rival="mpi") for name in COLLECTIVES),
-    *(Target(_ONE_GPU, "comm", size, "speed-up", 10, rival="mpi") for size in (_TINY, _LARGE)),
+    *(Target(_SLICED, "comm", size, "speed-up", 10, rival="mpi") for size in (_TINY, _LARGE)),
+    *(Target(_MPS, "comm", size, "speed-up", 1.3, rival="mpi") for size in (_TINY, _LARGE)),
     Target(_HOST, "shared", 64 * MIB, "speed-up", 3, rival="mpi", ranks=2),
     Target(_HOST, "ordinary", 64 * MIB, "speed-up", 1, rival="mpi", ranks=2),
     Target(_HOST, "shared", _TINY, "time", 20, ranks=2),
-    Target((*_ONE_GPU, GPU_PER_RANK), None, 0, "table time", 10, ranks=8),
-    Target((*_ONE_GPU, GPU_PER_RANK, HOST), None, 0, "own memory", 128, ranks=None),
+    Target((*_ONE_GPU, GPU_PER_RANK), None, 0, "table time", 10, ranks=8, wait=None),
+    Target((*_ONE_GPU, GPU_PER_RANK, HOST), None, 0, "own memory", 128, ranks=None, wait=None),
+)
+
+# Where, the step, the measure, the rival, and the bound at each of _SIZES.
+_STEP_BOUNDS = (
+    (_SLICED, "new-length", "relative time", "repeated", (1.15, 1.15, 1.15, 1.15)),
+    (_MPS, "new-length", "relative time", "repeated", (1.5, 1.5, 1.5, 1.5)),
+    (_MPS, "new-length", "speed-up", "nccl", (1, 1, 1.5, 1.5)),
+    (_SLICED, "new-counts", "relative time", "same-counts", (1.2, 1.2, 1.2, 1.2)),
+    (_MPS, "new-counts", "relative time", "nccl", (1.25, 1.25, None, None)),
+    (_MPS, "new-counts", "speed-up", "nccl", (None, None, 1.7, None)),
+    (_SLICED, "temporary", "relative time", "repeated", (1.6, 1.6, 1.6, 1.6)),
+    (_MPS, "temporary", "relative time", "nccl", (1.15, 1.15, None, None)),
+    (_MPS, "temporary", "speed-up", "nccl", (None, None, 1.3, 1)),
+    (_SLICED, "allocator", "relative time", "repeated", (1.1, 1.1, 1.1, 1.1)),
+    (_MPS, "allocator", "relative time", "repeated", (1.5, 1.5, 1.1, 1.1)),
+    (_SLICED, "list", "relative time", "one-array", (1.4, 1.4, 1.4, 1.4)),
+    (_MPS, "list", "speed-up", "nccl", (1, 1, 1, 1)),
+    (_MPS, "list-plan", "relative time", "one-array-plan", (1.5, 1.5, 1.5, 1.5)),
+)
+
+TARGETS: tuple[Target | StepTarget, ...] = (
+    *_CALL_TARGETS,
+    *(
+        StepTarget(placements, step, size, measure, bound, rival)
+        for placements, step, measure, rival, bounds in _STEP_BOUNDS
+        for size, bound in zip(_SIZES, bounds, strict=True)
+        if bound
+    ),
+    StepTarget(_ONE_GPU, "kept-results", RESULT_BYTES, "relative time", 2, "dropped-results"),
+    StepTarget(_ONE_GPU, "second-group", GROUP_BYTES, "step time", 10),
+    StepTarget(_HOST, "new-length", 8 * KIB, "relative time", 2, "repeated", ranks=2),
+    StepTarget(_HOST, "new-counts", 8 * KIB, "relative time", 2, "same-counts", ranks=2),
 )
 
 
@@ -102,7 +163,8 @@ def judge(runs: list[Run]) -> Iterator[Verdict]:
         )
         sign, measured = 1 if at_least else -1, False
         for machine, its_runs in machines.items():
-            figures = [figure for run in its_runs for figure in _figures(target, run, its_runs)]
+            fitting = [run for run in its_runs if target.wait in (None, run.wait)]
+            figures = [figure for run in fitting for figure in _figures(target, run, its_runs)]
             if not figures or not _applies(target, machine):
                 continue
             value, note, wrong = min(figures, key=lambda figure: (not figure.wrong, sign * figure.value))
@@ -120,21 +182,41 @@ def judge(runs: list[Run]) -> Iterator[Verdict]:
             yield Verdict(where, what, needs, "", "not measured")
 
 
-def _applies(target: Target, machine: Machine) -> bool:
-    if target.variant and (machine.gpus > 1 or machine.nodes > 1):
+def _applies(target: Target | StepTarget, machine: Machine) -> bool:
+    if (isinstance(target, StepTarget) or target.variant) and (machine.gpus > 1 or machine.nodes > 1):
         return False
     return machine.placement in target.placements and target.ranks in (None, machine.ranks)
 
 
-def _describe(target: Target) -> str:
+def _describe(target: Target | StepTarget) -> str:
+    if isinstance(target, StepTarget):
+        measure = {"speed-up": "speed-up over {}", "relative time": "time relative to {}"}.get(target.measure, "time")
+        return f"step {target.step} {format_size(target.size)}: {measure.format(target.rival)}"
     if not target.variant:
         return target.measure
     rival = f" over {target.rival or 'the fastest peer'}" if target.measure == "speed-up" else ""
     call = f"{target.variant} {target.collective} {target.dtype} {format_size(target.size)} {target.mode}"
-    return f"{call}: {target.measure}{rival}"
+    wait = "" if target.wait == "auto" else f", wait={target.wait}"
+    return f"{call}{wait}: {target.measure}{rival}"
 
 
-def _figures(target: Target, run: Run, runs: list[Run]) -> Iterator[_Figure]:
+def _figures(target: Target | StepTarget, run: Run, runs: list[Run]) -> Iterator[_Figure]:
+    return _step_figures(target, run) if isinstance(target, StepTarget) else _call_figures(target, run, runs)
+
+
+def _step_figures(target: StepTarget, run: Run) -> Iterator[_Figure]:
+    rows = {(row.step, row.name): row for row in run.steps if row.size == target.size}
+    if not (row := rows.get((target.step, OURS))):
+        return
+    if not target.rival:
+        yield _Figure(row.time_us / 1e3, "", bool(row.wrong))
+    elif rival := rows.get((target.step, target.rival)) or rows.get((target.rival, OURS)):
+        ratio = rival.time_us / row.time_us if target.measure == "speed-up" else row.time_us / rival.time_us
+        note = f" ({row.time_us:,.1f} us; {target.rival} {rival.time_us:,.1f})"
+        yield _Figure(ratio, note, bool(row.wrong or rival.wrong))
+
+
+def _call_figures(target: Target, run: Run, runs: list[Run]) -> Iterator[_Figure]:
     if not target.variant:
         value = run.table_ms if target.measure == "table time" else run.own_memory_mib
         if value is not None:

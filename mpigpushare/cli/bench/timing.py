@@ -5,6 +5,7 @@ over the batches, so a stray slow call moves it little. Every rank sees the same
 makes the same number of calls.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from itertools import accumulate, repeat
 from time import perf_counter
@@ -24,23 +25,38 @@ class Timing(NamedTuple):
     calls: int
 
 
-def measure(rig: Rig, mode: str, call: Call, *, blocking: bool = False) -> Timing:
+def measure(rig: Rig, mode: str, call: Call, *, blocking: bool = False, most_calls: int | None = None) -> Timing:
+    """Time calls until the run's time for a figure is spent, or `most_calls` would be passed."""
     budget = rig.arguments.time
     run = _loop(rig, mode, call)
     least = _LEAST_QUEUE_DEPTH if mode == "queued" and not blocking else 1
     batches: list[Timing] = []
     count = least
     while True:
-        rig.comm.Barrier()
-        elapsed, busy = map(max, zip(*rig.comm.allgather(run(count)), strict=True))
-        batches.append(Timing(elapsed / count, busy / count, count))
+        batches.append(_batch(rig, run, count))
         typical = median(batches)
-        if len(batches) > 1 and typical.seconds * typical.calls >= budget:
-            rig.wait()
-            return typical
         count = max(least, min(count * _GROWTH, int(budget / _BATCHES / typical.seconds)))
+        if most_calls:
+            count = min(count, max(1, most_calls // _BATCHES), most_calls - typical.calls)
+        if not count or (len(batches) > 1 and typical.seconds * typical.calls >= budget):
+            rig.together(rig.wait)
+            return typical
         if count > QUEUE_DEPTH:
             count -= count % QUEUE_DEPTH
+
+
+def mean(rig: Rig, call: Call, count: int) -> Timing:
+    """Time just so many calls alone, as one batch."""
+    timed = _batch(rig, _loop(rig, "alone", call), count)
+    rig.together(rig.wait)
+    return timed
+
+
+def _batch(rig: Rig, run: Callable[[int], tuple[float, float]], count: int) -> Timing:
+    rig.comm.Barrier()
+    mine = rig.together(functools.partial(run, count))
+    elapsed, busy = map(max, zip(*rig.comm.allgather(mine), strict=True))
+    return Timing(elapsed / count, busy / count, count)
 
 
 def median(batches: Sequence[Timing]) -> Timing:

@@ -1,0 +1,289 @@
+"""`mpigpushare bench --steps`: its steps, their peers, their failures, their targets and their report."""
+
+import argparse
+import ctypes
+import dataclasses
+import os
+import shlex
+import subprocess
+
+import pytest
+
+from mpigpushare import cli
+from mpigpushare.cli.bench import options, results, steps, targets
+from mpigpushare.cli.bench.cases import KIB, MIB
+from mpigpushare.cli.bench.steps import OURS, STEPS
+from tests.simnode import Node
+from tests.support import jobs
+from tests.test_bench import QUICK, bench, made_up_run
+
+WITH_PEERS = ["repeated", "new-length", "temporary", "same-counts", "new-counts"]
+WITH_LISTS = ["list", "list-plan"]
+OF_ONE_ARRAY = [step for step in STEPS if step not in (*WITH_LISTS, "allocator")]
+FEW_RESULTS = 12
+
+
+def run_steps(path, flags, status, prepare):
+    steps.RESULTS = FEW_RESULTS
+    if prepare:
+        globals()[prepare]()
+    assert cli.main(["bench", *QUICK, "--sizes", "4K", *flags.split(), "--json", path]) == status
+
+
+@pytest.fixture
+def timed(tmp_path):
+    """Run the benchmark in a job, after a function of this file, and return its Run and what it printed."""
+
+    def run(flags, *, status=0, prepare=None, ranks=2, **job):
+        path = str(tmp_path / "run.json")
+        said = jobs.call(run_steps, path, flags, status, prepare and prepare.__name__, ranks=ranks, **job).check()
+        return results.load(path), said.stdout
+
+    return run
+
+
+def right(run, name):
+    return [row.step for row in run.steps if row.name == name and row.time_us > 0 and not row.wrong]
+
+
+def test_steps_on_numpy_arrays(timed):
+    run, said = timed(f"--steps {','.join(OF_ONE_ARRAY)},allocator", ranks=3)
+    assert (right(run, OURS), right(run, "mpi")) == (OF_ONE_ARRAY, WITH_PEERS)
+    assert {skip.name for skip in run.skipped} == {"step allocator", "staged", "nccl"}
+    assert (run.rows, run.table_ms) == ([], None)
+    assert [(row.size, row.calls) for row in run.steps if row.step == "kept-results"] == [(256 * KIB, FEW_RESULTS)]
+    assert all(f" {step} " in said for step in OF_ONE_ARRAY)
+    page = (jobs.ROOT / "docs/bench.md").read_text()
+    assert not [key for key in (*STEPS, *vars(run.steps[0])) if f"`{key}`" not in page]
+
+
+def test_steps_on_a_gpu(timed, gpu_node):
+    run, _ = timed(f"--steps {','.join(OF_ONE_ARRAY)} --peers staged", node=gpu_node)
+    assert (right(run, OURS), right(run, "staged")) == (OF_ONE_ARRAY, WITH_PEERS)
+
+
+def test_lists_and_the_allocator(timed, gpu_node):
+    run, _ = timed("--steps allocator,list,list-plan --peers none", node=gpu_node)
+    assert right(run, OURS) == ["allocator", *WITH_LISTS]
+
+
+def test_steps_beside_calls_in_one_launch():
+    run, _ = bench("--steps", "repeated", "--variants", "plan", "--sizes", "16,1K", "--wait", "stream", ranks=2)
+    assert [(row["name"], row["size"]) for row in run["steps"]] == [(OURS, KIB), ("mpi", KIB)]
+    assert [row["name"] for row in run["rows"]] == ["plan", "plan", "mpi", "mpi"]
+    assert {"name": "step repeated", "reason": "steps need at least 256 bytes", "failed": False} in run["skipped"]
+    assert run["wait"] == "stream"
+    assert run["table_ms"] > 0
+
+
+def refuse_repeats():
+    from mpigpushare.group import Group
+
+    allreduce, alltoallv, seen = Group.allreduce, Group.alltoallv, set()
+
+    def note(*lengths):
+        assert lengths not in seen
+        assert 0.75 * 256 <= sum(lengths) < 256
+        seen.add(lengths)
+
+    Group.allreduce = lambda self, x, out: note(len(x)) or allreduce(self, x, out=out)
+    Group.alltoallv = lambda self, x, counts, out: note(*counts) or alltoallv(self, x, counts, out=out)
+
+
+def test_no_length_and_no_counts_come_twice(timed):
+    run, _ = timed("--steps new-length,new-counts --sizes 1K --time 1000 --peers none", prepare=refuse_repeats)
+    assert [(row.calls, row.wrong) for row in run.steps] == [(64 - 5, 0), (32**2 - 5, 0)]
+
+
+def spoil_last_elements():
+    from mpigpushare.group import Group
+
+    def spoiling(method):
+        def call(self, *arguments, **keywords):
+            result = method(self, *arguments, **keywords)
+            result[-1] = 1000
+            return result
+
+        return call
+
+    Group.allreduce, Group.alltoallv = spoiling(Group.allreduce), spoiling(Group.alltoallv)
+
+
+def test_wrong_elements_are_counted(timed):
+    chosen = [step for step in OF_ONE_ARRAY if step not in ("compute", "one-array-plan")]
+    run, _ = timed(f"--steps {','.join(chosen)} --peers none", status=1, prepare=spoil_last_elements)
+    assert {row.step: row.wrong for row in run.steps} == {**dict.fromkeys(chosen, 2), "kept-results": 2 * FEW_RESULTS}
+
+
+def leave_a_rank_waiting():
+    from mpigpushare.group import Group
+
+    alltoallv, calls = Group.alltoallv, iter(range(5))
+
+    def faulty(self, x, counts, out):
+        if self.rank == 1 and next(calls, None) is None:  # while it is being timed
+            raise RuntimeError("out of luck")
+        return alltoallv(self, x, counts, out=out)
+
+    Group.alltoallv = faulty
+
+
+def test_a_step_that_fails_its_group_does_not_stop_the_rest(timed):
+    flags = "--steps same-counts,repeated --sizes 1K,4K --timeout 2 --peers none"
+    run, said = timed(flags, status=1, prepare=leave_a_rank_waiting)
+    assert [(skip.name, skip.reason.partition(":")[0], skip.failed) for skip in run.skipped] == [
+        ("step same-counts", "TimeoutError", True),
+        ("step same-counts", "RuntimeError", True),
+    ]
+    assert right(run, OURS) == ["repeated", "repeated"]
+    assert "step same-counts FAILED: RuntimeError: out of luck" in said
+
+
+class NcclOverMpi:
+    """The calls of NCCL's that steps make, with its arguments, on the simulated GPU."""
+
+    def __init__(self, rig):
+        self.rig, self.messages = rig, None
+
+    def array(self, pointer, count, dtype, stream):
+        import cupy
+
+        assert (type(pointer), type(count)) == (ctypes.c_void_p, ctypes.c_size_t)
+        assert (dtype, stream.value) == (7, self.rig.library.stream)
+        memory = cupy.cuda.UnownedMemory(pointer.value, 4 * count.value, None)
+        return cupy.ndarray(count.value, "f4", cupy.cuda.MemoryPointer(memory, 0))
+
+    def ncclAllReduce(self, send, receive, count, dtype, op, communicator, stream):
+        assert op == 0
+        total = self.rig.comm.allreduce(self.array(send, count, dtype, stream).get())
+        self.array(receive, count, dtype, stream).set(total)
+        return 0
+
+    def ncclGroupStart(self):
+        self.messages = {}, {}
+
+    def ncclSend(self, send, count, dtype, peer, communicator, stream):
+        self.messages[0][peer] = self.array(send, count, dtype, stream).get()
+
+    def ncclRecv(self, receive, count, dtype, peer, communicator, stream):
+        self.messages[1][peer] = self.array(receive, count, dtype, stream)
+
+    def ncclGroupEnd(self):
+        (sends, receives), self.messages = self.messages, None
+        arrived = self.rig.comm.alltoall([sends.get(peer) for peer in range(self.rig.comm.size)])
+        for peer, array in receives.items():
+            array.set(arrived[peer])
+        return 0
+
+
+def stand_in_for_nccl():
+    from mpigpushare.cli.bench import nccl, runner
+
+    nccl._connect = lambda rig: (NcclOverMpi(rig), ctypes.c_void_p(1))
+    runner._NEVER_TORN_DOWN = set()
+    schedule = steps.schedule
+    steps.schedule = lambda name, *arguments, **keywords: schedule(name, *arguments, **keywords) * (name != OURS)
+
+
+@pytest.mark.simulated
+def test_the_steps_of_nccl(timed):
+    run, _ = timed("--steps --peers nccl", prepare=stand_in_for_nccl, ranks=3, node=Node(mps=True))
+    assert right(run, "nccl") == [*WITH_PEERS, "list"]
+
+
+def test_slow_peers_are_spared():
+    sizes = [16 * MIB, 256 * MIB]
+    assert steps.schedule("nccl", list(STEPS), sizes, time_sliced=True) == [("repeated", size) for size in sizes]
+    assert steps.schedule("staged", list(STEPS), sizes, time_sliced=True) == [(step, 16 * MIB) for step in WITH_PEERS]
+
+
+def run_with_steps(*rows, placement="mps", wrong=0):
+    made = [results.StepRow(step, name, name != OURS, size, time, 9, wrong) for step, name, size, time in rows]
+    return dataclasses.replace(made_up_run({}, placement=placement), steps=made)
+
+
+def verdicts(*runs):
+    return {each.what: (each.reached.split()[0], each.outcome) for each in targets.judge(list(runs)) if each.reached}
+
+
+def test_a_step_is_judged_within_its_run():
+    new, repeated = ("new-length", OURS, 4 * KIB, 60), ("repeated", OURS, 4 * KIB, 50)
+    nccl = ("new-length", "nccl", 4 * KIB, 57)
+    relative = "step new-length 4 KiB: time relative to repeated"
+    assert verdicts(run_with_steps(new, repeated, nccl)) == {
+        relative: ("1.20x", "met"),
+        "step new-length 4 KiB: speed-up over nccl": ("0.95x", "MISSED"),
+    }
+    assert verdicts(run_with_steps(new, repeated, nccl, placement="time-sliced")) == {relative: ("1.20x", "MISSED")}
+    assert verdicts(run_with_steps(new, repeated, wrong=1)) == {relative: ("1.20x", "MISSED")}
+    assert verdicts(run_with_steps(new), run_with_steps(repeated, nccl)) == {}
+    assert verdicts(dataclasses.replace(run_with_steps(new, repeated), wait="kernel")) == {}
+    assert verdicts(run_with_steps(("second-group", OURS, 4 * KIB, 10_500))) == {
+        "step second-group 4 KiB: time": ("10.50", "MISSED")
+    }
+
+
+def test_report_of_steps(tmp_path, capsys):
+    run = run_with_steps(
+        ("second-group", OURS, 4 * KIB, 8200),
+        ("repeated", OURS, 4 * KIB, 38),
+        ("repeated", "staged", 4 * KIB, 35),
+        ("repeated", "nccl", 4 * KIB, 57),
+        ("repeated", OURS, 16 * MIB, 149),
+        ("repeated", "nccl", 16 * MIB, 286),
+        ("list", "nccl", 4 * KIB, 227),
+    )
+    run.skipped.append(results.Skip("step list", "TypeError", failed=True))
+    run.save(tmp_path / "run.json")
+    assert cli.main(["bench", "--report", str(tmp_path / "run.json")]) == 0
+    assert (
+        "| step | 4 KiB | 16 MiB |\n"
+        "| --- | ---: | ---: |\n"
+        "| the same allreduce, in a kept array | **38.0** / 35.0 by hand | 149 / 286 NCCL |\n"
+        "| 64 arrays in one call (FAILED) | - / 227 NCCL |  |\n"
+        "| a second Group, an allreduce and `close()` | 8.2 ms |  |\n"
+    ) in capsys.readouterr().out
+
+
+@pytest.fixture
+def launches(tmp_path):
+    """Run measure.sh with launchers that only note their flags, and return each launch's, parsed, by its name."""
+    scripts = {
+        "scripts/measure.sh": (jobs.ROOT / "scripts/measure.sh").read_text(),
+        "launch/mpirun.sh": f'#!/bin/sh\necho "${{WITH_MPS:-sliced}}" "$@" >>{shlex.quote(str(tmp_path))}/log\n',
+        "launch/with-mps.sh": '#!/bin/sh\nWITH_MPS=mps exec "$@"\n',
+    }
+    for name, text in scripts.items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(text)
+        (tmp_path / name).chmod(0o755)
+
+    def run(*parts):
+        parser, found = argparse.ArgumentParser(), {}
+        options.add_arguments(parser)
+        (tmp_path / "log").write_text("")
+        others = dict.fromkeys(("UCC_MPIRUN", "CUDA_MPIRUN"), "launch/mpirun.sh")
+        environment = {**os.environ, **others, "PYTHON": "true"}
+        subprocess.run(["scripts/measure.sh", "runs", *parts], cwd=tmp_path, env=environment, check=True, timeout=60)
+        for words in map(str.split, (tmp_path / "log").read_text().splitlines()):
+            arguments = parser.parse_args(words[words.index("bench") + 1 :])
+            name = os.path.basename(arguments.json).removesuffix(".json")
+            assert name not in found
+            assert name.replace("host", "sliced").startswith(f"{words[0]}-{words[2]}-")
+            found[name] = arguments
+        return found
+
+    return run
+
+
+def test_the_parts_of_measure_sh(launches):
+    everything = launches()
+    assert [name for name, flags in everything.items() if flags.steps == list(STEPS)] == [
+        "sliced-4-calls-steps",
+        "mps-4-calls-steps",
+    ]
+    assert [name for name, flags in everything.items() if flags.wait == "kernel"] == ["mps-4-kernel"]
+    assert list(launches("steps")) == ["host-2-steps", "sliced-4-steps", "mps-4-steps"]
+    assert list(launches("2", "mps")) == ["mps-2-calls", "mps-2-symm", "mps-2-ucc"]
+    narrowed = launches("mps", "steps", "--", "--steps", "list", "--sizes", "4K")
+    assert [(name, flags.steps, flags.sizes) for name, flags in narrowed.items()] == [("mps-4-steps", ["list"], [4096])]
