@@ -34,7 +34,7 @@ mpirun=$launch/mpirun.sh
 bench=("${PYTHON:-python}" -m mpigpushare bench)
 nccl=(--nccl "${NCCL_LIB:-libnccl.so.2}")
 peers_only=(--variants none --extras none)
-symm=symm-one-shot,symm-two-shot
+symm="symm-one-shot,symm-two-shot"
 mkdir -p "$folder"
 
 wanted() { [[ $parts == *" $1 "* ]]; }

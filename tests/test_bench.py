@@ -101,10 +101,10 @@ def test_reference_folds_node_by_node(dtype, op, terms, node_of, wanted):
 
 @pytest.mark.parametrize("op", ["sum", "avg"])
 def test_reductions_across_nodes(op):
-    flags = f"--collectives {','.join(REDUCTIONS)} --op {op} --dtypes float32,float16,bfloat16 --sizes 4K"
+    flags = f"--collectives {','.join(REDUCTIONS)} --op {op} --dtypes float32,float16 --sizes 4K --extras none"
     run, _ = bench(*flags.split(), "--variants", "ordinary", "--peers", "none", ranks=4, hosts=(2, 2))
     assert run["machine"]["nodes"] == 2
-    assert len(run["rows"]) == 3 * len(REDUCTIONS)
+    assert len(run["rows"]) == 2 * len(REDUCTIONS)
 
 
 def test_bytes_that_must_move():

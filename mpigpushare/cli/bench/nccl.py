@@ -32,11 +32,11 @@ class _UniqueId(ctypes.Structure):
 
 @contextlib.contextmanager
 def trial(rig: Rig, case: Case) -> Iterator[Trial]:
+    library, communicator = connection(rig)
     if case.dtype not in TYPES or case.op not in (None, *OPS):
         raise UnavailableError(f"NCCL is not measured on {case.op or 'copies'} of {case.dtype}")
     if case.in_place and case.collective == "alltoall":
         raise UnavailableError("NCCL has no alltoall in place")
-    library, communicator = connection(rig)
     function = getattr(library, _FUNCTIONS.get(case.collective, "none"), None)
     if function is None:
         raise UnavailableError(f"this NCCL has no {case.collective}")
