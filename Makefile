@@ -9,24 +9,30 @@ MPI ?= auto
 RANKS ?= 4
 # Passed on to the demo or to pytest.
 ARGS ?=
+# How many tests run at once without a GPU. Many of them sleep, so this may exceed the cores.
+JOBS ?= 3
 
 install = "$(PYTHON)" scripts/environment.py "$(VENV)" --mpi "$(MPI)"
 python = "$(VENV)/bin/python"
+pytest = $(python) -m pytest -rfEs
 
-.PHONY: demo test test-gpu lint
+.PHONY: demo test test-all test-gpu test-gpu-all lint
 .NOTPARALLEL:
 
 demo:
 	@$(install)
 	PYTHON=$(python) launch/mpirun.sh -n $(RANKS) mpigpushare demo $(ARGS)
 
-test:
-	@$(install) --for test
-	$(python) -m pytest -rfEs $(ARGS)
+# Each test where it adds something; the -all targets run every case in every world.
+test test-gpu: scope = --quick
 
-test-gpu:
+test test-all:
+	@$(install) --for test
+	$(pytest) $(scope) -n $(JOBS) --maxschedchunk=1 $(ARGS)
+
+test-gpu test-gpu-all:
 	@$(install) --for test-gpu
-	$(python) -m pytest -rfEs --gpu $(ARGS)
+	$(pytest) $(scope) --gpu $(ARGS)
 
 lint:
 	@$(install) --for lint

@@ -1,13 +1,16 @@
-"""Fail unless pytest's JUnit report shows that nothing was skipped, and that MPI and Slurm tests ran."""
+"""Fail unless pytest's JUnit report shows that nothing was skipped, and that MPI and Slurm tests ran.
+
+python -m scripts.check_report REPORT [--quick]
+"""
 
 import re
 import sys
 from xml.etree import ElementTree
 
-from tests.support.worlds import WITHOUT_GPU
+from tests.support.worlds import table
 
 
-def problems(report):
+def problems(report, quick=False):
     cases = list(report.iter("testcase"))
     for case in cases:
         for skip in case.iter("skipped"):
@@ -15,7 +18,7 @@ def problems(report):
     # Each world is one test here, which records the last line of the pytest that ran inside it.
     lines = [entry.get("value") for entry in report.iter("property") if entry.get("name") == "world"]
     summaries = dict(line.split(": ", 1) for line in lines)
-    for world in WITHOUT_GPU:
+    for world in table(gpu=False, quick=quick):
         summary = summaries.get(world.name, "")
         if not re.search(r"\b[1-9]\d* passed", summary):
             yield f"no MPI test ran in the world {world.name}"
@@ -26,4 +29,4 @@ def problems(report):
 
 
 if __name__ == "__main__":
-    sys.exit("\n".join(problems(ElementTree.parse(sys.argv[1]))) or None)
+    sys.exit("\n".join(problems(ElementTree.parse(sys.argv[1]), quick="--quick" in sys.argv[2:])) or None)

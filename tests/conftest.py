@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import jobs
+from tests.support import jobs, selection
 
 _MPI_TESTS = Path(__file__).parent / "mpi"
 _MARKERS = (
@@ -22,6 +22,7 @@ _MARKERS = (
 def pytest_addoption(parser):
     group = parser.getgroup("worlds")
     group.addoption("--gpu", action="store_true", help="use the real GPU instead of the simulated node")
+    group.addoption("--quick", action="store_true", help="run a test only where it adds something")
     group.addoption("--inner", default="", help="arguments for the pytest in each world, whose output is shown")
     group.addoption("--world-timeout", type=float, default=1200, help="seconds that one world may take")
     group.addoption("--test-timeout", type=float, default=180, help="in a world: seconds for one test")
@@ -50,8 +51,10 @@ def pytest_collection_modifyitems(config, items):
         if config.getoption("--gpu") and "gpu_node" in item.fixturenames:
             item.add_marker("real")  # so that `-m real` selects it
     unwanted = "simulated" if config.getoption("--gpu") else "real"
-    config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker(unwanted)])
-    items[:] = [item for item in items if not item.get_closest_marker(unwanted)]
+    selection.keep(config, items, [item for item in items if not item.get_closest_marker(unwanted)])
+    if config.getoption("--quick"):
+        selection.keep(config, items, selection.sample(items))
+    items.sort(key=lambda item: item.path.name != "test_worlds.py")  # the longest first, so that workers end together
 
 
 def pytest_terminal_summary(terminalreporter):

@@ -9,13 +9,13 @@ from tests.support import worlds
 
 
 def pytest_generate_tests(metafunc):
-    table = worlds.ON_GPU if metafunc.config.getoption("--gpu") else worlds.WITHOUT_GPU
+    table = worlds.table(metafunc.config.getoption("--gpu"), metafunc.config.getoption("--quick"))
     metafunc.parametrize("world", table, ids=[world.name for world in table])
 
 
 def test_world(world, request):
     inner = shlex.split(request.config.getoption("--inner"))
-    with world.start(inner) as job:
+    with world.start(["--quick"] * request.config.getoption("--quick") + inner) as job:
         result = job.wait(request.config.getoption("--world-timeout"))
     if inner and result.returncode == pytest.ExitCode.NO_TESTS_COLLECTED:
         pytest.skip("--inner selects no test of this world")

@@ -2,6 +2,8 @@
 
 import faulthandler
 import functools
+import gc
+import importlib
 import os
 import tempfile
 import time
@@ -9,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import kits, worlds
+from tests.support import kits, selection, worlds
 
 GROUP_TIMEOUT = 60
 _GRACE_SECONDS = 3
@@ -101,36 +103,21 @@ def pytest_configure(config):
         device.visible()[world.ordinal(rank)].device.use()
 
 
-def _suits(item, world):
-    fixtures = set(item.fixturenames)
-    met = {
-        "gpu": world.placement,
-        "no_gpu": not world.placement,
-        "simulated": world.simulated,
-        "real": world.real,
-        "several_nodes": world.nodes > 1,
-        "one_node": world.nodes == 1,
-    }
-    if ("sim" in fixtures and not world.simulated) or (fixtures & {"gpu", "gpu_kit"} and not world.placement):
-        return False
-    for marker in item.iter_markers():
-        if marker.name == "size" and not _size_suits(world.size, *marker.args, **marker.kwargs):
-            return False
-        if marker.name == "worlds" and world not in [worlds.BY_NAME[name] for name in marker.args]:
-            return False
-        if not met.get(marker.name, True):
-            return False
-    return True
-
-
-def _size_suits(size, min=1, max=None):
-    return min <= size <= (max or size)
-
-
+@pytest.hookimpl(tryfirst=True)  # before -k, which must not change what a world is dealt
 def pytest_collection_modifyitems(config, items):
     if config.getoption("--with-mpi"):
-        config.hook.pytest_deselected(items=[item for item in items if not _suits(item, _world())])
-        items[:] = [item for item in items if _suits(item, _world())]
+        selection.keep(config, items, [item for item in items if selection.suits(item, _world())])
+        if config.getoption("--quick"):
+            selection.keep(config, items, selection.share_of(_world(), items))
+
+
+def pytest_collection_finish(session):
+    """Hide pytest's and the libraries' objects from the collector, which tests call thousands of times."""
+    if session.config.getoption("--with-mpi"):
+        if {"torch", "torch_cpu"} & {*_world().host_kits(), *_world().gpu_kits()}:
+            importlib.import_module("torch")
+        gc.collect()
+        gc.freeze()
 
 
 def pytest_generate_tests(metafunc):

@@ -292,7 +292,7 @@ def test_the_group_also_goes_when_mpi4pys_own_object_is_freed(comm, gpu_kit):
 
 @pytest.mark.size(2)
 def test_collectives_are_staged_with_a_warning_if_there_can_be_no_group(own, gpu_kit, monkeypatch, caplog):
-    monkeypatch.setattr("mpigpushare.node.site.MAX_GROUPS", 0 if own.rank == 1 else 256)
+    monkeypatch.setattr("mpigpushare.node.membership.MAX_GROUPS", 0 if own.rank == 1 else 256)
     x = gpu_kit.put(np.ones(2))
     for _ in range(2):
         own.Allreduce(IN_PLACE, x)

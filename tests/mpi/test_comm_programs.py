@@ -125,6 +125,7 @@ def test_threads_may_call_collectives_on_one_stream_in_any_order(comm, gpu_kit, 
     assert found == [[comm.size] * 5] * 6
 
 
+@pytest.mark.worlds("alone-1", "real-2")  # on COMM_SELF, and importing PyTorch takes seconds
 def test_counts_in_a_tensor_are_read_at_every_call(gpu_kit):
     torch = pytest.importorskip("torch")
     ours, counts = mgs.Comm(MPI.COMM_SELF), torch.tensor([1])

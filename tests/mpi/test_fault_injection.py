@@ -2,7 +2,6 @@
 
 import contextlib
 import errno
-import gc
 import itertools
 import os
 import types
@@ -79,10 +78,7 @@ class Story:
 
 @pytest.fixture(autouse=True)
 def _isolated():
-    gc.collect()
-    gc.freeze()  # hundreds of collections follow
     yield
-    gc.unfreeze()
     process.barred.clear()  # a route that failed its trial stays barred, for every Group
 
 

@@ -17,6 +17,11 @@ from tests.simnode.config import VARIABLE, VIOLATION
 ROOT = Path(__file__).resolve().parents[2]
 REAL = "the real GPUs"
 _LOCAL_RSH = str(Path(__file__).with_name("local-rsh.sh"))
+_NOT_INHERITED = (
+    VARIABLE,
+    "PYTHONUNBUFFERED",  # ranks would write a line in pieces, and those of different ranks would mix
+    "PYTHONDONTWRITEBYTECODE",  # every rank of every job would compile the package and the tests anew
+)
 _VENDOR = """
 import mpi4py
 mpi4py.rc.initialize = False
@@ -122,8 +127,7 @@ def _local_transports():
 
 def environment(node=None):
     """Return the environment for a process with no GPU (None), on a simulated Node, or on REAL GPUs."""
-    # Unbuffered, ranks would write a line in pieces, and those of different ranks would mix.
-    variables = {name: value for name, value in os.environ.items() if name not in (VARIABLE, "PYTHONUNBUFFERED")}
+    variables = {name: value for name, value in os.environ.items() if name not in _NOT_INHERITED}
     variables["PYTHONPATH"] = os.pathsep.join(filter(None, (str(ROOT), os.environ.get("PYTHONPATH"))))
     variables.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1")
     if node is None:
@@ -140,6 +144,8 @@ def environment(node=None):
             OMPI_MCA_btl=_local_transports(),
             OMPI_MCA_btl_vader_single_copy_mechanism="none",
         )
+    else:
+        variables["MPIR_CVAR_ENABLE_HEAVY_YIELD"] = "1"  # or a waiting rank keeps its core from the one it waits for
     return variables
 
 

@@ -3,6 +3,7 @@
 python -m tests.support.worlds WORLD [PYTEST ARGUMENTS]
 """
 
+import functools
 import importlib.util
 import sys
 from collections.abc import Sequence
@@ -26,6 +27,7 @@ class World(NamedTuple):
     mps: bool = False
     torch: bool = False  # importing it takes seconds
     tests: str = "tests/mpi"  # what runs if the arguments name no file
+    quick: bool = True  # whether it takes part in a quick run
 
     @property
     def real(self):
@@ -73,6 +75,7 @@ class World(NamedTuple):
         )
 
 
+@functools.cache
 def _installed(name):
     return importlib.util.find_spec(name) is not None
 
@@ -81,22 +84,27 @@ WITHOUT_GPU = (
     World("host-1", 1),
     World("host-2", 2, torch=True),
     World("host-3", 3),
-    World("host-5", 5),
+    World("host-5", 5, quick=False),
     World("alone-1", 1, Node(), (0,)),
     World("sliced-3", 3, Node(), (0, 0, 0)),
-    World("sliced-5", 5, Node(), (0,) * 5, tests=_COLLECTIVES),
+    World("sliced-5", 5, Node(), (0,) * 5, tests=_COLLECTIVES, quick=False),
     World("mps-2", 2, Node(mps=True), (0, 0), mps=True),
     World("spread-4", 4, Node(gpus=4), (0, 1, 2, 3)),
     World("uneven-3", 3, Node(gpus=2, atomics=False), (0, 0, 1), visible=("0,1", "1,0", "1")),
     World("nodes-3", 3, Node(gpus=2), (0, 1, 0), hosts=(2, 1)),
 )
 ON_GPU = (
-    *(World(f"real-{size}", size, jobs.REAL, (0,) * size) for size in (1, 2, 3, 4, 8)),
-    World("real-5", 5, jobs.REAL, (0,) * 5, tests=_COLLECTIVES),
+    *(World(f"real-{size}", size, jobs.REAL, (0,) * size, quick=size == 2) for size in (1, 2, 3, 4, 8)),
+    World("real-5", 5, jobs.REAL, (0,) * 5, tests=_COLLECTIVES, quick=False),
     *(World(f"real-mps-{size}", size, jobs.REAL, (0,) * size, mps=True) for size in (2, 4)),
     World("real-nodes-3", 3, jobs.REAL, (0, 0, 0), hosts=(2, 1)),
 )
 BY_NAME = {world.name: world for world in WITHOUT_GPU + ON_GPU}
+
+
+def table(gpu, quick):
+    """Return the worlds of a run."""
+    return [world for world in (ON_GPU if gpu else WITHOUT_GPU) if world.quick or not quick]
 
 
 def main(name="", *arguments):

@@ -1,0 +1,137 @@
+"""Which tests suit a world, and which of them a quick run takes. docs/testing.md gives the rules.
+
+A *test* is a function, and a *case* is one choice of its parameters.
+"""
+
+import collections
+import fnmatch
+import random
+
+from . import worlds
+
+#: How many cases of each test a quick run takes, where not all. The first pattern that matches counts.
+SAMPLES = {
+    # Exhaustive or long.
+    "mpi/test_fault_injection.py::test_each_driver_call": 1,
+    "mpi/test_fault_injection.py::test_out_of_host_memory": 1,
+    "mpi/test_huge.py::*": 0,
+    "mpi/test_leaks.py::test_a_thousand_groups*": 0,
+    "test_examples_mpi4py.py::test_training_*": 0,
+    "test_kernels_compile.py::test_eight_processes_mend_*": 0,
+    "test_kernels_compile.py::test_eight_processes_start_on_a_read_only_cache": 0,
+    "test_limits.py::test_32_ranks": 0,
+    "test_models.py::*": 3,
+    "test_soak.py::*": 1,
+    # Each case starts a job, and differs little from the others.
+    "slurm/*": 1,
+    "test_bench.py::test_types_and_operations": 1,
+    "test_clusters.py::*": 1,
+    "test_exit.py::*": 1,
+    "test_failures.py::*": 2,
+    "test_install.py::test_the_demo_runs_*": 1,
+    "test_placements.py::test_placement": 4,
+    "test_routes.py::test_all_ranks_fall_back_together": 3,
+}
+#: The tests of tests/mpi that depend little on placement, so that no world repeats a case of another.
+ONCE = (
+    "mpi/test_arguments.py::*",
+    "mpi/test_comm_*",
+    "mpi/test_failed_groups.py::*",
+    "mpi/test_fault_injection.py::*",
+    "mpi/test_handles.py::*",
+    "mpi/test_leaks.py::*",
+    "mpi/test_sharing_arrays.py::*",
+)
+_KITS = ("kit", "host_kit", "gpu_kit")
+
+
+def keep(config, items, wanted):
+    """Deselect all but the wanted items."""
+    wanted = set(wanted)
+    config.hook.pytest_deselected(items=[item for item in items if item not in wanted])
+    items[:] = [item for item in items if item in wanted]
+
+
+def suits(item, world):
+    """Say whether a world has what a case's markers, fixtures and kits need."""
+    fixtures = set(item.fixturenames)
+    met = {
+        "gpu": world.placement,
+        "no_gpu": not world.placement,
+        "simulated": world.simulated,
+        "real": world.real,
+        "several_nodes": world.nodes > 1,
+        "one_node": world.nodes == 1,
+    }
+    if ("sim" in fixtures and not world.simulated) or (fixtures & {"gpu", "gpu_kit"} and not world.placement):
+        return False
+    for marker in item.iter_markers():
+        if marker.name == "size" and not _size_suits(world.size, *marker.args, **marker.kwargs):
+            return False
+        if marker.name == "worlds" and world not in [worlds.BY_NAME[name] for name in marker.args]:
+            return False
+        if not met.get(marker.name, True):
+            return False
+    return all(kit in world.host_kits() + world.gpu_kits() for kit in _kits(item))
+
+
+def sample(items):
+    """Return the cases that a quick run takes outside the worlds."""
+    return [case for name, cases in _grouped(items, _name).items() for case in _drawn(name, cases)]
+
+
+def share_of(world, items):
+    """Return the cases that a quick run deals to a world, of those that suit it.
+
+    Every world works out the same deal, from the names of the tests alone.
+    """
+    share = []
+    groups = _grouped(items, lambda item: (_name(item), _kits(item), _players(item, world.real)))
+    for (name, _, names), cases in groups.items():
+        if world.name not in names:
+            continue
+        cases, players = _drawn(name, cases), _shuffled(name, names)
+        seats = [each for each in players if worlds.BY_NAME[each].size > 1] or players  # one rank shows too little
+        dealt = cases[seats.index(world.name) :: len(seats)] if world.name in seats else []
+        if cases and not dealt and not any(fnmatch.fnmatchcase(name, pattern) for pattern in ONCE):
+            dealt = [cases[players.index(world.name) % len(cases)]]
+        share += dealt
+    return share
+
+
+def _players(item, real):
+    """Return the names of the worlds among which a case is dealt. Host arrays need no world with a GPU."""
+    players = [world for world in worlds.table(real, quick=True) if suits(item, world)]
+    if _kits(item):
+        hosts = [world for world in worlds.table(False, quick=True) if not world.placement and suits(item, world)]
+        players = hosts or players
+    return tuple(world.name for world in players)
+
+
+def _drawn(name, cases):
+    count = next((count for pattern, count in SAMPLES.items() if fnmatch.fnmatchcase(name, pattern)), None)
+    return _shuffled(name, cases)[:count]
+
+
+def _shuffled(seed, values):
+    return random.Random(seed).sample(values, len(values))
+
+
+def _grouped(items, key):
+    groups = collections.defaultdict(list)
+    for item in items:
+        groups[key(item)].append(item)
+    return groups
+
+
+def _name(item):
+    return item.nodeid.removeprefix("tests/").partition("[")[0]
+
+
+def _kits(item):
+    parameters = item.callspec.params if hasattr(item, "callspec") else {}
+    return tuple(parameters[name] for name in _KITS if name in parameters)
+
+
+def _size_suits(size, min=1, max=None):
+    return min <= size <= (max or size)
