@@ -14,12 +14,18 @@ FULL = "".join(
 FULL += '<testcase classname="tests.slurm.test_sbatch" name="test_x"></testcase>'
 
 
-def check(cases):
-    return list(problems(ElementTree.fromstring(f"<testsuite>{cases}</testsuite>")))
+def check(cases, **scope):
+    return list(problems(ElementTree.fromstring(f"<testsuite>{cases}</testsuite>"), **scope))
 
 
 def test_a_full_run_passes():
     assert check(FULL) == []
+
+
+def test_only_a_quick_run_may_leave_out_a_world():
+    cases = FULL.replace("host-5: ", "another: ")
+    assert check(cases, quick=True) == []
+    assert check(cases) == ["no MPI test ran in the world host-5"]
 
 
 @pytest.mark.parametrize(

@@ -31,7 +31,7 @@ def sbatch(cluster, work):
         # Eight declared CPUs a node are really two for the cluster, and there is no fabric to probe.
         env |= {"OMPI_MCA_mpi_yield_when_idle": "1", "OMPI_MCA_pml": "ob1", "OMPI_MCA_btl": "self,sm,tcp"}
         env |= {"MPIR_CVAR_ENABLE_HEAVY_YIELD": "1", "OPENBLAS_NUM_THREADS": "1"}
-        env |= {"PYTHON": sys.executable, **extra}
+        env |= {"PYTHON": sys.executable, "PYTHONPATH": str(ROOT), **extra}
         script = [f"../my launch/{script}"] if script else []
         return cluster.submit(*shlex.split(options), *script, *arguments, env=env, cwd=work)
 

@@ -1,0 +1,71 @@
+"""The quick run's choice of tests leaves out only what its tables say."""
+
+import fnmatch
+import re
+from types import SimpleNamespace
+
+import pytest
+
+from tests.support import jobs, selection, worlds
+
+GPU = pytest.mark.gpu.mark
+
+
+class Case:
+    """As much of a pytest item as the selection reads."""
+
+    def __init__(self, name, number, markers=(), kit=None):
+        self.nodeid, self.number, self.markers = f"tests/{name}[{number}]", number, markers
+        self.callspec = SimpleNamespace(params={"kit": kit} if kit else {})
+        self.fixturenames = list(self.callspec.params)
+
+    def iter_markers(self):
+        return self.markers
+
+
+def deal(name, count, gpu=False, **needs):
+    """Return the numbers of the cases that each world of a quick run takes."""
+    shares = {}
+    for world in worlds.table(gpu, quick=True):
+        cases = [Case(name, number, **needs) for number in range(count)]
+        if share := selection.share_of(world, [case for case in cases if selection.suits(case, world)]):
+            shares[world] = [case.number for case in share]
+    return shares
+
+
+@pytest.mark.parametrize("gpu", [False, True])
+@pytest.mark.parametrize("count", [1, 3, 40])
+def test_a_new_test_runs_in_every_world_that_suits_it_and_each_case_on_several_ranks(count, gpu):
+    shares = deal("mpi/test_new.py::test_new", count, gpu, markers=[GPU])
+    assert list(shares) == [world for world in worlds.table(gpu, quick=True) if world.placement]
+    assert {number for world, share in shares.items() if world.size > 1 for number in share} == set(range(count))
+    assert sum(map(len, shares.values())) < count + len(shares)
+
+
+@pytest.mark.parametrize("count", [1, 40])
+def test_a_test_that_depends_little_on_placement_runs_each_case_once(count):
+    shares = deal("mpi/test_arguments.py::test_new", count)
+    assert sorted(number for share in shares.values() for number in share) == list(range(count))
+
+
+def test_host_arrays_go_to_a_world_with_a_gpu_only_if_they_must():
+    name = "mpi/test_new.py::test_new"
+    assert [world.name for world in deal(name, 9, kit="numpy")] == ["host-1", "host-2", "host-3"]
+    shares = deal(name, 9, kit="numpy", markers=[pytest.mark.several_nodes.mark])
+    assert {world.name: sorted(share) for world, share in shares.items()} == {"nodes-3": list(range(9))}
+
+
+def test_outside_the_worlds_only_listed_tests_are_sampled():
+    new, listed = ([Case(f"{file}::test_new", n) for n in range(5)] for file in ("test_new.py", "test_exit.py"))
+    assert set(selection.sample(new)) == set(new)
+    assert len(selection.sample(listed)) == 1
+
+
+def test_every_pattern_names_a_test():
+    folder = jobs.ROOT / "tests"
+    names = [
+        f"{path.relative_to(folder)}::{name}"
+        for path in folder.rglob("test_*.py")
+        for name in re.findall(r"^def (test_\w+)", path.read_text(), re.M)
+    ]
+    assert [pattern for pattern in (*selection.SAMPLES, *selection.ONCE) if not fnmatch.filter(names, pattern)] == []
