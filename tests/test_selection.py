@@ -29,7 +29,7 @@ def deal(name, count, gpu=False, **needs):
     for world in worlds.table(gpu, quick=True):
         cases = [Case(name, number, **needs) for number in range(count)]
         if share := selection.share_of(world, [case for case in cases if selection.suits(case, world)]):
-            shares[world] = [case.number for case in share]
+            shares[world.name] = [case.number for case in share]
     return shares
 
 
@@ -37,8 +37,9 @@ def deal(name, count, gpu=False, **needs):
 @pytest.mark.parametrize("count", [1, 3, 40])
 def test_a_new_test_runs_in_every_world_that_suits_it_and_each_case_on_several_ranks(count, gpu):
     shares = deal("mpi/test_new.py::test_new", count, gpu, markers=[GPU])
-    assert list(shares) == [world for world in worlds.table(gpu, quick=True) if world.placement]
-    assert {number for world, share in shares.items() if world.size > 1 for number in share} == set(range(count))
+    assert list(shares) == [world.name for world in worlds.table(gpu, quick=True) if world.placement]
+    on_several = [share for name, share in shares.items() if worlds.BY_NAME[name].size > 1]
+    assert {number for share in on_several for number in share} == set(range(count))
     assert sum(map(len, shares.values())) < count + len(shares)
 
 
@@ -50,9 +51,9 @@ def test_a_test_that_depends_little_on_placement_runs_each_case_once(count):
 
 def test_host_arrays_go_to_a_world_with_a_gpu_only_if_they_must():
     name = "mpi/test_new.py::test_new"
-    assert [world.name for world in deal(name, 9, kit="numpy")] == ["host-1", "host-2", "host-3"]
+    assert list(deal(name, 9, kit="numpy")) == ["host-1", "host-2", "host-3"]
     shares = deal(name, 9, kit="numpy", markers=[pytest.mark.several_nodes.mark])
-    assert {world.name: sorted(share) for world, share in shares.items()} == {"nodes-3": list(range(9))}
+    assert {world: sorted(share) for world, share in shares.items()} == {"nodes-3": list(range(9))}
 
 
 def test_outside_the_worlds_only_listed_tests_are_sampled():
