@@ -65,7 +65,9 @@ def test_groups_that_use_everything_and_close_nothing_else(comm):
 
 
 @pytest.mark.worlds("host-3")
-def test_groups_that_fail(comm):
+def test_groups_that_fail(comm, monkeypatch):
+    monkeypatch.setattr("mpigpushare.lifecycle._PATIENCE", 0.01)  # each round waits so long for the others to raise
+
     def one_round():
         with pytest.raises(KeyError if comm.rank == 1 else mgs.PeerFailedError), mgs.Group(timeout=60) as group:
             group.allreduce(np.ones(20_000))
