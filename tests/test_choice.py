@@ -1,10 +1,10 @@
 """The choice of executors, waiting, algorithm and grid."""
 
 import pytest
-
-from mpigpushare.collectives import choice
 from mpigpushare.collectives.calls import Access
 from mpigpushare.collectives.choice import Seat
+
+from mpigpushare.collectives import choice
 from mpigpushare.settings import Overrides
 
 AUTO = Overrides("auto", "auto", "auto")

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import mpigpushare as mgs
-from mpigpushare.collectives import relay
 from mpigpushare.node import process
+from mpigpushare.transport import internode
 from tests.simnode import Node
 from tests.support import jobs, reference
 
@@ -64,7 +64,7 @@ def check_errors(group, put, get):
 def check_cluster(hosts, order, on_gpu):
     from mpi4py import MPI
 
-    relay.STAGING_BYTES = STAGING_BYTES
+    internode.STAGING_BYTES = STAGING_BYTES
     own = MPI.COMM_WORLD.Get_rank()
     comm = MPI.COMM_WORLD.Split(0, order[own])
     # Under MPICH the hosts share one name, so the Group must tell them apart by something else.

@@ -75,11 +75,11 @@ def repeat_a_call_on_host_arrays():
     import mpigpushare as mgs
 
     with mgs.Group() as group:
-        x, requests = np.ones(4), group._node_engine.requests
+        x, repeats = np.ones(4), group._engine.repeats
         group.allreduce(x, out=x)
-        kept = list(map(id, first := list(requests._kept.values())))
+        kept = list(map(id, first := list(repeats.calls.values())))
         group.allreduce(x, out=x)
-        assert first[0].checks and kept == list(map(id, requests._kept.values()))
+        assert first[0].checks and kept == list(map(id, repeats.calls.values()))
         assert not group._membership.gpu.in_use()
 
 

@@ -8,9 +8,9 @@ import pytest
 
 import mpigpushare as mgs
 from mpigpushare.arrays.view import MAX_DIMENSIONS
-from mpigpushare.collectives import gpus, loans
 from mpigpushare.node import control, membership
-from mpigpushare.sharing import ledger
+from mpigpushare.sharing import ledger, registrations
+from mpigpushare.transport import gpus
 from tests.simnode import Node
 from tests.support import jobs, kits, leaks
 from tests.support.jobs import in_job
@@ -28,7 +28,7 @@ def test_the_manual_has_the_limits():
         "live handles, table entries, events and mapped arrays that a process offers": f"{ledger.MAX_GRANTS:,}",
         "processes that ever map one process's memory": f"{ledger._MAX_IMPORTERS:,}",
         "arrays that a Group keeps mapped for eager calls": (
-            f"{loans.MAX_LOANS:,}, and {loans.MAX_ORDINARY_BYTES >> 30} GiB of ordinary ones"
+            f"{registrations.MAX_REGISTRATIONS:,}, and {loans.MAX_ORDINARY_BYTES >> 30} GiB of ordinary ones"
         ),
     }.items():
         assert f"| {label} | {limit} |" in manual
@@ -83,10 +83,10 @@ def test_importers():
 def test_arrays_beyond_those_kept_mapped_are_staged():
     from tests.simnode import control as simulated
 
-    loans.MAX_LOANS, kit = 2, kits.by_name("cupy")
+    registrations.MAX_REGISTRATIONS, kit = 2, kits.by_name("cupy")
     with mgs.Group() as group:
         group.device.use()
-        arrays = [kit.put(np.zeros(300_000, np.int32)) for _ in range(loans.MAX_LOANS + 1)]
+        arrays = [kit.put(np.zeros(300_000, np.int32)) for _ in range(registrations.MAX_REGISTRATIONS + 1)]
         for turn in range(3):
             staged = []
             for x in arrays:

@@ -42,7 +42,7 @@ def check_fallback(broken, message):
                         assert kit.get(kit.wrap(table[rank])).tolist() == [rank] * 3
             sharing.settle(group)
         sharing.check_collectives(group, kit, memories=kinds)
-        assert not group._node_engine.requests.gpus.placement.mapped
+        assert not group._engine.node.transports.gpus.placement.mapped
         assert control.open_mappings() == 0
         assert len(set(comm.allgather(str(group.topology)))) == 1
         assert re.search(message, str(group.topology))
@@ -135,7 +135,7 @@ def test_only_vmm_is_broken():
         sharing.check_collectives(group, kits.by_name("cupy"), memories=["device"])
         assert warned == []
         sharing.check_collectives(group, kits.by_name("cupy"), memories=["vmm"])
-        assert group._node_engine.requests.gpus.placement.mapped
+        assert group._engine.node.transports.gpus.placement.mapped
     (warning,) = MPI.COMM_WORLD.allreduce(warned)
     assert re.search("cannot map the vmm memory of rank 1.*staging on the GPU", warning), warning
 
@@ -146,4 +146,4 @@ def test_a_part_that_is_connected_keeps_its_mappings():
         group.device.use()
         for each in (group, part):
             sharing.check_collectives(each, kits.by_name("cupy"), counts=[5])
-        assert [each._node_engine.requests.gpus.placement.mapped for each in (group, part)] == [False, True]
+        assert [each._engine.node.transports.gpus.placement.mapped for each in (group, part)] == [False, True]

@@ -52,7 +52,7 @@ class Access:
         planned: bool,
         may_map_temporary: bool = True,
     ) -> tuple[int, int]:
-        """Return an array's access and offset, and tell the call what they rest on. Without `mappings` it is private."""
+        """Return an array's access and offset, and tell the call what they rest on. With no `mappings` it's private."""
         view, place = operand.view, operand.place
         access = ON_GPU if view.on_gpu else ON_HOST
         if view.on_gpu:
@@ -105,8 +105,9 @@ class Access:
         if planned:
             return Registration(exports.exportable(place, self._membership.gpu), keeper(operand.array))
         if memory and memory.holder:
-            holder = memory.holder()
-            found = registrations.find(memory.ptr) or (holder and registrations.add(Registration(memory, None), holder))
+            found, holder = registrations.find(memory.ptr), memory.holder()
+            if holder and not found:
+                found = registrations.add(Registration(memory, None), holder)
         elif (root := library.root(operand.array)) is None:
             call.reason = "the array's library cannot lend its memory"
             return None

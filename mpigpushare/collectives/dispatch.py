@@ -3,7 +3,7 @@
 import functools
 import operator
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from ..algorithms.moves import Counts, Kind
 from ..algorithms.schedule import IN_VMM, ON_GPU, ON_HOST
@@ -72,11 +72,16 @@ class Transports:
                 programs.append((self.internode or self.cpu).program(kind, parts, counts, access))
         return joined(programs)
 
-    def fence(self, access: int, meet: Step) -> Program:
+    def fence(self, access: int, meet: Callable[[], object]) -> Program:
         """Return the program of a fence. `meet` waits on the CPU for every rank."""
         if self.runs_on_gpus(access) and self.gpu:
             return Program(functools.partial(self._order.run, self.gpu.fence()), "stream flags")
-        return Program(steps.chain([self._order.finish_if_in_use, meet]), "the CPUs") if access & ON_GPU else NOTHING
+
+        def run(stream: int) -> None:
+            self._order.finish_if_in_use(stream)
+            meet()
+
+        return Program(run, "the CPUs") if access & ON_GPU else NOTHING
 
     def trim(self) -> None:
         for transport in (self.internode,) if self.internode else (self.cpu, self.gpu):

@@ -247,7 +247,7 @@ class Engine:
         elif call.name == "fence":
             if transports.needs_gpus(access := functools.reduce(operator.or_, fields[X_ACCESS::FIELDS])):
                 self.set_up_gpus()
-            program = transports.fence(access, lambda stream: self._link.exchange(NO_RECORD) and None)
+            program = transports.fence(access, functools.partial(self._link.exchange, NO_RECORD))
         else:
             program = NOTHING
         run = self.complete(call, program, call.name)

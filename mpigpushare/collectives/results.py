@@ -82,7 +82,7 @@ class Results:
         if not is_ordinary and like.library.pools and expected <= nbytes:
             lease = self.pool.lease(_arena(kind, stream), nbytes, functools.partial(self._allocate, kind))
         view = contiguous_view(lease.ptr if lease else 0, (0, *row), dtype, on_gpu)
-        memory = lease and lease.holder.memory
+        memory = lease.holder.memory if lease else None
         place = Place(
             view, memory, kind if lease else pointers.PAGEABLE, bool(memory and not on_gpu and memory.device_ptr)
         )

@@ -64,7 +64,7 @@ class PeerMappings:
 
         `unless` has the bits of the accesses that are not wanted.
         """
-        found, rank = [], self._control.rank
+        found, rank = list[list[int]](), self._control.rank
         for side in (0, 1):
             if side and accesses[0] == accesses[1] and offsets[0] == offsets[1] and views[0] is views[1]:
                 return found[0], found[0]

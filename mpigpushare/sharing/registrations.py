@@ -100,7 +100,7 @@ def has_come_back(root: object, address: int) -> bool:
 
 
 def add(registration: Registration, anchor: object, address: int = 0, held: int = 0) -> Registration | None:
-    """Enter a registration that lasts as long as `anchor`, an array of `held` bytes. Return None if there is no room."""
+    """Enter a registration that lasts as long as `anchor`, an array of `held` bytes. None means no room."""
     global _index
     memory = registration.memory
     assert memory

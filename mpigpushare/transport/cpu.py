@@ -128,7 +128,7 @@ class CpuTransport:
             r for part in parts for side in part.accesses for r, bits in enumerate(side) if bits & strided == strided
         }
         if ranks - self._bouncers:
-            control.confirm(lambda: control.rank in ranks and self.prepare_bounce(), "allocate its staging")
+            control.confirm(lambda: self.prepare_bounce() if control.rank in ranks else None, "allocate its staging")
             self._bouncers |= ranks
 
     def _gpu_copies(self, view: View, run: Copy, unpack: bool) -> list[Step]:

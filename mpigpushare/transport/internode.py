@@ -70,7 +70,7 @@ class InternodeTransport:
 
         def rehearse(stream: int) -> None:
             try:
-                for call in {like: call for like, call in zip(likes, calls, strict=True)}.values():
+                for call in dict(zip(likes, calls, strict=True)).values():
                     call.start(stream)
             except BaseException as error:
                 health.report(error)  # neighbours may be waiting for this rank on the control page

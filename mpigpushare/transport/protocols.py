@@ -80,7 +80,8 @@ class StreamFlags:
         self._opening = _link(self._ready[0] + (self._all_ready[0] if self._executes else self._done[0]))
         self._own_words = [channel.flags[each, rank : rank + 1].data for each in executors]
         self._awaited_words = [channel.flags[each, rank : rank + 1].data for each in others]
-        self._row, self._ready_row = channel.flags[rank].data, READY.to_bytes(4, "little") * size
+        self._row: memoryview = channel.flags[rank].data
+        self._ready_row = READY.to_bytes(4, "little") * size
         self._is_idle, self._idle_calls, self._fences = streams.readiness_test(), 0, 0
 
     def launches(self, kernel: Kernel | None, tasks: Sequence[Task], parity: int = 0) -> list[Step]:

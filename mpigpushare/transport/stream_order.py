@@ -165,7 +165,7 @@ class StreamOrder:
 
     @functools.cached_property
     def _marker(self) -> int:
-        """An event that is recorded after every call: by the time that the next comes, this one's stream may be gone."""
+        """An event that is recorded after every call: when the next comes, this one's stream may be gone."""
         gpu = self._membership.need_gpu()
         marker = streams.create_event(gpu)
         self._cleanup.callback(streams.destroy_event, gpu, marker)

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 import mpigpushare as mgs
-from mpigpushare.collectives import relay
 from mpigpushare.node import process
 from mpigpushare.sharing import imports
+from mpigpushare.transport import internode
 
 pytestmark = pytest.mark.several_nodes
 LENGTH = 30_000
@@ -14,14 +14,14 @@ LENGTH = 30_000
 
 @pytest.fixture
 def sent(monkeypatch):
-    sizes, transfer = [], relay.Relay._transfer
+    sizes, transfer = [], internode._Call._message
 
     def counted(self, verb, data, node, tag):
         assert isinstance(data, np.ndarray)
         sizes.extend([data.nbytes] * (verb == "Isend"))
         return transfer(self, verb, data, node, tag)
 
-    monkeypatch.setattr(relay.Relay, "_transfer", counted)
+    monkeypatch.setattr(internode._Call, "_message", counted)
     return sizes
 
 

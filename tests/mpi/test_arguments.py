@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import mpigpushare as mgs
-from mpigpushare.collectives import engine
+from mpigpushare.collectives import repeats
 from tests.support import reference
 from tests.support.reference import assert_same_bits
 
@@ -57,7 +57,8 @@ def test_roots_must_match(group, kit):
 
 
 BAD_CALLS = {
-    "not an array": (lambda g, k, x: g.allreduce([1.0]), TypeError, "a list is not an array"),
+    "not an array": (lambda g, k, x: g.scan([1.0]), TypeError, "a list is not an array"),
+    "in a list": (lambda g, k, x: g.allreduce([x, 1.0]), TypeError, "array 1 of the list: a float is not an array"),
     "None": (lambda g, k, x: g.allreduce(None), TypeError, "NoneType is not an array"),
     "dtype": (lambda g, k, x: g.allreduce(np.array(["a"])), TypeError, "not supported"),
     "byte order": (lambda g, k, x: g.allreduce(np.ones(4, ">f4")), TypeError, "byte order"),
@@ -176,8 +177,8 @@ def test_jax_arrays_are_inputs_only(group, world, monkeypatch):
 
 
 @pytest.mark.size(2)
-def test_a_refusal_when_the_cache_of_lengths_is_full(monkeypatch):
-    monkeypatch.setattr(engine, "_MOST_MEETINGS", 2)
+def test_a_refusal_when_the_cache_of_calls_is_full(monkeypatch):
+    monkeypatch.setattr(repeats, "MOST_KEPT", 2)
     with mgs.Group(timeout=60) as group:
         for length in (1, 2):
             group.allgatherv(np.ones(length))

@@ -251,12 +251,12 @@ def test_an_array_that_comes_back_is_mapped_until_it_dies(own, gpu_kit):
     for _ in range(3):
         gpu_kit.write(x, 1)
         own.Allreduce(IN_PLACE, x[1:])
-    loans = own._comm_group.group._node_engine.requests.loans._loans
+    grants = own._comm_group.group._engine.mappings._grants
     assert (gpu_kit.get(x)[1:] == own.size).all()
-    assert len(loans) == 1 or own.rank == 0
+    assert len(grants) == 1 or own.rank == 0
     del x
     own.Allreduce(IN_PLACE, gpu_kit.put(np.zeros(1)))
-    assert not loans
+    assert not grants
 
 
 def test_all_to_alls_of_many_ranks_are_left_to_mpi(own, gpu_kit, monkeypatch):

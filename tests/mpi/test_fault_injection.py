@@ -12,6 +12,7 @@ import pytest
 import mpigpushare as mgs
 from mpigpushare import kernels
 from mpigpushare.node import process, segment
+from mpigpushare.transport import routes
 from tests.support import kits, leaks
 
 # If one of these fails, nothing can give the resource back.
@@ -20,6 +21,11 @@ RELEASES = (
     *("cuMemUnmap", "cuMemAddressFree", "cuMemRelease", "cuEventDestroy", "cuStreamDestroy"),
 )
 LENGTH = 70_000
+
+
+def forget_kernels_and_routes():
+    kernels.load.cache_clear()
+    routes._working.clear()
 
 
 class Story:
@@ -113,7 +119,7 @@ def in_turn(comm, kit, chapter, victim, make_fault):
 def test_each_driver_call(comm, sim, gpu_kit, chapter, victim):
     @contextlib.contextmanager
     def fault(nth, reached):
-        kernels.load.cache_clear()
+        forget_kernels_and_routes()
         with sim.failing("cu*", nth=nth, spare=RELEASES) as failing:
             try:
                 yield
@@ -128,7 +134,7 @@ def test_each_driver_call(comm, sim, gpu_kit, chapter, victim):
 def test_each_call_of_the_compiler(comm, sim, gpu_kit, tmp_path, monkeypatch):
     @contextlib.contextmanager
     def fault(nth, reached):
-        kernels.load.cache_clear()
+        forget_kernels_and_routes()
         monkeypatch.setenv("MPIGPUSHARE_CACHE_DIR", str(tmp_path / str(nth)))
         with sim.failing("nvrtc*", nth=nth) as failing:
             try:
@@ -196,7 +202,7 @@ def test_an_exporter_without_descriptors_still_hands_out_its_memory(comm, group)
 @pytest.mark.parametrize("call", ["cuMemAlloc", "cuModuleLoadData", "cuLaunchKernelEx", "cuMemcpyAsync"])
 def test_a_first_call_that_fails_raises_on_every_node(comm, sim, gpu_kit, call):
     x = gpu_kit.put(np.ones(LENGTH, np.float32))
-    kernels.load.cache_clear()
+    forget_kernels_and_routes()
     with (
         pytest.raises(mgs.CudaError if comm.rank == 1 else mgs.PeerFailedError, match=call),
         mgs.Group(timeout=30) as group,

@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 import mpigpushare as mgs
-from mpigpushare.collectives import channel, choice, shortcuts
+from mpigpushare.algorithms import choice
+from mpigpushare.transport import channel, gpu, protocols, replay
 from tests.support import reference
 from tests.support.layouts import Placed
 from tests.support.reference import assert_same_bits
@@ -33,17 +34,17 @@ def test_a_plan_of_every_collective(group, kit, world, name):
 @pytest.mark.parametrize(("length", "kind"), [(300, "plain"), (100_000, "plain"), (100_000, "strided")])
 def test_replays_with_new_inputs_a_slow_rank_and_an_epoch_that_wraps(group, gpu_kit, monkeypatch, length, kind):
     monkeypatch.setattr(channel, "FIRST_EPOCH", 2**32 - 21)
-    monkeypatch.setattr(channel, "DEVICE_STAGING_BYTES", 160 << 10)
+    monkeypatch.setattr(gpu, "DEVICE_STAGING_BYTES", (160 << 10,))
     monkeypatch.setattr(choice, "PINNED_STAGING_BYTES", 0)
     kit, replays = gpu_kit, 100
     x, out = (Placed(kit, group, np.zeros(length, "i4"), kind).array for _ in range(2))
     results = kit.put(np.zeros((replays, length), "i4"))
     with group.plan("allreduce", x, out=out) as plan:
-        replay = kit.capture(lambda: (plan(), plan()))
+        launch = kit.capture(lambda: (plan(), plan()))
         for number in range(replays):
             kit.delay(3e-4 if group.rank == number // 10 % group.size else 0)
             kit.write(x, number + group.rank)
-            plan() if number % 7 == 0 else replay()
+            plan() if number % 7 == 0 else launch()
             kit.write(results[number], out)
         found = kit.get(results)
     assert (found == np.arange(replays)[:, None] * group.size + sum(range(group.size))).all()
@@ -79,27 +80,27 @@ def test_the_same_bits_on_both_sides_of_every_threshold(group, kit):
 @pytest.mark.worlds("sliced-3", "real-2", "real-3", "real-4", "real-8")
 @pytest.mark.parametrize("beyond", [0, 1], ids=["short", "long"])
 def test_the_same_bits_on_both_sides_of_a_short_round(group, gpu_kit, monkeypatch, beyond):
-    through_cpu, lingers = shortcuts.through_cpu, set()
+    through_cpu, lingers = protocols.StreamFlags.through_cpu, set()
 
-    def noted(*arguments, may_linger, **options):
-        lingers.add(may_linger)
-        return through_cpu(*arguments, may_linger=may_linger, **options)
+    def noted(*arguments):
+        lingers.add(arguments[-2])
+        return through_cpu(*arguments)
 
-    monkeypatch.setattr(shortcuts, "through_cpu", noted)
-    length = shortcuts.SHORT_ROUND_BYTES // (2 * group.size) // 4 + beyond  # it reads and writes each rank's array
+    monkeypatch.setattr(protocols.StreamFlags, "through_cpu", noted)
+    length = protocols.SHORT_ROUND_BYTES // (2 * group.size) // 4 + beyond  # it reads and writes each rank's array
     x = gpu_kit.put(np.zeros(length, "f4"))
     with group.plan("allreduce", x) as plan:
-        assert lingers == {not beyond}
-        for seed in range(shortcuts._IDLE_CALLS_BEFORE_SPIN + 1):
+        for seed in range(protocols._IDLE_CALLS_BEFORE_SPIN + 1):
             arrays = reference.inputs(group.size, [length], "f4", seed)
             gpu_kit.write(x, gpu_kit.put(arrays[group.rank]))
             gpu_kit.synchronize()  # only calls on an idle stream count
             assert_same_bits(gpu_kit.get(plan()), reference.fold(arrays), f"call {seed}")
+    assert lingers == {not beyond}
 
 
 @pytest.mark.one_node
 def test_a_burst_of_plans_in_which_each_reads_what_the_last_wrote(group, gpu_kit, monkeypatch):
-    monkeypatch.setattr(shortcuts, "_BURST_GAP_SECONDS", 1)
+    monkeypatch.setattr(replay, "_BURST_GAP_SECONDS", 1)
     x, y = (gpu_kit.put(np.full(3001, 1, "i8")) for _ in range(2))
     with group.plan("allreduce", x, out=y) as there, group.plan("allreduce", y, out=x, op="max") as back:
         for _ in range(20):

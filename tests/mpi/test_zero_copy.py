@@ -8,8 +8,9 @@ import numpy as np
 import pytest
 
 import mpigpushare as mgs
-from mpigpushare.collectives import channel, choice, loans, results
-from mpigpushare.sharing import deferred
+from mpigpushare.algorithms import choice
+from mpigpushare.sharing import deferred, pool, registrations
+from mpigpushare.transport import gpu
 from tests.support import reference
 
 pytestmark = [pytest.mark.gpu, pytest.mark.one_node]
@@ -64,7 +65,7 @@ def test_a_temporary_and_a_new_result(group, kit, name, step):
 
 @pytest.mark.size(2)
 def test_a_temporary_is_copied_only_once_into_a_new_result(kit, sim, monkeypatch):
-    monkeypatch.setattr(channel, "DEVICE_STAGING_BYTES", 64 << 10)  # staging would take many rounds
+    monkeypatch.setattr(gpu, "DEVICE_STAGING_BYTES", (64 << 10,))  # staging would take many rounds
     work = []
     with mgs.Group(timeout=60) as group:
         for _ in range(4):
@@ -129,7 +130,7 @@ def test_results_that_outlive_their_group_are_freed_one_by_one(kit, sim):
 
 
 def test_results_that_the_user_keeps_stay_as_they_are(group, kit, monkeypatch):
-    monkeypatch.setattr(results, "MAX_BLOCKS", 5)
+    monkeypatch.setattr(pool, "MAX_BLOCKS", 5)
     x, kept = kit.put(np.zeros(LENGTH, "i4")), []
     for number in range(12):
         kit.write(x, number)
@@ -139,7 +140,7 @@ def test_results_that_the_user_keeps_stay_as_they_are(group, kit, monkeypatch):
 
 
 def test_the_pool_lets_go_of_sizes_that_are_no_longer_used(group, kit, sim, monkeypatch):
-    monkeypatch.setattr(results, "IDLE_BYTES", 0)
+    monkeypatch.setattr(pool, "IDLE_BYTES", 0)
     x = kit.put(np.zeros(4 * LENGTH, "i4"))
     group.trim()
     for length in range(LENGTH, 4 * LENGTH, LENGTH // 5):
@@ -148,18 +149,18 @@ def test_the_pool_lets_go_of_sizes_that_are_no_longer_used(group, kit, sim, monk
     for _ in range(600):
         group.barrier()
     assert during - sim.live_allocations() <= 5
-    assert group._node_engine.requests.results._blocks == 0
+    assert not group._engine.describer.results.pool.blocks
 
 
 @pytest.mark.size(2)
-def test_loans_are_bounded_and_end_when_idle(group, kit, sim, monkeypatch):
-    monkeypatch.setattr(loans, "MAX_ORDINARY_BYTES", 2 * 4 * LENGTH)
-    monkeypatch.setattr(loans, "IDLE_CALLS", 100)
+def test_registrations_are_bounded_and_end_when_idle(group, kit, sim, monkeypatch):
+    monkeypatch.setattr(registrations, "MAX_ORDINARY_BYTES", 2 * 4 * LENGTH)
+    monkeypatch.setattr(registrations, "IDLE_CALLS", 100)
     group.trim()
     arrays = [kit.put(np.ones(LENGTH, "i4")) for _ in range(4)]
     for x in arrays * 3:
         group.allreduce(x, out=x, op="max")
-    held = group._node_engine.requests.loans._loans
+    held = group._engine.mappings._grants
     assert len(held) == (2 if group.rank == group.size - 1 else len(held)) <= 2
     for _ in range(600):
         group.barrier()

@@ -46,11 +46,11 @@ def inside_next_call(group, action):
     """Run an action once the ranks have agreed on the next call, before this rank has done its part."""
     control = group._membership.control
 
-    def exchange(word=0):
+    def exchange(record=b""):
         del control.exchange
-        words = control.exchange(word)
+        records = control.exchange(record)
         action()
-        return words
+        return records
 
     control.exchange = exchange
 
