@@ -27,8 +27,8 @@ def test_the_manual_has_the_limits():
         "dimensions of an array": f"{MAX_DIMENSIONS:,}",
         "live handles, table entries, events and mapped arrays that a process offers": f"{ledger.MAX_GRANTS:,}",
         "processes that ever map one process's memory": f"{ledger._MAX_IMPORTERS:,}",
-        "arrays that a Group keeps mapped for eager calls": (
-            f"{registrations.MAX_REGISTRATIONS:,}, and {loans.MAX_ORDINARY_BYTES >> 30} GiB of ordinary ones"
+        "allocations that a process keeps mapped for eager calls": (
+            f"{registrations.MAX_REGISTRATIONS:,}, and {registrations.MAX_ORDINARY_BYTES >> 30} GiB of ordinary ones"
         ),
     }.items():
         assert f"| {label} | {limit} |" in manual

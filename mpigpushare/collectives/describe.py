@@ -76,9 +76,12 @@ class Describer:
         """Return what makes the result of a call that has no out. Of a ragged one, the length must be `known`."""
         name, x, _, op, root, _ = arguments
         makers, as_list = [], is_list(name, x)
-        for array in x if as_list else [x]:
-            like = operands.read(self._membership, array, stream)
-            kind = kind_of(name, like.view.dtype, op, root, self._size)
+        for index, array in enumerate(x if as_list else [x]):
+            try:
+                like = operands.read(self._membership, array, stream)
+                kind = kind_of(name, like.view.dtype, op, root, self._size)
+            except (TypeError, ValueError) as error:
+                raise (_in_list(error, index) if as_list else error) from None
             shape = result_shape(kind, like.view.shape, self._rank, self._size, known.rows[self._rank] if known else 0)
             if shape is None:
                 return lambda stream: None
@@ -102,9 +105,7 @@ class Describer:
             try:
                 pairs.append(self._read(call, arguments, x, out, stream, None))
             except (TypeError, ValueError) as error:
-                raise (TypeError if isinstance(error, TypeError) else ValueError)(
-                    f"array {index} of the list: {error}"
-                ) from None
+                raise _in_list(error, index) from None
         call.is_list, entangled, words = True, operands.entangled([pair[2:] for pair in pairs]), list[int]()
         for index, (kind, template, x, out) in enumerate(pairs):
             if x and index in entangled:
@@ -214,6 +215,10 @@ class Describer:
 
 def is_list(name: str, x: Any) -> bool:
     return isinstance(x, list | tuple) and COLLECTIVES[name].takes_lists
+
+
+def _in_list(error: TypeError | ValueError, index: int) -> Exception:
+    return (TypeError if isinstance(error, TypeError) else ValueError)(f"array {index} of the list: {error}")
 
 
 @functools.cache

@@ -48,11 +48,15 @@ _working: set[object] = set()
 def find(membership: Membership) -> Routes:
     """Return the verdict on this node's routes, the same on every rank. Collective.
 
-    Each rank remembers which of its own worked, so a later Group of the same processes and GPUs tries nothing.
+    Each rank remembers which of its own worked, so a later Group of the same processes and GPUs maps nothing.
     """
     own = membership.neighbours[membership.control.rank]
     pairs = {(_key(own), _key(member)) for member in membership.neighbours}
-    if membership.overrides.route != "host" and all(membership.control.gather(pairs <= _working)):
+
+    def is_known() -> bool:
+        return pairs <= _working and (not membership.gpu or _can_still_pin(membership.gpu))
+
+    if membership.overrides.route != "host" and all(membership.control.confirm(is_known, "try pinned host memory")):
         return Routes({DEVICE: {}, VMM: {}, HOST: {}})
     routes = _try_all(membership)
     if any(routes.faults.values()):
@@ -60,6 +64,13 @@ def find(membership: Membership) -> Routes:
     else:
         _working.update(pairs)
     return routes
+
+
+def _can_still_pin(gpu: Gpu) -> bool:
+    """Say whether the driver pins a page now. Unlike a route between GPUs, locked memory can run out."""
+    memory = host.allocate(1)
+    with memory.cleanup:  # no GPU work has used it
+        return host.pin(memory, gpu)
 
 
 def _key(member: Member) -> tuple[process.Identity, Device | None]:

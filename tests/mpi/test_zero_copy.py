@@ -119,14 +119,14 @@ def test_plans_and_tables_keep_the_memory_that_a_tensor_gives_up(group, holder):
         assert torch.cuda.memory_allocated() == before
 
 
-def test_results_that_outlive_their_group_are_freed_one_by_one(kit, sim):
+def test_results_that_outlive_their_group_are_freed_block_by_block(kit, sim):
     with mgs.Group(timeout=60) as group:
-        x = group.empty(LENGTH, "i4")
-        kept = [group.allreduce(x) for _ in range(6)]
+        x = group.empty(pool.BLOCK_BYTES, "u1")
+        kept = [group.allreduce(x) for _ in range(8)]  # in blocks of 1, 1, 2 and 4
     before = sim.live_allocations()
     del kept[1:]
     deferred.collect()
-    assert sim.live_allocations() == before - 5
+    assert sim.live_allocations() == before - 3
 
 
 def test_results_that_the_user_keeps_stay_as_they_are(group, kit, monkeypatch):
