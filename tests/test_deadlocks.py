@@ -29,7 +29,8 @@ from tests.support.workbench import Workbench
 
 KIB, MIB = 1 << 10, 1 << 20
 TIMEOUT, JOB_TIMEOUT = 8, 300
-SHORT_TIMEOUT, WARN_AFTER, STUCK_FOR = 0.5, 0.15, 4
+WARN_AFTER, STUCK_FOR = 0.15, 4
+KINDS = ("an eager call", "a plan", "fences", "a signal")
 LATE = 0.05
 WITH_MPS = [jobs.ROOT / "launch/with-mps.sh"]
 
@@ -278,10 +279,11 @@ def stuck_rank_1(rank, gate):
 
 def reaches_the_deadline(rank, gate, wait, kind):
     logger, log, error = logging.getLogger("mpigpushare"), logging.handlers.BufferingHandler(1000), None
+    timeout = 1 if rank.simulated else 0.5  # simulated streams compete with the ranks for the CPUs
     gate[0].fill(0)
     rank.comm.Barrier()
     with contextlib.ExitStack() as stack:
-        group = stack.enter_context(mgs.Group(timeout=SHORT_TIMEOUT, wait=wait))
+        group = stack.enter_context(mgs.Group(timeout=timeout, wait=wait))
         queue = with_history(rank, group, kind)
         logger.addHandler(log)
         stack.callback(logger.removeHandler, log)
@@ -300,7 +302,7 @@ def reaches_the_deadline(rank, gate, wait, kind):
         return
     warnings = [record.getMessage() for record in log.buffer if record.levelno == logging.WARNING]
     assert isinstance(error, mgs.TimeoutError), repr(error)
-    assert SHORT_TIMEOUT <= waited < STUCK_FOR, f"the error came after {waited:.2f} s"
+    assert timeout <= waited < STUCK_FOR, f"the error came after {waited:.2f} s"
     assert "rank 1" in str(error), str(error)
     assert any("rank 1" in warning for warning in warnings), f"no warning names rank 1: {warnings}"
     assert not any("order" in text for text in (str(error), *warnings)), f"the order of calls is blamed: {error}"
@@ -314,22 +316,26 @@ def compile_kernels(rank):
                 with_history(rank, group, kind)
 
 
-def stuck_program():
+def stuck_program(kinds):
     rank, scenarios = Rank(), {"no stuck stream": compile_kernels}
     bench = Workbench(rank.gpu, rank.comm, simulated=rank.simulated)
     gate = bench.host_words(shared=True)
     waiting.WARN_AFTER = WARN_AFTER
-    for wait, kind in itertools.product(
-        ("auto", "kernel", "stream"), ("an eager call", "a plan", "fences", "a signal")
-    ):
+    for wait, kind in itertools.product(("auto", "kernel", "stream"), kinds):
         scenarios[f"{kind}, wait={wait}"] = functools.partial(reaches_the_deadline, gate=gate, wait=wait, kind=kind)
     rank.report(scenarios)
     bench.finish()
 
 
 def test_a_stuck_stream_brings_a_warning_and_then_the_deadline(gpu_node):
-    with ThreadPoolExecutor(1 if gpu_node is jobs.REAL else 2) as pool:
-        require("".join(pool.map(lambda mps: run(stuck_program, node=gpu_node, mps=mps), (False, True))))
+    def run_one(mps, kinds):
+        return run(stuck_program, kinds, node=gpu_node, mps=mps)
+
+    if gpu_node is jobs.REAL:
+        require(run_one(False, KINDS) + run_one(True, KINDS))
+    else:
+        with ThreadPoolExecutor(4) as pool:  # the jobs mostly sleep
+            require("".join(pool.map(run_one, (False, False, True, True), (KINDS[:2], KINDS[2:]) * 2)))
 
 
 def three_groups(rank):
