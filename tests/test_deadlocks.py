@@ -338,11 +338,11 @@ def test_a_stuck_stream_brings_a_warning_and_then_the_deadline(gpu_node):
             require("".join(pool.map(run_one, (False, False, True, True), (KINDS[:2], KINDS[2:]) * 2)))
 
 
-def three_groups(rank):
+def three_groups(rank, planned):
     with contextlib.ExitStack() as stack:
         groups = [stack.enter_context(mgs.Group(timeout=TIMEOUT)) for _ in range(3)]
         sides = [rank.kit.new_stream() for _ in groups]
-        for nbytes, planned in itertools.product((4 * KIB, 2 * MIB), (False, True)):
+        for nbytes in (4 * KIB, 2 * MIB):
             totals = [Sum(rank, group, nbytes, planned=planned) for group in groups]
             for number, (total, side) in enumerate(zip(totals, sides, strict=True)):
                 with side:
@@ -374,7 +374,13 @@ def two_threads(rank):
 
 
 def spread_program():
-    Rank(spread=True).report({"three Groups on three streams": three_groups, "two threads": two_threads})
+    Rank(spread=True).report(
+        {
+            "three Groups on three streams": functools.partial(three_groups, planned=False),
+            "three Groups' plans on three streams": functools.partial(three_groups, planned=True),
+            "two threads": two_threads,
+        }
+    )
 
 
 @pytest.mark.simulated
