@@ -1,0 +1,74 @@
+"""The words through which ranks on a Machine meet, and their arrays."""
+
+import numpy as np
+
+from mpigpushare import kernels
+from tests.support import reference
+
+from .machine import address, until
+
+_PAIR_WORDS = 4
+
+
+class Ranks:
+    """What a channel provides, for grids of `blocks`. All epochs begin at `epoch`."""
+
+    def __init__(self, machine, size, blocks, epoch=0):
+        self.size, self.blocks, self.capacity = size, blocks, blocks * kernels.THREADS
+        self.abort, self.arrivals = machine.words(1), machine.words(1)
+        self.stalled, self.progress = machine.words((size, size)), machine.words((size, 1))
+        self.states = machine.words((size, blocks, 2), (epoch, 0))
+        self.flags = machine.words((size, kernels.FLAG_BYTES // 4))
+        self.counters = machine.words((size, 3))
+        self.barriers = [address(machine.words((blocks, size), epoch)) for _ in range(size)]
+        self.scratch = [machine.words((2, size, 2, self.capacity, _PAIR_WORDS), epoch) for _ in range(size)]
+
+    def sync(self, rank, counters_of=None):
+        return kernels.Sync(
+            abort=address(self.abort),
+            stalled=address(self.stalled[rank]),
+            state=address(self.states[rank]),
+            rank=rank,
+            size=self.size,
+            flags=address(self.flags),
+            progress=address(self.progress[rank]),
+            counters=address(self.counters[rank if counters_of is None else counters_of]),
+            arrivals=address(self.arrivals),
+        ).pack()
+
+    def until_done(self, rank):
+        return until(lambda: self.flags[rank, 0] & kernels.DONE)
+
+    def release(self):
+        """Do what the watchdog does."""
+        self.abort[0] = 1
+        self.flags[:, 0] = kernels.READY | kernels.DONE
+
+    def are_at_rest(self):
+        return not (self.counters.any() or self.arrivals.any())
+
+
+class Sums:
+    """Rounds of an allreduce in place, whose result is wrong if any element is folded early, late or twice."""
+
+    def __init__(self, machine, size, count, rounds=1, offset=0):
+        self.inputs = [reference.inputs(size, [count], "float32", seed) for seed in range(rounds)]
+        self.arrays = [machine.array(x, offset) for x in self.inputs[0]]
+
+    def tasks(self, pieces):
+        parts = zip(*(np.array_split(array, pieces) for array in self.arrays), strict=True)
+        return [task(part, part) for part in parts]
+
+    def rounds(self, rank):
+        """Write the rank's input before each round, and check its result as soon as the stream has passed."""
+        for number, inputs in enumerate(self.inputs):
+            self.arrays[rank][:] = inputs[rank]
+            yield number
+            reference.assert_same_bits(self.arrays[rank], reference.fold(inputs), f"rank {rank}, round {number}")
+
+    def are_untouched(self):
+        return np.array_equal(self.arrays, self.inputs[0])
+
+
+def task(sources, targets):
+    return sources[0].nbytes, [address(each) for each in sources], [address(each) for each in targets]

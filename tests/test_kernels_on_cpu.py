@@ -1,0 +1,481 @@
+"""The kernels' own source, run on the CPU from the arguments that their launchers pack."""
+
+import itertools
+import re
+from importlib import resources
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+from mpigpushare import kernels
+from mpigpushare.kernels import ARRIVE, BLOCK_BYTES, DONE, ENTER, GUARD, LEAVE, MANY_WORDS, READY, RELEASE, Variant
+from tests.cpu_kernels import build
+from tests.cpu_kernels.machine import KernelError, Machine, address, until
+from tests.cpu_kernels.ranks import Ranks, Sums, task
+from tests.support import reference
+
+pytestmark = [pytest.mark.simulated, pytest.mark.skipif(not build.COMPILER, reason="needs a C++ compiler")]
+
+SUM, PACKETS = Variant("slices", "float32", "sum"), Variant("packets", "float32", "sum")
+ARITHMETIC = [
+    *((dtype.name, op) for dtype in reference.INTEGERS for op in reference.ops_for(dtype)),
+    *((dtype.name, op) for dtype in reference.FLOATS for op in [*reference.ops_for(dtype), "scaled_sum"]),
+    *(("complex64", "prod"), ("complex128", "prod")),  # their other operations are those of their parts
+]
+EACH_WIDTH = [
+    *(("int8", "min"), ("uint16", "prod"), ("float16", "scaled_sum"), ("bfloat16", "avg"), ("float32", "sum")),
+    *(("uint32", "land"), ("float64", "avg"), ("complex128", "prod")),
+]
+UNITS = ("uint8", "uint16", "uint32", "uint64")
+TILE = BLOCK_BYTES // 4  # the float32 elements of the smallest
+LAST_EPOCH = 2**32 - 1
+
+
+@pytest.fixture(scope="module")
+def prebuilt():
+    """Build the variants of the sweeps in one run of the compiler, which is quicker than one each."""
+    variants = [
+        *(Variant("slices", *each) for each in ARITHMETIC),
+        *(Variant("slices", *each, prefix=True) for each in EACH_WIDTH),
+        *(Variant("packets", *each) for each in EACH_WIDTH),
+        *(Variant(name, unit) for name in ("slices", "strided") for unit in UNITS),
+    ]
+    build.functions([Machine().unit(variant) for variant in variants])
+
+
+@pytest.fixture
+def machine(request):
+    return Machine(seed=request.node.name)
+
+
+def inputs(size, count, element):
+    """Return random arrays. Those of floats also have the ends of their range, infinities and NaNs."""
+    dtype = np.dtype(element)
+    arrays = reference.inputs(size, [count], dtype, exact=dtype.kind == "c")  # NumPy's complex product may fuse
+    if dtype in reference.FLOATS:
+        limits, rng = ml_dtypes.finfo(dtype), np.random.default_rng(0)
+        odd = np.array([limits.max, limits.min, limits.tiny, limits.smallest_subnormal, np.inf, -np.inf, np.nan], dtype)
+        for array in arrays:
+            array[::5] = rng.choice(odd, len(array[::5]))
+    return arrays
+
+
+def assert_folded(found, arrays, op):
+    """Compare bits, apart from those within a NaN."""
+    if op == "scaled_sum":
+        divisor = next(2**power for power in itertools.count() if 2**power >= len(arrays))
+        wide = np.dtype("f4") if found.itemsize == 2 else found.dtype
+        with np.errstate(all="ignore"):
+            expected = (reference.fold([x.astype(wide) for x in arrays]) / wide.type(divisor)).astype(found.dtype)
+    else:
+        expected = reference.fold(arrays, op)
+    if found.dtype in reference.FLOATS:
+        found, expected = (np.where(np.isnan(each), found.dtype.type("nan"), each) for each in (found, expected))
+    reference.assert_same_bits(found, expected, f"{op} of {len(arrays)}")
+
+
+def run_alone(machine, kernel, *arguments):
+    def stream():
+        yield from machine.launch(kernel.slices(*arguments))
+
+    machine.run(stream())
+
+
+# Arithmetic, and the tasks of slices
+
+
+def check_fold(machine, element, op, sizes=(1, 2, 3, 5), count=531, offset=0, prefix=False, architecture=900):
+    kernel = machine.load(Variant("slices", element, op, prefix=prefix), architecture)
+    for size in sizes:
+        arrays = inputs(size, count, element)
+        sources = [machine.array(x, offset * (rank == size - 1)) for rank, x in enumerate(arrays)]
+        targets = [machine.array(np.ones_like(arrays[0])) for _ in range(size if prefix else 2)]
+        run_alone(machine, kernel, 2, [task(sources, targets)])
+        for index, target in enumerate(targets):
+            assert_folded(target, arrays[: index + 1] if prefix else arrays, op)
+        assert [each.tobytes() for each in sources] == [each.tobytes() for each in arrays]
+
+
+@pytest.mark.parametrize(("element", "op"), ARITHMETIC)
+def test_every_operation_on_every_type(prebuilt, machine, element, op):
+    check_fold(machine, element, op)
+
+
+def test_no_operation_or_type_is_left_out():
+    text = (resources.files(kernels) / "element.cuh").read_text()
+    assert set(re.search(r"enum class Operation { (.*) }", text)[1].split(", ")) == {op for _, op in ARITHMETIC}
+    assert set(re.findall(r"^(?:using|struct) ([a-z]+\d+)", text, re.MULTILINE)) == {name for name, _ in ARITHMETIC}
+
+
+def test_bfloat16_is_rounded_by_hand_before_sm_80(machine):
+    check_fold(machine, "bfloat16", "sum", architecture=700)
+
+
+@pytest.mark.parametrize("prefix", [False, True], ids=["fold", "prefix"])
+@pytest.mark.parametrize(("element", "op"), EACH_WIDTH)
+def test_folds_of_several_tiles_with_tails_and_unaligned(prebuilt, machine, element, op, prefix):
+    width = np.dtype(element).itemsize
+    for offset in (0, width):
+        check_fold(machine, element, op, (2, 6), 4 * BLOCK_BYTES // width + 7, offset, prefix)
+
+
+@pytest.mark.parametrize("tiles", [0, 1, 2, 3, 4, 8, 17])
+def test_lengths_around_the_ends_of_tiles(machine, tiles):
+    for count in range(max(tiles * TILE - 1, 0), tiles * TILE + 2):
+        check_fold(machine, "float32", "sum", (2, 3), count)
+
+
+def check_copy(machine, unit):
+    kernel, width = machine.load(Variant("slices", unit)), np.dtype(unit).itemsize
+    for nbytes, offset in itertools.product([width, 16, 16 + width, 9 * BLOCK_BYTES + 3 * width], [0, width]):
+        data = reference.random(nbytes, (nbytes,), "uint8")
+        targets = [machine.array(np.zeros_like(data), each) for each in (0, offset, 0)]
+        run_alone(machine, kernel, 2, [task([machine.array(data)], targets)])
+        assert np.array_equal(targets, [data] * 3)
+
+
+@pytest.mark.parametrize("unit", UNITS)
+def test_copies(prebuilt, machine, unit):
+    check_copy(machine, unit)
+
+
+def check_tasks(machine, count, launches, words=kernels.FEW_WORDS, in_place=False):
+    """Three blocks draw the tiles of ragged tasks, of which some are empty."""
+    kernel, ranks = machine.load(SUM._replace(words=words)), Ranks(machine, 1, 3)
+    lengths = itertools.islice(itertools.cycle([2 * TILE + 5, 0, 1, TILE, 0, 0, 77]), count)
+    arrays = [reference.inputs(3, [length], "float32", seed) for seed, length in enumerate(lengths)]
+    sources = [[machine.array(x, 4 * (number % 3)) for x in each] for number, each in enumerate(arrays)]
+    targets = sources if in_place else [[machine.array(np.ones_like(each[0]))] for each in arrays]
+
+    def stream():
+        step, grids = kernel.slices(3, list(map(task, sources, targets)), 0, ranks.sync(0)), []
+        step(grids)
+        assert len(grids) == launches
+        yield from machine.launch(step)
+
+    machine.run(stream())
+    for found, each in zip(targets, arrays, strict=True):
+        assert np.array_equal(found, [reference.fold(each)] * len(found))
+    assert ranks.are_at_rest()
+
+
+@pytest.mark.parametrize(
+    ("count", "launches", "words", "in_place"),
+    [
+        *((0, 1, 56, False), (11, 1, 56, False), (12, 2, 56, False), (30, 3, 56, False), (96, 1, MANY_WORDS, False)),
+        *((8, 1, 56, True), (14, 1, 56, True), (15, 2, 56, True), (40, 3, 56, True)),  # from 9 on, IN_PLACE
+    ],
+)
+def test_many_tasks(machine, count, launches, words, in_place):
+    check_tasks(machine, count, launches, words, in_place)
+
+
+# Ranks that wait in the kernel
+
+
+def check_barrier(machine, size, pieces=1, shared=False, epoch=LAST_EPOCH - 2):
+    kernel, ranks = machine.load(SUM), Ranks(machine, size, 2, epoch)
+    sums = Sums(machine, size, (4 * size + 3) * TILE + 9, rounds=3)
+    tasks = sums.tasks(pieces if shared else pieces * size)
+
+    def stream(rank):
+        if shared:
+            step = kernel.slices(2, tasks, ENTER | LEAVE, ranks.sync(rank, counters_of=0), ranks.barriers, 2 * rank)
+        else:
+            step = kernel.slices(2, tasks[rank::size], ENTER | LEAVE, ranks.sync(rank), ranks.barriers)
+        for _ in sums.rounds(rank):
+            yield from machine.launch(step)
+
+    machine.run(*map(stream, range(size)))
+    assert ranks.are_at_rest()
+    assert (ranks.states == [(epoch + 6) % 2**32, 0]).all()
+
+
+@pytest.mark.parametrize("size", [2, 3])
+@pytest.mark.parametrize(("pieces", "shared"), [(1, False), (40, False), (1, True), (9, True)])
+def test_the_barrier_with_own_and_shared_tiles(machine, size, pieces, shared):
+    check_barrier(machine, size, pieces, shared)
+
+
+def check_packets(machine, element, op, size=3, counts=(1, 700, 531), offset=0, epoch=LAST_EPOCH - 1):
+    kernel, width = machine.load(Variant("packets", element, op)), np.dtype(element).itemsize
+    ranks = Ranks(machine, size, -(-max(counts) * width // BLOCK_BYTES), epoch)
+
+    def stream(rank):
+        for count in counts:
+            arrays = inputs(size, count, element)
+            x, out = machine.array(arrays[rank], offset * (rank == 0)), machine.array(np.ones_like(arrays[0]))
+            yield from machine.launch(packets(kernel, ranks, rank, x, out))
+            assert_folded(out, arrays, op)
+
+    machine.run(*map(stream, range(size)))
+    assert (ranks.states == [(epoch + len(counts)) % 2**32, 0]).all()
+
+
+def packets(kernel, ranks, rank, x, out):
+    scratch = [address(each) for each in ranks.scratch]
+    return kernel.packets(ranks.blocks, ranks.sync(rank), address(x), address(out), len(x), ranks.capacity, scratch)
+
+
+@pytest.mark.parametrize(("element", "op"), EACH_WIDTH)
+def test_packets_of_every_width_as_the_epoch_wraps(prebuilt, machine, element, op):
+    check_packets(machine, element, op, offset=np.dtype(element).itemsize)
+
+
+@pytest.mark.parametrize("size", [1, 2, 5])
+def test_packets_back_to_back(machine, size):
+    check_packets(machine, "float32", "sum", size, (TILE + 3, 9, 10, 11, 12, TILE))
+
+
+def check_old_packets(machine):
+    """Threads that had data in two epochs have none until those come round again. Most epochs are skipped."""
+    kernel, ranks = machine.load(PACKETS), Ranks(machine, 2, 1)
+
+    def stream(rank, sums):
+        for _ in sums.rounds(rank):
+            yield from machine.launch(packets(kernel, ranks, rank, sums.arrays[rank], sums.arrays[rank]))
+
+    for epoch, count in [(4, 400), (2**16 - 1, 1), (4, 401)]:
+        ranks.states[..., 0], sums = epoch, Sums(machine, 2, count, rounds=2)
+        machine.run(stream(0, sums), stream(1, sums))
+
+
+def test_no_old_packet_passes_for_a_new_one(machine):
+    check_old_packets(machine)
+
+
+def check_abandoned_wait(machine, variant):
+    """Rank 1 never launches. The others name it, leave when aborted, and do nothing in their next launch."""
+    kernel, ranks, sums = machine.load(variant), Ranks(machine, 3, 1), Sums(machine, 3, 40)
+
+    def stream(rank):
+        if variant == PACKETS:
+            step = packets(kernel, ranks, rank, sums.arrays[rank], sums.arrays[rank])
+        else:
+            step = kernel.slices(1, sums.tasks(1), ENTER | LEAVE, ranks.sync(rank), ranks.barriers)
+        yield from machine.launch(step)
+        assert ranks.abort[0]
+        ranks.stalled[rank] = 0
+        yield from machine.launch(step)
+
+    def watchdog():
+        yield from until(lambda: (ranks.stalled[::2, 1] > 100).all())  # the time keeps growing
+        ranks.abort[0] = 1
+
+    machine.run(stream(0), stream(2), watchdog(), most_steps=3000)
+    assert ranks.states[::2, 0, 1].all()
+    assert sums.are_untouched()
+    assert not ranks.stalled.any()
+
+
+@pytest.mark.parametrize("variant", [SUM, PACKETS], ids=["slices", "packets"])
+def test_a_kernel_that_waits_names_the_late_rank_and_can_be_aborted(machine, variant):
+    check_abandoned_wait(machine, variant)
+
+
+# Ranks that wait on their streams
+
+
+def check_fixed_executor(machine, blocks=3, pieces=1):
+    kernel, ranks, sums = machine.load(SUM), Ranks(machine, 3, blocks), Sums(machine, 3, 5 * TILE + 3, rounds=3)
+
+    def stream(rank):
+        for _ in sums.rounds(rank):
+            ranks.flags[rank, 0] = READY
+            if rank == 1:
+                yield from until(lambda: (ranks.flags[:, 0] & READY).all())
+                yield from machine.launch(kernel.slices(blocks, sums.tasks(pieces), GUARD | RELEASE, ranks.sync(1)), 2)
+            yield from ranks.until_done(rank)
+
+    machine.run(*map(stream, range(3)))
+    assert ranks.are_at_rest()
+    assert np.flatnonzero(ranks.progress).tolist() == [1]
+
+
+@pytest.mark.parametrize(("blocks", "pieces"), [(1, 1), (3, 1), (3, 40)])
+def test_a_fixed_executor(machine, blocks, pieces):
+    check_fixed_executor(machine, blocks, pieces)
+
+
+def check_last_to_arrive(machine, size=3, blocks=3, pieces=1, in_turn=False, resident=None):
+    kernel, ranks = machine.load(SUM), Ranks(machine, size, blocks)
+    sums, executors = Sums(machine, size, 4 * TILE + 3, rounds=4), []
+
+    def stream(rank):
+        step = kernel.slices(blocks, sums.tasks(pieces), ARRIVE | RELEASE, ranks.sync(rank))
+        for number in sums.rounds(rank):
+            if in_turn and number % size == rank:
+                yield from until(lambda: ranks.arrivals[0] == size - 1)
+            ranks.progress[rank] = 0
+            yield from machine.launch(step, resident)
+            if ranks.progress[rank]:
+                executors.append((number, rank))
+            yield from ranks.until_done(rank)
+
+    machine.run(*map(stream, range(size)), most_steps=10_000)
+    assert ranks.are_at_rest()
+    assert (ranks.flags[:, 0] == DONE).all()
+    assert [number for number, _ in executors] == [0, 1, 2, 3]
+    assert not in_turn or all(rank == number % size for number, rank in executors)
+
+
+@pytest.mark.parametrize("in_turn", [True, False], ids=["in turn", "racing"])
+@pytest.mark.parametrize(
+    ("size", "blocks", "pieces", "resident"),
+    [(1, 2, 1, None), (2, 1, 1, None), (2, 3, 1, 1), (3, 3, 1, None), (3, 2, 40, None), (4, 3, 2, 2)],
+)
+def test_the_last_rank_to_arrive_executes(machine, size, blocks, pieces, resident, in_turn):
+    check_last_to_arrive(machine, size, blocks, pieces, in_turn, resident)
+
+
+def check_released(machine, duty, pieces=1):
+    kernel, ranks, sums = machine.load(SUM), Ranks(machine, 2, 2), Sums(machine, 2, 3 * TILE)
+
+    def stream():
+        steps = [kernel.slices(2, sums.tasks(pieces), duty | RELEASE, ranks.sync(rank)) for rank in range(2)]
+        if duty == ARRIVE:
+            yield from machine.launch(steps[0])
+        ranks.release()
+        for step in (steps[1], *steps):
+            yield from machine.launch(step)
+
+    machine.run(stream())
+    assert sums.are_untouched()
+    assert not ranks.counters.any()
+    assert not ranks.progress.any()
+
+
+@pytest.mark.parametrize("pieces", [1, 40])
+@pytest.mark.parametrize("duty", [GUARD, ARRIVE], ids=["guard", "arrive"])
+def test_no_kernel_executes_after_a_release(machine, duty, pieces):
+    check_released(machine, duty, pieces)
+
+
+def check_release_during_arrival(machine):
+    """Rank 1's kernel is held up after each of its first steps. Rank 0 is released and arrives again; 2 never does."""
+    kernel = machine.load(SUM)
+
+    def stream(ranks, sums, pause):
+        first, second = (kernel.slices(1, sums.tasks(1), ARRIVE | RELEASE, ranks.sync(rank)) for rank in range(2))
+        yield from machine.launch(first)
+        held = machine.launch(second)
+        yield from itertools.islice(held, pause)
+        ranks.release()
+        yield from machine.launch(first)
+        yield from held
+
+    for pause in range(12):
+        sums = Sums(machine, 3, 8)
+        machine.run(stream(Ranks(machine, 3, 1), sums, pause))
+        assert sums.are_untouched(), f"a kernel that was held up after {pause} steps wrote to a rank that never came"
+
+
+def test_a_released_rank_that_arrives_again_does_not_complete_the_count(machine):
+    check_release_during_arrival(machine)
+
+
+# Strided arrays
+
+VIEWS = {
+    "one axis": lambda whole: whole.reshape(-1)[3::2],
+    "a box": lambda whole: whole[1:, ::2, 3:40],
+    "reversed and transposed": lambda whole: whole[::-1, 2:, ::-3].transpose(2, 0, 1),
+}
+
+
+def check_strided(machine, unit, view):
+    kernel, data = machine.load(Variant("strided", unit)), reference.random(0, (9, 11, 50), unit)
+    whole, expected = machine.array(data), data.copy()
+    array = VIEWS[view](whole)
+    run, axes = range(5, array.size - 3), list(zip(array.shape, array.strides, strict=True))[::-1]
+    staging = machine.array(np.zeros(len(run), unit))
+
+    def stream():
+        yield from machine.launch(kernel.strided(2, address(array), address(staging), run, axes, unpack=False))
+        reference.assert_same_bits(staging, VIEWS[view](data).flat[run])
+        VIEWS[view](expected).flat[run] = staging[:] = ~staging
+        yield from machine.launch(kernel.strided(2, address(array), address(staging), run, axes, unpack=True))
+
+    machine.run(stream())
+    reference.assert_same_bits(whole, expected)
+
+
+@pytest.mark.parametrize("view", VIEWS)
+@pytest.mark.parametrize("unit", UNITS)
+def test_strided_packs_and_unpacks(prebuilt, machine, unit, view):
+    check_strided(machine, unit, view)
+
+
+# Planted faults
+
+
+def fault(file, right, wrong, check, *arguments, **options):
+    name = f"{file}: {wrong or 'without ' + right.strip()}"
+    return pytest.param(file, right, wrong, lambda machine: check(machine, *arguments, **options), id=name)
+
+
+FAULTS = [
+    fault("element.cuh", "return a + b;", "return a - b;", check_fold, "float32", "sum"),
+    fault("element.cuh", "return a ^ b;", "return a | b;", check_fold, "int16", "bxor"),
+    fault("element.cuh", "a < b || a != a", "a < b", check_fold, "float16", "min"),
+    fault("element.cuh", "a.re * b.re - a.im", "a.re * b.re + a.im", check_fold, "complex64", "prod"),
+    fault("element.cuh", "__clz(terms - 1)", "__clz(terms)", check_fold, "bfloat16", "scaled_sum"),
+    fault("element.cuh", " + (bits >> 16 & 1)", "", check_fold, "bfloat16", "sum", architecture=700),
+    fault("waiting.cuh", "uint32 rank, size;", "uint32 size, rank;", check_barrier, 2),
+    fault("waiting.cuh", "peers.stalled + peer,", "peers.stalled,", check_abandoned_wait, SUM),
+    fault("waiting.cuh", "load_relaxed(peers.abort)", "false", check_abandoned_wait, SUM),
+    fault("stream_flags.cuh", "last = peers.size - 1", "last = peers.size - 2", check_last_to_arrive),
+    fault("stream_flags.cuh", "kFlagStride, kReady)", "kFlagStride, kDone)", check_last_to_arrive),
+    fault("stream_flags.cuh", "gridDim.x > 1 &&", "false &&", check_fixed_executor),
+    fault("stream_flags.cuh", "flags.counters[kVerdict] = 0;", "", check_last_to_arrive),
+    fault("stream_flags.cuh", "load_relaxed(peers.abort)", "0", check_released, ARRIVE),
+    fault("slices.cu", "uint32 duties, tiles;", "uint32 duties, tiles, more;", check_copy, "uint32"),
+    fault("slices.cu", "task[0] & kUnaligned ? start : end", "end", check_copy, "uint32"),
+    fault("slices.cu", "t <= work.targets", "t < work.targets", check_copy, "uint32"),
+    fault("slices.cu", "if (i + u * kThreads < end) store(", "store(", check_fold, "float32", "sum", [2]),
+    fault("slices.cu", "result(base + b + 1)", "result(work.sources)", check_fold, "float64", "avg", prefix=True),
+    fault("slices.cu", "work.duties & kInPlace ? 0 : ", "", check_tasks, 14, 1, in_place=True),
+    fault("slices.cu", "kDraws, work.tiles - 1", "kDraws, work.tiles", check_tasks, 11, 1),
+    fault("slices.cu", "      __syncthreads();\n", "", check_tasks, 11, 1),
+    fault("slices.cu", "work.first_block + blockIdx.x", "blockIdx.x", check_barrier, 2, shared=True),
+    fault("slices.cu", "int32(load_acquire(mine) - epoch) >= 0", "load_acquire(mine) >= epoch", check_barrier, 3),
+    fault("slices.cu", "!meet<true>(work, ++state.epoch)", "(++state.epoch, 0)", check_barrier, 3),
+    fault("packets.cu", "(epoch & 1) * work.peers.size + ", "", check_packets, "float32", "sum", 3, range(9, 21)),
+    fault("packets.cu", " & (b >> 32 == epoch)", " | (b >> 32 == epoch)", check_packets, "float32", "sum"),
+    fault("packets.cu", "uint64(work.x) | ", "", check_packets, "float32", "sum", offset=4),
+    fault("packets.cu", "epoch % kStampEvery < 2", "false", check_old_packets),
+    fault("packets.cu", "if (state.aborted) return;", "", check_abandoned_wait, PACKETS),
+    fault("strided.cu", "work.first + i", "i", check_strided, "uint16", "a box"),
+    fault("strided.cu", "rest /= work.axes[d].length;", "", check_strided, "uint16", "a box"),
+]
+
+
+def planted(file, right, wrong):
+    """Return a machine that builds the kernels with one change to one file."""
+    text = (resources.files(kernels) / file).read_text()
+    assert text.count(right) == 1, f"{file} has changed; plant this fault anew"
+    return Machine(edit=lambda source: source.replace(text, text.replace(right, wrong)))
+
+
+@pytest.mark.parametrize(("file", "right", "wrong", "check"), FAULTS)
+def test_a_planted_fault_is_found(file, right, wrong, check):
+    faulty = planted(file, right, wrong)
+    check(Machine())
+    with pytest.raises(AssertionError):
+        check(faulty)
+
+
+def test_every_kernel_file_has_a_planted_fault():
+    files = {each.name for each in resources.files(kernels).iterdir() if each.name.endswith((".cu", ".cuh"))}
+    assert {each.values[0] for each in FAULTS} == files
+
+
+def test_an_unknown_instruction_is_refused():
+    with pytest.raises(build.BuildError, match=r"no C\+\+ for the PTX 'fence.sc.gpu;'"):
+        planted("waiting.cuh", "fence.acq_rel.sys;", "fence.sc.gpu;").load(SUM)
+
+
+def test_an_endless_loop_is_a_failure():
+    with pytest.raises(KernelError, match="loops for ever"):
+        check_strided(planted("strided.cu", "i += uint64(gridDim.x) * kThreads", ""), "uint16", "a box")
