@@ -1,8 +1,11 @@
 """The flag protocols, checked by spin over all interleavings on weakly ordered memory."""
 
+import os
 import re
 import shutil
 import subprocess
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -13,29 +16,59 @@ pytestmark = [
     pytest.mark.skipif(not (shutil.which("spin") and shutil.which("gcc")), reason="needs spin and gcc"),
 ]
 
-BATONS = "EXECUTORS=1 CALLS=2 ROUNDS=3"
+REPLAYS = "EXECUTORS=1 CALLS=2 ROUNDS=3"
 RESCUE = "EXECUTORS=1 CALLS=1 ROUNDS=3 FAILURE"
+ARRIVALS = "BLOCKS=2 ROUNDS=3"
+RELEASE = "BLOCKS=2 ROUNDS=2 FAILURE VICTIM=1"
+LONG = [  # worth an optimising compiler; the longest first
+    ("last_to_arrive", "RANKS=3 BLOCKS=2 ROUNDS=2 GREEDY"),
+    ("last_to_arrive", "RANKS=3 BLOCKS=1 ROUNDS=2 FAILURE VICTIM=1"),
+    ("packets", "RANKS=3"),
+    ("claims", "RANKS=3"),
+    ("barrier", "RANKS=3 FAILURE VICTIM=1"),
+    ("stream_flags", "RANKS=3 EXECUTORS=1 CALLS=1 ROUNDS=1 FAILURE VICTIM=1"),
+]
 SOUND = [
-    *((model, f"RANKS={ranks}") for model in ("control", "packets", "claims") for ranks in (2, 3)),
-    *(("barrier", f"RANKS={ranks} FAILURE VICTIM=1") for ranks in (2, 3)),
-    ("batons", "RANKS=2 EXECUTORS=2 CALLS=2 ROUNDS=3"),
-    ("batons", f"RANKS=3 {BATONS}"),
-    ("batons", "RANKS=3 EXECUTORS=2 CALLS=2 ROUNDS=1"),
-    ("batons", f"RANKS=2 {RESCUE} VICTIM=0"),
-    ("batons", f"RANKS=2 {RESCUE} VICTIM=1"),
-    ("batons", "RANKS=3 EXECUTORS=1 CALLS=1 ROUNDS=1 FAILURE VICTIM=1"),
+    *LONG,
+    ("stream_flags", f"RANKS=3 {REPLAYS}"),
+    ("stream_flags", "RANKS=3 EXECUTORS=2 CALLS=2 ROUNDS=1"),
+    ("stream_flags", "RANKS=2 EXECUTORS=2 CALLS=2 ROUNDS=3"),
+    ("stream_flags", f"RANKS=2 {RESCUE} VICTIM=0"),
+    ("stream_flags", f"RANKS=2 {RESCUE} VICTIM=1"),
+    ("last_to_arrive", f"RANKS=2 {RELEASE}"),
+    ("last_to_arrive", f"RANKS=2 {ARRIVALS}"),
+    ("last_to_arrive", f"RANKS=2 {ARRIVALS} GREEDY"),
+    ("last_to_arrive", f"RANKS=2 {ARRIVALS} WAIT_IN_KERNEL"),  # until a peer needs the whole GPU
+    ("last_to_arrive", "RANKS=3 BLOCKS=1 ROUNDS=3"),
+    ("control", "RANKS=3"),
+    *((model, "RANKS=2") for model in ("control", "packets", "claims")),
+    ("barrier", "RANKS=2 FAILURE VICTIM=1"),
 ]
 WRONG, STUCK = "assertion violated", "invalid end state"
 BROKEN = [
     ("control", "NO_RELEASE", WRONG),
     ("control", "NO_ACQUIRE", WRONG),
     ("control", "ONE_SLOT", f"{WRONG}|{STUCK}"),
-    ("batons", f"{BATONS} NO_GIVE_FENCE", WRONG),
-    ("batons", f"{BATONS} NO_RETURN_FENCE", WRONG),
-    ("batons", f"{BATONS} ONE_SLOT", f"{WRONG}|{STUCK}"),
-    ("batons", f"{RESCUE} VICTIM=1 NO_ABORT_FENCE", WRONG),
-    ("batons", f"{RESCUE} VICTIM=1 NO_GUARD", WRONG),
-    ("batons", f"{RESCUE} VICTIM=1 ONE_RELEASE", STUCK),
+    ("stream_flags", f"{REPLAYS} NO_READY_FENCE", WRONG),
+    ("stream_flags", f"{REPLAYS} NO_DONE_FENCE", WRONG),
+    ("stream_flags", f"{REPLAYS} ONE_SLOT", f"{WRONG}|{STUCK}"),
+    ("stream_flags", f"{RESCUE} VICTIM=1 NO_ABORT_FENCE", WRONG),
+    ("stream_flags", f"{RESCUE} VICTIM=1 NO_GUARD", WRONG),
+    ("stream_flags", f"{RESCUE} VICTIM=1 ONE_RELEASE", STUCK),
+    ("last_to_arrive", f"{ARRIVALS} GREEDY WAIT_IN_KERNEL", STUCK),
+    ("last_to_arrive", f"{ARRIVALS} FIRST_EXECUTES", WRONG),
+    ("last_to_arrive", f"{ARRIVALS} NO_READY", WRONG),
+    ("last_to_arrive", f"{ARRIVALS} NO_ARRIVAL_RELEASE", STUCK),
+    ("last_to_arrive", f"{ARRIVALS} NO_ARRIVAL_ACQUIRE", WRONG),
+    ("last_to_arrive", f"{ARRIVALS} NO_VERDICT_ACQUIRE", WRONG),
+    ("last_to_arrive", f"{ARRIVALS} NO_BLOCK_COUNT", f"{WRONG}|{STUCK}"),
+    ("last_to_arrive", f"{ARRIVALS} NO_BLOCK_RELEASE", f"{WRONG}|{STUCK}"),
+    ("last_to_arrive", f"{ARRIVALS} NO_CLEARING", WRONG),
+    ("last_to_arrive", "BLOCKS=1 ROUNDS=3 NO_DONE_FENCE", WRONG),
+    ("last_to_arrive", f"{RELEASE} NO_GUARD", WRONG),
+    ("last_to_arrive", f"{RELEASE} ABORT_READ_FIRST", WRONG),
+    ("last_to_arrive", f"{RELEASE} NO_ABORT_FENCE", WRONG),
+    ("last_to_arrive", f"{RELEASE} ONE_RELEASE", STUCK),
     ("barrier", "NO_RELEASE", WRONG),
     ("barrier", "NO_ACQUIRE", WRONG),
     ("barrier", "NO_LEAVE", WRONG),
@@ -50,27 +83,44 @@ BROKEN = [
 ]
 
 
-def search(folder, model, settings, optimise):
-    """Return the verifier's output."""
+def search(model, settings):
+    """Return the verifier's output. tcc builds one in 20 ms, and gcc in half a second or more."""
+    compiler = ["gcc", "-O1"] if (model, settings) in LONG else [shutil.which("tcc") or "gcc"]
     commands = (
         ["spin", *(f"-D{setting}" for setting in settings.split()), "-a", MODELS / f"{model}.pml"],
-        ["gcc", "-w", f"-O{optimise}", "-DSAFETY", "-DNOFAIR", "-DCOLLAPSE", "-DMEMLIM=3000", "-o", "pan", "pan.c"],
-        ["./pan", "-n", "-m100000", "-w22"],
+        [*compiler, "-w", "-DSAFETY", "-DNOFAIR", "-DMEMLIM=3000", "-o", "pan", "pan.c"],
+        ["./pan", "-n", "-m100000", "-w21"],
     )
-    for command in commands:
-        result = subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=300)
-        assert result.returncode == 0, result.stdout + result.stderr
+    with tempfile.TemporaryDirectory() as folder:
+        for command in commands:
+            result = subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=300)
+            assert result.returncode == 0, result.stdout + result.stderr
     return result.stdout
 
 
+@pytest.fixture(scope="module")
+def started(request):
+    """Start the searches of the selected tests on all cores, unless pytest-xdist already shares the tests out."""
+    items = [] if hasattr(request.config, "workerinput") else request.session.items
+    cases = [item.callspec.params for item in items if "started" in item.fixturenames and item.path == request.path]
+    pool = ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), 4))
+    yield {key: pool.submit(search, *key) for key in ((case["model"], case["settings"]) for case in cases)}
+    pool.shutdown(cancel_futures=True)
+
+
+@pytest.fixture
+def output(started, model, settings):
+    return started[model, settings].result() if started else search(model, settings)
+
+
 @pytest.mark.parametrize(("model", "settings"), SOUND)
-def test_no_interleaving_is_wrong_or_stuck(tmp_path, model, settings):
-    output = search(tmp_path, model, settings, optimise=int("RANKS=3" in settings and model != "claims"))
+def test_no_interleaving_is_wrong_or_stuck(output):
     assert "errors: 0" in output, output
     assert not re.search("not completed|depth too small|out of memory|MEMLIM", output), output
 
 
-@pytest.mark.parametrize(("model", "settings", "fault"), BROKEN)
-def test_each_safeguard_is_needed(tmp_path, model, settings, fault):
-    output = search(tmp_path, model, f"RANKS=2 {settings}", optimise=0)
+@pytest.mark.parametrize(
+    ("model", "settings", "fault"), [(model, f"RANKS=2 {rest}", fault) for model, rest, fault in BROKEN]
+)
+def test_each_safeguard_is_needed(output, fault):
     assert re.search(f"pan:1: ({fault})(?!.*array index)", output), output

@@ -45,7 +45,15 @@ inline fence(p) { release(p); acquire(p) }
 active [AGENTS] proctype buffers() {
   assert(WORDS <= 36);
 end:
-  do DRAIN12(_pid, 0) DRAIN12(_pid, 12) DRAIN12(_pid, 24) od
+  do
+  DRAIN12(_pid, 0)
+#if WORDS > 12
+  DRAIN12(_pid, 12)
+#endif
+#if WORDS > 24
+  DRAIN12(_pid, 24)
+#endif
+  od
 }
 
 #define ME (_pid - AGENTS)  /* in the processes that a model starts next */
