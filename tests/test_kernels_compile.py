@@ -10,16 +10,18 @@ import pytest
 
 from mpigpushare.cuda import compiler
 from mpigpushare.errors import CudaError
-from mpigpushare.kernels import MANY_WORDS, Variant
+from mpigpushare.kernels import MANY_WORDS, THREADS, Variant
 from tests.simnode import Node, arithmetic
 from tests.support import jobs
 
 TARGETS = ("sm_80", "sm_90", "sm_100")
+REGISTERS = 65536  # of a multiprocessor
 ARITHMETIC = (
     ("float32", "sum"),
     ("float64", "avg"),
     ("float16", "min"),
     ("bfloat16", "max"),
+    ("bfloat16", "scaled_sum"),
     ("complex64", "prod"),
     ("complex128", "prod"),
     ("uint8", "lor"),
@@ -31,6 +33,7 @@ ARITHMETIC = (
     ("int32", "band"),
     ("int64", "sum"),
 )
+WITHIN_GRID = {"ld.acquire.gpu.global.u32", "st.release.gpu.global.u32", "atom.acq_rel.gpu.global.inc.u32"}
 UNITS = ("uint8", "uint16", "uint32", "uint64")
 KERNELS = {
     "fold": [Variant("slices", *each) for each in ARITHMETIC],
@@ -54,17 +57,50 @@ def build(variant, target):
 
 
 @functools.cache
+def resources_of(variant, target):
+    """Return what ptxas says that a kernel uses. It says nothing if NVRTC finds the kernel in its own cache."""
+    options = [*compiler._OPTIONS, f"--gpu-architecture={target}", *(f"-D{each}" for each in variant.defines())]
+    options += ["--ptxas-options=-v", *["--no-cache"] * (compiler._nvrtc("nvrtcVersion") >= [12, 9])]
+    (program,) = compiler._nvrtc("nvrtcCreateProgram", variant.source().encode(), b"kernel.cu", 0, [], [])
+    try:
+        with contextlib.suppress(CudaError):  # the log says more
+            compiler._nvrtc("nvrtcCompileProgram", program, len(options), [option.encode() for option in options])
+        log = compiler._output(program, "ProgramLog").decode()
+        assert "registers" in log, log
+        assert compiler._output(program, "CUBIN")[:4] == b"\x7fELF"
+    finally:
+        compiler._nvrtc("nvrtcDestroyProgram", program)
+    return {name: int(n) for n, name in re.findall(r"(\d+) (?:bytes )?(registers|stack frame|spill \w+)", log)}
+
+
+@functools.cache
 def ptx(kernel):
     return build(KERNELS[kernel][0], "compute_90").decode()
 
 
 @pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.parametrize("kernel", KERNELS)
-def test_every_kernel_compiles(nvrtc, kernel, target):
+def test_every_kernel_compiles_without_local_memory(nvrtc, kernel, target):
     variants = [*KERNELS[kernel], KERNELS[kernel][0]._replace(words=MANY_WORDS)]
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        images = list(pool.map(lambda variant: build(variant, target), variants))
-    assert {image[:4] for image in images} == {b"\x7fELF"}
+        used = dict(zip(variants, pool.map(lambda variant: resources_of(variant, target), variants), strict=True))
+    local = ("stack frame", "spill stores", "spill loads")
+    assert {variant: each for variant, each in used.items() if any(each[name] for name in local)} == {}
+
+
+@pytest.mark.parametrize(
+    ("variant", "blocks"),
+    [(Variant("slices", "uint32"), 2), (Variant("slices", "float32", "sum"), 1)],
+    ids=["copy", "sum"],
+)
+def test_blocks_that_fit_a_multiprocessor(nvrtc, record_property, variant, blocks):
+    registers = resources_of(variant, "sm_90")["registers"]
+    record_property("registers", registers)
+    assert blocks * THREADS * registers <= REGISTERS
+
+
+def test_machine_code_is_a_cubin(nvrtc):
+    assert build(KERNELS["strided"][0], "sm_90")[:4] == b"\x7fELF"
 
 
 def test_the_simulated_compiler_takes_what_nvrtc_takes():
@@ -79,17 +115,17 @@ def test_both_compilers_refuse_arithmetic_that_does_not_exist(nvrtc, element, op
 
 
 @pytest.mark.parametrize("kernel", ["fold", "prefix", "copy", "packets"])
-def test_every_flag_fence_and_atomic_has_system_scope(nvrtc, kernel):
+def test_every_flag_fence_and_atomic_has_system_scope_unless_it_stays_in_a_grid(nvrtc, kernel):
     instructions = set(re.findall(r"^\s*(?:@\S+\s+)?([a-z][\w.]+)", ptx(kernel), re.MULTILINE))
     strong = {
         each
         for each in instructions
         if re.search(r"^(atom|red|fence|membar)\.|\.(relaxed|acquire|release|volatile)", each)
     }
-    assert {each for each in strong if "sys" not in each.split(".")} == set()
+    assert {each for each in strong if "sys" not in each.split(".")} == (set() if kernel == "packets" else WITHIN_GRID)
     needed = ["ld.relaxed.sys", "st.relaxed.sys"]
     if kernel != "packets":
-        needed += ["ld.acquire.sys", "st.release.sys", "fence.acq_rel.sys", "atom."]
+        needed += ["ld.acquire.sys", "st.release.sys", "fence.acq_rel.sys", "atom.acq_rel.sys", "atom.global.sys"]
     assert [start for start in needed if not any(each.startswith(start) for each in strong)] == []
     assert [each for each in instructions if "nc" in each.split(".")] == []  # outside the memory model
 
