@@ -1,5 +1,6 @@
 """A GPU made of host memory and a seeded scheduler. A stream is a generator, which yields between its steps."""
 
+import mmap
 import random
 import signal
 from unittest import mock
@@ -12,6 +13,7 @@ from mpigpushare.cuda import steps
 from . import build
 
 _MARGIN, _POISON = 256, 0xA5
+_MEMORY_BYTES, _UNUSED_BYTES = 256 << 20, 64 << 20  # what a faulty kernel overruns must not be Python's heap
 _ENDED = -1
 _SPEEDS = (1, 4, 16)
 _STEPS_AT_ONE_SPEED = 50
@@ -36,6 +38,8 @@ class Machine:
 
     def __init__(self, seed=0, edit=str):
         self._random, self._edit, self._margins = random.Random(seed), edit, []
+        memory = np.frombuffer(mmap.mmap(-1, _MEMORY_BYTES, mmap.MAP_PRIVATE), np.uint8)
+        self._free = memory[_UNUSED_BYTES:-_UNUSED_BYTES]
 
     def unit(self, variant, architecture=900):
         defines = (*variant.defines(), f"__CUDA_ARCH__={architecture}")
@@ -47,7 +51,8 @@ class Machine:
 
     def array(self, content, offset=0):
         """Return a copy that begins `offset` bytes after an aligned address, between margins that must not change."""
-        room = np.full(content.nbytes + 3 * _MARGIN, _POISON, np.uint8)
+        room, self._free = np.split(self._free, [content.nbytes + 3 * _MARGIN])
+        room[:] = _POISON
         start = _MARGIN + -address(room) % 64 + offset
         self._margins += [room[:start], room[start + content.nbytes :]]
         array = room[start : start + content.nbytes].view(content.dtype).reshape(content.shape)
