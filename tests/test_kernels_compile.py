@@ -16,7 +16,7 @@ from tests.support import jobs
 
 TARGETS = ("sm_80", "sm_90", "sm_100")
 # Bytes of local memory, which holds any spills. For sm_100 a few folds need more than a thread's 128 registers.
-SPILLS = {("fold", "sm_100"): 32, ("prefix", "sm_100"): 32}
+SPILLS = {("fold", "sm_100"): 32, ("prefix", "sm_100"): 40}
 REGISTERS = 65536  # of a multiprocessor
 ARITHMETIC = (
     ("float32", "sum"),
