@@ -82,7 +82,7 @@ __device__ bool exchange(const Work& work, Vector& value, uint32 epoch) {
   return true;
 }
 
-extern "C" __global__ void __launch_bounds__(kThreads) packets(const __grid_constant__ Work work) {
+extern "C" __global__ void __launch_bounds__(kThreads, 1) packets(const __grid_constant__ Work work) {
   const uint32 first = (blockIdx.x * kThreads + threadIdx.x) * kPerVector;
   const bool whole = first + kPerVector <= work.count && (uint64(work.x) | uint64(work.out)) % 16 == 0;
 #if __CUDA_ARCH__ >= 900

@@ -56,8 +56,8 @@ __device__ bool executes(const Peers& peers, const Flags& flags, bool decide, bo
   uint32 verdict = 0;
   if (threadIdx.x == 0) {
     if (decide && blockIdx.x == 0) {
-      const uint32 aborted = load_relaxed(peers.abort);
-      verdict = (!arrive || is_last_rank(peers, flags)) && !aborted ? kExecute : kSkip;
+      // The abort word is read last: a released rank arrives again, and may have completed the count.
+      verdict = (!arrive || is_last_rank(peers, flags)) && !load_relaxed(peers.abort) ? kExecute : kSkip;
       store_within_grid(flags.counters + kVerdict, verdict);
     }
     while (!verdict) verdict = load_within_grid(flags.counters + kVerdict);
