@@ -1,9 +1,8 @@
 """The kernels' CUDA source, and their launchers. Each layout here mirrors a `struct Work`."""
 
 import functools
-import math
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from importlib import resources
 from typing import NamedTuple
 
@@ -14,10 +13,10 @@ from ..cuda.device import Gpu
 
 FEW_WORDS, MANY_WORDS = 56, 480  # a short argument launches faster; a long one stays under 4 KiB
 
-ENTER, LEAVE, GUARD, RELEASE, ARRIVE, FOLLOW, IN_PLACE = 1, 2, 4, 8, 16, 32, 64
+ENTER, LEAVE, GUARD, RELEASE, ARRIVE, FOLLOW, IN_PLACE, CLEAR = 1, 2, 4, 8, 16, 32, 64, 128
 READY, DONE = 1, 2
+EVEN, ODD = 1, 2
 FLAG_BYTES = 64
-UNALIGNED = 1 << 63
 
 _HEADERS = ("element.cuh", "waiting.cuh", "stream_flags.cuh")
 _SYNC = struct.Struct("<3Q2I4Q")
@@ -99,24 +98,34 @@ class Kernel(NamedTuple):
                 starts = range(0, len(tasks), room)
                 shares = zip(starts, spread(duties & ~IN_PLACE, len(starts)), strict=True)
                 return steps.chain([self.slices(blocks, tasks[i : i + room], due, sync, barriers) for i, due in shares])
-        words, nbytes = list(barriers) if duties & (ENTER | LEAVE) else [], 0
-        for length, reads, writes in tasks:
-            nbytes += length
-            words.append(length if math.gcd(16, *reads, *writes) == 16 else length | UNALIGNED)
-            if not duties & IN_PLACE:
-                words += reads
-            words += writes
-        all_blocks = blocks if first_block is None else blocks * len(barriers)
-        # About eight loads a thread make a tile, if every block still gets one.
-        shift, tiles = _SMALLEST_TILE, 0
-        if (each := nbytes // (all_blocks * BLOCK_BYTES)) > 1:
-            shift += 2 if each > 3 and sources <= 2 else 1
-        for task in tasks:
-            tiles -= -task[0] >> shift
-        argument = _layout(_SLICES, len(words), self.words).pack(
-            sync, duties, tiles, first_block or 0, all_blocks, shift, len(tasks), sources, targets, *words
-        )
-        return steps.launch(self.function, blocks, THREADS, argument)
+        words = [word for task in tasks for word in (task[0], *(() if duties & IN_PLACE else task[1]), *task[2])]
+        launch = self.launcher(len(tasks), sources, targets, barriers, in_place=bool(duties & IN_PLACE))
+        return launch(blocks, words, sum([task[0] for task in tasks]), first_block, duties, sync)
+
+    def launcher(
+        self, tasks: int, sources: int, targets: int, barriers: Sequence[int] = (), in_place: bool = False
+    ) -> Callable[[int, Sequence[int], int, int | None, int, bytes], steps.Step]:
+        """Return what makes one launch of `slices` from the words of so many tasks, of any lengths and addresses.
+
+        It takes the blocks, the words, the tasks' bytes or more, and the rest as `slices` does.
+        """
+        used = tasks * (1 + sources * (not in_place) + targets)
+        with_barriers = _layout(_SLICES, len(barriers) + used, self.words).pack
+        without, function, largest = _layout(_SLICES, used, self.words).pack, self.function, 2 if sources <= 2 else 1
+
+        def launch(
+            blocks: int, words: Sequence[int], nbytes: int, first_block: int | None, duties: int, sync: bytes
+        ) -> steps.Step:
+            all_blocks = blocks if first_block is None else blocks * len(barriers)
+            # About eight loads a thread make a tile, if every block still gets one.
+            each = nbytes // (all_blocks * BLOCK_BYTES)
+            shift = _SMALLEST_TILE + (0 if each < 2 else 1 if each < 4 else largest)
+            tiles = tasks - 1 - (-nbytes >> shift) if nbytes else 0
+            head = sync, duties, tiles, first_block or 0, all_blocks, shift, tasks, sources, targets
+            argument = with_barriers(*head, *barriers, *words) if duties & (ENTER | LEAVE) else without(*head, *words)
+            return steps.launch(function, blocks, THREADS, argument)
+
+        return launch
 
     def packets(
         self,

@@ -1,6 +1,6 @@
 // Pull, fold, push: the kernel behind every collective.
 //
-// A launch carries tasks. A task is a length, the addresses to read, in rank order, and the addresses
+// A launch carries tasks. A task is a length, perhaps 0, the addresses to read, in rank order, and the addresses
 // to write. It is a fold; with PREFIX, target i gets the fold of sources 0 to i; with COPY there is
 // one source, and ELEMENT only says how aligned it is.
 //
@@ -15,13 +15,13 @@
 //   3. RELEASE the ranks' streams.
 
 constexpr uint32 kEnter = 1, kLeave = 2, kGuard = 4, kRelease = 8, kArrive = 16, kFollow = 32;
-constexpr uint32 kInPlace = 64;            // of a fold: every task's targets are its sources, listed once
-constexpr uint64 kUnaligned = 1ull << 63;  // in a task's length: not all its addresses take vectors
+constexpr uint32 kInPlace = 64;  // of a fold: every task's targets are its sources, listed once
+constexpr uint32 kClear = 128;   // with ARRIVE
 
 struct Work {
   Peers peers;
   Flags flags;
-  uint32 duties, tiles;
+  uint32 duties, tiles;  // at least as many as the tasks have
   uint32 first_block, all_blocks;  // of the grids that share the tiles; on one GPU several ranks' can
   uint16 tile_shift, tasks, sources, targets;
   uint64 words[WORDS];  // with ENTER or LEAVE, each rank's flags; then the tasks
@@ -94,8 +94,10 @@ __device__ void copy(const Work& work, const uint64* source, uint64 first, uint6
 }
 
 __device__ void run_tile(const Work& work, const uint64* task, uint64 start) {
-  const uint64 end = min(task[0] & ~kUnaligned, start + (1ull << work.tile_shift));
-  const uint64 vectors_end = (task[0] & kUnaligned ? start : end) / 16;
+  const uint64 end = min(task[0], start + (1ull << work.tile_shift));
+  uint32 address_bits = 0;
+  for (uint32 i = 1; i <= listed_sources(work) + work.targets; i++) address_bits |= task[i];
+  const uint64 vectors_end = (address_bits % 16 ? start : end) / 16;
   const uint64 vector = start / 16 + threadIdx.x, element = vectors_end * kPerVector + threadIdx.x;
 #if COPY
   copy<uint4>(work, task + 1, vector, vectors_end);
@@ -113,13 +115,14 @@ __device__ void run_tile(const Work& work, const uint64* task, uint64 start) {
 __device__ void run_tasks(const Work& work, const uint64* task) {
   __shared__ uint32 drawn[2];
   const bool draws = work.flags.counters && work.tiles > work.all_blocks;
+  uint32 left = work.tasks;
   for (uint32 tile = work.first_block + blockIdx.x, first = 0, turn = 0; tile < work.tiles; turn ^= 1) {
     // There are as many draws as tiles, so the last one wraps the counter to zero for the next launch.
     uint32 next = tile;
     if (draws && threadIdx.x == 0) next = atomicInc_system(work.flags.counters + kDraws, work.tiles - 1);
-    for (uint32 count; tile - first >= (count = (((task[0] & ~kUnaligned) - 1) >> work.tile_shift) + 1); first += count)
+    for (uint32 count; left && tile - first >= (count = -(-int64(task[0]) >> work.tile_shift)); first += count, left--)
       task += 1 + listed_sources(work) + work.targets;
-    run_tile(work, task, uint64(tile - first) << work.tile_shift);
+    if (left) run_tile(work, task, uint64(tile - first) << work.tile_shift);
     if (draws) {
       if (threadIdx.x == 0) drawn[turn] = next;
       __syncthreads();
@@ -149,17 +152,20 @@ extern "C" __global__ void __launch_bounds__(kThreads) slices(const __grid_const
   const bool meets = work.duties & (kEnter | kLeave);
   BlockState state = work.peers.state ? work.peers.state[blockIdx.x] : BlockState{};
 
-  // Safe to touch a peer's arrays: its kernel has begun, or its flag is READY, so its stream's earlier work
+  // Safe to touch a peer's arrays: its kernel has begun, or it is READY or has arrived, so its stream's earlier work
   // is complete and visible. For the same reason this meeting has nothing to release.
   if (work.duties & kEnter && !state.aborted) state.aborted = !meet<false>(work, ++state.epoch);
   bool runs = !state.aborted;
-  if (work.duties & (kGuard | kArrive | kFollow))
-    runs = executes(work.peers, work.flags, !(work.duties & kFollow), work.duties & kArrive);
+  uint32 verdict = kSkip;
+  if (work.duties & (kGuard | kArrive | kFollow)) {
+    verdict = find_verdict(work.peers, work.flags, !(work.duties & kFollow), work.duties & kArrive, work.duties & kClear);
+    runs = __syncthreads_or(verdict != kSkip);
+  }
   if (runs) run_tasks(work, work.words + (meets ? work.peers.size : 0));
   // Safe to reuse x and read out: this kernel ends only when all its blocks have met their namesakes,
   // and those are all the blocks that any peer has.
   if (work.duties & kLeave && runs) state.aborted = !meet<true>(work, ++state.epoch);
 
   if (meets && threadIdx.x == 0) work.peers.state[blockIdx.x] = state;
-  if (work.duties & kRelease) finish_round(work.peers, work.flags, runs);
+  if (work.duties & kRelease) finish_round(work.peers, work.flags, verdict);
 }

@@ -1,24 +1,25 @@
 // A kernel's part where ranks wait on their streams. No kernel waits for another process here.
 //
-// Each rank has a flag in host memory for each executor. It is READY while the rank's stream waits, until
-// the executor's kernel has made it DONE. The executor is either fixed, and launches once its stream has
-// seen every flag READY, or it is the last to arrive:
-//   1. Every rank launches the same grid, and has its stream wait for DONE behind it.
-//   2. The first block makes the rank's own flag READY, and then counts the rank as arrived.
-//   3. The grid that completes the count does all the work. The others leave at once.
-//   4. Its last block to finish makes every flag DONE.
-// The count wraps to zero, and no rank arrives again before its flag is DONE. So no value depends on the
-// number of the call, and a graph can replay it.
+// A rank's stream waits for a flag in host memory, which the executor's kernel sets when it has finished. A fixed
+// executor launches once its stream has seen every flag READY, and makes them DONE. Otherwise the last to arrive
+// executes:
+//   1. Every rank launches the same grid, and has its stream wait for the round's bit behind it.
+//   2. The first block flips the rank's bit in a mask: on in even rounds, and off in odd ones.
+//   3. The grid that makes the mask full, or empty, does all the work. The others leave at once.
+//   4. Its last block to finish writes the round's bit, EVEN or ODD, to every flag.
+// No rank arrives again before it has seen that. A captured graph cannot know the round's parity, so its kernel
+// CLEARs the rank's flag before step 2, which costs a trip over PCIe, and its stream waits for either bit.
 
-constexpr uint32 kReady = 1, kDone = 2, kFlagStride = 16;
+constexpr uint32 kDone = 2, kEven = 1, kOdd = 2, kFlagStride = 16;
+constexpr uint32 kAwaited = 1;  // the word after a rank's flag tells the watchdog for which bit it waits
 constexpr uint32 kFinished = 0, kVerdict = 1, kDraws = 2;  // counters
-constexpr uint32 kExecute = 1, kSkip = 2;                  // verdicts; zero while there is none
+constexpr uint32 kSkip = 4;  // a verdict is this, or what to write to the flags; zero while there is none
 
 struct Flags {
   uint32* flags;     // host words, one per rank
   uint32* progress;  // host word that tells the watchdog that rounds complete
   uint32* counters;  // on this GPU
-  uint32* arrivals;  // on this GPU, and shared by its ranks
+  uint64* arrivals;  // the mask: on this GPU, and shared by its ranks
 };
 
 // These three order the blocks of one grid, for which the GPU's scope is enough.
@@ -28,8 +29,9 @@ __device__ uint32 load_within_grid(const uint32* word) {
   return value;
 }
 
-__device__ void store_within_grid(uint32* word, uint32 value) {
-  asm volatile("st.release.gpu.global.u32 [%0], %1;" ::"l"(word), "r"(value) : "memory");
+__device__ void store_within_grid(uint32* word, uint32 value, bool release) {
+  if (release) asm volatile("st.release.gpu.global.u32 [%0], %1;" ::"l"(word), "r"(value) : "memory");
+  else store_relaxed(word, value);
 }
 
 __device__ bool is_last_block(uint32* count) {
@@ -39,39 +41,47 @@ __device__ bool is_last_block(uint32* count) {
   return before == last;
 }
 
-// Step 2. The release keeps this rank's READY before the executor's DONE, which it would otherwise undo.
-__device__ bool is_last_rank(const Peers& peers, const Flags& flags) {
-  const uint32 last = peers.size - 1;
-  uint32 before;
-  store_relaxed(flags.flags + peers.rank * kFlagStride, kReady);
-  asm volatile("atom.acq_rel.sys.global.inc.u32 %0, [%1], %2;" : "=r"(before) : "l"(flags.arrivals), "r"(last) : "memory");
-  return before == last;
+// Step 2. Return the verdict. The stream's earlier work has ended, so only a cleared flag needs a release.
+__device__ uint32 arrive(const Peers& peers, const Flags& flags, bool clear) {
+  uint32* flag = flags.flags + peers.rank * kFlagStride;
+  const uint64 own = 1ull << peers.rank, all = ~0ull >> (64 - peers.size);
+  if (clear) {
+    store_relaxed(flag, 0);
+    fence_system();  // or it could undo the executor's write
+  }
+  uint64 mask;
+  asm volatile("atom.acquire.sys.global.xor.b64 %0, [%1], %2;" : "=l"(mask) : "l"(flags.arrivals), "l"(own) : "memory");
+  mask ^= own;
+  const uint32 bit = mask & own ? kEven : kOdd;
+  store_relaxed(flag + kAwaited, bit);
+  return mask == (bit == kEven ? all : 0) ? bit : kSkip;
 }
 
-// Say whether this grid executes. Once the watchdog has released the streams, the peers' arrays are not ours.
+// Return the grid's verdict, in its first threads. Once the watchdog has released the streams, the peers' arrays are
+// not ours. A released rank that arrives again only undoes its own bit, so the abort word can be read meanwhile.
 //
 // Reads of one host word take a microsecond each, one after another, so the first block decides for all; no
 // block is scheduled before it. A round's later launches do not `decide`, and find the verdict of its first.
-__device__ bool executes(const Peers& peers, const Flags& flags, bool decide, bool arrive) {
+__device__ uint32 find_verdict(const Peers& peers, const Flags& flags, bool decide, bool arrives, bool clear) {
   uint32 verdict = 0;
-  if (threadIdx.x == 0) {
-    if (decide && blockIdx.x == 0) {
-      // The abort word is read last: a released rank arrives again, and may have completed the count.
-      verdict = (!arrive || is_last_rank(peers, flags)) && !load_relaxed(peers.abort) ? kExecute : kSkip;
-      store_within_grid(flags.counters + kVerdict, verdict);
-    }
-    while (!verdict) verdict = load_within_grid(flags.counters + kVerdict);
+  if (threadIdx.x) return kSkip;
+  if (decide && blockIdx.x == 0) {
+    const uint32 aborted = load_relaxed(peers.abort);
+    verdict = arrives ? arrive(peers, flags, clear) : kDone;
+    if (verdict != kSkip && aborted) verdict = kSkip;
+    store_within_grid(flags.counters + kVerdict, verdict, gridDim.x > 1 && verdict != kSkip);
   }
-  return __syncthreads_or(verdict == kExecute);
+  while (!verdict) verdict = load_within_grid(flags.counters + kVerdict);
+  return verdict;
 }
 
 // Step 4. Every block has read the verdict by the time that it is counted, so the last may clear it.
-__device__ void finish_round(const Peers& peers, const Flags& flags, bool executed) {
+__device__ void finish_round(const Peers& peers, const Flags& flags, uint32 verdict) {
   __syncthreads();  // one thread's release then covers the whole block's writes
   if (threadIdx.x || (gridDim.x > 1 && !is_last_block(flags.counters + kFinished))) return;
-  if (executed) {
+  if (verdict != kSkip) {
     fence_system();
-    for (uint32 r = 0; r < peers.size; r++) store_relaxed(flags.flags + r * kFlagStride, kDone);
+    for (uint32 r = 0; r < peers.size; r++) store_relaxed(flags.flags + r * kFlagStride, verdict);
     store_relaxed(flags.progress, uint32(nanoseconds()));
   }
   flags.counters[kVerdict] = 0;
