@@ -12,25 +12,31 @@ from . import worlds
 #: How many cases of each test a quick run takes, where not all. The first pattern that matches counts.
 SAMPLES = {
     # Exhaustive or long.
-    "mpi/test_fault_injection.py::test_each_driver_call": 1,
-    "mpi/test_fault_injection.py::test_out_of_host_memory": 1,
+    "mpi/test_fault_injection.py::test_each_driver_call": 0,
+    "mpi/test_fault_injection.py::*": 1,
     "mpi/test_huge.py::*": 0,
     "mpi/test_leaks.py::test_a_thousand_groups*": 0,
     "test_examples_mpi4py.py::test_training_*": 0,
     "test_kernels_compile.py::test_eight_processes_mend_*": 0,
     "test_kernels_compile.py::test_eight_processes_start_on_a_read_only_cache": 0,
     "test_limits.py::test_32_ranks": 0,
-    "test_models.py::*": 3,
+    "test_models.py::*": 2,
     "test_soak.py::*": 1,
     # Each case starts a job, and differs little from the others.
     "slurm/*": 1,
     "test_bench.py::test_types_and_operations": 1,
     "test_clusters.py::*": 1,
+    "test_docs.py::test_a_program_of_the_manual": 2,
+    "test_examples.py::*": 1,
     "test_exit.py::*": 1,
-    "test_failures.py::*": 2,
+    "test_failures.py::test_after_work_is_queued": 3,
+    "test_failures.py::*": 1,
     "test_install.py::test_the_demo_runs_*": 1,
+    "test_kernels_compile.py::test_every_kernel_compiles": 1,
+    "test_launch_scripts.py::*": 1,
     "test_placements.py::test_placement": 4,
     "test_routes.py::test_all_ranks_fall_back_together": 3,
+    "test_run.py::*": 1,
 }
 #: The tests of tests/mpi that depend little on placement, so that no world repeats a case of another.
 ONCE = (
