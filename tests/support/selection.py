@@ -21,7 +21,7 @@ SAMPLES = {
     "test_kernels_compile.py::test_eight_processes_start_on_a_read_only_cache": 0,
     "test_limits.py::test_32_ranks": 0,
     "test_models.py::*": 2,
-    "test_soak.py::*": 1,
+    "test_soak.py::test_every_result_*": 0,
     # Each case starts a job, and differs little from the others.
     "slurm/*": 1,
     "test_bench.py::test_types_and_operations": 1,
@@ -34,8 +34,9 @@ SAMPLES = {
     "test_install.py::test_the_demo_runs_*": 1,
     "test_kernels_compile.py::test_every_kernel_compiles": 1,
     "test_launch_scripts.py::*": 1,
-    "test_placements.py::test_placement": 4,
-    "test_routes.py::test_all_ranks_fall_back_together": 3,
+    "test_placements.py::test_placement": 2,
+    "test_placements.py::test_ranks_without_a_gpu": 1,
+    "test_routes.py::test_all_ranks_fall_back_together": 2,
     "test_run.py::*": 1,
 }
 #: The tests of tests/mpi that depend little on placement, so that no world repeats a case of another.
