@@ -48,6 +48,7 @@ ONCE = (
     "mpi/test_handles.py::*",
     "mpi/test_leaks.py::*",
     "mpi/test_sharing_arrays.py::*",
+    "mpi/test_zero_copy.py::*",
 )
 _KITS = ("kit", "host_kit", "gpu_kit")
 
