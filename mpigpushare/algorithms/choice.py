@@ -1,5 +1,6 @@
 """Who executes a call on GPUs, how the others wait, and by which kernel and grid. One answer on every rank."""
 
+import collections
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -18,10 +19,11 @@ IN_KERNEL, STREAM_FLAGS, LAST_TO_ARRIVE = "in kernels", "stream flags", "last to
 PACKETS_BYTES = 256 << 10  # up to here packets beat slices on one GPU, and staging anywhere
 LINKED_PACKETS_BYTES = 64 << 10  # between GPUs their extra traffic should lose to slices of mapped arrays sooner
 PINNED_STAGING_BYTES = 1 << 20  # up to here a copy over PCIe costs less than a context switch
-MAP_AT_ONCE_BYTES = 64 << 20  # from here mapping a temporary for one call costs less than staging it
+MAP_AT_ONCE_BYTES = 64 << 20  # beyond it mapping a temporary for one call costs less than staging it
 _PACKET_SCRATCH_BYTES = 8 << 20
 _HOST_FLAG_BLOCKS = 32  # each block polls over PCIe, one after another
-_BLOCKS_PER_MULTIPROCESSOR = 2  # of a grid that waits for no other process
+_BLOCKS_PER_MULTIPROCESSOR = 1  # of a grid that waits for no other process
+_MOST_ARRIVALS = 64  # the bits of a mask
 _MOST_RANKS_FOR_ALL_MOVES = 8  # beyond it no rank prepares every rank's moves, whose addresses grow as the square
 
 
@@ -62,7 +64,7 @@ def place(ranks: Sequence[RankGpu], wait: str, mapped: bool, overrides: Override
     if size > 1 and (wait == "kernel" or (wait == "auto" and not shared)):
         waiting = IN_KERNEL
     else:
-        waiting = LAST_TO_ARRIVE if concurrent and wait == "auto" else STREAM_FLAGS
+        waiting = LAST_TO_ARRIVE if concurrent and wait == "auto" and size <= _MOST_ARRIVALS else STREAM_FLAGS
     executors = overrides.executors if overrides.executors != "auto" else "gpu" if waiting == STREAM_FLAGS else "all"
     executor_of = tuple({"all": range(size), "gpu": map(gpus.index, gpus), "one": [0] * size}[executors])
     device_flags = mapped and overrides.flags == "auto" and all(each.atomics for each in ranks)
@@ -80,9 +82,11 @@ def place(ranks: Sequence[RankGpu], wait: str, mapped: bool, overrides: Override
     return Placement(executor_of, waiting, mapped, device_flags, time_sliced, blocks, packet_blocks, shares_tiles)
 
 
-def executors_for(placement: Placement, pattern: Pattern, rank: int) -> tuple[str, Executors]:
-    """Return how ranks wait in a collective, and who executes it."""
+def executors_for(placement: Placement, rank: int, pattern: Pattern, first_only: bool = False) -> tuple[str, Executors]:
+    """Return how ranks wait in a collective, and who executes it. With `first_only` no other has mapped some array."""
     size, waiting = len(placement.executor_of), placement.waiting
+    if first_only:
+        return STREAM_FLAGS, Executors((0,) * size, (0,))
     if waiting == LAST_TO_ARRIVE:
         if size <= _MOST_RANKS_FOR_ALL_MOVES or not (pattern.scatters or pattern.gathers):
             return waiting, schedule.anyone(rank, size)
@@ -102,23 +106,35 @@ def stages_in_host_memory(placement: Placement, nbytes: int) -> bool:
     )
 
 
-def waiting_grid(placement: Placement, pattern: Pattern, nbytes: int, may_share: bool) -> tuple[int, bool]:
-    """Return every rank's blocks where ranks wait in kernels, and whether their grids share the tiles.
-
-    They `may_share` those of one array that all have mapped. Then none finishes before the others.
-    """
-    blocks = -(-nbytes // BLOCK_BYTES)
-    if is_sliced := not (pattern.scatters or pattern.gathers):
-        blocks = -(-blocks // len(set(placement.executor_of)))
-    together = placement.shares_tiles and is_sliced and may_share and blocks > placement.blocks
-    return min(blocks, placement.blocks), together
+def waiting_blocks(placement: Placement, pattern: Pattern, nbytes: int) -> int:
+    """Return every rank's blocks where ranks wait in kernels."""
+    slices = 1 if pattern.scatters or pattern.gathers else len(set(placement.executor_of))
+    return min(-(-nbytes // (BLOCK_BYTES * slices)), placement.blocks) or 1
 
 
-def task_words(pattern: Pattern, size: int, executors: int, arrays: int) -> int:
-    """Return about how many words an executor's tasks take in a kernel's argument."""
+def shares_tiles(placement: Placement, pattern: Pattern, nbytes: int) -> bool:
+    """Say whether the ranks' waiting grids share the tiles of a mapped array, so that none finishes before the others."""
+    is_large = nbytes > BLOCK_BYTES * placement.blocks * len(placement.executor_of)
+    return placement.shares_tiles and is_large and not (pattern.scatters or pattern.gathers)
+
+
+def task_words(pattern: Pattern, executors: Executors, arrays: int) -> int:
+    """Return the most words that any executor's tasks take in a kernel's argument."""
+    size = len(executors.of)
     if not (pattern.scatters or pattern.gathers):
         return arrays * (1 + 2 * size)
-    return -(-size // executors) * (3 * size if pattern.scatters and pattern.gathers else 2 + size)
+    homes = max(collections.Counter(executors.of).values())
+    return homes * (3 * size if pattern.scatters and pattern.gathers else 2 + size)
+
+
+def traffic(pattern: Pattern, size: int, nbytes: int) -> int:
+    """Return about how many bytes all ranks' moves read and write."""
+    return nbytes * (2 * size if pattern.scatters == pattern.gathers else size + 1)
+
+
+def bound_of(nbytes: int) -> int:
+    """Round up to a power of two. Every choice is made for that, so that it serves many lengths."""
+    return 1 << (nbytes - 1).bit_length() if nbytes else 0
 
 
 def goes_through_out(kind: Kind, nbytes: int) -> bool:

@@ -17,6 +17,7 @@ PRIVATE = 4  # no peer has it mapped
 PACKED = 8 | PRIVATE  # even its own rank cannot use it where it lies
 NOT_INLINE = 16  # a host array whose x has not come along with its record
 IN_VMM = 32
+FOR_FIRST_RANK = 64  # no other has mapped it, so the first rank executes
 
 _STRIDED = PACKED & ~PRIVATE
 _SLICE_UNIT = 512
@@ -35,6 +36,9 @@ class Executors(NamedTuple):
 
     def stages(self, access: int, owner: int, executor: int) -> bool:
         return bool(access & self.unusable or (access & PRIVATE and owner != executor))
+
+    def needs_staging(self, pattern: Pattern, side: int, rank: int, access: int) -> bool:
+        return bool(access & self.unusable or (access & PRIVATE and not self.is_local(pattern, side, rank)))
 
     def is_local(self, pattern: Pattern, side: int, rank: int) -> bool:
         """Say whether no other rank touches this rank's X or OUT."""
@@ -74,25 +78,19 @@ class Round(NamedTuple):
     copy_out: list[Copy]
 
 
-def direct_tasks(
-    moves: Sequence[Move], executors: Executors, rank: int, x: Sequence[int], out: Sequence[int]
-) -> list[Task]:
-    """Return an executor's tasks where nothing is staged, from each rank's addresses."""
-    tasks: list[Task] = []
-    executor_of = executors.of
-    for nbytes, sources, source_offset, targets, target_offset, home, _, _ in moves:
-        if home is None and len(executors.ranks) > 1:
-            each = _slice_bytes(nbytes, len(executors.ranks))
-            source_offset = target_offset = executors.ranks.index(rank) * each
-            if (nbytes := min(each, nbytes - source_offset)) <= 0:
-                continue
-        elif home is not None and executor_of[home] != rank:
-            continue
-        if len(sources) == 1 == len(targets):  # by far the most numerous
-            tasks.append((nbytes, (x[sources[0]] + source_offset,), (out[targets[0]] + target_offset,)))
-        else:
-            tasks.append((nbytes, [x[r] + source_offset for r in sources], [out[r] + target_offset for r in targets]))
-    return tasks
+def direct_tasks(shares: Sequence[Share], executors: Executors, rank: int) -> list[Task]:
+    """Return an executor's tasks where nothing is staged."""
+    return [
+        (
+            nbytes,
+            [x[r] + move.source_offset + start for r in move.sources],
+            [out[r] + move.target_offset + start for r in move.targets],
+        )
+        for moves, _, _, (x, out) in shares
+        for move in moves
+        for _, executor, start, nbytes in _pieces(move, executors, 0, move.nbytes)
+        if executor == rank
+    ]
 
 
 def stagers(pattern: Pattern, executors: Executors, x: Sequence[int], out: Sequence[int]) -> set[int]:
@@ -101,7 +99,7 @@ def stagers(pattern: Pattern, executors: Executors, x: Sequence[int], out: Seque
         rank
         for side, accesses in ((X, x), (OUT, out))
         for rank, access in enumerate(accesses)
-        if access & executors.unusable or (access & PRIVATE and not executors.is_local(pattern, side, rank))
+        if executors.needs_staging(pattern, side, rank, access)
     }
 
 
@@ -147,7 +145,7 @@ def _pieces(move: Move, executors: Executors, lag: int, window: int) -> Iterator
     while start < move.nbytes:
         number, skip = divmod(lag + start, window)
         end = min(start + window - skip, move.nbytes)
-        each = _slice_bytes(end - start, len(ranks))
+        each = slice_bytes(end - start, len(ranks))
         for executor, first in zip(ranks, range(start, end, each), strict=False):
             yield number, executor, first, min(each, end - first)
         start = end
@@ -161,7 +159,7 @@ def _padded(nbytes: int) -> int:
     return -(-nbytes // _WINDOW_UNIT) * _WINDOW_UNIT
 
 
-def _slice_bytes(nbytes: int, executors: int) -> int:
+def slice_bytes(nbytes: int, executors: int) -> int:
     return -(-nbytes // (executors * _SLICE_UNIT)) * _SLICE_UNIT
 
 

@@ -3,7 +3,7 @@
 import functools
 import sys
 import types
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,7 @@ from ..cuda.device import Gpu, visible
 from . import dlpack, dtypes
 from .dtypes import DType
 from .library import Library, Masked, NumPy
-from .view import Shape, View
+from .view import Key, Shape, View
 
 
 class CuPy(Library):
@@ -22,9 +22,9 @@ class CuPy(Library):
     def __init__(self) -> None:
         self._cupy = sys.modules["cupy"]
 
-    def key(self, array: Any) -> Hashable:
-        data = array.data
-        return data.ptr, data.device_id, array.shape, array.strides, array.dtype
+    def key(self, array: Any) -> Key:
+        data = array.data  # `flags` would take as long as all the rest
+        return data.ptr, array.shape, None if array._c_contiguous else array.strides, array.dtype, data.device_id
 
     def read(self, array: Any, stream: int) -> View:
         return View(array.data.ptr, array.shape, array.strides, dtypes.of(array.dtype), True)
@@ -43,12 +43,12 @@ class CuPy(Library):
     def can_lose_memory(self, array: Any) -> bool:
         return isinstance(array.data.mem, self._cupy.cuda.UnownedMemory)
 
-    def allocator(self, shape: Shape, dtype: DType, gpu: Gpu | None) -> Callable[[], Any] | None:
+    def allocator(self, dtype: DType, gpu: Gpu | None) -> Callable[[Shape], Any] | None:
         if gpu is None:  # x is over pinned memory
-            return functools.partial(np.empty, shape, dtype.numpy)
+            return functools.partial(np.empty, dtype=dtype.numpy)
         cupy, numpy_dtype, is_current = self._cupy, dtype.numpy, gpu.current_test()
 
-        def allocate() -> Any:
+        def allocate(shape: Shape) -> Any:
             if is_current():
                 return cupy.ndarray(shape, numpy_dtype)
             with gpu.current():
@@ -56,10 +56,12 @@ class CuPy(Library):
 
         return allocate
 
-    def wrapper(self, like: View, gpu: Gpu) -> Callable[[int, object], Any]:
+    def wrapper(self, dtype: DType, gpu: Gpu) -> Callable[[int, Shape, int, object], Any]:
         array, pointer, memory = self._cupy.ndarray, self._cupy.cuda.MemoryPointer, self._cupy.cuda.UnownedMemory
-        shape, dtype, nbytes, ordinal = like.shape, like.dtype.numpy, like.nbytes, gpu.ordinal
-        return lambda address, keep: array(shape, dtype, pointer(memory(address, nbytes, keep, ordinal), 0))
+        numpy_dtype, ordinal = dtype.numpy, gpu.ordinal
+        return lambda ptr, shape, nbytes, keep: array(
+            shape, numpy_dtype, pointer(memory(ptr, nbytes, keep, ordinal), 0)
+        )
 
 
 class PyTorch(Library):
@@ -68,17 +70,11 @@ class PyTorch(Library):
     def __init__(self) -> None:
         self._torch = sys.modules["torch"]
 
-    def key(self, array: Any) -> Hashable | None:
+    def key(self, array: Any) -> Key | None:
         if array.is_conj() or array.is_neg() or array.layout is not self._torch.strided:
             return None
-        return (
-            array.data_ptr(),
-            array.get_device(),
-            array.shape,
-            array.stride(),
-            array.dtype,
-            array.requires_grad,
-        )
+        strides = None if array.is_contiguous() else array.stride()
+        return array.data_ptr(), array.shape, strides, array.dtype, (array.get_device(), array.requires_grad)
 
     def read(self, array: Any, stream: int) -> View:
         if array.layout is not self._torch.strided or array.device.type not in ("cpu", "cuda"):
@@ -108,21 +104,21 @@ class PyTorch(Library):
     def memory(self, array: Any) -> object:
         return array.untyped_storage()
 
-    def allocator(self, shape: Shape, dtype: DType, gpu: Gpu | None) -> Callable[[], Any]:
+    def allocator(self, dtype: DType, gpu: Gpu | None) -> Callable[[Shape], Any]:
         torch = self._torch
         device = torch.device("cuda", gpu.ordinal) if gpu else torch.device("cpu")
-        return functools.partial(torch.empty, shape, dtype=getattr(torch, dtype.name), device=device)
+        return functools.partial(torch.empty, dtype=getattr(torch, dtype.name), device=device)
 
-    def wrapper(self, like: View, gpu: Gpu) -> Callable[[int, object], Any]:
-        torch, has_no_typestr = self._torch, like.dtype.name == "bfloat16" or like.dtype.kind == "V"
-        typestr = np.dtype(f"i{like.dtype.itemsize}").str if has_no_typestr else like.dtype.storage.str
-        dtype, device = getattr(torch, like.dtype.name), torch.device("cuda", gpu.ordinal)
+    def wrapper(self, dtype: DType, gpu: Gpu) -> Callable[[int, Shape, int, object], Any]:
+        torch, has_no_typestr = self._torch, dtype.name == "bfloat16" or dtype.kind == "V"
+        typestr = np.dtype(f"i{dtype.itemsize}").str if has_no_typestr else dtype.storage.str
+        torch_dtype, device = getattr(torch, dtype.name), torch.device("cuda", gpu.ordinal)
 
-        def wrap(address: int, keep: object) -> Any:
-            interface = {"version": 2, "data": (address, False), "shape": like.shape, "typestr": typestr}
+        def wrap(address: int, shape: Shape, nbytes: int, keep: object) -> Any:
+            interface = {"version": 2, "data": (address, False), "shape": tuple(shape), "typestr": typestr}
             carrier = types.SimpleNamespace(__cuda_array_interface__=interface, keep=keep)
             tensor = torch.as_tensor(carrier, device=device)
-            return tensor.view(dtype) if has_no_typestr else tensor
+            return tensor.view(torch_dtype) if has_no_typestr else tensor
 
         return wrap
 
@@ -175,9 +171,9 @@ class Lists(Library):
 
     has_current_stream = True
 
-    def key(self, array: Any) -> Hashable | None:
+    def key(self, array: Any) -> Key | None:
         keys = tuple([LIBRARIES[type(each)].key(each) for each in array])
-        return (list, keys) if all(keys) else None
+        return (0, (), keys, None, list) if all(keys) else None
 
     def current_stream(self, array: Any, gpu: Gpu) -> Callable[[], int] | None:
         sources = (LIBRARIES[type(each)].current_stream(each, gpu) for each in array)

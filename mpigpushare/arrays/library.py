@@ -1,7 +1,8 @@
 """What mpigpushare needs of an array library, and how any array is read by its protocols."""
 
+import functools
 import operator
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,7 @@ import numpy as np
 from ..cuda.device import Gpu
 from . import dlpack, dtypes
 from .dtypes import DType
-from .view import Shape, View, c_strides
+from .view import Key, Shape, View, c_strides
 
 
 class Library:
@@ -20,7 +21,7 @@ class Library:
     #: Whether the library has a current stream, rather than one for each array.
     has_current_stream = False
 
-    def key(self, array: Any) -> Hashable | None:
+    def key(self, array: Any) -> Key | None:
         """Quickly return something that is equal only for arrays with equal Views, or None."""
         return None
 
@@ -47,6 +48,10 @@ class Library:
         stream = interface and interface.get("stream")
         return (lambda: int(stream)) if stream else None
 
+    def is_on_heap(self, array: Any) -> bool:
+        """Say whether the array surely lies in host memory that its library has allocated."""
+        return False
+
     def root(self, array: Any) -> object | None:
         """Return the array that this one is a view of, if the library's arrays are worth mapping."""
         return None
@@ -59,12 +64,12 @@ class Library:
         """Say whether the memory can be freed although what `memory` returned is held."""
         return True
 
-    def allocator(self, shape: Shape, dtype: DType, gpu: Gpu | None) -> Callable[[], Any] | None:
-        """Return a function that makes a new array on a GPU or the host, if the library can."""
+    def allocator(self, dtype: DType, gpu: Gpu | None) -> Callable[[Shape], Any] | None:
+        """Return a function that makes a new array of any shape on a GPU or the host, if the library can."""
         return None
 
-    def wrapper(self, like: View, gpu: Gpu) -> Callable[[int, object], Any]:
-        """Return a function that takes an address on the GPU and what keeps it, and makes a contiguous array there.
+    def wrapper(self, dtype: DType, gpu: Gpu) -> Callable[[int, Shape, int, object], Any]:
+        """Return a function that makes a GPU array from its address, shape and bytes, and what keeps them.
 
         Only for a library that has an `allocator`.
         """
@@ -76,16 +81,21 @@ class Library:
 
 
 class NumPy(Library):
-    def key(self, array: Any) -> Hashable:
-        return array.__array_interface__["data"], array.shape, array.strides, array.dtype
+    def key(self, array: Any) -> Key:
+        interface = array.__array_interface__
+        ptr, readonly = interface["data"]
+        return ptr, array.shape, interface["strides"], array.dtype, readonly
+
+    def is_on_heap(self, array: Any) -> bool:
+        base = array.base
+        return base is None or (type(base) is np.ndarray and base.base is None)
 
     def read(self, array: Any, stream: int) -> View:
         ptr, readonly = array.__array_interface__["data"]
         return View(ptr, array.shape, array.strides, dtypes.of(array.dtype), False, readonly)
 
-    def allocator(self, shape: Shape, dtype: DType, gpu: Gpu | None) -> Callable[[], Any]:
-        numpy_dtype = dtype.numpy
-        return lambda: np.empty(shape, numpy_dtype)
+    def allocator(self, dtype: DType, gpu: Gpu | None) -> Callable[[Shape], Any]:
+        return functools.partial(np.empty, dtype=dtype.numpy)
 
 
 class Masked(Library):

@@ -3,6 +3,7 @@
 import ctypes
 import math
 import types
+from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,6 +12,8 @@ from numpy.typing import NDArray
 from .dtypes import DType
 
 Shape = tuple[int, ...]
+#: An array at a glance: its address, shape, strides or None if it is contiguous, dtype, and whatever else counts.
+Key = tuple[int, Shape, Hashable, Any, Hashable]
 MAX_DIMENSIONS = 64
 _FIRST_PAGE = 4096
 _ADDRESS_SPACE = memoryview((ctypes.c_ubyte * (1 << 62)).from_address(_FIRST_PAGE))
@@ -42,6 +45,9 @@ class View(NamedTuple):
     def plain(self) -> bool:
         """Whether kernels and ufuncs can take it as it lies."""
         return self.contiguous and self.ptr % self.dtype.alignment == 0
+
+    def key(self) -> Key:
+        return self.ptr, self.shape, None if self.contiguous else self.strides, self.dtype, (self.on_gpu, self.readonly)
 
     def axes(self) -> list[tuple[int, int]]:
         """Return (length, stride) of the bytes in C order, innermost first, merged where they can be."""

@@ -6,7 +6,7 @@ from typing import Any
 
 from ..algorithms import choice
 from ..algorithms.moves import Kind
-from ..algorithms.schedule import IN_VMM, ON_GPU, ON_HOST, PACKED, PRIVATE
+from ..algorithms.schedule import FOR_FIRST_RANK, IN_VMM, ON_GPU, ON_HOST, PACKED, PRIVATE
 from ..arrays.frameworks import LIBRARIES, keeper
 from ..cuda import memory as cuda
 from ..cuda import pointers
@@ -63,7 +63,7 @@ class Access:
         elif place.pinned:
             call.uses_stream = True
         if not operand.nbytes:
-            return access | PRIVATE * (not view.on_gpu), 0
+            return access, 0
         if (
             mappings
             and not operand.packed
@@ -75,25 +75,29 @@ class Access:
                     call.registrations.append(found)
                 if not view.on_gpu:
                     _watch(call, memory)
-                return access | serial << SERIAL_SHIFT, view.ptr - memory.ptr
+                return access | FOR_FIRST_RANK * found.is_for_first_rank | serial << SERIAL_SHIFT, view.ptr - memory.ptr
             call.reason = "the driver would not export the array"
         if place.memory and not operand.registration:
             _watch(call, place.memory)
         elif self._membership.gpu and place.kind == pointers.PAGEABLE and view.ptr:
-            ptr = view.ptr  # once it is pinned, a stream may be at work on it
-            call.checks.append(lambda x, out: pointers.is_pageable(ptr))
+            call.pageable.append(view.ptr)
         if not operand.packed:
-            return access | PRIVATE, 0
+            return access | PRIVATE, view.ptr
         if view.on_gpu:
             GpuPacker(view, self._membership.need_gpu())  # loads its kernel
         call.reason = "the array is strided, unaligned or exchanged in place"
-        return access | PACKED, 0
+        return access | PACKED, view.ptr
 
     def _register(
         self, call: Call, operand: Operand, position: Position, planned: bool, may_map_temporary: bool
     ) -> Registration | None:
+        placement = self.gpus and self.gpus.placement
+        any_executes = bool(placement and placement.waiting == choice.LAST_TO_ARRIVE)
         if operand.registration and not planned:
-            return operand.registration
+            if any_executes or not operand.registration.is_for_first_rank:
+                return operand.registration
+            registrations.close(operand.registration)  # another Group's, in which any rank may execute
+            return None
         place, ptr, library = operand.place, operand.view.ptr, operand.library
         memory = place.memory
         if memory.imported if memory else place.kind != pointers.PLAIN:
@@ -111,11 +115,15 @@ class Access:
         elif (root := library.root(operand.array)) is None:
             call.reason = "the array's library cannot lend its memory"
             return None
-        elif registrations.has_come_back(root, ptr) or (may_map_temporary and self._is_worth_one_call(operand.nbytes)):
+        elif (is_kept := registrations.has_come_back(root, ptr)) or (
+            may_map_temporary and self._is_worth_one_call(operand.nbytes)
+        ):
             memory = exports.exportable(place, self._membership.gpu)
             can_lose = library.can_lose_memory(operand.array)  # as by PyTorch's storage.resize_
             is_intact = pointers.identity_test(memory.ptr, memory.identity) if can_lose else None
             registration = Registration(memory, library.memory(operand.array), is_intact)
+            # Where any rank may execute, all would have to map it, which costs more than staging.
+            registration.is_for_first_rank = any_executes and not is_kept
             found = registrations.add(registration, root, ptr, operand.nbytes)
         else:
             call.reason = "the array is a temporary, or new; keep it, or set mpigpushare.cupy_allocator"
@@ -128,7 +136,7 @@ class Access:
     def _is_worth_one_call(self, nbytes: int) -> bool:
         """Say whether to map a large array at first sight. That holds it until the next call, so room must be ample."""
         needed = 2 * self._size * nbytes
-        return nbytes >= choice.MAP_AT_ONCE_BYTES and cuda.free_bytes(self._membership.need_gpu()) >= needed
+        return nbytes > choice.MAP_AT_ONCE_BYTES and cuda.free_bytes(self._membership.need_gpu()) >= needed
 
 
 def _is_temporary(side: int, index: int | None, ptr: int, *arrays: Any) -> bool:

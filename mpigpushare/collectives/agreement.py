@@ -14,8 +14,8 @@ from ..errors import MismatchError, PeerFailedError, agreed, name_ranks
 from ..node.bootstrap import Bootstrap
 from ..node.control import RECORD_BYTES
 
-KIND, SHAPE, X_ACCESS, X_OFFSET, OUT_ACCESS, OUT_OFFSET, ATTACHED = range(FIELDS := 7)
-RECORD = struct.Struct(f"{FIELDS}q{RECORD_BYTES - 8 * FIELDS}x")
+KIND, SHAPE, X_ACCESS, X_OFFSET, OUT_ACCESS, OUT_OFFSET, ATTACHED, ZERO = range(FIELDS := RECORD_BYTES // 8)
+RECORD = struct.Struct(f"{ZERO}q8x")
 #: Agrees with no record. A rank posts it to make all exchange descriptions.
 NO_RECORD = bytes(RECORD_BYTES)
 _MOST_DIFFERENCES = 4

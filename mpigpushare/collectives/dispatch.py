@@ -14,7 +14,7 @@ from ..transport.cpu import CpuTransport
 from ..transport.gpu import GpuTransport
 from ..transport.gpus import Gpus
 from ..transport.internode import InternodeTransport
-from ..transport.parts import NOTHING, Part, Program
+from ..transport.parts import NOTHING, Launcher, Part, Program
 from ..transport.stream_order import StreamOrder
 from .agreement import FIELDS, OUT_ACCESS, OUT_OFFSET, X_ACCESS, X_OFFSET
 from .call import Call
@@ -62,14 +62,27 @@ class Transports:
             self.gpus.note_fallback(*[VMM] * bool(access & IN_VMM))
         return self.gpu is not None
 
-    def program(self, all_batches: Sequence[Batch], counts: Counts | None) -> Program:
+    def launcher(self, batch: Batch, counts: Counts | None, bound: int) -> Launcher | None:
+        """Return what serves every call like this one whose arrays have up to `bound` bytes, if it takes one round."""
+        kind, access, (part,) = batch
+        if self.runs_on_gpus(access) and self.gpu:
+            if not bound or not (found := self.gpu.launcher(kind, part, counts, access, bound)):
+                return None
+            bind, in_order = found.bind, self._in_order
+            return found._replace(bind=lambda *arguments: functools.partial(in_order, bind(*arguments)))
+        return None if self.internode else self.cpu.launcher(kind, part, counts, access)
+
+    def program(self, all_batches: Sequence[Batch], counts: Counts | None, repeats: bool) -> Program:
+        """Return what serves any call."""
         programs = []
         for kind, access, parts in all_batches:
             if self.runs_on_gpus(access) and self.gpu:
-                run, route, weight = self.gpu.program(kind, parts, counts, access)
-                programs.append(Program(self._in_order(run), route, weight))
+                run, route, weight = self.gpu.program(kind, parts, counts, access, repeats)
+                programs.append(Program(functools.partial(self._in_order, run), route, weight))
+            elif self.internode:
+                programs.append(self.internode.program(kind, parts, counts, access))
             else:
-                programs.append((self.internode or self.cpu).program(kind, parts, counts, access))
+                programs.append(self.cpu.program(kind, parts, counts))
         return joined(programs)
 
     def fence(self, access: int, meet: Callable[[], object]) -> Program:
@@ -88,9 +101,10 @@ class Transports:
             if transport:
                 transport.trim()
 
-    def _in_order(self, step: Step) -> Step:
+    @property
+    def _in_order(self) -> Callable[[Step, int], None]:
         waits = self.gpus and self.gpus.placement and self.gpus.placement.in_kernel
-        return functools.partial(self._order.run_waiting if waits else self._order.run, step)
+        return self._order.run_waiting if waits else self._order.run
 
 
 def joined(programs: Sequence[Program]) -> Program:

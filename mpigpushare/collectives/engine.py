@@ -13,6 +13,8 @@ import struct
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
+from ..algorithms.choice import bound_of
+from ..algorithms.moves import largest_array
 from ..arrays.frameworks import LIBRARIES
 from ..cuda import steps
 from ..cuda.steps import Step
@@ -30,7 +32,21 @@ from ..transport.internode import InternodeTransport
 from ..transport.parts import NOTHING, Program
 from ..transport.stream_order import StreamOrder
 from . import dispatch, operands, ragged
-from .agreement import FIELDS, KIND, NO_RECORD, RECORD, SHAPE, X_ACCESS, AcrossNodes, Description, Link, judge
+from .agreement import (
+    FIELDS,
+    KIND,
+    NO_RECORD,
+    OUT_ACCESS,
+    OUT_OFFSET,
+    SHAPE,
+    X_ACCESS,
+    X_OFFSET,
+    ZERO,
+    AcrossNodes,
+    Description,
+    Link,
+    judge,
+)
 from .call import Call
 from .describe import Describer
 from .ragged import Lengths
@@ -39,6 +55,7 @@ from .statistics import Statistics
 from .table import OPERATIONS, OwnOperation
 
 _TIDY_EVERY = 256
+_MOST_LAUNCHERS = 32  # of one call
 _ACROSS_NODES = "a call across nodes"
 
 
@@ -69,7 +86,11 @@ class Engine:
         self.describer = Describer(membership, self.order, cpu if self.node is self else None)
         self.repeats = Repeats(membership, self.order, self.describer, self.mappings)
         self.statistics = Statistics(membership.world.label) if log.isEnabledFor(logging.INFO) else None
-        self._unpack = struct.Struct(RECORD.format * self._size).unpack
+        self._unpack = struct.Struct(f"{FIELDS * self._size}q").unpack
+        records = range(0, FIELDS * self._size, FIELDS)
+        self._signatures = operator.itemgetter(*(at + field for at in records for field in (KIND, SHAPE)))
+        self._accesses = operator.itemgetter(*(at + field for field in (X_ACCESS, OUT_ACCESS) for at in records))
+        self._offsets = operator.itemgetter(*(at + field for field in (X_OFFSET, OUT_OFFSET) for at in records), ZERO)
         self._calls, self._version = 0, deferred.version
 
     def call(self, name: str, x: Any, out: Any, op: Any, root: Any, stream: Any, counts: Any = None) -> Any:
@@ -211,61 +232,92 @@ class Engine:
         try:
             judge(descriptions, self.membership.world.labels, error)
         except Exception:  # the reason may be a capture, in which nothing can be mapped
-            self.mappings.undo_news()
+            if self.mappings.has_news:
+                self.mappings.undo_news()
+                self.repeats.forget()
             raise
         if any(news):
             gpus = self.transports.gpus
             executes = bool(gpus and gpus.placement and self._rank in gpus.placement.executor_of)
-            self.mappings.update(executes, may_free=not self.order.is_captured(None))
+            try:
+                self.mappings.update(executes, may_free=not self.order.is_captured(None))
+            except Exception:
+                self.repeats.forget()  # they may name the grants that were undone
+                raise
         return list(descriptions)
 
     def _resolve(
         self, call: Call, records: bytes, known: Lengths | None, result: Any
     ) -> tuple[Step | None, Lengths | None, Any]:
         """Return this rank's program, or None if the call must be posted again; the lengths, if known; and out."""
-        fields, size, transports = self._unpack(records), self._size, self.transports
-        kinds = fields[KIND::FIELDS]
-        if not kinds[0] or kinds.count(kinds[0]) != size or fields[SHAPE::FIELDS].count(fields[SHAPE]) != size:
+        fields, transports = self._unpack(records), self.transports
+        given = None if call.room else result  # a room is made anew
+        if not fields[KIND] or self._signatures(fields) != fields[:2] * self._size:
             self._confer(call.description())
-            if all(kinds):
+            if all(fields[KIND::FIELDS]):
                 raise agreed(MismatchError(f"the ranks' calls of {call.name} differ. Nothing was written"))
-            return None, known, result
-        attachments, lengths = self._link.attachments() if call.attachment else b"", None
-        if call.items or call.is_list:
-            if attachments and not call.is_list:
-                lengths = self._settle(call, attachments)
+            return None, known, given
+        attachments, counts, launcher = self._link.attachments() if call.attachment else b"", None, None
+        if kind := call.kind:
+            bound = call.bound
+            if attachments:
+                lengths = self._settle(call, attachments, kind.pattern.scatters)
                 if not lengths.fit:
-                    return None, lengths, result
+                    return None, lengths, given
+                counts = lengths.counts
+                bound = bound_of(counts.most * call.extent[0])
                 if call.room:
-                    result, view = call.room.take(lengths.rows[self._rank])
-                    call.items[0] = call.items[0]._replace(views=(call.items[0].views[0], view))
+                    result, made = call.room.take(lengths.rows[self._rank])
+                    call.fill_room(made)
+                    if not call.room.key[0]:  # no peer needs this address, which has only now come to be
+                        at = FIELDS * self._rank + OUT_OFFSET
+                        fields = (*fields[:at], made[0], *fields[at + 1 :])
+            launcher = call.launchers.get(likeness := (self._accesses(fields), bound))
+        if not launcher and (kind or call.is_list):
             batches = dispatch.batches(call, fields, attachments)
             if not transports.gpus and any(transports.needs_gpus(access) for _, access, _ in batches):
                 self.set_up_gpus()
-                return None, known, None if call.room else result
-            program = transports.program(batches, lengths and lengths.counts)
-        elif call.name == "fence":
-            if transports.needs_gpus(access := functools.reduce(operator.or_, fields[X_ACCESS::FIELDS])):
-                self.set_up_gpus()
-            program = transports.fence(access, functools.partial(self._link.exchange, NO_RECORD))
+                return None, known, given
+            if kind and likeness not in call.launchers:
+                if len(call.launchers) >= _MOST_LAUNCHERS:
+                    call.launchers.clear()
+                largest = bound if counts else largest_array(kind.pattern, self._size, bound, None)
+                launcher = call.launchers[likeness] = transports.launcher(batches[0], counts, largest)
+        if launcher:
+            run, route, weight = (
+                launcher.bind(self._offsets(fields), call.extent, counts, call.has_repeated),
+                launcher.route,
+                1,
+            )
+        elif kind or call.is_list:
+            run, route, weight = transports.program(batches, counts, call.has_repeated)
         else:
-            program = NOTHING
-        run = self.complete(call, program, call.name)
+            run, route, weight = self._ordering(call, fields)
+        if call.first or self.statistics:
+            run = self.complete(call, Program(run, route), call.name)
         # Fetching attachments that are not on the control page is collective, so no rank may skip it.
-        if not attachments or (self.node is self and len(call.attachment) <= MAILBOX_BYTES):
-            self.repeats.keep(call, records, run, program.weight)
+        if call.has_repeated and (not attachments or (self.node is self and len(call.attachment) <= MAILBOX_BYTES)):
+            self.repeats.keep(call, records, run, weight)
         return run, known, result
 
-    def _settle(self, call: Call, attachments: bytes) -> Lengths:
+    def _ordering(self, call: Call, fields: tuple[int, ...]) -> Program:
+        """Return the program of a barrier or a fence."""
+        if call.name != "fence":
+            return NOTHING
+        if self.transports.needs_gpus(access := functools.reduce(operator.or_, fields[X_ACCESS::FIELDS])):
+            self.set_up_gpus()
+        return self.transports.fence(access, functools.partial(self._link.exchange, NO_RECORD))
+
+    def _settle(self, call: Call, attachments: bytes, scatters: bool) -> Lengths:
         """Return the lengths of a ragged call. If some rank's out has the wrong one, raise on all."""
-        kind, row, row_bytes, (_, out) = call.items[0]
-        lengths = ragged.settle(attachments, self._rank, self._size, kind.pattern.scatters)
-        rows = lengths.rows[self._rank]
+        lengths = ragged.settle(attachments, self._rank, self._size, scatters)
         if lengths.wrong:
-            error = operands.wrong_shape(kind, (rows, *row), out.shape) if out and self._rank in lengths.wrong else None
+            kind, row, _, (_, out) = call.items[0]
+            is_wrong, shape = self._rank in lengths.wrong, (lengths.rows[self._rank], *row)
+            error = operands.wrong_shape(kind, shape, out.shape) if out and is_wrong else None
             self._confer(Description(problem=summarize(error)) if error else call.description(), error)
         if not lengths.fit:
-            self.describer.results.note_ragged(rows * row_bytes)
+            self.describer.results.last_ragged = lengths.rows[self._rank] * call.extent[0]
         return lengths
 
     def complete(self, call: Call, program: Program, name: str) -> Step:

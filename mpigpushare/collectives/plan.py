@@ -6,6 +6,7 @@ from collections.abc import Callable
 from types import TracebackType
 from typing import Any
 
+from ..algorithms.moves import largest_array
 from ..arrays.frameworks import keeper
 from ..arrays.library import stream_handle
 from ..cuda import steps
@@ -14,6 +15,7 @@ from ..node.membership import Membership
 from ..sharing import deferred
 from ..sharing.peers import PeerMappings
 from ..transport.gpu import GpuTransport
+from ..transport.parts import Program
 from . import dispatch
 from .agreement import Description
 from .call import Arguments, Call
@@ -82,7 +84,8 @@ def make(engine: Engine, arguments: Arguments) -> Plan:
             stream = order.resolve(None, arguments.x, arguments.out)
             order.admit(stream)
             if arguments.out is None:
-                arguments = arguments._replace(out=engine.describer.maker(arguments, stream, False)(stream))
+                make_out, shape = engine.describer.maker(arguments, stream, False)
+                arguments = arguments._replace(out=make_out(shape, stream, None))
             call = engine.describer.describe(arguments, stream, mappings, planned=True)
             return call.description()._replace(name=f"plan({arguments.name!r})")
 
@@ -98,7 +101,7 @@ def make(engine: Engine, arguments: Arguments) -> Plan:
         mappings.update(membership.control.rank in transports.gpus.placement.executor_of, may_free=False)
         transport = GpuTransport(membership, transports.gpus, mappings, planned=True)
         owned.callback(transport.close)
-        program = dispatch.joined([transport.program(kind, parts, None, access) for kind, access, parts in batches])
+        program = dispatch.joined([_program(transport, call, batch, membership.world.size) for batch in batches])
         step = steps.chain([*call.before, engine.complete(call, program, f"plan({call.name!r})"), *call.after])
         held = call, keeper(arguments.x), keeper(arguments.out)
         owned.callback(lambda: held)  # until the plan is closed
@@ -107,6 +110,15 @@ def make(engine: Engine, arguments: Arguments) -> Plan:
         source = order.source(arguments.x, arguments.out) or (lambda: order.current())
         result = (list(arguments.out) if call.is_list else arguments.out) if call.has_result else None
         return Plan(membership, _runner(engine, step, source, result), True, owned.pop_all())
+
+
+def _program(transport: GpuTransport, call: Call, batch: dispatch.Batch, size: int) -> Program:
+    kind, access, parts = batch
+    largest = largest_array(kind.pattern, size, parts[0].nbytes, None)
+    if call.kind and largest and (launcher := transport.launcher(kind, parts[0], None, access, largest)):
+        x_offsets, out_offsets = parts[0].offsets
+        return Program(launcher.bind((*x_offsets, *out_offsets, 0), call.extent, None, True), launcher.route)
+    return transport.program(kind, parts, None, access, repeats=True)
 
 
 def _normalized(arguments: Arguments) -> Arguments:

@@ -1,15 +1,13 @@
 """New arrays for results: from a pool that peers keep mapped where that saves staging, else from x's library."""
 
-import functools
 import itertools
 import math
 import threading
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 from ..arrays.frameworks import LIBRARIES
 from ..arrays.library import NumPy
-from ..arrays.view import Shape, View, contiguous_view
+from ..arrays.view import Key, Shape, contiguous_view
 from ..cuda import pointers, streams
 from ..node.membership import Membership
 from ..sharing import array as arrays
@@ -21,17 +19,6 @@ from ..sharing.pool import Lease, Pool
 from .operands import Operand
 
 _LEAST_ROOM, _MOST_ROOM = 64 << 10, 64 << 20  # beside a larger result, a second agreement costs nothing
-
-#: Takes the stream on which the array will be written.
-Maker = Callable[[int], Any]
-
-
-class Room(NamedTuple):
-    """Where a ragged result will lie, offered before its length is known."""
-
-    rows: int  # that it holds; -1 if there is none
-    out: Operand
-    take: Callable[[int], tuple[Any, View]]  # makes the result of so many rows
 
 
 class _Thread(threading.local):
@@ -48,85 +35,80 @@ _thread = _Thread()
 
 class Results:
     def __init__(self, membership: Membership) -> None:
-        self._membership = membership
-        self.pool = Pool()
-        self._last_ragged = 0  # bytes
+        self.membership, self.pool = membership, Pool()
+        self.last_ragged = 0  # the bytes of the latest such result
 
-    def maker(self, like: Operand, shape: Shape, for_peers: bool, foreign_stream: bool) -> Maker:
-        """Return what makes arrays of x's library, dtype and place.
 
-        The library's own allocator orders reuse by its current stream, so it cannot serve a `foreign_stream`.
-        """
-        own, nbytes = self._allocator(like, shape), math.prod(shape) * like.view.dtype.itemsize
-        if own and not (like.view.on_gpu and nbytes and (for_peers or foreign_stream)):
-            return lambda stream: own()
-        kind, pools, wrap = _memory_kind(like), like.library.pools, self._wrapper(like, shape, bool(own))
-        allocate = functools.partial(self._allocate, kind)
+class Maker:
+    """Makes arrays of an x's library, dtype and place, in any shape. It does not hold that x."""
 
-        def make(stream: int) -> Any:
-            if pools and (lease := self.pool.lease(_arena(kind, stream), nbytes, allocate)):
-                return wrap(lease.ptr, lease.holder, lease)
-            if own and not foreign_stream:
-                return own()
-            holder = arrays.allocate(self._membership, kind, nbytes)
-            return wrap(holder.memory.ptr, holder, holder)
+    def __init__(self, results: Results, like: Operand, for_peers: bool, foreign_stream: bool) -> None:
+        """The library's own allocator orders reuse by its current stream, so it cannot serve a `foreign_stream`."""
+        membership, library, is_shared = results.membership, like.library, isinstance(like.library, SharedArrays)
+        self.results, self.library, self.dtype, self.on_gpu = results, library, like.view.dtype, like.view.on_gpu
+        self.own = library.allocator(self.dtype, membership.gpu if self.on_gpu else None)
+        if not self.on_gpu and not is_shared:
+            self.own = self.own or NumPy().allocator(self.dtype, None)
+        self._wrap = library.wrapper(self.dtype, membership.need_gpu()) if self.own and self.on_gpu else None
+        self._prefers_own, self._foreign_stream = not (self.on_gpu and (for_peers or foreign_stream)), foreign_stream
+        self.kind = like.place.memory.kind if is_shared and like.place.memory else DEVICE if self.on_gpu else HOST
 
-        return make
+    def __call__(self, shape: Shape, stream: int) -> Any:
+        """Return an array that will be written on a stream."""
+        own, nbytes = self.own, math.prod(shape) * self.dtype.itemsize
+        if own and (self._prefers_own or not nbytes):
+            return own(shape)
+        if lease := self.lease(nbytes, stream):
+            return self.wrap(lease.ptr, shape, nbytes, lease.holder, lease)
+        if own and not self._foreign_stream:
+            return own(shape)
+        holder = arrays.allocate(self.results.membership, self.kind, nbytes)
+        return self.wrap(holder.memory.ptr, shape, nbytes, holder, holder)
 
-    def room(self, like: Operand, expected: int, stream: int) -> Room:
-        """Return room for a ragged result of about the `expected` bytes, or as long as the last one."""
-        dtype, row, on_gpu = like.view.dtype, like.view.shape[1:], like.view.on_gpu
-        row_bytes, kind, lease = math.prod(row) * dtype.itemsize, _memory_kind(like), None
-        is_ordinary = not on_gpu and not isinstance(like.library, SharedArrays)  # no peer needs its address
-        nbytes = _MOST_ROOM if is_ordinary else min(max(2 * expected, 2 * self._last_ragged, _LEAST_ROOM), _MOST_ROOM)
-        if not is_ordinary and like.library.pools and expected <= nbytes:
-            lease = self.pool.lease(_arena(kind, stream), nbytes, functools.partial(self._allocate, kind))
-        view = contiguous_view(lease.ptr if lease else 0, (0, *row), dtype, on_gpu)
-        memory = lease.holder.memory if lease else None
-        place = Place(
-            view, memory, kind if lease else pointers.PAGEABLE, bool(memory and not on_gpu and memory.device_ptr)
-        )
+    def lease(self, nbytes: int, stream: int) -> Lease | None:
+        arena = self.kind, _thread.stream if stream == streams.PER_THREAD_DEFAULT else stream
+        return self.results.pool.lease(arena, nbytes, self._allocate) if self.library.pools else None
 
-        def take(rows: int) -> tuple[Any, View]:
-            shape, self._last_ragged = (rows, *row), rows * row_bytes
-            own = self._allocator(like, shape)
-            if not lease or (own and not self._last_ragged):
-                assert own
-                return (result := own()), LIBRARIES[type(result)].read(result, stream)
-            lease.shrink(self._last_ragged)
-            return self._wrapper(like, shape, bool(own))(lease.ptr, lease.holder, lease), view._replace(shape=shape)
+    def wrap(self, ptr: int, shape: Shape, nbytes: int, holder: Holder, keep: object) -> Any:
+        if self._wrap:
+            return self._wrap(ptr, shape, nbytes, keep)
+        view = contiguous_view(ptr, tuple(shape), self.dtype, self.on_gpu)
+        return SharedArray(view, holder.memory, keep, self.results.membership.gpu)
 
-        rows = nbytes // (row_bytes or 1) if lease or is_ordinary else -1
-        return Room(rows, Operand(None, like.library, view, nbytes, False, place), take)
-
-    def note_ragged(self, nbytes: int) -> None:
-        """Remember a result that did not fit, so that the next has room."""
-        self._last_ragged = nbytes
-
-    def _allocator(self, like: Operand, shape: Shape) -> Callable[[], Any] | None:
-        dtype, on_gpu = like.view.dtype, like.view.on_gpu
-        own = like.library.allocator(shape, dtype, self._membership.gpu if on_gpu else None)
-        return own if own or on_gpu or isinstance(like.library, SharedArrays) else NumPy().allocator(shape, dtype, None)
-
-    def _wrapper(self, like: Operand, shape: Shape, is_native: bool) -> Callable[[int, Holder, Lease | Holder], Any]:
-        """Return what makes an array from its address, its block and what keeps it."""
-        template, gpu = contiguous_view(0, shape, like.view.dtype, like.view.on_gpu), self._membership.gpu
-        if is_native:
-            wrap = like.library.wrapper(template, self._membership.need_gpu())
-            return lambda ptr, holder, keep: wrap(ptr, keep)
-        layout = template[1:]
-        return lambda ptr, holder, keep: SharedArray(View(ptr, *layout), holder.memory, keep, gpu)
-
-    def _allocate(self, kind: str, nbytes: int) -> Holder:
+    def _allocate(self, nbytes: int) -> Holder:
         deferred.collect()
-        return arrays.allocate(self._membership, kind, nbytes)
+        return arrays.allocate(self.results.membership, self.kind, nbytes)
 
 
-def _memory_kind(like: Operand) -> str:
-    if isinstance(like.library, SharedArrays) and like.place.memory:
-        return like.place.memory.kind
-    return DEVICE if like.view.on_gpu else HOST
+class Room:
+    """Where a ragged result will lie, offered before its length is known. It stands for out until then."""
 
+    def __init__(self, maker: Maker, row: Shape, expected: int, stream: int) -> None:
+        """Make room for twice the `expected` bytes, or twice the last result."""
+        self._maker, self._row, self._row_bytes = maker, row, math.prod(row) * maker.dtype.itemsize
+        self._lease, nbytes = None, _MOST_ROOM
+        if needs_address := maker.on_gpu or not maker.own:  # no peer needs that of ordinary host memory
+            nbytes = min(max(2 * expected, 2 * maker.results.last_ragged, _LEAST_ROOM), nbytes)
+            self._lease = maker.lease(nbytes, stream) if expected <= nbytes else None
+        #: That it holds; -1 if there is no room at all.
+        self.rows = nbytes // (self._row_bytes or 1) if self._lease or not needs_address else -1
+        self.key: Key = self._lease.ptr if self._lease else 0, (self.rows, *row), None, maker.dtype, Room
 
-def _arena(kind: str, stream: int) -> tuple[str, int]:
-    return kind, _thread.stream if stream == streams.PER_THREAD_DEFAULT else stream
+    def operand(self) -> Operand:
+        maker, memory = self._maker, self._lease.holder.memory if self._lease else None
+        view = contiguous_view(self.key[0], (0, *self._row), maker.dtype, maker.on_gpu)
+        is_pinned = bool(memory and not maker.on_gpu and memory.device_ptr)
+        place = Place(view, memory, maker.kind if memory else pointers.PAGEABLE, is_pinned)
+        return Operand(None, maker.library, view, _LEAST_ROOM, False, place)
+
+    def take(self, rows: int) -> tuple[Any, tuple[int, Shape, int]]:
+        """Return the result, and its address, shape and bytes."""
+        maker, lease, shape = self._maker, self._lease, (rows, *self._row)
+        maker.results.last_ragged = nbytes = rows * self._row_bytes
+        if lease and (nbytes or not maker.own):
+            lease.shrink(nbytes)
+            return maker.wrap(lease.ptr, shape, nbytes, lease.holder, lease), (lease.ptr, shape, nbytes)
+        assert maker.own
+        result = maker.own(shape)
+        key = LIBRARIES[type(result)].key(result)
+        return result, (key[0] if key else 0, shape, nbytes)

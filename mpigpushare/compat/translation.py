@@ -3,7 +3,7 @@
 import array
 import functools
 import operator
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from mpi4py import MPI
@@ -12,7 +12,7 @@ from ..arrays import dtypes
 from ..arrays.dtypes import DType
 from ..arrays.frameworks import LIBRARIES
 from ..arrays.library import Library
-from ..arrays.view import Shape, View, contiguous_view
+from ..arrays.view import Key, Shape, View, contiguous_view
 from ..collectives.table import ROOTED, digest_of
 from ..cuda.device import Gpu
 from . import buffers, specs, typemaps
@@ -36,7 +36,7 @@ class Piece(NamedTuple):
 
     parameter: str
     view: View
-    key: str
+    key: Key
 
 
 class Region:
@@ -49,7 +49,7 @@ class Region:
 
 
 class _Regions(Library):
-    def key(self, array: Region) -> Hashable:
+    def key(self, array: Region) -> Key:
         return array.piece.key
 
     def read(self, array: Region, stream: int) -> View:
@@ -107,7 +107,7 @@ class _Run(NamedTuple):
         length = self.nbytes // dtype.itemsize
         shape: Shape = (rows, length // rows) if rows else (length,)
         view = contiguous_view(self.view.ptr + self.offset, shape, dtype, True)._replace(readonly=self.view.readonly)
-        return Piece(self.parameter, view._replace(keep=self.view.keep), repr(view))
+        return Piece(self.parameter, view._replace(keep=self.view.keep), view.key())
 
 
 class _Call(NamedTuple):

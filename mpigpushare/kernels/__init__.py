@@ -54,6 +54,7 @@ class Variant(NamedTuple):
     operation: str | None = None  # None copies
     words: int = FEW_WORDS
     prefix: bool = False
+    pairs: bool = False  # tuned for folds of two sources
 
     def source(self) -> str:
         folder = resources.files(__name__)
@@ -66,6 +67,7 @@ class Variant(NamedTuple):
             f"WORDS={self.words}",
             f"COPY={int(self.operation is None)}",
             f"PREFIX={int(self.prefix)}",
+            f"PAIRS={int(self.pairs)}",
         )
 
 

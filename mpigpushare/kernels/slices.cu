@@ -2,7 +2,7 @@
 //
 // A launch carries tasks. A task is a length, perhaps 0, the addresses to read, in rank order, and the addresses
 // to write. It is a fold; with PREFIX, target i gets the fold of sources 0 to i; with COPY there is
-// one source, and ELEMENT only says how aligned it is.
+// one source, and ELEMENT only says how aligned it is. PAIRS tunes a fold for two sources.
 //
 // Where ranks wait in the kernel, all launch the same grid:
 //   1. ENTER: each block meets the block of the same number on every rank.
@@ -104,7 +104,7 @@ __device__ void run_tile(const Work& work, const uint64* task, uint64 start) {
   copy<Element>(work, task + 1, element, end / sizeof(Element));
 #else
   // Four vector loads in flight a thread measure best; eight are slower.
-  if (work.sources <= 2 && sizeof(Element) > 1) fold<kPerVector, 2, 2>(work, task + 1, vector, vectors_end);
+  if constexpr (PAIRS && sizeof(Element) > 1) fold<kPerVector, 2, 2>(work, task + 1, vector, vectors_end);
   else fold<kPerVector, 4, 1>(work, task + 1, vector, vectors_end);
   fold<1, 4, 2>(work, task + 1, element, end / sizeof(Element));
 #endif

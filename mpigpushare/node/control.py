@@ -21,7 +21,8 @@ from .process import Identity
 from .segment import Segment, handoff_fence, round_up
 
 MAX_RANKS = 256
-MAILBOX_BYTES = 32 << 10
+MAILBOX_BYTES = 36 << 10
+_INLINE_AT = 4 << 10  # in a mailbox, behind the counts of a ragged call
 RECORD_BYTES = 64
 _LINE = 128
 _LENGTH = struct.Struct("Q")
@@ -50,8 +51,8 @@ class Control:
         self.mailboxes = [
             [mail[(parity * size + r) * MAILBOX_BYTES :][:MAILBOX_BYTES] for r in range(size)] for parity in (0, 1)
         ]
-        self.mailbox_addresses = [
-            [page.address + (parity * size + r) * MAILBOX_BYTES for r in range(size)] for parity in (0, 1)
+        self.inline_addresses = [
+            [page.address + (parity * size + r) * MAILBOX_BYTES + _INLINE_AT for r in range(size)] for parity in (0, 1)
         ]
         end = RECORD_BYTES * size
         self._slots = [

@@ -1,8 +1,9 @@
 """SharedArray: memory that other processes can map, or that was mapped from one."""
 
 import contextlib
+import functools
 import operator
-from collections.abc import Hashable, Iterable
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,7 +11,7 @@ import numpy as np
 from ..arrays import dlpack, dtypes
 from ..arrays.frameworks import LIBRARIES
 from ..arrays.library import Library
-from ..arrays.view import MAX_DIMENSIONS, Shape, View, contiguous_view
+from ..arrays.view import MAX_DIMENSIONS, Key, Shape, View, contiguous_view
 from ..cuda.device import Device, Gpu
 from ..errors import CudaError
 from ..node import process
@@ -97,6 +98,10 @@ class SharedArray:
     def __repr__(self) -> str:
         return f"<SharedArray {self._view.dtype.name}{list(self.shape)} in {self.owner or 'host memory'}>"
 
+    @functools.cached_property
+    def _key(self) -> Key:
+        return self._view.key()
+
     def _kernel_address(self) -> int:
         if not self._memory or not self.nbytes:
             return 0
@@ -119,8 +124,8 @@ class SharedArray:
 
 
 class SharedArrays(Library):
-    def key(self, array: SharedArray) -> Hashable:
-        return array._view
+    def key(self, array: SharedArray) -> Key:
+        return array._key
 
     def read(self, array: SharedArray, stream: int) -> View:
         return array._view

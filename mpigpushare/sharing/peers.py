@@ -4,7 +4,6 @@ import threading
 import weakref
 from collections.abc import Sequence
 
-from ..arrays.view import View
 from ..node.membership import Membership
 from . import deferred, exports, ledger, registrations
 from .imports import Claim
@@ -49,33 +48,30 @@ class PeerMappings:
                         registrations.close(registration)
                     return 0
                 registration.users.add(self)
+                self._bases[self._control.rank][ticket.serial] = registration.memory.ptr
             self._grants[registration], self.has_news = ticket, True
             self._unannounced.append(registration)
         return ticket.serial
 
+    def base(self, rank: int, access: int) -> int:
+        """Return the address here from which an array's offset counts. Of another rank's, it must be mapped."""
+        return self._bases[rank][access >> SERIAL_SHIFT]
+
     def addresses(
-        self,
-        views: tuple[View | None, View | None],
-        accesses: tuple[Sequence[int], Sequence[int]],
-        offsets: tuple[Sequence[int], Sequence[int]],
-        unless: int = 0,
+        self, accesses: Sequence[Sequence[int]], offsets: Sequence[Sequence[int]], unless: int = 0
     ) -> tuple[list[int], list[int]]:
         """Return where every rank's x and out lie in this process. Those that are not mapped mean nothing.
 
         `unless` has the bits of the accesses that are not wanted.
         """
-        found, rank = list[list[int]](), self._control.rank
-        for side in (0, 1):
-            if side and accesses[0] == accesses[1] and offsets[0] == offsets[1] and views[0] is views[1]:
-                return found[0], found[0]
-            addresses = [
+        x, out = (
+            [
                 0 if access & unless else bases[access >> SERIAL_SHIFT] + offset
-                for bases, access, offset in zip(self._bases, accesses[side], offsets[side])  # noqa: B905 (slow)
+                for bases, access, offset in zip(self._bases, *side, strict=True)
             ]
-            if view := views[side]:
-                addresses[rank] = view.ptr
-            found.append(addresses)
-        return found[0], found[1]
+            for side in zip(accesses, offsets, strict=True)
+        )
+        return x, out
 
     def withdraw(self, registration: Registration) -> None:
         """Revoke the grant of a closed registration: now, or at the next `update` if another thread is in a call."""
@@ -94,7 +90,7 @@ class PeerMappings:
         """
         control, self.has_news = self._control, False
         self._revoke_closed()
-        new = [self._grants[each] for each in self._unannounced if each in self._grants]
+        new = [(self._grants[each], each.is_for_first_rank) for each in self._unannounced if each in self._grants]
         tickets, revocations = zip(*control.gather((new, self._has_revoked)), strict=True)
         self._has_revoked = False
         try:
@@ -136,12 +132,10 @@ class PeerMappings:
         while self._closed:
             self._revoke(self._closed.pop())
 
-    def _map(self, tickets: Sequence[Sequence[Ticket]], maps_gpus: bool) -> None:
+    def _map(self, tickets: Sequence[Sequence[tuple[Ticket, bool]]], maps_gpus: bool) -> None:
         for rank, granted in enumerate(tickets):
-            for ticket in granted:
-                if rank == self._control.rank:
-                    self._bases[rank][ticket.serial] = 0
-                elif maps_gpus or ticket.kind == HOST:
+            for ticket, is_for_first_rank in granted if rank != self._control.rank else ():
+                if ticket.kind == HOST or (maps_gpus and not (is_for_first_rank and self._control.rank)):
                     claim = Claim(ticket)
                     self._bases[rank][ticket.serial] = claim.map(self._gpu).ptr
                     self._claims[rank, ticket.serial] = claim

@@ -31,13 +31,26 @@ class User(Protocol):
 class Registration:
     """An allocation, and what keeps it. Each Group that uses it grants it to its own ranks."""
 
-    __slots__ = ("address", "anchor", "calls", "held", "is_intact", "keep", "memory", "used", "users")
+    __slots__ = (
+        "address",
+        "anchor",
+        "calls",
+        "held",
+        "is_for_first_rank",
+        "is_intact",
+        "keep",
+        "memory",
+        "used",
+        "users",
+    )
 
     def __init__(self, memory: Memory, keep: object, is_intact: Callable[[], bool] | None = None) -> None:
         self.memory: Memory | None = memory  # None once it is closed
         self.keep = keep
         #: Says whether the allocation is still there, if `keep` cannot make sure of that.
         self.is_intact = is_intact
+        #: Whether it is of a large temporary, which only one rank maps. If that keeps coming back, all should.
+        self.is_for_first_rank = False
         self.users: set[User] = set()
         self.anchor: _Anchor | None = None
         self.address = self.held = self.calls = 0  # of the anchor, if that is another library's array
@@ -47,7 +60,7 @@ class Registration:
         """Note a call, and say whether the registration still holds."""
         self.used = now
         self.calls += 1
-        if self.is_intact and not self.is_intact():
+        if (self.is_intact and not self.is_intact()) or (self.is_for_first_rank and self.calls > SHORT_LIFE):
             close(self)
         return self.memory is not None
 

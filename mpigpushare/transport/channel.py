@@ -53,6 +53,7 @@ class Channel:
         self._stalled = words[stalled_at // 4 + rank * size :][:size]
         self.busy = words.view(np.uint8)[busy_at:][:size].data
         self.flags = words[flags_at // 4 : barriers_at // 4 : FLAG_BYTES // 4].reshape(-1, size)
+        self._awaited = words[flags_at // 4 + 1 : barriers_at // 4 : FLAG_BYTES // 4][-size:]  # beside the last row
         self._flags_at, self.progress_address = base + flags_at, base + progress_at + rank * _LINE
         if rank == 0:
             words[barriers_at // 4 :] = FIRST_EPOCH
@@ -111,21 +112,21 @@ class Channel:
                 self._stalled_since = now
             self._stall_seen = now
             return self._stalled_since, np.flatnonzero(stalled).tolist()
-        ready = self.flags == READY
+        ready, awaited = self.flags[:-1] == READY, self._awaited.copy()
         rows = np.flatnonzero(ready[:, self.rank])
-        late = np.flatnonzero((~ready[rows]).any(axis=0)).tolist()
-        if not late:  # an executor for which all are ready, and that does not run, is late too
-            executors = range(self.size) if 2 * self.size in rows else (rows % self.size).tolist()
-            late = sorted(set(executors) - {self.rank})
+        late = np.flatnonzero((~ready[rows]).any(axis=0)).tolist() or (rows % self.size).tolist()
+        if awaited[self.rank] & ~self.flags[-1, self.rank]:
+            late += np.flatnonzero(awaited != awaited[self.rank]).tolist() or range(self.size)
+        late = sorted(set(late) - {self.rank})  # if all are ready, it is the executor that is late
         return (self._progress.tobytes(), late) if late else None
 
     def release(self) -> bool:
         self._abort[0] = 1
         fence()  # a kernel behind a forced wait must find the abort word set
-        was_waiting = bool((self.flags == READY).any() or self._stalled.any())
+        was_waiting = (self.flags[:-1] == READY).any() or (self._awaited & ~self.flags[-1]).any() or self._stalled.any()
         self._stalled[:] = 0
         self.flags[:] = READY | DONE  # each wait tests one of the bits
-        return was_waiting
+        return bool(was_waiting)
 
     def _upload(self, content: np.typing.NDArray[np.uint32]) -> Memory:
         gpu, control = self._gpu, self._membership.control

@@ -1,10 +1,8 @@
 """Calls that this node's CPUs carry out: on host arrays, on a mix, or where the GPUs cannot use shared memory.
 
-A small x is inline: it comes along with its record, and each rank works out its own result. Otherwise every rank
-executes its slices, and the ranks meet on the control page between rounds.
+Unless the call is inline, every rank executes its slices, and the ranks meet on the control page between rounds.
 """
 
-import ctypes
 import functools
 from collections.abc import Sequence
 
@@ -16,18 +14,16 @@ from ..algorithms.schedule import NOT_INLINE, ON_GPU, PACKED, Copy, Round, Share
 from ..arrays.view import View, flat_at
 from ..cuda import steps
 from ..cuda.steps import Step
-from ..node.control import MAILBOX_BYTES
 from ..node.membership import Membership
 from ..sharing import legacy
 from ..sharing.memory import Memory
 from ..sharing.peers import PeerMappings
-from . import packing
-from .fold import CHUNK_BYTES, Action, Folder
-from .parts import NOTHING, Part, Program
+from . import inline, packing
+from .fold import CHUNK_BYTES, Action, Folder, quietly
+from .parts import NOTHING, Launcher, Part, Program
 from .scratch import Staging
 from .stream_order import StreamOrder
 
-_INLINE_FOLD_BYTES = 128 << 10  # that one rank reads
 _BOUNCE_BYTES = 2 << 20
 _MOST_PREPARED = 256  # rounds times ranks: a longer program prepares each round as it comes to it
 
@@ -46,27 +42,15 @@ class CpuTransport:
         self._bounce: Memory | None = None
         self._bouncers: set[int] = set()
 
-    def takes_inline(self, kind: Kind, nbytes: int, skip: int) -> bool:
-        """Say whether an x is small enough to come along with its record, after `skip` bytes of the mailbox."""
-        return skip + nbytes <= MAILBOX_BYTES and not (kind.fold and self._control.size * nbytes > _INLINE_FOLD_BYTES)
+    def launcher(self, kind: Kind, part: Part, counts: Counts | None, access: int) -> Launcher | None:
+        """Return this rank's work in an inline call; None for any other. `access` has the bits of all ranks' arrays."""
+        if access & (ON_GPU | NOT_INLINE):
+            return None
+        receiver = inline.Receiver(self._control, kind, part, counts, self._folder(kind.element, kind.fold))
+        return Launcher(receiver.bind, "the CPUs, inline")
 
-    def inliner(self, x: View, nbytes: int, skip: int) -> Step:
-        """Return the step that puts x in the next record's mailbox."""
-        control = self._control
-        boxes, rank, ptr = control.mailbox_addresses, control.rank, x.ptr
-        if x.contiguous:
-
-            def copy(stream: int) -> None:
-                ctypes.memmove(boxes[~control.steps & 1][rank] + skip, ptr, nbytes)
-
-            return copy
-        packs = [self.copier([(x, None)], X, [Copy(0, nbytes, each[rank] + skip)]) for each in boxes]
-        return lambda stream: packs[~control.steps & 1](stream)
-
-    def program(self, kind: Kind, parts: Sequence[Part], counts: Counts | None, access: int) -> Program:
-        """Return this rank's work. `access` has the bits of all ranks' arrays."""
-        if not access & (ON_GPU | NOT_INLINE):
-            return self._inline(kind, parts[0], counts)
+    def program(self, kind: Kind, parts: Sequence[Part], counts: Counts | None) -> Program:
+        """Return this rank's work in a call that is not inline."""
         pattern, rank, size, executors = kind.pattern, self._control.rank, self._control.size, self.executors
         stagers = set[int]().union(*[schedule.stagers(pattern, executors, *part.accesses) for part in parts])
         shares = [
@@ -74,7 +58,7 @@ class CpuTransport:
                 moves_of(kind, size, part.nbytes, counts, (rank,), rank if rank in stagers else None),
                 longest_move(pattern, size, part.nbytes, counts),
                 part.accesses,
-                self._mappings.addresses(*part[1:], unless=ON_GPU),
+                self._mappings.addresses(part.accesses, part.offsets, unless=ON_GPU),
             )
             for part in parts
         ]
@@ -85,8 +69,7 @@ class CpuTransport:
             staging = self._staging.in_host_memory(2 * self.half, None)
             rounds = schedule.rounds(pattern, shares, executors, rank, staging, self.half)
         else:
-            tasks = [schedule.direct_tasks(share.moves, executors, rank, *share.addresses) for share in shares]
-            rounds = [Round([], [task for each in tasks for task in each], [])]
+            rounds = [Round([], schedule.direct_tasks(shares, executors, rank), [])]
         route = "the CPUs" + ", staged" * bool(stagers)
         return Program(self._in_rounds(kind, parts, rounds, bool(stagers)), route, size * (len(rounds) + len(parts)))
 
@@ -145,37 +128,6 @@ class CpuTransport:
                 found += packer.step(piece, False), steps.copy(run.staging + start, piece.staging, piece.nbytes)
         return found
 
-    def _inline(self, kind: Kind, part: Part, counts: Counts | None) -> Program:
-        control, out = self._control, part.views[OUT]
-        if not out or not (nbytes := out.nbytes):
-            return NOTHING
-        rank, storage, folder = control.rank, kind.element.storage, self._folder(kind.element, kind.fold)
-        moves = moves_of(kind, control.size, part.nbytes, counts, (rank,))
-        skips, spare = (
-            part.offsets[X],
-            np.empty(nbytes, np.uint8) if part.accesses[OUT][rank] & PACKED == PACKED else None,
-        )
-        address = out.ptr if spare is None else spare.ctypes.data
-        by_parity: list[list[Action]] = [[], []]
-
-        def prepare(boxes: Sequence[int]) -> list[Action]:
-            actions = []
-            for length, sources, source_offset, targets, target_offset, _, _, _ in moves:
-                if rank in targets:
-                    ranks = sources[: rank + 1] if kind.pattern.prefix else sources
-                    terms = [flat_at(boxes[r] + skips[r] + source_offset, length, storage) for r in ranks]
-                    actions.append(folder.prepare(terms, [flat_at(address + target_offset, length, storage)]))
-            return actions if spare is None else actions + packing.host_copies(out, Copy(0, spare.size, address), True)
-
-        def run(stream: int) -> None:
-            parity = control.steps & 1
-            if not (actions := by_parity[parity]):
-                actions = by_parity[parity] = prepare(control.mailbox_addresses[parity])
-            for action in actions:
-                action()
-
-        return Program(quietly(kind, run), "the CPUs, inline", control.size)
-
     def _in_rounds(self, kind: Kind, parts: Sequence[Part], rounds: Sequence[Round], is_staged: bool) -> Step:
         control, views = self._control, [part.views for part in parts]
         storage, folder = kind.element.storage, self._folder(kind.element, kind.fold)
@@ -208,18 +160,3 @@ class CpuTransport:
             copy_out(stream)
 
         return quietly(kind, run)
-
-
-def quietly(kind: Kind, step: Step) -> Step:
-    """Return a step in which an overflow is a result like any other, as on a GPU.
-
-    A warning that the user has turned into an error would stop one rank.
-    """
-    if not kind.fold or kind.element.kind not in "fc":
-        return step
-
-    def run(stream: int) -> None:
-        with np.errstate(all="ignore"):
-            step(stream)
-
-    return run

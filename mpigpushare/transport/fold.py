@@ -7,7 +7,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from ..algorithms.moves import Kind
 from ..arrays.dtypes import DType
+from ..cuda.steps import Step
 
 Array = NDArray[Any]
 Action = Callable[[], object]
@@ -107,6 +109,21 @@ class Folder:
             bits = running.view(np.uint32)
             running = np.where(np.isnan(running), 0x7FFF, (bits + (0x7FFF + (bits >> 16 & 1))) >> 16)
         np.copyto(target, running, casting="unsafe")
+
+
+def quietly(kind: Kind, step: Step) -> Step:
+    """Return a step in which an overflow is a result like any other, as on a GPU.
+
+    A warning that the user has turned into an error would stop one rank.
+    """
+    if not kind.fold or kind.element.kind not in "fc":
+        return step
+
+    def run(stream: int) -> None:
+        with np.errstate(all="ignore"):
+            step(stream)
+
+    return run
 
 
 def _scale(terms: int) -> int:

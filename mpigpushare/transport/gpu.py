@@ -6,30 +6,34 @@ from collections.abc import Sequence
 from .. import kernels
 from ..algorithms import choice, schedule
 from ..algorithms.choice import BLOCK_BYTES, IN_KERNEL, LAST_TO_ARRIVE
-from ..algorithms.moves import OUT, Counts, Kind, Pattern, X, largest_array, longest_move, moves_of
-from ..algorithms.schedule import PACKED, PRIVATE, Copy, Executors, Share, Task
-from ..cuda import steps
+from ..algorithms.moves import OUT, Counts, Kind, X, largest_array, longest_move, moves_of
+from ..algorithms.schedule import FOR_FIRST_RANK, PACKED, PRIVATE, Executors, Round, Share
+from ..algorithms.tasks import TaskWords, unit_moves
 from ..cuda.steps import Step
-from ..kernels import Kernel, Variant
+from ..kernels import MANY_WORDS, Kernel, Variant
 from ..node.membership import Membership
+from ..node.segment import round_up
 from ..sharing.peers import PeerMappings
-from . import packing, protocols, replay
+from . import one_round, packing, protocols
 from .channel import Channel
 from .gpus import Gpus
-from .parts import NOTHING, Part, Program
-from .protocols import LastToArrive, Steps, StreamFlags
+from .parts import NOTHING, Launcher, Part, Program
+from .protocols import InKernels, LastToArrive, Protocol, StreamFlags
+from .replay import Replay
 from .scratch import Staging
 
 # The sizes of a half of a rank's staging. A call takes the smallest that holds it, or else rounds of the largest.
 DEVICE_STAGING_BYTES: tuple[int, ...] = (256 << 10, 4 << 20, 32 << 20)
 PINNED_STAGING_BYTES: tuple[int, ...] = (128 << 10, 2 << 20)
 HOST_ROUTE_STAGING_BYTES: tuple[int, ...] = (128 << 10, 8 << 20)
+_WHOLE_BYTES = 4 << 20  # beyond this it matters that each of several executors need not stage its own slice
 
 
 class GpuTransport:
     """Builds one rank's programs. All ranks ask for the same calls, so they set up what one needs together.
 
     A `planned` one serves a single plan: its programs can be captured, and its scratch is no larger than they need.
+    Below, `access` has the bits of all ranks' arrays.
     """
 
     def __init__(self, membership: Membership, gpus: Gpus, mappings: PeerMappings, planned: bool) -> None:
@@ -37,66 +41,128 @@ class GpuTransport:
         assert placement
         self._membership, self._placement, self._mappings, self._planned = membership, placement, mappings, planned
         self._gpu, self._rank, self._size = membership.need_gpu(), membership.control.rank, membership.control.size
-        self._executes = self._rank in placement.executor_of
+        self._may_execute, self._executors_for = self._rank in placement.executor_of, gpus.executors_for
         self._staging = Staging(membership)
         self._channel: Channel | None = None
-        self._kernels: dict[tuple[str, str, str | None, int, bool], Kernel | None] = {}
-        self._executors_for = gpus.executors_for
+        self._protocols: dict[tuple[str, tuple[int, ...]], Protocol] = {}
+        self._kernels: dict[tuple[Variant, str], Kernel | None] = {}
 
-    def program(self, kind: Kind, parts: Sequence[Part], counts: Counts | None, access: int) -> Program:
-        """Return this rank's work. `access` has the bits of all ranks' arrays."""
+    def launcher(self, kind: Kind, part: Part, counts: Counts | None, access: int, bound: int) -> Launcher | None:
+        """Return this rank's work in calls whose arrays have up to `bound` bytes; None if that takes rounds."""
         placement, pattern, size, rank = self._placement, kind.pattern, self._size, self._rank
-        nbytes = largest_array(pattern, size, sum([part.nbytes for part in parts]), counts)
-        if not nbytes:
-            return NOTHING
-        alone, together, blocks = len(parts) == 1, False, 0
-        waiting, executors = self._executors_for(pattern)
-        if waiting == IN_KERNEL:
-            if alone and choice.takes_packets(placement, kind, nbytes, not access & PRIVATE):
-                return self._packets(kind, parts[0])
-            blocks, together = choice.waiting_grid(placement, pattern, nbytes, alone and not access & PRIVATE)
-            executors = schedule.anyone(rank, size) if together else executors
-        channel = self._channel or self._open(0)
-        words = size * (waiting == IN_KERNEL) + choice.task_words(pattern, size, len(executors.ranks), len(parts))
-        kernel = self._kernel("slices", kind.element.name, kind.fold, words, pattern.prefix)
+        waiting, executors = self._executors_for(pattern, bool(access & FOR_FIRST_RANK))
+        packets = choice.takes_packets(placement, kind, bound, all_mapped=not access & PRIVATE)
+        together = not packets and not access & PRIVATE and choice.shares_tiles(placement, pattern, bound)
+        executors = schedule.anyone(rank, size) if together else executors
+        words = size * (waiting == IN_KERNEL) + (0 if packets else choice.task_words(pattern, executors, 1))
+        staged = [
+            [
+                bits & PACKED == PACKED if packets else executors.needs_staging(pattern, side, r, bits)
+                for r, bits in enumerate(row)
+            ]
+            for side, row in enumerate(part.accesses)
+        ]
+        stagers = {r for row in staged for r, is_staged in enumerate(row) if is_staged}
+        pinned = not packets and choice.stages_in_host_memory(placement, bound)
+        out_at = round_up(bound, 128) if pattern.scatters or pattern.gathers else 0
+        most = 2 * self._halves(pinned)[-1]
+        if words > MANY_WORDS or (
+            stagers and out_at + bound > (most if len(executors.ranks) == 1 else min(most, _WHOLE_BYTES))
+        ):
+            return None
 
-        stagers: set[int] = set()
-        if access & PRIVATE:
-            stagers = stagers.union(*[schedule.stagers(pattern, executors, *part.accesses) for part in parts])
-        route, uses_memcpy = waiting, False
+        channel = self._channel or self._open(-(-bound // BLOCK_BYTES) * packets)
+        kernel = self._kernel(kind, "packets" if packets else "slices", words)
+        staging, copier, route = {}, None, "packets" if packets else waiting
         if stagers:
-            pinned = choice.stages_in_host_memory(placement, nbytes)
-            route += ", staged in host memory" if pinned else ", staged on the GPU"
-            rounds, uses_memcpy = self._staged_rounds(kind, parts, counts, executors, stagers, pinned)
-        else:
-            tasks: list[Task] = []
-            homes = self._homes(executors)
-            for part in parts if self._executes else ():
-                moves = moves_of(kind, size, part.nbytes, counts, homes)
-                tasks += schedule.direct_tasks(moves, executors, rank, *self._mappings.addresses(*part[1:]))
-            rounds = [Steps((), tasks, ())]
+            staging, _ = self._provide_staging(pinned, stagers, out_at + bound, halves=2)
+            copier = self._copier(kind, 3) if not pinned and bound <= packing.KERNEL_COPY_BYTES else None
+            route += _staged_in(pinned)
+        ends, own = [], list[one_round.Stager | None]([None, None])
+        for side, (row, view) in enumerate(zip(part.accesses, part.views, strict=True)):
+            for r, bits in enumerate(row):
+                if staged[side][r]:
+                    ends.append((staging[r] + side * out_at, False))
+                else:
+                    ends.append(
+                        (
+                            self._mappings.base(r, bits)
+                            if r == rank or (rank in executors.ranks and not packets)
+                            else 0,
+                            True,
+                        )
+                    )
+            if view and staged[side][rank]:
+                packed = None if view.plain else view
+                own[side] = one_round.stager(self._gpu, side, staging[rank] + side * out_at, packed, copier)
+        has_memcpy = any(
+            each and view and view.contiguous and not (copier and view.plain)
+            for each, view in zip(own, part.views, strict=True)
+        )
+        is_short = (
+            len(executors.ranks) == 1
+            and not stagers
+            and choice.traffic(pattern, size, bound) <= protocols.SHORT_ROUND_BYTES
+        )
+        how = Replay(self._gpu, self._planned, has_memcpy, is_short)
+        if packets:
+            assert kernel
+            return Launcher(one_round.Packets(channel, own, how, placement, kind, kernel, ends).bind, route)
+        work = None
+        if kernel and (rank in executors.ranks or waiting == IN_KERNEL):
+            moves = unit_moves(kind, size, executors, rank) if rank in executors.ranks else []
+            slice_of = (executors.ranks.index(rank) if moves else 0), len(executors.ranks)
+            work = kernel, TaskWords(kind, moves, ends, counts, slice_of)
+        protocol = InKernels(channel, together) if waiting == IN_KERNEL else self._protocol(waiting, executors)
+        return Launcher(one_round.Slices(channel, own, how, placement, kind, protocol, work, together).bind, route)
 
-        if waiting == LAST_TO_ARRIVE:
-            assert kernel
-            queued = self._last_to_arrive.program(kernel, rounds)
-        elif waiting == IN_KERNEL:
-            assert kernel
-            queued = protocols.in_kernels(channel, kernel, rounds, blocks, together)
-        elif len(rounds) > 1:
-            queued = self._stream_flags.several_rounds(kernel, rounds)
-        else:
-            is_short = (
-                len(executors.ranks) == 1
-                and not stagers
-                and _traffic(pattern, size, nbytes) <= protocols.SHORT_ROUND_BYTES
+    def program(self, kind: Kind, parts: Sequence[Part], counts: Counts | None, access: int, repeats: bool) -> Program:
+        """Return this rank's work in any call: of a list, or of many rounds."""
+        placement, pattern, size, rank = self._placement, kind.pattern, self._size, self._rank
+        if not (nbytes := largest_array(pattern, size, sum([part.nbytes for part in parts]), counts)):
+            return NOTHING
+        waiting, executors = self._executors_for(pattern, bool(access & FOR_FIRST_RANK))
+        channel, waits = self._channel or self._open(0), waiting == IN_KERNEL
+        kernel = self._kernel(kind, "slices", size * waits + choice.task_words(pattern, executors, len(parts)))
+        stagers = set[int]().union(*[schedule.stagers(pattern, executors, *part.accesses) for part in parts])
+        homes = [home for home, executor in enumerate(executors.of) if executor == rank]
+        shares = [
+            Share(
+                moves_of(kind, size, part.nbytes, counts, *(({rank, *homes}, rank) if rank in stagers else (homes,))),
+                longest_move(pattern, size, part.nbytes, counts),
+                part.accesses,
+                self._mappings.addresses(part.accesses, part.offsets) if homes else ((), ()),
             )
-            return Program(self._one_round(kernel, rounds[0], uses_memcpy, is_short), route, len(parts))
-        run = queued if len(rounds) > 1 else self._capturable(self._as_graph(queued, uses_memcpy), queued)
-        return Program(run, route, len(rounds) + len(parts))
+            for part in parts
+        ]
+        pinned, copier, route = choice.stages_in_host_memory(placement, nbytes), None, waiting
+        if stagers:
+            staging, half = self._provide_staging(pinned, stagers, schedule.staging_needed(pattern, size, shares))
+            copier = self._copier(kind, 3 * max(len(parts), size)) if not pinned or len(parts) > 1 else None
+            rounds, route = schedule.rounds(pattern, shares, executors, rank, staging, half), route + _staged_in(pinned)
+        else:
+            rounds = [Round([], schedule.direct_tasks(shares, executors, rank) if homes else [], [])]
+
+        def launch(tasks: Sequence[schedule.Task]) -> protocols.Launch | None:
+            if not kernel or not (homes or waits):
+                return None
+            if waits:
+                blocks = choice.waiting_blocks(placement, pattern, nbytes)
+                return functools.partial(kernel.slices, blocks, tasks, barriers=channel.barriers)
+            blocks = sum([-(-task[0] // BLOCK_BYTES) for task in tasks])
+            return functools.partial(kernel.slices, min(blocks, placement.blocks) or 1, tasks)
+
+        copies = packing.GpuCopies(self._gpu, [part.views for part in parts], copier, pinned)
+        each = [(copies.steps(X, r.copy_in), launch(r.tasks), copies.steps(OUT, r.copy_out)) for r in rounds]
+        protocol = InKernels(channel, False) if waits else self._protocol(waiting, executors)
+        if len(each) > 1:
+            return Program(protocol.several_rounds(each, self._planned), route, len(each) + len(parts))
+        how = Replay(self._gpu, self._planned, copies.uses_memcpy, False) if repeats else None
+        return Program(protocol.one_round(each[0], how), route, len(parts))
 
     def fence(self) -> Step:
         """Return a step that puts every rank's earlier work before any rank's later work."""
-        return StreamFlags(self._channel or self._open(0), [0], 0).fence if self._size > 1 else NOTHING.run
+        return StreamFlags(self._channel or self._open(0), [0]).fence if self._size > 1 else NOTHING.run
 
     def trim(self) -> None:
         """Let go of the staging. No program that was built before may run again."""
@@ -107,8 +173,7 @@ class GpuTransport:
         self.trim()
         if self._channel:
             self._channel.close()
-        self._channel = None
-        vars(self).pop("_stream_flags", None)
+        self._channel, self._protocols = None, {}
 
     def _open(self, packet_blocks: int) -> Channel:
         placement = self._placement
@@ -116,121 +181,49 @@ class GpuTransport:
         self._channel = channel
         return channel
 
-    @functools.cached_property
-    def _last_to_arrive(self) -> LastToArrive:
+    def _protocol(self, waiting: str, executors: Executors) -> Protocol:
         assert self._channel
-        return LastToArrive(self._channel, self._placement.blocks)
+        if (key := (waiting, tuple(executors.ranks))) not in self._protocols:
+            is_last = waiting == LAST_TO_ARRIVE
+            self._protocols[key] = LastToArrive(self._channel) if is_last else StreamFlags(self._channel, key[1])
+        return self._protocols[key]
 
-    @functools.cached_property
-    def _stream_flags(self) -> StreamFlags:
-        assert self._channel
-        return StreamFlags(self._channel, sorted(set(self._placement.executor_of)), self._placement.blocks)
+    def _kernel(self, kind: Kind, name: str, words: int) -> Kernel | None:
+        """Return the kernel of a collective, or None if this rank launches none."""
+        pairs = name == "slices" and kind.fold is not None and self._size <= 2
+        variant = Variant(name, kind.element.name, kind.fold, kernels.words_for(words), kind.pattern.prefix, pairs)
+        return self._load(variant, self._may_execute or self._placement.in_kernel, "collective")
 
-    def _kernel(self, name: str, element: str, fold: str | None, words: int, prefix: bool = False) -> Kernel | None:
-        """Return a kernel, or None if this rank launches none. Collective, the first time."""
-        key = name, element, fold, kernels.words_for(words), prefix
-        if key not in self._kernels:
-            variant = Variant("slices" if name == "copies" else name, *key[1:])
-            is_needed = name == "copies" or self._executes or self._placement.in_kernel
+    def _copier(self, kind: Kind, words: int) -> Kernel | None:
+        variant = Variant("slices", f"uint{8 * min(kind.element.itemsize, 8)}", None, kernels.words_for(words))
+        return self._load(variant, True, "staging")
+
+    def _load(self, variant: Variant, is_needed: bool, use: str) -> Kernel | None:
+        """Load a kernel on the ranks that need it. Collective, the first time for each use."""
+        if (variant, use) not in self._kernels:
             self._membership.control.confirm(lambda: is_needed and kernels.load(self._gpu, variant), "load a kernel")
-            self._kernels[key] = kernels.load(self._gpu, variant) if is_needed else None
-        return self._kernels[key]
+            self._kernels[variant, use] = kernels.load(self._gpu, variant) if is_needed else None
+        return self._kernels[variant, use]
 
-    def _homes(self, executors: Executors) -> Sequence[int]:
-        """Return the ranks for which this one executes."""
-        return [home for home, executor in enumerate(executors.of) if executor == self._rank]
+    def _halves(self, pinned: bool) -> tuple[int, ...]:
+        if not pinned:
+            return DEVICE_STAGING_BYTES
+        return PINNED_STAGING_BYTES if self._placement.mapped else HOST_ROUTE_STAGING_BYTES
 
-    def _provide_staging(self, pinned: bool, ranks: set[int], needed: int) -> tuple[dict[int, int], int]:
-        """Return these ranks' addresses, and the size of a half. Collective, the first time."""
-        halves = DEVICE_STAGING_BYTES
+    def _provide_staging(
+        self, pinned: bool, ranks: set[int], needed: int, halves: int = 1
+    ) -> tuple[dict[int, int], int]:
+        """Return these ranks' addresses, and the size of a half. Collective, the first time.
+
+        If it can be, the size is such that so many `halves` hold the `needed` bytes.
+        """
+        sizes = self._halves(pinned)
+        half = next((half for half in sizes if needed <= halves * half), sizes[-1])
+        half, nbytes = (needed, needed) if self._planned and needed <= halves * half else (half, 2 * half)
         if pinned:
-            halves = PINNED_STAGING_BYTES if self._placement.mapped else HOST_ROUTE_STAGING_BYTES
-        half = next((half for half in halves if needed <= half), halves[-1])
-        half, nbytes = (needed, needed) if self._planned and needed <= half else (half, 2 * half)
-        if pinned:
-            return self._staging.in_host_memory(nbytes, self._gpu), half
-        return self._staging.on_gpus(nbytes, ranks, self._executes), half
-
-    def _staged_rounds(
-        self,
-        kind: Kind,
-        parts: Sequence[Part],
-        counts: Counts | None,
-        executors: Executors,
-        stagers: set[int],
-        pinned: bool,
-    ) -> tuple[list[Steps], bool]:
-        """Return the rounds, and whether any has a copy that is not a kernel."""
-        pattern, size, rank = kind.pattern, self._size, self._rank
-        homes, sender = self._homes(executors), rank if rank in stagers else None
-        shares = [
-            Share(
-                moves_of(kind, size, part.nbytes, counts, homes if sender is None else {rank, *homes}, sender),
-                longest_move(pattern, size, part.nbytes, counts),
-                part.accesses,
-                self._mappings.addresses(*part[1:]) if self._executes else ((), ()),
-            )
-            for part in parts
-        ]
-        staging, half = self._provide_staging(pinned, stagers, schedule.staging_needed(pattern, size, shares))
-        copier = None
-        if not pinned or len(parts) > 1:
-            unit = f"uint{8 * min(kind.element.itemsize, 8)}"
-            copier = self._kernel("copies", unit, None, 3 * max(len(parts), size))
-        copies = packing.GpuCopies(self._gpu, [part.views for part in parts], copier, pinned)
-        rounds = [
-            Steps(copies.steps(X, each.copy_in), each.tasks, copies.steps(OUT, each.copy_out))
-            for each in schedule.rounds(pattern, shares, executors, rank, staging, half)
-        ]
-        return rounds, copies.uses_memcpy
-
-    def _one_round(self, kernel: Kernel | None, only: Steps, uses_memcpy: bool, is_short: bool) -> Step:
-        flags = self._stream_flags
-        launches = flags.launches(kernel, only.tasks)
-        queued = flags.one_round(only.copy_in, launches, only.copy_out)
-        fastest = self._as_graph(queued, uses_memcpy)
-        if self._size > 1 and not only.copy_in:
-            launch = replay.as_graph(self._gpu, launches[0]) if launches else NOTHING.run
-            # Eager calls take so long to make that their stream is idle again whether or not the caller waits.
-            may_linger = is_short and self._planned
-            fastest = functools.partial(flags.through_cpu, fastest, launch, steps.chain(only.copy_out), may_linger)
-        return self._capturable(fastest, queued)
-
-    def _packets(self, kind: Kind, part: Part) -> Program:
-        blocks, count = -(-part.nbytes // BLOCK_BYTES), part.nbytes // kind.element.itemsize
-        channel = self._channel or self._open(blocks)
-        kernel = self._kernel("packets", kind.element.name, kind.fold, self._size)
-        x, out = part.views
-        assert kernel and x and out
-        ends, around = [x.ptr, out.ptr], [list[Step](), list[Step]()]
-        copies = packing.GpuCopies(self._gpu, [part.views], None, False)
-        if stagers := {r for side in part.accesses for r, access in enumerate(side) if access & PACKED == PACKED}:
-            staging, _ = self._provide_staging(False, stagers, part.nbytes)
-            for side in (X, OUT):
-                if part.accesses[side][self._rank] & PACKED == PACKED:
-                    ends[side] = staging[self._rank]
-                    around[side] = copies.steps(side, [Copy(0, part.nbytes, ends[side])])
-
-        def program(early: bool) -> Step:
-            scratch = channel.packet_capacity, channel.packets
-            launch = kernel.packets(blocks, channel.packets_sync, ends[X], ends[OUT], count, *scratch, early)
-            return steps.chain([*around[X], launch, *around[OUT]])
-
-        queued = program(early=False)
-        fastest = self._capturable(self._as_graph(queued, copies.uses_memcpy), queued)
-        # An early grid is resident beside the one that waits, and must leave room for the other ranks'.
-        if self._planned and self._gpu.launches_early and 2 * blocks <= self._placement.blocks:
-            fastest = replay.in_bursts(program(early=True), fastest)
-        return Program(fastest, "packets")
-
-    def _as_graph(self, queued: Step, uses_memcpy: bool) -> Step:
-        """Replay a program as a graph, unless it has a memcpy: that is tied to memory which only a plan keeps."""
-        return queued if uses_memcpy and not self._planned else replay.as_graph(self._gpu, queued)
-
-    def _capturable(self, fastest: Step, queued: Step) -> Step:
-        return replay.unless_captured(fastest, queued) if self._planned else fastest
+            return self._staging.in_host_memory(round_up(nbytes, 128), self._gpu), half
+        return self._staging.on_gpus(nbytes, ranks, self._may_execute), half
 
 
-def _traffic(pattern: Pattern, size: int, nbytes: int) -> int:
-    """Return about how many bytes all ranks' moves read and write."""
-    return nbytes * (2 * size if pattern.scatters == pattern.gathers else size + 1)
+def _staged_in(pinned: bool) -> str:
+    return ", staged in host memory" if pinned else ", staged on the GPU"

@@ -32,7 +32,7 @@ class Gpus:
                 ranks, membership.options.wait, self.routes.works(DEVICE), membership.overrides
             )
             self.executors_for = functools.cache(
-                functools.partial(choice.executors_for, self.placement, rank=membership.control.rank)
+                functools.partial(choice.executors_for, self.placement, membership.control.rank)
             )
         self.has_faults = any(self.routes.faults.values()) or len(ranks) > MAX_RANKS
         self._record(membership.verdicts)

@@ -29,8 +29,8 @@ from ..sharing.array import SharedArray
 from ..sharing.imports import Claim
 from ..sharing.memory import DEVICE, HOST, Holder, Memory
 from . import scratch
-from .cpu import CpuTransport, quietly
-from .fold import Action, Array, Folder
+from .cpu import CpuTransport
+from .fold import Action, Array, Folder, quietly
 from .packing import GpuPacker
 from .parts import Part, Program
 from .stream_order import StreamOrder

@@ -17,7 +17,7 @@ from ..cuda.steps import Step
 from .fold import Action, Array
 
 _BLOCKS_PER_MULTIPROCESSOR = 8
-_KERNEL_COPY_BYTES = 1 << 20  # up to here a kernel starts sooner than a memcpy, and a graph can hold it
+KERNEL_COPY_BYTES = 1 << 20  # up to here a kernel starts sooner than a memcpy, and a graph can hold it
 _MOST_MEMCPYS, _MOST_PINNED_MEMCPYS = 2, 8  # those to pinned memory need no context switch
 
 _BYTE = np.dtype(np.uint8)
@@ -77,7 +77,7 @@ class GpuCopies:
             return found
         nbytes = sum([task[0] for task in tasks])
         are_many = len(tasks) > (_MOST_PINNED_MEMCPYS if self._pinned else _MOST_MEMCPYS)
-        if self._copier and (are_many or (nbytes <= _KERNEL_COPY_BYTES and not self._pinned)):
+        if self._copier and (are_many or (nbytes <= KERNEL_COPY_BYTES and not self._pinned)):
             blocks = min(max(-(-nbytes // BLOCK_BYTES), len(tasks)), 4 * self._gpu.multiprocessors)
             return [*found, self._copier.slices(blocks, tasks)]
         self.uses_memcpy = True

@@ -1,11 +1,16 @@
 """What a transport is given, and what it returns."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from ..algorithms.moves import Counts
+from ..algorithms.tasks import Offsets
 from ..arrays.view import View
 from ..cuda import steps
 from ..cuda.steps import Step
+
+#: The bytes of x, or in a ragged call of one row; and those of this rank's x and out.
+Extent = tuple[int, int, int]
 
 
 class Part(NamedTuple):
@@ -14,7 +19,7 @@ class Part(NamedTuple):
     nbytes: int  # of x, or in a ragged call of one row
     views: tuple[View | None, View | None]  # this rank's; None where it reads or writes nothing
     accesses: tuple[Sequence[int], Sequence[int]]  # every rank's
-    offsets: tuple[Sequence[int], Sequence[int]]  # every rank's, in its registration
+    offsets: tuple[Sequence[int], Sequence[int]]  # every rank's: in its registration, or else its address
 
 
 class Program(NamedTuple):
@@ -23,6 +28,14 @@ class Program(NamedTuple):
     run: Step
     route: str  # for the statistics
     weight: int = 1  # a measure of the memory that it takes to keep
+
+
+class Launcher(NamedTuple):
+    """One rank's work in any call of one round that has the same kind and accesses, and a similar size."""
+
+    #: Takes the call's offsets, extent and counts, and whether the step will be repeated.
+    bind: Callable[[Offsets, Extent, Counts | None, bool], Step]
+    route: str
 
 
 NOTHING = Program(steps.chain([]), "nothing to move")

@@ -12,57 +12,101 @@ The values are constants, so a graph can replay the operations. Each wait tests 
 all of them by setting both. There are two sets, for rounds of either parity.
 """
 
+import functools
 import itertools
 import time
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
 
-from ..algorithms.choice import BLOCK_BYTES
-from ..algorithms.schedule import Task
 from ..cuda import steps, streams
 from ..cuda.steps import Step, WordOperation
-from ..kernels import ARRIVE, DONE, ENTER, GUARD, LEAVE, READY, RELEASE, Kernel
+from ..kernels import ARRIVE, CLEAR, DONE, ENTER, EVEN, GUARD, LEAVE, ODD, READY, RELEASE
 from ..node.segment import handoff_fence
+from . import replay
 from .channel import Channel
+from .parts import NOTHING
+from .replay import Replay
 
 SPIN_SECONDS = 30e-6
 SHORT_ROUND_BYTES = 8 << 20  # what an executor moves in well under that time
 _IDLE_CALLS_BEFORE_SPIN = 3
 _CALLS_PER_TRIAL = 64
 
-
-class Steps(NamedTuple):
-    """One round of one rank."""
-
-    copy_in: Sequence[Step]
-    tasks: Sequence[Task]
-    copy_out: Sequence[Step]
+#: Takes a kernel's duties and where it meets the others, and returns the step that launches a round's tasks.
+Launch = Callable[[int, bytes], Step]
+#: One round of one rank: its copies to the staging, its launch if it has one, and its copies from the staging.
+Steps = tuple[Sequence[Step], Launch | None, Sequence[Step]]
 
 
-def in_kernels(channel: Channel, kernel: Kernel, rounds: Sequence[Steps], blocks: int, together: bool) -> Step:
-    sync, first = (channel.common_sync, channel.rank * blocks) if together else (channel.barrier_sync, None)
-    program: list[Step] = []
-    for copy_in, tasks, copy_out in rounds:
-        program += (*copy_in, kernel.slices(blocks, tasks, ENTER | LEAVE, sync, channel.barriers, first), *copy_out)
-    return steps.chain(program)
+class InKernels:
+    def __init__(self, channel: Channel, together: bool) -> None:
+        self._sync = channel.common_sync if together else channel.barrier_sync
+
+    def one_round(self, only: Steps, how: Replay | None) -> Step:
+        queued = self.several_rounds([only], False)
+        return how.capturable(how.graph(queued), queued) if how else queued
+
+    def several_rounds(self, rounds: Sequence[Steps], planned: bool) -> Step:
+        program: list[Step] = []
+        for copy_in, launch, copy_out in rounds:
+            assert launch
+            program += (*copy_in, launch(ENTER | LEAVE, self._sync), *copy_out)
+        return steps.chain(program)
 
 
 class LastToArrive:
-    def __init__(self, channel: Channel, most_blocks: int) -> None:
-        self._sync, self._most_blocks = channel.sync(2 * channel.size), most_blocks
-        self._wait = steps.batch([steps.wait_for_bit(channel.flag(2 * channel.size, channel.rank), DONE)])
+    def __init__(self, channel: Channel) -> None:
+        self._sync, flag = channel.sync(2 * channel.size), channel.flag(2 * channel.size, channel.rank)
+        *self._waits, self._wait_for_either = (
+            steps.batch([steps.wait_for_bit(flag, bits)]) for bits in (EVEN, ODD, EVEN | ODD)
+        )
+        self._parity = 1  # of the last round
+        self._has_lost_count = False  # a graph of the user's may have been replayed
 
-    def program(self, kernel: Kernel, rounds: Sequence[Steps]) -> Step:
+    def one_round(self, only: Steps, how: Replay | None) -> Step:
+        copy_in, launch, copy_out = only
+        assert launch
+        arrive = launch(ARRIVE | RELEASE, self._sync)
+        if not how:
+            return steps.chain([*copy_in, arrive, self._wait, *copy_out])
+        graphs = [how.graph(steps.chain([*copy_in, arrive, wait, *copy_out])) for wait in self._waits]
+
+        def in_turn(stream: int) -> None:
+            self._parity = parity = self._parity ^ 1
+            graphs[parity](stream)
+
+        if not how.planned:
+            return in_turn
+        plain, is_capturing = self._clearing([only]), streams.capture_test()
+        clearing = how.graph(plain)
+
+        def run(stream: int) -> None:
+            if stream > streams.LEGACY_DEFAULT and is_capturing(stream):
+                self._has_lost_count = True
+                plain(stream)
+            else:
+                (clearing if self._has_lost_count else in_turn)(stream)
+
+        return run
+
+    def several_rounds(self, rounds: Sequence[Steps], planned: bool) -> Step:
+        self._has_lost_count |= planned
+        return self._clearing(rounds) if planned else steps.chain([self.one_round(each, None) for each in rounds])
+
+    def _wait(self, stream: int) -> None:
+        self._parity = parity = self._parity ^ 1
+        self._waits[parity](stream)
+
+    def _clearing(self, rounds: Sequence[Steps]) -> Step:
         program: list[Step] = []
-        for copy_in, tasks, copy_out in rounds:
-            launch = kernel.slices(_blocks(tasks, self._most_blocks), tasks, ARRIVE | RELEASE, self._sync)
-            program += (*copy_in, launch, self._wait, *copy_out)
+        for copy_in, launch, copy_out in rounds:
+            assert launch
+            program += (*copy_in, launch(ARRIVE | CLEAR | RELEASE, self._sync), self._wait_for_either, *copy_out)
         return steps.chain(program)
 
 
 class StreamFlags:
-    def __init__(self, channel: Channel, executors: Sequence[int], most_blocks: int) -> None:
-        self._channel, self._most_blocks = channel, most_blocks
+    def __init__(self, channel: Channel, executors: Sequence[int]) -> None:
+        self._channel = channel
         rank, size, flag = channel.rank, channel.size, channel.flag
         self._executes, others = rank in executors, [each for each in executors if each != rank]
         peers = [each for each in range(size) if each != rank and self._executes]
@@ -84,27 +128,32 @@ class StreamFlags:
         self._ready_row = READY.to_bytes(4, "little") * size
         self._is_idle, self._idle_calls, self._fences = streams.readiness_test(), 0, 0
 
-    def launches(self, kernel: Kernel | None, tasks: Sequence[Task], parity: int = 0) -> list[Step]:
-        if not kernel:
-            return []
-        return [kernel.slices(_blocks(tasks, self._most_blocks), tasks, self._duties, self._syncs[parity])]
+    def one_round(self, only: Steps, how: Replay | None) -> Step:
+        copy_in, launch, copy_out = only
+        kernel = launch(self._duties, self._syncs[0]) if launch else NOTHING.run
+        middle = [kernel, *[self._await_done] * bool(self._awaited_words)] if launch else ()
+        queued = steps.chain([*copy_in, self._opening, *middle, *copy_out])
+        fastest = how.graph(queued) if how else queued
+        if self._duties and not copy_in:
+            kernel = replay.as_graph(how.gpu, kernel) if how and launch else kernel
+            # Eager calls take so long to make that their stream is idle again whether or not the caller waits.
+            may_linger = bool(how and how.is_short and how.planned)
+            fastest = functools.partial(self.through_cpu, fastest, kernel, steps.chain(copy_out), may_linger)
+        return how.capturable(fastest, queued) if how else fastest
 
-    def one_round(self, copy_in: Sequence[Step], launches: Sequence[Step], copy_out: Sequence[Step]) -> Step:
-        closing = [self._await_done] if launches and self._awaited_words else []
-        return steps.chain([*copy_in, self._opening, *launches, *closing, *copy_out])
-
-    def several_rounds(self, kernel: Kernel | None, rounds: Sequence[Steps]) -> Step:
+    def several_rounds(self, rounds: Sequence[Steps], planned: bool) -> Step:
         """Stage and hand over each round before awaiting the one before it.
 
         Time-sliced ranks then get through two rounds in each of their turns.
         """
-        program: list[Step | WordOperation] = [*rounds[0].copy_in, *self._ready[0]]
-        for number, each in enumerate(rounds):
+        program: list[Step | WordOperation] = [*rounds[0][0], *self._ready[0]]
+        for number, (_, launch, copy_out) in enumerate(rounds):
             parity = number & 1
             if number + 1 < len(rounds):
-                program += [*rounds[number + 1].copy_in, *self._ready[1 - parity]]
-            program += [*self._all_ready[parity], *self.launches(kernel, each.tasks, parity)]
-            program += [*self._done[parity], *each.copy_out]
+                program += [*rounds[number + 1][0], *self._ready[1 - parity]]
+            if launch:
+                program += [*self._all_ready[parity], launch(self._duties, self._syncs[parity])]
+            program += [*self._done[parity], *copy_out]
         return _link(program)
 
     def fence(self, stream: int) -> None:
@@ -162,11 +211,7 @@ class StreamFlags:
         return True
 
 
-def _blocks(tasks: Sequence[Task], most: int) -> int:
-    blocks = 0
-    for task in tasks:
-        blocks -= -task[0] // BLOCK_BYTES
-    return min(blocks, most) or 1
+Protocol = InKernels | LastToArrive | StreamFlags
 
 
 def _link(program: Sequence[Step | WordOperation]) -> Step:

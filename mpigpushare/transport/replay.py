@@ -1,6 +1,7 @@
 """Graph replay and early launches, which make a repeated call cheaper. Neither changes what it does."""
 
 import time
+from typing import NamedTuple
 
 from ..cuda import steps, streams
 from ..cuda.device import Gpu
@@ -13,6 +14,26 @@ CALLS_BEFORE_GRAPH = 8  # making a graph costs about what it saves in as many ca
 _BURST_GAP_SECONDS = 2.5e-6
 
 _burst_lasts_until = 0.0
+
+
+class Replay(NamedTuple):
+    """How a program that is repeated may be queued."""
+
+    gpu: Gpu
+    planned: bool
+    has_memcpy: bool
+    is_short: bool  # it is over in a moment
+
+    def graph(self, step: Step) -> Step:
+        """Replay a step as a graph, unless it has a memcpy: that is tied to memory which only a plan keeps."""
+        return step if self.has_memcpy and not self.planned else as_graph(self.gpu, step)
+
+    def capturable(self, fastest: Step, plain: Step) -> Step:
+        """Return a step that, if it is a plan's, queues the plain program on a stream that is being captured."""
+        if not self.planned:
+            return fastest
+        is_capturing = streams.capture_test()
+        return lambda stream: (plain if stream > streams.LEGACY_DEFAULT and is_capturing(stream) else fastest)(stream)
 
 
 def as_graph(gpu: Gpu, step: Step) -> Step:
@@ -35,12 +56,6 @@ def as_graph(gpu: Gpu, step: Step) -> Step:
         run(stream)
 
     return repeated
-
-
-def unless_captured(fastest: Step, program: Step) -> Step:
-    """Return a step that queues the plain program on a stream that is being captured."""
-    is_capturing = streams.capture_test()
-    return lambda stream: (program if stream > streams.LEGACY_DEFAULT and is_capturing(stream) else fastest)(stream)
 
 
 def in_bursts(early: Step, otherwise: Step) -> Step:
