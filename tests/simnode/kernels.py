@@ -20,7 +20,6 @@ THREADS = 512
 _STAMP_EVERY = 1 << 16
 _ENTER, _LEAVE, _IN_PLACE = 1, 2, 64
 _BATCH = 4
-_UNALIGNED = 1 << 63
 _CHUNK = 1 << 20
 _LOOK_SECONDS = 0.002  # about the time between two looks at the clock
 
@@ -66,9 +65,9 @@ def slices(variant, blocks, argument, access):
     duties, tiles, first_block, all_blocks, shift, count, sources, targets = head[9:]
     meets = duties & (_ENTER | _LEAVE)
     tasks = _unpack(variant, words[size if meets else 0 :], count, sources, targets, duties & _IN_PLACE)
-    lengths = [task[0] & ~_UNALIGNED for task in tasks]
-    if tiles != sum(-(-length >> shift) for length in lengths) or not all(lengths):
-        raise violation("slices has an empty task, or tiles that do not cover its tasks")
+    tasks = [task for task in tasks if task[0]]
+    if tiles < sum(-(-task[0] >> shift) for task in tasks):
+        raise violation("slices has tiles that do not cover its tasks")
     if first_block + blocks > all_blocks:
         raise violation(f"slices runs as blocks {first_block} to {first_block + blocks - 1} of {all_blocks}")
     _check_races(tasks, sources)
@@ -94,7 +93,7 @@ def slices(variant, blocks, argument, access):
         if duties & _LEAVE and (runs or not duties & DECIDING):
             _meet(peers, flags)
         if duties & RELEASE:
-            this.finish(runs)
+            this.finish()
 
     return residency.kernel(access.gpu, run, blocks if meets else 0)
 
@@ -113,24 +112,22 @@ def _unpack(variant, words, count, sources, targets, in_place):
 def _tiles_of(tasks, shift, first, last):
     """Return the parts of tasks that lie in a run of their tiles."""
     parts = []
-    for word, *places in tasks:
-        length = word & ~_UNALIGNED
+    for length, *places in tasks:
         start, end = (min(max(tile, 0) << shift, length) for tile in (first, last))
         if end > start:
-            parts.append([end - start | word & _UNALIGNED, *(place + start for place in places)])
+            parts.append([end - start, *(place + start for place in places)])
         first, last = (tile + (-length >> shift) for tile in (first, last))
     return parts
 
 
 def _task(variant, access, task, sources):
-    item, nbytes = storage(variant.element).itemsize, task[0] & ~_UNALIGNED
+    item, nbytes = storage(variant.element).itemsize, task[0]
     if nbytes % item:
         violation(f"slices would leave out the last {nbytes % item} of {nbytes} bytes")
     if not sources or (variant.copy and sources != 1) or (variant.prefix and len(task) != 1 + 2 * sources):
         raise violation(f"{variant} cannot take {sources} sources and {len(task) - 1 - sources} targets")
-    alignment = item if task[0] & _UNALIGNED or nbytes < 16 else 16
     views = [
-        access.bytes(address, nbytes - nbytes % item, write=i >= sources, alignment=alignment)
+        access.bytes(address, nbytes - nbytes % item, write=i >= sources, alignment=item)
         for i, address in enumerate(task[1:])
     ]
     return views[:sources], views[sources:]
@@ -139,10 +136,9 @@ def _task(variant, access, task, sources):
 def _check_races(tasks, sources):
     """Threads run in no order, so written bytes may only be shared at the same offset of one task."""
     ranges = sorted(
-        (address, address + (task[0] & ~_UNALIGNED), number, i >= sources)
+        (address, address + task[0], number, i >= sources)
         for number, task in enumerate(tasks)
         for i, address in enumerate(task[1:])
-        if task[0] & ~_UNALIGNED
     )
     earlier = []
     for start, end, number, writes in ranges:

@@ -2,18 +2,21 @@
 
 import time
 
+import numpy as np
+
 from . import addresses, locks
 from .state import violation
 
-GUARD, RELEASE, ARRIVE, FOLLOW = 4, 8, 16, 32
+GUARD, RELEASE, ARRIVE, FOLLOW, CLEAR = 4, 8, 16, 32, 128
 DECIDING = GUARD | ARRIVE | FOLLOW
-_READY, _DONE, _STRIDE = 1, 2, 16
+_DONE, _EVEN, _ODD, _STRIDE = 2, 1, 2, 16
 _FINISHED, _VERDICT, _DRAWS = range(3)
-_EXECUTE, _SKIP = 1, 2
+_SKIP = 4
+_MASK_BITS = 64
 
 
-def _on_own_gpu(access, address, count, what):
-    words = access.words(address, count, write=True)
+def _on_own_gpu(access, address, count, what, alignment=4):
+    words = access.words(address, count, write=True, alignment=alignment)
     if addresses.regions.find(address).gpu != access.gpu:
         violation(f"slices has its {what} outside GPU {access.gpu}")
     return words
@@ -27,16 +30,21 @@ class Round:
         self.gpu, self.duties, self.counters = access.gpu, duties, None
         if (duties & DECIDING).bit_count() > 1:
             raise violation("slices has more than one of the duties GUARD, ARRIVE and FOLLOW")
+        if duties & CLEAR and not duties & ARRIVE:
+            raise violation("slices has the duty CLEAR without ARRIVE")
+        if duties & RELEASE and not duties & DECIDING:
+            raise violation("slices has the duty RELEASE without GUARD, ARRIVE or FOLLOW, and would release nobody")
         if draws or duties & (DECIDING | RELEASE):
             self.counters = _on_own_gpu(access, counters, 3, "counters")
         if duties & (GUARD | ARRIVE):
             self.abort = access.flags(abort, 1)
         if duties & (ARRIVE | RELEASE):
-            if not self.size or (duties & ARRIVE and self.rank >= self.size):
+            if not self.size or (duties & ARRIVE and not self.rank < self.size <= _MASK_BITS):
                 raise violation(f"slices runs as rank {self.rank} of {self.size}")
             self.flags = access.flags(flags, (self.size - 1) * _STRIDE + 1, write=True)[::_STRIDE]
         if duties & ARRIVE:
-            self.arrivals = _on_own_gpu(access, arrivals, 1, "count of arrivals")
+            self.awaited = access.flags(flags + 4, (self.size - 1) * _STRIDE + 1, write=True)[::_STRIDE]
+            self.arrivals = _on_own_gpu(access, arrivals, 2, "mask of arrivals", alignment=8).view(np.uint64)
         if duties & RELEASE:
             self.progress = access.flags(progress, 1, write=True)
 
@@ -53,26 +61,30 @@ class Round:
     def executes(self):
         if not self.duties & FOLLOW:
             aborted = self.abort[0]
-            chosen = not self.duties & ARRIVE or self._is_last_rank()
-            self.counters[_VERDICT] = _EXECUTE if chosen and not aborted else _SKIP
-        return self.counters[_VERDICT] == _EXECUTE
+            verdict = self._arrive() if self.duties & ARRIVE else _DONE
+            self.counters[_VERDICT] = _SKIP if aborted else verdict
+        return self.counters[_VERDICT] != _SKIP
 
-    def finish(self, executed):
-        if executed:
-            self.flags[:] = _DONE
+    def finish(self):
+        if (verdict := self.counters[_VERDICT]) != _SKIP:
+            self.flags[:] = verdict
             self.progress[0] = time.monotonic_ns() % (1 << 32)
         self.counters[_VERDICT] = 0
 
-    def _is_last_rank(self):
+    def _arrive(self):
+        """Flip the rank's bit, and return the verdict."""
+        own = 1 << self.rank
         with locks.exclusive(self.gpu):
-            again = self.flags[self.rank] == _READY
-            self.flags[self.rank] = _READY
-            before = int(self.arrivals[0])
-            self.arrivals[0] = before + 1 if before < self.size - 1 else 0
-            ready = int((self.flags == _READY).sum())
+            flag, awaited, before = int(self.flags[self.rank]), self.awaited.tolist(), int(self.arrivals[0])
+            if self.duties & CLEAR:
+                self.flags[self.rank] = 0
+            self.arrivals[0] = mask = before ^ own
+            self.awaited[self.rank] = bit = _EVEN if mask & own else _ODD
         if not self.abort[0]:  # after that the watchdog writes the flags
-            if again:
-                violation(f"rank {self.rank} arrives again before its flag is DONE")
-            elif before >= ready:
-                violation(f"the count of arrivals was not zero at the round's start: {before + 1} for {ready} ranks")
-        return before == self.size - 1
+            if awaited[self.rank] and not flag & awaited[self.rank]:
+                violation(f"rank {self.rank} arrives again before its flag has the last round's bit")
+            elif before != sum(1 << rank for rank, word in enumerate(awaited) if word == _EVEN):
+                violation(f"the mask of arrivals is {before:#b}, but the ranks last awaited {awaited}")
+            elif flag & bit and not self.duties & CLEAR:
+                violation(f"rank {self.rank} arrives with the round's bit in its flag, so its stream would not wait")
+        return bit if mask == ((1 << self.size) - 1 if bit == _EVEN else 0) else _SKIP
