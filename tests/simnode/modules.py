@@ -59,7 +59,7 @@ def nvrtcDestroyProgram(handle):
 def nvrtcCompileProgram(handle, count, options):
     program = _programs[handle]
     given = dict(option.decode().removeprefix("-D").partition("=")[::2] for option in options[:count])
-    name = re.search(r"__global__ void (?:__launch_bounds__\(\w+\) )?(\w+)", program["source"])
+    name = re.search(r"__global__ void (?:__launch_bounds__\([\w, ]+\) )?(\w+)", program["source"])
     variant = Variant(
         name and name[1],
         given.get("ELEMENT"),
