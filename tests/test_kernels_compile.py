@@ -127,7 +127,8 @@ def test_every_flag_fence_and_atomic_has_system_scope_unless_it_stays_in_a_grid(
     assert {each for each in strong if "sys" not in each.split(".")} == (set() if kernel == "packets" else WITHIN_GRID)
     needed = ["ld.relaxed.sys", "st.relaxed.sys"]
     if kernel != "packets":
-        needed += ["ld.acquire.sys", "st.release.sys", "fence.acq_rel.sys", "atom.acq_rel.sys", "atom.global.sys"]
+        needed += ["ld.acquire.sys", "st.release.sys", "fence.acq_rel.sys", "atom.global.sys"]
+        needed += ["atom.acquire.sys.global.xor.b64"]
     assert [start for start in needed if not any(each.startswith(start) for each in strong)] == []
     assert [each for each in instructions if "nc" in each.split(".")] == []  # outside the memory model
 

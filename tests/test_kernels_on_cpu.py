@@ -9,7 +9,8 @@ import numpy as np
 import pytest
 
 from mpigpushare import kernels
-from mpigpushare.kernels import ARRIVE, BLOCK_BYTES, DONE, ENTER, GUARD, LEAVE, MANY_WORDS, READY, RELEASE, Variant
+from mpigpushare.algorithms.choice import BLOCK_BYTES
+from mpigpushare.kernels import ARRIVE, CLEAR, DONE, ENTER, EVEN, GUARD, LEAVE, ODD, READY, RELEASE, Variant
 from tests.cpu_kernels import build
 from tests.cpu_kernels.machine import KernelError, Machine, address, until
 from tests.cpu_kernels.ranks import Ranks, Sums, task
@@ -29,6 +30,7 @@ EACH_WIDTH = [
 ]
 UNITS = ("uint8", "uint16", "uint32", "uint64")
 TILE = BLOCK_BYTES // 4  # the float32 elements of the smallest
+NEVER = 99  # a round
 LAST_EPOCH = 2**32 - 1
 
 
@@ -140,6 +142,47 @@ def test_copies(prebuilt, machine, unit):
     check_copy(machine, unit)
 
 
+def check_alignment(machine):
+    """One address at a time takes no vectors."""
+    kernel, arrays = machine.load(SUM), reference.inputs(4, [40], "float32")
+    for odd, offset in itertools.product(range(4), (4, 8)):
+        places = [machine.array(x, offset * (number == odd)) for number, x in enumerate(arrays)]
+        run_alone(machine, kernel, 1, [task(places[:2], places[2:])])
+        assert np.array_equal(places[2:], [reference.fold(arrays[:2])] * 2)
+
+
+def test_the_kernel_finds_the_alignment_of_every_address(machine):
+    check_alignment(machine)
+
+
+def check_spare_tiles(machine, spare=9 * BLOCK_BYTES, draws=True):
+    """The launcher is told of `spare` bytes too many. Empty tasks have null addresses, and a stray task follows."""
+    kernel, ranks = machine.load(SUM), Ranks(machine, 1, 3)
+
+    def stream(counts):
+        sums, stray = [Sums(machine, 2, count) for count in counts], Sums(machine, 2, 8)
+        tasks = [each.tasks(1)[0] if count else (0, [0, 0], [0, 0]) for each, count in zip(sums, counts, strict=True)]
+        words = [word for length, reads, writes in tasks + stray.tasks(1) for word in (length, *reads, *writes)]
+        launch, sync = kernel.launcher(len(tasks), 2, 2), ranks.sync(0) if draws else kernels.ALONE
+        grids = []
+        launch(3, words[:-5], 4 * sum(counts) + spare, None, 0, sync)(grids)
+        *grid, argument = grids[0]
+        argument = argument[: -8 * kernel.words] + np.uint64(words).tobytes().ljust(8 * kernel.words, b"\0")
+        yield from machine.launch(lambda grids: grids.append((*grid, argument)))
+        assert all(np.array_equal(each.arrays, [reference.fold(each.inputs[0])] * 2) for each in sums)
+        assert stray.are_untouched()
+        assert ranks.are_at_rest()
+
+    for counts in ([0, 2 * TILE + 1, 0, 3, 0], [TILE, 0, 0, 2 * TILE], [1] * 5, [0, 0]):
+        machine.run(stream(counts))
+
+
+@pytest.mark.parametrize("draws", [False, True], ids=["fixed shares", "drawn"])
+@pytest.mark.parametrize("spare", [0, 1, 9 * BLOCK_BYTES, 40 * BLOCK_BYTES])
+def test_empty_tasks_and_spare_tiles_touch_nothing(machine, spare, draws):
+    check_spare_tiles(machine, spare, draws)
+
+
 def check_tasks(machine, count, launches, words=kernels.FEW_WORDS, in_place=False):
     """Three blocks draw the tiles of ragged tasks, of which some are empty."""
     kernel, ranks = machine.load(SUM._replace(words=words)), Ranks(machine, 1, 3)
@@ -163,7 +206,13 @@ def check_tasks(machine, count, launches, words=kernels.FEW_WORDS, in_place=Fals
 @pytest.mark.parametrize(
     ("count", "launches", "words", "in_place"),
     [
-        *((0, 1, 56, False), (11, 1, 56, False), (12, 2, 56, False), (30, 3, 56, False), (96, 1, MANY_WORDS, False)),
+        *(
+            (0, 1, 56, False),
+            (11, 1, 56, False),
+            (12, 2, 56, False),
+            (30, 3, 56, False),
+            (96, 1, kernels.MANY_WORDS, False),
+        ),
         *((8, 1, 56, True), (14, 1, 56, True), (15, 2, 56, True), (40, 3, 56, True)),  # from 9 on, IN_PLACE
     ],
 )
@@ -286,7 +335,7 @@ def check_fixed_executor(machine, blocks=3, pieces=1):
             if rank == 1:
                 yield from until(lambda: (ranks.flags[:, 0] & READY).all())
                 yield from machine.launch(kernel.slices(blocks, sums.tasks(pieces), GUARD | RELEASE, ranks.sync(1)), 2)
-            yield from ranks.until_done(rank)
+            yield from ranks.until_flag(rank, DONE)
 
     machine.run(*map(stream, range(3)))
     assert ranks.are_at_rest()
@@ -298,35 +347,59 @@ def test_a_fixed_executor(machine, blocks, pieces):
     check_fixed_executor(machine, blocks, pieces)
 
 
-def check_last_to_arrive(machine, size=3, blocks=3, pieces=1, in_turn=False, resident=None):
+def check_last_to_arrive(machine, size=3, blocks=3, pieces=1, in_turn=False, resident=None, first_clear=(NEVER,) * 4):
+    """Each rank counts the rounds until its `first_clear`, and from then on does as a captured graph does."""
     kernel, ranks = machine.load(SUM), Ranks(machine, size, blocks)
     sums, executors = Sums(machine, size, 4 * TILE + 3, rounds=4), []
 
     def stream(rank):
-        step = kernel.slices(blocks, sums.tasks(pieces), ARRIVE | RELEASE, ranks.sync(rank))
         for number in sums.rounds(rank):
+            bit, clears = ODD if number % 2 else EVEN, number >= first_clear[rank]
             if in_turn and number % size == rank:
-                yield from until(lambda: ranks.arrivals[0] == size - 1)
+                yield from until(lambda number=number: ranks.have_arrived(number) == size - 1)
             ranks.progress[rank] = 0
+            step = kernel.slices(blocks, sums.tasks(pieces), ARRIVE | RELEASE | CLEAR * clears, ranks.sync(rank))
             yield from machine.launch(step, resident)
+            assert ranks.flags[rank, 1] == bit
             if ranks.progress[rank]:
                 executors.append((number, rank))
-            yield from ranks.until_done(rank)
+            yield from ranks.until_flag(rank, EVEN | ODD if clears else bit)
 
     machine.run(*map(stream, range(size)), most_steps=10_000)
     assert ranks.are_at_rest()
-    assert (ranks.flags[:, 0] == DONE).all()
+    assert (ranks.flags[:, :2] == ODD).all()
     assert [number for number, _ in executors] == [0, 1, 2, 3]
     assert not in_turn or all(rank == number % size for number, rank in executors)
 
 
+@pytest.mark.parametrize("first_clear", [(NEVER,) * 4, (1, NEVER, 2, 0), (0,) * 4], ids=["parity", "mixed", "clear"])
 @pytest.mark.parametrize("in_turn", [True, False], ids=["in turn", "racing"])
 @pytest.mark.parametrize(
     ("size", "blocks", "pieces", "resident"),
     [(1, 2, 1, None), (2, 1, 1, None), (2, 3, 1, 1), (3, 3, 1, None), (3, 2, 40, None), (4, 3, 2, 2)],
 )
-def test_the_last_rank_to_arrive_executes(machine, size, blocks, pieces, resident, in_turn):
-    check_last_to_arrive(machine, size, blocks, pieces, in_turn, resident)
+def test_the_last_rank_to_arrive_executes(machine, size, blocks, pieces, resident, in_turn, first_clear):
+    check_last_to_arrive(machine, size, blocks, pieces, in_turn, resident, first_clear)
+
+
+def check_wide_mask(machine, size):
+    """The ranks arrive one after another, upwards and then downwards."""
+    kernel, ranks = machine.load(SUM), Ranks(machine, size, 1)
+
+    def stream():
+        for order, before, bit in ((range(size), 0, EVEN), (reversed(range(size)), EVEN, ODD)):
+            for rank in order:
+                assert (ranks.flags[:, 0] == before).all()
+                yield from machine.launch(kernel.slices(1, [], ARRIVE | RELEASE, ranks.sync(rank)))
+            assert (ranks.flags[:, :2] == bit).all()
+
+    machine.run(stream())
+    assert ranks.are_at_rest()
+
+
+@pytest.mark.parametrize("size", [33, 64])
+def test_the_mask_holds_up_to_64_ranks(machine, size):
+    check_wide_mask(machine, size)
 
 
 def check_released(machine, duty, pieces=1):
@@ -334,7 +407,7 @@ def check_released(machine, duty, pieces=1):
 
     def stream():
         steps = [kernel.slices(2, sums.tasks(pieces), duty | RELEASE, ranks.sync(rank)) for rank in range(2)]
-        if duty == ARRIVE:
+        if duty & ARRIVE:
             yield from machine.launch(steps[0])
         ranks.release()
         for step in (steps[1], *steps):
@@ -347,32 +420,38 @@ def check_released(machine, duty, pieces=1):
 
 
 @pytest.mark.parametrize("pieces", [1, 40])
-@pytest.mark.parametrize("duty", [GUARD, ARRIVE], ids=["guard", "arrive"])
+@pytest.mark.parametrize("duty", [GUARD, ARRIVE, ARRIVE | CLEAR], ids=["guard", "arrive", "clear"])
 def test_no_kernel_executes_after_a_release(machine, duty, pieces):
     check_released(machine, duty, pieces)
 
 
-def check_release_during_arrival(machine):
+def check_release_during_arrival(machine, duty=0, rounds_before=0, again=1):
     """Rank 1's kernel is held up after each of its first steps. Rank 0 is released and arrives again; 2 never does."""
     kernel = machine.load(SUM)
 
     def stream(ranks, sums, pause):
-        first, second = (kernel.slices(1, sums.tasks(1), ARRIVE | RELEASE, ranks.sync(rank)) for rank in range(2))
+        for rank in [0, 1, 2] * rounds_before:
+            yield from machine.launch(kernel.slices(1, [], ARRIVE | RELEASE, ranks.sync(rank)))
+        first, second = (kernel.slices(1, sums.tasks(1), ARRIVE | RELEASE | duty, ranks.sync(r)) for r in range(2))
         yield from machine.launch(first)
         held = machine.launch(second)
         yield from itertools.islice(held, pause)
         ranks.release()
-        yield from machine.launch(first)
+        for _ in range(again):
+            yield from machine.launch(first)
         yield from held
 
-    for pause in range(12):
+    for pause in range(14):
         sums = Sums(machine, 3, 8)
         machine.run(stream(Ranks(machine, 3, 1), sums, pause))
         assert sums.are_untouched(), f"a kernel that was held up after {pause} steps wrote to a rank that never came"
 
 
-def test_a_released_rank_that_arrives_again_does_not_complete_the_count(machine):
-    check_release_during_arrival(machine)
+@pytest.mark.parametrize("again", [1, 2])
+@pytest.mark.parametrize("rounds_before", [0, 1], ids=["even", "odd"])
+@pytest.mark.parametrize("duty", [0, CLEAR], ids=["parity", "clear"])
+def test_a_released_rank_that_arrives_again_does_not_complete_the_mask(machine, duty, rounds_before, again):
+    check_release_during_arrival(machine, duty, rounds_before, again)
 
 
 # Strided arrays
@@ -425,13 +504,23 @@ FAULTS = [
     fault("waiting.cuh", "uint32 rank, size;", "uint32 size, rank;", check_barrier, 2),
     fault("waiting.cuh", "peers.stalled + peer,", "peers.stalled,", check_abandoned_wait, SUM),
     fault("waiting.cuh", "load_relaxed(peers.abort)", "false", check_abandoned_wait, SUM),
-    fault("stream_flags.cuh", "last = peers.size - 1", "last = peers.size - 2", check_last_to_arrive),
-    fault("stream_flags.cuh", "kFlagStride, kReady)", "kFlagStride, kDone)", check_last_to_arrive),
-    fault("stream_flags.cuh", "gridDim.x > 1 &&", "false &&", check_fixed_executor),
+    fault("stream_flags.cuh", "(64 - peers.size)", "(65 - peers.size)", check_last_to_arrive),
+    fault("stream_flags.cuh", "1ull << peers.rank", "1u << peers.rank", check_wide_mask, 33),
+    fault("stream_flags.cuh", "mask ^= own;", "", check_last_to_arrive),
+    fault("stream_flags.cuh", "store_relaxed(flag, 0);", "", check_last_to_arrive, first_clear=(1, NEVER, 2)),
+    fault("stream_flags.cuh", "store_relaxed(flag + kAwaited, bit);", "", check_last_to_arrive),
+    fault("stream_flags.cuh", "kFlagStride, verdict)", "kFlagStride, kEven | kOdd)", check_last_to_arrive),
+    fault("stream_flags.cuh", "mask == (bit == kEven ? all : 0)", "mask == own", check_release_during_arrival),
+    fault("stream_flags.cuh", "(gridDim.x > 1 &&", "(false &&", check_fixed_executor),
     fault("stream_flags.cuh", "flags.counters[kVerdict] = 0;", "", check_last_to_arrive),
     fault("stream_flags.cuh", "load_relaxed(peers.abort)", "0", check_released, ARRIVE),
     fault("slices.cu", "uint32 duties, tiles;", "uint32 duties, tiles, more;", check_copy, "uint32"),
-    fault("slices.cu", "task[0] & kUnaligned ? start : end", "end", check_copy, "uint32"),
+    fault("slices.cu", "address_bits % 16", "address_bits % 8", check_alignment),
+    fault("slices.cu", "uint32 i = 1; i <=", "uint32 i = 2; i <=", check_alignment),
+    fault("slices.cu", "i <= listed_sources", "i < listed_sources", check_alignment),
+    fault("slices.cu", "if (left) run_tile", "run_tile", check_spare_tiles),
+    fault("slices.cu", "left = work.tasks;", "left = work.tasks - 1;", check_spare_tiles),
+    fault("slices.cu", "-(-int64(task[0]) >> work.tile_shift)", "task[0] >> work.tile_shift", check_spare_tiles),
     fault("slices.cu", "t <= work.targets", "t < work.targets", check_copy, "uint32"),
     fault("slices.cu", "if (i + u * kThreads < end) store(", "store(", check_fold, "float32", "sum", [2]),
     fault("slices.cu", "result(base + b + 1)", "result(work.sources)", check_fold, "float64", "avg", prefix=True),

@@ -19,7 +19,7 @@ import pytest
 from mpigpushare import kernels
 from mpigpushare.cuda import device, driver, memory, pointers, steps, streams
 from mpigpushare.errors import CudaError
-from mpigpushare.kernels import ARRIVE, ENTER, FOLLOW, GUARD, IN_PLACE, RELEASE, Sync, Variant
+from mpigpushare.kernels import ARRIVE, CLEAR, ENTER, EVEN, FOLLOW, GUARD, IN_PLACE, RELEASE, Sync, Variant
 from tests.simnode import Node
 from tests.simnode.config import gpu_uuid
 from tests.support import jobs, kits
@@ -160,12 +160,12 @@ def test_mistakes_of_a_launch_are_caught():
     with on_gpu() as (sim, bench):
         kernel, a, b = kernels.load(bench.gpu, SUM), bench.zeros(64), bench.zeros(64)
         words, host = bench.host_words()
-        unmarked = struct.pack("<64x4I4H3Q424x", 0, 1, 0, 1, 13, 1, 1, 1, 32, a + 4, b)
+        no_tiles = struct.pack("<64x4I4H3Q424x", 0, 0, 0, 1, 13, 1, 1, 1, 32, a, b)
         for what, step in {
             "4 bytes past": kernel.slices(1, [(64, [a], [b + 4])]),
             "not mapped for the GPU": kernel.slices(1, [(4, [words.ctypes.data], [b])]),
             "4-byte alignment": kernel.slices(1, [(4, [a + 2], [b])]),
-            "16-byte alignment": steps.launch(kernel.function, 1, kernels.THREADS, unmarked),
+            "do not cover": steps.launch(kernel.function, 1, kernels.THREADS, no_tiles),
             "in place": kernel.slices(1, [(4, [a, b], [b])], IN_PLACE),
             "context current": kernels.load(device.visible()[1], SUM).slices(1, []),
         }.items():
@@ -183,31 +183,39 @@ def test_mistakes_of_a_launch_are_caught():
 def test_mistakes_in_a_round_on_stream_flags_are_caught():
     with on_gpu() as (_, bench):
         kernel, (words, host) = kernels.load(bench.gpu, SUM), bench.host_words()
-        counters, remote = bench.zeros(16), bench.table(bench.zeros(MIB))[bench.previous]
-        good = Sync(host, 0, 0, 0, 2, host + 256, host + 4, counters, counters + 12)
+        counters, remote = bench.zeros(24), bench.table(bench.zeros(MIB))[bench.previous]
+        good = Sync(host, 0, 0, 0, 2, host + 256, host + 4, counters, counters + 16)
 
-        def launch(duties, counts=(0, 0, 0, 0), **fields):
-            words[:] = 0
-            bench.put(np.uint32(counts), counters)
+        def launch(duties, counts=(0, 0, 0), mask=0, flag=0, **fields):
+            words[:], words[64] = 0, flag
+            bench.put(np.uint32([*counts, 0, mask, 0]), counters)
             bench.run(*(kernel.slices(1, [], each, good._replace(**fields).pack()) for each in duties))
 
         whole = ARRIVE | RELEASE
         launch([ARRIVE, FOLLOW, FOLLOW | RELEASE])
+        launch([whole | CLEAR], flag=EVEN)
+        launch([whole, whole, whole | CLEAR], size=1)
         for what, duties, options in (
             ("arrivals outside GPU", [whole], {"arrivals": remote}),
             ("arrivals outside GPU", [whole], {"arrivals": host + 8}),
             ("counters outside GPU", [GUARD | RELEASE], {"counters": remote + 16}),
-            ("not zero", [whole], {"counts": (1, 0, 0, 0)}),
-            ("not zero", [whole], {"counts": (0, 0, 1, 0)}),
-            ("not zero", [whole], {"counts": (0, 0, 0, 1)}),
+            ("not zero", [whole], {"counts": (1, 0, 0)}),
+            ("not zero", [whole], {"counts": (0, 0, 1)}),
+            ("mask of arrivals is 0b10", [whole], {"mask": 2}),
+            ("would not wait", [whole], {"flag": EVEN}),
             ("not zero", [GUARD, GUARD | RELEASE], {}),
             ("left no verdict", [GUARD | RELEASE, FOLLOW], {}),
             ("arrives again", [whole, whole], {}),
+            ("arrives again", [whole | CLEAR, whole | CLEAR], {}),
         ):
             with bench.forbidden(what):
                 launch(duties, **options)
         for what, duties, options in (
             ("more than one", [ARRIVE | GUARD], {}),
+            ("CLEAR without", [GUARD | CLEAR], {}),
+            ("release nobody", [RELEASE], {}),
+            ("8-byte alignment", [whole], {"arrivals": counters + 12}),
+            ("rank 0 of 65", [whole], {"size": 65}),
             ("rank 2 of 2", [whole], {"rank": 2}),
             ("not mapped for the GPU", [whole], {"arrivals": 0}),
             ("4 bytes past", [whole], {"state": bench.zeros(4)}),

@@ -1,5 +1,7 @@
 """The words through which ranks on a Machine meet, and their arrays."""
 
+import functools
+
 import numpy as np
 
 from mpigpushare import kernels
@@ -15,13 +17,18 @@ class Ranks:
 
     def __init__(self, machine, size, blocks, epoch=0):
         self.size, self.blocks, self.capacity = size, blocks, blocks * kernels.THREADS
-        self.abort, self.arrivals = machine.words(1), machine.words(1)
+        self.abort, self.arrivals = machine.words(1), machine.array(np.zeros(1, np.uint64))
         self.stalled, self.progress = machine.words((size, size)), machine.words((size, 1))
         self.states = machine.words((size, blocks, 2), (epoch, 0))
         self.flags = machine.words((size, kernels.FLAG_BYTES // 4))
         self.counters = machine.words((size, 3))
         self.barriers = [address(machine.words((blocks, size), epoch)) for _ in range(size)]
-        self.scratch = [machine.words((2, size, 2, self.capacity, _PAIR_WORDS), epoch) for _ in range(size)]
+        self._machine, self._epoch = machine, epoch
+
+    @functools.cached_property
+    def scratch(self):
+        shape = 2, self.size, 2, self.capacity, _PAIR_WORDS
+        return [self._machine.words(shape, self._epoch) for _ in range(self.size)]
 
     def sync(self, rank, counters_of=None):
         return kernels.Sync(
@@ -36,8 +43,13 @@ class Ranks:
             arrivals=address(self.arrivals),
         ).pack()
 
-    def until_done(self, rank):
-        return until(lambda: self.flags[rank, 0] & kernels.DONE)
+    def until_flag(self, rank, bits):
+        return until(lambda: self.flags[rank, 0] & bits)
+
+    def have_arrived(self, number):
+        """Return how many ranks have arrived for a round that is not over."""
+        count = int(self.arrivals[0]).bit_count()
+        return self.size - count if number % 2 else count
 
     def release(self):
         """Do what the watchdog does."""

@@ -93,6 +93,11 @@ u32 increment(u32* word, u32 last) {
   return before;
 }
 
+u64 flip(u64* word, u64 bits) {
+  if (u64(word) % 8) __builtin_trap();
+  return yield(), (*word ^= bits) ^ bits;
+}
+
 // Only each half of a pair arrives whole.
 void load_pair(const void* pair, u64& first, u64& second) {
   if (u64(pair) % 16) __builtin_trap();

@@ -25,6 +25,7 @@ constexpr u32 kAny = 1, kAll = 2;
 u32 load(const u32* word);
 void store(u32* word, u32 value);
 u32 increment(u32* word, u32 last);
+u64 flip(u64* word, u64 bits);
 void load_pair(const void* pair, u64& first, u64& second);
 void store_pair(void* pair, u64 first, u64 second);
 

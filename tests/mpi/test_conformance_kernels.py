@@ -9,7 +9,7 @@ import pytest
 
 from mpigpushare import kernels
 from mpigpushare.cuda import driver, steps, streams
-from mpigpushare.kernels import ARRIVE, DONE, ENTER, FLAG_BYTES, GUARD, LEAVE, READY, RELEASE, Sync, Variant
+from mpigpushare.kernels import ARRIVE, CLEAR, DONE, ENTER, EVEN, GUARD, LEAVE, ODD, RELEASE, Sync, Variant
 from tests.support import worlds
 from tests.support.reference import fold
 from tests.support.workbench import MIB
@@ -87,6 +87,35 @@ def test_slices_copies_more_tasks_than_one_launch_holds(bench, gpu, words):
     tasks = [(end - start, [source + start], [target + start]) for start, end in itertools.pairwise(cuts)]
     bench.run(kernels.load(gpu, Variant("slices", "uint8", words=words)).slices(5, tasks))
     assert np.array_equal(bench.get(target, data.size, np.uint8), data)
+
+
+@alone
+@pytest.mark.parametrize("variant", [SUM, Variant("slices", "uint32")], ids=["fold", "copy"])
+def test_slices_finds_the_one_address_that_takes_no_vectors(bench, gpu, variant):
+    terms = [sample("float32", 5003, seed) for seed in range(2 if variant.operation else 1)]
+    kernel, nbytes = kernels.load(gpu, variant), terms[0].nbytes
+    for odd, offset in itertools.product(range(len(terms) + 2), (4, 8)):
+        places = [bench.zeros(nbytes + 16) + offset * (i == odd) for i in range(len(terms) + 2)]
+        sources, targets = list(map(bench.put, terms, places)), places[len(terms) :]
+        bench.run(kernel.slices(2, [(nbytes, sources, targets)]))
+        assert all(np.array_equal(bench.get(target, 5003, np.float32), fold(terms)) for target in targets)
+
+
+@alone
+@pytest.mark.parametrize("draws", [False, True], ids=["fixed shares", "drawn"])
+@pytest.mark.parametrize("spare", [0, 4 * MIB], ids=["exact bytes", "spare tiles"])
+def test_one_launcher_takes_any_lengths_and_skips_empty_tasks(bench, gpu, spare, draws):
+    """An empty task's addresses are null. The sum is in place, so it shows a tile that runs twice."""
+    launch, counters = kernels.load(gpu, SUM).launcher(5, 2, 1), bench.zeros(12)
+    terms, sync = [sample("float32", 50_000, seed) for seed in range(2)], Sync(counters=counters * draws).pack()
+    for counts in ([0, 30_001, 0, 3, 0], [2048, 0, 0, 4096, 2049], [1] * 5, [0] * 5):
+        (x, y), words, total = map(bench.put, terms), [], 0
+        for count in counts:
+            words += [4 * count, x + 4 * total, y + 4 * total, x + 4 * total] if count else [0] * 4
+            total += count
+        bench.run(launch(3, words, 4 * total + spare, None, 0, sync))
+        assert np.array_equal(bench.get(x, 50_000, np.float32), np.r_[fold(terms)[:total], terms[0][total:]])
+        assert not bench.get(counters, 3).any()
 
 
 @alone
@@ -226,7 +255,7 @@ def test_slices_allreduces_in_place_between_its_own_barriers(bench, gpu, comm, e
 
 @on_one_gpu
 def test_the_grids_of_several_ranks_share_the_tiles_of_several_tasks(bench, gpu, comm):
-    cuts = [0, 100_000, 100_001, 100_004, 300_000]
+    cuts = [0, 0, 100_000, 100_001, 100_001, 100_004, 300_000]
     terms = [sample("float32", cuts[-1], rank) for rank in range(comm.size)]
     table = bench.table(bench.put(terms[comm.rank], bench.allocate(2 * MIB)))
     counters, meeting = bench.table(bench.zeros(2 * MIB))[0], Meeting(bench)
@@ -281,33 +310,44 @@ class Arrivals:
     def __init__(self, bench, blocks, pieces):
         self.bench, comm, nbytes = bench, bench.comm, 4 * self.COUNT
         self.words, host = bench.host_words(shared=True)
-        self.flags = self.words[64 :: FLAG_BYTES // 4][: comm.size]
+        self.flags, self.awaited = self.words[64:].reshape(-1, kernels.FLAG_BYTES // 4)[: comm.size, :2].T
         self.terms = [sample("float32", self.COUNT, rank) for rank in range(comm.size)]
         table = bench.table(bench.put(self.terms[comm.rank], bench.allocate(2 * MIB)))
         self.x, self.fresh = table[comm.rank], bench.put(self.terms[comm.rank])
-        self.counters, self.count = bench.zeros(12), bench.table(bench.zeros(2 * MIB))[0]
+        self.counters, self.mask = bench.zeros(12), bench.table(bench.zeros(2 * MIB))[0]
         progress = host + 4 + 4 * comm.rank  # a word for each rank, which shows who has executed
-        sync = Sync(host, 0, 0, comm.rank, comm.size, host + 256, progress, self.counters, self.count)
+        sync = Sync(host, 0, 0, comm.rank, comm.size, host + 256, progress, self.counters, self.mask)
         parts = [[array + at for array in table] for at in range(0, nbytes, nbytes // pieces)]
         tasks = [(nbytes // pieces, places, places) for places in parts]
-        self.launch = kernels.load(bench.gpu, SUM).slices(blocks, tasks, ARRIVE | RELEASE, sync.pack())
-        self.wait = steps.batch([steps.wait_for_bit(sync.flags + FLAG_BYTES * comm.rank, DONE)])
+        kernel, self.flag = kernels.load(bench.gpu, SUM), sync.flags + kernels.FLAG_BYTES * comm.rank
+        self.launches = [kernel.slices(blocks, tasks, ARRIVE | RELEASE | duty, sync.pack()) for duty in (0, CLEAR)]
         comm.Barrier()
 
-    def round(self, result):
+    def wait(self, number, clears):
+        return steps.batch([steps.wait_for_bit(self.flag, EVEN | ODD if clears else bit_of(number))])
+
+    def round(self, number, clears, result):
         nbytes = 4 * self.COUNT
         fill, keep = steps.copy(self.x, self.fresh, nbytes), steps.copy(result, self.x, nbytes)
-        return steps.chain([fill, self.launch, self.wait, keep])
+        return steps.chain([fill, self.launches[clears], self.wait(number, clears), keep])
 
     def holds(self, address, expected):
         return np.array_equal(self.bench.get(address, self.COUNT, np.float32), expected)
 
-    def counts_are_zero(self):
-        self.bench.run()
-        self.bench.comm.Barrier()
-        found = [*self.bench.get(self.counters, 3), *self.bench.get(self.count)]
-        self.bench.comm.Barrier()
-        return not any(found)
+    def assert_at_rest(self, rounds, flag=None):
+        """Check all the protocol's words, once every rank has arrived so many times."""
+        bench, size, bit = self.bench, self.bench.comm.size, bit_of(rounds - 1)
+        bench.run()
+        bench.comm.Barrier()
+        counters, mask = bench.get(self.counters, 3).tolist(), bench.get(self.mask, 1, np.uint64).tolist()
+        flags, awaited = self.flags.tolist(), self.awaited.tolist()
+        bench.comm.Barrier()
+        assert (counters, mask) == ([0] * 3, [(2**size - 1) * (rounds % 2)])
+        assert (flags, awaited) == ([bit if flag is None else flag] * size, [bit] * size)
+
+
+def bit_of(number):
+    return ODD if number % 2 else EVEN
 
 
 shapes = pytest.mark.parametrize(
@@ -317,44 +357,48 @@ shapes = pytest.mark.parametrize(
 
 @on_one_gpu
 @shapes
-def test_the_last_rank_to_arrive_executes_and_no_kernel_waits_for_it(bench, comm, blocks, pieces):
-    arrivals = Arrivals(bench, blocks, pieces)
-    for last in range(comm.size):
+@pytest.mark.parametrize("clearing", [(), (0, 3)], ids=["parity", "some clear"])
+def test_the_last_rank_to_arrive_executes_and_no_kernel_waits_for_it(bench, comm, blocks, pieces, clearing):
+    arrivals, clears = Arrivals(bench, blocks, pieces), comm.rank in clearing
+    for number in range(2 * comm.size):  # each rank is the last in an even round and in an odd one
+        last, launch, wait = number // 2, arrivals.launches[clears], arrivals.wait(number, clears)
         bench.put(arrivals.terms[comm.rank], arrivals.x)
         before = arrivals.words[1 : 1 + comm.size].copy()
         comm.Barrier()
         if comm.rank != last:
-            bench.run(arrivals.launch)
-            assert arrivals.flags[comm.rank] == READY
+            bench.run(launch)
+            assert arrivals.flags[comm.rank] == (0 if clears or not number else bit_of(number - 1))
+            assert arrivals.awaited[comm.rank] == bit_of(number)
             assert arrivals.holds(arrivals.x, arrivals.terms[comm.rank])
-            arrivals.wait(bench.stream)
+            wait(bench.stream)
             assert not streams.is_idle(bench.gpu, bench.stream)
         comm.Barrier()
         if comm.rank == last:
-            bench.run(arrivals.launch, arrivals.wait)
+            bench.run(launch, wait)
         assert arrivals.holds(arrivals.x, fold(arrivals.terms))
-        assert arrivals.counts_are_zero()
-        assert list(arrivals.flags) == [DONE] * comm.size
+        arrivals.assert_at_rest(number + 1)
         assert list(np.flatnonzero(arrivals.words[1 : 1 + comm.size] != before)) == [last]
 
 
 @on_one_gpu
 @shapes
-def test_ranks_arrive_in_any_order_for_rounds_back_to_back(bench, comm, blocks, pieces):
-    results = [bench.zeros(4 * Arrivals.COUNT) for _ in range(8)]
+@pytest.mark.parametrize("first_clear", [(9, 9, 9, 9), (3, 9, 0, 6), (0, 0, 0, 0)], ids=["parity", "mixed", "clear"])
+def test_ranks_arrive_in_any_order_for_rounds_back_to_back(bench, comm, blocks, pieces, first_clear):
+    results = [bench.zeros(4 * Arrivals.COUNT) for _ in range(9)]
     arrivals = Arrivals(bench, blocks, pieces)
-    for result in results:
-        arrivals.round(result)(bench.stream)
+    for number, result in enumerate(results):
+        arrivals.round(number, number >= first_clear[comm.rank], result)(bench.stream)
     expected = fold(arrivals.terms)
     assert all(arrivals.holds(result, expected) for result in results)
-    assert arrivals.counts_are_zero()
+    arrivals.assert_at_rest(9)
 
 
 @on_one_gpu
 @shapes
-def test_a_graph_replays_a_round_of_arrivals(bench, gpu, comm, blocks, pieces):
+def test_a_graph_replays_a_round_of_arrivals_beside_a_rank_that_counts_rounds(bench, gpu, comm, blocks, pieces):
     result, arrivals = bench.zeros(4 * Arrivals.COUNT), Arrivals(bench, blocks, pieces)
-    step = arrivals.round(result)
+    bench.run(arrivals.round(0, False, result))
+    step = arrivals.round(None, True, result)
     gpu.call("cuStreamBeginCapture", bench.stream, driver.bindings().CUstreamCaptureMode(0))
     step(bench.stream)
     graph = gpu.call("cuStreamEndCapture", bench.stream)
@@ -362,24 +406,29 @@ def test_a_graph_replays_a_round_of_arrivals(bench, gpu, comm, blocks, pieces):
     executable = gpu.call("cuGraphInstantiate", graph, 0)
     bench.callback(gpu.call, "cuGraphExecDestroy", executable)
     replay = steps.graph(int(executable))
-    for scale in (1, 2, 4):
+    for scale, first in ((2, 1), (4, 4), (8, 7)):
         bench.put(scale * arrivals.terms[comm.rank], arrivals.fresh)
-        bench.run(replay, step if comm.rank else replay, replay)
+        if comm.rank == 1:
+            bench.run(*(arrivals.round(first + i, False, result) for i in range(3)))
+        else:
+            bench.run(replay, step if comm.rank else replay, replay)
         assert arrivals.holds(result, scale * fold(arrivals.terms))
-    assert arrivals.counts_are_zero()
+    arrivals.assert_at_rest(10)
 
 
 @on_one_gpu
 @shapes
-def test_the_last_rank_to_arrive_touches_nothing_after_an_abort(bench, comm, blocks, pieces):
+@pytest.mark.parametrize("clears", [False, True], ids=["parity", "clear"])
+def test_the_last_rank_to_arrive_touches_nothing_after_an_abort(bench, comm, blocks, pieces, clears):
     arrivals = Arrivals(bench, blocks, pieces)
     if comm.rank:
-        bench.run(arrivals.launch)
+        bench.run(arrivals.launches[clears])
     comm.Barrier()
     if not comm.rank:
         arrivals.words[0] = 1
-        bench.run(arrivals.launch)
-    assert arrivals.counts_are_zero()
+        bench.run(arrivals.launches[clears])
+    arrivals.assert_at_rest(1, flag=0)
+    bench.run(arrivals.launches[clears])
+    arrivals.assert_at_rest(2, flag=0)
     assert arrivals.holds(arrivals.x, arrivals.terms[comm.rank])
-    assert list(arrivals.flags) == [READY] * comm.size
     assert not arrivals.words[1:64].any()
