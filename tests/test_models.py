@@ -20,9 +20,12 @@ REPLAYS = "EXECUTORS=1 CALLS=2 ROUNDS=3"
 RESCUE = "EXECUTORS=1 CALLS=1 ROUNDS=3 FAILURE"
 ARRIVALS = "BLOCKS=2 ROUNDS=3"
 RELEASE = "BLOCKS=2 ROUNDS=2 FAILURE VICTIM=1"
+STALE = "RANKS=3 BLOCKS=1 ROUNDS=2 FAILURE VICTIM=1"  # one rank is released, one is held up, and one never comes
 LONG = [  # worth an optimising compiler; the longest first
     ("last_to_arrive", "RANKS=3 BLOCKS=2 ROUNDS=2 GREEDY"),
-    ("last_to_arrive", "RANKS=3 BLOCKS=1 ROUNDS=2 FAILURE VICTIM=1"),
+    ("last_to_arrive", STALE),
+    ("last_to_arrive", f"RANKS=2 {RELEASE} CLEAR"),
+    ("last_to_arrive", "RANKS=3 BLOCKS=1 ROUNDS=3 CLEAR"),
     ("packets", "RANKS=3"),
     ("claims", "RANKS=3"),
     ("barrier", "RANKS=3 FAILURE VICTIM=1"),
@@ -35,11 +38,10 @@ SOUND = [
     ("stream_flags", "RANKS=2 EXECUTORS=2 CALLS=2 ROUNDS=3"),
     ("stream_flags", f"RANKS=2 {RESCUE} VICTIM=0"),
     ("stream_flags", f"RANKS=2 {RESCUE} VICTIM=1"),
-    ("last_to_arrive", f"RANKS=2 {RELEASE}"),
-    ("last_to_arrive", f"RANKS=2 {ARRIVALS}"),
+    ("last_to_arrive", "RANKS=2 BLOCKS=1 ROUNDS=3 FAILURE VICTIM=1 CLEAR"),
+    ("last_to_arrive", f"RANKS=2 {ARRIVALS} CLEAR"),
     ("last_to_arrive", f"RANKS=2 {ARRIVALS} GREEDY"),
     ("last_to_arrive", f"RANKS=2 {ARRIVALS} WAIT_IN_KERNEL"),  # until a peer needs the whole GPU
-    ("last_to_arrive", "RANKS=3 BLOCKS=1 ROUNDS=3"),
     ("control", "RANKS=3"),
     *((model, "RANKS=2") for model in ("control", "packets", "claims")),
     ("barrier", "RANKS=2 FAILURE VICTIM=1"),
@@ -57,16 +59,17 @@ BROKEN = [
     ("stream_flags", f"{RESCUE} VICTIM=1 ONE_RELEASE", STUCK),
     ("last_to_arrive", f"{ARRIVALS} GREEDY WAIT_IN_KERNEL", STUCK),
     ("last_to_arrive", f"{ARRIVALS} FIRST_EXECUTES", WRONG),
-    ("last_to_arrive", f"{ARRIVALS} NO_READY", WRONG),
-    ("last_to_arrive", f"{ARRIVALS} NO_ARRIVAL_RELEASE", STUCK),
+    ("last_to_arrive", f"{ARRIVALS} NO_PARITY", WRONG),
+    ("last_to_arrive", f"{ARRIVALS} CLEAR NO_FLAG_CLEARED", WRONG),
+    ("last_to_arrive", f"{ARRIVALS} CLEAR NO_CLEAR_FENCE", STUCK),
     ("last_to_arrive", f"{ARRIVALS} NO_ARRIVAL_ACQUIRE", WRONG),
     ("last_to_arrive", f"{ARRIVALS} NO_VERDICT_ACQUIRE", WRONG),
     ("last_to_arrive", f"{ARRIVALS} NO_BLOCK_COUNT", f"{WRONG}|{STUCK}"),
     ("last_to_arrive", f"{ARRIVALS} NO_BLOCK_RELEASE", f"{WRONG}|{STUCK}"),
-    ("last_to_arrive", f"{ARRIVALS} NO_CLEARING", WRONG),
+    ("last_to_arrive", f"{ARRIVALS} NO_VERDICT_RESET", f"{WRONG}|{STUCK}"),
     ("last_to_arrive", "BLOCKS=1 ROUNDS=3 NO_DONE_FENCE", WRONG),
     ("last_to_arrive", f"{RELEASE} NO_GUARD", WRONG),
-    ("last_to_arrive", f"{RELEASE} ABORT_READ_FIRST", WRONG),
+    ("last_to_arrive", f"{STALE} COUNT", WRONG),
     ("last_to_arrive", f"{RELEASE} NO_ABORT_FENCE", WRONG),
     ("last_to_arrive", f"{RELEASE} ONE_RELEASE", STUCK),
     ("barrier", "NO_RELEASE", WRONG),
@@ -120,7 +123,8 @@ def test_no_interleaving_is_wrong_or_stuck(output):
 
 
 @pytest.mark.parametrize(
-    ("model", "settings", "fault"), [(model, f"RANKS=2 {rest}", fault) for model, rest, fault in BROKEN]
+    ("model", "settings", "fault"),
+    [(model, rest if "RANKS" in rest else f"RANKS=2 {rest}", fault) for model, rest, fault in BROKEN],
 )
 def test_each_safeguard_is_needed(output, fault):
     assert re.search(f"pan:1: ({fault})(?!.*array index)", output), output

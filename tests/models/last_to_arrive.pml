@@ -2,8 +2,10 @@
 
    Each block of the executing grid replaces one word of every rank's array. Exactly one rank executes a round,
    once all are ready, and no stream passes before the work is complete. With GREEDY, a kernel of rank 0 that needs
-   the whole GPU comes before each round. With FAILURE, rank VICTIM may stop before any round and the watchdog may
-   fire at any time. Every other stream must reach its end, and no grid that arrives after the release may execute.
+   the whole GPU comes before each round. With CLEAR, each rank may change at any round to clearing its flag and
+   waiting for either bit. With FAILURE, rank VICTIM may stop before any round and the watchdog may fire at any time.
+   Every other stream must reach its end. No grid may execute that starts after the release, or for a round to which
+   some rank has not come.
 
    Scopes are not modelled: a fence at the GPU's scope counts as one at the system's. */
 
@@ -22,69 +24,76 @@
 #define READS(p, a) ((p) != DOG)
 #include "memory.pml"
 
-#define READY 1
-#define DONE 2
-#define EXECUTE 1
-#define SKIP 2
+#define EVEN 1
+#define ODD 2
+#define SKIP 4
+#define OWN (1 << RANK)
+#define ALL ((1 << RANKS) - 1)
+#define PARITY (INPUT % 2 -> EVEN : ODD)  /* as the CPU counts it */
+#define AWAITED (clears[RANK] -> (EVEN | ODD) : PARITY)
 #define RANK (ME % RANKS)
 #define BLOCK (ME / RANKS)
 #define INPUT (round[RANK])
 #define RESULT (100 + INPUT)
 
-byte arrivals, finished[RANKS];  /* only atomics touch these */
+byte arrivals, finished[RANKS];  /* a mask and counts, which only atomics touch */
 byte round[RANKS];               /* the last one whose input each rank has written */
 byte resident[RANKS];            /* blocks of each rank's grid that have not ended */
-bool second_may_start[RANKS];
+bool second_may_start[RANKS], clears[RANKS];
 byte executed;                   /* the last round that has had an executor */
 bool failed, released;
 
 /* A value that is not read again would only multiply the states. */
 inline forget() { d_step { for (w : 0 .. DATA - 1) { agents[ME].seen[w] = 0 }; value = 0; r = 0 } }
 
-inline announce(decision) { verdict = decision; store(ME, VERDICT(RANK), verdict) }
-
-inline arrive() {
-#ifdef ABORT_READ_FIRST
-  atomic { acquire(ME); load(ME, ABORT, value) }
-#endif
-#ifndef NO_READY
-  store(ME, FLAG(RANK), READY);
-#endif
+/* The abort word may be read at any time before the verdict. The earliest is the worst. */
+inline read_abort() {
   atomic {
-#ifndef NO_ARRIVAL_RELEASE
-    release(ME);
+    acquire(ME);  /* the start of the kernel */
+    late = released;
+#ifndef NO_GUARD
+    load(ME, ABORT, aborted)
 #endif
-    arrivals = (arrivals + 1) % RANKS;
-    if
-#ifdef FIRST_EXECUTES
-    :: arrivals == 1 ->
-#else
-    :: arrivals == 0 ->
-#endif
-#ifndef NO_ARRIVAL_ACQUIRE
-      acquire(ME);
-#endif
-      late = released
-    :: else -> announce(SKIP)
-    fi
   }
 }
 
-inline guard() {
+inline clear() {
+#ifndef NO_FLAG_CLEARED
+  store(ME, FLAG(RANK), 0);
+#endif
+#ifndef NO_CLEAR_FENCE
+  release(ME)
+#endif
+}
+
+inline arrive() {
   atomic {
-#if !defined(ABORT_READ_FIRST) && !defined(NO_GUARD)
-    load(ME, ABORT, value);
+#ifdef COUNT
+    arrivals = (arrivals + 1) % RANKS;
+    verdict = (arrivals -> SKIP : PARITY);
+#else
+    arrivals = arrivals ^ OWN;
+    verdict = (arrivals & OWN -> EVEN : ODD);
+    assert(verdict == PARITY);
+#ifdef FIRST_EXECUTES
+    verdict = (arrivals == (verdict == EVEN -> OWN : ALL ^ OWN) -> verdict : SKIP);
+#else
+    verdict = (arrivals == (verdict == EVEN -> ALL : 0) -> verdict : SKIP);
+#endif
 #endif
     if
-    :: value -> announce(SKIP); forget()
+    :: verdict == SKIP || aborted -> verdict = SKIP; forget()
     :: else ->
+#ifndef NO_ARRIVAL_ACQUIRE
+      acquire(ME);
+#endif
       assert(!late);
       for (r : 0 .. RANKS - 1) { assert(round[r] >= INPUT) }
       assert(executed == INPUT - 1);
-      executed = INPUT;
-      announce(EXECUTE)
+      executed = INPUT
     fi;
-    late = false; r = 0
+    store(ME, VERDICT(RANK), verdict);
+    late = false; aborted = false; r = 0
   }
 }
 
@@ -111,14 +120,17 @@ inline finish_round() {
     if
     :: finished[RANK] == 0 ->
       if
-      :: verdict == EXECUTE ->
+      :: verdict != SKIP ->
 #ifndef NO_DONE_FENCE
         release(ME);
 #endif
-        for (r : 0 .. RANKS - 1) { store(ME, FLAG(r), DONE) }
+#ifdef NO_PARITY
+        verdict = EVEN | ODD;
+#endif
+        for (r : 0 .. RANKS - 1) { store(ME, FLAG(r), verdict) }
       :: else
       fi;
-#ifndef NO_CLEARING
+#ifndef NO_VERDICT_RESET
       store(ME, VERDICT(RANK), 0)
 #endif
     :: else
@@ -128,17 +140,17 @@ inline finish_round() {
 }
 
 inline run_block() {
-  if :: verdict == EXECUTE -> work() :: else fi;
+  if :: verdict != SKIP -> work() :: else fi;
   finish_round();
 #ifdef WAIT_IN_KERNEL
-  BLOCK > 0 || PEEK(ME, FLAG(RANK)) & DONE;
+  BLOCK > 0 || PEEK(ME, FLAG(RANK)) & AWAITED;
 #endif
   atomic { release(ME); resident[RANK]-- }
 }
 
 active [RANKS] proctype stream() {  /* and the first block of its grid */
   byte verdict, value, r;
-  bool late;
+  bool late, aborted;
   do
   :: INPUT == ROUNDS -> break
 #ifdef FAILURE
@@ -150,17 +162,25 @@ active [RANKS] proctype stream() {  /* and the first block of its grid */
 #endif
     atomic {
       round[RANK]++;
+#ifdef CLEAR
+      if :: clears[RANK] = true :: skip fi;
+#endif
       for (r : 0 .. BLOCKS - 1) { store(ME, X(RANK, r), INPUT) }
       release(ME);  /* the end of the kernel before */
       forget();
       resident[RANK] = BLOCKS;
       second_may_start[RANK] = BLOCKS > 1
     }
+#ifdef FAILURE
+    read_abort();
+#endif
+#ifdef CLEAR
+    if :: clears[RANK] -> clear() :: else fi;
+#endif
     arrive();
-    if :: !verdict -> guard() :: else fi;
     run_block();
     atomic {
-      !resident[RANK] && memory[FLAG(RANK)] & DONE;
+      !resident[RANK] && memory[FLAG(RANK)] & AWAITED;
       acquire(ME);
       for (r : 0 .. BLOCKS - 1) { load(ME, X(RANK, r), value); assert(value == RESULT || failed) }
       forget()
@@ -178,7 +198,7 @@ end:
       second_may_start[RANK] = false;
       verdict = PEEK(ME, VERDICT(RANK));
 #ifndef NO_VERDICT_ACQUIRE
-      if :: verdict == EXECUTE -> acquire(ME) :: else fi
+      if :: verdict != SKIP -> acquire(ME) :: else fi
 #endif
     }
     run_block()
@@ -186,7 +206,7 @@ end:
 }
 #endif
 
-#define FORCED (READY | DONE)
+#define FORCED (EVEN | ODD)
 #define FORCE(r) :: d_step { memory[FLAG((r) % RANKS)] != FORCED -> memory[FLAG((r) % RANKS)] = FORCED; released = true }
 
 #ifdef FAILURE
