@@ -24,7 +24,7 @@ import mpigpushare as mgs
 from mpigpushare.cuda import device, steps, streams
 from mpigpushare.node import waiting
 from tests.simnode import Node
-from tests.support import jobs, kits
+from tests.support import jobs, kits, mishaps
 from tests.support.workbench import Workbench
 
 KIB, MIB = 1 << 10, 1 << 20
@@ -283,12 +283,14 @@ def reaches_the_deadline(rank, gate, wait, kind):
     gate[0].fill(0)
     rank.comm.Barrier()
     with contextlib.ExitStack() as stack:
-        group = stack.enter_context(mgs.Group(timeout=timeout, wait=wait))
+        group = stack.enter_context(mgs.Group(timeout=JOB_TIMEOUT, wait=wait))
         queue = with_history(rank, group, kind)
+        rank.comm.Barrier()
         logger.addHandler(log)
         stack.callback(logger.removeHandler, log)
         start = time.monotonic()
         group.barrier()
+        mishaps.shorten(group, timeout)
         with stuck_rank_1(rank, gate):
             try:
                 queue()
@@ -308,16 +310,8 @@ def reaches_the_deadline(rank, gate, wait, kind):
     assert not any("order" in text for text in (str(error), *warnings)), f"the order of calls is blamed: {error}"
 
 
-def compile_kernels(rank):
-    """Keep the compiler's time out of the short timeouts."""
-    for wait in ("auto", "kernel", "stream"):
-        with mgs.Group(timeout=TIMEOUT, wait=wait) as group:
-            for kind in ("an eager call", "a plan"):
-                with_history(rank, group, kind)
-
-
 def stuck_program(kinds):
-    rank, scenarios = Rank(), {"no stuck stream": compile_kernels}
+    rank, scenarios = Rank(), {}
     bench = Workbench(rank.gpu, rank.comm, simulated=rank.simulated)
     gate = bench.host_words(shared=True)
     waiting.WARN_AFTER = WARN_AFTER
@@ -339,8 +333,11 @@ def test_a_stuck_stream_brings_a_warning_and_then_the_deadline(gpu_node):
 
 
 def three_groups(rank, planned):
+    """Each rank's streams are late in another order. Events give the plans one order on every GPU, as users must."""
     with contextlib.ExitStack() as stack:
+        bench = stack.enter_context(Workbench(rank.gpu, rank.comm, simulated=rank.simulated))
         groups = [stack.enter_context(mgs.Group(timeout=TIMEOUT)) for _ in range(3)]
+        ends = [bench.new_event() for _ in groups]
         sides = [rank.kit.new_stream() for _ in groups]
         for nbytes in (4 * KIB, 2 * MIB):
             totals = [Sum(rank, group, nbytes, planned=planned) for group in groups]
@@ -348,7 +345,10 @@ def three_groups(rank, planned):
                 with side:
                     rank.kit.delay(LATE / 2 * (2 - number if rank.number else number))
                     rank.cooperative()
+                    if planned and number:
+                        rank.gpu.call("cuStreamWaitEvent", side.ptr, ends[number - 1], 0)
                     total.queue()
+                    rank.gpu.call("cuEventRecord", ends[number], side.ptr)
             rank.finish(*sides)
             for total in totals:
                 total.check()
@@ -377,7 +377,7 @@ def spread_program():
     Rank(spread=True).report(
         {
             "three Groups on three streams": functools.partial(three_groups, planned=False),
-            "three Groups' plans on three streams": functools.partial(three_groups, planned=True),
+            "three Groups' plans, in one order on three streams": functools.partial(three_groups, planned=True),
             "two threads": two_threads,
         }
     )
