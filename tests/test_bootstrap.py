@@ -241,7 +241,7 @@ def test_a_full_backlog_is_waited_for_until_the_deadline():
         with pytest.raises(BlockingIOError):
             for _ in range(100):
                 queued.enter_context(watchdog._connect(peer))
-        with pytest.raises(mgs.TimeoutError, match="did not hand over its memory within 0.05 s"):
+        with pytest.raises(mgs.TimeoutError, match=r"did not hand over its memory within 0\.05 s"):
             watchdog.request(peer, "page", "key", 0.05)
 
 

@@ -113,7 +113,7 @@ def waiting_blocks(placement: Placement, pattern: Pattern, nbytes: int) -> int:
 
 
 def shares_tiles(placement: Placement, pattern: Pattern, nbytes: int) -> bool:
-    """Say whether the ranks' waiting grids share the tiles of a mapped array, so that none finishes before the others."""
+    """Say whether the ranks' waiting grids share a mapped array's tiles, so that none finishes before the others."""
     is_large = nbytes > BLOCK_BYTES * placement.blocks * len(placement.executor_of)
     return placement.shares_tiles and is_large and not (pattern.scatters or pattern.gathers)
 

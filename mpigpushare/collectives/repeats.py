@@ -113,7 +113,9 @@ class Repeats:
     ) -> tuple[Call | None, Hashable]:
         """Return an earlier call resized, if there is one like this; and what such calls are known by, if anything."""
         ptr, shape, strides, dtype, rest = x_key
-        if strides is not None or not (nbytes := math.prod(shape) * (itemsize := dtype.itemsize)) or ptr % itemsize:
+        if strides is not None or not (nbytes := math.prod(shape) * (itemsize := dtype.itemsize)):
+            return None, None
+        if ptr % (alignment := math.gcd(itemsize, 16)):
             return None, None
         own: Flat = ptr, shape, nbytes
         theirs, memory = own, None if LIBRARIES[type(x)].is_on_heap(x) else registrations.find(ptr) or ptr
@@ -122,7 +124,7 @@ class Repeats:
             out_ptr, out_shape, strides, out_dtype, out_rest = out_key
             theirs = out_ptr, out_shape, math.prod(out_shape) * itemsize
             overlap = not room and -theirs[2] < out_ptr - ptr < nbytes
-            if strides is not None or not theirs[2] or out_ptr % itemsize or (overlap and theirs != own):
+            if strides is not None or not theirs[2] or out_ptr % alignment or (overlap and theirs != own):
                 return None, None
             on_heap = not out_ptr or LIBRARIES[type(out)].is_on_heap(out)
             out_likeness = None if on_heap else registrations.find(out_ptr) or out_ptr, out_dtype, out_rest, overlap
@@ -145,7 +147,8 @@ class Repeats:
         self, name: str, x: Any, x_key: Key | None, op: Any, root: Any, handle: int | None, known: Lengths | None
     ) -> tuple[Any, int]:
         """Return a new out, or the room for one, or None if this rank has no result; and the stream's handle."""
-        order, likeness = self._order, None
+        order = self._order
+        likeness: Any = None
         if x_key:
             ptr, shape, strides, dtype, rest = x_key
             memory = None if LIBRARIES[type(x)].is_on_heap(x) else ptr

@@ -73,7 +73,7 @@ class GpuTransport:
 
         channel = self._channel or self._open(-(-bound // BLOCK_BYTES) * packets)
         kernel = self._kernel(kind, "packets" if packets else "slices", words)
-        staging, copier, route = {}, None, "packets" if packets else waiting
+        staging, copier, route = dict[int, int](), None, "packets" if packets else waiting
         if stagers:
             staging, _ = self._provide_staging(pinned, stagers, out_at + bound, halves=2)
             copier = self._copier(kind, 3) if not pinned and bound <= packing.KERNEL_COPY_BYTES else None

@@ -1,4 +1,4 @@
-"""Launchers for the common call on GPUs: one array, and one round, in which a rank stages its array whole or not at all."""
+"""Launchers for the common call on GPUs: one array and one round, in which an array is staged whole or not at all."""
 
 import functools
 from collections.abc import Callable, Sequence

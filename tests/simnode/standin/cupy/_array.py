@@ -53,6 +53,7 @@ class ndarray:
 
     device = property(lambda self: self.data.device)
     flags = property(lambda self: self._outline().flags)
+    _c_contiguous = property(lambda self: self.flags.c_contiguous)
     T = property(lambda self: self.transpose())
     real = property(lambda self: self._viewed(np.real))
     imag = property(lambda self: self._viewed(np.imag) if self.dtype.kind == "c" else compute(np.imag, self))
