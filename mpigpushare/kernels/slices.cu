@@ -106,7 +106,7 @@ __device__ void run_tile(const Work& work, const uint64* task, uint64 start) {
   // Four vector loads in flight a thread measure best; eight are slower.
   if constexpr (PAIRS && sizeof(Element) > 1) fold<kPerVector, 2, 2>(work, task + 1, vector, vectors_end);
   else fold<kPerVector, 4, 1>(work, task + 1, vector, vectors_end);
-  fold<1, 4, 2>(work, task + 1, element, end / sizeof(Element));
+  fold<1, 4, (sizeof(Element) < 16 ? 2 : 1)>(work, task + 1, element, end / sizeof(Element));
 #endif
 }
 
