@@ -145,7 +145,7 @@ class Group:
         """Build the table of every rank's x, without copying. Shapes and dtypes may differ."""
         with self._engine.session():
             table = offers.share(self._engine, x)
-            self._life.tables.add(table)
+            self._life.watch(table)
             return table
 
     def export(self, x: Any) -> Handle:

@@ -24,7 +24,7 @@ class Life:
         self._engine, self._membership, self._health = engine, engine.membership, engine.membership.control.health
         self.signals = Signals(engine.node.membership, engine.order)
         self.plans: set[Plan] = set()  # a graph may outlive the user's last reference
-        self.tables: weakref.WeakSet[Table] = weakref.WeakSet()
+        self._tables: set[weakref.ref[Table]] = set()  # a WeakSet would run Python code when one dies
         self._tickets: list[ledger.Ticket] = []
         self._closed = self._has_raised = False
         shutdown.open_groups[self._health] = self._leave
@@ -34,6 +34,10 @@ class Life:
         if len(self._tickets).bit_count() == 1:
             self._tickets[:] = filter(ledger.is_own_and_valid, self._tickets)
         self._tickets.append(ticket)
+
+    def watch(self, table: Table) -> None:
+        """Have a table dropped when the Group closes, if it is still alive then."""
+        self._tables.add(weakref.ref(table, self._tables.discard))
 
     def close(self, cause: BaseException | None = None) -> None:
         """End the Group. `cause` is the exception with which this rank leaves, if there is one."""
@@ -77,7 +81,7 @@ class Life:
             was_finished = self._finishes_at_once()
             is_orderly = health.all_raise(_PATIENCE)
             if not (is_orderly or was_finished or self._finishes_at_once()):
-                warning = f"Results that were still pending on rank {self._membership.world.rank} are not valid"
+                warning = f"Results that were still pending on rank {self._membership.world.label} are not valid"
                 log.error("the Group was left by %s. %s", summarize(cause), warning)
                 cause.add_note(f"mpigpushare: {warning}")
                 shutdown.fail_at_exit(shutdown.status_for(cause))
@@ -107,8 +111,9 @@ class Life:
             last_first.callback(self.signals.close)
             for plan in list(self.plans):
                 plan._drop()
-            for table in list(self.tables):
-                table._drop()
+            for reference in self._tables.copy():
+                if (table := reference()) is not None:
+                    table._drop()
             for ticket in self._tickets:
                 ledger.revoke(ticket)
 

@@ -47,23 +47,20 @@ class Call:
     One that `resizes` can also serve contiguous arrays of other shapes in the same memory.
     """
 
-    # Most calls leave these as they are.
-    is_list = has_result = uses_stream = has_repeated = resizes = False
-    repeats = True
-    attachment = b""
-    room: Room | None = None  # for a ragged result, whose length is not known yet
-    source: Callable[[], int] | None = None  # gives the current stream of the arrays' library
-    reason: str | None = None  # why this rank's arrays are not used where they lie
-
-    # These are of a call on one array.
-    kind: Kind | None = None
+    # These, and `kind` and `send`, are of a call on one array.
     extent: Extent
     bound: int  # the most bytes of x for which the choices hold
     places: tuple[int, int, int, int]  # the access and offset of x and of out
-    send: Callable[[int, int, int], None] | None = None  # takes an inline x's address and bytes, and a stream
 
     def __init__(self, name: str, rank: int = 0, size: int = 0) -> None:
         self.name, self.record, self._rank, self._size = name, b"", rank, size
+        self.is_list = self.has_result = self.uses_stream = self.has_repeated = self.resizes = False
+        self.repeats, self.attachment = True, b""
+        self.kind: Kind | None = None
+        self.send: Callable[[int, int, int], None] | None = None  # takes an inline x's address and bytes, and a stream
+        self.room: Room | None = None  # for a ragged result, whose length is not known yet
+        self.source: Callable[[], int] | None = None  # gives the current stream of the arrays' library
+        self.reason: str | None = None  # why this rank's arrays are not used where they lie
         self._items: list[Item] = []
         self._flats: tuple[Flat, Flat | None] | None = None
         self.before: list[Step] = []  # to run before the ranks agree

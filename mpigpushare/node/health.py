@@ -249,6 +249,7 @@ class Health:
     def _time_queues(self) -> None:
         """Warn of work that has long been waiting at one position, and fail the Group at its deadline."""
         now = time.monotonic()
+        left = self.departed(range(len(self._peers)))  # first: a rank may finish and leave after it is seen to be late
         for stall in self._stalls.values():
             stall.misses += 1
         for queue in self.queues.copy():
@@ -260,17 +261,17 @@ class Health:
             if found:
                 stall = self._stalls.setdefault((id(queue), found[0]), _Stall(now, now))
                 stall.seen, stall.misses = now, 0
-                self._judge(stall, found[1])
+                self._judge(stall, found[1], left)
         self._stalls = {
             key: stall for key, stall in self._stalls.items() if now - stall.seen < _GAP or stall.misses < _MISSES
         }
 
-    def _judge(self, stall: _Stall, late: Sequence[int]) -> None:
+    def _judge(self, stall: _Stall, late: Sequence[int], left: Sequence[int]) -> None:
         waited = stall.seen - stall.since
         who = self._names(late) if late else "other ranks"
         awaited = f"work queued by rank {self.labels[self.rank]} is waiting for {who}"
         # A rank leaves only after its own work has finished, so a wait for it that lasts will never end.
-        if waited > 0.5 and (gone := self.departed(late)):
+        if waited > 0.5 and (gone := [rank for rank in late if rank in left]):
             self.report_departure(gone)
         elif self.timeout is not None and waited > self.timeout:
             self._fail(_TIMED_OUT, waiting.overdue(awaited, self.timeout))

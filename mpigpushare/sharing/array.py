@@ -202,5 +202,5 @@ def empty(membership: Membership, shape: Any, dtype: Any, kind: str | None) -> S
             raise
         remedy = "group.trim() gives back what is cached" if "OUT_OF_MEMORY" in str(error) else "try another kind"
         what = f"{view.nbytes:,} bytes of {kind} memory"
-        raise CudaError(f"rank {membership.world.rank} cannot allocate {what}: {error}; {remedy}") from None
+        raise CudaError(f"rank {membership.world.label} cannot allocate {what}: {error}; {remedy}") from None
     return SharedArray(view._replace(ptr=holder.memory.ptr), holder.memory, holder, membership.gpu)

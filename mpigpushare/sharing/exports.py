@@ -81,6 +81,6 @@ def grant(memory: Memory, keep: object = None) -> Ticket:
 def _check_gpu(ordinal: int, membership: Membership) -> None:
     if ordinal != (gpu := membership.need_gpu()).ordinal:
         raise ValueError(
-            f"the array is on GPU {ordinal} ({visible()[ordinal].device}), but rank {membership.world.rank} uses GPU "
+            f"the array is on GPU {ordinal} ({visible()[ordinal].device}), but rank {membership.world.label} uses GPU "
             f"{gpu.ordinal}; call group.device.use() before allocating, or make the Group with device={ordinal}"
         )

@@ -13,7 +13,7 @@ from .registrations import Registration
 
 SERIAL_SHIFT = 8  # an array's access has its grant's serial from this bit up
 
-_open: "weakref.WeakSet[PeerMappings]" = weakref.WeakSet()
+_open: set["weakref.ref[PeerMappings]"] = set()  # a WeakSet would run Python code when one dies
 
 
 class PeerMappings:
@@ -32,8 +32,7 @@ class PeerMappings:
         self._has_revoked = False
         self._claims: dict[tuple[int, int], Claim] = {}  # by rank and serial
         self._bases = [{0: 0} for _ in range(self._control.size)]  # by serial
-        with deferred.lock:
-            _open.add(self)
+        _open.add(weakref.ref(self, _open.discard))
 
     def serial(self, registration: Registration) -> int:
         """Return the serial by which peers know a registration; 0 if it cannot be exported."""
@@ -151,9 +150,8 @@ class PeerMappings:
 
 def _drop_revoked(may_free: bool) -> None:
     """Let go of revoked grants in all of this process's Groups, since an idle one would hold them for ever."""
-    with deferred.lock:
-        everyone = list(_open)
-    for mappings in everyone:
-        mappings._drop_revoked()
+    for reference in _open.copy():
+        if mappings := reference():
+            mappings._drop_revoked()
     if may_free:
         deferred.collect()

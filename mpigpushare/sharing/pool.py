@@ -100,7 +100,7 @@ class Pool:
             return None
         # Blocks grow with what is in use, so that many results lie in few. Similar sizes fit each other's.
         in_use = sum(block.size for block in self.blocks if block.arena == arena and not block.is_idle())
-        spare = min(in_use, max(_GROWTH_BYTES, in_use // 8))
+        spare = min(4 * in_use, max(_GROWTH_BYTES, min(in_use, 4 * _GROWTH_BYTES), in_use // 8))
         size = round_up(max(nbytes, spare // nbytes * nbytes), max(BLOCK_BYTES, 1 << max(nbytes.bit_length() - 4, 0)))
         try:
             block = _Block(allocate(size), arena, size)

@@ -115,7 +115,7 @@ def _try_mappings(membership: Membership, kind: str) -> dict[tuple[int, int], st
         except CudaError as error:
             if kind == DEVICE:
                 raise
-            why = f"rank {membership.world.rank} cannot allocate such memory ({error})"
+            why = f"rank {membership.world.label} cannot allocate such memory ({error})"
             faults.update({pair: why for peer in peers for pair in ((peer, rank), (rank, peer))})
             return None
         _run(membership, gpu, steps.fill(memory.ptr, _pattern(rank), _PROBE_BYTES // 4))
@@ -173,7 +173,7 @@ def _copier(gpu: Gpu) -> kernels.Kernel:
 
 
 def _run(membership: Membership, gpu: Gpu, step: steps.Step) -> None:
-    awaited = f"rank {membership.world.rank} is waiting for a trial of its GPU's routes"
+    awaited = f"rank {membership.world.label} is waiting for a trial of its GPU's routes"
     with streams.private_stream(gpu) as stream:
         step(stream)
         limit = min(membership.control.timeout or _TIME_LIMIT, _TIME_LIMIT)

@@ -88,7 +88,7 @@ class StreamOrder:
         gpu = self._membership.need_gpu()
         if stream > streams.PER_THREAD_DEFAULT and not streams.belongs_to(gpu, stream):
             raise ValueError(
-                f"the stream is of another GPU than rank {self._membership.world.rank}'s, which is GPU {gpu.ordinal}; "
+                f"the stream is of another GPU than rank {self._membership.world.label}'s, which is GPU {gpu.ordinal}; "
                 "call group.device.use() before making streams"
             )
         self.known = stream
@@ -130,7 +130,7 @@ class StreamOrder:
         """Wait on the CPU for a stream, and for earlier eager calls."""
         gpu, membership = self._membership.need_gpu(), self._membership
         self.run(_NOTHING, stream)  # asking the stream would miss what a blocking one waits for without being told
-        awaited = f"rank {membership.world.rank} is waiting for its own stream"
+        awaited = f"rank {membership.world.label} is waiting for its own stream"
         waiting.until(
             lambda: streams.has_happened(gpu, self._marker),
             membership.control.timeout,

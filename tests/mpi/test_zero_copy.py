@@ -122,11 +122,11 @@ def test_plans_and_tables_keep_the_memory_that_a_tensor_gives_up(group, holder):
 def test_results_that_outlive_their_group_are_freed_block_by_block(kit, sim):
     with mgs.Group(timeout=60) as group:
         x = group.empty(pool.BLOCK_BYTES, "u1")
-        kept = [group.allreduce(x) for _ in range(8)]  # in blocks of 1, 1, 2 and 4
+        kept = [group.allreduce(x) for _ in range(8)]  # in blocks of 1, 4 and 16
     before = sim.live_allocations()
     del kept[1:]
     deferred.collect()
-    assert sim.live_allocations() == before - 3
+    assert sim.live_allocations() == before - 2
 
 
 def test_results_that_the_user_keeps_stay_as_they_are(group, kit, monkeypatch):
