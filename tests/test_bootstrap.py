@@ -309,7 +309,7 @@ def test_no_python_runs_when_a_followed_object_dies(is_memory):
 
 def test_no_python_runs_when_a_death_is_noted():
     owners, version = [Owner()], deferred.version
-    watch = weakref.ref(owners[0], deferred.note_change)
+    watch = weakref.ref(owners[0], deferred._note_change)
     assert frames_run_by_clearing(owners) == []
     assert (watch(), deferred.version) == (None, version + 1)
 

@@ -79,7 +79,7 @@ def repeat_a_call_on_host_arrays():
         group.allreduce(x, out=x)
         kept = list(map(id, first := list(repeats.calls.values())))
         group.allreduce(x, out=x)
-        assert first[0].checks and kept == list(map(id, repeats.calls.values()))
+        assert first[0].pageable and kept == list(map(id, repeats.calls.values()))
         assert not group._membership.gpu.in_use()
 
 

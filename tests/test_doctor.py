@@ -58,7 +58,7 @@ def test_on_one_gpu(gpu_node):
 def test_under_mps():
     output = jobs.run(*DOCTOR, ranks=2, node=Node(mps=True)).check().stdout
     assert output.count("), MPS") == 2
-    assert "A small allreduce (4 KiB): packets over device memory, by ranks 0, 1; ranks wait in the kernel" in output
+    assert "A small allreduce (4 KiB): slices over device memory, by ranks 0, 1; ranks wait on their" in output
     assert "A large allreduce (4,096 KiB): slices" in output
     assert output.count("Collectives work, on host and GPU arrays.") == 1
 

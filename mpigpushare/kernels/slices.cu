@@ -148,7 +148,10 @@ template <bool Publish> __device__ bool meet(const Work& work, uint32 epoch) {
   return __syncthreads_and(met);
 }
 
-extern "C" __global__ void __launch_bounds__(kThreads) slices(const __grid_constant__ Work work) {
+// Left to itself the compiler fits two blocks a multiprocessor if it nearly can, and spills with 2-byte elements.
+constexpr int kLeastBlocks = !COPY && sizeof(Element) == 2;
+
+extern "C" __global__ void __launch_bounds__(kThreads, kLeastBlocks) slices(const __grid_constant__ Work work) {
   const bool meets = work.duties & (kEnter | kLeave);
   BlockState state = work.peers.state ? work.peers.state[blockIdx.x] : BlockState{};
 

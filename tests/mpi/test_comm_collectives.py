@@ -7,6 +7,7 @@ from mpi4py.MPI import DOUBLE, IN_PLACE
 
 import mpigpushare as mgs
 from mpigpushare.compat import serving, translation
+from mpigpushare.sharing import registrations
 from tests.support import kits
 from tests.support.twins import compare, each_of
 
@@ -247,6 +248,7 @@ def test_a_call_waits_for_the_current_stream_and_is_complete_on_return(op, comm,
 @pytest.mark.one_node
 @pytest.mark.size(2)
 def test_an_array_that_comes_back_is_mapped_until_it_dies(own, gpu_kit):
+    registrations.forget_temporaries()
     x = gpu_kit.put(np.zeros((1 << 9, 1 << 8), "float32"))
     for _ in range(3):
         gpu_kit.write(x, 1)

@@ -20,6 +20,7 @@ SAMPLES = {
     "test_kernels_compile.py::test_eight_processes_mend_*": 0,
     "test_kernels_compile.py::test_eight_processes_start_on_a_read_only_cache": 0,
     "test_limits.py::test_32_ranks": 0,
+    "test_limits.py::test_open_groups": 0,
     "test_models.py::*": 2,
     "test_soak.py::test_every_result_*": 0,
     # Each case starts a job, and differs little from the others.
@@ -32,7 +33,8 @@ SAMPLES = {
     "test_failures.py::test_after_work_is_queued": 3,
     "test_failures.py::*": 1,
     "test_install.py::test_the_demo_runs_*": 1,
-    "test_kernels_compile.py::test_every_kernel_compiles": 1,
+    "test_kernels_compile.py::test_every_kernel_compiles_*": 1,
+    "test_launcher.py::test_groups_of_parts_*": 1,
     "test_launch_scripts.py::*": 1,
     "test_placements.py::test_placement": 2,
     "test_placements.py::test_ranks_without_a_gpu": 1,
