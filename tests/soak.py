@@ -4,6 +4,7 @@
 
 The run has eras. Each draws its own cases, makes their arrays and references, and then calls them in random
 batches. A case has two inputs and takes them in turn, so that a result left from its last call is wrong.
+Between the batches runs a program whose calls never repeat.
 """
 
 import argparse
@@ -15,10 +16,10 @@ import numpy as np
 from mpi4py import MPI
 
 import mpigpushare as mgs
-from tests.support import kits, leaks, reference
+from tests.support import kits, leaks, programs, reference
 
 ERAS, WARM_ERAS = 8, 2
-CASES, BATCH, PLANS = 64, 32, 4
+CASES, BATCH, PLANS, NEW_CALLS = 64, 32, 4, 8
 MIB = 1 << 20
 SLACK = {"GPU": 8 * MIB, "host": 16 * MIB, "descriptors": 0}  # for each rank; the heap and kernel loads move these
 COLLECTIVES = (*reference.FIXED_SIZE, *["allreduce"] * 4, "allgatherv", "alltoallv")
@@ -130,7 +131,7 @@ def era(group, kit, arithmetic, shared, own, calls, deadline):
         place = shared.choices([kit, host, own.choice([kit, host])], [88, 10, 2])[0]
         cases.append(Case(group, place, arithmetic, shared, own))
     planned = [Planned(group, kit, arithmetic, shared, own) for _ in range(PLANS)]
-    streams = [kit.new_stream() for _ in range(3)]
+    streams, program = [kit.new_stream() for _ in range(3)], programs.Program(group, kit, shared.getrandbits(32))
     kit.synchronize()
     made = 0
     while not made or comm.bcast(made < calls and time.monotonic() < deadline):
@@ -149,7 +150,10 @@ def era(group, kit, arithmetic, shared, own, calls, deadline):
             batch.append(case)
         for case in batch:
             case.check()
-        made += len(batch)
+        program.run(NEW_CALLS)
+        kit.synchronize()
+        made += len(batch) + NEW_CALLS
+    program.forget()
     for case in planned:
         for plan in case.plans:
             plan.close()

@@ -1,85 +1,132 @@
 """The choice of executors, waiting, algorithm and grid."""
 
-import pytest
-from mpigpushare.collectives.calls import Access
-from mpigpushare.collectives.choice import Seat
+import itertools
+import types
 
-from mpigpushare.collectives import choice
+import numpy as np
+import pytest
+
+from mpigpushare.algorithms import choice
+from mpigpushare.algorithms.choice import IN_KERNEL, LAST_TO_ARRIVE, STREAM_FLAGS, RankGpu
+from mpigpushare.algorithms.moves import OUT, X
+from mpigpushare.arrays import dtypes
+from mpigpushare.collectives.access import Access
+from mpigpushare.collectives.table import COLLECTIVES, kind_of
 from mpigpushare.settings import Overrides
 
 AUTO = Overrides("auto", "auto", "auto")
+SIZES = (1, 4 << 10, 64 << 10, 256 << 10, 1 << 30)
 
 
 def place(gpus, wait="auto", mps=False, atomics=True, mapped=True, outsiders=0, overrides=AUTO):
-    seats = [Seat(gpu, 132, gpus.count(gpu) + outsiders, mps, atomics) for gpu in gpus]
-    return choice.place(seats, wait, mapped, overrides)
+    ranks = [RankGpu(gpu, 132, gpus.count(gpu) + outsiders, mps, atomics) for gpu in gpus]
+    return choice.place(ranks, wait, mapped, overrides)
+
+
+def kind(name="allreduce"):
+    return kind_of(name, dtypes.of(np.float32), "sum" if COLLECTIVES[name].pattern.folds else None, None, 2)
 
 
 @pytest.mark.parametrize(
-    ("placement", "executors", "in_kernel"),
+    ("placement", "executors", "waiting"),
     [
-        (place("abcd"), (0, 1, 2, 3), True),
-        (place("aaaa"), (0, 0, 0, 0), False),
-        (place("abab"), (0, 1, 0, 1), False),
-        (place("aab"), (0, 0, 2), False),
-        (place("aaaa", mps=True), (0, 1, 2, 3), True),
-        (place("ab", outsiders=1), (0, 1), False),
-        (place("aa", wait="kernel"), (0, 1), True),
-        (place("aab", wait="stream", mps=True), (0, 0, 2), False),
-        (place("ab", overrides=AUTO._replace(executors="one")), (0, 0), True),
-        (place("a"), (0,), False),
+        (place("abcd"), (0, 1, 2, 3), IN_KERNEL),
+        (place("aaaa"), (0, 0, 0, 0), STREAM_FLAGS),
+        (place("abab"), (0, 1, 0, 1), STREAM_FLAGS),
+        (place("aab"), (0, 0, 2), STREAM_FLAGS),
+        (place("aaaa", mps=True), (0, 1, 2, 3), LAST_TO_ARRIVE),
+        (place("aaaa", mps=True, wait="kernel"), (0, 1, 2, 3), IN_KERNEL),
+        (place("aabb", mps=True), (0, 0, 2, 2), STREAM_FLAGS),
+        (place("ab", mps=True), (0, 1), STREAM_FLAGS),  # other jobs may be under the same daemon
+        (place("aa", mps=True, mapped=False), (0, 0), STREAM_FLAGS),
+        (place("a" * 65, mps=True), (0,) * 65, STREAM_FLAGS),
+        (place("ab", outsiders=1), (0, 1), STREAM_FLAGS),
+        (place("aa", wait="kernel"), (0, 1), IN_KERNEL),
+        (place("aab", wait="stream", mps=True), (0, 0, 2), STREAM_FLAGS),
+        (place("ab", overrides=AUTO._replace(executors="one")), (0, 0), IN_KERNEL),
+        (place("a"), (0,), STREAM_FLAGS),
     ],
 )
-def test_who_executes_and_where_ranks_wait(placement, executors, in_kernel):
-    assert (placement.executor_of, placement.in_kernel) == (executors, in_kernel)
+def test_who_executes_and_where_ranks_wait(placement, executors, waiting):
+    assert (placement.executor_of, placement.waiting, placement.in_kernel) == (executors, waiting, waiting == IN_KERNEL)
+
+
+@pytest.mark.parametrize(
+    ("gpus", "outsiders"), [("aa", 0), ("aab", 0), ("aabb", 0), ("abab", 0), ("a" * 9, 0), ("ab", 1)]
+)
+def test_by_default_no_kernel_waits_on_a_shared_gpu(gpus, outsiders):
+    flags = [(True, False)] * 3
+    for mps, atomics, mapped, executors in itertools.product(*flags, ("auto", "all", "gpu", "one")):
+        placement = place(gpus, "auto", mps, atomics, mapped, outsiders, AUTO._replace(executors=executors))
+        assert not choice.takes_packets(placement, kind(), 4096, mapped)
+        for (pattern, _), first_only in itertools.product(COLLECTIVES.values(), (False, True)):
+            assert choice.executors_for(placement, 1, pattern, first_only)[0] != IN_KERNEL
+
+
+def test_under_mps_the_first_rank_executes_what_only_it_has_mapped():
+    waiting, executors = choice.executors_for(place("aaa", mps=True), 2, kind().pattern, first_only=True)
+    assert (waiting, list(executors.of), list(executors.ranks)) == (STREAM_FLAGS, [0, 0, 0], [0])
+
+
+@pytest.mark.parametrize("gpus", ["ab", "abcdefgh"])
+def test_waiting_grids_leave_half_of_a_gpu_of_their_own(gpus):
+    placement = place(gpus)
+    blocks = [choice.waiting_blocks(placement, each.pattern, size) for each in COLLECTIVES.values() for size in SIZES]
+    assert (min(blocks), max(blocks)) == (1, 132 // 2)
+    assert placement.packet_blocks <= 132 // 2
 
 
 @pytest.mark.parametrize("ranks", [2, 3, 4, 8, 48])
-def test_waiting_grids_under_mps_fit_together(ranks):
-    placement = place("a" * ranks, mps=True)
-    for nbytes in (1, 4 << 10, 64 << 10, 256 << 10, 1 << 30):
-        for mapped in (True, False):
-            assert 1 <= choice.choose(placement, "allreduce", nbytes, mapped).blocks <= 132 // ranks
+def test_waiting_grids_under_mps_fit_together_and_fill_the_gpu(ranks):
+    placement = place("a" * ranks, wait="kernel", mps=True)
+    for nbytes in SIZES:
+        assert 1 <= choice.waiting_blocks(placement, kind().pattern, nbytes) <= 132 // ranks
+    assert choice.waiting_blocks(placement, kind().pattern, 1 << 30) == 132 // ranks
+    assert 1 <= placement.packet_blocks <= 132 // ranks
 
 
 def test_packets_need_flags_in_peer_memory():
-    def algorithm(placement, nbytes=4096, mapped=True):
-        return choice.choose(placement, "allreduce", nbytes, mapped).algorithm
+    def packets(placement, nbytes=4096, mapped=True):
+        return choice.takes_packets(placement, kind(), nbytes, mapped)
 
-    assert algorithm(place("ab")) == algorithm(place("ab"), choice.PACKETS_BYTES, False) == "packets"
-    assert algorithm(place("ab"), choice.LINKED_PACKETS_BYTES + 1) == "slices"
-    assert algorithm(place("ab", atomics=False)) == algorithm(place("ab", mapped=False)) == "slices"
-    assert algorithm(place("aa")) == "slices"
-    assert algorithm(place("aa", mps=True), choice.PACKETS_BYTES) == "packets"
+    assert packets(place("ab")) and packets(place("ab"), choice.PACKETS_BYTES, False)
+    assert not packets(place("ab"), choice.LINKED_PACKETS_BYTES + 1)
+    assert not packets(place("ab", atomics=False)) and not packets(place("ab", mapped=False))
+    assert not packets(place("aa"))
+    assert packets(place("aa", wait="kernel", mps=True), choice.PACKETS_BYTES)
 
 
 def test_only_ranks_that_run_on_one_gpu_at_once_share_their_tiles():
-    def together(placement, name="allreduce", mapped=True):
-        return choice.choose(placement, name, 16 << 20, mapped).together
+    def together(placement, name="allreduce"):
+        return choice.shares_tiles(placement, kind(name).pattern, 16 << 20)
 
-    assert together(place("aa", mps=True))
-    assert not together(place("aa", mps=True), mapped=False)
-    assert not together(place("aa", mps=True), "alltoall")
-    assert not together(place("aabb", mps=True))
-    assert not together(place("aa", wait="kernel"))
+    assert together(place("aa", "kernel", mps=True))
+    assert not together(place("aa", "kernel", mps=True, mapped=False))
+    assert not together(place("aa", "kernel", mps=True), "alltoall")
+    assert not together(place("aabb", "kernel", mps=True))
+    assert not together(place("aa", "kernel"))
+    assert not together(place("aa", mps=True))
 
 
 def test_only_arrays_that_another_rank_would_touch_are_mapped():
-    assert [choice.needs_mapping(place("aaa"), rank, "allreduce", 8) for rank in range(3)] == [False, True, True]
-    assert not choice.needs_mapping(place("ab"), 0, "allreduce", choice.LINKED_PACKETS_BYTES)
-    assert not choice.needs_mapping(place("ab", mapped=False), 0, "allreduce", 1 << 30)
+    def mapped(placement, rank, nbytes):
+        control = types.SimpleNamespace(rank=rank, size=len(placement.executor_of))
+        access = Access(types.SimpleNamespace(control=control), None, None)
+        access.gpus = types.SimpleNamespace(
+            placement=placement, executors_for=lambda pattern: choice.executors_for(placement, rank, pattern)
+        )
+        (answer,) = {access.gains_from_mapping(kind(), side, True, nbytes, False) for side in (X, OUT)}
+        return answer
+
+    assert [mapped(place("aaa"), rank, 8) for rank in range(3)] == [False, True, True]
+    assert [mapped(place("aaa", mps=True), rank, 8) for rank in range(3)] == [True, True, True]
+    assert not mapped(place("ab"), 0, choice.LINKED_PACKETS_BYTES)
+    assert not mapped(place("ab", mapped=False), 0, 1 << 30)
 
 
-def test_an_x_that_would_be_staged_is_copied_to_an_out_that_would_not():
-    shared, private, packed = Access.SHARED, Access.PRIVATE, Access.PACKED
-
-    def via_out(placement, accesses, name="allreduce", nbytes=16 << 20):
-        return choice.via_out(placement, choice.choose(placement, name, nbytes, False), name, accesses)
-
-    mixed = [(private, shared), (packed, shared), (shared, shared), (private, private), (private, packed)]
-    assert via_out(place("abcde"), mixed) == via_out(place("abcde"), mixed, "scan") == {0, 1}
-    assert via_out(place("aaaaa"), mixed) == {1}  # the only executor reads its own x where it lies
-    assert via_out(place("aa"), [(packed, private)] * 2) == {0}
-    assert not via_out(place("abcde"), mixed, "alltoall")
-    assert not via_out(place("abcde"), mixed, nbytes=4096)  # packets
-    assert not via_out(place("aaaaa"), mixed, nbytes=choice.PINNED_STAGING_BYTES)
+def test_only_a_large_allreduce_or_scan_goes_through_out():
+    """Which ranks' arrays do is in tests/mpi/test_registrations.py."""
+    assert choice.goes_through_out(kind(), 16 << 20) and choice.goes_through_out(kind("scan"), 16 << 20)
+    assert not choice.goes_through_out(kind("alltoall"), 16 << 20)
+    assert not choice.goes_through_out(kind(), 4096)
+    assert not choice.goes_through_out(kind(), choice.PINNED_STAGING_BYTES)

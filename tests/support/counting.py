@@ -1,0 +1,36 @@
+"""Counting what calls cost this rank."""
+
+import collections
+import contextlib
+
+COPIES = ("cuMemcpyAsync", "launches of strided")
+SET_UP = ("cuIpcGetMemHandle", "cuIpcOpenMemHandle", "cuIpcCloseMemHandle", "cuMemAlloc", "compiles")
+
+
+def meetings(group):
+    """Return how often the node's ranks have met. A call that needs no set-up agrees in one meeting."""
+    return group._membership.control.steps
+
+
+@contextlib.contextmanager
+def driver_calls(sim, *names):
+    """Give a Counter which at the end holds how often the simulated driver did these things."""
+    found, before = collections.Counter(), dict(sim.counts)
+    yield found
+    found += {name: sim.counts[name] - before.get(name, 0) for name in names}
+
+
+def routes(group):
+    """Return the calls by route since the last time, of a Group that was made while the logger took INFO."""
+    found = collections.Counter()
+    for (_, route, _), row in group._engine.statistics.rows.items():
+        found[route] += row[0]
+        row[0] = 0
+    return +found
+
+
+def is_staged(group):
+    """Say whether any rank has staged an array since the last time. The Group is as for `routes`."""
+    found = routes(group)
+    assert found
+    return any("staged" in route for route in found)
