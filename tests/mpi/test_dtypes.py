@@ -109,6 +109,11 @@ def test_records_that_numpy_calls_equal_match(group, spelling):
     assert group.bcast(np.zeros(3, fields) if group.rank else odd).tolist() == [(1, 1)] * 3
 
 
+def test_some_fields_of_records_in_another_order(group):
+    found = group.bcast(np.full(3, group.rank + 1, PARTICLE)[["kind", "position"]])
+    assert found["kind"].tolist() == [1] * 3 and (found["position"] == 1).all()
+
+
 def test_a_masked_array_is_refused_with_the_remedy(group):
     masked = np.ma.array([1.0, 2.0], mask=[False, True])
     for _ in range(3):

@@ -158,6 +158,7 @@ def test_a_plan_does_not_depend_on_the_list_that_it_returns(group, kit):
 @pytest.mark.size(2)
 @pytest.mark.parametrize("kept", [True, False], ids=["kept", "temporaries"])
 def test_64_arrays_are_one_agreement_and_few_launches(group, gpu_kit, sim, kept):
+    group.trim()  # which forgets the temporaries of other tests
     xs = []
     for _ in range(4):
         xs = xs if xs and kept else [gpu_kit.put(np.ones(100 + at, "i4")) for at in range(64)]
