@@ -46,7 +46,7 @@ class Life:
             return
         if cause and not isinstance(cause, GeneratorExit) and not (isinstance(cause, SystemExit) and not cause.code):
             self._note_exception(cause)
-        if not self._engine.lock.acquire(False):
+        if not self._engine.lock.acquire(False) and not self._engine.acquire_after_visit():
             raise busy()
         try:
             self._drain()  # if this raises, work may still be waiting: the watchdog goes on, and nothing is freed

@@ -84,8 +84,18 @@ def from_dlpack(code: int, bits: int, lanes: int) -> DType:
 def _of_numpy(dtype: np.dtype[Any]) -> DType:
     if dtype.hasobject or dtype.kind == "T" or not dtype.itemsize:
         raise TypeError(f"dtype {dtype} is not supported: its elements are not bytes of a fixed size")
-    name = str(dtype)
+    name = _spelling(dtype)
     return BY_NAME.get(name) or DType(name, "V", dtype.itemsize, _DLPACK_CODES.get(name, -1), dtype)
+
+
+def _spelling(dtype: np.dtype[Any]) -> str:
+    """Name a type so that equal ones have one name, which `str` does not give records."""
+    if dtype.subdtype:
+        return f"{_spelling(dtype.base)}{list(dtype.shape)}"
+    if not dtype.names or not (fields := dtype.fields):
+        return str(dtype)
+    parts = ", ".join(f"{name!r}: {_spelling(fields[name][0])} at {fields[name][1]}" for name in dtype.names)
+    return f"{{{parts}}} in {dtype.itemsize} bytes"
 
 
 @functools.cache

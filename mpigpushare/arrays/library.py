@@ -84,7 +84,7 @@ class NumPy(Library):
     def key(self, array: Any) -> Key:
         interface = array.__array_interface__
         ptr, readonly = interface["data"]
-        return ptr, array.shape, interface["strides"], array.dtype, readonly
+        return ptr, array.shape, interface["strides"], array.dtype, "read-only" if readonly else None  # no GPU's number
 
     def is_on_heap(self, array: Any) -> bool:
         base = array.base

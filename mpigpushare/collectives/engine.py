@@ -22,7 +22,7 @@ from ..errors import Error, MismatchError, agreed, summarize
 from ..node.control import MAILBOX_BYTES
 from ..node.membership import Membership
 from ..settings import log
-from ..sharing import allocator, deferred, registrations
+from ..sharing import allocator, deferred, peers, registrations
 from ..sharing.array import SharedArray
 from ..sharing.peers import PeerMappings
 from ..transport.cpu import CpuTransport
@@ -55,6 +55,7 @@ from .statistics import Statistics
 from .table import OPERATIONS, OwnOperation
 
 _TIDY_EVERY = 256
+_MOST_POSTS = 64  # of one call, which needs a few at most
 _MOST_LAUNCHERS = 32  # of one call
 _ACROSS_NODES = "a call across nodes"
 
@@ -96,7 +97,7 @@ class Engine:
     def call(self, name: str, x: Any, out: Any, op: Any, root: Any, stream: Any, counts: Any = None) -> Any:
         """Run a collective, a barrier or a fence. This is `session`, written out for speed."""
         health, link = self._health, self._link
-        if not self.lock.acquire(False):
+        if not self.lock.acquire(False) and not self.acquire_after_visit():
             raise busy()
         try:
             if health.alarm[0]:
@@ -105,7 +106,7 @@ class Engine:
             self._calls += 1
             if registrations.dead or self._version != deferred.version or not self._calls % _TIDY_EVERY:
                 self._tidy(stream, x, out)
-            result, known = out, None
+            result, known, posts = out, None, 0
             while True:
                 try:
                     if counts is not None:
@@ -123,6 +124,8 @@ class Engine:
                 program, known, result = self._resolve(call, records, known, result)
                 if program:
                     break
+                if (posts := posts + 1) > _MOST_POSTS:
+                    raise agreed(Error(f"the ranks could not settle where the arrays of {name} lie; this is a bug"))
             program(handle)
             for step in call.after:
                 step(handle)
@@ -140,7 +143,7 @@ class Engine:
     @contextlib.contextmanager
     def session(self) -> Iterator[None]:
         """Admit one thread to a Group that still works, and fail it if this rank falls out of step."""
-        if not self.lock.acquire(False):
+        if not self.lock.acquire(False) and not self.acquire_after_visit():
             raise busy()
         try:
             self._health.check()
@@ -150,6 +153,11 @@ class Engine:
             raise
         finally:
             self.lock.release()
+
+    def acquire_after_visit(self) -> bool:
+        """Try the lock again, once no other thread holds it only to tidy up."""
+        with deferred.visiting:
+            return self.lock.acquire(False)
 
     def meet(self, describe: Callable[[], Description]) -> list[Description]:
         """Agree in words on a call that has no record, such as making a table. For use within a session."""
@@ -214,6 +222,7 @@ class Engine:
         if may_free and not self._calls % _TIDY_EVERY:
             self.describer.results.pool.age()
             self.order.let_go()
+            peers.drop_revoked(may_free=False)
         registrations.sweep()
         self._version = deferred.version
         if may_free:

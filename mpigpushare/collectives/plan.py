@@ -85,7 +85,7 @@ def make(engine: Engine, arguments: Arguments) -> Plan:
             order.admit(stream)
             if arguments.out is None:
                 make_out, shape = engine.describer.maker(arguments, stream, False)
-                arguments = arguments._replace(out=make_out(shape, stream, None))
+                arguments = _normalized(arguments._replace(out=make_out(shape, stream, None)))
             call = engine.describer.describe(arguments, stream, mappings, planned=True)
             return call.description()._replace(name=f"plan({arguments.name!r})")
 
@@ -108,8 +108,9 @@ def make(engine: Engine, arguments: Arguments) -> Plan:
         deferred.plans.add(transport)
         owned.callback(deferred.plans.discard, transport)
         source = order.source(arguments.x, arguments.out) or (lambda: order.current())
-        result = (list(arguments.out) if call.is_list else arguments.out) if call.has_result else None
-        return Plan(membership, _runner(engine, step, source, result), True, owned.pop_all())
+        run = _runner(engine, step, source, arguments.out if call.has_result else None)
+        as_list = call.is_list and call.has_result
+        return Plan(membership, (lambda stream: list(run(stream))) if as_list else run, True, owned.pop_all())
 
 
 def _program(transport: GpuTransport, call: Call, batch: dispatch.Batch, size: int) -> Program:
@@ -127,7 +128,7 @@ def _normalized(arguments: Arguments) -> Arguments:
     names = [name for name, collective in COLLECTIVES.items() if not collective.pattern.ragged]
     if not isinstance(name, str) or name not in names:
         raise ValueError(f"a plan can be made for {', '.join(names)}, not {name!r}")
-    x, out = (list(each) if isinstance(each, list) else each for each in (x, out))
+    x, out = (tuple(each) if isinstance(each, list) else each for each in (x, out))
     op = op_name(op) if COLLECTIVES[name].pattern.folds else None
     return Arguments(name, x, out, op, root_number(root) if name in ROOTED else None)
 

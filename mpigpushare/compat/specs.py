@@ -142,13 +142,7 @@ def _unpack(array: GpuArray, items: list[Any], pairs: tuple[type, ...]) -> tuple
             counts, displacements = counts  # type: ignore[misc]
     if datatype is None:
         dtype = array.view.dtype
-        datatype = (
-            MPI.BFLOAT16_T
-            if dtype.name == "bfloat16"
-            else dtype.numpy.char
-            if dtype.kind != "V" or dtype.native
-            else "V"
-        )
+        datatype = MPI.BFLOAT16_T if dtype.name == "bfloat16" else "V" if dtype.kind == "V" else dtype.storage.char
     if not isinstance(datatype, MPI.Datatype):
         datatype = MPI.Datatype.fromcode(datatype)
     if not datatype:

@@ -20,6 +20,8 @@ _BRIEF_WAIT = 0.5
 
 #: Guards every table of this floor. Never taken by the watchdog.
 lock = threading.RLock()
+#: Held around the lock of a Group by a thread that is not in a call on it. Its holder waits for nothing.
+visiting = threading.RLock()
 #: Changes whenever memory falls due, so that a call need compare only this.
 version = 0
 #: Each is run at every `collect`, and may let go of more.

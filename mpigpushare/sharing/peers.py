@@ -76,11 +76,12 @@ class PeerMappings:
         """Revoke the grant of a closed registration: now, or at the next `update` if another thread is in a call."""
         self._closed.append(registration)
         self.has_news = True
-        if self._lock.acquire(False):
-            try:
-                self._revoke_closed()
-            finally:
-                self._lock.release()
+        with deferred.visiting:
+            if self._lock.acquire(False):
+                try:
+                    self._revoke_closed()
+                finally:
+                    self._lock.release()
 
     def update(self, maps_gpus: bool, may_free: bool) -> None:
         """Unmap what the ranks have revoked, and map what they have granted. Collective.
@@ -94,7 +95,7 @@ class PeerMappings:
         self._has_revoked = False
         try:
             if any(revocations):
-                control.confirm(lambda: _drop_revoked(may_free), "unmap a peer's memory")
+                control.confirm(lambda: drop_revoked(may_free), "unmap a peer's memory")
                 if may_free:  # the claims are clear, so the owners can let go
                     deferred.collect()
             if any(tickets):
@@ -148,10 +149,11 @@ class PeerMappings:
                 self._lock.release()
 
 
-def _drop_revoked(may_free: bool) -> None:
+def drop_revoked(may_free: bool) -> None:
     """Let go of revoked grants in all of this process's Groups, since an idle one would hold them for ever."""
     for reference in _open.copy():
         if mappings := reference():
-            mappings._drop_revoked()
+            with deferred.visiting:
+                mappings._drop_revoked()
     if may_free:
         deferred.collect()

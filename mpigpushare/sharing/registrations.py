@@ -58,8 +58,8 @@ class Registration:
 
     def use(self) -> bool:
         """Note a call, and say whether the registration still holds."""
-        self.used = now
-        self.calls += 1
+        if self.used != now:  # one call may look it up many times
+            self.used, self.calls = now, self.calls + 1
         if (self.is_intact and not self.is_intact()) or (self.is_for_first_rank and self.calls > SHORT_LIFE):
             close(self)
         return self.memory is not None

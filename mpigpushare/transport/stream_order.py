@@ -116,12 +116,13 @@ class StreamOrder:
         thread = threading.get_ident()
         if _thread.order is not self._reference:
             other = _thread.order and _thread.order()
-            if other and other.lock.acquire(False):
-                try:
-                    if other._last_thread == thread:
-                        streams.wait_for(self._tools[0], other._marker, stream)
-                finally:
-                    other.lock.release()
+            with deferred.visiting:
+                if other and other.lock.acquire(False):
+                    try:
+                        if other._last_thread == thread:
+                            streams.wait_for(self._tools[0], other._marker, stream)
+                    finally:
+                        other.lock.release()
             _thread.order = self._reference
         self._last_thread = thread
         self.run(step, stream)

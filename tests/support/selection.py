@@ -45,10 +45,14 @@ SAMPLES = {
 ONCE = (
     "mpi/test_arguments.py::*",
     "mpi/test_comm_*",
+    "mpi/test_dtypes.py::*",
     "mpi/test_failed_groups.py::*",
     "mpi/test_fault_injection.py::*",
     "mpi/test_handles.py::*",
     "mpi/test_leaks.py::*",
+    "mpi/test_lists.py::*",
+    "mpi/test_new_lengths.py::*",
+    "mpi/test_registrations.py::*",
     "mpi/test_sharing_arrays.py::*",
     "mpi/test_zero_copy.py::*",
 )
