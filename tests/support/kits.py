@@ -209,6 +209,7 @@ class TorchKit(_OnGpu, TorchCpuKit):
 
     def capture(self, queue):
         graph = self._cuda.CUDAGraph()
+        gc.collect()  # or an earlier test's graph could be destroyed within the capture
         with self._cuda.graph(graph):
             queue()
         return graph.replay

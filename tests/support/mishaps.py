@@ -47,9 +47,10 @@ def inside_next_call(group, action):
     control = group._membership.control
 
     def exchange(record=b""):
-        del control.exchange
-        records = control.exchange(record)
-        action()
+        records = type(control).exchange(control, record)
+        if record and all(records[at : at + 8] != bytes(8) for at in range(0, len(records), len(record))):
+            del control.exchange  # no rank has asked to map or unmap something first
+            action()
         return records
 
     control.exchange = exchange
