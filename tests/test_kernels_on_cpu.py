@@ -402,11 +402,14 @@ def test_the_mask_holds_up_to_64_ranks(machine, size):
     check_wide_mask(machine, size)
 
 
-def check_released(machine, duty, pieces=1):
+def check_released(machine, duty, pieces=1, rounds_before=0):
     kernel, ranks, sums = machine.load(SUM), Ranks(machine, 2, 2), Sums(machine, 2, 3 * TILE)
 
     def stream():
         steps = [kernel.slices(2, sums.tasks(pieces), duty | RELEASE, ranks.sync(rank)) for rank in range(2)]
+        for rank in [0, 1] * rounds_before:  # these find the abort word clear
+            yield from machine.launch(kernel.slices(2, [], duty | RELEASE, ranks.sync(rank)))
+        ranks.progress[:] = 0
         if duty & ARRIVE:
             yield from machine.launch(steps[0])
         ranks.release()
@@ -421,8 +424,9 @@ def check_released(machine, duty, pieces=1):
 
 @pytest.mark.parametrize("pieces", [1, 40])
 @pytest.mark.parametrize("duty", [GUARD, ARRIVE, ARRIVE | CLEAR], ids=["guard", "arrive", "clear"])
-def test_no_kernel_executes_after_a_release(machine, duty, pieces):
-    check_released(machine, duty, pieces)
+@pytest.mark.parametrize("rounds_before", [0, 1])
+def test_no_kernel_executes_after_a_release(machine, duty, pieces, rounds_before):
+    check_released(machine, duty, pieces, rounds_before)
 
 
 def check_release_during_arrival(machine, duty=0, rounds_before=0, again=1):
@@ -514,6 +518,7 @@ FAULTS = [
     fault("stream_flags.cuh", "(gridDim.x > 1 &&", "(false &&", check_fixed_executor),
     fault("stream_flags.cuh", "flags.counters[kVerdict] = 0;", "", check_last_to_arrive),
     fault("stream_flags.cuh", "load_relaxed(peers.abort)", "0", check_released, ARRIVE),
+    fault("stream_flags.cuh", "clear_until - now - 1 < kAbortDelay", "clear_until", check_released, GUARD, 1, 1),
     fault("slices.cu", "uint32 duties, tiles;", "uint32 duties, tiles, more;", check_copy, "uint32"),
     fault("slices.cu", "address_bits % 16", "address_bits % 8", check_alignment),
     fault("slices.cu", "uint32 i = 1; i <=", "uint32 i = 2; i <=", check_alignment),

@@ -12,7 +12,8 @@
 
 constexpr uint32 kDone = 2, kEven = 1, kOdd = 2, kFlagStride = 16;
 constexpr uint32 kAwaited = 1;  // the word after a rank's flag tells the watchdog for which bit it waits
-constexpr uint32 kFinished = 0, kVerdict = 1, kDraws = 2;  // counters
+constexpr uint32 kFinished = 0, kVerdict = 1, kDraws = 2, kClearUntil = 4;  // counters; the last has 64 bits
+constexpr uint64 kAbortDelay = 1 << 20;  // nanoseconds, by more than which the abort word comes before any release
 constexpr uint32 kSkip = 4;  // a verdict is this, or what to write to the flags; zero while there is none
 
 struct Flags {
@@ -57,6 +58,15 @@ __device__ uint32 arrive(const Peers& peers, const Flags& flags, bool clear) {
   return mask == (bit == kEven ? all : 0) ? bit : kSkip;
 }
 
+// Reading a host word takes over a microsecond, so calls in quick succession rely on an earlier one's read.
+__device__ uint32 is_aborted(const Peers& peers, const Flags& flags, uint64& clear_until) {
+  const uint64 now = nanoseconds();
+  clear_until = *(const uint64*)(flags.counters + kClearUntil);
+  if (clear_until - now - 1 < kAbortDelay) return 0;
+  clear_until = now + kAbortDelay;
+  return load_relaxed(peers.abort);
+}
+
 // Return the grid's verdict, in its first threads. Once the watchdog has released the streams, the peers' arrays are
 // not ours. A released rank that arrives again only undoes its own bit, so the abort word can be read meanwhile.
 //
@@ -66,9 +76,11 @@ __device__ uint32 find_verdict(const Peers& peers, const Flags& flags, bool deci
   uint32 verdict = 0;
   if (threadIdx.x) return kSkip;
   if (decide && blockIdx.x == 0) {
-    const uint32 aborted = load_relaxed(peers.abort);
+    uint64 clear_until;
+    const uint32 aborted = is_aborted(peers, flags, clear_until);
     verdict = arrives ? arrive(peers, flags, clear) : kDone;
-    if (verdict != kSkip && aborted) verdict = kSkip;
+    if (aborted) verdict = kSkip;
+    else *(uint64*)(flags.counters + kClearUntil) = clear_until;
     store_within_grid(flags.counters + kVerdict, verdict, gridDim.x > 1 && verdict != kSkip);
   }
   while (!verdict) verdict = load_within_grid(flags.counters + kVerdict);

@@ -40,7 +40,7 @@ class Queue(Protocol):
         """
 
     def release(self) -> bool:
-        """End every wait. Return whether there was one."""
+        """End every wait, now or at a call a moment later. Return whether there may have been one."""
 
 
 @dataclass

@@ -22,6 +22,7 @@ from . import scratch
 
 FIRST_EPOCH = 0
 _LINE = 128
+_ABORT_DELAY = 0.003  # seconds; well above kAbortDelay in kernels/stream_flags.cuh
 _STALL_UNIT = 2**20 / 1e9  # seconds
 
 
@@ -38,6 +39,7 @@ class Channel:
         self.packet_capacity = packet_blocks * THREADS
         self._stalled_since = 0.0
         self._stall_seen = -1.0
+        self._aborted_at: float | None = None
         barrier_bytes = round_up(4 * size * placement.blocks, _LINE) if placement.in_kernel else 0
 
         # In host memory: the abort word, each rank's progress, who is stalled on whom, whose stream is busy,
@@ -123,6 +125,9 @@ class Channel:
     def release(self) -> bool:
         self._abort[0] = 1
         fence()  # a kernel behind a forced wait must find the abort word set
+        self._aborted_at = self._aborted_at or time.monotonic()
+        if time.monotonic() < self._aborted_at + _ABORT_DELAY:
+            return True
         was_waiting = (self.flags[:-1] == READY).any() or (self._awaited & ~self.flags[-1]).any() or self._stalled.any()
         self._stalled[:] = 0
         self.flags[:] = READY | DONE  # each wait tests one of the bits

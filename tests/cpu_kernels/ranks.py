@@ -21,7 +21,7 @@ class Ranks:
         self.stalled, self.progress = machine.words((size, size)), machine.words((size, 1))
         self.states = machine.words((size, blocks, 2), (epoch, 0))
         self.flags = machine.words((size, kernels.FLAG_BYTES // 4))
-        self.counters = machine.words((size, 3))
+        self.counters = machine.words((size, 6))[:, :3]  # the rest is a time
         self.barriers = [address(machine.words((blocks, size), epoch)) for _ in range(size)]
         self._machine, self._epoch = machine, epoch
 

@@ -46,7 +46,8 @@ bool failed, released;
 /* A value that is not read again would only multiply the states. */
 inline forget() { d_step { for (w : 0 .. DATA - 1) { agents[ME].seen[w] = 0 }; value = 0; r = 0 } }
 
-/* The abort word may be read at any time before the verdict. The earliest is the worst. */
+/* The abort word may be read at any time before the verdict. The earliest is the worst.
+   A kernel that relies on a recent read does so before any release, by the watchdog's delay, which is not modelled. */
 inline read_abort() {
   atomic {
     acquire(ME);  /* the start of the kernel */

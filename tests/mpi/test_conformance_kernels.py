@@ -106,7 +106,7 @@ def test_slices_finds_the_one_address_that_takes_no_vectors(bench, gpu, variant)
 @pytest.mark.parametrize("spare", [0, 4 * MIB], ids=["exact bytes", "spare tiles"])
 def test_one_launcher_takes_any_lengths_and_skips_empty_tasks(bench, gpu, spare, draws):
     """An empty task's addresses are null. The sum is in place, so it shows a tile that runs twice."""
-    launch, counters = kernels.load(gpu, SUM).launcher(5, 2, 1), bench.zeros(12)
+    launch, counters = kernels.load(gpu, SUM).launcher(5, 2, 1), bench.zeros(24)
     terms, sync = [sample("float32", 50_000, seed) for seed in range(2)], Sync(counters=counters * draws).pack()
     for counts in ([0, 30_001, 0, 3, 0], [2048, 0, 0, 4096, 2049], [1] * 5, [0] * 5):
         (x, y), words, total = map(bench.put, terms), [], 0
@@ -163,7 +163,7 @@ def test_a_scaled_sum_is_divided_by_the_next_power_of_two(bench, gpu, element, p
 @pytest.mark.parametrize("pieces", [1, 40], ids=["one launch", "three launches"])
 def test_a_fixed_executor_releases_the_streams_unless_the_job_was_aborted(bench, gpu, blocks, pieces):
     (words, host), count = bench.host_words(), 400_000
-    source, target, counters = bench.put(np.ones(count, np.float32)), bench.zeros(4 * count), bench.zeros(12)
+    source, target, counters = bench.put(np.ones(count, np.float32)), bench.zeros(4 * count), bench.zeros(24)
     sync, length = Sync(abort=host, size=3, flags=host + 256, progress=host + 4, counters=counters), 4 * count // pieces
     tasks = [(length, [source + at, target + at], [target + at]) for at in range(0, 4 * count, length)]
     step = kernels.load(gpu, SUM).slices(blocks, tasks, GUARD | RELEASE, sync.pack())
@@ -173,6 +173,7 @@ def test_a_fixed_executor_releases_the_streams_unless_the_job_was_aborted(bench,
     assert list(words[64:128:16]) == [DONE] * 3 + [0]
     assert words[1] != first
     words[:], words[0] = 0, 1
+    time.sleep(0.003)
     bench.run(step)
     assert not words[1:].any()
     assert (bench.get(target, count, np.float32) == 2).all()
@@ -314,7 +315,7 @@ class Arrivals:
         self.terms = [sample("float32", self.COUNT, rank) for rank in range(comm.size)]
         table = bench.table(bench.put(self.terms[comm.rank], bench.allocate(2 * MIB)))
         self.x, self.fresh = table[comm.rank], bench.put(self.terms[comm.rank])
-        self.counters, self.mask = bench.zeros(12), bench.table(bench.zeros(2 * MIB))[0]
+        self.counters, self.mask = bench.zeros(24), bench.table(bench.zeros(2 * MIB))[0]
         progress = host + 4 + 4 * comm.rank  # a word for each rank, which shows who has executed
         sync = Sync(host, 0, 0, comm.rank, comm.size, host + 256, progress, self.counters, self.mask)
         parts = [[array + at for array in table] for at in range(0, nbytes, nbytes // pieces)]
@@ -426,6 +427,9 @@ def test_the_last_rank_to_arrive_touches_nothing_after_an_abort(bench, comm, blo
     comm.Barrier()
     if not comm.rank:
         arrivals.words[0] = 1
+    comm.Barrier()
+    time.sleep(0.003)
+    if not comm.rank:
         bench.run(arrivals.launches[clears])
     arrivals.assert_at_rest(1, flag=0)
     bench.run(arrivals.launches[clears])

@@ -1,5 +1,6 @@
 """Handles: opened anywhere on the node, counted across processes, and stale afterwards."""
 
+import gc
 import pickle
 import weakref
 
@@ -181,6 +182,8 @@ def test_nothing_is_left_behind(group, comm, sim):
 
 
 def test_the_limit_on_open_handles(group, monkeypatch):
+    gc.collect()
+    group.trim()  # so that no earlier grant ends meanwhile
     shared = group.empty(1, "int8")
     handle = group.export(shared)
     monkeypatch.setattr(ledger, "MAX_GRANTS", len(ledger._exporter.grants))

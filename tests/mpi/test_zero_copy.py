@@ -1,6 +1,7 @@
 """Which arrays are mapped, which are staged, and that neither keeps memory for long."""
 
 import functools
+import gc
 import random
 import types
 
@@ -156,6 +157,7 @@ def test_the_pool_lets_go_of_sizes_that_are_no_longer_used(group, kit, sim, monk
 def test_registrations_are_bounded_and_end_when_idle(group, kit, sim, monkeypatch):
     monkeypatch.setattr(registrations, "MAX_ORDINARY_BYTES", 2 * 4 * LENGTH)
     monkeypatch.setattr(registrations, "IDLE_CALLS", 100)
+    gc.collect()
     group.trim()
     arrays = [kit.put(np.ones(LENGTH, "i4")) for _ in range(4)]
     for x in arrays * 3:

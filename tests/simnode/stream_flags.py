@@ -35,7 +35,7 @@ class Round:
         if duties & RELEASE and not duties & DECIDING:
             raise violation("slices has the duty RELEASE without GUARD, ARRIVE or FOLLOW, and would release nobody")
         if draws or duties & (DECIDING | RELEASE):
-            self.counters = _on_own_gpu(access, counters, 3, "counters")
+            self.counters = _on_own_gpu(access, counters, 6, "counters")[:3]
         if duties & (GUARD | ARRIVE):
             self.abort = access.flags(abort, 1)
         if duties & (ARRIVE | RELEASE):
