@@ -40,8 +40,8 @@ def send(control: Control, address: int, nbytes: int, stream: int) -> None:
 
 class Receiver:
     def __init__(self, control: Control, kind: Kind, part: Part, counts: Counts | None, folder: Folder) -> None:
-        rank, size, out = control.rank, control.size, part.views[OUT]
-        self._control, self._kind, self._folder, self._storage = control, kind, folder, kind.element.storage
+        rank, size, out, storage = control.rank, control.size, part.views[OUT], kind.element.storage
+        self._control, self._kind, self._folder, self._storage = control, kind, folder, storage
         moves = [
             move._replace(sources=move.sources[: rank + 1 if kind.pattern.prefix else None], targets=(rank,))
             for move in moves_of(kind, size, size if kind.pattern.scatters else 1, None, (rank,))
@@ -53,31 +53,41 @@ class Receiver:
             self._spare = np.empty(out.nbytes, np.uint8)
             target = self._spare.ctypes.data, False
             self._unpack = packing.host_copies(out, Copy(0, out.nbytes, target[0]), True)
-        self._tasks = [
-            TaskWords(kind, moves, [*((box, False) for box in boxes), *[target] * size], counts)
-            for boxes in control.inline_addresses
-        ]
+        self._target, self._out_at, self._index = target, size + rank, rank * kind.pattern.scatters
+        if kind.fold:
+            sources = moves[0].sources if moves else ()
+            self._terms = [
+                [flat_at(boxes[r], MOST_BYTES, storage) for r in sources] for boxes in control.inline_addresses
+            ]
+        else:
+            self._tasks = [
+                TaskWords(kind, moves, [*((box, False) for box in boxes), *[target] * size], counts)
+                for boxes in control.inline_addresses
+            ]
 
     def bind(self, offsets: Offsets, extent: Extent, counts: Counts | None, repeats: bool) -> Step:
         if not extent[2]:
             return NOTHING.run
-        control, unpack = self._control, self._unpack
+        control, unpack, prepare = self._control, self._unpack, self._fold if self._kind.fold else self._copies
         by_parity: list[Action | None] = [None, None]
 
         def run(stream: int) -> None:
             parity = control.steps & 1
             if not (action := by_parity[parity]):
-                action = by_parity[parity] = self._prepare(self._tasks[parity].words(offsets, extent[0], counts)[0])
+                action = by_parity[parity] = prepare(parity, offsets, extent, counts)
             action()
             for each in unpack:
                 each()
 
         return quietly(self._kind, run)
 
-    def _prepare(self, words: list[int]) -> Action:
-        if not self._kind.fold:
-            targets, sources, lengths = words[2::3], words[1::3], words[::3]
-            return lambda: _run_all(map(ctypes.memmove, targets, sources, lengths))
-        nbytes, storage = words[0], self._storage
-        *terms, target = [flat_at(address, nbytes, storage) for address in words[1:]]
-        return self._folder.prepare(terms, [target])
+    def _fold(self, parity: int, offsets: Offsets, extent: Extent, counts: Counts | None) -> Action:
+        base, is_out = self._target
+        target = flat_at(offsets[self._out_at] if is_out else base, extent[2], self._storage)
+        segment = slice(start := self._index * len(target), start + len(target))
+        return self._folder.prepare([terms[segment] for terms in self._terms[parity]], [target])
+
+    def _copies(self, parity: int, offsets: Offsets, extent: Extent, counts: Counts | None) -> Action:
+        words, _ = self._tasks[parity].words(offsets, extent[0], counts)
+        targets, sources, lengths = words[2::3], words[1::3], words[::3]
+        return lambda: _run_all(map(ctypes.memmove, targets, sources, lengths))
