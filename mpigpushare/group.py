@@ -167,6 +167,8 @@ class Group:
         """Return the Group of the ranks with this color, ordered by key; None for a color of None."""
 
         def describe() -> Description:
+            if not all(hasattr(each, "__index__") for each in (color or 0, key)):
+                raise TypeError(f"color must be an integer or None, and key an integer, not {color!r} and {key!r}")
             return Description("split", extra=(color if color is None else operator.index(color), operator.index(key)))
 
         membership = self._membership

@@ -147,6 +147,9 @@ class Life:
     def _leave(self) -> bool:
         """Leave as the process exits or MPI is finalised. Return whether peers may yet ask for its memory."""
         self._health.refuse("this Group cannot be used after MPI_Finalize, or while the process exits")
+        for engine in (self._engine, self._engine.node):
+            if engine.statistics:
+                engine.statistics.report()
         try:
             self._drain()
         finally:

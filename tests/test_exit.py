@@ -284,3 +284,9 @@ def test_another_user_is_given_nothing():
         os.close(watchdog.request(process.me, "ledger", "friend", 10)[1])
     """
     assert_quiet(run(GROUP, script, ranks=1))
+
+
+def test_a_group_that_is_left_open_still_logs_its_statistics():
+    code = "import numpy, mpigpushare; group = mpigpushare.Group(); group.allreduce(numpy.ones(4))"
+    log = jobs.run("-c", code, ranks=2, env={"MPIGPUSHARE_LOG": "info"}).check().stderr
+    assert log.count("on the Group of ranks 0, 1:") == 2

@@ -130,7 +130,7 @@ def stop_the_executor(folder):
     if group.rank == 0:
         group._membership.control.health.timeout = None
         work.call()
-        time.sleep(0.5)  # its stream hands over its baton
+        time.sleep(0.5)  # its stream sets its flag
         os.kill(os.getpid(), signal.SIGSTOP)
         return
     while "stopped" not in Path(f"/proc/{pids[0]}/status").read_text():
@@ -144,7 +144,7 @@ def stop_the_executor(folder):
 
 
 @pytest.mark.simulated
-def test_an_executor_that_stops_while_it_holds_every_baton(tmp_path):
+def test_an_executor_that_stops_once_every_rank_is_ready(tmp_path):
     result = jobs.call(stop_the_executor, str(tmp_path), ranks=2, node=Node(), abort=False)
     assert 1 in Reports(tmp_path).read(), str(result)
 

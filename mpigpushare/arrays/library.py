@@ -2,7 +2,7 @@
 
 import functools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -36,7 +36,7 @@ class Library:
             except TypeError:
                 raise TypeError(
                     f"a {type(array).__name__} is not an array: it has neither DLPack, "
-                    "__cuda_array_interface__, __array_interface__ nor the buffer protocol"
+                    "__cuda_array_interface__, __array_interface__ nor the buffer protocol" + _hint(array)
                 ) from None
         host = np.asarray(array)
         view = _from_interface(host.__array_interface__, on_gpu=False, dtype=dtypes.of(host.dtype))
@@ -116,6 +116,13 @@ def stream_handle(stream: Any) -> int:
     if not hasattr(stream, "__index__") or operator.index(stream) < 0:
         raise TypeError(f"stream must be a CUDA stream or its handle, not {stream!r}")
     return operator.index(stream)
+
+
+def _hint(value: object) -> str:
+    if value is None:
+        return ". Every rank passes an x; away from the root of bcast or scatter it gives the shape and dtype"
+    is_many = isinstance(value, Iterable) and not isinstance(value, str)
+    return ". For several arrays at once, allreduce, reduce and bcast take a list" * is_many
 
 
 def _from_interface(interface: dict[str, Any], on_gpu: bool, dtype: DType | None = None) -> View:

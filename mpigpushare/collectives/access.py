@@ -7,7 +7,7 @@ from typing import Any
 from ..algorithms import choice
 from ..algorithms.moves import Kind
 from ..algorithms.schedule import FOR_FIRST_RANK, IN_VMM, ON_GPU, ON_HOST, PACKED, PRIVATE
-from ..arrays.frameworks import LIBRARIES, keeper
+from ..arrays.frameworks import LIBRARIES, CuPy, keeper
 from ..cuda import memory as cuda
 from ..cuda import pointers
 from ..node.membership import Membership
@@ -76,7 +76,7 @@ class Access:
                 if not view.on_gpu:
                     _watch(call, memory)
                 return access | FOR_FIRST_RANK * found.is_for_first_rank | serial << SERIAL_SHIFT, view.ptr - memory.ptr
-            call.reason = "the driver would not export the array"
+            call.reason = f"the driver would not export {_name(position)}"
         if place.memory and not operand.registration:
             _watch(call, place.memory)
         elif self._membership.gpu and place.kind == pointers.PAGEABLE and view.ptr:
@@ -85,7 +85,7 @@ class Access:
             return access | PRIVATE, view.ptr
         if view.on_gpu:
             GpuPacker(view, self._membership.need_gpu())  # loads its kernel
-        call.reason = "the array is strided, unaligned or exchanged in place"
+        call.reason = f"{_name(position)} is strided, unaligned or exchanged in place"
         return access | PACKED, view.ptr
 
     def _register(
@@ -101,7 +101,7 @@ class Access:
         place, ptr, library = operand.place, operand.view.ptr, operand.library
         memory = place.memory
         if memory.imported if memory else place.kind != pointers.PLAIN:
-            call.reason = f"the array is in {place.kind}"
+            call.reason = f"{_name(position)} is in {place.kind}; allocate it with group.empty"
             return None
         kind = memory.kind if memory else DEVICE
         if kind != HOST and not (self.gpus and self.gpus.routes.works(kind)):
@@ -113,7 +113,7 @@ class Access:
             if holder and not found:
                 found = registrations.add(Registration(memory, None), holder)
         elif (root := library.root(operand.array)) is None:
-            call.reason = "the array's library cannot lend its memory"
+            call.reason = f"the library of {_name(position)} cannot lend its memory"
             return None
         elif (is_kept := registrations.has_come_back(root, ptr)) or (
             may_map_temporary and self._is_worth_one_call(operand.nbytes)
@@ -126,7 +126,8 @@ class Access:
             registration.is_for_first_rank = any_executes and not is_kept
             found = registrations.add(registration, root, ptr, operand.nbytes)
         else:
-            call.reason = "the array is a temporary, or new; keep it, or set mpigpushare.cupy_allocator"
+            remedy = ", or set mpigpushare.cupy_allocator" * isinstance(library, CuPy)
+            call.reason = f"{_name(position)} is a temporary, or new; keep it{remedy}"
             call.checks.append(functools.partial(_is_temporary, *position, ptr))
             return None
         if not found:
@@ -137,6 +138,10 @@ class Access:
         """Say whether to map a large array at first sight. That holds it until the next call, so room must be ample."""
         needed = 2 * self._size * nbytes
         return nbytes > choice.MAP_AT_ONCE_BYTES and cuda.free_bytes(self._membership.need_gpu()) >= needed
+
+
+def _name(position: Position) -> str:
+    return ("x", "out")[position[0]] if position[1] is None else "an array of the list"
 
 
 def _is_temporary(side: int, index: int | None, ptr: int, *arrays: Any) -> bool:

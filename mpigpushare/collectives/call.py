@@ -146,7 +146,10 @@ class Call:
         terms: list[tuple[str, object]] = [("x", f"a list of {len(self.items)}" if self.is_list else "one array")]
         for index, (kind, shape, _, _) in enumerate(self.items):
             of = f" of x[{index}]" if self.is_list else ""
-            terms += (f"dtype{of}", kind.dtype.name), (f"shape{of}", shape)
+            terms += (
+                (f"dtype{of}", kind.dtype.name),
+                ("a row's shape" if kind.pattern.ragged else f"shape{of}", shape),
+            )
         terms += [(term, getattr(item.kind, term)) for item in self.items[:1] for term in ("op", "root")]
         return Description(self.name, tuple(terms))
 

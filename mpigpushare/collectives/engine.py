@@ -86,7 +86,7 @@ class Engine:
             self.transports = dispatch.Transports(self.order, cpu, internode)
         self.describer = Describer(membership, self.order, cpu if self.node is self else None)
         self.repeats = Repeats(membership, self.order, self.describer, self.mappings)
-        self.statistics = Statistics(membership.world.label) if log.isEnabledFor(logging.INFO) else None
+        self.statistics = Statistics(membership.world) if log.isEnabledFor(logging.INFO) else None
         self._unpack = struct.Struct(f"{FIELDS * self._size}q").unpack
         records = range(0, FIELDS * self._size, FIELDS)
         self._signatures = operator.itemgetter(*(at + field for at in records for field in (KIND, SHAPE)))
@@ -325,8 +325,8 @@ class Engine:
             is_wrong, shape = self._rank in lengths.wrong, (lengths.rows[self._rank], *row)
             error = operands.wrong_shape(kind, shape, out.shape) if out and is_wrong else None
             self._confer(Description(problem=summarize(error)) if error else call.description(), error)
-        if not lengths.fit:
-            self.describer.results.last_ragged = lengths.rows[self._rank] * call.extent[0]
+        if call.room and not lengths.fit:
+            call.room.expect(lengths.rows[self._rank])
         return lengths
 
     def complete(self, call: Call, program: Program, name: str) -> Step:

@@ -30,7 +30,10 @@ class Lengths(NamedTuple):
 
 
 def counts_of(counts: Iterable[int]) -> tuple[int, ...]:
-    return tuple(map(operator.index, counts))
+    try:
+        return tuple(map(operator.index, counts.tolist() if hasattr(counts, "tolist") else counts))
+    except TypeError as error:
+        raise TypeError(f"counts must be a sequence or an array of integers: {error}") from None
 
 
 def attachment(counts: tuple[int, ...] | None, size: int, rows: int, out_rows: int, lies_at: int) -> tuple[int, ...]:

@@ -36,7 +36,8 @@ _thread = _Thread()
 class Results:
     def __init__(self, membership: Membership) -> None:
         self.membership, self.pool = membership, Pool()
-        self.last_ragged = 0  # the bytes of the latest such result
+        #: The bytes of the latest ragged result, by those of a row and the rough size that was expected.
+        self.last_ragged: dict[tuple[int, int], int] = {}
 
 
 class Maker:
@@ -84,11 +85,12 @@ class Room:
     """Where a ragged result will lie, offered before its length is known. It stands for out until then."""
 
     def __init__(self, maker: Maker, row: Shape, expected: int, stream: int) -> None:
-        """Make room for twice the `expected` bytes, or twice the last result."""
+        """Make room for twice the `expected` bytes, or twice the last result of a call like this."""
         self._maker, self._row, self._row_bytes = maker, row, math.prod(row) * maker.dtype.itemsize
         self._lease, nbytes = None, _MOST_ROOM
+        self._likeness = self._row_bytes.bit_length(), expected.bit_length() // 4
         if needs_address := maker.on_gpu or not maker.own:  # no peer needs that of ordinary host memory
-            nbytes = min(max(2 * expected, 2 * maker.results.last_ragged, _LEAST_ROOM), nbytes)
+            nbytes = min(max(2 * expected, 2 * maker.results.last_ragged.get(self._likeness, 0), _LEAST_ROOM), nbytes)
             self._lease = maker.lease(nbytes, stream) if expected <= nbytes else None
         #: That it holds; -1 if there is no room at all.
         self.rows = nbytes // (self._row_bytes or 1) if self._lease or not needs_address else -1
@@ -101,10 +103,14 @@ class Room:
         place = Place(view, memory, maker.kind if memory else pointers.PAGEABLE, is_pinned)
         return Operand(None, maker.library, view, _LEAST_ROOM, False, place)
 
+    def expect(self, rows: int) -> None:
+        """Note a result that did not fit, so that the next room is large enough."""
+        self._maker.results.last_ragged[self._likeness] = rows * self._row_bytes
+
     def take(self, rows: int) -> tuple[Any, tuple[int, Shape, int]]:
         """Return the result, and its address, shape and bytes."""
         maker, lease, shape = self._maker, self._lease, (rows, *self._row)
-        maker.results.last_ragged = nbytes = rows * self._row_bytes
+        maker.results.last_ragged[self._likeness] = nbytes = rows * self._row_bytes
         if lease and (nbytes or not maker.own):
             lease.shrink(nbytes)
             return maker.wrap(lease.ptr, shape, nbytes, lease.holder, lease), (lease.ptr, shape, nbytes)

@@ -3,6 +3,8 @@
 import collections
 
 from ..cuda.steps import Step
+from ..errors import name_ranks
+from ..node.bootstrap import Bootstrap
 from ..settings import log
 from .call import Call
 
@@ -10,8 +12,8 @@ from .call import Call
 class Statistics:
     """Exists only while the logger takes INFO. It counts from within a call's program, so without it nothing runs."""
 
-    def __init__(self, rank: int) -> None:
-        self._rank = rank
+    def __init__(self, world: Bootstrap) -> None:
+        self._whose = f"rank {world.label} on the Group of {name_ranks(world.labels)}"
         self.rows: collections.defaultdict[tuple[str, str, str], list[int]] = collections.defaultdict(lambda: [0, 0])
 
     def counting(self, call: Call, name: str, route: str, fallback: str | None, program: Step) -> Step:
@@ -19,7 +21,9 @@ class Statistics:
         views = [item.views[0] or item.views[1] for item in call.items]
         nbytes = sum(view.nbytes for view in views if view)
         is_slower = "staged" in route or call.first
-        reason = fallback or ((call.reason or "a peer's array is not mapped") if is_slower else "")
+        reason = fallback or (
+            (call.reason or "another rank's array is not mapped; its table says why") if is_slower else ""
+        )
         row = self.rows[name, route, reason]
 
         def run(stream: int) -> None:
@@ -37,4 +41,5 @@ class Statistics:
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         if len(rows) > 1:
             table = "\n".join("  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
-            log.info("calls of rank %s on a Group:\n%s", self._rank, table)
+            log.info("calls of %s:\n%s", self._whose, table)
+        self.rows.clear()

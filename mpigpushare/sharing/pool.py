@@ -13,6 +13,7 @@ MAX_BLOCKS = 256
 IDLE_BYTES = 32 << 20  # of idle blocks, besides those of the last few results
 BLOCK_BYTES = 2 << 20  # every block is a multiple, so that exporting one exposes nothing else
 _GROWTH_BYTES = 32 << 20
+_SMALL_BYTES = 1 << 20  # a smaller result, if it is kept, must not keep the block of larger ones
 _RECENT = 4
 _ALIGNMENT = 512
 
@@ -78,7 +79,7 @@ class Pool:
     def lease(self, arena: Hashable, nbytes: int, allocate: Callable[[int], Holder]) -> Lease | None:
         """Return a run, from a new block if need be. Return None if there can be no more blocks."""
         nbytes = -(-(nbytes or 1) // _ALIGNMENT) * _ALIGNMENT
-        self._leases += 1
+        self._leases, arena = self._leases + 1, (arena, nbytes < _SMALL_BYTES)
         last = self._returned[-1] if self._returned else None
         if last is not None and last.nbytes == nbytes and last.block.arena == arena:  # as in a loop
             del self._leased[id(last := self._returned.pop())]
@@ -99,7 +100,7 @@ class Pool:
         if len(self.blocks) >= MAX_BLOCKS:
             return None
         # Blocks grow with what is in use, so that many results lie in few. Similar sizes fit each other's.
-        in_use = sum(block.size for block in self.blocks if block.arena == arena and not block.is_idle())
+        in_use = sum(run.nbytes for run in self._leased.values() if run.block.arena == arena)
         spare = min(4 * in_use, max(_GROWTH_BYTES, min(in_use, 4 * _GROWTH_BYTES), in_use // 8))
         size = round_up(max(nbytes, spare // nbytes * nbytes), max(BLOCK_BYTES, 1 << max(nbytes.bit_length() - 4, 0)))
         try:

@@ -1,4 +1,4 @@
-/* Stream flags with fixed executors (transport/channel.py, kernels/stream_flags.cuh).
+/* Stream flags with fixed executors (transport/protocols.py, kernels/stream_flags.cuh).
 
    The CPU of an idle stream takes the same steps in the same order, so this covers it too.
    A call of ROUNDS rounds is replayed CALLS times with the same constants. Every result is right unless the

@@ -57,9 +57,9 @@ def test_roots_must_match(group, kit):
 
 
 BAD_CALLS = {
-    "not an array": (lambda g, k, x: g.scan([1.0]), TypeError, "a list is not an array"),
+    "not an array": (lambda g, k, x: g.scan([1.0]), TypeError, "a list is not an array.*bcast take a list"),
     "in a list": (lambda g, k, x: g.allreduce([x, 1.0]), TypeError, "array 1 of the list: a float is not an array"),
-    "None": (lambda g, k, x: g.allreduce(None), TypeError, "NoneType is not an array"),
+    "None": (lambda g, k, x: g.allreduce(None), TypeError, "NoneType is not an array.*Every rank passes"),
     "dtype": (lambda g, k, x: g.allreduce(np.array(["a"])), TypeError, "not supported"),
     "byte order": (lambda g, k, x: g.allreduce(np.ones(4, ">f4")), TypeError, "byte order"),
     "op": (lambda g, k, x: g.allreduce(x, op="add"), ValueError, "op must be one of"),
@@ -73,6 +73,7 @@ BAD_CALLS = {
     "out shape": (lambda g, k, x: g.allreduce(x, out=x[:2]), ValueError, r"out must have shape \(4,\)"),
     "out dtype": (lambda g, k, x: g.allreduce(x, out=k.put(np.ones(4))), TypeError, "float32, not float64"),
     "stream": (lambda g, k, x: g.allreduce(x, stream="fast"), TypeError, "stream must be"),
+    "counts of floats": (lambda g, k, x: g.alltoallv(x, np.ones(g.size)), TypeError, "counts must be .* integers"),
     "counts": (lambda g, k, x: g.alltoallv(x, [5] * g.size), ValueError, "add up to x's 4 rows"),
     "no axis": (lambda g, k, x: g.allgatherv(np.float32(1)), ValueError, "at least one axis"),
     "plan": (lambda g, k, x: g.plan("allgatherv", x), ValueError, "a plan can be made for"),

@@ -1,5 +1,6 @@
 """Lengths, offsets and counts that a Group has not seen: the results are right, and they cost no set-up."""
 
+import gc
 import itertools
 import random
 
@@ -29,6 +30,7 @@ def ragged_case(group, name, rng, most, least=0, row=(2,)):
 @pytest.mark.parametrize("given", [True, False], ids=["out", "new result"])
 @pytest.mark.parametrize("name", RAGGED)
 def test_new_counts_are_agreed_once(group, kit, name, given):
+    gc.collect()
     group.trim()  # which forgets the temporaries of other tests
     rng, meetings = random.Random(1), []
     source, target = (kit.put(np.zeros((20 * group.size**2, 2), "i4")) for _ in range(2))
@@ -138,6 +140,7 @@ def test_a_new_length_of_a_read_only_array_is_still_no_out(group):
 @pytest.mark.size(2)
 @pytest.mark.parametrize("name", ["allreduce", "bcast", "allgather", "alltoall"])
 def test_new_lengths_and_offsets_cost_no_set_up(group, gpu_kit, sim, name):
+    gc.collect()
     group.trim()  # which forgets the temporaries of other tests
     size, rng = group.size, random.Random(group.rank)
     source, target = gpu_kit.put(np.ones(40_000 * size, "i4")), gpu_kit.put(np.ones(40_000 * size**2, "i4"))

@@ -325,7 +325,7 @@ def test_the_statistics_at_close(kit, caplog, monkeypatch, level):
         assert not caplog.text and not group._engine.statistics
         return
     assert re.search(r"allreduce +5 +2,000,000 +(in kernels|stream flags|last to arrive)\n", caplog.text)
-    reason = "a peer's array is not mapped" if group.rank else "the array is strided"
+    reason = "another rank's array is not mapped" if group.rank else "x is strided"
     assert re.search(rf"bcast +2 +8,000 +.*staged.* {reason}", caplog.text)
 
 

@@ -53,7 +53,7 @@ def test_the_legacy_stream_and_a_blocking_one_still_order_each_other(group, firs
 
 
 def test_a_loop_that_waits_for_each_result(group, kit):
-    """Streams are idle at each call, but for one rank's now and then, so batons pass by the CPU."""
+    """Streams are idle at each call, but for one rank's now and then, so flags pass by the CPU."""
     x, out = (kit.put(np.zeros(1000, "i4")) for _ in range(2))
     with group.plan("allreduce", x, out=out) as plan:
         for number in range(150):

@@ -130,6 +130,19 @@ def test_results_that_outlive_their_group_are_freed_block_by_block(kit, sim):
     assert sim.live_allocations() == before - 2
 
 
+def test_small_results_that_are_kept_do_not_keep_the_blocks_of_large_ones(kit):
+    with mgs.Group(timeout=60) as group:
+        x, small, kept = group.empty(6 << 20, "u1"), group.empty(10, "u1"), []
+        for rows in (1 << 20, 2 << 20, 4 << 20):
+            each = rows // group.size
+            large = group.alltoallv(kit.wrap(x)[: each * group.size], kit.put(np.full(group.size, each)))
+            kept.append(group.allgatherv(small))
+            assert len(large) == each * group.size
+        del large
+        group.trim()
+        assert [block.size for block in group._engine.describer.results.pool.blocks] == [pool.BLOCK_BYTES]
+
+
 def test_results_that_the_user_keeps_stay_as_they_are(group, kit, monkeypatch):
     monkeypatch.setattr(pool, "MAX_BLOCKS", 5)
     x, kept = kit.put(np.zeros(LENGTH, "i4")), []
