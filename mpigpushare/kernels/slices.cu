@@ -30,8 +30,9 @@ struct Work {
 // The words of a task that come between its length and its targets.
 __device__ uint32 listed_sources(const Work& work) { return work.duties & kInPlace ? 0 : work.sources; }
 
-template <int Count> __device__ Pack<Count> load(uint64 address, uint64 index) {
-  if constexpr (sizeof(Pack<Count>) == 16) return reinterpret<Pack<Count>>(__ldcg((const uint4*)address + index));
+// A vector stays four words until it is used. Taking it apart would wait for it, before the next load has begun.
+template <int Count> __device__ auto load(uint64 address, uint64 index) {
+  if constexpr (sizeof(Pack<Count>) == 16) return __ldcg((const uint4*)address + index);
   else return ((const Pack<Count>*)address)[index];
 }
 
@@ -49,7 +50,7 @@ __device__ void fold(const Work& work, const uint64* sources, uint64 first, uint
     Fold<Count> totals[Unroll];
 #pragma unroll 1
     for (uint32 base = 0; base < work.sources; base += Batch) {
-      Pack<Count> terms[Batch][Unroll];
+      decltype(load<Count>(0, 0)) terms[Batch][Unroll];
 #pragma unroll
       for (int b = 0; b < Batch; b++)
 #pragma unroll
@@ -61,7 +62,7 @@ __device__ void fold(const Work& work, const uint64* sources, uint64 first, uint
 #pragma unroll
         for (int u = 0; u < Unroll; u++)
           if (base + b < work.sources && i + u * kThreads < end) {
-            totals[u].add(terms[b][u], base + b == 0);
+            totals[u].add(reinterpret<Pack<Count>>(terms[b][u]), base + b == 0);
             if (PREFIX) store(targets[base + b], i + u * kThreads, totals[u].result(base + b + 1));
           }
     }

@@ -101,7 +101,8 @@ class Pool:
             return None
         # Blocks grow with what is in use, so that many results lie in few. Similar sizes fit each other's.
         in_use = sum(run.nbytes for run in self._leased.values() if run.block.arena == arena)
-        spare = min(4 * in_use, max(_GROWTH_BYTES, min(in_use, 4 * _GROWTH_BYTES), in_use // 8))
+        factor = 16 if nbytes < _SMALL_BYTES else 1  # mapping a block takes as long as a hundred small calls
+        spare = min(factor * in_use, max(_GROWTH_BYTES, min(factor * in_use // 4, 4 * _GROWTH_BYTES), in_use // 8))
         size = round_up(max(nbytes, spare // nbytes * nbytes), max(BLOCK_BYTES, 1 << max(nbytes.bit_length() - 4, 0)))
         try:
             block = _Block(allocate(size), arena, size)

@@ -8,7 +8,6 @@ memory, so that the allocation cannot be freed under a mapping, and closes when 
 
 import bisect
 import collections
-import contextlib
 import functools
 import weakref
 from collections.abc import Callable
@@ -103,7 +102,7 @@ def has_come_back(root: object, address: int) -> bool:
     """Note an array, and say whether it has outlasted the temporaries that were at its address before."""
     seen = _sightings.get(id(root))
     if seen is None or seen() is not root:
-        with contextlib.suppress(TypeError):  # it cannot be watched, so it is never registered
+        if type(root).__weakrefoffset__:  # else it cannot be watched, and is never registered
             seen = _sightings[id(root)] = _Sighting(root, functools.partial(_sightings.pop, id(root)))
             seen.calls, seen.last = 1, now
         return False

@@ -123,11 +123,11 @@ def test_plans_and_tables_keep_the_memory_that_a_tensor_gives_up(group, holder):
 def test_results_that_outlive_their_group_are_freed_block_by_block(kit, sim):
     with mgs.Group(timeout=60) as group:
         x = group.empty(pool.BLOCK_BYTES, "u1")
-        kept = [group.allreduce(x) for _ in range(8)]  # in blocks of 1, 4 and 16
+        kept = [group.allreduce(x) for _ in range(8)]  # in blocks of 1, 1, 2 and 4
     before = sim.live_allocations()
     del kept[1:]
     deferred.collect()
-    assert sim.live_allocations() == before - 2
+    assert sim.live_allocations() == before - 3
 
 
 def test_small_results_that_are_kept_do_not_keep_the_blocks_of_large_ones(kit):
