@@ -64,6 +64,7 @@ stop_daemon() {
             read -ra servers 2>/dev/null <"/proc/$daemon/task/$daemon/children"
             kill -TERM "$daemon" "${servers[@]}" 2>/dev/null
             gone_by "$daemon" $((SECONDS + 2)) || kill -KILL "$daemon" "${servers[@]}" 2>/dev/null
+            gone_by "$daemon" $((SECONDS + 2))
         fi
     fi
     rm -rf "$dir"

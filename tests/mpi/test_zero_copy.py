@@ -172,7 +172,8 @@ def test_registrations_are_bounded_and_end_when_idle(group, kit, sim, monkeypatc
     monkeypatch.setattr(registrations, "IDLE_CALLS", 100)
     gc.collect()
     group.trim()
-    arrays = [kit.put(np.ones(LENGTH, "i4")) for _ in range(4)]
+    with kit.allocator("unpooled"):  # one registration would serve all the arrays in a pool's block
+        arrays = [kit.put(np.ones(LENGTH, "i4")) for _ in range(4)]
     for x in arrays * 3:
         group.allreduce(x, out=x, op="max")
     held = group._engine.mappings._grants
