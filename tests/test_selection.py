@@ -57,7 +57,7 @@ def test_host_arrays_go_to_a_world_with_a_gpu_only_if_they_must():
 
 
 def test_outside_the_worlds_only_listed_tests_are_sampled():
-    new, listed = ([Case(f"{file}::test_new", n) for n in range(5)] for file in ("test_new.py", "test_exit.py"))
+    new, listed = ([Case(f"{file}::test_new", n) for n in range(5)] for file in ("test_new.py", "test_run.py"))
     assert set(selection.sample(new)) == set(new)
     assert len(selection.sample(listed)) == 1
 
