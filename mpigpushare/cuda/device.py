@@ -48,6 +48,8 @@ class Gpu:
         self.architecture += self.attribute("COMPUTE_CAPABILITY_MINOR")
         #: Whether a kernel can start before the last has ended, also under graph capture.
         self.launches_early: bool = self.architecture >= 90 and driver.call("cuDriverGetVersion") >= 12030
+        #: Whether a kernel's argument can pass 4 KiB.
+        self.takes_long_arguments: bool = driver.call("cuDriverGetVersion") >= 12010
 
     def attribute(self, name: str) -> int:
         """Return a device attribute; 0 if the driver is too old to know it."""

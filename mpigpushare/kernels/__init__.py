@@ -22,7 +22,6 @@ _HEADERS = ("element.cuh", "waiting.cuh", "stream_flags.cuh")
 _SYNC = struct.Struct("<3Q2I4Q")
 _SLICES = "<64s4I4H"
 _PACKETS = "<32s2Q2I"
-_STRIDED = "<4Q2I"
 _SMALLEST_TILE = BLOCK_BYTES.bit_length() - 1
 
 
@@ -142,14 +141,6 @@ class Kernel(NamedTuple):
     ) -> steps.Step:
         argument = _layout(_PACKETS, len(scratch), self.words).pack(sync, x, out, count, capacity, *scratch)
         return steps.launch(self.function, blocks, THREADS, argument, early)
-
-    def strided(
-        self, blocks: int, array: int, staging: int, run: range, axes: Sequence[tuple[int, int]], unpack: bool
-    ) -> steps.Step:
-        words = [word % (1 << 64) for axis in axes for word in axis]
-        layout = _layout(_STRIDED, len(words), self.words)
-        argument = layout.pack(array, staging, run.start, len(run), unpack, len(axes), *words)
-        return steps.launch(self.function, blocks, THREADS, argument)
 
 
 def spread(duties: int, launches: int) -> list[int]:

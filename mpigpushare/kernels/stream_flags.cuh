@@ -59,12 +59,12 @@ __device__ uint32 arrive(const Peers& peers, const Flags& flags, bool clear) {
 }
 
 // Reading a host word takes over a microsecond, so calls in quick succession rely on an earlier one's read.
-__device__ uint32 is_aborted(const Peers& peers, const Flags& flags, uint64& clear_until) {
+__device__ uint32 is_aborted(const uint32* abort, const uint32* counters, uint64& clear_until) {
   const uint64 now = nanoseconds();
-  clear_until = *(const uint64*)(flags.counters + kClearUntil);
+  clear_until = *(const uint64*)(counters + kClearUntil);
   if (clear_until - now - 1 < kAbortDelay) return 0;
   clear_until = now + kAbortDelay;
-  return load_relaxed(peers.abort);
+  return load_relaxed(abort);
 }
 
 // Return the grid's verdict, in its first threads. Once the watchdog has released the streams, the peers' arrays are
@@ -77,7 +77,7 @@ __device__ uint32 find_verdict(const Peers& peers, const Flags& flags, bool deci
   if (threadIdx.x) return kSkip;
   if (decide && blockIdx.x == 0) {
     uint64 clear_until;
-    const uint32 aborted = is_aborted(peers, flags, clear_until);
+    const uint32 aborted = is_aborted(peers.abort, flags.counters, clear_until);
     verdict = arrives ? arrive(peers, flags, clear) : kDone;
     if (aborted) verdict = kSkip;
     else *(uint64*)(flags.counters + kClearUntil) = clear_until;

@@ -7,16 +7,16 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from .. import kernels
-from ..algorithms.choice import BLOCK_BYTES, THREADS
+from ..algorithms.choice import BLOCK_BYTES
 from ..algorithms.moves import OUT
 from ..algorithms.schedule import Copy, Task
 from ..arrays.view import View, flat_at, ndarray_at
 from ..cuda import steps
 from ..cuda.device import Gpu
 from ..cuda.steps import Step
+from ..kernels import copies
 from .fold import Action, Array
 
-_BLOCKS_PER_MULTIPROCESSOR = 8
 KERNEL_COPY_BYTES = 1 << 20  # up to here a kernel starts sooner than a memcpy, and a graph can hold it
 _MOST_MEMCPYS, _MOST_PINNED_MEMCPYS = 2, 8  # those to pinned memory need no context switch
 
@@ -34,21 +34,21 @@ class GpuPacker:
     """Copies runs of one GPU array. Making one loads its kernel, so that copying cannot fail for want of it."""
 
     def __init__(self, view: View, gpu: Gpu) -> None:
-        self._view, self._most = view, gpu.multiprocessors * _BLOCKS_PER_MULTIPROCESSOR
-        self._kernel = None
-        if not view.contiguous:
-            self._unit, self._axes = _units(view)
-            words = kernels.words_for(2 * len(self._axes))
-            self._kernel = kernels.load(gpu, kernels.Variant("strided", f"uint{8 * self._unit}", words=words))
+        self._view, self._copier = view, copies.copier(gpu)
+        self._layout = () if view.contiguous else copies.layout_of(view.axes())
+        if self._layout:
+            self._copier.prepare(len(copies.task(0, 0, 0, self._layout)))
 
     def step(self, copy: Copy, unpack: bool) -> Step:
         """Return the step that copies a run. For a strided array the staging must be memory that kernels can use."""
-        if not self._kernel:
+        if not self._layout:
             ends = self._view.ptr + copy.offset, copy.staging
             return steps.copy(*(ends if unpack else ends[::-1]), nbytes=copy.nbytes)
-        run = range(copy.offset // self._unit, (copy.offset + copy.nbytes) // self._unit)
-        blocks = min(-(-len(run) // THREADS), self._most)
-        return self._kernel.strided(blocks, self._view.ptr, copy.staging, run, self._axes, unpack)
+        if unpack:
+            task = copies.task(copy.nbytes, copy.staging, self._view.ptr, (), self._layout, 0, copy.offset)
+        else:
+            task = copies.task(copy.nbytes, self._view.ptr, copy.staging, self._layout, (), copy.offset)
+        return self._copier.step([task])
 
 
 class GpuCopies:
