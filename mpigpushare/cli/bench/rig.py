@@ -12,10 +12,10 @@ from typing import Any, TypeVar
 import numpy as np
 from mpi4py import MPI
 
-from ... import kernels
 from ...cuda import device, driver, memory, steps, streams
 from ...errors import Error
 from ...group import Group
+from ...kernels import copies
 from ..libraries import Library
 from .cases import Case, numpy_type
 
@@ -131,6 +131,5 @@ class Rig:
         assert self.gpu
         self._scratch = self.library.empty((2, _WORDS), numpy_type("float32"))
         start = self.library.address(self._scratch)
-        kernel = kernels.load(self.gpu, kernels.Variant("strided", "uint32"))
-        launch = kernel.strided(1, start, start + 4 * _WORDS, range(_WORDS), [(_WORDS, 4)], unpack=False)
+        launch = copies.copier(self.gpu).step([copies.task(4 * _WORDS, start, start + 4 * _WORDS)])
         return functools.partial(launch, self.library.stream)
