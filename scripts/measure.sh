@@ -5,8 +5,10 @@
 #
 # RANKS are 4, 2 and 8 unless given. A PART narrows the runs; of each kind, all are made unless one is named:
 #   where   sliced, mps, numpy
-#   what    calls (repeated calls), steps, kernel (--wait kernel under MPS), peers (those that need their own launch)
-# Steps and kernel are timed on 4 ranks, and NumPy arrays on 2. Each FLAG goes to every run, after its own.
+#   what    calls (repeated calls), steps (of collectives), messages (halo steps), comm (steps through Comm),
+#           kernel (--wait kernel under MPS), peers (those of calls that need their own launch)
+# All steps and kernel are timed on 4 ranks, and NumPy arrays on 2. Each FLAG goes to every run, after its own.
+# A launch is ended after MEASURE_TIMEOUT seconds, by default 120.
 #
 #   scripts/measure.sh runs steps mps -- --steps repeated,new-length --sizes 4K
 #
@@ -21,14 +23,14 @@ while (($#)) && [[ $1 != -- ]]; do
     case $1 in
     [1-9] | [1-9][0-9]) counts+=("$1") ;;
     sliced | mps | numpy) where+=" $1" ;;
-    calls | steps | kernel | peers) what+=" $1" ;;
+    calls | steps | messages | comm | kernel | peers) what+=" $1" ;;
     *) echo "measure.sh: $1 is neither a number of ranks nor a part" >&2 && exit 2 ;;
     esac
     shift
 done
 flags=("${@:2}")
 ((${#counts[@]})) || counts=(4 2 8)
-parts="${where:- sliced mps numpy}${what:- calls steps kernel peers} "
+parts="${where:- sliced mps numpy}${what:- calls steps messages comm kernel peers} "
 launch=$(dirname "$0")/../launch
 mpirun=$launch/mpirun.sh
 bench=("${PYTHON:-python}" -m mpigpushare bench)
@@ -44,7 +46,7 @@ run() {
     local name=$folder/$placement-$ranks-$1 mpirun=$2 start=$SECONDS outcome=finished
     shift 2
     [[ $mpirun ]] || return 0
-    timeout -k 5 120 "$mpirun" -n "$ranks" "${bench[@]}" --time 0.05 --timeout 20 "$@" "${flags[@]}" \
+    timeout -k 5 "${MEASURE_TIMEOUT:-120}" "$mpirun" -n "$ranks" "${bench[@]}" --time 0.05 --timeout 20 "$@" "${flags[@]}" \
         --json "$name.json" >"$name.txt" 2>&1 || outcome=FAILED
     echo "measure.sh: $name.txt: $outcome in $((SECONDS - start)) s" >&2
 }
@@ -55,15 +57,32 @@ ours() {
     ((ranks == 4)) || variants=ordinary,plan
     [[ $ranks == 4 || $placement == mps ]] || peers=staged # time-sliced, NCCL takes milliseconds
     wanted calls && names+=(calls) chosen+=(--variants "$variants")
-    wanted steps && ((ranks == 4)) && names+=(steps) chosen+=(--steps)
+    wanted steps && ((ranks == 4)) && names+=(steps) chosen+=(--steps collectives)
     ((${#names[@]})) || return 0
     run "$(IFS=- && echo "${names[*]}")" "$mpirun" "${chosen[@]}" --peers "$peers" "${nccl[@]}"
+}
+
+# The steps of messages and of Comm. A step is compared within its own run, so those that have a CUDA-aware MPI
+# among their peers are timed again under that MPI.
+point_to_point() {
+    ((ranks == 4)) || return 0
+    local sizes=(--sizes "4K,256K,16M") aware=(--peers mpi --cuda-aware --label UCX) peers=staged
+    [[ $placement == mps ]] && peers=staged,nccl
+    if wanted messages; then
+        run messages "$mpirun" "${sizes[@]}" --steps messages --peers $peers "${nccl[@]}"
+        run messages-ucx "${CUDA_MPIRUN-}" "${sizes[@]}" --steps halo,halo-temporary,halo-plan "${aware[@]}"
+    fi
+    if wanted comm; then
+        run comm "$mpirun" "${sizes[@]}" --steps comm --peers staged
+        run comm-ucx "${CUDA_MPIRUN-}" "${sizes[@]}" --steps comm-halo,comm-transpose "${aware[@]}"
+    fi
 }
 
 sliced() {
     local placement=sliced ranks alone=(--modes alone --extras copy)
     for ranks in "${counts[@]}"; do
         ours
+        point_to_point
         wanted peers && run ucc "${UCC_MPIRUN-}" "${peers_only[@]}" --peers mpi --cuda-aware --label UCC
         ((ranks == 4)) || continue
         wanted calls && run all "$mpirun" "${alone[@]}" --collectives all --sizes 16M,256M --variants ordinary \
@@ -84,6 +103,7 @@ mps() {
     local placement=mps ranks kernel=(--wait kernel --variants "ordinary,plan" --extras copy)
     for ranks in "${counts[@]}"; do
         ours
+        point_to_point
     done
     for ranks in "${counts[@]}"; do
         if wanted kernel && ((ranks == 4)); then

@@ -12,19 +12,22 @@ import pytest
 from mpigpushare import cli
 from mpigpushare.cli.bench import options, results, steps, targets
 from mpigpushare.cli.bench.cases import KIB, MIB
-from mpigpushare.cli.bench.steps import OURS, STEPS
+from mpigpushare.cli.bench.steps import CUBE_BYTES, OURS, SETS, STEPS
 from tests.simnode import Node
 from tests.support import jobs
 from tests.test_bench import QUICK, bench, made_up_run
 
 WITH_PEERS = ["repeated", "new-length", "temporary", "same-counts", "new-counts"]
 WITH_LISTS = ["list", "list-plan"]
-OF_ONE_ARRAY = [step for step in STEPS if step not in (*WITH_LISTS, "allocator")]
-FEW_RESULTS = 12
+OF_ONE_ARRAY = [step for step in SETS["collectives"] if step not in (*WITH_LISTS, "allocator")]
+HALOS_WITH_PEERS = ["halo", "halo-temporary"]
+FACES = [step for step in STEPS if STEPS[step].size == CUBE_BYTES]
+FEW_RESULTS, SMALL_EDGE = 12, 10
 
 
 def run_steps(path, flags, status, prepare):
     steps.RESULTS = FEW_RESULTS
+    STEPS.update({step: STEPS[step]._replace(size=4 * SMALL_EDGE**3) for step in FACES})
     if prepare:
         globals()[prepare]()
     assert cli.main(["bench", *QUICK, "--sizes", "4K", *flags.split(), "--json", path]) == status
@@ -60,6 +63,18 @@ def test_steps_on_numpy_arrays(timed):
 def test_steps_on_a_gpu(timed, gpu_node):
     run, _ = timed(f"--steps {','.join(OF_ONE_ARRAY)} --peers staged", node=gpu_node)
     assert (right(run, OURS), right(run, "staged")) == (OF_ONE_ARRAY, WITH_PEERS)
+
+
+def test_messages_and_comm_on_numpy_arrays(timed):
+    run, _ = timed("--steps messages,comm --peers mpi", ranks=3)
+    assert sorted(right(run, OURS)) == sorted(SETS["messages"] + SETS["comm"])
+    assert right(run, "mpi") == [*HALOS_WITH_PEERS, "repeated", "comm-transpose"]
+
+
+def test_messages_and_comm_on_a_gpu(timed, gpu_node):
+    run, _ = timed("--steps messages,comm --peers staged", node=gpu_node)
+    assert sorted(right(run, OURS)) == sorted(SETS["messages"] + SETS["comm"])
+    assert right(run, "staged") == [*HALOS_WITH_PEERS, "repeated"]
 
 
 def test_lists_and_the_allocator(timed, gpu_node):
@@ -113,6 +128,26 @@ def test_wrong_elements_are_counted(timed):
     chosen = [step for step in OF_ONE_ARRAY if step not in ("compute", "one-array-plan")]
     run, _ = timed(f"--steps {','.join(chosen)} --peers none", status=1, prepare=spoil_last_elements)
     assert {row.step: row.wrong for row in run.steps} == {**dict.fromkeys(chosen, 2), "kept-results": 2 * FEW_RESULTS}
+
+
+def spoil_last_receives():
+    from mpigpushare.group import Group
+
+    exchange, alltoall = Group.exchange, Group.alltoall
+
+    def spoiled_exchange(self, sends, receives):
+        exchange(self, sends, receives)[-1].flat[-1] = 1000
+
+    def spoiled_alltoall(self, x, out):
+        alltoall(self, x, out=out).flat[-1] = 1000
+
+    Group.exchange, Group.alltoall = spoiled_exchange, spoiled_alltoall
+
+
+def test_wrong_elements_of_messages_are_counted(timed):
+    chosen = [*HALOS_WITH_PEERS, "faces", "flat-faces", "transpose"]
+    run, _ = timed(f"--steps {','.join(chosen)} --peers none", status=1, prepare=spoil_last_receives)
+    assert {row.step: row.wrong for row in run.steps} == dict.fromkeys(chosen, 2)
 
 
 def leave_a_rank_waiting():
@@ -188,13 +223,16 @@ def stand_in_for_nccl():
 @pytest.mark.simulated
 def test_the_steps_of_nccl(timed):
     run, _ = timed("--steps --peers nccl", prepare=stand_in_for_nccl, ranks=3, node=Node(mps=True))
-    assert right(run, "nccl") == [*WITH_PEERS, "list"]
+    assert right(run, "nccl") == [*WITH_PEERS, "list", *HALOS_WITH_PEERS]
 
 
 def test_slow_peers_are_spared():
     sizes = [16 * MIB, 256 * MIB]
     assert steps.schedule("nccl", list(STEPS), sizes, time_sliced=True) == [("repeated", size) for size in sizes]
-    assert steps.schedule("staged", list(STEPS), sizes, time_sliced=True) == [(step, 16 * MIB) for step in WITH_PEERS]
+    staged = [(step, 16 * MIB) for step in (*WITH_PEERS, *HALOS_WITH_PEERS)]
+    assert steps.schedule("staged", list(STEPS), sizes, time_sliced=True) == staged
+    direct = steps.schedule("mpi", ["halo-plan", "comm-halo", "comm-transpose"], [KIB, MIB], time_sliced=True)
+    assert direct == [("halo", KIB), ("comm-transpose", KIB), ("halo", MIB)]
 
 
 def run_with_steps(*rows, placement="mps", wrong=0):
@@ -223,6 +261,20 @@ def test_a_step_is_judged_within_its_run():
     }
 
 
+def test_a_halo_is_judged_against_the_fastest_peer_of_its_worst_run():
+    plan, what = ("halo-plan", OURS, 4 * KIB, 40), "step halo-plan 4 KiB: speed-up over the fastest peer"
+    peers = ("halo", "staged", 4 * KIB, 90), ("halo", "nccl", 4 * KIB, 68), ("repeated", "nccl", 4 * KIB, 10)
+    run = run_with_steps(plan, *peers)
+    assert verdicts(run) == {what: ("1.70x", "met")}
+    assert verdicts(run, run_with_steps(plan, ("halo", "mpi", 4 * KIB, 56))) == {what: ("1.40x", "MISSED")}
+    assert verdicts(run_with_steps(plan)) == {}
+
+
+def test_a_split_is_judged_by_the_time_that_it_adds():
+    run = run_with_steps(("comm-split", OURS, 4 * KIB, 700), ("mpi-split", OURS, 4 * KIB, 250))
+    assert verdicts(run) == {"step comm-split 4 KiB: time beyond that of mpi-split": ("0.45", "met")}
+
+
 def test_report_of_steps(tmp_path, capsys):
     run = run_with_steps(
         ("second-group", OURS, 4 * KIB, 8200),
@@ -232,6 +284,8 @@ def test_report_of_steps(tmp_path, capsys):
         ("repeated", OURS, 16 * MIB, 149),
         ("repeated", "nccl", 16 * MIB, 286),
         ("list", "nccl", 4 * KIB, 227),
+        ("halo-plan", OURS, 4 * KIB, 40),
+        ("halo", "nccl", 4 * KIB, 68),
     )
     run.skipped.append(results.Skip("step list", "TypeError", failed=True))
     run.save(tmp_path / "run.json")
@@ -242,6 +296,8 @@ def test_report_of_steps(tmp_path, capsys):
         "| the same allreduce, in a kept array | **38.0** / 35.0 by hand | 149 / 286 NCCL |\n"
         "| 64 arrays in one call (FAILED) | - / 227 NCCL |  |\n"
         "| a second Group, an allreduce and `close()` | 8.2 ms |  |\n"
+        "| a halo by `exchange`, in kept arrays | - / 68.0 NCCL |  |\n"
+        "| a halo by `plan_exchange` | 40.0 / 68.0 NCCL |  |\n"
     ) in capsys.readouterr().out
 
 
@@ -278,12 +334,17 @@ def launches(tmp_path):
 
 def test_the_parts_of_measure_sh(launches):
     everything = launches()
-    assert [name for name, flags in everything.items() if flags.steps == list(STEPS)] == [
+    assert [name for name, flags in everything.items() if flags.steps == SETS["collectives"]] == [
         "sliced-4-calls-steps",
         "mps-4-calls-steps",
     ]
     assert [name for name, flags in everything.items() if flags.wait == "kernel"] == ["mps-4-kernel"]
     assert list(launches("steps")) == ["host-2-steps", "sliced-4-steps", "mps-4-steps"]
+    assert {step for flags in everything.values() for step in flags.steps} == set(STEPS)
+    assert list(launches("messages")) == [
+        f"{where}-4-messages{mpi}" for where in ("sliced", "mps") for mpi in ("", "-ucx")
+    ]
+    assert list(launches("mps", "comm")) == ["mps-4-comm", "mps-4-comm-ucx"]
     assert list(launches("2", "mps")) == ["mps-2-calls", "mps-2-symm", "mps-2-ucc"]
     narrowed = launches("mps", "steps", "--", "--steps", "list", "--sizes", "4K")
     assert [(name, flags.steps, flags.sizes) for name, flags in narrowed.items()] == [("mps-4-steps", ["list"], [4096])]

@@ -12,7 +12,7 @@ HEADING = _COLUMNS.format(
     *("name", "collective", "dtype", "place", "mode", "size"),
     *("time us", "CPU us", "alg GB/s", "bus GB/s", "copy", "wrong"),
 )
-_STEP_COLUMNS = "{:<13} {:<16} {:>9} {:>11} {:>7} {:>6}"
+_STEP_COLUMNS = "{:<13} {:<18} {:>9} {:>11} {:>7} {:>6}"
 STEP_HEADING = _STEP_COLUMNS.format("name", "step", "size", "time us", "calls", "wrong")
 _BAR_WIDTH = 30
 _CLEAR_LINE = "\r\x1b[K"

@@ -11,7 +11,7 @@ from ...arrays import dtypes
 from ...collectives.table import OPERATIONS
 from .. import values
 from .cases import COLLECTIVES, DTYPES, GIB, IN_PLACE, KIB, MIB, MODES, OPS, REDUCTIONS
-from .steps import STEPS
+from .steps import SETS, STEPS
 
 VARIANTS = ("shared", "ordinary", "new", "temporary", "plan", "graph", "comm")
 PEERS = ("staged", "mpi", "nccl", "symm-one-shot", "symm-two-shot")
@@ -53,12 +53,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_list("--extras", EXTRAS, "all", "copy bandwidth, table time, own memory", may_be_empty=True)
     add(
         "--steps",
-        type=_names(tuple(STEPS), may_be_empty=True),
+        type=_steps,
         nargs="?",
         const="all",
         default="none",
         metavar="LIST",
-        help=f"time steps of real programs instead: {', '.join(STEPS)} (no LIST: all)",
+        help=f"time steps of real programs instead: {', '.join(STEPS)}, or the sets {', '.join(SETS)} (no LIST: all)",
     )
 
     add = parser.add_argument_group("how").add_argument
@@ -137,6 +137,11 @@ def _names(known: Sequence[str], may_be_empty: bool) -> Callable[[str], list[str
         return list(dict.fromkeys(names))
 
     return parse
+
+
+def _steps(text: str) -> list[str]:
+    names = _names((*STEPS, *SETS), may_be_empty=True)(text)
+    return list(dict.fromkeys(step for name in names for step in SETS.get(name, [name])))
 
 
 def _size(text: str) -> int:

@@ -85,6 +85,7 @@ def _steps(run: Run) -> Iterator[str]:
     for name, step in STEPS.items():
         rows, note = [row for row in run.steps if row.step == name], " (FAILED)" * (f"step {name}" in failed)
         if rows or note:
+            rows += [row for row in run.steps if row.peer and row.step == step.like]
             cells = (_step_cell([row for row in rows if row.size == size]) for size in sizes)
             lines.append([step.title + note, *cells])
     return _markdown(["step", *map(format_size, sizes)], lines, "---:")

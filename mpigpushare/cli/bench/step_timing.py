@@ -1,14 +1,16 @@
 """Timing one step of one contender, and checking its result."""
 
 import contextlib
+from typing import Any
 
-from . import step_peers, steps, timing
+from . import comm_workloads, message_workloads, step_peers, steps, timing, variants, workloads
 from .cases import Case
 from .checking import Checker
 from .results import StepRow
 from .rig import Rig, UnavailableError
-from .workloads import FLOAT, WARM_UP_CALLS, WORKLOADS, Setting
+from .workloads import FLOAT, WARM_UP_CALLS, Setting
 
+_WORKLOADS = {**workloads.WORKLOADS, **message_workloads.WORKLOADS, **comm_workloads.WORKLOADS}
 _LEAST_CALLS = 16  # where a size has too few lengths or counts, they come round again
 
 
@@ -17,12 +19,13 @@ def measure(rig: Rig, checker: Checker, name: str, step: str, size: int) -> Step
     case, peer = Case("allreduce", FLOAT.name, "sum", size, True, rig.comm.size), name != steps.OURS
     if case.count < (least := max(steps.ARRAYS, 4 * case.ranks)):
         raise UnavailableError(f"steps need at least {least * FLOAT.itemsize} bytes")
+    any_order = peer or steps.STEPS[step].comm  # what `Comm` stages, MPI folds
     with contextlib.ExitStack() as stack:
-        contender = rig.together(lambda: step_peers.PEERS[name](rig, case, stack)) if peer else rig.group
+        contender = rig.together(lambda: step_peers.PEERS[name](rig, case, stack) if peer else _ours(rig, step))
         setting = rig.together(lambda: Setting(rig, case, contender, stack))
         source = rig.library.address(setting.x)
-        inputs = checker.fill(case, source, seed=0, any_order=peer)
-        workload = rig.together(lambda: WORKLOADS[step](setting))
+        inputs = checker.fill(case, source, seed=0, any_order=any_order)
+        workload = rig.together(lambda: _WORKLOADS[step](setting))
         if workload.total:
             timed, result = timing.mean(rig, workload.call, workload.total), None
         else:
@@ -30,8 +33,12 @@ def measure(rig: Rig, checker: Checker, name: str, step: str, size: int) -> Step
             timing.mean(rig, workload.call, warm_up)
             most = workload.distinct and max(_LEAST_CALLS, workload.distinct - warm_up - 1)
             timed = timing.measure(rig, "alone", workload.call, most_calls=most)
-            inputs = checker.fill(case, source, seed=1, any_order=peer)
+            inputs = checker.fill(case, source, seed=1, any_order=any_order)
             rig.together(workload.before_check)
             result = rig.together(workload.call)
         wrong = checker.count_differences(workload.expected(result, [2 * pattern for pattern in inputs]))
     return StepRow(step, name, peer, size, timed.seconds * 1e6, timed.calls, wrong)
+
+
+def _ours(rig: Rig, step: str) -> Any:
+    return variants.drop_in_communicator(rig) if steps.STEPS[step].comm else rig.group

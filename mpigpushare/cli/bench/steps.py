@@ -1,4 +1,4 @@
-"""The steps of real programs that are timed, and who takes part in each. workloads.py has their code."""
+"""The steps of real programs that are timed, and who takes part in each. The *workloads.py files have their code."""
 
 from typing import NamedTuple
 
@@ -8,19 +8,23 @@ OURS = "mpigpushare"
 ARRAYS = 64  # in a list
 RESULTS = 1000  # that are kept
 RESULT_BYTES = 256 * KIB
-GROUP_BYTES = 4 * KIB  # of a second Group's allreduce
+GROUP_BYTES = 4 * KIB  # of the first allreduce on a second Group or communicator
+CUBE_BYTES = 256**3 * 4
 
 _PEERS = ("staged", "mpi", "nccl")
-_LARGEST_STAGED = 16 * MIB
+_LARGEST_STAGED = 16 * MIB  # a larger one takes a third of a second a call
+_LARGEST_MPI_TRANSPOSE = 256 * KIB  # and so does this, row by row
 
 
 class Step(NamedTuple):
     title: str
     peers: tuple[str, ...] = ()
     size: int | None = None  # if it has only one
+    like: str | None = None  # the step whose peers' figures serve for this one too
+    comm: bool = False  # whether mpigpushare is called through `Comm`
 
 
-STEPS = {
+_COLLECTIVES = {
     "compute": Step("no communication"),
     "repeated": Step("the same allreduce, in a kept array", _PEERS),
     "new-length": Step("a new length each time", _PEERS),
@@ -37,15 +41,46 @@ STEPS = {
     "kept-results": Step(f"{RESULTS:,} results, all kept", size=RESULT_BYTES),
     "second-group": Step("a second Group, an allreduce and `close()`", size=GROUP_BYTES),
 }
+_MESSAGES = {
+    "halo": Step("a halo by `exchange`, in kept arrays", _PEERS),
+    "halo-temporary": Step("a halo by `exchange`, in temporaries", _PEERS),
+    "halo-requests": Step("a halo by `isend` and `irecv`", like="halo"),
+    "halo-plan": Step("a halo by `plan_exchange`", like="halo"),
+    "halo-table": Step("a halo by a table, `notify` and `wait`", like="halo"),
+    "faces": Step("six strided faces of a cube, by `exchange`", size=CUBE_BYTES),
+    "flat-faces": Step("six contiguous ones, by `exchange`", size=CUBE_BYTES),
+    "faces-plan": Step("six strided faces of a cube, in a plan", size=CUBE_BYTES),
+    "flat-faces-plan": Step("six contiguous ones, in a plan", size=CUBE_BYTES),
+    "started": Step("an allreduce by `start` and `wait`"),
+}
+_COMM = {
+    "comm-halo": Step("a halo by `Isend` and `Irecv`", like="halo", comm=True),
+    "transpose": Step("a transpose by `group.alltoall`"),
+    "comm-transpose": Step("a transpose by `Alltoallw`", ("mpi",), comm=True),
+    "mpi-split": Step("MPI's own `Split`", size=GROUP_BYTES),
+    "comm-split": Step("`Split` and a first `Allreduce`", size=GROUP_BYTES, comm=True),
+}
+STEPS = {**_COLLECTIVES, **_MESSAGES, **_COMM}
+#: Names for several steps. Each set has the steps that its targets compare with.
+SETS = {"collectives": [*_COLLECTIVES], "messages": ["compute", *_MESSAGES, "repeated"], "comm": [*_COMM]}
+
+
+def of_peers(step: str) -> str:
+    """Return the step on which peers are timed, to be compared with this one."""
+    return STEPS[step].like or step
 
 
 def schedule(name: str, steps: list[str], sizes: list[int], *, time_sliced: bool) -> list[tuple[str, int]]:
     """Return the steps and sizes that a contender is timed on, with those of one size together."""
     if name != OURS:
-        steps = [step for step in steps if name in STEPS[step].peers]
+        steps = [step for step in dict.fromkeys(map(of_peers, steps)) if name in STEPS[step].peers]
     if name == "nccl" and time_sliced:  # its kernels wait for each other: every step is the same milliseconds
         steps = [step for step in steps if step == "repeated"]
-    if name == "staged":  # a larger one takes a third of a second a call
-        sizes = [size for size in sizes if size <= _LARGEST_STAGED]
-    pairs = [(step, size) for size in sizes for step in steps if not STEPS[step].size]
+    pairs = [(step, size) for size in sizes for step in steps if not (STEPS[step].size or _is_slow(name, step, size))]
     return pairs + [(step, size) for step in steps if (size := STEPS[step].size)]
+
+
+def _is_slow(name: str, step: str, size: int) -> bool:
+    if name == "mpi" and step == "comm-transpose":
+        return size > _LARGEST_MPI_TRANSPOSE
+    return name == "staged" and size > _LARGEST_STAGED

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from .cases import COLLECTIVES, KIB, MIB, format_size
 from .results import GPU_PER_RANK, HOST, MPS, TIME_SLICED, Machine, Row, Run, by_machine
-from .steps import GROUP_BYTES, OURS, RESULT_BYTES
+from .steps import CUBE_BYTES, GROUP_BYTES, OURS, RESULT_BYTES, of_peers
 
 # What is judged: its wording, and whether its bound is the least (or else the most) that will do.
 _MEASURES = {
@@ -20,6 +20,14 @@ _MEASURES = {
     "table time": ("{:.2f} ms", False),
     "relative time": ("{:.2f}x", False),
     "step time": ("{:.2f} ms", False),
+    "added time": ("{:.2f} ms", False),
+}
+_FASTEST = "the fastest peer"
+_STEP_WORDING = {
+    "speed-up": "speed-up over {}",
+    "relative time": "time relative to {}",
+    "added time": "time beyond that of {}",
+    "step time": "time",
 }
 
 
@@ -42,7 +50,7 @@ class Target:
 
 @dataclass(frozen=True)
 class StepTarget:
-    """A bound on a step with default settings. Its rival is a peer or another step, in the same run."""
+    """A bound on a step with default settings. Its rival is a peer, the fastest one or a step, in the same run."""
 
     placements: tuple[str, ...]
     step: str
@@ -121,6 +129,16 @@ _STEP_BOUNDS = (
     (_SLICED, "list", "relative time", "one-array", (1.4, 1.4, 1.4, 1.4)),
     (_MPS, "list", "speed-up", "nccl", (1, 1, 1, 1)),
     (_MPS, "list-plan", "relative time", "one-array-plan", (1.5, 1.5, 1.5, 1.5)),
+    (_MPS, "halo", "speed-up", _FASTEST, (1, 1, None, None)),
+    (_MPS, "halo", "relative time", _FASTEST, (None, None, 1.15, None)),
+    (_MPS, "halo-plan", "speed-up", _FASTEST, (1.5, 1.4, None, None)),
+    (_MPS, "halo-plan", "relative time", _FASTEST, (None, None, 1.1, None)),
+    (_SLICED, "halo", "speed-up", _FASTEST, (1, 1, 1, None)),
+    (_SLICED, "halo-temporary", "speed-up", _FASTEST, (1, 1, 1, None)),
+    (_SLICED, "halo-plan", "speed-up", _FASTEST, (1.6, 1, 1.5, None)),
+    (_ONE_GPU, "started", "relative time", "repeated", (1.5, 1.5, 1.5, None)),
+    (_ONE_GPU, "comm-halo", "relative time", "staged", (1.3, 1.3, 1.3, None)),
+    (_ONE_GPU, "comm-transpose", "relative time", "transpose", (1.5, 1.5, 1.5, None)),
 )
 
 TARGETS: tuple[Target | StepTarget, ...] = (
@@ -133,6 +151,9 @@ TARGETS: tuple[Target | StepTarget, ...] = (
     ),
     StepTarget(_ONE_GPU, "kept-results", RESULT_BYTES, "relative time", 2, "dropped-results"),
     StepTarget(_ONE_GPU, "second-group", GROUP_BYTES, "step time", 10),
+    StepTarget(_ONE_GPU, "faces", CUBE_BYTES, "relative time", 2, "flat-faces"),
+    StepTarget(_ONE_GPU, "faces-plan", CUBE_BYTES, "relative time", 2, "flat-faces-plan"),
+    StepTarget(_ONE_GPU, "comm-split", GROUP_BYTES, "added time", 0.5, "mpi-split"),
     StepTarget(_HOST, "new-length", 8 * KIB, "relative time", 2, "repeated", ranks=2),
     StepTarget(_HOST, "new-counts", 8 * KIB, "relative time", 2, "same-counts", ranks=2),
 )
@@ -190,11 +211,10 @@ def _applies(target: Target | StepTarget, machine: Machine) -> bool:
 
 def _describe(target: Target | StepTarget) -> str:
     if isinstance(target, StepTarget):
-        measure = {"speed-up": "speed-up over {}", "relative time": "time relative to {}"}.get(target.measure, "time")
-        return f"step {target.step} {format_size(target.size)}: {measure.format(target.rival)}"
+        return f"step {target.step} {format_size(target.size)}: {_STEP_WORDING[target.measure].format(target.rival)}"
     if not target.variant:
         return target.measure
-    rival = f" over {target.rival or 'the fastest peer'}" if target.measure == "speed-up" else ""
+    rival = f" over {target.rival or _FASTEST}" if target.measure == "speed-up" else ""
     call = f"{target.variant} {target.collective} {target.dtype} {format_size(target.size)} {target.mode}"
     wait = "" if target.wait == "auto" else f", wait={target.wait}"
     return f"{call}{wait}: {target.measure}{rival}"
@@ -210,10 +230,14 @@ def _step_figures(target: StepTarget, run: Run) -> Iterator[_Figure]:
         return
     if not target.rival:
         yield _Figure(row.time_us / 1e3, "", bool(row.wrong))
-    elif rival := rows.get((target.step, target.rival)) or rows.get((target.rival, OURS)):
-        ratio = rival.time_us / row.time_us if target.measure == "speed-up" else row.time_us / rival.time_us
-        note = f" ({row.time_us:,.1f} us; {target.rival} {rival.time_us:,.1f})"
-        yield _Figure(ratio, note, bool(row.wrong or rival.wrong))
+        return
+    peers = [each for each in rows.values() if each.peer and each.step == of_peers(target.step)]
+    named = [each for each in peers if target.rival in (_FASTEST, each.name)]
+    if rival := min(named, key=lambda each: each.time_us, default=rows.get((target.rival, OURS))):
+        ours, theirs = row.time_us, rival.time_us
+        value = {"speed-up": theirs / ours, "relative time": ours / theirs, "added time": (ours - theirs) / 1e3}
+        note = f" ({ours:,.1f} us; {rival.name if rival.peer else rival.step} {theirs:,.1f})"
+        yield _Figure(value[target.measure], note, bool(row.wrong or rival.wrong))
 
 
 def _call_figures(target: Target, run: Run, runs: list[Run]) -> Iterator[_Figure]:

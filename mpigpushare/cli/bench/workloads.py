@@ -1,4 +1,4 @@
-"""The code of each step: a kernel that doubles x, and then a collective on what it made.
+"""What steps are made of, and the code of those of collectives. Each begins with a kernel that doubles x.
 
 A step is one closure that calls the library and the contender directly. A peer has the methods of a
 Group, so it runs the same closure. Whatever can be worked out beforehand is.
@@ -23,6 +23,7 @@ FLOAT = np.dtype(np.float32)
 WARM_UP_CALLS = 4  # an ordinary array may be mapped only once it has come back
 _MOST_TURNS = 4096  # sets of counts
 _MOST_SHORTFALL = 1024  # of a count
+_MOST_PICKED = 1 << 18  # elements of one pattern, which must fit the checker's window
 
 #: Given a step's result and every rank's doubled pattern: what must lie at which address.
 Expectation = Callable[[Any, Sequence[Array]], Iterator[tuple[int, Stretch]]]
@@ -42,8 +43,10 @@ class Setting:
 
     def __init__(self, rig: Rig, case: Case, contender: Any, stack: contextlib.ExitStack) -> None:
         self.rig, self.case, self.contender, self.stack = rig, case, contender, stack
-        self.multiply = importlib.import_module(rig.library.name).multiply
-        self.address = rig.library.address
+        self.module = importlib.import_module(rig.library.name)
+        self.multiply, self.address = self.module.multiply, rig.library.address
+        self.stream = rig.library.stream if rig.gpu else None
+        self.neighbours = (rig.rank - 1) % case.ranks, (rig.rank + 1) % case.ranks
         self.x = self.empty(case.count)
 
     def empty(self, count: int) -> Any:
@@ -54,6 +57,13 @@ class Setting:
 
     def summed(self, result: Any, inputs: Sequence[Array]) -> Iterator[tuple[int, Stretch]]:
         yield self.address(result), Stretch(self.total(inputs), len(result))
+
+    def picked(self, array: Any, pattern: Array, indices: Array) -> Iterator[tuple[int, Stretch]]:
+        """Give what a contiguous array holds if it is some elements of an input that repeats the pattern."""
+        values = pattern[indices.ravel() % len(pattern)]
+        for start in range(0, len(values), _MOST_PICKED):
+            part = values[start : start + _MOST_PICKED]
+            yield self.address(array) + start * FLOAT.itemsize, Stretch(part, len(part))
 
 
 def new_lengths(count: int) -> range:
@@ -89,6 +99,17 @@ def _repeated(setting: Setting) -> Workload:
     def step() -> Any:
         multiply(x, 2, out=t)
         return allreduce(t, out=t)
+
+    return Workload(step, setting.summed)
+
+
+def _started(setting: Setting) -> Workload:
+    x, t = setting.x, setting.empty(setting.case.count)
+    multiply, start = setting.multiply, setting.contender.start
+
+    def step() -> Any:
+        multiply(x, 2, out=t)
+        return start("allreduce", t, out=t).wait()
 
     return Workload(step, setting.summed)
 
@@ -189,7 +210,7 @@ def _many(setting: Setting, *, joined: bool, planned: bool) -> Workload:
     x, first, allreduce = setting.x[:length], arrays[0], setting.contender.allreduce
     if planned:
         plan = setting.stack.enter_context(setting.contender.plan("allreduce", operand, out=operand))
-        stream = setting.rig.library.stream if setting.rig.gpu else None
+        stream = setting.stream
 
     def eager() -> Any:
         multiply(x, 2, out=first)
@@ -249,6 +270,7 @@ def _second_group(setting: Setting) -> Workload:
 WORKLOADS: dict[str, Callable[[Setting], Workload]] = {
     "compute": _compute,
     "repeated": _repeated,
+    "started": _started,
     "new-length": _new_length,
     "temporary": _temporary,
     "allocator": _allocator,
