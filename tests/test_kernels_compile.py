@@ -42,7 +42,7 @@ KERNELS = {
     "prefix": [Variant("slices", *each, prefix=True) for each in ARITHMETIC],
     "copy": [Variant("slices", unit) for unit in UNITS],
     "packets": [Variant("packets", *each) for each in ARITHMETIC],
-    "strided": [Variant("strided", unit) for unit in UNITS],
+    "copies": [Variant("copies", "uint8")],
 }
 
 
@@ -102,7 +102,7 @@ def test_blocks_that_fit_a_multiprocessor(nvrtc, record_property, variant, block
 
 
 def test_machine_code_is_a_cubin(nvrtc):
-    assert build(KERNELS["strided"][0], "sm_90")[:4] == b"\x7fELF"
+    assert build(KERNELS["copies"][0], "sm_90")[:4] == b"\x7fELF"
 
 
 def test_the_simulated_compiler_takes_what_nvrtc_takes():

@@ -288,3 +288,25 @@ def test_allocating_spoils_a_capture(bench, gpu):
         memory.allocate(gpu, 512)
     with pytest.raises(CudaError, match="CAPTURE_INVALIDATED"):
         gpu.call("cuStreamEndCapture", bench.stream)
+
+
+@pytest.mark.parametrize("mode", ["GLOBAL", "THREAD_LOCAL", "RELAXED"])
+def test_another_thread_may_query_an_event_during_a_global_capture_only_in_another_mode(bench, gpu, mode):
+    modes, event, capturing = driver.bindings().CUstreamCaptureMode, bench.new_event(), bench.new_stream()
+    bench.run(steps.record(event))
+
+    def query():
+        before = gpu.call("cuThreadExchangeStreamCaptureMode", modes[f"CU_STREAM_CAPTURE_MODE_{mode}"])
+        assert before == modes.CU_STREAM_CAPTURE_MODE_GLOBAL
+        gpu.call("cuEventQuery", event)
+
+    gpu.call("cuStreamBeginCapture", capturing, modes.CU_STREAM_CAPTURE_MODE_GLOBAL)
+    with ThreadPoolExecutor(1) as thread:
+        if mode == "GLOBAL":
+            with bench.forbidden("during stream capture"), pytest.raises(CudaError, match="CAPTURE_UNSUPPORTED"):
+                thread.submit(query).result()
+            with pytest.raises(CudaError, match="CAPTURE_INVALIDATED"):
+                gpu.call("cuStreamEndCapture", capturing)
+        else:
+            thread.submit(query).result()
+            gpu.call("cuGraphDestroy", gpu.call("cuStreamEndCapture", capturing))

@@ -180,29 +180,6 @@ def test_a_fixed_executor_releases_the_streams_unless_the_job_was_aborted(bench,
     assert not bench.get(counters, 3).any()
 
 
-@alone
-@pytest.mark.parametrize("element", ["uint8", "uint64"])
-def test_strided_packs_and_unpacks_a_run(bench, gpu, element):
-    def view_of(array):
-        return array.reshape(9, 20, 30)[::-2, 3:17, ::3].transpose(1, 0, 2)
-
-    whole, run = sample(element, 5400, 0), range(17, 650)
-    view, expected = view_of(whole), np.zeros_like(whole)
-    offset, axes = (
-        view.ctypes.data - whole.ctypes.data,
-        list(zip(view.shape, view.strides, strict=True))[::-1],
-    )
-    kernel = kernels.load(gpu, Variant("strided", element))
-    source, staging, target = bench.put(whole), bench.zeros(whole.nbytes), bench.zeros(whole.nbytes)
-    bench.run(
-        kernel.strided(1, source + offset, staging, run, axes, False),
-        kernel.strided(2, target + offset, staging, run, axes, True),
-    )
-    view_of(expected).flat[17:650] = view.ravel()[17:650]
-    assert np.array_equal(bench.get(staging, len(run), element), view.ravel()[17:650])
-    assert np.array_equal(bench.get(target, whole.size, element), expected)
-
-
 def soon(test):
     deadline = time.monotonic() + 20
     while not test() and time.monotonic() < deadline:

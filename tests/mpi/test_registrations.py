@@ -247,7 +247,7 @@ def test_an_x_that_would_be_staged_is_copied_to_an_out_that_would_not(group, kit
         if out_is == "shared":  # the only executor reads its own x where it lies
             assert work.total() == (copies and not (is_alone and x_is == "private"))
         elif copies and is_alone:
-            assert work == {"launches of strided": 1}
+            assert work == {"launches of copies": 1}
 
 
 def test_a_gpu_librarys_view_of_shared_host_memory_stays_a_host_array(group, cupy_kit):

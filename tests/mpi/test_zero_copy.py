@@ -20,7 +20,7 @@ LENGTH = 100_000
 
 def work_of(sim, call):
     """Count the copies, mappings and allocations that a call makes on this rank."""
-    names = ("cuMemcpyAsync", "launches of strided", "cuIpcOpenMemHandle", "cuMemAlloc")
+    names = ("cuMemcpyAsync", "launches of copies", "cuIpcOpenMemHandle", "cuMemAlloc")
     before = sum(sim.counts[name] for name in names)
     call()
     return sum(sim.counts[name] for name in names) - before

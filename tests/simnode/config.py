@@ -19,6 +19,7 @@ class Node:
     name: str = ""  # jobs on nodes of one name share the GPUs; without a name, each job has a node to itself
     gpus: int = 1
     driver: bool = True
+    driver_version: int = 13000
     mps: bool = False
     mig: bool = False  # each GPU is one MIG instance, and a process sees at most one
     architecture: int = 90

@@ -107,7 +107,7 @@ def cuInit(flags):
 
 @api()
 def cuDriverGetVersion():
-    return 13000
+    return node.driver_version
 
 
 @api()

@@ -5,7 +5,6 @@ returns what the stream is to run.
 """
 
 import ctypes
-import math
 import struct
 import time
 
@@ -13,6 +12,7 @@ import numpy as np
 
 from . import addresses, residency
 from .arithmetic import Fold, storage
+from .copies import copies
 from .state import node, poll, violation
 from .stream_flags import DECIDING, RELEASE, Round
 
@@ -24,8 +24,8 @@ _CHUNK = 1 << 20
 _LOOK_SECONDS = 0.002  # about the time between two looks at the clock
 
 
-def _read(argument, layout, words, code="Q"):
-    layout = f"<{layout}{words}{code}"
+def _read(argument, layout, words):
+    layout = f"<{layout}{words}Q"
     fields = struct.unpack(layout, ctypes.string_at(argument, struct.calcsize(layout)))
     return fields[:-words], fields[-words:]
 
@@ -243,27 +243,4 @@ def packets(variant, blocks, argument, access):
     return residency.kernel(access.gpu, run, blocks)
 
 
-def strided(variant, blocks, argument, access):
-    (array, staging, first, count, unpack, dimensions), words = _read(argument, "4Q2I", variant.words, "q")
-    if not 0 < dimensions <= len(words) // 2:
-        raise violation(f"strided has {dimensions} dimensions")
-    shape, strides = words[: 2 * dimensions : 2][::-1], words[1 : 2 * dimensions : 2][::-1]
-    item = storage(variant.element).itemsize
-    if first + count > math.prod(shape):
-        raise violation("strided runs past the end of its array")
-    if any(stride % item for length, stride in zip(shape, strides, strict=True) if length > 1):
-        raise violation(f"strided needs strides that are multiples of {item}")
-    unit = np.dtype(f"u{item}" if item <= 8 else "c16")
-    array = access.array(array, shape, strides, unit, write=bool(unpack), alignment=item)
-    staging = access.bytes(staging, count * item, write=not unpack, alignment=item).view(unit)
-
-    def run():
-        if unpack:
-            array.flat[first : first + count] = staging
-        else:
-            staging[:] = array.flat[first : first + count]
-
-    return residency.kernel(access.gpu, run)
-
-
-BY_NAME = {"slices": slices, "packets": packets, "strided": strided}
+BY_NAME = {"slices": slices, "packets": packets, "copies": copies}

@@ -6,12 +6,13 @@ import re
 import struct
 from typing import NamedTuple
 
-from . import arithmetic, devices, kernels, streams
+from . import arithmetic, copies, devices, kernels, streams
 from .addresses import Access
 from .state import Refused, api, counts, node, violation
 
 _ARCHITECTURES = [75, 80, 86, 89, 90, 100, 120]
-_HEAD_BYTES = {"slices": 88, "packets": 56, "strided": 40}
+_HEAD_BYTES = {"slices": 88, "packets": 56, "copies": copies.HEAD.size}
+_SHORT_ARGUMENT, _LONG_ARGUMENT, _LONG_ARGUMENTS_SINCE = 4096, 32764, 12010
 _CONFIG = struct.Struct("<7I4xQ")  # the start of CUlaunchConfig
 _programs, _modules, _functions = {}, {}, {}
 
@@ -25,12 +26,18 @@ class Variant(NamedTuple):
     prefix: bool
     target: str
 
+    @property
+    def argument_bytes(self):
+        return _HEAD_BYTES[self.name] + 8 * self.words
+
     def compiles(self):
-        if self.name == "strided":
+        if self.name not in kernels.BY_NAME or self.argument_bytes > _LONG_ARGUMENT:
+            return False
+        if self.name == "copies":
             return self.element in arithmetic.INTEGERS + arithmetic.REALS + arithmetic.COMPLEXES
         if self.name == "slices" and self.copy:
             return self.element in arithmetic.INTEGERS + arithmetic.REALS
-        return self.name in kernels.BY_NAME and arithmetic.compiles(self.element, self.operation)
+        return arithmetic.compiles(self.element, self.operation)
 
 
 @api()
@@ -103,6 +110,8 @@ def cuModuleLoadData(image):
     kind, number = variant.target.split("_")
     if int(number) > node.architecture or (kind == "sm" and int(number) // 10 != node.architecture // 10):
         raise Refused("NO_BINARY_FOR_GPU")
+    if variant.argument_bytes > _SHORT_ARGUMENT and node.driver_version < _LONG_ARGUMENTS_SINCE:
+        raise violation(f"this driver takes no argument of {variant.argument_bytes} bytes", "NOT_SUPPORTED")
     handle = next(streams.handles)
     _modules[handle] = context, variant
     return handle
@@ -134,7 +143,7 @@ def launch(config, function, parameters, extra):
     devices.current(context)
     if not 0 < blocks < 1 << 31 or shape != [1, 1, kernels.THREADS, 1, 1]:
         raise violation(f"{variant.name} cannot run as {blocks} blocks of shape {shape}", "INVALID_VALUE")
-    size = _HEAD_BYTES[variant.name] + 8 * variant.words
+    size = variant.argument_bytes
     argument = ctypes.create_string_buffer(ctypes.string_at(ctypes.c_void_p.from_address(parameters).value, size))
 
     def resolve():

@@ -15,10 +15,10 @@ _SKIP = 4
 _MASK_BITS = 64
 
 
-def _on_own_gpu(access, address, count, what, alignment=4):
+def on_own_gpu(access, address, count, what, alignment=4):
     words = access.words(address, count, write=True, alignment=alignment)
     if addresses.regions.find(address).gpu != access.gpu:
-        violation(f"slices has its {what} outside GPU {access.gpu}")
+        violation(f"{access.what} has its {what} outside GPU {access.gpu}")
     return words
 
 
@@ -35,7 +35,7 @@ class Round:
         if duties & RELEASE and not duties & DECIDING:
             raise violation("slices has the duty RELEASE without GUARD, ARRIVE or FOLLOW, and would release nobody")
         if draws or duties & (DECIDING | RELEASE):
-            self.counters = _on_own_gpu(access, counters, 6, "counters")[:3]
+            self.counters = on_own_gpu(access, counters, 6, "counters")[:3]
         if duties & (GUARD | ARRIVE):
             self.abort = access.flags(abort, 1)
         if duties & (ARRIVE | RELEASE):
@@ -44,7 +44,7 @@ class Round:
             self.flags = access.flags(flags, (self.size - 1) * _STRIDE + 1, write=True)[::_STRIDE]
         if duties & ARRIVE:
             self.awaited = access.flags(flags + 4, (self.size - 1) * _STRIDE + 1, write=True)[::_STRIDE]
-            self.arrivals = _on_own_gpu(access, arrivals, 2, "mask of arrivals", alignment=8).view(np.uint64)
+            self.arrivals = on_own_gpu(access, arrivals, 2, "mask of arrivals", alignment=8).view(np.uint64)
         if duties & RELEASE:
             self.progress = access.flags(progress, 1, write=True)
 

@@ -17,6 +17,7 @@ handles = itertools.count(0x5000, 16)
 streams = {}  # by handle; default streams by context and thread
 _graphs = {}
 _captures = []
+_thread = threading.local()
 
 
 class Work:
@@ -139,8 +140,11 @@ def for_work(handle):
 
 
 def forbid_in_capture(what):
-    for capture in _captures:
-        if capture.mode == GLOBAL or (capture.mode == THREAD_LOCAL and capture.thread == threading.get_ident()):
+    """Refuse a call if the thread's own mode and that of a capture both forbid it."""
+    mode = getattr(_thread, "mode", GLOBAL)
+    for capture in list(_captures):
+        is_own = capture.thread == threading.get_ident()
+        if RELAXED not in (mode, capture.mode) and (is_own or mode == capture.mode == GLOBAL):
             raise capture.refuse(what)
 
 
@@ -204,6 +208,13 @@ def cuStreamIsCapturing(handle):
     if stream.legacy and any(each.capture and each.blocking for each in of(stream.context)):
         raise Refused("STREAM_CAPTURE_IMPLICIT")
     return 1 + stream.capture.spoiled if stream.capture else 0
+
+
+@api("CUstreamCaptureMode")
+def cuThreadExchangeStreamCaptureMode(mode=GLOBAL):
+    """Set the calling thread's mode, and return the one before."""
+    before, _thread.mode = getattr(_thread, "mode", GLOBAL), int(mode)
+    return before
 
 
 @api()

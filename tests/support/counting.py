@@ -3,7 +3,7 @@
 import collections
 import contextlib
 
-COPIES = ("cuMemcpyAsync", "launches of strided")
+COPIES = ("cuMemcpyAsync", "launches of copies")
 SET_UP = ("cuIpcGetMemHandle", "cuIpcOpenMemHandle", "cuIpcCloseMemHandle", "cuMemAlloc", "compiles")
 
 
