@@ -103,9 +103,9 @@ mps() {
     local placement=mps ranks kernel=(--wait kernel --variants "ordinary,plan" --extras copy)
     for ranks in "${counts[@]}"; do
         ours
-        point_to_point
     done
     for ranks in "${counts[@]}"; do
+        point_to_point
         if wanted kernel && ((ranks == 4)); then
             local peers=nccl
             wanted peers && peers=$symm
