@@ -54,7 +54,6 @@ def test_receives_match_in_the_order_posted_whatever_the_order_of_waits(group, k
         check(kit, receives[number].wait(), before, number)
     for request in reversed(sends):
         poll(request)
-    group.barrier()  # or a later test's message could match any source
 
 
 def test_test_alone_completes_requests(group, kit):
