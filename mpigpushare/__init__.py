@@ -22,6 +22,7 @@ from .node import shutdown as _shutdown  # noqa: F401 (from here on, an uncaught
 
 if TYPE_CHECKING:
     from .collectives.plan import Plan
+    from .collectives.requests import Request
     from .compat import Comm as Comm
     from .group import Group
     from .node.topology import Topology
@@ -46,6 +47,7 @@ __all__ = [
     "NotShareableError",
     "PeerFailedError",
     "Plan",
+    "Request",
     "SharedArray",
     "StaleHandleError",
     "Table",
@@ -63,6 +65,7 @@ _MODULES = {
     "Group": ".group",
     "Handle": ".sharing.handle",
     "Plan": ".collectives.plan",
+    "Request": ".collectives.requests",
     "SharedArray": ".sharing.array",
     "Table": ".sharing.table",
     "Topology": ".node.topology",

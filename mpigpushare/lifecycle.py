@@ -3,15 +3,15 @@
 import contextlib
 import weakref
 
-from .collectives.engine import Engine, busy
+from .collectives.engine import Engine, acquire
 from .collectives.plan import Plan
+from .collectives.requests import Requests
 from .errors import CudaError, Error, summarize
 from .node import process, shutdown, waiting
 from .node.health import CLOSED, EXITED
 from .settings import log
 from .sharing import deferred, ledger
 from .sharing.table import Table
-from .transport.signals import Signals
 
 _IS_CLOSED = "this Group is closed"
 _PATIENCE = 0.5  # seconds by which a rank's exception may delay its peers' errors
@@ -22,11 +22,11 @@ class Life:
 
     def __init__(self, engine: Engine) -> None:
         self._engine, self._membership, self._health = engine, engine.membership, engine.membership.control.health
-        self.signals = Signals(engine.node.membership, engine.order)
-        self.plans: set[Plan] = set()  # a graph may outlive the user's last reference
+        self.requests = Requests(engine)
+        self._plans: set[Plan] = set()
         self._tables: set[weakref.ref[Table]] = set()  # a WeakSet would run Python code when one dies
         self._tickets: list[ledger.Ticket] = []
-        self._closed = self._has_raised = False
+        self._closed = self._has_raised = self._has_left = False
         shutdown.open_groups[self._health] = self._leave
 
     def remember(self, ticket: ledger.Ticket) -> None:
@@ -34,6 +34,12 @@ class Life:
         if len(self._tickets).bit_count() == 1:
             self._tickets[:] = filter(ledger.is_own_and_valid, self._tickets)
         self._tickets.append(ticket)
+
+    def keep(self, plan: Plan) -> Plan:
+        """Hold a plan until it is closed: a graph may outlive the user's last reference."""
+        self._plans.add(plan)
+        plan._owned.callback(self._plans.discard, plan)
+        return plan
 
     def watch(self, table: Table) -> None:
         """Have a table dropped when the Group closes, if it is still alive then."""
@@ -46,14 +52,16 @@ class Life:
             return
         if cause and not isinstance(cause, GeneratorExit) and not (isinstance(cause, SystemExit) and not cause.code):
             self._note_exception(cause)
-        if not self._engine.lock.acquire(False) and not self._engine.acquire_after_visit():
-            raise busy()
+        self.requests.queue.catch_up()
+        acquire(self._engine.lock)
         try:
+            leftovers, is_orderly = None, self._hand_over()
             self._drain()  # if this raises, work may still be waiting: the watchdog goes on, and nothing is freed
             self._closed = True
             try:
                 self._let_go()
                 self._part()
+                leftovers = self.requests.leftovers() if is_orderly and not health.failed else None
             except BaseException as error:
                 health.abandon(error)
                 raise
@@ -64,6 +72,20 @@ class Life:
         if not health.raised and (failure := health.failure()):
             health.raised = True
             raise failure
+        if leftovers:
+            raise leftovers
+
+    def _hand_over(self) -> bool:
+        """Deliver this rank's messages, unless it leaves by an exception or the Group fails. Say whether it has."""
+        health = self._health
+        if self._has_raised or self._has_left or health.alarm[0]:
+            self.requests.progress.stop()
+            return False
+        try:
+            self.requests.hand_over()
+        except Error:  # the Group has failed, which is raised when it is closed
+            health.raised = False
+        return not health.failed
 
     def _note_exception(self, cause: BaseException) -> None:
         """Fail the Group for an exception, unless all ranks leave by one.
@@ -72,7 +94,7 @@ class Life:
         like this, none needs to be told, and the work can finish.
         """
         health, self._has_raised = self._health, True
-        if health.raised:
+        if health.raised or self.requests.queue.pending:
             health.abandon(cause)
             return
         is_orderly = False
@@ -108,8 +130,8 @@ class Life:
         with contextlib.ExitStack() as last_first:
             last_first.callback(deferred.collect)
             last_first.callback(self._engine.close)
-            last_first.callback(self.signals.close)
-            for plan in list(self.plans):
+            last_first.callback(self.requests.close)
+            for plan in list(self._plans):
                 plan._drop()
             for reference in self._tables.copy():
                 if (table := reference()) is not None:
@@ -138,6 +160,7 @@ class Life:
         membership, health = self._membership, self._health
         health.depart(CLOSED)
         health.stop(_IS_CLOSED)
+        self.requests.point_to_point.messages.links.close()
         shutdown.note_closed(health)
         # Another node may have sent to this rank in vain, and a new communicator could be given those messages.
         if not ((health.failed or self._has_raised) and self._engine.node is not self._engine):
@@ -146,6 +169,12 @@ class Life:
 
     def _leave(self) -> bool:
         """Leave as the process exits or MPI is finalised. Return whether peers may yet ask for its memory."""
+        if not self._has_left:
+            self.requests.queue.catch_up()
+        if self._hand_over() and (leftovers := self.requests.leftovers()):
+            log.error("%s", leftovers)
+            shutdown.fail_at_exit()
+        self._has_left = True
         self._health.refuse("this Group cannot be used after MPI_Finalize, or while the process exits")
         for engine in (self._engine, self._engine.node):
             if engine.statistics:

@@ -2,6 +2,7 @@
 
 import functools
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 from ..algorithms import choice
@@ -10,8 +11,10 @@ from ..algorithms.schedule import FOR_FIRST_RANK, IN_VMM, ON_GPU, ON_HOST, PACKE
 from ..arrays.frameworks import LIBRARIES, CuPy, keeper
 from ..cuda import memory as cuda
 from ..cuda import pointers
+from ..cuda.device import Gpu
 from ..node.membership import Membership
 from ..sharing import exports, registrations
+from ..sharing.exports import Place
 from ..sharing.memory import DEVICE, HOST, VMM, Memory
 from ..sharing.peers import SERIAL_SHIFT, PeerMappings
 from ..sharing.registrations import Registration
@@ -74,11 +77,11 @@ class Access:
                 if found not in call.registrations:
                     call.registrations.append(found)
                 if not view.on_gpu:
-                    _watch(call, memory)
+                    call.checks.append(unchanged_test(memory))
                 return access | FOR_FIRST_RANK * found.is_for_first_rank | serial << SERIAL_SHIFT, view.ptr - memory.ptr
             call.reason = f"the driver would not export {_name(position)}"
         if place.memory and not operand.registration:
-            _watch(call, place.memory)
+            call.checks.append(unchanged_test(place.memory))
         elif self._membership.gpu and place.kind == pointers.PAGEABLE and view.ptr:
             call.pageable.append(view.ptr)
         if not operand.packed:
@@ -100,7 +103,7 @@ class Access:
             return None
         place, ptr, library = operand.place, operand.view.ptr, operand.library
         memory = place.memory
-        if memory.imported if memory else place.kind != pointers.PLAIN:
+        if not is_exportable(place):
             call.reason = f"{_name(position)} is in {place.kind}; allocate it with group.empty"
             return None
         kind = memory.kind if memory else DEVICE
@@ -109,22 +112,15 @@ class Access:
         if planned:
             return Registration(exports.exportable(place, self._membership.gpu), keeper(operand.array))
         if memory and memory.holder:
-            found, holder = registrations.find(memory.ptr), memory.holder()
-            if holder and not found:
-                found = registrations.add(Registration(memory, None), holder)
+            found = _register_ours(memory)
         elif (root := library.root(operand.array)) is None:
             call.reason = f"the library of {_name(position)} cannot lend its memory"
             return None
         elif (is_kept := registrations.has_come_back(root, ptr)) or (
             may_map_temporary and self._is_worth_one_call(operand.nbytes)
         ):
-            memory = exports.exportable(place, self._membership.gpu)
-            can_lose = library.can_lose_memory(operand.array)  # as by PyTorch's storage.resize_
-            is_intact = pointers.identity_test(memory.ptr, memory.identity) if can_lose else None
-            registration = Registration(memory, library.memory(operand.array), is_intact)
             # Where any rank may execute, all would have to map it, which costs more than staging.
-            registration.is_for_first_rank = any_executes and not is_kept
-            found = registrations.add(registration, root, ptr, operand.nbytes)
+            found = _register_theirs(operand, root, self._membership.gpu, any_executes and not is_kept)
         else:
             remedy = ", or set mpigpushare.cupy_allocator" * isinstance(library, CuPy)
             call.reason = f"{_name(position)} is a temporary, or new; keep it{remedy}"
@@ -140,6 +136,36 @@ class Access:
         return nbytes > choice.MAP_AT_ONCE_BYTES and cuda.free_bytes(self._membership.need_gpu()) >= needed
 
 
+def registration_of_kept(operand: Operand, gpu: Gpu | None) -> Registration | None:
+    """Return the registration of an array that peers can map, unless it is a temporary or new."""
+    place = operand.place
+    if operand.registration or not is_exportable(place):
+        return operand.registration
+    if place.memory and place.memory.holder:
+        return _register_ours(place.memory)
+    if (root := operand.library.root(operand.array)) is None or not registrations.has_come_back(root, operand.view.ptr):
+        return None
+    return _register_theirs(operand, root, gpu, False)
+
+
+def is_exportable(place: Place) -> bool:
+    return not place.memory.imported if place.memory else place.kind == pointers.PLAIN
+
+
+def _register_ours(memory: Memory) -> Registration | None:
+    found, holder = registrations.find(memory.ptr), memory.holder and memory.holder()
+    return found or (registrations.add(Registration(memory, None), holder) if holder else None)
+
+
+def _register_theirs(operand: Operand, root: object, gpu: Gpu | None, is_for_first_rank: bool) -> Registration | None:
+    memory, library = exports.exportable(operand.place, gpu), operand.library
+    can_lose = library.can_lose_memory(operand.array)  # as by PyTorch's storage.resize_
+    is_intact = pointers.identity_test(memory.ptr, memory.identity) if can_lose else None
+    registration = Registration(memory, library.memory(operand.array), is_intact)
+    registration.is_for_first_rank = is_for_first_rank
+    return registrations.add(registration, root, operand.view.ptr, operand.nbytes)
+
+
 def _name(position: Position) -> str:
     return ("x", "out")[position[0]] if position[1] is None else "an array of the list"
 
@@ -150,7 +176,7 @@ def _is_temporary(side: int, index: int | None, ptr: int, *arrays: Any) -> bool:
     return not registrations.find(ptr) and not registrations.has_come_back(root, ptr)
 
 
-def _watch(call: Call, memory: Memory) -> None:
-    """Repeat the call only while memory of ours is still there, and is pinned or not as it is now."""
+def unchanged_test(memory: Memory) -> Callable[..., bool]:
+    """Return a test of whether memory of ours is still there, and is pinned or not as it is now."""
     reference, address = weakref.ref(memory), memory.device_ptr
-    call.checks.append(lambda x, out: (now := reference()) is not None and now.is_open and now.device_ptr == address)
+    return lambda *_: (now := reference()) is not None and now.is_open and now.device_ptr == address

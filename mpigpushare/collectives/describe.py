@@ -88,7 +88,7 @@ class Describer:
                 like = operands.read(self._membership, array, stream)
                 kind = kind_of(name, like.view.dtype, op, root, size)
             except (TypeError, ValueError) as error:
-                raise (_in_list(error, index) if as_list else error) from None
+                raise (operands.in_list(error, f"array {index} of the list") if as_list else error) from None
             bound = choice.bound_of(like.nbytes)
             for_peers = self.access.gains_from_mapping(kind, OUT, like.view.on_gpu, bound, as_list)
             makers.append((Maker(self.results, like, for_peers, foreign_stream), like.view.shape))
@@ -127,7 +127,7 @@ class Describer:
             try:
                 pairs.append(self._read(call, arguments, x, out, stream))
             except (TypeError, ValueError) as error:
-                raise _in_list(error, index) from None
+                raise operands.in_list(error, f"array {index} of the list") from None
         call.is_list, entangled, words = True, operands.entangled([pair[2:] for pair in pairs]), list[int]()
         for index, (kind, template, x, out) in enumerate(pairs):
             if x and index in entangled:
@@ -238,10 +238,6 @@ class Describer:
 
 def is_list(name: str, x: Any) -> bool:
     return isinstance(x, list | tuple) and COLLECTIVES[name].takes_lists
-
-
-def _in_list(error: TypeError | ValueError, index: int) -> Exception:
-    return (TypeError if isinstance(error, TypeError) else ValueError)(f"array {index} of the list: {error}")
 
 
 @functools.cache

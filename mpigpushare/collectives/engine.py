@@ -10,6 +10,7 @@ import functools
 import logging
 import operator
 import struct
+import threading
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
@@ -60,8 +61,11 @@ _MOST_LAUNCHERS = 32  # of one call
 _ACROSS_NODES = "a call across nodes"
 
 
-def busy() -> Error:
-    return Error("another thread is in a call on this Group; use it from one thread at a time, or give each its own")
+def acquire(lock: "threading.RLock") -> None:
+    """Take a Group's lock, or raise. Another thread may hold it for a moment only to tidy up."""
+    with deferred.visiting:
+        if not lock.acquire(False):
+            raise Error("another thread is in a call on this Group; use it from one thread at a time, or give each its own")
 
 
 class Engine:
@@ -81,7 +85,7 @@ class Engine:
             self._link, self.transports = membership.control, dispatch.Transports(self.order, cpu, None)
         else:
             node, cpu = self.node, self.node.transports.cpu
-            self._link = AcrossNodes(membership.world, lambda: node.call(_ACROSS_NODES, None, None, None, None, None))
+            self._link = AcrossNodes(membership.world, lambda: node.run(_ACROSS_NODES, None, None, None, None, None))
             internode = InternodeTransport(membership, on_node, self.order, cpu, node._fold_in_place)
             self.transports = dispatch.Transports(self.order, cpu, internode)
         self.describer = Describer(membership, self.order, cpu if self.node is self else None)
@@ -93,12 +97,14 @@ class Engine:
         self._accesses = operator.itemgetter(*(at + field for field in (X_ACCESS, OUT_ACCESS) for at in records))
         self._offsets = operator.itemgetter(*(at + field for field in (X_OFFSET, OUT_OFFSET) for at in records), ZERO)
         self._calls, self._version = 0, deferred.version
+        #: Finishes the collectives that have been started, which come before any other.
+        self.catch_up: Callable[[], object] = int
 
-    def call(self, name: str, x: Any, out: Any, op: Any, root: Any, stream: Any, counts: Any = None) -> Any:
+    def run(self, name: str, x: Any, out: Any, op: Any, root: Any, stream: Any, counts: Any = None) -> Any:
         """Run a collective, a barrier or a fence. This is `session`, written out for speed."""
         health, link = self._health, self._link
-        if not self.lock.acquire(False) and not self.acquire_after_visit():
-            raise busy()
+        if not self.lock.acquire(False):
+            acquire(self.lock)
         try:
             if health.alarm[0]:
                 health.check()
@@ -140,11 +146,14 @@ class Engine:
             return LIBRARIES[type(x)].adopt(result, x, handle)
         return list(out) if call.is_list and type(out) is not list else out
 
+    #: What the program calls. A Group with messages or requests puts something around `run`.
+    call: Any = run
+
     @contextlib.contextmanager
     def session(self) -> Iterator[None]:
         """Admit one thread to a Group that still works, and fail it if this rank falls out of step."""
-        if not self.lock.acquire(False) and not self.acquire_after_visit():
-            raise busy()
+        self.catch_up()
+        acquire(self.lock)
         try:
             self._health.check()
             yield
@@ -154,10 +163,10 @@ class Engine:
         finally:
             self.lock.release()
 
-    def acquire_after_visit(self) -> bool:
-        """Try the lock again, once no other thread holds it only to tidy up."""
-        with deferred.visiting:
-            return self.lock.acquire(False)
+    def refuse(self, error: Exception) -> NoReturn:
+        """Take the place of a call that this rank cannot make."""
+        with self.lock:
+            self._refuse(error)
 
     def meet(self, describe: Callable[[], Description]) -> list[Description]:
         """Agree in words on a call that has no record, such as making a table. For use within a session."""
@@ -341,4 +350,4 @@ class Engine:
         return self.statistics.counting(call, name, program.route, fallback, run)
 
     def _fold_in_place(self, name: str, array: SharedArray, op: str, stream: int) -> None:
-        self.call(name, array, array, op if op in OPERATIONS else OwnOperation(op), None, stream)
+        self.run(name, array, array, op if op in OPERATIONS else OwnOperation(op), None, stream)

@@ -43,22 +43,30 @@ def read(membership: Membership, array: Any, stream: int) -> Operand:
 
 
 def check_out(kind: Kind, shape: Shape, out: Operand) -> None:
+    check_writable(out, "Leave it out")
     view = out.view
-    if view.readonly:
-        raise ValueError(
-            "out cannot be written: it is read-only, a JAX array, or a tensor that requires grad or is lazily "
-            "conjugated. Leave it out to get a new array, or pass tensor.detach()"
-        )
     if view.dtype.name != kind.dtype.name:
         raise TypeError(f"out must have x's dtype, {kind.dtype.name}, not {view.dtype.name}")
     if view.shape != shape:
         raise wrong_shape(kind, shape, view.shape)
-    if out.packed and view.overlaps_itself():
+
+
+def check_writable(out: Operand, remedy: str) -> None:
+    if out.view.readonly:
+        raise ValueError(
+            "out cannot be written: it is read-only, a JAX array, or a tensor that requires grad or is lazily "
+            f"conjugated. {remedy} to get a new array, or pass tensor.detach()"
+        )
+    if out.packed and out.view.overlaps_itself():
         raise ValueError("out has elements that share memory, as a broadcast array does")
 
 
 def wrong_shape(kind: Kind, shape: Shape, found: Shape) -> ValueError:
     return ValueError(f"out must have shape {shape} for this {kind.name}, not {found}")
+
+
+def in_list(error: TypeError | ValueError, which: str) -> Exception:
+    return (TypeError if isinstance(error, TypeError) else ValueError)(f"{which}: {error}")
 
 
 def overlap(x: Operand, out: Operand) -> bool:
@@ -83,7 +91,7 @@ def may_alias(kind: Kind, rank: int, x: Operand, out: Operand) -> bool:
     return segment.view.ptr == whole.view.ptr + rank * segment.nbytes
 
 
-def entangled(pairs: Sequence[tuple[Operand | None, Operand | None]]) -> set[int]:
+def entangled(pairs: Sequence[tuple[Operand | None, Operand | None]], outs: str = "out") -> set[int]:
     """Return the places in a list of each x that shares memory with another's out. Two outs may share none."""
     spans = sorted(
         (*operand.view.span(), side, index, operand.view)
@@ -98,7 +106,7 @@ def entangled(pairs: Sequence[tuple[Operand | None, Operand | None]]) -> set[int
         for _, other_side, other, other_view in reaching:
             if other != index and (side or other_side) and np.shares_memory(view.ndarray(), other_view.ndarray()):
                 if side and other_side:
-                    raise ValueError(f"out[{min(index, other)}] and out[{max(index, other)}] share memory")
+                    raise ValueError(f"{outs}[{min(index, other)}] and {outs}[{max(index, other)}] share memory")
                 found.add(other if side else index)
         reaching.append((high, side, index, view))
     return found

@@ -1,7 +1,6 @@
 """Plan: a collective on fixed arrays, agreed and mapped once."""
 
 import contextlib
-import functools
 from collections.abc import Callable
 from types import TracebackType
 from typing import Any
@@ -96,7 +95,7 @@ def make(engine: Engine, arguments: Arguments) -> Plan:
             engine.meet(describe)
             batches = engine.post(call)
         if not batches or not all([transports.runs_on_gpus(access) for _, access, _ in batches]):  # noqa: C419
-            return Plan(membership, functools.partial(engine.call, *arguments[:5]), capturable=False)
+            return Plan(membership, lambda stream: engine.call(*arguments[:5], stream), capturable=False)
         assert transports.gpus and transports.gpus.placement
         mappings.update(membership.control.rank in transports.gpus.placement.executor_of, may_free=False)
         transport = GpuTransport(membership, transports.gpus, mappings, planned=True)
@@ -108,7 +107,7 @@ def make(engine: Engine, arguments: Arguments) -> Plan:
         deferred.plans.add(transport)
         owned.callback(deferred.plans.discard, transport)
         source = order.source(arguments.x, arguments.out) or (lambda: order.current())
-        run = _runner(engine, step, source, arguments.out if call.has_result else None)
+        run = runner(engine, step, source, arguments.out if call.has_result else None)
         as_list = call.is_list and call.has_result
         return Plan(membership, (lambda stream: list(run(stream))) if as_list else run, True, owned.pop_all())
 
@@ -133,7 +132,7 @@ def _normalized(arguments: Arguments) -> Arguments:
     return Arguments(name, x, out, op, root_number(root) if name in ROOTED else None)
 
 
-def _runner(engine: Engine, step: steps.Step, source: Callable[[], int], result: Any) -> Callable[[Any], Any]:
+def runner(engine: Engine, step: steps.Step, source: Callable[[], int], result: Any) -> Callable[[Any], Any]:
     gpu, health, order = engine.membership.need_gpu(), engine.membership.control.health, engine.order
     is_current = gpu.current_test()
 

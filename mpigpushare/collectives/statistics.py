@@ -33,6 +33,11 @@ class Statistics:
 
         return run
 
+    def count(self, name: str, route: str, reason: str, nbytes: int) -> None:
+        row = self.rows[name, route, reason]
+        row[0] += 1
+        row[1] += nbytes
+
     def report(self) -> None:
         """Log one table, the most bytes first."""
         rows = [("call", "count", "bytes", "route", "why not faster")]

@@ -56,6 +56,16 @@ def create_stream(gpu: Gpu) -> int:
     return int(gpu.call("cuStreamCreate", _NON_BLOCKING))
 
 
+def destroy_stream(gpu: Gpu, stream: int) -> None:
+    """Work that is queued still completes."""
+    gpu.call("cuStreamDestroy", stream)
+
+
+def ignore_captures(gpu: Gpu) -> None:
+    """Keep this thread's calls from spoiling the graphs that other threads are capturing."""
+    gpu.call("cuThreadExchangeStreamCaptureMode", driver.bindings().CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
+
+
 def synchronize(gpu: Gpu, stream: int) -> None:
     gpu.call("cuStreamSynchronize", stream)
 

@@ -8,16 +8,20 @@ A rank can begin step n + 2, which reuses the slots of n, only after all have po
 after they have read n.
 """
 
+import mmap
 import os
 import pickle
 import struct
+import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from ..errors import TimeoutError, name_ranks
 from . import bootstrap, waiting
+from .cycles import Cycles, Wait
 from .health import Health
 from .process import Identity
+from .rings import Rings
 from .segment import Segment, handoff_fence, round_up
 
 MAX_RANKS = 256
@@ -45,9 +49,12 @@ class Control:
         for length in _layout(size):
             parts.append(page.bytes[start : start + length])
             start += length
-        mail, even, odd, self.counters, records = parts
-        self.page, self.counters_offset = page, sum(_layout(size)[:3])
-        self.health = Health(records, rank, labels, peers, timeout)
+        #: `stream_words` are whole pages, for clocks and counters that streams write.
+        self.stream_words, mail, even, odd, counts, waits, records, rings = parts
+        self.page, self.health = page, Health(records, rank, labels, peers, timeout)
+        self.rings, self.cycles = Rings(counts, rings, rank, size), Cycles(waits, rank, size, self.health)
+        #: What the progress thread is waiting for, while it is.
+        self.background_wait: Callable[[], Wait | None] | None = None
         self.mailboxes = [
             [mail[(parity * size + r) * MAILBOX_BYTES :][:MAILBOX_BYTES] for r in range(size)] for parity in (0, 1)
         ]
@@ -65,8 +72,9 @@ class Control:
         self._all_at = [bytes([tag]) * size for tag in range(256)]
 
     @staticmethod
-    def page_bytes(size: int) -> int:
-        return sum(_layout(size))
+    def page_bytes(size: int) -> tuple[int, int]:
+        """Return the page's size, and how much of it every Group uses."""
+        return sum(_layout(size)), sum(_layout(size)[:-1])
 
     def attach(self, data: bytes) -> None:
         """Send data along with the next record."""
@@ -99,7 +107,7 @@ class Control:
 
     def wait(self, ready: Callable[[], object], late: Callable[[], Sequence[int]], what: str = "make the call") -> None:
         """Wait for other ranks, which `late` names."""
-        health = self.health
+        health, since, is_background = self.health, time.monotonic(), waiting.thread.is_background
 
         def check() -> None:
             # Ask `ready` last: what a rank did before it left or failed still counts.
@@ -108,16 +116,28 @@ class Control:
                 if gone and set(gone) & set(late()):
                     health.report_departure(gone)
                 health.check()
+            if not is_background:
+                self.cycles.look(since, describe)
+
+        def describe() -> Wait | None:
+            return Wait(ranks, awaited()) if (ranks := late()) else None
 
         def awaited() -> str:
             names = name_ranks(health.labels[r] for r in late())
             return f"rank {health.labels[self.rank]} is waiting for {names} to {what}"
 
+        if is_background:
+            self.background_wait = describe
         try:
             waiting.until(ready, self.timeout, awaited, check)
         except TimeoutError as error:  # final, even if a caller takes it for a step that can be agreed to have failed
             health.abandon(error)
             raise
+        finally:
+            if is_background:
+                self.background_wait = None
+            else:
+                self.cycles.leave()
 
     def gather(self, value: object) -> list[Any]:
         """Return every rank's value, of any size."""
@@ -139,6 +159,8 @@ class Control:
 
 
 def _layout(size: int) -> tuple[int, ...]:
-    """Mailboxes, the slots of both parities, two counters for each pair of ranks, and the health records."""
-    slots = round_up((RECORD_BYTES + 1) * size, _LINE)
-    return 2 * size * MAILBOX_BYTES, slots, slots, round_up(8 * size * size, _LINE), Health.nbytes(size)
+    """Return the bytes of each part. The stream words are two clocks a rank, an abort word and two counters a pair."""
+    stream_words = round_up(64 * (2 * size + 1) + 8 * size * size, mmap.PAGESIZE)
+    slots, health = round_up((RECORD_BYTES + 1) * size, _LINE), round_up(Health.nbytes(size), _LINE)
+    counts, rings = Rings.counts_bytes(size), Rings.rings_bytes(size)
+    return stream_words, 2 * size * MAILBOX_BYTES, slots, slots, counts, Cycles.nbytes(size), health, rings

@@ -71,8 +71,10 @@ class Health:
         self._page, self._peers = page, peers
         self._states = page[_ALARM_BYTES:][:size]
         self._raising = page[_ALARM_BYTES + size :][:size]
+        #: Which ranks will receive no more messages, but may still be handing over their own.
+        self.closing = page[_ALARM_BYTES + 2 * size :][:size]
         self._nobody = bytes(size)
-        self._records = [page[_ALARM_BYTES + 2 * size + r * _RECORD_BYTES :][:_RECORD_BYTES] for r in range(size)]
+        self._records = [page[_ALARM_BYTES + 3 * size + r * _RECORD_BYTES :][:_RECORD_BYTES] for r in range(size)]
         self._refusal: str | None = None
         self._logged = self._stopped = False
         self._lock = threading.RLock()
@@ -83,7 +85,7 @@ class Health:
 
     @staticmethod
     def nbytes(size: int) -> int:
-        return _ALARM_BYTES + size * (2 + _RECORD_BYTES)
+        return _ALARM_BYTES + size * (3 + _RECORD_BYTES)
 
     @property
     def failed(self) -> bool:
@@ -165,6 +167,10 @@ class Health:
         fence()
         self._states[self.rank] = self._states[self.rank] or how
 
+    def begin_closing(self) -> None:
+        fence()
+        self.closing[self.rank] = 1
+
     def anyone_departed(self) -> bool:
         return self._states != self._nobody
 
@@ -179,7 +185,7 @@ class Health:
     def report_departure(self, ranks: Sequence[int]) -> None:
         self._fail(
             _FAILED,
-            f"{self._names(ranks)} {_DEPARTURES[self._states[ranks[0]]]} while rank {self.labels[self.rank]} "
+            f"{self._names(ranks)} {_DEPARTURES[self._states[ranks[0]] or CLOSED]} while rank {self.labels[self.rank]} "
             "was waiting for it. Every rank must make the same calls",
         )
 

@@ -51,6 +51,16 @@ class Membership:
     def neighbours(self) -> list[Member]:
         return [self.members[rank] for rank in self.ranks]
 
+    @property
+    def member(self) -> Member:
+        return self.members[self.world.rank]
+
+    @property
+    def is_time_sliced(self) -> bool:
+        """Whether other processes are known to take turns with this one on its GPU."""
+        device = self.member.device
+        return bool(device and not self.member.mps and len(process.users[device.uuid]) > 1)
+
     def on_node(self) -> "Membership":
         """Return this rank's place in the Group of its node's ranks."""
         if self.local.size == self.world.size:
@@ -180,7 +190,7 @@ def _settle_in(options: Options, world: Bootstrap, local: Bootstrap, introductio
         if local.size > MAX_RANKS:
             raise ValueError(f"a Group can have {MAX_RANKS} ranks on a node, and this one has {local.size}")
         if local.rank == 0:
-            page, fd = segment.create(Control.page_bytes(local.size))
+            page, fd = segment.create(*Control.page_bytes(local.size))
             _pages[key] = ("", fd)
         return ranks[0], gpu.device if gpu else None, bool(gpu and gpu.attribute("MPS_ENABLED")), key
 

@@ -107,20 +107,33 @@ class MpiBootstrap(Bootstrap):
             if not request.Test():
                 self.wait(request.Test, what)
         except BaseException:
-            _abandoned.append((request, buffers))
-            self._is_clean = False
+            self.abandon(request, buffers)
             raise
+
+    def receive(self, tag: int) -> tuple[int, bytes] | None:
+        """Return a short message that has come from any rank, and its sender."""
+        from mpi4py import MPI
+
+        status = MPI.Status()
+        if (message := self.comm.Improbe(MPI.ANY_SOURCE, tag, status)) is None:
+            return None
+        message.Recv(data := bytearray(status.Get_count()))
+        return status.Get_source(), bytes(data)
+
+    def abandon(self, request: "MPI.Request | None", buffers: object) -> None:
+        """Keep a request and its buffers for good. Messages may be on their way, so the communicator is kept too."""
+        if request:
+            _abandoned.append((request, buffers))
+        self._is_clean = False
 
     def _call_together(self, call: Callable[[], "MPI.Comm"], what: str) -> "MPI.Comm":
         """Make a blocking collective call on every rank, or on none."""
-        from mpi4py import MPI
-
         if self.size == 1:
             return call()
         was_clean, self._is_clean = self._is_clean, False
         with blocking.ctrl_c_held() as deliver:
             self._meet(what, deliver)
-            if MPI.Query_thread() < MPI.THREAD_MULTIPLE:
+            if not is_thread_multiple():
                 with blocking.fatal_deadline(self.timeout, self.awaited(what)):
                     comm = call()
             else:
@@ -213,6 +226,19 @@ def is_running() -> bool:
     return bool((mpi := _loaded()) and mpi.Is_initialized() and not mpi.Is_finalized())
 
 
+def may_call() -> bool:
+    """Say whether this thread may call MPI now. A thread of ours runs beside the program's, at any time."""
+    if not is_running():
+        return False
+    if waiting.thread.is_background:
+        return is_thread_multiple()
+    return bool((mpi := _loaded()).Query_thread() >= mpi.THREAD_SERIALIZED or mpi.Is_thread_main())
+
+
+def is_thread_multiple() -> bool:
+    return is_running() and bool(_loaded().Query_thread() >= _loaded().THREAD_MULTIPLE)
+
+
 def world_size() -> int:
     """Return the size of COMM_WORLD, or 0 if MPI is not running."""
     return int(_loaded().COMM_WORLD.Get_size()) if is_running() else 0
@@ -270,8 +296,8 @@ def _world_ranks(comm: "MPI.Intracomm") -> Sequence[int | None]:
 
 def _progress() -> None:
     """Let MPI move messages: a peer may be late only because it is receiving from this rank."""
-    if is_running() and ((mpi := _loaded()).Query_thread() >= mpi.THREAD_SERIALIZED or mpi.Is_thread_main()):
-        mpi.COMM_WORLD.Iprobe(mpi.ANY_SOURCE, NOTICE_TAG)
+    if may_call():
+        _loaded().COMM_WORLD.Iprobe(_loaded().ANY_SOURCE, NOTICE_TAG)
 
 
 waiting.progress.append(_progress)

@@ -37,20 +37,24 @@ class Segment:
         self.bytes = memoryview(content).cast("B")
 
 
-def create(nbytes: int, *, reserve: bool = True) -> tuple[Segment, int]:
-    """Return zeroed whole pages and their descriptor. Reserving makes a shortage an error, not a SIGBUS."""
+def create(nbytes: int, reserved: int | None = None) -> tuple[Segment, int]:
+    """Return zeroed whole pages and their descriptor.
+
+    All are reserved, or so many bytes at the start. That makes a shortage an error, not a SIGBUS.
+    """
     size = round_up(max(nbytes, 1), mmap.PAGESIZE)
+    reserved = size if reserved is None else reserved
     fd = os.memfd_create("mpigpushare")
     try:
         os.fchmod(fd, 0o600)
         os.ftruncate(fd, size)
-        if reserve:
-            if size > os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE:  # trying would only wake the OOM killer
+        if reserved:
+            if reserved > os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE:  # trying would only wake the OOM killer
                 raise MemoryError(f"{nbytes} bytes of shared host memory are more than this node has")
             try:
-                os.posix_fallocate(fd, 0, size)
+                os.posix_fallocate(fd, 0, reserved)
             except OSError as error:
-                raise MemoryError(f"no room for {size} bytes of shared host memory: {error.strerror}") from None
+                raise MemoryError(f"no room for {reserved} bytes of shared host memory: {error.strerror}") from None
         return Segment(fd), fd
     except BaseException:
         os.close(fd)

@@ -16,13 +16,20 @@ from ..settings import log
 
 WARN_AFTER = 60.0
 _SPINS = 40
-_YIELD_FOR = 0.01
+_YIELD_FOR, _BACKGROUND_YIELD_FOR = 0.01, 0.0003
 _LONGEST_NAP = 0.001
 
 _Result = TypeVar("_Result")
 
-#: Each is called again and again during a wait, so that a provider's messages keep moving.
-progress: list[Callable[[], None]] = []
+
+class _Thread(threading.local):
+    #: Whether it works beside the program's own threads, and should leave them the CPU and the GIL.
+    is_background = False
+
+
+thread = _Thread()
+#: Each is called again and again during a wait, so that messages keep moving.
+progress: list[Callable[[], object]] = []
 #: The inbox of each thread that has finished a Background call, and waits for another.
 _idle: "list[queue.SimpleQueue[Background[Any]]]" = []
 os.register_at_fork(after_in_child=_idle.clear)
@@ -34,6 +41,7 @@ def until(
     timeout: float | None,
     awaited: Callable[[], str],
     check: Callable[[], None] | None = None,
+    warns: bool = True,
 ) -> None:
     """Wait until `ready`, interruptibly and while MPI makes progress.
 
@@ -42,13 +50,13 @@ def until(
     for _ in range(_SPINS):
         if ready():
             return
-    start, warned = time.monotonic(), False
+    start, warned = time.monotonic(), not warns
     while True:
         for _ in range(8):
             _yield()
             if ready():
                 return
-        for advance in progress:
+        for advance in progress.copy():
             advance()
         if check:
             check()
@@ -58,7 +66,7 @@ def until(
         if waited > WARN_AFTER and not warned:
             warned = True
             log.warning("after %.0f s, %s", waited, awaited())
-        if waited > _YIELD_FOR:
+        if waited > _YIELD_FOR or (waited > _BACKGROUND_YIELD_FOR and thread.is_background):
             time.sleep(min(waited / 200, _LONGEST_NAP))
 
 

@@ -26,8 +26,9 @@ def attach(ticket: Ticket) -> Memory:
     return memory
 
 
-def over(pages: segment.Segment) -> Memory:
-    memory = Memory(HOST, pages.address, pages.size, None, None)
+def over(pages: segment.Segment, nbytes: int = 0) -> Memory:
+    """Describe a segment, or its first whole pages."""
+    memory = Memory(HOST, pages.address, nbytes or pages.size, None, None)
     memory.cleanup.callback(lambda: pages)  # keeps them mapped until they are unpinned
     return memory
 

@@ -64,7 +64,7 @@ class _Rows:
 
 class _Exporter:
     def __init__(self) -> None:
-        pages, self._fd = segment.create(MAX_GRANTS * _ROW_BYTES, reserve=False)
+        pages, self._fd = segment.create(MAX_GRANTS * _ROW_BYTES, reserved=0)
         self.rows = _Rows(pages)
         self.grants: dict[int, _Grant] = {}  # by serial, revoked ones included until they are retired
         self.revoked: set[int] = set()
@@ -121,6 +121,11 @@ def is_own_and_valid(ticket: Ticket) -> bool:
 def is_valid(ticket: Ticket) -> bool:
     """Say whether another process's grant, which this one has claimed, has not been revoked."""
     return _ledgers[ticket.process][0].serial(ticket.row) == ticket.serial
+
+
+def has_revoked() -> bool:
+    """Say whether memory is held for grants that have been revoked."""
+    return bool(_exporter and _exporter.revoked)
 
 
 def has_grants() -> bool:

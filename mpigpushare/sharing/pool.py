@@ -18,11 +18,11 @@ _RECENT = 4
 _ALIGNMENT = 512
 
 
-class _Block:
-    def __init__(self, holder: Holder, arena: Hashable, size: int) -> None:
-        self.holder, self.arena, self.size = holder, arena, size
-        self.free = [(0, size)]  # runs, in order
-        self.leased = 0  # the number of its latest lease
+class Runs:
+    """The free runs of a block of memory."""
+
+    def __init__(self, size: int) -> None:
+        self.size, self.free = size, [(0, size)]  # in order
 
     def is_idle(self) -> bool:
         return self.free == [(0, self.size)]
@@ -42,6 +42,13 @@ class _Block:
         if last < len(free) and free[last][0] == end:
             last, end = last + 1, free[last][1]
         free[first:last] = [(start, end)]
+
+
+class _Block(Runs):
+    def __init__(self, holder: Holder, arena: Hashable, size: int) -> None:
+        super().__init__(size)
+        self.holder, self.arena = holder, arena
+        self.leased = 0  # the number of its latest lease
 
 
 class Lease:

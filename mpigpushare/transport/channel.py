@@ -10,19 +10,17 @@ import numpy as np
 
 from ..algorithms.choice import LAST_TO_ARRIVE, THREADS, Placement
 from ..arrays.view import ndarray_at
-from ..cuda import steps, streams
 from ..kernels import DONE, FLAG_BYTES, READY, Sync
-from ..node import waiting
 from ..node.membership import Membership
-from ..node.segment import fence, round_up
+from ..node.segment import round_up
 from ..sharing import legacy
 from ..sharing.imports import Claim
 from ..sharing.memory import Memory
 from . import scratch
+from .abort import Abort
 
 FIRST_EPOCH = 0
 _LINE = 128
-_ABORT_DELAY = 0.003  # seconds; well above kAbortDelay in kernels/stream_flags.cuh
 _STALL_UNIT = 2**20 / 1e9  # seconds
 
 
@@ -39,7 +37,6 @@ class Channel:
         self.packet_capacity = packet_blocks * THREADS
         self._stalled_since = 0.0
         self._stall_seen = -1.0
-        self._aborted_at: float | None = None
         barrier_bytes = round_up(4 * size * placement.blocks, _LINE) if placement.in_kernel else 0
 
         # In host memory: the abort word, each rank's progress, who is stalled on whom, whose stream is busy,
@@ -51,7 +48,7 @@ class Channel:
         nbytes = barriers_at + (0 if placement.device_flags else size * barrier_bytes)
         page, self._page_claim = scratch.host_memory(membership, nbytes, self._gpu, "its flags")
         words, base = ndarray_at(page.ptr, (nbytes // 4,), np.dtype("u4"), keep=self._page_claim), page.kernel_address()
-        self._abort, self._progress = words[:1], words[progress_at // 4 : stalled_at // 4 : _LINE // 4]
+        self._abort, self._progress = Abort(words), words[progress_at // 4 : stalled_at // 4 : _LINE // 4]
         self._stalled = words[stalled_at // 4 + rank * size :][:size]
         self.busy = words.view(np.uint8)[busy_at:][:size].data
         self.flags = words[flags_at // 4 : barriers_at // 4 : FLAG_BYTES // 4].reshape(-1, size)
@@ -123,10 +120,7 @@ class Channel:
         return (self._progress.tobytes(), late) if late else None
 
     def release(self) -> bool:
-        self._abort[0] = 1
-        fence()  # a kernel behind a forced wait must find the abort word set
-        self._aborted_at = self._aborted_at or time.monotonic()
-        if time.monotonic() < self._aborted_at + _ABORT_DELAY:
+        if not self._abort.set():
             return True
         was_waiting = (self.flags[:-1] == READY).any() or (self._awaited & ~self.flags[-1]).any() or self._stalled.any()
         self._stalled[:] = 0
@@ -134,10 +128,6 @@ class Channel:
         return bool(was_waiting)
 
     def _upload(self, content: np.typing.NDArray[np.uint32]) -> Memory:
-        gpu, control = self._gpu, self._membership.control
-        memory = legacy.allocate(gpu, content.nbytes)
-        with streams.private_stream(gpu) as stream:
-            steps.copy(memory.ptr, content.ctypes.data, content.nbytes)(stream)
-            awaited = f"rank {control.health.labels[self.rank]} is waiting for its GPU to clear some flags"
-            waiting.until(streams.idle_test(stream), control.timeout, lambda: awaited)
+        memory = legacy.allocate(self._gpu, content.nbytes)
+        scratch.upload(self._membership, memory.ptr, content.tobytes())
         return memory

@@ -24,7 +24,6 @@ from .parts import NOTHING, Launcher, Part, Program
 from .scratch import Staging
 from .stream_order import StreamOrder
 
-_BOUNCE_BYTES = 2 << 20
 _MOST_PREPARED = 256  # rounds times ranks: a longer program prepares each round as it comes to it
 
 
@@ -81,7 +80,7 @@ class CpuTransport:
             view = views[run.array][side]
             assert view
             if view.on_gpu:
-                queued += self._gpu_copies(view, run, unpack=side == OUT)
+                queued += packing.unpinned_copies(self._membership.need_gpu(), view, run, side == OUT, self._bounce)
             else:
                 actions += packing.host_copies(view, run, unpack=side == OUT)
         order = self._order
@@ -98,7 +97,7 @@ class CpuTransport:
 
     def prepare_bounce(self) -> None:
         """Allocate what `copier` needs for a strided GPU array: kernels cannot use host memory that is not pinned."""
-        self._bounce = self._bounce or legacy.allocate(self._membership.need_gpu(), _BOUNCE_BYTES)
+        self._bounce = self._bounce or legacy.allocate(self._membership.need_gpu(), packing.BOUNCE_BYTES)
 
     def trim(self) -> None:
         """Let go of the staging. No program that was built before may run again."""
@@ -113,20 +112,6 @@ class CpuTransport:
         if ranks - self._bouncers:
             control.confirm(lambda: self.prepare_bounce() if control.rank in ranks else None, "allocate its staging")
             self._bouncers |= ranks
-
-    def _gpu_copies(self, view: View, run: Copy, unpack: bool) -> list[Step]:
-        packer = packing.GpuPacker(view, self._membership.need_gpu())
-        if view.contiguous:
-            return [packer.step(run, unpack)]
-        assert self._bounce
-        found: list[Step] = []
-        for start in range(0, run.nbytes, _BOUNCE_BYTES):
-            piece = Copy(run.offset + start, min(_BOUNCE_BYTES, run.nbytes - start), self._bounce.ptr)
-            if unpack:
-                found += steps.copy(piece.staging, run.staging + start, piece.nbytes), packer.step(piece, True)
-            else:
-                found += packer.step(piece, False), steps.copy(run.staging + start, piece.staging, piece.nbytes)
-        return found
 
     def _in_rounds(self, kind: Kind, parts: Sequence[Part], rounds: Sequence[Round], is_staged: bool) -> Step:
         control, views = self._control, [part.views for part in parts]

@@ -76,4 +76,4 @@ def _rank_gpu(membership: Membership) -> RankGpu | None:
         gpus = set(process.users) | {each.device.uuid for each in visible()}
         users = max(users, -(-started.local_size // len(gpus)))
     atomics = all(gpu.has_atomics_to(member.device) for member in membership.neighbours if member.device)
-    return RankGpu(gpu.device.uuid, gpu.multiprocessors, users, membership.members[membership.world.rank].mps, atomics)
+    return RankGpu(gpu.device.uuid, gpu.multiprocessors, users, membership.member.mps, atomics)

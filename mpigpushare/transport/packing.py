@@ -15,10 +15,12 @@ from ..cuda import steps
 from ..cuda.device import Gpu
 from ..cuda.steps import Step
 from ..kernels import copies
+from ..sharing.memory import Memory
 from .fold import Action, Array
 
 KERNEL_COPY_BYTES = 1 << 20  # up to here a kernel starts sooner than a memcpy, and a graph can hold it
-_MOST_MEMCPYS, _MOST_PINNED_MEMCPYS = 2, 8  # those to pinned memory need no context switch
+_MOST_MEMCPYS, MOST_PINNED_MEMCPYS = 2, 8  # those to pinned memory need no context switch
+BOUNCE_BYTES = 2 << 20
 
 _BYTE = np.dtype(np.uint8)
 
@@ -76,12 +78,31 @@ class GpuCopies:
         if not tasks:
             return found
         nbytes = sum([task[0] for task in tasks])
-        are_many = len(tasks) > (_MOST_PINNED_MEMCPYS if self._pinned else _MOST_MEMCPYS)
+        are_many = len(tasks) > (MOST_PINNED_MEMCPYS if self._pinned else _MOST_MEMCPYS)
         if self._copier and (are_many or (nbytes <= KERNEL_COPY_BYTES and not self._pinned)):
             blocks = min(max(-(-nbytes // BLOCK_BYTES), len(tasks)), 4 * self._gpu.multiprocessors)
             return [*found, self._copier.slices(blocks, tasks)]
         self.uses_memcpy = True
         return found + [steps.copy(target[0], source[0], length) for length, source, target in tasks]
+
+
+def unpinned_copies(gpu: Gpu, view: View, run: Copy, unpack: bool, bounce: Memory | None) -> list[Step]:
+    """Return the steps that copy a run of a GPU array to or from host memory that kernels cannot use.
+
+    A strided one passes through `bounce`, on the GPU.
+    """
+    packer = GpuPacker(view, gpu)
+    if view.contiguous:
+        return [packer.step(run, unpack)]
+    assert bounce
+    found: list[Step] = []
+    for start in range(0, run.nbytes, BOUNCE_BYTES):
+        piece = Copy(run.offset + start, min(BOUNCE_BYTES, run.nbytes - start), bounce.ptr)
+        if unpack:
+            found += steps.copy(piece.staging, run.staging + start, piece.nbytes), packer.step(piece, True)
+        else:
+            found += packer.step(piece, False), steps.copy(run.staging + start, piece.staging, piece.nbytes)
+    return found
 
 
 def host_copies(view: View, run: Copy, unpack: bool) -> list[Action]:

@@ -66,6 +66,11 @@ def find(membership: Membership) -> Routes:
     return routes
 
 
+def works_between(own: Member, other: Member) -> bool:
+    """Say whether some Group has found all routes to work, both ways, between this rank and another."""
+    return (_key(own), _key(other)) in _working
+
+
 def _can_still_pin(gpu: Gpu) -> bool:
     """Say whether the driver pins a page now. Unlike a route between GPUs, locked memory can run out."""
     memory = host.allocate(1)

@@ -2,7 +2,11 @@
 
 from collections.abc import Callable, Collection
 
+import numpy as np
+
+from ..cuda import steps, streams
 from ..cuda.device import Gpu
+from ..node import waiting
 from ..node.membership import Membership
 from ..sharing import exports, host, ledger, legacy
 from ..sharing.imports import Claim
@@ -49,6 +53,15 @@ def host_memory(membership: Membership, nbytes: int, gpu: Gpu | None, what: str)
 
     claim = share(membership, lambda: None if membership.control.rank else host.allocate(nbytes), attach, what)[0]
     return claim.map(None), claim
+
+
+def upload(membership: Membership, address: int, content: bytes) -> None:
+    """Write to memory of this rank's GPU, and wait for that but for none of the program's work."""
+    array, control = np.frombuffer(content, np.uint8), membership.control
+    with streams.private_stream(membership.need_gpu()) as stream:
+        steps.copy(address, array.ctypes.data, array.nbytes)(stream)
+        awaited = f"rank {control.health.labels[control.rank]} is waiting for its GPU to clear some flags"
+        waiting.until(streams.idle_test(stream), control.timeout, lambda: awaited)
 
 
 class Staging:

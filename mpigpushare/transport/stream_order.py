@@ -35,7 +35,10 @@ class StreamOrder:
         #: The current stream of the array library last seen; at first, the legacy default stream.
         self.current: Callable[[], int] = int
         self.known = 0  # the last stream found to be of this rank's GPU
-        self._last: int | None = None
+        self.last: int | None = None  # the stream that is behind all earlier eager calls
+        #: Puts a stream behind the calls that do not record the marker.
+        self.also: Step | None = None
+        self._switching = threading.Lock()
         self._last_thread = 0
         self._reference = weakref.ref(self)
         self._held: collections.deque[tuple[int, object]] = collections.deque()
@@ -96,9 +99,9 @@ class StreamOrder:
     def run(self, step: Step, stream: int) -> None:
         """Run a step in the Group's context, after the previous eager call's work."""
         gpu, is_current, record = self._tools
-        if stream != self._last:
-            streams.wait_for(gpu, self._marker, stream)
-            self._last = None if stream == streams.PER_THREAD_DEFAULT else stream  # that one differs by thread
+        if stream != self.last:
+            with gpu.current():
+                self.follow(stream, self.also)
         if is_current():
             step(stream)
             record(stream)
@@ -106,6 +109,21 @@ class StreamOrder:
             with gpu.current():
                 step(stream)
                 record(stream)
+
+    def follow(self, stream: int, also: Step | None) -> None:
+        """Put a stream behind the earlier eager calls. From now on that takes `also`. The context must be current."""
+        with self._switching:
+            self.also = also
+            if stream != self.last:
+                streams.wait_for(self._tools[0], self._marker, stream)
+                if also:
+                    also(stream)
+                self.last = None if stream == streams.PER_THREAD_DEFAULT else stream  # that one differs by thread
+
+    def forget_stream(self) -> None:
+        """Have the next call follow the marker, which another thread has recorded."""
+        with self._switching:
+            self.last = None
 
     def run_waiting(self, step: Step, stream: int) -> None:
         """Run kernels that wait for other ranks: also after those that this thread has queued for another Group.

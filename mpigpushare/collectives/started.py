@@ -1,0 +1,207 @@
+"""Collectives that have been started, and run later, in their order.
+
+Starting one only marks its place on the stream. It runs as any call does, on whichever thread comes to it first: the
+program's, in a wait or a later collective, or after a moment the progress thread. So a rank never holds up a collective
+that it has started, whatever it does meanwhile. It runs on a stream of our own, unless that would gain nothing.
+"""
+
+import collections
+import threading
+import time
+from typing import Any
+
+from ..arrays.frameworks import LIBRARIES
+from ..cuda import steps, streams
+from ..cuda.steps import Step
+from ..node import mpi, waiting
+from ..node.progress import Progress
+from ..sharing import deferred
+from .engine import Engine
+
+OVERLAP_BYTES = 4 << 20  # from here on, running beside the program's kernels is worth two more events
+_HEAD_START = 0.0003  # seconds for which the progress thread leaves a collective to a wait that may follow at once
+
+
+class Started:
+    # Until it has run.
+    is_done = False
+    result: Any = None
+    error: BaseException | None = None
+    event = 0  # at first of the start, and then of the end; 0 if it has none, or no longer
+
+    def __init__(self, engine: Engine, arguments: tuple[Any, ...], counts: Any, stream: Any, handle: int | None) -> None:
+        """`handle` is that of `stream`, or of the current one; None if no GPU is in use."""
+        self.engine, self.arguments, self.counts, self.stream, self.handle = engine, arguments, counts, stream, handle
+        self.due = time.monotonic() + _HEAD_START
+
+
+class Queue:
+    """A Group and its `node` have one between them."""
+
+    def __init__(self, engine: Engine, progress: Progress) -> None:
+        self._membership, self._order, self._progress = engine.membership, engine.order, progress
+        self._control, self._spans_nodes = engine.membership.control, engine.node is not engine
+        self.pending: collections.deque[Started] = collections.deque()
+        self._turn, self._is_in_background = threading.Lock(), False
+        self._events: list[int] = []  # that are free
+        self._records: dict[int, Step] = {}  # of every event
+        self._streams: dict[int, int] = {}  # ours, by the program's: a new result is reused in its stream's order
+        progress.jobs.append(self._run_in_background)
+        self._control.cycles.under_way.append(self._is_under_way)
+
+    def add(self, started: Started) -> None:
+        if started.handle is not None:
+            started.event = self._events.pop() if self._events else self._new_event()
+            self._record(started.event, started.handle)
+        self.pending.append(started)
+        self._progress.need()
+
+    def run_until(self, started: Started, stream: int | None = None) -> None:
+        """Return when a collective has run. The program is about to wait for it on `stream`."""
+        while not started.is_done:
+            if self._turn.acquire(False):
+                try:
+                    if not started.is_done:
+                        self._run(self.pending[0], stream, self.pending[0] is started)
+                finally:
+                    self._turn.release()
+            else:
+                self._wait_for_turn(started)
+
+    def catch_up(self) -> None:
+        """Run all that have been started."""
+        for started in self.pending.copy():
+            self.run_until(started)
+
+    def has_ended(self, started: Started) -> bool:
+        """Say whether a collective is complete, on the GPU too, and hurry it if not."""
+        if not started.is_done:
+            started.due = 0.0
+            if self._spans_nodes and not mpi.is_thread_multiple():
+                self.run_until(started)
+            time.sleep(0)  # the progress thread needs the GIL
+        return started.is_done and (not started.event or streams.has_happened(self._membership.need_gpu(), started.event))
+
+    def order(self, started: Started, stream: int) -> None:
+        """Put a stream behind a collective that has run."""
+        gpu = self._membership.need_gpu()
+        if started.event:
+            streams.wait_for(gpu, started.event, stream)
+            self.release(started)
+        elif stream != started.handle or stream == streams.PER_THREAD_DEFAULT:
+            with gpu.current():
+                self._order.follow(stream, self._order.also)
+
+    def release(self, started: Started) -> None:
+        if started.event:
+            self._events.append(started.event)
+            started.event, started.handle = 0, -1
+
+    def is_running(self) -> bool:
+        return self._turn.locked()
+
+    def close(self) -> None:
+        """Let go of everything, once the progress thread has stopped."""
+        self.pending.clear()
+        while self._records:
+            streams.destroy_event(self._membership.need_gpu(), self._records.popitem()[0])
+        while self._streams:
+            streams.destroy_stream(self._membership.need_gpu(), self._streams.popitem()[1])
+
+    def _run_in_background(self) -> bool:
+        if self._spans_nodes and not mpi.is_thread_multiple():
+            return False
+        if self._turn.acquire(False):
+            try:
+                self._is_in_background = True
+                while self.pending and self.pending[0].due < time.monotonic():
+                    self._run(self.pending[0], None, False)
+            finally:
+                self._is_in_background = False
+                self._turn.release()
+        return bool(self.pending)
+
+    def _run(self, started: Started, waiter: int | None, is_awaited: bool) -> None:
+        """Run the first collective. `waiter` is a stream that may be used, if it is the collective's own."""
+        engine, stream, health = started.engine, started.handle, self._control.health
+        was_raised = health.raised
+        try:
+            if isinstance(started.error, Exception):  # it could not even be started
+                engine.refuse(started.error)
+            elif stream is None:
+                started.result = engine.run(*started.arguments, started.stream, started.counts)
+            elif stream == waiter and self._gains_nothing_aside(started):
+                started.result = engine.run(*started.arguments, started.stream, started.counts)
+                if is_awaited:
+                    self._events.append(started.event)
+                    started.event = 0
+                else:
+                    self._record(started.event, stream)
+            else:
+                self._run_aside(started, stream)
+        except BaseException as error:
+            started.error = error
+            health.report(error)
+            if not isinstance(error, Exception):
+                raise
+            health.raised = was_raised  # not until the program has seen it
+        finally:
+            self.pending.popleft()
+            started.is_done = True
+
+    def _gains_nothing_aside(self, started: Started) -> bool:
+        """A plan that has been called since may wait for a rank that first waits for this collective."""
+        x = started.arguments[1]
+        if deferred.plans or started.handle == streams.PER_THREAD_DEFAULT:
+            return False
+        if started.stream is None and started.handle != self._order.resolve(None, x):
+            return False
+        return getattr(x, "nbytes", 0) < OVERLAP_BYTES or self._membership.is_time_sliced
+
+    def _run_aside(self, started: Started, handle: int) -> None:
+        gpu, x = self._membership.need_gpu(), started.arguments[1]
+        aside = self._streams.get(handle) or self._streams.setdefault(handle, streams.create_stream(gpu))
+        streams.wait_for(gpu, started.event, aside)
+        if x is not None and not LIBRARIES[type(x)].key(x):  # its library may work on it as it is read, on any stream
+            waiting.until(lambda: streams.has_happened(gpu, started.event), self._control.timeout, _awaiting_stream)
+        try:
+            started.result = started.engine.run(*started.arguments, aside, started.counts)
+        finally:
+            self._order.forget_stream()
+        self._record(started.event, aside)
+
+    def _wait_for_turn(self, started: Started) -> None:
+        """Wait for the progress thread, whose own waits have the deadline."""
+        control, since = self._control, time.monotonic()
+
+        def describe() -> Any:
+            return (wait := control.background_wait) and wait()
+
+        try:
+            waiting.until(
+                lambda: started.is_done or not self._turn.locked(), None, str, lambda: control.cycles.look(since, describe), warns=False
+            )
+        except BaseException as error:
+            control.health.report(error)
+            raise
+        finally:
+            control.cycles.leave()
+
+    def _is_under_way(self) -> bool:
+        wait = self._control.background_wait
+        return self._is_in_background and not (wait and wait())
+
+    def _new_event(self) -> int:
+        event = streams.create_event(gpu := self._membership.need_gpu())
+        self._records[event], self._is_current = steps.record(event), gpu.current_test()
+        return event
+
+    def _record(self, event: int, stream: int) -> None:
+        if not waiting.thread.is_background and self._is_current():
+            self._records[event](stream)
+        else:
+            streams.record(self._membership.need_gpu(), event, stream)
+
+
+def _awaiting_stream() -> str:
+    return "a collective that has been started is waiting for its stream"

@@ -1,0 +1,270 @@
+"""One rank's messages in a Group: reading the notes, advancing sends and receives, and waiting for them."""
+
+import collections
+import contextlib
+import pickle
+import threading
+import time
+from collections.abc import Callable, Sequence
+
+from ..errors import TimeoutError, name_ranks
+from ..node import waiting
+from ..node.cycles import Wait
+from ..node.membership import Membership
+from ..node.progress import Progress
+from ..node.segment import fence
+from ..sharing import deferred
+from ..sharing.pairs import PairMappings
+from . import notes
+from .clocks import Clocks
+from .fold import Array
+from .inbox import Inbox, Receive
+from .links import Link, Links
+from .mover import Mover
+from .notes import ANY_SOURCE, NOTE
+from .outbox import DONE, LEAVING, Outbox, Send
+from .pair_routes import PairRoutes
+from .stream_order import StreamOrder
+
+_AS_IT_IS = contextlib.nullcontext()
+
+
+class Messages:
+    """The holder of `lock` may use its parts. While a call `is_in_call`, nothing advances them in the background."""
+
+    def __init__(self, membership: Membership, order: StreamOrder, progress: Progress) -> None:
+        self._membership, self._control, self._health = membership, membership.control, membership.control.health
+        self.lock, self.is_in_call, self._progress = threading.RLock(), False, progress
+        self.links, self.clocks = Links(membership), Clocks(membership, order)
+        self.mappings, self._mover = PairMappings(membership.gpu), Mover(membership, self.clocks)
+        parts = membership, self.clocks, self._mover, self.mappings
+        routes = PairRoutes(*parts)
+        self.outbox, self.inbox = Outbox(*parts, routes), Inbox(*parts, routes)
+        self._rings, self._ranks = membership.control.rings, membership.ranks
+        self._held: collections.deque[tuple[int, object]] = collections.deque()
+        self._moves = self._moves_seen = 0
+        waiting.progress.append(self.advance_in_background)
+        progress.jobs.append(self.advance_in_background)
+        self._control.cycles.under_way.append(self._is_under_way)
+
+    def poll(self) -> None:
+        """Act on the notes that have come."""
+        for writer, data in self._rings.read():
+            self._read(self.links[self._ranks[writer]], data, None)
+        if self.links.spans_nodes:
+            for peer, data, enclosed in self.links.from_other_nodes():
+                self._read(self.links[peer], data, enclosed)
+
+    def advance(self, sends: Sequence[Send], receives: Sequence[Receive], stream: int | None) -> None:
+        """Do what can be done at once: for these on a stream, if there is one, and for all others in the background."""
+        inbox, outbox = self.inbox, self.outbox
+        self.poll()
+        if stream is not None:
+            self._move(sends, receives, stream)
+        if inbox.matched or outbox.active:
+            own = () if stream is None else {*sends, *receives}
+            others = [each for each in outbox.active.values() if each not in own]
+            self._move(others, [each for each in inbox.matched if each not in own], None)
+        if self.links.backlogged:
+            self._moves += self.links.flush()
+        if outbox.active or outbox.landing:
+            outbox.settle()
+
+    def complete(
+        self, sends: Sequence[Send], receives: Sequence[Receive], stream: int | None, may_end: Callable[[], object] = int
+    ) -> None:
+        """Wait until these are done, or until `may_end`. The stream is None if they are of host arrays."""
+        inbox, outbox = self.inbox, self.outbox
+
+        def ready() -> object:
+            self.advance(sends, receives, stream)
+            for receive in receives:
+                if not receive.is_done:
+                    return may_end()
+            if not outbox.active or all(send.state == DONE for send in sends):
+                return True
+            if inbox.matched and stream is not None and not deferred.plans:
+                # Their senders may be held up as this one is. A plan's work could be waiting for this stream.
+                self._move((), list(inbox.matched), stream)
+            outbox.withdraw(sends)
+            return False
+
+        if not ready():
+            self.wait(ready, lambda: self._awaited(sends, receives))
+
+    def wait(self, ready: Callable[[], object], awaited: Callable[[], tuple[list[int], bool, str]]) -> None:
+        """Wait for other ranks. `awaited` names them, says whether any one would do, and what they are to do."""
+        health, cycles, labels, since = self._health, self._control.cycles, self._membership.world.labels, time.monotonic()
+
+        def text() -> str:
+            ranks, for_any, what = awaited()
+            who = "any rank" if for_any else name_ranks(labels[rank] for rank in ranks) if ranks else "the GPU"
+            return f"rank {self._membership.world.label} is waiting for {who} to {what}"
+
+        def describe() -> Wait | None:
+            ranks, for_any, _ = awaited()
+            near = [self._ranks.index(rank) for rank in ranks if rank in self._ranks]
+            return Wait(near, text(), for_any) if near and (len(near) == len(ranks) or not for_any) else None
+
+        def gone() -> list[int]:
+            wait = describe() if health.anyone_departed() or any(health.closing) else None
+            others = [rank for rank in wait.ranks if rank != self.clocks.rank] if wait else []
+            left = [rank for rank in others if health.closing[rank] or health.departed([rank])]
+            return left if wait and (left == others or not wait.for_any) else []
+
+        def check() -> None:
+            # Ask `ready` last: what a rank did before it left or failed still counts.
+            if ((left := gone()) or health.alarm[0]) and not ready():
+                if left := [rank for rank in gone() if rank in left and not self._is_serving(rank)]:
+                    health.report_departure(left)
+                health.check()
+            cycles.look(since, describe)
+
+        try:
+            waiting.until(ready, self._control.timeout, text, check)
+        except TimeoutError as error:
+            health.abandon(error)
+            raise
+        finally:
+            cycles.leave()
+
+    def advance_in_background(self) -> bool:
+        """Advance whatever is under way, unless a call is doing so. Say whether there is more to do."""
+        if self._health.alarm[0] or not (self.is_pending() or self._rings.has_news()):
+            return False
+        if not self.lock.acquire(False):
+            return True
+        if self.is_in_call:
+            self.lock.release()
+            return True
+        self.is_in_call, moves = True, self._moves
+        try:
+            with self.context():
+                self.advance((), (), None)
+            if self._moves != moves and self.is_pending():
+                self._progress.need()
+        except BaseException as error:
+            self._health.abandon(error)
+            self._health.raised = False
+            if not isinstance(error, Exception):
+                raise
+        finally:
+            self.is_in_call = False
+            self.lock.release()
+        return self.is_pending()
+
+    def is_pending(self) -> bool:
+        return bool(self.outbox.active or self.outbox.landing or self.inbox.posted or self.inbox.matched or self.links.is_moving())
+
+    def context(self) -> contextlib.AbstractContextManager[None]:
+        """Return what makes the GPU's context current, if messages have used it."""
+        return _AS_IT_IS if self.clocks.is_current() else self._membership.need_gpu().current()
+
+    def hold(self, arrays: object, mark: int) -> None:
+        """Keep arrays until a mark of this rank's, for libraries that do not free in a stream's order."""
+        self.let_go()
+        self._held.append((mark, arrays))
+
+    def let_go(self) -> None:
+        while self._held and self.clocks.has_passed(self.clocks.rank, self._held[0][0]):
+            self._held.popleft()
+
+    def tidy(self) -> None:
+        """Have peers unmap what this rank has revoked."""
+        self.let_go()
+        while self.mappings.revoked:
+            serial = self.mappings.revoked.popleft()
+            for link in self.links.values():
+                if serial in link.told:
+                    link.told.remove(serial)
+                    link.post(notes.note(notes.FORGET, serial=serial))
+
+    def trim(self) -> None:
+        self.poll()
+        self.outbox.reclaim()
+        self.outbox.parking.trim()
+        self._mover.trim()
+        self.mappings.trim()
+        self.tidy()
+
+    def close(self) -> None:
+        """Let go of all but the links, once this rank's GPU work has finished."""
+        waiting.progress.remove(self.advance_in_background)
+        self._control.cycles.under_way.clear()
+        self.links.keep = self.links.sending and self.outbox.parking.blocks
+        self.mappings.drop()
+        self.outbox.close()
+        self.inbox.close()
+        self._held.clear()
+        self._mover.trim()
+        self.clocks.close()
+
+    def _move(self, sends: Sequence[Send], receives: Sequence[Receive], stream: int | None) -> None:
+        if self.outbox.active:
+            self._moves += self.outbox.push(sends, stream)
+        if self.inbox.matched:
+            if self.inbox.claim(receives, stream):
+                fence()
+                self.poll()
+            self._moves += self.inbox.deliver(receives, stream)
+
+    def _read(self, link: Link, data: bytes, enclosed: Array | None) -> None:
+        self._moves, at, end = self._moves + 1, 0, len(data)
+        while at < end:
+            note = NOTE.unpack_from(data, at)
+            kind, at = note[0], at + NOTE.size + note[1]
+            if kind == notes.TAKEN:
+                self.outbox.on_taken(link, note[3], note[9])
+                continue
+            details = data[at - note[1] : at]
+            if kind <= notes.OFFER:
+                self.inbox.on_message(link, note, details)
+            elif kind == notes.PIECE:
+                self.inbox.on_piece(link, note, enclosed)
+            elif kind == notes.WITHDRAW:
+                self.inbox.on_withdrawal(link, note[3])
+            elif kind in (notes.CLAIM, notes.CLEAR):
+                self.outbox.on_answer(kind, note[3])
+            elif kind == notes.REFUSE:
+                self.outbox.on_refusal(note[3], details)
+            elif kind == notes.GRANT:
+                ticket = pickle.loads(details)
+                link.tickets[ticket.serial] = ticket
+            elif kind == notes.FORGET:
+                self.inbox.on_forget(link, note[7])
+            elif kind == notes.PROBE:
+                link.probe = note[7]
+            else:
+                link.reads_ours = bool(note[3])
+
+    def _awaited(self, sends: Sequence[Send], receives: Sequence[Receive]) -> tuple[list[int], bool, str]:
+        """Say whose calls these are waiting for."""
+        unmatched = [each.message for each in receives if not each.arrival]
+        if named := [message for message in unmatched if message.peer != ANY_SOURCE]:
+            return [message.peer for message in named], False, f"send a message{named[0].with_tag()}"
+        if unsent := [each.message for each in sends if each.state < LEAVING or (each.state != DONE and each.link.backlog)]:
+            return [message.peer for message in unsent], False, f"receive a message{unsent[0].with_tag()}"
+        if unmatched:
+            ranks = self._ranks if unmatched[0].context == notes.ON_NODE else range(self._membership.world.size)
+            return list(ranks), True, f"send a message{unmatched[0].with_tag()}"
+        senders = [each.arrival.link.peer for each in receives if each.arrival and each.arrival.missing and not each.is_done]
+        return senders, False, "send the rest of a message" if senders else "finish the work before a message"
+
+    def _is_serving(self, rank: int) -> bool:
+        """Say whether a rank that is closing still has pieces to send here."""
+        is_there = not self._health.departed([rank])
+        return is_there and any(each.arrival and each.arrival.link.local == rank for each in self.inbox.matched)
+
+    def _is_under_way(self) -> bool:
+        """Say whether something has moved since the last time, or will as soon as a GPU has caught up."""
+        if not self.lock.acquire(False):
+            return True
+        try:
+            has_moved, self._moves_seen, outbox = self._moves != self._moves_seen, self._moves, self.outbox
+            marks = [(self.clocks.rank, each.after) for each in outbox.active.values()]
+            marks += [mark for each in outbox.active.values() for mark in each.marks]
+            marks += [each[:2] for each in outbox.draining if outbox.active]
+            is_arriving = any(each.arrival and (each.arrival.pieces or each.arrival.link.local < 0) for each in self.inbox.matched)
+            return has_moved or is_arriving or not all(self.clocks.has_passed(*mark) for mark in marks)
+        finally:
+            self.lock.release()
