@@ -10,7 +10,7 @@ import pytest
 
 from mpigpushare.cuda import compiler
 from mpigpushare.errors import CudaError
-from mpigpushare.kernels import MANY_WORDS, THREADS, Variant
+from mpigpushare.kernels import MANY_WORDS, THREADS, Variant, copies
 from tests.simnode import Node, arithmetic
 from tests.support import jobs
 
@@ -92,13 +92,17 @@ def test_every_kernel_compiles_without_local_memory(nvrtc, kernel, target):
 
 @pytest.mark.parametrize(
     ("variant", "blocks"),
-    [(Variant("slices", "uint32"), 2), (Variant("slices", "float32", "sum"), 1)],
-    ids=["copy", "sum"],
+    [(Variant("slices", "uint32"), 2), (Variant("slices", "float32", "sum"), 1), (KERNELS["copies"][0], 2)],
+    ids=["copy", "sum", "copies"],
 )
 def test_blocks_that_fit_a_multiprocessor(nvrtc, record_property, variant, blocks):
     registers = resources_of(variant, "sm_90")["registers"]
     record_property("registers", registers)
     assert blocks * THREADS * registers <= REGISTERS
+
+
+def test_the_longest_argument_compiles(nvrtc):
+    assert resources_of(Variant("copies", "uint8", words=copies.MOST_WORDS), "sm_90")["stack frame"] == 0
 
 
 def test_machine_code_is_a_cubin(nvrtc):
@@ -116,7 +120,7 @@ def test_both_compilers_refuse_arithmetic_that_does_not_exist(nvrtc, element, op
         build(Variant("slices", element, operation), "compute_90")
 
 
-@pytest.mark.parametrize("kernel", ["fold", "prefix", "copy", "packets"])
+@pytest.mark.parametrize("kernel", KERNELS)
 def test_every_flag_fence_and_atomic_has_system_scope_unless_it_stays_in_a_grid(nvrtc, kernel):
     instructions = set(re.findall(r"^\s*(?:@\S+\s+)?([a-z][\w.]+)", ptx(kernel), re.MULTILINE))
     strong = {
@@ -126,14 +130,16 @@ def test_every_flag_fence_and_atomic_has_system_scope_unless_it_stays_in_a_grid(
     }
     assert {each for each in strong if "sys" not in each.split(".")} == (set() if kernel == "packets" else WITHIN_GRID)
     needed = ["ld.relaxed.sys", "st.relaxed.sys"]
-    if kernel != "packets":
+    if kernel == "copies":
+        needed += ["fence.acq_rel.sys", "atom.acquire.sys.global.add.u32"]
+    elif kernel != "packets":
         needed += ["ld.acquire.sys", "st.release.sys", "fence.acq_rel.sys", "atom.global.sys"]
         needed += ["atom.acquire.sys.global.xor.b64"]
     assert [start for start in needed if not any(each.startswith(start) for each in strong)] == []
     assert [each for each in instructions if "nc" in each.split(".")] == []  # outside the memory model
 
 
-@pytest.mark.parametrize("kernel", ["fold", "prefix", "copy", "packets"])
+@pytest.mark.parametrize("kernel", KERNELS)
 @pytest.mark.parametrize("access", ["ld", "st"])
 def test_data_moves_sixteen_bytes_at_a_time(nvrtc, kernel, access):
     assert re.search(rf"\b{access}\.global\.(cg\.)?(v4\.[ufb]32|v2\.[ufb]64)", ptx(kernel))

@@ -12,9 +12,10 @@ from mpigpushare import kernels
 from mpigpushare.algorithms.choice import BLOCK_BYTES
 from mpigpushare.kernels import ARRIVE, CLEAR, DONE, ENTER, EVEN, GUARD, LEAVE, ODD, READY, RELEASE, Variant
 from tests.cpu_kernels import build
+from tests.cpu_kernels.copies import check_case, check_clock, check_layouts, check_one_side, check_ring, check_wraps
 from tests.cpu_kernels.machine import KernelError, Machine, address, until
 from tests.cpu_kernels.ranks import Ranks, Sums, task
-from tests.support import reference
+from tests.support import copy_cases, reference
 
 pytestmark = [pytest.mark.simulated, pytest.mark.skipif(not build.COMPILER, reason="needs a C++ compiler")]
 
@@ -41,7 +42,7 @@ def prebuilt():
         *(Variant("slices", *each) for each in ARITHMETIC),
         *(Variant("slices", *each, prefix=True) for each in EACH_WIDTH),
         *(Variant("packets", *each) for each in EACH_WIDTH),
-        *(Variant(name, unit) for name in ("slices", "strided") for unit in UNITS),
+        *(Variant("slices", unit) for unit in UNITS),
     ]
     build.functions([Machine().unit(variant) for variant in variants])
 
@@ -458,36 +459,43 @@ def test_a_released_rank_that_arrives_again_does_not_complete_the_mask(machine, 
     check_release_during_arrival(machine, duty, rounds_before, again)
 
 
-# Strided arrays
-
-VIEWS = {
-    "one axis": lambda whole: whole.reshape(-1)[3::2],
-    "a box": lambda whole: whole[1:, ::2, 3:40],
-    "reversed and transposed": lambda whole: whole[::-1, 2:, ::-3].transpose(2, 0, 1),
-}
+# Copies between any strides
 
 
-def check_strided(machine, unit, view):
-    kernel, data = machine.load(Variant("strided", unit)), reference.random(0, (9, 11, 50), unit)
-    whole, expected = machine.array(data), data.copy()
-    array = VIEWS[view](whole)
-    run, axes = range(5, array.size - 3), list(zip(array.shape, array.strides, strict=True))[::-1]
-    staging = machine.array(np.zeros(len(run), unit))
-
-    def stream():
-        yield from machine.launch(kernel.strided(2, address(array), address(staging), run, axes, unpack=False))
-        reference.assert_same_bits(staging, VIEWS[view](data).flat[run])
-        VIEWS[view](expected).flat[run] = staging[:] = ~staging
-        yield from machine.launch(kernel.strided(2, address(array), address(staging), run, axes, unpack=True))
-
-    machine.run(stream())
-    reference.assert_same_bits(whole, expected)
+@pytest.mark.parametrize("unit", copy_cases.UNITS)
+def test_copies_of_random_layouts(machine, unit):
+    check_layouts(machine, [unit], range(10 * unit, 10 * unit + 4))
 
 
-@pytest.mark.parametrize("view", VIEWS)
-@pytest.mark.parametrize("unit", UNITS)
-def test_strided_packs_and_unpacks(prebuilt, machine, unit, view):
-    check_strided(machine, unit, view)
+def test_copies_of_one_task_or_of_more_than_a_launch_holds(machine):
+    check_layouts(machine, [4], range(10), tasks=1)
+    check_layouts(machine, seeds=[0], tasks=70)
+
+
+@pytest.mark.parametrize("nbytes", [0, 1, 2047, 2049, 32 << 10, (32 << 10) + 1, 300_001])
+def test_contiguous_copies_with_tails(machine, nbytes):
+    for offset in (0, 4):
+        check_case(machine, copy_cases.Case().add(nbytes, misalignments=(0, offset)))
+
+
+def test_copies_of_long_axes(machine):
+    check_wraps(machine)
+
+
+@pytest.mark.parametrize(("nbytes", "resident"), [(100, None), (40_000, None), (40_000, 1)])
+def test_copies_set_the_clock_after_their_data(machine, nbytes, resident):
+    check_clock(machine, nbytes, resident)
+
+
+@pytest.mark.parametrize("aborted", [False, True], ids=["running", "aborted"])
+@pytest.mark.parametrize(("nbytes", "idle_pairs"), [(100, 0), (20_000, 0), (20_000, 70)])
+def test_only_the_second_to_arrive_runs_a_pair(machine, nbytes, idle_pairs, aborted):
+    check_one_side(machine, nbytes, aborted, idle_pairs)
+
+
+@pytest.mark.parametrize(("count", "size"), [(1024, 2), (1024, 3), (5000, 3)])
+def test_pairs_in_a_ring(machine, count, size):
+    check_ring(machine, count, size)
 
 
 # Planted faults
@@ -540,8 +548,24 @@ FAULTS = [
     fault("packets.cu", "uint64(work.x) | ", "", check_packets, "float32", "sum", offset=4),
     fault("packets.cu", "epoch % kStampEvery < 2", "false", check_old_packets),
     fault("packets.cu", "if (state.aborted) return;", "", check_abandoned_wait, PACKETS),
-    fault("strided.cu", "work.first + i", "i", check_strided, "uint16", "a box"),
-    fault("strided.cu", "rest /= work.axes[d].length;", "", check_strided, "uint16", "a box"),
+    fault("copies.cu", "if (count) first += words[0];", "", check_layouts),
+    fault("copies.cu", "words[w] | words[0]", "words[w]", check_wraps),
+    fault("copies.cu", " | target.address_bits()", "", check_layouts),
+    fault("copies.cu", " - length * stride", " - length", check_layouts),
+    fault("copies.cu", "wraps = first / length", "wraps = uint32(first) / length", check_wraps),
+    fault("copies.cu", "min(length, kPassBytes)", "length", check_wraps),
+    fault("copies.cu", "0x1.0004p31f", "0x1p31f", check_wraps),
+    fault("copies.cu", "0x1.0004p31f", "0x1.01p31f", check_wraps),
+    fault("copies.cu", "nbytes & -unit", "nbytes", check_layouts),
+    fault("copies.cu", "left && (!work.counters", "left > 1 && (!work.counters", check_layouts),
+    fault("copies.cu", "runs[task[1] >> 32]", "runs[0]", check_one_side),
+    fault("copies.cu", "return before & 1;", "return before == 1;", check_ring),
+    fault("copies.cu", "store_relaxed(pair.cleared, 0);", "", check_ring),
+    fault("copies.cu", "verdict = !aborted && ", "verdict = ", check_one_side, aborted=True),
+    fault("copies.cu", "if (has_run) {", "if (threadIdx.x <= work.pairs) {", check_ring),
+    fault("copies.cu", "*own_verdict(work) = 0;", "work.counters[kVerdict] = 0;", check_ring),
+    fault("copies.cu", "gridDim.x > 1 && !__syncthreads_or(", "blockIdx.x || 0 * (", check_clock),
+    fault("copies.cu", "__syncthreads();  // one", "// one", check_clock, 20_000),
 ]
 
 
@@ -572,4 +596,4 @@ def test_an_unknown_instruction_is_refused():
 
 def test_an_endless_loop_is_a_failure():
     with pytest.raises(KernelError, match="loops for ever"):
-        check_strided(planted("strided.cu", "i += uint64(gridDim.x) * kThreads", ""), "uint16", "a box")
+        check_wraps(planted("copies.cu", "tile += kWarps * gridDim.x", ""))

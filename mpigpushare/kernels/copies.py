@@ -1,11 +1,14 @@
 """Packing the argument of copies.cu."""
 
+import bisect
 import functools
+import itertools
+import operator
 import struct
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from ..algorithms.choice import BLOCK_BYTES, THREADS
+from ..algorithms.choice import THREADS
 from ..cuda import steps
 from ..cuda.device import Gpu
 from . import FEW_WORDS, MANY_WORDS, Variant, load
@@ -13,10 +16,13 @@ from . import FEW_WORDS, MANY_WORDS, Variant, load
 #: The counters of a guarded launch, which start as zeros, have this many bytes, and 4 more for each pair.
 COUNTER_BYTES = 24
 MOST_WORDS = 4000  # a driver for CUDA 12.1 takes an argument of 32 KiB
-_HEAD = "<3Q2I3H2x"
-_PAIR_WORDS = 4
-_SMALL_TILE = BLOCK_BYTES.bit_length() - 1
+_GRID = struct.Struct("<I3H2x")
+_HEAD = f"<3QI{_GRID.size}s"
+_PAIR_WORDS = _TASK_WORDS = 4
+_WARPS = THREADS // 32
+_SMALL_TILE, _LARGE_TILE = 9, 11  # as shifts: what a warp moves with one vector a thread, and with four
 _BLOCKS_PER_MULTIPROCESSOR = 2
+_BYTES = operator.itemgetter(0)
 
 #: The bytes of a strided array's innermost run, and then the length and stride of each axis outside that, innermost
 #: first. A contiguous array's is empty.
@@ -76,6 +82,7 @@ class Copier:
         #: The most words of one launch.
         self.room = MOST_WORDS if gpu.takes_long_arguments else MANY_WORDS
         self._packers = functools.lru_cache(256)(self._packer)
+        self._grids = functools.lru_cache(1024)(self._grid)
 
     def prepare(self, words: int) -> None:
         self._packers(min(words, self.room))
@@ -84,23 +91,36 @@ class Copier:
         self, tasks: Sequence[Task], guard: Guard = UNGUARDED, tick: int = 0, pairs: Sequence[Pair] = ()
     ) -> steps.Step:
         """Return the step that runs tasks, and then sets the guard's clock. With `pairs` they must fit one launch."""
-        words, nbytes = [word for pair in pairs for word in pair] if pairs else [], 0
-        for count, each in enumerate(tasks):
-            if len(words) + len(each) > self.room:
+        if len(tasks) == 1 and not pairs:
+            words = tasks[0]
+            function, blocks, pack, grid = self._grids(words[0], len(words), 1, 0)
+        else:
+            words = (*itertools.chain(*pairs, *tasks),)
+            if len(words) > self.room:
                 assert not pairs
-                # Until the last launch the clock gets its previous value again.
-                return steps.chain([self.step(tasks[:count], guard, tick - 1), self.step(tasks[count:], guard, tick)])
-            words += each
-            nbytes += each[0]
-        function, pack = self._packers(len(words))
-        shift = _SMALL_TILE if nbytes < 4 * BLOCK_BYTES * self._most_blocks else _SMALL_TILE + 2
-        tiles = len(tasks) - 1 - (-nbytes >> shift) if nbytes else 0
-        argument = pack(*guard, tick & 0xFFFFFFFF, tiles, shift, len(tasks), len(pairs), *words)
-        return steps.launch(function, min(tiles, self._most_blocks) or 1, THREADS, argument)
+                return self._in_turn(tasks, guard, tick)
+            function, blocks, pack, grid = self._grids(sum(map(_BYTES, tasks)), len(words), len(tasks), len(pairs))
+        return steps.launch(function, blocks, THREADS, pack(*guard, tick & 0xFFFFFFFF, grid, *words))
 
     def fits(self, tasks: Sequence[Task], pairs: int) -> bool:
         """Say whether tasks and so many pairs fit one launch."""
-        return sum(map(len, tasks)) + _PAIR_WORDS * pairs <= self.room
+        return pairs < THREADS and sum(map(len, tasks)) + _PAIR_WORDS * pairs <= self.room
+
+    def _in_turn(self, tasks: Sequence[Task], guard: Guard, tick: int) -> steps.Step:
+        """Return a step of several launches. Until the last, the clock gets the tick before."""
+        count = bisect.bisect(list(itertools.accumulate(map(len, tasks))), self.room)
+        return steps.chain([self.step(tasks[:count], guard, tick - 1), self.step(tasks[count:], guard, tick)])
+
+    def _grid(self, nbytes: int, words: int, tasks: int, pairs: int) -> tuple[int, int, Callable[..., bytes], bytes]:
+        """Return the kernel, its blocks, what packs its argument, and the part of that which describes the tiles."""
+        are_contiguous = words == _TASK_WORDS * tasks + _PAIR_WORDS * pairs
+        # A lone block need not agree with others on how to begin, nor count them at the end.
+        is_lone = are_contiguous and tasks <= _WARPS and nbytes <= _WARPS << _LARGE_TILE
+        shift = _LARGE_TILE if is_lone or nbytes >= self._most_blocks * _WARPS << _LARGE_TILE else _SMALL_TILE
+        tiles = tasks - 1 - (-nbytes >> shift) if nbytes else 0
+        blocks = 1 if is_lone else min(-(-tiles // _WARPS), self._most_blocks) or 1
+        function, pack = self._packers(words)
+        return function, blocks, pack, _GRID.pack(tiles, shift, tasks, pairs)
 
     def _packer(self, used: int) -> tuple[int, Callable[..., bytes]]:
         words = next(words for words in (FEW_WORDS, MANY_WORDS, MOST_WORDS) if used <= words)

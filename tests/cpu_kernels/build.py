@@ -30,6 +30,7 @@ PTX = {
     "st.release.sys.global.u32 [%0], %1;": "shim::store(%0, %1)",
     "st.release.gpu.global.u32 [%0], %1;": "shim::store(%0, %1)",
     "atom.acquire.sys.global.xor.b64 %0, [%1], %2;": "%0 = shim::flip(%1, %2)",
+    "atom.acquire.sys.global.add.u32 %0, [%1], 1;": "%0 = shim::add(%1, 1)",
     "atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;": "%0 = shim::increment(%1, %2)",
     "ld.relaxed.sys.global.v2.u64 {%0, %1}, [%2];": "shim::load_pair(%2, %0, %1)",
     "st.relaxed.sys.global.v2.u64 [%0], {%1, %2};": "shim::store_pair(%0, %1, %2)",

@@ -9,6 +9,7 @@ import numpy as np
 
 from mpigpushare import kernels
 from mpigpushare.cuda import steps
+from mpigpushare.kernels import copies
 
 from . import build
 
@@ -74,7 +75,7 @@ class Machine:
         streams = list(streams)
         build.runtime().catch_signals(True)
         try:
-            with mock.patch.object(steps, "launch", _record):
+            with mock.patch.object(steps, "launch", _record), mock.patch.object(copies, "load", self._load_on):
                 for _ in range(most_steps // _STEPS_AT_ONE_SPEED):
                     speeds = self._random.choices(_SPEEDS, k=len(streams))
                     for stream in self._random.choices(streams, speeds, k=_STEPS_AT_ONE_SPEED):
@@ -88,6 +89,9 @@ class Machine:
             build.runtime().catch_signals(False)
         if (np.concatenate(self._margins) != _POISON).any():
             raise KernelError("a kernel wrote outside its arrays")
+
+    def _load_on(self, gpu, variant):
+        return self.load(variant)
 
     def _grid(self, function, blocks, threads, argument, resident):
         if len(argument) != function.argument_bytes:

@@ -93,6 +93,8 @@ u32 increment(u32* word, u32 last) {
   return before;
 }
 
+u32 add(u32* word, u32 term) { return yield(), (*word += term) - term; }
+
 u64 flip(u64* word, u64 bits) {
   if (u64(word) % 8) __builtin_trap();
   return yield(), (*word ^= bits) ^ bits;

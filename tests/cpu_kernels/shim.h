@@ -10,7 +10,7 @@ namespace shim {
 using u16 = unsigned short;
 using u32 = unsigned;
 using u64 = unsigned long long;
-constexpr u32 kSharedBytes = 1024;
+constexpr u32 kSlotBytes = 512, kSharedBytes = 4 * kSlotBytes;
 
 struct Index { u32 x; };
 struct Place { Index thread, block, grid; char* shared; };
@@ -25,6 +25,7 @@ constexpr u32 kAny = 1, kAll = 2;
 u32 load(const u32* word);
 void store(u32* word, u32 value);
 u32 increment(u32* word, u32 last);
+u32 add(u32* word, u32 term);
 u64 flip(u64* word, u64 bits);
 void load_pair(const void* pair, u64& first, u64& second);
 void store_pair(void* pair, u64 first, u64 second);
@@ -33,8 +34,8 @@ float from_half(u16 bits);
 u16 to_half(float x, int fraction_bits);
 
 template <class T, u32 Slot> T& shared() {
-  static_assert(sizeof(T) <= 64 && 64 * Slot < kSharedBytes);
-  return *(T*)(place.shared + 64 * Slot);
+  static_assert(sizeof(T) <= kSlotBytes && kSlotBytes * Slot < kSharedBytes);
+  return *(T*)(place.shared + kSlotBytes * Slot);
 }
 }  // namespace shim
 
@@ -51,6 +52,8 @@ inline int __syncthreads_or(int vote) { return !!(shim::barrier(vote) & shim::kA
 inline unsigned atomicInc_system(unsigned* word, unsigned last) { return shim::increment(word, last); }
 inline long clock() { return shim::steps << 20; }
 inline int __clz(int x) { return x ? __builtin_clz(x) : 32; }
+inline unsigned __umulhi(unsigned a, unsigned b) { return shim::u64(a) * b >> 32; }
+inline float __fdividef(float a, float b) { return a / b; }
 inline float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }
 inline unsigned __float_as_uint(float x) { return __builtin_bit_cast(unsigned, x); }
 template <class T> T min(T a, T b) { return a < b ? a : b; }

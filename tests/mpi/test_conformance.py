@@ -296,7 +296,7 @@ def test_another_thread_may_query_an_event_during_a_global_capture_only_in_anoth
     bench.run(steps.record(event))
 
     def query():
-        before = gpu.call("cuThreadExchangeStreamCaptureMode", modes[f"CU_STREAM_CAPTURE_MODE_{mode}"])
+        before = gpu.call("cuThreadExchangeStreamCaptureMode", getattr(modes, f"CU_STREAM_CAPTURE_MODE_{mode}"))
         assert before == modes.CU_STREAM_CAPTURE_MODE_GLOBAL
         gpu.call("cuEventQuery", event)
 

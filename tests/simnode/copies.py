@@ -13,9 +13,9 @@ from .state import violation
 from .stream_flags import on_own_gpu
 
 HEAD = struct.Struct("<3Q2I3H2x")
-_MOST_PAIRS = 512  # a thread each
+_MOST_PAIRS = 511  # a thread each, after the first
 _PAIR_WORDS = _TASK_WORDS = 4
-_RUNS = 6  # the counters before those of the pairs
+_PAIR_VERDICTS = 6  # the counters before those of the pairs
 
 
 class _End:
@@ -104,12 +104,12 @@ def copies(variant, blocks, argument, access):
     if not counters:
         return residency.kernel(access.gpu, copy)
     pairs = [_Pair(access, *words[_PAIR_WORDS * i : _PAIR_WORDS * (i + 1)]) for i in range(pairs)]
-    counters = on_own_gpu(access, counters, _RUNS + len(pairs), "counters", alignment=8)
+    counters = on_own_gpu(access, counters, _PAIR_VERDICTS + len(pairs), "counters", alignment=8)
     abort, clock = access.flags(abort, 1), access.flags(clock, 1, write=True)
 
     def run():
-        if counters[:3].any():
-            violation(f"copies starts with counters that are not zero: {counters[:3].tolist()}")
+        if counters[:2].any() or counters[_PAIR_VERDICTS:].any():
+            violation(f"copies starts with counters that are not zero: {counters.tolist()}")
         if abort[0]:
             return
         counters[1] = 1  # the verdict, which shows two launches that use the same counters at once
