@@ -230,7 +230,7 @@ def test_a_rank_without_a_gpu(comm, gpu_kit):
 
 def test_a_group_its_node_and_its_parts_each_match_their_own(group, kit):
     with group.split(group.rank % 2, -group.rank) as part:
-        groups = [group, group.node, part]
+        groups = list(dict.fromkeys((group, group.node, part)))  # on one node the first two are one
         for number, each in enumerate(groups):
             each.send(kit.put(payload(each.rank, MEDIUM, number)), neighbours(each)[1])
         for number, each in reversed(list(enumerate(groups))):

@@ -6,6 +6,8 @@ import numpy as np
 import pytest
 
 import mpigpushare as mgs
+from mpigpushare.node import rings
+from mpigpushare.transport import outbox, parking
 from tests.support import kits, messages, traffic
 from tests.support.reference import assert_same_bits
 
@@ -137,13 +139,12 @@ def play(kit, seed, steps, thresholds):
         player.finish()
 
 
-@pytest.mark.parametrize("seed", range(2))
-def test_with_a_buffer_that_is_often_full(kit, world, monkeypatch, seed):
+@pytest.mark.parametrize(("seed", "ring_bytes"), [(0, rings.RING_BYTES), (1, 1024)])
+def test_with_a_buffer_and_a_ring_that_are_often_full(kit, world, monkeypatch, seed, ring_bytes):
     messages.shrink(monkeypatch)
+    monkeypatch.setattr(rings, "RING_BYTES", ring_bytes)
     play(kit, seed, 60 if world.real or not kit.on_gpu else 20, messages.SHRUNK.values())
 
 
 def test_with_the_real_thresholds(kit):
-    from mpigpushare.transport import outbox, parking
-
     play(kit, 2, 8, [parking.SMALL_BYTES, outbox.IN_PLACE_BYTES])

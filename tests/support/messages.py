@@ -8,10 +8,11 @@ from .reference import assert_same_bits
 SMALL, MEDIUM, LARGE = 5, 70_001, 300_001
 #: In bytes, for a Group that is made after `shrink`.
 SHRUNK = {
-    "parking.BUFFER_BYTES": 256 << 10,
-    "parking.SMALL_BYTES": 1 << 10,
+    "parking.BUFFER_BYTES": 128 << 10,
+    "parking.SMALL_BYTES": 4 << 10,
     "parking.PIECE_BYTES": 32 << 10,
     "outbox.IN_PLACE_BYTES": 16 << 10,
+    "outbox.PINNED_STAGING_BYTES": 8 << 10,
 }
 
 
