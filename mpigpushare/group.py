@@ -146,7 +146,9 @@ class Group:
         self._exchange("recv", self._peers, (), ((out, source, tag),), stream)
         return out
 
-    def sendrecv(self, x: Any, dest: int, *, source: int | None, out: Any = None, tag: int = 0, stream: Any = None) -> Any:
+    def sendrecv(
+        self, x: Any, dest: int, *, source: int | None, out: Any = None, tag: int = 0, stream: Any = None
+    ) -> Any:
         """Send x to one rank and receive from another. Return out, or a new array like x."""
         if out is None:
             return self._messages.sendrecv(self._peers, (x, dest, tag), source, stream)

@@ -65,7 +65,9 @@ def acquire(lock: "threading.RLock") -> None:
     """Take a Group's lock, or raise. Another thread may hold it for a moment only to tidy up."""
     with deferred.visiting:
         if not lock.acquire(False):
-            raise Error("another thread is in a call on this Group; use it from one thread at a time, or give each its own")
+            raise Error(
+                "another thread is in a call on this Group; use it from one thread at a time, or give each its own"
+            )
 
 
 class Engine:

@@ -56,7 +56,9 @@ def make(engine: Engine, calls: PointToPoint, peers: Peers, sends: Iterable[Entr
         return Description("plan_exchange", extra=(listed[: len(xs)], listed[len(xs) :], bits))
 
     sent, expected, accesses = zip(*(each.extra for each in engine.meet(describe)), strict=True)
-    _check(dict(each for listed in sent for each in listed), dict(each for listed in expected for each in listed), engine)
+    _check(
+        dict(each for listed in sent for each in listed), dict(each for listed in expected for each in listed), engine
+    )
     given = tuple(map(tuple, sends)), tuple(map(tuple, receives))
     outs = [entry[0] for entry in given[1]]
     bits = functools.reduce(int.__or__, accesses)
@@ -78,7 +80,11 @@ def make(engine: Engine, calls: PointToPoint, peers: Peers, sends: Iterable[Entr
 
 
 def _on_gpus(
-    engine: Engine, exchange: Exchange, operands: Sequence[Operand], names: Sequence[Hashable], owned: contextlib.ExitStack
+    engine: Engine,
+    exchange: Exchange,
+    operands: Sequence[Operand],
+    names: Sequence[Hashable],
+    owned: contextlib.ExitStack,
 ) -> steps.Step | None:
     membership, gpus, gpu = engine.membership, engine.transports.gpus, engine.membership.need_gpu()
     assert gpus and gpus.placement
@@ -130,5 +136,7 @@ def _check(sent: dict[_Name, tuple[int, str]], expected: dict[_Name, tuple[int, 
     for name in sorted(name for name in sent.keys() | expected.keys() if sent.get(name) != expected.get(name)):
         sender, receiver, tag, _ = name
         what, wanted = (side[name][1] if name in side else "nothing" for side in (sent, expected))
-        problems.append(f"with tag {tag} rank {labels[sender]} sends {what} where rank {labels[receiver]} expects {wanted}")
+        problems.append(
+            f"with tag {tag} rank {labels[sender]} sends {what} where rank {labels[receiver]} expects {wanted}"
+        )
     raise agreed(MismatchError(f"the ranks' calls of plan_exchange differ: {'; '.join(problems[:_MOST_PROBLEMS])}"))

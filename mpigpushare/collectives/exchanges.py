@@ -107,7 +107,7 @@ def _peer(peers: Peers, rank: Any, is_receive: bool) -> int:
         raise TypeError(f"{name} must be a rank{' or None' * is_receive}, not {rank!r}")
     if operator.index(rank) not in range(len(peers.ranks)):
         raise ValueError(f"{name} must be a rank from 0 to {len(peers.ranks) - 1}, not {rank!r}")
-    return peers.ranks[rank]
+    return peers.ranks[operator.index(rank)]
 
 
 def _tag(tag: Any = 0) -> int:

@@ -69,7 +69,7 @@ class PointToPoint:
             try:
                 handle = self._order.resolve(stream, x)
                 self._order.admit(handle)
-                key = LIBRARIES[type(x)].key(x), type(x), stream is None
+                key: Any = LIBRARIES[type(x)].key(x), type(x), stream is None
                 if not (found := self._makers.get(key)):
                     _, (like,), _ = exchanges.describe(self._membership, self._order, peers, [send], (), stream, False)
                     found = Maker(self._results, like, False, stream is not None), like.view.shape
@@ -94,7 +94,7 @@ class PointToPoint:
                 for send in own_sends:
                     send.has_request = True
                     self._outbox.settle()
-            return (*own_sends, *own_receives)[0], exchange
+            return own_sends[0] if own_sends else own_receives[0], exchange
 
     def finish(self, operation: Send | Receive, exchange: Exchange, array: object, stream: Any) -> None:
         """Wait for an isend or an irecv, and order it on a stream."""

@@ -19,7 +19,7 @@ from . import ragged
 from .engine import Engine
 from .exchanges import Entry, Exchange, Peers
 from .point_to_point import PointToPoint
-from .started import Queue, Started
+from .started import Call, Queue, Started
 from .table import COLLECTIVES, ROOTED
 
 _WITHOUT_ARRAYS = ("barrier", "fence")
@@ -27,7 +27,7 @@ _MOST_LOSSES = 3
 
 
 class Request:
-    """A send, a receive or a collective that has been started. Complete it with `wait`, or with a `test` that is true."""
+    """A send, a receive or a collective under way. Complete it with `wait`, or with a `test` that is true."""
 
     def __init__(self, requests: "Requests", pending: "_Message | _Collective") -> None:
         self._requests, self._pending = requests, pending
@@ -67,7 +67,13 @@ class _Message:
     def __init__(
         self, calls: PointToPoint, peers: Peers, operation: Send | Receive, exchange: Exchange, array: Any, stream: Any
     ) -> None:
-        self._calls, self._peers, self.operation, self._exchange, self._stream = calls, peers, operation, exchange, stream
+        self._calls, self._peers, self.operation, self._exchange, self._stream = (
+            calls,
+            peers,
+            operation,
+            exchange,
+            stream,
+        )
         self._array = array
 
     def wait(self, stream: Any) -> None:
@@ -171,7 +177,9 @@ class Requests:
         operation, exchange = self.point_to_point.begin(name, peers, entry, stream)
         return Request(self, _Message(self.point_to_point, peers, operation, exchange, entry[0], stream))
 
-    def start(self, name: Any, engine: Engine, x: Any, out: Any, op: Any, root: Any, counts: Any, stream: Any) -> Request:
+    def start(
+        self, name: Any, engine: Engine, x: Any, out: Any, op: Any, root: Any, counts: Any, stream: Any
+    ) -> Request:
         """Start a collective. A bad argument is raised when it runs, so that the other ranks hear of it."""
         health, order, handle = self._membership.control.health, engine.order, None
         if health.alarm[0]:
@@ -184,7 +192,7 @@ class Requests:
                 handle = order.resolve(stream, x, out)
                 order.admit(handle)
         except Exception as error:
-            self.queue.add(refusal := Started(engine, (), None, None, None))
+            self.queue.add(refusal := Started(engine, ("", None, None, None, None), None, None, None))
             refusal.error = error
             raise
         self.queue.add(started := Started(engine, arguments, counts, stream, handle))
@@ -224,7 +232,9 @@ class Requests:
 
     def leftovers(self) -> Error | None:
         """Return the error for what the program has left undone, once the node's ranks have handed over."""
-        losses = list(dict.fromkeys((*self._losses, *leaving.unreceived(self.point_to_point.messages, self._membership))))
+        losses = list(
+            dict.fromkeys((*self._losses, *leaving.unreceived(self.point_to_point.messages, self._membership)))
+        )
         text = ". ".join((*self._misuses, *losses[:_MOST_LOSSES])) + _and_more(len(losses) - _MOST_LOSSES + 1)
         return (MismatchError if losses else Error)(text) if text else None
 
@@ -258,7 +268,7 @@ class Requests:
         return result
 
 
-def _normalized(name: Any, x: Any, out: Any, op: Any, root: Any, counts: Any) -> tuple[tuple[Any, ...], Any]:
+def _normalized(name: Any, x: Any, out: Any, op: Any, root: Any, counts: Any) -> tuple[Call, Any]:
     """Check the collective's name, and drop the arguments that it does not have."""
     if name in _WITHOUT_ARRAYS:
         return (name, None, None, None, None), None

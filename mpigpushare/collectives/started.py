@@ -21,6 +21,9 @@ from .engine import Engine
 OVERLAP_BYTES = 4 << 20  # from here on, running beside the program's kernels is worth two more events
 _HEAD_START = 0.0003  # seconds for which the progress thread leaves a collective to a wait that may follow at once
 
+#: The name, x, out, op and root.
+Call = tuple[str, Any, Any, Any, Any]
+
 
 class Started:
     # Until it has run.
@@ -29,7 +32,7 @@ class Started:
     error: BaseException | None = None
     event = 0  # at first of the start, and then of the end; 0 if it has none, or no longer
 
-    def __init__(self, engine: Engine, arguments: tuple[Any, ...], counts: Any, stream: Any, handle: int | None) -> None:
+    def __init__(self, engine: Engine, arguments: Call, counts: Any, stream: Any, handle: int | None) -> None:
         """`handle` is that of `stream`, or of the current one; None if no GPU is in use."""
         self.engine, self.arguments, self.counts, self.stream, self.handle = engine, arguments, counts, stream, handle
         self.due = time.monotonic() + _HEAD_START
@@ -80,7 +83,9 @@ class Queue:
             if self._spans_nodes and not mpi.is_thread_multiple():
                 self.run_until(started)
             time.sleep(0)  # the progress thread needs the GIL
-        return started.is_done and (not started.event or streams.has_happened(self._membership.need_gpu(), started.event))
+        return started.is_done and (
+            not started.event or streams.has_happened(self._membership.need_gpu(), started.event)
+        )
 
     def order(self, started: Started, stream: int) -> None:
         """Put a stream behind a collective that has run."""
@@ -179,7 +184,11 @@ class Queue:
 
         try:
             waiting.until(
-                lambda: started.is_done or not self._turn.locked(), None, str, lambda: control.cycles.look(since, describe), warns=False
+                lambda: started.is_done or not self._turn.locked(),
+                None,
+                str,
+                lambda: control.cycles.look(since, describe),
+                warns=False,
             )
         except BaseException as error:
             control.health.report(error)

@@ -171,5 +171,3 @@ class Clocks:
     def _catch_up(self, stream: int) -> None:
         if stream != self._last:
             self.hold([(self.rank, self.latest)], stream)
-
-

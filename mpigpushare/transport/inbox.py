@@ -121,9 +121,10 @@ class Inbox:
             link, (_, _, _, serial, _, mark, _), on_gpu = arrival.link, arrival.pieces[0], receive.message.view.on_gpu
             if not self._can_take(arrival, serial, on_gpu):
                 self._decline(arrival)
-            elif (on_gpu and stream is not None) or self._is_ready(receive, link, mark):
-                if not link.backlog and link.write(notes.note(notes.CLAIM, arrival.number)):
-                    arrival.offer, has_claimed = _CLAIMED, True
+                continue
+            is_due = (on_gpu and stream is not None) or self._is_ready(receive, link, mark)
+            if is_due and link.post_now(notes.note(notes.CLAIM, arrival.number)):
+                arrival.offer, has_claimed = _CLAIMED, True
         return has_claimed
 
     def deliver(self, receives: Iterable[Receive], stream: int | None) -> bool:
@@ -189,11 +190,11 @@ class Inbox:
         message, (_, _, dtype, nbytes, details), link = receive.message, arrival.envelope, arrival.link
         receive.arrival, arrival.is_matched = arrival, True
         if dtype != message.dtype or nbytes != message.nbytes:
-            text = (
-                f"rank {self._labels[link.peer]} sent {notes.contents(nbytes, dtype, details)}{message.with_tag()}, but "
-                f"rank {self._label}'s receive is for {message.contents()}. Nothing was written, and the message is dropped"
+            receive.error = MismatchError(
+                f"rank {self._labels[link.peer]} sent {notes.contents(nbytes, dtype, details)}{message.with_tag()}, "
+                f"but rank {self._label}'s receive is for {message.contents()}. "
+                "Nothing was written, and the message is dropped"
             )
-            receive.error = MismatchError(text)
         elif self._routes.is_strict and message.view.on_gpu:
             receive.error = self._routes.strict_fault(link)
         if receive.error:

@@ -36,6 +36,10 @@ class Link:
             self.backlog.append((data, enclosed))
             self._links.backlogged.add(self)
 
+    def post_now(self, data: bytes) -> bool:
+        """Send a note only if the peer can see it at once."""
+        return not self.backlog and self.write(data)
+
     def write(self, data: bytes, enclosed: Array | None = None) -> bool:
         return self._rings.write(self.local, data)
 

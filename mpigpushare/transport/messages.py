@@ -71,7 +71,11 @@ class Messages:
             outbox.settle()
 
     def complete(
-        self, sends: Sequence[Send], receives: Sequence[Receive], stream: int | None, may_end: Callable[[], object] = int
+        self,
+        sends: Sequence[Send],
+        receives: Sequence[Receive],
+        stream: int | None,
+        may_end: Callable[[], object] = int,
     ) -> None:
         """Wait until these are done, or until `may_end`. The stream is None if they are of host arrays."""
         inbox, outbox = self.inbox, self.outbox
@@ -94,7 +98,12 @@ class Messages:
 
     def wait(self, ready: Callable[[], object], awaited: Callable[[], tuple[list[int], bool, str]]) -> None:
         """Wait for other ranks. `awaited` names them, says whether any one would do, and what they are to do."""
-        health, cycles, labels, since = self._health, self._control.cycles, self._membership.world.labels, time.monotonic()
+        health, cycles, labels, since = (
+            self._health,
+            self._control.cycles,
+            self._membership.world.labels,
+            time.monotonic(),
+        )
 
         def text() -> str:
             ranks, for_any, what = awaited()
@@ -154,7 +163,13 @@ class Messages:
         return self.is_pending()
 
     def is_pending(self) -> bool:
-        return bool(self.outbox.active or self.outbox.landing or self.inbox.posted or self.inbox.matched or self.links.is_moving())
+        return bool(
+            self.outbox.active
+            or self.outbox.landing
+            or self.inbox.posted
+            or self.inbox.matched
+            or self.links.is_moving()
+        )
 
     def context(self) -> contextlib.AbstractContextManager[None]:
         """Return what makes the GPU's context current, if messages have used it."""
@@ -242,12 +257,16 @@ class Messages:
         unmatched = [each.message for each in receives if not each.arrival]
         if named := [message for message in unmatched if message.peer != ANY_SOURCE]:
             return [message.peer for message in named], False, f"send a message{named[0].with_tag()}"
-        if unsent := [each.message for each in sends if each.state < LEAVING or (each.state != DONE and each.link.backlog)]:
+        if unsent := [
+            each.message for each in sends if each.state < LEAVING or (each.state != DONE and each.link.backlog)
+        ]:
             return [message.peer for message in unsent], False, f"receive a message{unsent[0].with_tag()}"
         if unmatched:
             ranks = self._ranks if unmatched[0].context == notes.ON_NODE else range(self._membership.world.size)
             return list(ranks), True, f"send a message{unmatched[0].with_tag()}"
-        senders = [each.arrival.link.peer for each in receives if each.arrival and each.arrival.missing and not each.is_done]
+        senders = [
+            each.arrival.link.peer for each in receives if each.arrival and each.arrival.missing and not each.is_done
+        ]
         return senders, False, "send the rest of a message" if senders else "finish the work before a message"
 
     def _is_serving(self, rank: int) -> bool:
@@ -264,7 +283,9 @@ class Messages:
             marks = [(self.clocks.rank, each.after) for each in outbox.active.values()]
             marks += [mark for each in outbox.active.values() for mark in each.marks]
             marks += [each[:2] for each in outbox.draining if outbox.active]
-            is_arriving = any(each.arrival and (each.arrival.pieces or each.arrival.link.local < 0) for each in self.inbox.matched)
+            is_arriving = any(
+                each.arrival and (each.arrival.pieces or each.arrival.link.local < 0) for each in self.inbox.matched
+            )
             return has_moved or is_arriving or not all(self.clocks.has_passed(*mark) for mark in marks)
         finally:
             self.lock.release()

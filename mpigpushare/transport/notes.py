@@ -1,16 +1,16 @@
 """A message as its rank knows it, and the notes by which two ranks move it.
 
-  MESSAGE   to the receiver: its context, tag, dtype and size; and, if all of it is parked, where and from which mark.
-  OFFER     the same, but the place is the sender's own array, which it must not change until the answer.
-  PIECE     a run of a message that was not parked when it was announced.
-  WITHDRAW  the offer no longer stands.
-  CLAIM     to the sender: the receiver is about to take the offer.
-  CLEAR     a receive has matched, and is waiting for pieces.
-  TAKEN     a place has been read, or will have been at a mark.
-  REFUSE    the receive did not fit, and the message is dropped.
-  GRANT     the ticket of some memory, before the first note that names its serial.
-  FORGET    a grant has been revoked.
-  PROBE     the serial of GPU memory with a known pattern, and ROUTE the answer: whether it could be read.
+MESSAGE   to the receiver: its context, tag, dtype and size; and, if all of it is parked, where and from which mark.
+OFFER     the same, but the place is the sender's own array, which it must not change until the answer.
+PIECE     a run of a message that was not parked when it was announced.
+WITHDRAW  the offer no longer stands.
+CLAIM     to the sender: the receiver is about to take the offer.
+CLEAR     a receive has matched, and is waiting for pieces.
+TAKEN     a place has been read, or will have been at a mark.
+REFUSE    the receive did not fit, and the message is dropped.
+GRANT     the ticket of some memory, before the first note that names its serial.
+FORGET    a grant has been revoked.
+PROBE     the serial of GPU memory with a known pattern, and ROUTE the answer: whether it could be read.
 """
 
 import pickle
@@ -80,5 +80,7 @@ def layout_in(details: bytes) -> copies.Layout:
 
 def contents(nbytes: int, dtype: int, details: bytes) -> str:
     """Return such as '100 elements of float32'."""
-    name, itemsize = (_NAMES[dtype], dtypes.BY_NAME[_NAMES[dtype]].itemsize) if dtype >= 0 else pickle.loads(details)[:2]
+    name, itemsize = (
+        (_NAMES[dtype], dtypes.BY_NAME[_NAMES[dtype]].itemsize) if dtype >= 0 else pickle.loads(details)[:2]
+    )
     return f"{nbytes // itemsize} element{'s' * (nbytes != itemsize)} of {name}"

@@ -119,8 +119,7 @@ class Outbox:
         for send in sends:
             if send.state == OFFERED:
                 send.until = send.until or time.monotonic() + OFFER_SECONDS
-                link = send.link
-                if time.monotonic() > send.until and not link.backlog and link.write(notes.note(notes.WITHDRAW, send.number)):
+                if time.monotonic() > send.until and send.link.post_now(notes.note(notes.WITHDRAW, send.number)):
                     fence()
                     send.state = WITHDRAWING
 
@@ -202,8 +201,8 @@ class Outbox:
                     continue
                 if (stream is None or not view.on_gpu) and not clocks.has_passed(self._rank, send.after):
                     continue
-                on_gpu = view.on_gpu and (nbytes > PINNED_STAGING_BYTES or not self._is_time_sliced) and clocks.address
-                on_gpu = on_gpu and (send.link.reads_ours or self._routes.reaches(send.link))
+                on_gpu = view.on_gpu and (nbytes > PINNED_STAGING_BYTES or not self._is_time_sliced)
+                on_gpu = on_gpu and bool(clocks.address and (send.link.reads_ours or self._routes.reaches(send.link)))
                 if not (spot := self._take(DEVICE if on_gpu else HOST, nbytes, send.state == CLEARED)):
                     continue
                 memory, nbytes = spot[0].memory, min(nbytes, spot[2] - spot[1])
@@ -226,7 +225,9 @@ class Outbox:
         if spot := take(kind, nbytes, (0,)):
             return spot
         self.reclaim()
-        return take(kind, nbytes, (0, 1)) or (take(kind, min(nbytes, parking.PIECE_BYTES), (2,)) if is_matched else None)
+        return take(kind, nbytes, (0, 1)) or (
+            take(kind, min(nbytes, parking.PIECE_BYTES), (2,)) if is_matched else None
+        )
 
     def _announce(self, send: Send) -> None:
         """Post the note of a send that is not parked."""
@@ -237,7 +238,9 @@ class Outbox:
             kind, details = notes.OFFER, send.message.details_of_offer()
         else:
             kind, send.state = notes.MESSAGE, WAITING
-        send.link.post(NOTE.pack(kind, len(details), context, number, tag, dtype, nbytes, *send.place, send.after) + details)
+        send.link.post(
+            NOTE.pack(kind, len(details), context, number, tag, dtype, nbytes, *send.place, send.after) + details
+        )
 
     def _post(self, piece: _Piece, mark: int) -> None:
         send, spot, start, nbytes = piece
@@ -265,7 +268,9 @@ class Outbox:
                 link.tell(ticket)
         send.number = self._numbers = number = self._numbers + 1
         self.parked[number] = send, spot, mark
-        link.post(NOTE.pack(notes.MESSAGE, len(details), context, number, tag, dtype, total, serial, offset, mark) + details)
+        link.post(
+            NOTE.pack(notes.MESSAGE, len(details), context, number, tag, dtype, total, serial, offset, mark) + details
+        )
         if link.backlog:
             send.state, self.active[number] = LEAVING, send
         else:

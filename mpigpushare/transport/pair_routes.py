@@ -1,4 +1,4 @@
-"""Whether one rank can read another's GPU memory, found out by those two alone. Until then data goes through the host."""
+"""Whether one rank can read another's GPU memory, as those two find out. Until then data goes through the host."""
 
 import numpy as np
 
@@ -80,5 +80,7 @@ class PairRoutes:
             return str(error)
         own = self._clocks.scratch().ptr + 2 * PATTERN_AT
         fetch = copies.copier(gpu).step([copies.task(found.size, theirs, own)])
-        self._mover.run_now([steps.fill(own, 0, found.size // 4), fetch, steps.copy(found.ctypes.data, own, found.size)])
+        self._mover.run_now(
+            [steps.fill(own, 0, found.size // 4), fetch, steps.copy(found.ctypes.data, own, found.size)]
+        )
         return None if found.tobytes() == PATTERN else imports.explain(ticket, gpu, "reads came back wrong")

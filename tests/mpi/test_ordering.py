@@ -130,10 +130,10 @@ def test_the_nth_wait_pairs_with_the_nth_notify(kit_group, kit):
 
 
 def test_the_counters_wrap(kit_group, comm, kit):
-    group, signals, start = kit_group, kit_group._signals, (1 << 32) - 2
+    group, signals, start = kit_group, kit_group._messages.signals, (1 << 32) - 2
     signals._awaited[:] = [start] * group.node.size
     if group.node.rank == 0:
-        np.asarray(signals._counters)[:] = start
+        np.asarray(signals._words)[signals._clocks.first_free_word :] = start
     mine, theirs = ring(group, kit)
     for turn in range(1, 5):
         kit.delay(0.005 * (group.rank == 0))
