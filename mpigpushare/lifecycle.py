@@ -26,6 +26,8 @@ class Life:
         self._plans: set[Plan] = set()
         self._tables: set[weakref.ref[Table]] = set()  # a WeakSet would run Python code when one dies
         self._tickets: list[ledger.Ticket] = []
+        #: Whether messages and requests that are left at exit are an error. A front end may have rules of its own.
+        self.minds_leftovers = True
         self._closed = self._has_raised = self._has_left = False
         shutdown.open_groups[self._health] = self._leave
 
@@ -171,7 +173,7 @@ class Life:
         """Leave as the process exits or MPI is finalised. Return whether peers may yet ask for its memory."""
         if not self._has_left:
             self.requests.queue.catch_up()
-        if self._hand_over() and (leftovers := self.requests.leftovers()):
+        if self._hand_over() and (leftovers := self.requests.leftovers()) and self.minds_leftovers:
             log.error("%s", leftovers)
             shutdown.fail_at_exit()
         self._has_left = True

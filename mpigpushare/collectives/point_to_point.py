@@ -245,9 +245,9 @@ class PointToPoint:
                     self.on_use()
             handle = None
             if exchange.uses_stream:
-                if (source := exchange.source) and source is not order.current:
+                if (source := exchange.source or order.current) is not order.current and exchange.repeats:
                     order.see(source)
-                handle = order.current() if stream is None else stream_handle(stream)
+                handle = source() if stream is None else stream_handle(stream)
                 if handle > streams.LEGACY_DEFAULT:
                     order.admit(handle)
         except Exception as error:
