@@ -58,8 +58,9 @@ class Control:
         self.mailboxes = [
             [mail[(parity * size + r) * MAILBOX_BYTES :][:MAILBOX_BYTES] for r in range(size)] for parity in (0, 1)
         ]
+        first = page.address + len(self.stream_words) + _INLINE_AT
         self.inline_addresses = [
-            [page.address + (parity * size + r) * MAILBOX_BYTES + _INLINE_AT for r in range(size)] for parity in (0, 1)
+            [first + (parity * size + r) * MAILBOX_BYTES for r in range(size)] for parity in (0, 1)
         ]
         end = RECORD_BYTES * size
         self._slots = [
