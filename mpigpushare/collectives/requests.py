@@ -191,11 +191,13 @@ class Requests:
             if self._membership.gpu_in_use() and name != "barrier":
                 handle = order.resolve(stream, x, out)
                 order.admit(handle)
+            started = Started(engine, arguments, counts, stream, handle)
         except Exception as error:
-            self.queue.add(refusal := Started(engine, ("", None, None, None, None), None, None, None))
-            refusal.error = error
-            raise
-        self.queue.add(started := Started(engine, arguments, counts, stream, handle))
+            started = Started(engine, (str(name), None, None, None, None), None, None, None)
+            started.error = error
+        self.queue.add(started)
+        if started.error and name not in (*COLLECTIVES, *_WITHOUT_ARRAYS):
+            raise started.error
         return Request(self, _Collective(self.queue, started))
 
     def watch(self, request: Request, pending: _Message | _Collective) -> _Watch:
