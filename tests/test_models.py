@@ -43,6 +43,7 @@ SOUND = [
     ("last_to_arrive", f"RANKS=2 {ARRIVALS} GREEDY"),
     ("last_to_arrive", f"RANKS=2 {ARRIVALS} WAIT_IN_KERNEL"),  # until a peer needs the whole GPU
     ("control", "RANKS=3"),
+    ("ring", "RANKS=2"),
     *((model, "RANKS=2") for model in ("control", "packets", "claims")),
     ("barrier", "RANKS=2 FAILURE VICTIM=1"),
 ]
@@ -83,6 +84,8 @@ BROKEN = [
     ("claims", "NO_CLAIM_FENCE", WRONG),
     ("claims", "NO_REVOKE_FENCE", WRONG),
     ("claims", "NO_UNCLAIM_FENCE", WRONG),
+    *(("ring", fault, WRONG) for fault in ("NO_RELEASE", "NO_ACQUIRE", "NO_TAIL_FENCE", "OVERFULL", "NO_WRAP_MASK")),
+    ("ring", "SHORT_COUNTS", STUCK),
 ]
 
 
