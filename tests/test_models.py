@@ -1,4 +1,4 @@
-"""The flag protocols, checked by spin over all interleavings on weakly ordered memory."""
+"""The protocols of flags and messages, checked by spin over all interleavings on weakly ordered memory."""
 
 import os
 import re
@@ -21,6 +21,7 @@ RESCUE = "EXECUTORS=1 CALLS=1 ROUNDS=3 FAILURE"
 ARRIVALS = "BLOCKS=2 ROUNDS=3"
 RELEASE = "BLOCKS=2 ROUNDS=2 FAILURE VICTIM=1"
 STALE = "RANKS=3 BLOCKS=1 ROUNDS=2 FAILURE VICTIM=1"  # one rank is released, one is held up, and one never comes
+NEAR, FAR = "LINKS=1 ROUNDS=3 FAR=0", "LINKS=1 ROUNDS=3 FAR=1"
 LONG = [  # worth an optimising compiler; the longest first
     ("last_to_arrive", "RANKS=3 BLOCKS=2 ROUNDS=2 GREEDY"),
     ("last_to_arrive", STALE),
@@ -30,6 +31,9 @@ LONG = [  # worth an optimising compiler; the longest first
     ("claims", "RANKS=3"),
     ("barrier", "RANKS=3 FAILURE VICTIM=1"),
     ("stream_flags", "RANKS=3 EXECUTORS=1 CALLS=1 ROUNDS=1 FAILURE VICTIM=1"),
+    ("neighbours", "RANKS=3 LINKS=3 ROUNDS=2 FAR=0"),  # a ring on one GPU
+    ("neighbours", "RANKS=3 LINKS=3 ROUNDS=2 FAR=6"),  # and with one rank on another
+    ("messages", "MESSAGES=2"),
 ]
 SOUND = [
     *LONG,
@@ -44,6 +48,7 @@ SOUND = [
     ("last_to_arrive", f"RANKS=2 {ARRIVALS} WAIT_IN_KERNEL"),  # until a peer needs the whole GPU
     ("control", "RANKS=3"),
     ("ring", "RANKS=2"),
+    *(("neighbours", f"RANKS=2 {link} {more}") for link in (NEAR, FAR) for more in ("BOTH_WAYS", "FAILURE VICTIM=1")),
     *((model, "RANKS=2") for model in ("control", "packets", "claims")),
     ("barrier", "RANKS=2 FAILURE VICTIM=1"),
 ]
@@ -86,6 +91,32 @@ BROKEN = [
     ("claims", "NO_UNCLAIM_FENCE", WRONG),
     *(("ring", fault, WRONG) for fault in ("NO_RELEASE", "NO_ACQUIRE", "NO_TAIL_FENCE", "OVERFULL", "NO_WRAP_MASK")),
     ("ring", "SHORT_COUNTS", STUCK),
+    ("neighbours", f"{NEAR} NO_FLAG_CLEARED", WRONG),
+    ("neighbours", f"{NEAR} NO_CLEAR_FENCE", STUCK),
+    ("neighbours", f"{NEAR} FIRST_COPIES", WRONG),
+    ("neighbours", f"{NEAR} NO_ARRIVAL_ACQUIRE", WRONG),
+    ("neighbours", f"{NEAR} NO_DONE_FENCE", WRONG),
+    ("neighbours", f"{NEAR} NO_SENDER_WAIT", WRONG),
+    ("neighbours", f"{NEAR} FAILURE VICTIM=1 NO_GUARD", WRONG),
+    ("neighbours", f"{NEAR} FAILURE VICTIM=1 ONE_RELEASE", STUCK),
+    ("neighbours", f"{FAR} NO_FLAG_CLEARED", WRONG),
+    ("neighbours", f"{FAR} NO_DONE_CLEARED", STUCK),
+    ("neighbours", f"{FAR} NO_READY_FENCE", STUCK),
+    ("neighbours", f"{FAR} NO_READY_WAIT", WRONG),
+    ("neighbours", f"{FAR} FAILURE VICTIM=1 NO_ABORT_FENCE", WRONG),
+    ("messages", "MESSAGES=2 NO_DRAINING", WRONG),
+    ("messages", "MESSAGES=2 NO_SENDER_MARK", WRONG),
+    ("messages", "MESSAGES=2 NO_TAKEN_MARK", WRONG),
+    ("messages", "MESSAGES=2 NO_WITHDRAW_FENCE", WRONG),
+    ("messages", "MESSAGES=2 NO_CLAIM_FENCE", WRONG),
+    ("messages", "MESSAGES=2 NO_SECOND_LOOK", WRONG),
+    ("messages", "MESSAGES=2 CLAIM_IGNORED", WRONG),
+    ("messages", "MESSAGES=2 CLAIM_IS_FINAL", STUCK),
+    ("messages", "MESSAGES=2 NO_SECOND_CLEAR", STUCK),
+    ("messages", "MESSAGES=2 NO_WITHDRAWAL", STUCK),
+    ("messages", "MESSAGES=2 NO_PIECES", STUCK),
+    ("messages", "MESSAGES=2 REFUSED_PIECE_KEPT", STUCK),
+    ("messages", "MESSAGES=3 UNMATCHED_PIECES", STUCK),
 ]
 
 
