@@ -70,7 +70,7 @@ def describe(
             try:
                 peer, tag = _peer(peers, rank, is_receive), _tag(*rest)
                 if array is None or isinstance(array, list | tuple):
-                    raise TypeError(f"a message is one array, not {'None' if array is None else 'a list'}")
+                    raise TypeError(f"a {type(array).__name__} is not an array, and a message is one array")
                 operand = operands.read(membership, array, handle)
                 if is_receive:
                     operands.check_writable(operand, "Use sendrecv without it")
