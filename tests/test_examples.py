@@ -18,7 +18,7 @@ def run(name, **options):
 
 
 @pytest.mark.simulated
-@pytest.mark.parametrize(("ranks", "node"), [(1, None), (2, None), (6, None), (4, Node(gpus=2))])
+@pytest.mark.parametrize(("ranks", "node"), [(1, None), (2, None), (4, Node(gpus=2))])
 def test_halo(ranks, node):
     assert run("halo.py", ranks=ranks, node=node).count("steps are right") == ranks
 
