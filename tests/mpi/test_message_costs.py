@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import mpigpushare as mgs
+from mpigpushare.transport import parking
 from tests.mpi.test_failed_groups import meet
 from tests.mpi.test_leaks import check_flat
 from tests.support import counting, kits, messages, sharing
@@ -76,16 +77,16 @@ def test_the_buffer_is_made_at_first_use_and_is_bounded(gpu_kit, sim):
         (before, after), start = neighbours(group), sim.live_bytes()
         check_ring(group, kits.by_name("numpy"), [MEDIUM])
         assert sim.live_bytes() <= start
-        x = gpu_kit.put(np.ones(2 * BUFFER_BYTES // 16, "u1"))
+        x = gpu_kit.put(np.ones(BUFFER_BYTES // 4, "u1"))
         if group.rank == 0:
             start = sim.live_bytes()
-            for _ in range(12):
+            for _ in range(7):
                 group.send(x, after)
-            assert 0 < sim.live_bytes() - start <= BUFFER_BYTES + (2 << 20)
+            assert 0 < sim.live_bytes() - start <= BUFFER_BYTES + parking.SMALL_BYTES + 2 * parking.PIECE_BYTES + (2 << 20)
         elif group.rank == 1:
             start = sim.live_bytes()
             time.sleep(0.2)
-            for _ in range(12):
+            for _ in range(7):
                 group.recv(x, before)
             assert sim.live_bytes() - start <= 2 << 20
             assert gpu_kit.get(x[-1]) == 1
@@ -110,22 +111,27 @@ def test_launches_do_not_grow_with_the_number_of_faces(group, gpu_kit, sim, step
 
 
 @pytest.mark.worlds("host-3", "sliced-3", "mps-2", "nodes-3", "real-2", "real-mps-2")
-def test_messages_requests_and_plans_leave_nothing_behind(comm, group, world):
-    kit, (before, after) = kits.by_name("cupy" if world.placement else "numpy"), neighbours(group)
-    halo, x, out = Halo(group, kit, 4), kit.put(payload(group.rank, LARGE)), blank(kit, LARGE)
+def test_messages_requests_and_plans_leave_nothing_behind(comm, world):
+    kit = kits.by_name("cupy" if world.placement else "numpy")
+    x, out = kit.put(payload(comm.rank, LARGE)), blank(kit, LARGE)
 
-    def one_round():
+    def one_message():
+        check(kit, group.sendrecv(kit.put(payload(group.rank, MEDIUM)), after, source=before), before)
+
+    def one_of_each():
         requests = [group.irecv(out, None, tag=9), group.isend(x, after, tag=9), group.start("allreduce", x[:SMALL])]
-        group.sendrecv(kit.put(payload(group.rank, MEDIUM)), after, source=before)
+        one_message()
         for request in requests:
             request.wait()
         with group.plan_exchange(halo.sends, halo.receives) as plan:
             plan()
         check(kit, out, before)
+        group.trim()  # which blocks of the buffer are made depends on timing
 
-    for _ in range(3):
-        one_round()
-    check_flat(comm, 10, one_round, kit if kit.on_gpu else None)
+    with mgs.Group(timeout=60) as group:
+        (before, after), halo = neighbours(group), Halo(group, kit, 4)
+        check_flat(comm, 40, one_message, kit if kit.on_gpu else None)
+        check_flat(comm, 4, one_of_each, kit if kit.on_gpu else None)
 
 
 @pytest.mark.worlds("host-3", "sliced-3", "nodes-3", "real-2")

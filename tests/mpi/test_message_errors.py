@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import mpigpushare as mgs
+from mpigpushare.node import cycles
 from tests.mpi.test_failed_groups import logged, meet
 from tests.support import kits, messages, mishaps
 from tests.support.messages import LARGE, MEDIUM, SMALL, blank, check, check_blank, check_ring, neighbours, payload
@@ -414,9 +415,10 @@ def test_every_rank_of_a_cycle_is_named_long_before_the_deadline(comm, monkeypat
 
 
 @pytest.mark.worlds("sliced-3", "real-3", "real-mps-4")
-def test_a_slow_rank_and_a_long_kernel_are_no_deadlock(comm):
+def test_a_slow_rank_and_a_long_kernel_are_no_deadlock(comm, monkeypatch):
     """On one Group rank 1 is in no call. On the other it is in one, and its message is behind a kernel."""
-    kit, seconds, answers = kits.by_name("cupy"), 3.5, []
+    monkeypatch.setattr(cycles, "PATIENCE", 0.05)
+    kit, seconds, answers = kits.by_name("cupy"), 0.8, []
 
     def behind_a_slow_rank(group):
         time.sleep(seconds * (group.rank == 1))

@@ -8,7 +8,7 @@ import pytest
 
 import mpigpushare as mgs
 from tests.mpi.test_failed_groups import meet
-from tests.support import messages, reference
+from tests.support import messages, mishaps, reference
 from tests.support.layouts import Placed
 from tests.support.messages import LARGE, MEDIUM, SMALL, blank, check, check_blank, check_ring, neighbours, payload
 from tests.support.reference import assert_same_bits
@@ -177,6 +177,29 @@ def test_started_collectives_mix_with_everything_and_are_waited_for_in_any_order
                 finish(*pending.pop())
         for each in pending:
             finish(*each)
+
+
+@pytest.mark.one_node
+@pytest.mark.size(2)
+def test_a_started_collective_does_not_wait_for_a_later_message(kit):
+    """Rank 0 is slow to queue its part, so its receive is queued first. The send comes after the collective."""
+    with mgs.Group(timeout=20) as group:
+        x, total = kit.put(payload(group.rank, SMALL)), blank(kit, SMALL)
+        for _ in range(3):
+            check_ring(group, kit)
+            group.allreduce(x, out=total, op="min")
+        kit.write(total, -1)
+        if group.rank == 0:
+            mishaps.inside_next_call(group, lambda: time.sleep(0.1))
+            request = group.start("allreduce", x, out=total, op="min")
+            check(kit, group.recv(blank(kit, SMALL), 1), 1)
+            request.wait()
+        else:
+            kit.delay(0.01)  # so that no stream is idle
+            group.allreduce(x, out=total, op="min")
+            if group.rank == 1:
+                group.send(x, 0)
+        check(kit, total, 0)
 
 
 def test_many_collectives_may_be_open_at_once(group):
