@@ -108,10 +108,11 @@ def _on_gpus(
     before = [functools.partial(streams.order, gpu, producer) for producer in exchange.producers]
     after: list[steps.Step] = [functools.partial(streams.order, gpu, then=producer) for producer in exchange.producers]
     if statistics := engine.statistics:
-        reason = gpus.fallback or "an array cannot be mapped, or is overwritten" * ("staged" in neighbours.route)
+        reason = gpus.fallback or "an array cannot be mapped, or is overwritten" * neighbours.is_staged
+        route = "copied once" + ", staged" * neighbours.is_staged
         nbytes = sum(message.nbytes for message in exchange.sends)
-        after.append(lambda stream: statistics.count("plan_exchange", neighbours.route, reason, nbytes))
-    return steps.chain([*before, neighbours.step(), *after])
+        after.append(lambda stream: statistics.count("plan_exchange", route, reason, nbytes))
+    return steps.chain([*before, neighbours.step, *after])
 
 
 def _access(bits: int, operand: Operand) -> int:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from ..cuda import pointers
 from ..node.membership import Membership
 from ..transport.notes import ANY_SOURCE, Message
+from ..transport.sides import Standing
 from ..transport.stream_order import StreamOrder
 from . import operands
 from .access import unchanged_test
@@ -35,6 +36,8 @@ class Exchange:
         self.has_pinned = False
         self.producers: set[int] = set()  # the streams that the arrays name as their own
         self.entangled: set[int] = set()  # the sends that share memory with a receive
+        self.calls = 0  # since it was described, or last stood
+        self.standing: Standing | None = None
         self.checks: list[Callable[[], bool]] = []  # what must still hold for it to serve again
 
 

@@ -18,7 +18,9 @@ from ..transport import notes, outbox
 from ..transport.inbox import Receive
 from ..transport.messages import Messages
 from ..transport.outbox import DONE, Send
+from ..transport.sides import Standing
 from ..transport.signals import Signals
+from ..transport.standing import Standings
 from . import access, exchanges, operands
 from .engine import Engine, acquire
 from .exchanges import Entry, Exchange, Peers
@@ -40,6 +42,7 @@ class PointToPoint:
         self.messages = messages = Messages(membership, engine.order, progress)
         self._clocks, self._outbox, self._inbox = messages.clocks, messages.outbox, messages.inbox
         self.signals, self._results = Signals(membership, messages.clocks), Results(membership)
+        self._standings, self._has_news = Standings(membership, engine.order, messages), membership.control.rings.has_news
         self._exchanges: dict[Hashable, Exchange] = {}
         self._makers: dict[Hashable, tuple[Maker, Shape]] = {}
         self._weight = self._calls = 0
@@ -54,8 +57,12 @@ class PointToPoint:
         lock = self._acquire()
         try:
             exchange, handle = self._find(name, peers, sends, receives, stream)
-            with self.messages.context():
-                self._exchange(exchange, sends, receives, handle, name != "send")
+            self._read_notes()
+            if handle is not None and sends and receives and not self._started:
+                exchange, sends, receives = self._stand(exchange, sends, receives, handle)
+            if sends or receives:
+                with self.messages.context():
+                    self._exchange(exchange, sends, receives, handle, name != "send")
         except BaseException as error:
             self._health.report(error)
             raise
@@ -87,6 +94,7 @@ class PointToPoint:
         sends, receives = ((entry,), ()) if name == "isend" else ((), (entry,))
         with self.session():
             exchange, handle = self._find(name, peers, sends, receives, stream)
+            self._read_notes()
             with self.messages.context():
                 own_sends, own_receives = self._post(exchange, sends, receives, handle, True)
                 if own_receives and handle is not None and not exchange.has_pinned:
@@ -257,6 +265,51 @@ class PointToPoint:
             self._tidy_if_due()
         return exchange, handle
 
+    def _read_notes(self) -> None:
+        if self._has_news() or self.messages.links.spans_nodes:
+            with self.messages.context():
+                self.messages.poll()
+        if self._outbox.refused:
+            self.raise_refusal("This call has not been made")
+
+    def _stand(
+        self, exchange: Exchange, sends: Sequence[Entry], receives: Sequence[Entry], stream: int
+    ) -> tuple[Exchange, Sequence[Entry], Sequence[Entry]]:
+        """Queue what can be of a call that repeats, by the shortcut, and return the rest of it."""
+        standing = exchange.standing
+        for registration in standing.registrations if standing else ():
+            if standing and not (registration.use() and standing.number):
+                self.messages.sides.retire(standing)
+                standing = exchange.standing = None
+                exchange.calls = 0
+        if not standing:
+            exchange.calls += 1
+            if exchange.calls > 1 and exchange.calls.bit_count() == 1:
+                with self.messages.context():
+                    exchange.standing = self._describe_sides(exchange, (*sends, *receives), stream)
+            return exchange, sends, receives
+        with self.messages.context():
+            left = self._standings.run(standing, stream)
+        if self._outbox.count:
+            for message in exchange.sends:
+                if message.peer not in left:
+                    self._outbox.count("copied once", "", message.nbytes)
+        if not left:
+            return exchange, (), ()
+        rest = Exchange(exchange.source)
+        rest.sends, rest.receives = ([m for m in each if m.peer in left] for each in (exchange.sends, exchange.receives))
+        sends = [entry for entry, message in zip(sends, exchange.sends, strict=True) if message.peer in left]
+        receives = [entry for entry, message in zip(receives, exchange.receives, strict=True) if message.peer in left]
+        return rest, sends, receives
+
+    def _describe_sides(self, exchange: Exchange, entries: Sequence[Entry], stream: int) -> Standing | None:
+        messages, membership = (*exchange.sends, *exchange.receives), self._membership
+        if exchange.entangled or not all(m.view.on_gpu and m.nbytes and m.peer in membership.ranks for m in messages):
+            return None
+        found = [access.registration_of_kept(operands.read(membership, entry[0], stream), membership.gpu) for entry in entries]
+        registered = list(filter(None, found))
+        return self.messages.sides.describe(exchange.sends, exchange.receives, registered) if all(found) else None
+
     def _exchange(
         self, exchange: Exchange, sends: Sequence[Entry], receives: Sequence[Entry], stream: int | None, may_offer: bool
     ) -> None:
@@ -284,10 +337,7 @@ class PointToPoint:
     def _post(
         self, exchange: Exchange, sends: Sequence[Entry], receives: Sequence[Entry], stream: int | None, may_offer: bool
     ) -> tuple[list[Send], list[Receive]]:
-        messages, links = self.messages, self.messages.links
-        messages.poll()
-        if self._outbox.refused:
-            self.raise_refusal("This call has not been made")
+        links = self.messages.links
         own_sends = [Send(each, entry[0], links[each.peer]) for each, entry in zip(exchange.sends, sends)]  # noqa: B905
         own_receives = [Receive(each, entry[0]) for each, entry in zip(exchange.receives, receives)]  # noqa: B905
         try:
@@ -385,6 +435,7 @@ class PointToPoint:
 
     def _forget(self) -> None:
         self._exchanges, self._makers, self._weight = {}, {}, 0
+        self.messages.sides.retire_all()
 
 
 def _as_lists(operation: Send | Receive) -> tuple[Sequence[Send], Sequence[Receive]]:

@@ -160,8 +160,8 @@ class Control:
 
 
 def _layout(size: int) -> tuple[int, ...]:
-    """Return the bytes of each part. The stream words are two clocks a rank, an abort word and two counters a pair."""
-    stream_words = round_up(64 * (2 * size + 1) + 8 * size * size, mmap.PAGESIZE)
+    """Return the bytes of each part. The stream words have four lines a rank, and ten words a pair."""
+    stream_words = round_up(256 * (size + 2) + 40 * size * size, mmap.PAGESIZE)
     slots, health = round_up((RECORD_BYTES + 1) * size, _LINE), round_up(Health.nbytes(size), _LINE)
     counts, rings = Rings.counts_bytes(size), Rings.rings_bytes(size)
     return stream_words, 2 * size * MAILBOX_BYTES, slots, slots, counts, Cycles.nbytes(size), health, rings

@@ -10,7 +10,7 @@ from .segment import handoff_fence, round_up
 
 RING_BYTES = 64 << 10  # a power of two, so that the counts can wrap
 _ALL_RINGS_BYTES = 256 << 20
-_MASK = (1 << 32) - 1
+_MASK, _TRAFFIC = (1 << 32) - 1, (1 << 20) - 1
 
 
 class Rings:
@@ -18,14 +18,15 @@ class Rings:
 
     def __init__(self, counts: memoryview, rings: memoryview, rank: int, size: int) -> None:
         words, row = counts.cast("I"), _row_bytes(size) // 4
-        self._rank, self._size, self._rings, self._capacity = rank, size, rings, _capacity(size)
+        self._rank, self._size, self._rings, self.capacity = rank, size, rings, _capacity(size)
         self._heads = [words[reader * row :][:size] for reader in range(size)]  # by reader, and then by writer
         self._tails = [words[(size + reader) * row :][:size] for reader in range(size)]
+        self._tokens = counts[2 * size * _row_bytes(size) :].cast("q")
         self._own_heads, self._own_tails = self._heads[rank], self._tails[rank]
 
     @staticmethod
     def counts_bytes(size: int) -> int:
-        return 2 * size * _row_bytes(size)
+        return 2 * size * _row_bytes(size) + round_up(16 * size * size, 128)
 
     @staticmethod
     def rings_bytes(size: int) -> int:
@@ -33,7 +34,7 @@ class Rings:
 
     def write(self, reader: int, data: bytes) -> bool:
         """Append all of the data, or return False if there is no room for it."""
-        rank, capacity, heads = self._rank, self._capacity, self._heads[reader]
+        rank, capacity, heads = self._rank, self.capacity, self._heads[reader]
         end = (head := heads[rank]) + len(data)
         if (end - self._tails[reader][rank]) & _MASK > capacity:
             return False
@@ -48,6 +49,15 @@ class Rings:
         heads[rank] = end & _MASK
         return True
 
+    def traffic(self, peer: int) -> int:
+        """Return 40 bits that are equal on this rank and a peer only if each has read all that the other wrote."""
+        written, read = self._heads[peer][self._rank] & _TRAFFIC, self._own_tails[peer] & _TRAFFIC
+        return written << 20 | read if self._rank < peer else read << 20 | written
+
+    def tokens(self, peer: int) -> tuple[memoryview, memoryview]:
+        """Return two words that this rank writes for a peer, and two that the peer writes."""
+        return self._tokens[2 * (self._rank * self._size + peer) :][:2], self._tokens[2 * (peer * self._size + self._rank) :][:2]
+
     def has_news(self) -> bool:
         return self._own_heads.tobytes() != self._own_tails.tobytes()
 
@@ -57,7 +67,7 @@ class Rings:
         if (heads := self._own_heads.tolist()) == (tails := self._own_tails.tolist()):
             return found
         handoff_fence()
-        capacity, rings = self._capacity, self._rings
+        capacity, rings = self.capacity, self._rings
         for writer, head in enumerate(heads):
             if head != (tail := tails[writer]):
                 ring = (self._rank * self._size + writer) * capacity

@@ -18,7 +18,7 @@ class PairMappings:
         self._grants: dict[Registration, Ticket] = {}
         #: The serials of the grants that have ended, of which peers have yet to be told.
         self.revoked: collections.deque[int] = collections.deque()
-        self._claims: dict[tuple[int, int], tuple[Claim, Memory]] = {}  # by rank and serial
+        self.claims: dict[tuple[int, int], tuple[Claim, Memory]] = {}  # by rank and serial
 
     def ticket(self, registration: Registration) -> Ticket | None:
         """Return the ticket of a registration, unless that has closed."""
@@ -48,13 +48,13 @@ class PairMappings:
 
     def attach(self, rank: int, ticket: Ticket) -> Memory:
         """Return the memory of a peer's ticket, which stays mapped until `detach`."""
-        if not (found := self._claims.get((rank, ticket.serial))):
+        if not (found := self.claims.get((rank, ticket.serial))):
             claim = Claim(ticket)
-            found = self._claims[rank, ticket.serial] = claim, claim.map(self._gpu)
+            found = self.claims[rank, ticket.serial] = claim, claim.map(self._gpu)
         return found[1]
 
     def detach(self, rank: int, serial: int) -> None:
-        self._claims.pop((rank, serial), None)
+        self.claims.pop((rank, serial), None)
 
     def trim(self) -> None:
         """Revoke the grants of the user's memory."""
@@ -66,4 +66,4 @@ class PairMappings:
         """Revoke every grant, and let go of every mapping."""
         for registration in self._grants.copy():
             self.withdraw(registration)
-        self._claims.clear()
+        self.claims.clear()

@@ -14,17 +14,20 @@ from collections.abc import Callable, Hashable, Sequence
 from ..cuda import steps, streams
 from ..kernels import copies
 from ..node.membership import Membership
-from ..node.segment import handoff_fence
+from ..node.segment import handoff_fence, round_up
 from ..sharing import host, legacy
 from ..sharing.memory import Memory
 from ..sharing.pool import BLOCK_BYTES
 from . import scratch
 from .abort import Abort
+from .pair_flags import SCRATCH_BYTES
 from .stream_order import StreamOrder
 
 FOREGROUND, BACKGROUND = 0, 1
 #: A rank's scratch holds this from `PATTERN_AT` on, for peers that try their route to it.
 PATTERN, PATTERN_AT = struct.pack("16I", *range(0x5EED0000, 0x5EED0010)), 256
+#: And that of a PairFlags from here on.
+PAIRS_AT = 4 << 10
 _MASK, _HALF = (1 << 32) - 1, 1 << 31
 _STRIDE = 16  # words from one clock to the next
 
@@ -36,7 +39,9 @@ class Clocks:
         self._membership, self._order, self._control = membership, order, membership.control
         self.rank, size = membership.control.rank, membership.control.size
         self.words = membership.control.stream_words.cast("I")
-        self.first_free_word = (2 * size + 1) * _STRIDE
+        #: After the clocks and the abort word come the counters of signals.py, and then the words of a PairFlags.
+        self.first_signal_word = (2 * size + 1) * _STRIDE
+        self.first_pair_word = round_up(self.first_signal_word + 2 * size * size, 2 * _STRIDE)
         self._abort = Abort(self.words[2 * size * _STRIDE :])
         #: The words' address for the GPU; 0 until `prepare`, and if the driver refuses to pin them.
         self.address = 0
@@ -69,7 +74,7 @@ class Clocks:
         if not self._scratch:
             gpu = self._membership.need_gpu()
             memory = legacy.allocate(gpu, BLOCK_BYTES)
-            scratch.upload(self._membership, memory.ptr, bytes(PATTERN_AT) + PATTERN)
+            scratch.upload(self._membership, memory.ptr, (bytes(PATTERN_AT) + PATTERN).ljust(PAIRS_AT + SCRATCH_BYTES, b"\0"))
             abort, clock = (self.address + 4 * _STRIDE * each for each in (2 * self._control.size, 2 * self.rank))
             self._guards = [copies.Guard(abort, memory.ptr + 128 * n, clock + 4 * _STRIDE * n) for n in (0, 1)]
             self._scratch = memory

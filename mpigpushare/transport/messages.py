@@ -24,6 +24,7 @@ from .mover import Mover
 from .notes import ANY_SOURCE, NOTE
 from .outbox import DONE, LEAVING, Outbox, Send
 from .pair_routes import PairRoutes
+from .sides import Sides
 from .stream_order import StreamOrder
 
 _AS_IT_IS = contextlib.nullcontext()
@@ -40,6 +41,7 @@ class Messages:
         parts = membership, self.clocks, self._mover, self.mappings
         routes = PairRoutes(*parts)
         self.outbox, self.inbox = Outbox(*parts, routes), Inbox(*parts, routes)
+        self.sides = Sides(membership, self.links, self.clocks, self.mappings, routes)
         self._rings, self._ranks = membership.control.rings, membership.ranks
         self._held: collections.deque[tuple[int, object]] = collections.deque()
         self._moves = self._moves_seen = 0
@@ -98,12 +100,8 @@ class Messages:
 
     def wait(self, ready: Callable[[], object], awaited: Callable[[], tuple[list[int], bool, str]]) -> None:
         """Wait for other ranks. `awaited` names them, says whether any one would do, and what they are to do."""
-        health, cycles, labels, since = (
-            self._health,
-            self._control.cycles,
-            self._membership.world.labels,
-            time.monotonic(),
-        )
+        health, cycles = self._health, self._control.cycles
+        labels, since = self._membership.world.labels, time.monotonic()
 
         def text() -> str:
             ranks, for_any, what = awaited()
@@ -189,6 +187,7 @@ class Messages:
         self.let_go()
         while self.mappings.revoked:
             serial = self.mappings.revoked.popleft()
+            self.sides.retire_closed()  # first, so that no peer has a side in memory that it has forgotten
             for link in self.links.values():
                 if serial in link.told:
                     link.told.remove(serial)
@@ -199,6 +198,7 @@ class Messages:
         self.outbox.reclaim()
         self.outbox.parking.trim()
         self._mover.trim()
+        self.sides.retire_all()
         self.mappings.trim()
         self.tidy()
 
@@ -210,6 +210,7 @@ class Messages:
         self.mappings.drop()
         self.outbox.close()
         self.inbox.close()
+        self.sides.close()
         self._held.clear()
         self._mover.trim()
         self.clocks.close()
@@ -249,8 +250,10 @@ class Messages:
                 self.inbox.on_forget(link, note[7])
             elif kind == notes.PROBE:
                 link.probe = note[7]
-            else:
+            elif kind == notes.ROUTE:
                 link.reads_ours = bool(note[3])
+            else:
+                self.sides.on_note(link, kind, note[3], details)
 
     def _awaited(self, sends: Sequence[Send], receives: Sequence[Receive]) -> tuple[list[int], bool, str]:
         """Say whose calls these are waiting for."""

@@ -11,6 +11,7 @@ REFUSE    the receive did not fit, and the message is dropped.
 GRANT     the ticket of some memory, before the first note that names its serial.
 FORGET    a grant has been revoked.
 PROBE     the serial of GPU memory with a known pattern, and ROUTE the answer: whether it could be read.
+  SIDE, ACCEPT and RETIRE are of exchanges that repeat; see sides.py.
 """
 
 import pickle
@@ -23,6 +24,7 @@ from ..arrays.view import View
 from ..kernels import copies
 
 MESSAGE, OFFER, PIECE, WITHDRAW, CLAIM, CLEAR, TAKEN, REFUSE, GRANT, FORGET, PROBE, ROUTE = range(12)
+SIDE, ACCEPT, RETIRE = range(12, 15)
 #: Kind, bytes of the details that follow, context, number, tag, dtype, bytes, and a place: serial, offset and mark.
 #: A PIECE has its message's number for a tag, and its start for a dtype.
 NOTE = struct.Struct("<2HI7q")

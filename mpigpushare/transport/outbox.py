@@ -29,7 +29,7 @@ from ..node.segment import fence
 from ..sharing.memory import DEVICE, HOST
 from ..sharing.pairs import PairMappings
 from ..sharing.registrations import Registration
-from . import notes, parking
+from . import notes, packing, parking
 from .clocks import Clocks
 from .links import Link
 from .mover import Mover
@@ -189,7 +189,7 @@ class Outbox:
         """Copy to the buffer. Return the pieces, and the mark from which those of GPU arrays are there."""
         pieces: list[_Piece] = []
         tasks: list[copies.Task] = []
-        on_host, clocks = True, self._clocks
+        on_host, clocks, prefers_host = True, self._clocks, self._is_time_sliced and _suit_copy_engines(sends)
         try:
             for send in sends:
                 if send.state > CLEARED:
@@ -201,7 +201,7 @@ class Outbox:
                     continue
                 if (stream is None or not view.on_gpu) and not clocks.has_passed(self._rank, send.after):
                     continue
-                on_gpu = view.on_gpu and (nbytes > PINNED_STAGING_BYTES or not self._is_time_sliced)
+                on_gpu = view.on_gpu and not prefers_host
                 on_gpu = on_gpu and bool(clocks.address and (send.link.reads_ours or self._routes.reaches(send.link)))
                 if not (spot := self._take(DEVICE if on_gpu else HOST, nbytes, send.state == CLEARED)):
                     continue
@@ -291,3 +291,10 @@ class Outbox:
     def _finish(self, send: Send) -> None:
         self.active.pop(send.number, None)
         send.state, send.array = DONE, None
+
+
+def _suit_copy_engines(sends: Sequence[Send]) -> bool:
+    """Say whether sends cost less through host memory than a context switch would."""
+    if len(sends) > packing.MOST_PINNED_MEMCPYS or any(send.message.layout for send in sends):
+        return False
+    return sum([send.message.nbytes for send in sends]) <= PINNED_STAGING_BYTES

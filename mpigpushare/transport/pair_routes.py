@@ -22,7 +22,7 @@ class PairRoutes:
     def __init__(self, membership: Membership, clocks: Clocks, mover: Mover, mappings: PairMappings) -> None:
         self._membership, self._clocks, self._mover, self._mappings = membership, clocks, mover, mappings
         self.is_strict = membership.options.strict
-        self._probe: Ticket | None = None
+        self._scratch: Ticket | None = None
         self._probed: set[Link] = set()
         self._faults: dict[Link, str] = {}
 
@@ -35,11 +35,14 @@ class PairRoutes:
             elif link.peer == membership.world.rank or routes.works_between(membership.member, peer):
                 link.reads_ours = True
             else:
-                self._probe = self._probe or self._mappings.grant(self._clocks.scratch())
-                link.tell(self._probe)
-                link.post(notes.note(notes.PROBE, serial=self._probe.serial))
+                link.tell(ticket := self.scratch_ticket())
+                link.post(notes.note(notes.PROBE, serial=ticket.serial))
                 self._probed.add(link)
         return link.reads_ours
+
+    def scratch_ticket(self) -> Ticket:
+        self._scratch = self._scratch or self._mappings.grant(self._clocks.scratch())
+        return self._scratch
 
     def try_route(self, link: Link) -> bool:
         """Say whether this rank can read a peer's GPU memory, after answering its probe. If it sent none, it knows."""

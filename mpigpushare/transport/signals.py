@@ -17,7 +17,7 @@ class Signals:
 
     def __init__(self, membership: Membership, clocks: Clocks) -> None:
         self._clocks, self._control, self._words = clocks, membership.control, clocks.words
-        rank, size, first = clocks.rank, membership.control.size, clocks.first_free_word
+        rank, size, first = clocks.rank, membership.control.size, clocks.first_signal_word
         #: For each peer the index of `posted`, which `landed` follows.
         self._to = [first + 2 * (rank * size + peer) for peer in range(size)]
         self._from = [first + 2 * (peer * size + rank) for peer in range(size)]
