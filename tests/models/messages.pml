@@ -257,7 +257,11 @@ active proctype receiver() {
     do
     :: d_step { !arrivals[m].is_over && len(ring[SENDER]) -> read_notes() }
     :: d_step { IS_NEW -> arrivals[m].is_matched = true; refuse(m) }
-    :: d_step { IS_NEW -> arrivals[m].is_matched = true; if :: arrivals[m].missing -> answer(CLEAR, m, 0, 0) :: else fi }
+    :: d_step {
+        IS_NEW;
+        arrivals[m].is_matched = true;
+        if :: arrivals[m].missing -> answer(CLEAR, m, 0, 0) :: else fi
+      }
     :: d_step { IS_OFFERED -> decline(m) }
     :: IS_OFFERED -> claim(m)
     :: d_step { arrivals[m].is_matched && !arrivals[m].offer && len(pieces[m]) -> deliver(m) }

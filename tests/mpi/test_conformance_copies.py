@@ -5,8 +5,9 @@ import time
 import numpy as np
 import pytest
 
-from mpigpushare.cuda import steps, streams
-from mpigpushare.kernels import FEW_WORDS, MANY_WORDS, copies
+from mpigpushare.cuda import compiler, steps, streams
+from mpigpushare.errors import CudaError
+from mpigpushare.kernels import FEW_WORDS, MANY_WORDS, Variant, copies
 from mpigpushare.kernels.copies import COUNTER_BYTES, Guard, Pair
 from tests.support import worlds
 from tests.support.copy_cases import Case, random_case
@@ -132,3 +133,26 @@ def test_only_tasks_that_share_bytes_race(bench, gpu):
     ):
         with bench.forbidden("races with itself"):
             bench.run(copier.step(tasks))
+
+
+@alone
+@pytest.mark.simulated
+def test_a_launch_with_bad_addresses_is_a_violation(bench, gpu):
+    (_, guard), memory, copier = guarded(bench, 1), bench.zeros(4096), copies.copier(gpu)
+    with bench.forbidden("count of arrivals outside"):
+        bench.run(copier.step([], guard, 0, [Pair(*[guard.abort + 4 * FLAGS] * 4)]))
+    for what, task in (
+        ("past the end of an array", copies.task(40, memory, memory + 2048, (4, 10, 8), (), 4)),
+        ("past plain memory", copies.task(40, memory, memory + 4090, (), (4, 10, 1 << 22))),
+        ("with 0 pairs", copies.task(40, memory, memory + 2048, pair=1)),
+    ):
+        with bench.forbidden(what), pytest.raises(CudaError):
+            bench.run(copier.step([task]))
+
+
+@alone
+@pytest.mark.simulated
+def test_a_driver_before_12_1_takes_no_long_argument(bench, gpu, sim):
+    variant = Variant("copies", "uint8", words=copies.MOST_WORDS)
+    with sim.changed(driver_version=12000), bench.forbidden("takes no argument"), pytest.raises(CudaError):
+        compiler.load(gpu, variant.source(), variant.name, variant.defines())
