@@ -9,7 +9,7 @@ import mpigpushare as mgs
 from mpigpushare.transport import parking
 from tests.mpi.test_failed_groups import meet
 from tests.mpi.test_leaks import check_flat
-from tests.support import counting, kits, messages, sharing
+from tests.support import counting, kits, leaks, messages, sharing
 from tests.support.messages import LARGE, MEDIUM, SMALL, Halo, blank, check, check_ring, neighbours, payload
 
 BUFFER_BYTES = 64 << 20  # as the manual has it
@@ -82,7 +82,9 @@ def test_the_buffer_is_made_at_first_use_and_is_bounded(gpu_kit, sim):
             start = sim.live_bytes()
             for _ in range(7):
                 group.send(x, after)
-            assert 0 < sim.live_bytes() - start <= BUFFER_BYTES + parking.SMALL_BYTES + 2 * parking.PIECE_BYTES + (2 << 20)
+            assert (
+                0 < sim.live_bytes() - start <= BUFFER_BYTES + parking.SMALL_BYTES + 2 * parking.PIECE_BYTES + (2 << 20)
+            )
         elif group.rank == 1:
             start = sim.live_bytes()
             time.sleep(0.2)
@@ -90,6 +92,23 @@ def test_the_buffer_is_made_at_first_use_and_is_bounded(gpu_kit, sim):
                 group.recv(x, before)
             assert sim.live_bytes() - start <= 2 << 20
             assert gpu_kit.get(x[-1]) == 1
+
+
+@pytest.mark.size(2)
+@pytest.mark.one_node
+def test_trim_frees_an_empty_buffer(comm, kit):
+    def held_after(trims):
+        x, out = kit.put(payload(group.rank, LARGE)), blank(kit, LARGE)
+        check(kit, group.sendrecv(x, after, source=before, out=out), before)
+        for _ in range(trims):
+            group.trim()
+        held = leaks.holdings()
+        return comm.allgather([held.get(name) for name in ("grants", "claims", "segments", "mappings")])
+
+    with mgs.Group(timeout=60) as group:
+        before, after = neighbours(group)
+        lasting = held_after(3)
+        assert [held_after(1) for _ in range(5)] == [lasting] * 5
 
 
 @pytest.mark.one_node
