@@ -116,6 +116,12 @@ def test_shapes_may_differ_and_elements_go_in_c_order(group, kit):
     check(kit, group.sendrecv(kit.put(payload(group.rank, 1)[0]), after, source=before, out=blank(kit, 1)), before)
 
 
+def test_an_empty_message_beside_another(group, kit):
+    (before, after), x, out = neighbours(group), kit.put(payload(group.rank, SMALL)), blank(kit, SMALL)
+    group.exchange([(x, after), (x[:0], after)], [(out, before), (out[:0], before)])
+    check(kit, out, before)
+
+
 def test_an_exchange_may_have_nothing_to_send_or_receive(group, kit):
     before, after = neighbours(group)
     assert group.exchange([], []) == []
