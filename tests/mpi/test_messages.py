@@ -116,6 +116,12 @@ def test_shapes_may_differ_and_elements_go_in_c_order(group, kit):
     check(kit, group.sendrecv(kit.put(payload(group.rank, 1)[0]), after, source=before, out=blank(kit, 1)), before)
 
 
+def test_an_empty_message_beside_another(group, kit):
+    (before, after), x, out = neighbours(group), kit.put(payload(group.rank, SMALL)), blank(kit, SMALL)
+    group.exchange([(x, after), (x[:0], after)], [(out, before), (out[:0], before)])
+    check(kit, out, before)
+
+
 def test_an_exchange_may_have_nothing_to_send_or_receive(group, kit):
     before, after = neighbours(group)
     assert group.exchange([], []) == []
@@ -230,7 +236,7 @@ def test_a_rank_without_a_gpu(comm, gpu_kit):
 
 def test_a_group_its_node_and_its_parts_each_match_their_own(group, kit):
     with group.split(group.rank % 2, -group.rank) as part:
-        groups = [group, group.node, part]
+        groups = list(dict.fromkeys((group, group.node, part)))  # on one node the first two are one
         for number, each in enumerate(groups):
             each.send(kit.put(payload(each.rank, MEDIUM, number)), neighbours(each)[1])
         for number, each in reversed(list(enumerate(groups))):
