@@ -472,7 +472,7 @@ def test_copies_of_one_task_or_of_more_than_a_launch_holds(machine):
     check_layouts(machine, seeds=[0], tasks=70)
 
 
-@pytest.mark.parametrize("nbytes", [0, 1, 2047, 2049, 32 << 10, (32 << 10) + 1, 300_001])
+@pytest.mark.parametrize("nbytes", [0, 1, 2047, 2049, 32 << 10, (32 << 10) + 1, 300_001, (2 << 20) + 3])
 def test_contiguous_copies_with_tails(machine, nbytes):
     for offset in (0, 4):
         check_case(machine, copy_cases.Case().add(nbytes, misalignments=(0, offset)))
@@ -558,6 +558,8 @@ FAULTS = [
     fault("copies.cu", "0x1.0004p31f", "0x1.01p31f", check_wraps),
     fault("copies.cu", "nbytes & -unit", "nbytes", check_layouts),
     fault("copies.cu", "left && (!work.counters", "left > 1 && (!work.counters", check_layouts),
+    fault("copies.cu", "warp * gridDim.x + blockIdx.x", "warp + blockIdx.x", check_layouts),
+    fault("copies.cu", "blockIdx.x * kWarps + warp", "blockIdx.x + warp", check_case, copy_cases.Case().add(2 << 20)),
     fault("copies.cu", "runs[task[1] >> 32]", "runs[0]", check_one_side),
     fault("copies.cu", "return before & 1;", "return before == 1;", check_ring),
     fault("copies.cu", "store_relaxed(pair.cleared, 0);", "", check_ring),

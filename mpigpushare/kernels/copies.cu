@@ -32,6 +32,7 @@ struct Work {
   uint32* clock;     // host word: it gets `tick`, or with pairs the time
   uint32 tick, tiles;  // at least as many as the tasks have
   uint16 tile_shift, tasks, pairs;
+  uint16 spreads;  // whether neighbouring tiles go to different blocks, so that all share a slow task
   uint64 words[WORDS];  // the pairs, and then the tasks
 };
 
@@ -114,12 +115,13 @@ __device__ void run_tile(const uint64* task, uint64 first, uint32 nbytes) {
   }
 }
 
-// Step 2. Neighbouring tiles go to different blocks, so that a slow task is spread over the multiprocessors.
+// Step 2.
 __device__ void run_tasks(const Work& work, const bool* runs) {
   const uint64* task = work.words + work.pairs * (sizeof(Pair) / 8);
-  uint32 left = work.tasks, first = 0;
+  const uint32 warp = threadIdx.x / kLanes;
+  uint32 tile = work.spreads ? warp * gridDim.x + blockIdx.x : blockIdx.x * kWarps + warp;
 #pragma unroll 1
-  for (uint32 tile = threadIdx.x / kLanes * gridDim.x + blockIdx.x; tile < work.tiles; tile += kWarps * gridDim.x) {
+  for (uint32 left = work.tasks, first = 0; tile < work.tiles; tile += kWarps * gridDim.x) {
 #pragma unroll 1
     for (uint32 count; left && tile - first >= (count = -(-int64(task[0]) >> work.tile_shift)); first += count, left--)
       task += kHead + source_words(task) + target_words(task);

@@ -16,13 +16,17 @@ from . import FEW_WORDS, MANY_WORDS, Variant, load
 #: The counters of a guarded launch, which start as zeros, have this many bytes, and 4 more for each pair.
 COUNTER_BYTES = 24
 MOST_WORDS = 4000  # a driver for CUDA 12.1 takes an argument of 32 KiB
-_GRID = struct.Struct("<I3H2x")
+_GRID = struct.Struct("<I4H")
 _HEAD = f"<3QI{_GRID.size}s"
 _PAIR_WORDS = _TASK_WORDS = 4
 _WARPS = THREADS // 32
 _SMALL_TILE, _LARGE_TILE = 9, 11  # as shifts: what a warp moves with one vector a thread, and with four
 _BLOCKS_PER_MULTIPROCESSOR = 2
-_BYTES = operator.itemgetter(0)
+_LEAST_TILES = 4  # of a block, while multiprocessors are idle
+#: From these sizes on, large tiles are quicker for contiguous tasks and for strided ones.
+_LARGE_CONTIGUOUS_BYTES, _LARGE_STRIDED_BYTES = 2 << 20, 8 << 20
+_HUGE_BYTES = 32 << 20  # beyond the cache, short-lived blocks stay close together in memory: 7% faster
+_NBYTES = operator.itemgetter(0)
 
 #: The bytes of a strided array's innermost run, and then the length and stride of each axis outside that, innermost
 #: first. A contiguous array's is empty.
@@ -99,7 +103,7 @@ class Copier:
             if len(words) > self.room:
                 assert not pairs
                 return self._in_turn(tasks, guard, tick)
-            function, blocks, pack, grid = self._grids(sum(map(_BYTES, tasks)), len(words), len(tasks), len(pairs))
+            function, blocks, pack, grid = self._grids(sum(map(_NBYTES, tasks)), len(words), len(tasks), len(pairs))
         return steps.launch(function, blocks, THREADS, pack(*guard, tick & 0xFFFFFFFF, grid, *words))
 
     def fits(self, tasks: Sequence[Task], pairs: int) -> bool:
@@ -114,13 +118,18 @@ class Copier:
     def _grid(self, nbytes: int, words: int, tasks: int, pairs: int) -> tuple[int, int, Callable[..., bytes], bytes]:
         """Return the kernel, its blocks, what packs its argument, and the part of that which describes the tiles."""
         are_contiguous = words == _TASK_WORDS * tasks + _PAIR_WORDS * pairs
+        is_large = nbytes >= (_LARGE_CONTIGUOUS_BYTES if are_contiguous else _LARGE_STRIDED_BYTES)
         # A lone block need not agree with others on how to begin, nor count them at the end.
         is_lone = are_contiguous and tasks <= _WARPS and nbytes <= _WARPS << _LARGE_TILE
-        shift = _LARGE_TILE if is_lone or nbytes >= self._most_blocks * _WARPS << _LARGE_TILE else _SMALL_TILE
+        shift = _LARGE_TILE if is_lone or is_large else _SMALL_TILE
         tiles = tasks - 1 - (-nbytes >> shift) if nbytes else 0
-        blocks = 1 if is_lone else min(-(-tiles // _WARPS), self._most_blocks) or 1
+        blocks = 1 if is_lone else -(-tiles // _WARPS) or 1
+        if shift == _SMALL_TILE:
+            blocks = max(blocks, min(tiles // _LEAST_TILES, self._gpu.multiprocessors))
+        if nbytes < _HUGE_BYTES or pairs or tasks > _WARPS:  # every block has to find its verdicts and its task
+            blocks = min(blocks, self._most_blocks)
         function, pack = self._packers(words)
-        return function, blocks, pack, _GRID.pack(tiles, shift, tasks, pairs)
+        return function, blocks, pack, _GRID.pack(tiles, shift, tasks, pairs, shift == _SMALL_TILE)
 
     def _packer(self, used: int) -> tuple[int, Callable[..., bytes]]:
         words = next(words for words in (FEW_WORDS, MANY_WORDS, MOST_WORDS) if used <= words)

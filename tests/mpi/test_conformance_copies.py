@@ -46,6 +46,17 @@ def test_more_tiles_than_blocks(bench):
 
 
 @alone
+def test_a_guarded_grid_of_more_blocks_than_fit_at_once(bench, gpu):
+    (host, guard), content = guarded(bench), np.arange(10 * MIB + 1, dtype=np.uint32)
+    source, target = bench.put(content), bench.allocate(content.nbytes)
+    for tick in (1, 2):
+        bench.run(steps.fill(target, 0, content.size))
+        bench.run(copies.copier(gpu).step([copies.task(content.nbytes, source, target)], guard, tick))
+        assert host[CLOCK] == tick
+        assert np.array_equal(bench.get(target, content.size), content)
+
+
+@alone
 @pytest.mark.parametrize("words", [FEW_WORDS, MANY_WORDS, copies.MOST_WORDS, copies.MOST_WORDS + 4])
 def test_the_clock_is_set_after_a_full_argument_or_several(bench, words):
     (host, guard), case = guarded(bench), Case()
