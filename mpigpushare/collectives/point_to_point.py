@@ -42,7 +42,10 @@ class PointToPoint:
         self.messages = messages = Messages(membership, engine.order, progress)
         self._clocks, self._outbox, self._inbox = messages.clocks, messages.outbox, messages.inbox
         self.signals, self._results = Signals(membership, messages.clocks), Results(membership)
-        self._standings, self._has_news = Standings(membership, engine.order, messages), membership.control.rings.has_news
+        self._standings, self._has_news = (
+            Standings(membership, engine.order, messages),
+            membership.control.rings.has_news,
+        )
         self._exchanges: dict[Hashable, Exchange] = {}
         self._makers: dict[Hashable, tuple[Maker, Shape]] = {}
         self._weight = self._calls = 0
@@ -297,7 +300,9 @@ class PointToPoint:
         if not left:
             return exchange, (), ()
         rest = Exchange(exchange.source)
-        rest.sends, rest.receives = ([m for m in each if m.peer in left] for each in (exchange.sends, exchange.receives))
+        rest.sends, rest.receives = (
+            [m for m in each if m.peer in left] for each in (exchange.sends, exchange.receives)
+        )
         sends = [entry for entry, message in zip(sends, exchange.sends, strict=True) if message.peer in left]
         receives = [entry for entry, message in zip(receives, exchange.receives, strict=True) if message.peer in left]
         return rest, sends, receives
@@ -306,7 +311,10 @@ class PointToPoint:
         messages, membership = (*exchange.sends, *exchange.receives), self._membership
         if exchange.entangled or not all(m.view.on_gpu and m.nbytes and m.peer in membership.ranks for m in messages):
             return None
-        found = [access.registration_of_kept(operands.read(membership, entry[0], stream), membership.gpu) for entry in entries]
+        found = [
+            access.registration_of_kept(operands.read(membership, entry[0], stream), membership.gpu)
+            for entry in entries
+        ]
         registered = list(filter(None, found))
         return self.messages.sides.describe(exchange.sends, exchange.receives, registered) if all(found) else None
 

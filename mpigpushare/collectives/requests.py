@@ -191,6 +191,7 @@ class Requests:
             if self._membership.gpu_in_use() and name != "barrier":
                 handle = order.resolve(stream, x, out)
                 order.admit(handle)
+                self.point_to_point.messages.clocks.follow(handle)
             started = Started(engine, arguments, counts, stream, handle)
         except Exception as error:
             started = Started(engine, (str(name), None, None, None, None), None, None, None)

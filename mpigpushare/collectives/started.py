@@ -16,6 +16,7 @@ from ..cuda.steps import Step
 from ..node import mpi, waiting
 from ..node.progress import Progress
 from ..sharing import deferred
+from ..transport.stream_order import unqueued
 from .engine import Engine
 
 OVERLAP_BYTES = 4 << 20  # from here on, running beside the program's kernels is worth two more events
@@ -102,9 +103,6 @@ class Queue:
             self._events.append(started.event)
             started.event, started.handle = 0, -1
 
-    def is_running(self) -> bool:
-        return self._turn.locked()
-
     def close(self) -> None:
         """Let go of everything, once the progress thread has stopped."""
         self.pending.clear()
@@ -165,13 +163,16 @@ class Queue:
 
     def _run_aside(self, started: Started, handle: int) -> None:
         gpu, x = self._membership.need_gpu(), started.arguments[1]
-        aside = self._streams.get(handle) or self._streams.setdefault(handle, streams.create_stream(gpu))
+        if not (aside := self._streams.get(handle)):
+            self._order.asides.add(aside := self._streams.setdefault(handle, streams.create_stream(gpu)))
         streams.wait_for(gpu, started.event, aside)
         if x is not None and not LIBRARIES[type(x)].key(x):  # its library may work on it as it is read, on any stream
-            waiting.until(lambda: streams.has_happened(gpu, started.event), self._control.timeout, _awaiting_stream)
+            self._order.wait_for(started.event)
         try:
+            unqueued.add(started)
             started.result = started.engine.run(*started.arguments, aside, started.counts)
         finally:
+            unqueued.remove(started)
             self._order.forget_stream()
         self._record(started.event, aside)
 
@@ -210,7 +211,3 @@ class Queue:
             self._records[event](stream)
         else:
             streams.record(self._membership.need_gpu(), event, stream)
-
-
-def _awaiting_stream() -> str:
-    return "a collective that has been started is waiting for its stream"

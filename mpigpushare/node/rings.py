@@ -56,7 +56,9 @@ class Rings:
 
     def tokens(self, peer: int) -> tuple[memoryview, memoryview]:
         """Return two words that this rank writes for a peer, and two that the peer writes."""
-        return self._tokens[2 * (self._rank * self._size + peer) :][:2], self._tokens[2 * (peer * self._size + self._rank) :][:2]
+        return self._tokens[2 * (self._rank * self._size + peer) :][:2], self._tokens[
+            2 * (peer * self._size + self._rank) :
+        ][:2]
 
     def has_news(self) -> bool:
         return self._own_heads.tobytes() != self._own_tails.tobytes()

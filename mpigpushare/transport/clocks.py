@@ -13,6 +13,7 @@ from collections.abc import Callable, Hashable, Sequence
 
 from ..cuda import steps, streams
 from ..kernels import copies
+from ..node import waiting
 from ..node.membership import Membership
 from ..node.segment import handoff_fence, round_up
 from ..sharing import host, legacy
@@ -21,7 +22,7 @@ from ..sharing.pool import BLOCK_BYTES
 from . import scratch
 from .abort import Abort
 from .pair_flags import SCRATCH_BYTES
-from .stream_order import StreamOrder
+from .stream_order import StreamOrder, unqueued
 
 FOREGROUND, BACKGROUND = 0, 1
 #: A rank's scratch holds this from `PATTERN_AT` on, for peers that try their route to it.
@@ -74,7 +75,9 @@ class Clocks:
         if not self._scratch:
             gpu = self._membership.need_gpu()
             memory = legacy.allocate(gpu, BLOCK_BYTES)
-            scratch.upload(self._membership, memory.ptr, (bytes(PATTERN_AT) + PATTERN).ljust(PAIRS_AT + SCRATCH_BYTES, b"\0"))
+            scratch.upload(
+                self._membership, memory.ptr, (bytes(PATTERN_AT) + PATTERN).ljust(PAIRS_AT + SCRATCH_BYTES, b"\0")
+            )
             abort, clock = (self.address + 4 * _STRIDE * each for each in (2 * self._control.size, 2 * self.rank))
             self._guards = [copies.Guard(abort, memory.ptr + 128 * n, clock + 4 * _STRIDE * n) for n in (0, 1)]
             self._scratch = memory
@@ -100,6 +103,12 @@ class Clocks:
             self._order.follow(stream, self._catch_up)
             self._last = None if stream == streams.PER_THREAD_DEFAULT else stream
 
+    def follow(self, stream: int) -> None:
+        """Put a stream behind the foreground work so far."""
+        if stream != self._last and self._ticks[FOREGROUND]:
+            with self._membership.need_gpu().current():
+                self._catch_up(stream)
+
     def hold(self, marks: Sequence[tuple[int, int]], stream: int) -> None:
         """Have a stream wait for marks, each given with its rank."""
         if waits := self._waits(marks):
@@ -114,6 +123,9 @@ class Clocks:
         """Return the wait for a word to reach a count, of which the watchdog now knows."""
         if count > self._awaited.get(word, (0, -1))[1]:
             self._awaited[word] = writer, count
+        # The count may come after such a collective. CUDA cannot see that, and might queue ours behind this wait.
+        if unqueued and writer != self.rank:
+            self._wait_on_cpu(writer, word, count)
         return steps.wait_for_count(self.address + 4 * word, count & _MASK)
 
     def tick(self, stream: int, clock: int = FOREGROUND, first: Sequence[steps.WordOperation] = ()) -> int:
@@ -128,7 +140,13 @@ class Clocks:
 
     def finish(self, stream: int) -> None:
         """Wait on the CPU for a stream."""
-        self._order.finish(stream)
+        gpu = self._membership.need_gpu()
+        event = streams.create_event(gpu)
+        try:
+            streams.record(gpu, event, stream)
+            self._order.wait_for(event)
+        finally:
+            streams.destroy_event(gpu, event)
 
     @property
     def latest(self) -> int:
@@ -163,6 +181,16 @@ class Clocks:
         for word, (_, count) in (late := self._late()).items():
             self.words[word] = count & _MASK
         return bool(late)
+
+    def _wait_on_cpu(self, writer: int, word: int, count: int) -> None:
+        health = self._control.health
+        awaited = f"rank {health.labels[self.rank]} is waiting for work queued by rank {health.labels[writer]}"
+        waiting.until(
+            lambda: not unqueued or (self.words[word] - count) & _MASK < _HALF,
+            self._control.timeout,
+            lambda: awaited,
+            health.check,
+        )
 
     def _waits(self, marks: Sequence[tuple[int, int]]) -> list[steps.WordOperation]:
         return [self.wait(r, (2 * r + (m & 1)) * _STRIDE, m >> 1) for r, m in marks if not self.has_passed(r, m)]

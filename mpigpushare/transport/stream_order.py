@@ -25,6 +25,8 @@ class _Thread(threading.local):
 
 
 _thread = _Thread()
+#: Has a member for each started collective that is running. Its peers may have queued their parts already.
+unqueued: set[object] = set()
 
 
 class StreamOrder:
@@ -38,6 +40,8 @@ class StreamOrder:
         self.last: int | None = None  # the stream that is behind all earlier eager calls
         #: Puts a stream behind the calls that do not record the marker.
         self.also: Step | None = None
+        #: Those of collectives that have been started, which must not follow the messages that came after that.
+        self.asides: set[int] = set()
         self._switching = threading.Lock()
         self._last_thread = 0
         self._reference = weakref.ref(self)
@@ -116,7 +120,7 @@ class StreamOrder:
             self.also = also
             if stream != self.last:
                 streams.wait_for(self._tools[0], self._marker, stream)
-                if also:
+                if also and stream not in self.asides:
                     also(stream)
                 self.last = None if stream == streams.PER_THREAD_DEFAULT else stream  # that one differs by thread
 
@@ -147,16 +151,15 @@ class StreamOrder:
 
     def finish(self, stream: int) -> None:
         """Wait on the CPU for a stream, and for earlier eager calls."""
-        gpu, membership = self._membership.need_gpu(), self._membership
         self.run(_NOTHING, stream)  # asking the stream would miss what a blocking one waits for without being told
-        awaited = f"rank {membership.world.label} is waiting for its own stream"
-        waiting.until(
-            lambda: streams.has_happened(gpu, self._marker),
-            membership.control.timeout,
-            lambda: awaited,
-            membership.control.health.check,
-        )
-        membership.control.health.check()  # it may have been the watchdog that let the stream finish
+        self.wait_for(self._marker)
+
+    def wait_for(self, event: int) -> None:
+        """Wait on the CPU for an event of this rank's."""
+        gpu, control = self._membership.need_gpu(), self._membership.control
+        awaited = f"rank {self._membership.world.label} is waiting for its own stream"
+        waiting.until(lambda: streams.has_happened(gpu, event), control.timeout, lambda: awaited, control.health.check)
+        control.health.check()  # it may have been the watchdog that let the stream finish
 
     def finish_if_in_use(self, stream: int) -> None:
         if self._membership.gpu_in_use():

@@ -118,8 +118,9 @@ def test_launches_do_not_grow_with_the_number_of_faces(group, gpu_kit, sim, step
     x, out = (gpu_kit.put(np.full((faces, 100 * step), group.rank, "i4"))[:, ::step] for _ in range(2))
     sends = [(x[tag], (before, after)[tag % 2], tag) for tag in range(faces)]
     receives = [(out[tag], (after, before)[tag % 2], tag) for tag in range(faces)]
-    for _ in range(3):
+    for _ in range(8):
         group.exchange(sends, receives)
+        group.barrier()
     sharing.meet(group, gpu_kit)
     with counting.driver_calls(sim, *WORK) as work, counting.driver_calls(sim, *counting.SET_UP) as set_up:
         for _ in range(5):
