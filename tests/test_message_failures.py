@@ -1,60 +1,20 @@
 """Messages in jobs of their own: a rank that dies or leaves with messages in flight, and routes that are broken."""
 
-import atexit
-import os
 import time
 
 import pytest
 
 import mpigpushare as mgs
 from tests.simnode import Node
-from tests.support import jobs, kits, messages, mishaps
+from tests.support import jobs, kits, message_mishaps, messages
+from tests.support.message_mishaps import VICTIM
 from tests.support.messages import LARGE, SMALL, Halo, blank, check, payload
 from tests.support.mishaps import Reports
 from tests.test_failures import CAUSES
 
-VICTIM = 1
-
-
-def go_wrong_with_messages_in_flight(folder, mishap):
-    """The victim has parked a message, and owes pieces of another. Each other rank waits for it in its own way."""
-    if mishap == "is killed" and int(os.environ.get("OMPI_COMM_WORLD_RANK") or os.environ["PMI_RANK"]) == VICTIM:
-        mishaps.hide_death_from_launcher()
-    from mpi4py import MPI
-
-    comm, reports = MPI.COMM_WORLD, Reports(folder)
-    atexit.register(reports.await_count, comm.size, 30)  # on a busy machine, lets all have their say
-    messages.shrink(pytest.MonkeyPatch())
-    group = mgs.Group(timeout=600)
-    if group.device:
-        group.device.use()
-    kit = kits.by_name("cupy" if group.device else "numpy")
-    x, out, halo = blank(kit, LARGE), blank(kit, LARGE), Halo(group, kit, 4)
-    plan = group.plan_exchange(halo.sends, halo.receives)
-    step = kit.capture(plan) if plan.capturable else plan
-    step()
-    messages.check_ring(group, kit)
-    group.barrier()
-    if group.rank == VICTIM:
-        group.send(x[:SMALL], 0, tag=1)
-        requests = [group.isend(x, 0, tag=2), group.irecv(out, 0, tag=3)]
-        time.sleep(0.3)
-        reports.write(group.rank, time=time.time(), open=len(requests))
-        mishaps.MISHAPS[mishap]()
-    try:
-        if group.rank == 0:
-            group.exchange([(x, VICTIM)], [(out, VICTIM)])
-        else:
-            step()
-        kit.synchronize()
-        group.close()
-    except mgs.Error as error:
-        reports.write(group.rank, time=time.time(), kind=type(error).__name__, message=str(error))
-        raise
-
 
 def check_mishap(folder, mishap, node):
-    result = jobs.call(go_wrong_with_messages_in_flight, str(folder), mishap, ranks=3, node=node, abort=False)
+    result = jobs.call(message_mishaps.play, str(folder), mishap, ranks=3, node=node, abort=False)
     reports, (error, text) = Reports(folder).read(), CAUSES[mishap]
     assert result.returncode != 0 and len(reports) == 3, f"{reports}\n{result}"
     cause = reports.pop(VICTIM)
