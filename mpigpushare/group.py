@@ -241,9 +241,8 @@ class Group:
     def trim(self) -> None:
         """Let go of cached mappings, staging and pooled memory. Collective."""
         with self._engine.session():
-            self._messages.trim()
             self._engine.meet(lambda: Description("trim"))
-            self._messages.trim()  # now with what the peers have let go of
+            self._messages.trim()
             self._engine.trim()
 
     def close(self) -> None:

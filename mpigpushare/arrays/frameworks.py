@@ -20,7 +20,9 @@ class CuPy(Library):
     has_current_stream = True
 
     def __init__(self) -> None:
-        self._cupy = sys.modules["cupy"]
+        self._cupy = cupy = sys.modules["cupy"]
+        get = cupy.cuda.get_current_stream
+        self._sources = functools.cache(lambda ordinal: lambda: get(ordinal).ptr)
 
     def key(self, array: Any) -> Key:
         data = array.data  # `flags` would take as long as all the rest
@@ -30,8 +32,7 @@ class CuPy(Library):
         return View(array.data.ptr, array.shape, array.strides, dtypes.of(array.dtype), True)
 
     def current_stream(self, array: Any, gpu: Gpu) -> Callable[[], int]:
-        get, ordinal = self._cupy.cuda.get_current_stream, gpu.ordinal
-        return lambda: get(ordinal).ptr
+        return self._sources(gpu.ordinal)
 
     def root(self, array: Any) -> object:
         base = array.base
@@ -69,6 +70,7 @@ class PyTorch(Library):
 
     def __init__(self) -> None:
         self._torch = sys.modules["torch"]
+        self._sources = functools.cache(self._source)
 
     def key(self, array: Any) -> Key | None:
         if array.is_conj() or array.is_neg() or array.layout is not self._torch.strided:
@@ -91,8 +93,9 @@ class PyTorch(Library):
         return view if copy is None else view._replace(stream=producer, keep=copy, is_copy=True)
 
     def current_stream(self, array: Any, gpu: Gpu) -> Callable[[], int] | None:
-        if not array.is_cuda:
-            return None
+        return self._sources(gpu) if array.is_cuda else None
+
+    def _source(self, gpu: Gpu) -> Callable[[], int]:
         if raw := getattr(self._torch._C, "_cuda_getCurrentRawStream", None):  # thirty times quicker
             return functools.partial(raw, gpu.ordinal)
         return lambda: self._torch.cuda.current_stream(gpu.ordinal).cuda_stream

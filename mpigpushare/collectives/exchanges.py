@@ -36,6 +36,7 @@ class Exchange:
         self.has_pinned = False
         self.producers: set[int] = set()  # the streams that the arrays name as their own
         self.entangled: set[int] = set()  # the sends that share memory with a receive
+        self.may_stand = False  # whether it can take the shortcut of standing.py, once its arrays are mapped
         self.calls = 0  # since it was described, or last stood
         self.standing: Standing | None = None
         self.checks: list[Callable[[], bool]] = []  # what must still hold for it to serve again
@@ -86,6 +87,9 @@ def describe(
     if receives and len(arrays) > 1:
         pairs = [*((None, out) for out in sides[1]), *((x, None) for x in sides[0])]
         exchange.entangled = {index - len(receives) for index in operands.entangled(pairs, "receives")}
+    if sends and receives and not exchange.entangled:
+        messages = (*exchange.sends, *exchange.receives)
+        exchange.may_stand = all(m.view.on_gpu and m.nbytes and m.peer in membership.ranks for m in messages)
     return exchange, *sides
 
 

@@ -2,8 +2,9 @@
 
 import contextlib
 import functools
+import operator
 import threading
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 from ..arrays.frameworks import LIBRARIES
@@ -14,6 +15,7 @@ from ..errors import Error, TimeoutError, agreed
 from ..node import waiting
 from ..node.progress import Progress
 from ..sharing import deferred, ledger, registrations
+from ..sharing.registrations import Registration
 from ..transport import notes, outbox
 from ..transport.inbox import Receive
 from ..transport.messages import Messages
@@ -28,6 +30,7 @@ from .results import Maker, Results
 
 _MOST_KEPT = 4096  # arrays of calls that may repeat
 _TIDY_EVERY = 256
+_ARRAY, _ADDRESS = operator.itemgetter(0), operator.itemgetter(slice(1, None))  # of an entry
 _PATIENCE = 0.2  # seconds for which a call that is about to raise waits for news of its own sends
 
 
@@ -46,6 +49,7 @@ class PointToPoint:
             Standings(membership, engine.order, messages),
             membership.control.rings.has_news,
         )
+        self._spans_nodes = messages.links.spans_nodes
         self._exchanges: dict[Hashable, Exchange] = {}
         self._makers: dict[Hashable, tuple[Maker, Shape]] = {}
         self._weight = self._calls = 0
@@ -57,25 +61,18 @@ class PointToPoint:
 
     def exchange(self, name: str, peers: Peers, sends: Sequence[Entry], receives: Sequence[Entry], stream: Any) -> None:
         """Send and receive, and wait until all is done or queued."""
-        lock = self._acquire()
-        try:
+        with self:
             exchange, handle = self._find(name, peers, sends, receives, stream)
-            self._read_notes()
-            if handle is not None and sends and receives and not self._started:
+            if exchange.may_stand and handle is not None and not self._started:
                 exchange, sends, receives = self._stand(exchange, sends, receives, handle)
             if sends or receives:
                 with self.messages.context():
                     self._exchange(exchange, sends, receives, handle, name != "send")
-        except BaseException as error:
-            self._health.report(error)
-            raise
-        finally:
-            self._release(lock)
 
     def sendrecv(self, peers: Peers, send: Entry, source: Any, stream: Any) -> Any:
         """Send, and receive a new array like the one that is sent."""
         x, _, tag = send
-        with self.session():
+        with self:
             try:
                 handle = self._order.resolve(stream, x)
                 self._order.admit(handle)
@@ -95,9 +92,8 @@ class PointToPoint:
     def begin(self, name: str, peers: Peers, entry: Entry, stream: Any) -> tuple[Send | Receive, Exchange]:
         """Post an isend or an irecv."""
         sends, receives = ((entry,), ()) if name == "isend" else ((), (entry,))
-        with self.session():
+        with self:
             exchange, handle = self._find(name, peers, sends, receives, stream)
-            self._read_notes()
             with self.messages.context():
                 own_sends, own_receives = self._post(exchange, sends, receives, handle, True)
                 if own_receives and handle is not None and not exchange.has_pinned:
@@ -109,7 +105,7 @@ class PointToPoint:
 
     def finish(self, operation: Send | Receive, exchange: Exchange, array: object, stream: Any) -> None:
         """Wait for an isend or an irecv, and order it on a stream."""
-        with self.session():
+        with self:
             handle = None
             if exchange.uses_stream:
                 try:
@@ -128,7 +124,7 @@ class PointToPoint:
 
     def test(self, operation: Send | Receive) -> bool:
         """Say whether an isend or an irecv is complete, on the GPU too."""
-        with self.session(), self.messages.context():
+        with self, self.messages.context():
             self.messages.advance((), (), None)
             self._outbox.withdraw(_as_lists(operation)[0])
             return self.is_complete(operation)
@@ -147,14 +143,14 @@ class PointToPoint:
 
     def signal(self, action: Callable[[int, int | None], None], peer: int, stream: Any) -> None:
         """Run a notify or a wait."""
-        lock, clocks = self._acquire(), self._clocks
-        try:
+        clocks = self._clocks
+        with self:
             try:
                 handle: int | None = self._order.current() if stream is None else stream_handle(stream)
                 if handle is not None and (clocks.is_prepared or self._membership.gpu_in_use()):
-                    if handle > streams.LEGACY_DEFAULT:
-                        self._order.admit(handle)
-                    self._clocks.prepare()
+                    self._order.admit(handle)
+                    if not clocks.is_prepared:
+                        clocks.prepare()
                 else:
                     handle = None
             except (Error, TypeError, ValueError) as error:
@@ -162,11 +158,6 @@ class PointToPoint:
             self.messages.is_in_call = False  # requests go on while this waits
             with self.messages.context():
                 action(peer, handle)
-        except BaseException as error:
-            self._health.report(error)
-            raise
-        finally:
-            self._release(lock)
 
     def after_collective(self) -> None:
         """Advance the messages, and raise if one of this rank's has been refused."""
@@ -177,17 +168,27 @@ class PointToPoint:
                 messages.tidy()
                 self.raise_refusal("This call has been carried out")
 
-    @contextlib.contextmanager
-    def session(self) -> Iterator[None]:
-        """Admit one thread to a Group that still works, and fail it if this rank falls out of step."""
-        lock = self._acquire()
-        try:
-            yield
-        except BaseException as error:
+    def __enter__(self) -> None:
+        """Admit one thread to a Group that still works."""
+        lock, messages = self._beside_started if self._started else self._engine.lock, self.messages
+        if not lock.acquire(False):
+            acquire(lock)
+        if self._health.alarm[0]:
+            lock.release()
+            self._health.check()
+        messages.lock.acquire()
+        messages.is_in_call, self._lock = True, lock
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        """Fail the Group if this rank has fallen out of step."""
+        messages, lock = self.messages, self._lock
+        if error:
             self._health.report(error)
-            raise
-        finally:
-            self._release(lock)
+        messages.is_in_call = False
+        messages.lock.release()
+        lock.release()
+        if messages.is_pending():
+            self._progress.need()
 
     def raise_refusal(self, remark: str, also: Sequence[Error] = ()) -> None:
         """Raise the errors of the sends that have been refused, but for those whose requests will."""
@@ -199,35 +200,22 @@ class PointToPoint:
             raise agreed(type(errors[0])(". ".join(filter(None, (*texts[:3], *more, remark)))))
 
     def trim(self) -> None:
-        with self.session(), self.messages.context():
-            self.messages.trim()
-            self._forget()
-            self._results.pool.shrink(everything=True)
+        """Let go of the empty blocks of the buffer, and of all that is cached. Collective on the node."""
+        control, messages = self._membership.control, self.messages
+        if self._clocks.is_prepared:
+            self._health.drain(self._membership.need_gpu())
+        for _ in range(2):  # first the senders let go, and then the receivers
+            control.exchange()
+            with self, messages.context():
+                self._forget()
+                messages.trim()
+        self._results.pool.shrink(everything=True)
 
     def close(self) -> None:
         with self.messages.lock:
             self.messages.close()
             self._forget()
             self._results.pool.close()
-
-    def _acquire(self) -> "threading.RLock":
-        lock = self._beside_started if self._started else self._engine.lock
-        if not lock.acquire(False):
-            acquire(lock)
-        if self._health.alarm[0]:
-            lock.release()
-            self._health.check()
-        self.messages.lock.acquire()
-        self.messages.is_in_call = True
-        return lock
-
-    def _release(self, lock: "threading.RLock") -> None:
-        messages = self.messages
-        messages.is_in_call = False
-        messages.lock.release()
-        lock.release()
-        if messages.is_pending():
-            self._progress.need()
 
     def _find(
         self, name: str, peers: Peers, sends: Sequence[Entry], receives: Sequence[Entry], stream: Any
@@ -236,17 +224,19 @@ class PointToPoint:
         order = self._order
         try:
             try:
-                keys = [(LIBRARIES[type(entry[0])].key(entry[0]), entry[1:]) for entry in (*sends, *receives)]
-                exchange = self._exchanges.get(key := (peers.context, len(sends), *keys))
+                entries = *sends, *receives
+                keys = [LIBRARIES[type(array)].key(array) for array in map(_ARRAY, entries)]
+                exchange = self._exchanges.get(key := (peers.context, len(sends), *keys, *map(_ADDRESS, entries)))
             except Exception:  # `describe` will say what is wrong, if anything is
-                exchange, keys = None, [(None, ())]
+                exchange, keys = None, [None]
             if exchange and exchange.checks and not all(check() for check in exchange.checks):
                 exchange = None
             if not exchange:
                 if are_lists := name == "exchange":
                     sends, receives = exchanges.entries(sends, "sends"), exchanges.entries(receives, "receives")
                 exchange, _, _ = exchanges.describe(self._membership, order, peers, sends, receives, stream, are_lists)
-                exchange.repeats &= all(array_key for array_key, _ in keys)
+                exchange.repeats &= all(keys)
+                exchange.may_stand &= exchange.repeats
                 if exchange.repeats:
                     self._weigh(len(keys))
                     self._exchanges[key] = exchange
@@ -266,33 +256,30 @@ class PointToPoint:
         registrations.now += 1
         if name[0] != "i":  # freeing waits for the GPU
             self._tidy_if_due()
-        return exchange, handle
-
-    def _read_notes(self) -> None:
-        if self._has_news() or self.messages.links.spans_nodes:
+        if self._has_news() or self._spans_nodes:
             with self.messages.context():
                 self.messages.poll()
         if self._outbox.refused:
             self.raise_refusal("This call has not been made")
+        return exchange, handle
 
     def _stand(
         self, exchange: Exchange, sends: Sequence[Entry], receives: Sequence[Entry], stream: int
     ) -> tuple[Exchange, Sequence[Entry], Sequence[Entry]]:
         """Queue what can be of a call that repeats, by the shortcut, and return the rest of it."""
-        standing = exchange.standing
-        for registration in standing.registrations if standing else ():
-            if standing and not (registration.use() and standing.number):
-                self.messages.sides.retire(standing)
-                standing = exchange.standing = None
-                exchange.calls = 0
+        if (standing := exchange.standing) and not (
+            standing.number and all(map(Registration.use, standing.registrations))
+        ):
+            self.messages.sides.retire(standing)
+            standing = exchange.standing = None
+            exchange.calls = 0
         if not standing:
             exchange.calls += 1
             if exchange.calls > 1 and exchange.calls.bit_count() == 1:
                 with self.messages.context():
                     exchange.standing = self._describe_sides(exchange, (*sends, *receives), stream)
             return exchange, sends, receives
-        with self.messages.context():
-            left = self._standings.run(standing, stream)
+        left = self._standings.run(standing, stream)
         if self._outbox.count:
             for message in exchange.sends:
                 if message.peer not in left:
@@ -308,9 +295,7 @@ class PointToPoint:
         return rest, sends, receives
 
     def _describe_sides(self, exchange: Exchange, entries: Sequence[Entry], stream: int) -> Standing | None:
-        messages, membership = (*exchange.sends, *exchange.receives), self._membership
-        if exchange.entangled or not all(m.view.on_gpu and m.nbytes and m.peer in membership.ranks for m in messages):
-            return None
+        membership = self._membership
         found = [
             access.registration_of_kept(operands.read(membership, entry[0], stream), membership.gpu)
             for entry in entries

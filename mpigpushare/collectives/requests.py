@@ -118,7 +118,7 @@ class _Collective:
         started, handle = self._started, None
         if started.handle is not None:
             order, stream = started.engine.order, started.stream if stream is None else stream
-            handle = order.resolve(None, started.arguments[1]) if stream is None else stream_handle(stream)
+            handle = started.source() if stream is None else stream_handle(stream)
             if handle != started.handle or started.is_done:  # else running it finds out
                 order.admit(handle)
         self._queue.run_until(started, handle)
@@ -170,6 +170,8 @@ class Requests:
         self._dropped: collections.deque[_Watch] = collections.deque()  # appending runs no Python code
         self._orphans: list[_Message | _Collective] = []  # dropped, and holding their arrays until they end
         self._first_dropped, self._count_dropped = "", 0
+        self._last_type: type | None = None
+        self._last_source: object = None
         self._misuses: list[str] = []
         self._losses: list[str] = []
 
@@ -181,7 +183,7 @@ class Requests:
         self, name: Any, engine: Engine, x: Any, out: Any, op: Any, root: Any, counts: Any, stream: Any
     ) -> Request:
         """Start a collective. A bad argument is raised when it runs, so that the other ranks hear of it."""
-        health, order, handle = self._membership.control.health, engine.order, None
+        health, order, handle, source = self._membership.control.health, engine.order, None, engine.order.current
         if health.alarm[0]:
             health.check()
         if self.point_to_point.on_use:
@@ -189,10 +191,12 @@ class Requests:
         try:
             arguments, counts = _normalized(name, x, out, op, root, counts)
             if self._membership.gpu_in_use() and name != "barrier":
-                handle = order.resolve(stream, x, out)
+                source = self._source(x, out)
+                handle = source() if stream is None else stream_handle(stream)
                 order.admit(handle)
                 self.point_to_point.messages.clocks.follow(handle)
             started = Started(engine, arguments, counts, stream, handle)
+            started.source = source
         except Exception as error:
             started = Started(engine, (str(name), None, None, None, None), None, None, None)
             started.error = error
@@ -230,7 +234,7 @@ class Requests:
         if self._count_dropped:
             problems.append(f"its request for {self._first_dropped} dropped{_and_more(self._count_dropped)}")
         self._misuses = [f"rank {self._label} ended the Group with {each}; wait for every request" for each in problems]
-        with self.point_to_point.session(), (messages := self.point_to_point.messages).context():
+        with self.point_to_point, (messages := self.point_to_point.messages).context():
             self._losses = leaving.hand_over(messages, self._membership)
 
     def leftovers(self) -> Error | None:
@@ -254,6 +258,15 @@ class Requests:
     @property
     def _label(self) -> int:
         return self._membership.world.label
+
+    def _source(self, x: Any, out: Any) -> Callable[[], int]:
+        """Return what gives the stream that a call on these arrays would use."""
+        order = self.engine.order
+        if type(x) is self._last_type and self._last_source is order.current:
+            return order.current
+        source = order.source(x, out)
+        self._last_type, self._last_source = type(x), source
+        return source or order.current
 
     def _wrap_calls(self) -> None:
         """From now on, collectives come after those that have been started, and look after the messages."""

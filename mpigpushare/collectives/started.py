@@ -8,6 +8,7 @@ that it has started, whatever it does meanwhile. It runs on a stream of our own,
 import collections
 import threading
 import time
+from collections.abc import Callable
 from typing import Any
 
 from ..arrays.frameworks import LIBRARIES
@@ -29,6 +30,7 @@ Call = tuple[str, Any, Any, Any, Any]
 class Started:
     # Until it has run.
     is_done = False
+    source: Callable[[], int]  # gives the current stream of its arrays' library
     result: Any = None
     error: BaseException | None = None
     event = 0  # at first of the start, and then of the end; 0 if it has none, or no longer
@@ -66,7 +68,7 @@ class Queue:
             if self._turn.acquire(False):
                 try:
                     if not started.is_done:
-                        self._run(self.pending[0], stream, self.pending[0] is started)
+                        self._run(first := self.pending[0], stream, first is started)
                 finally:
                     self._turn.release()
             else:
@@ -81,6 +83,7 @@ class Queue:
         """Say whether a collective is complete, on the GPU too, and hurry it if not."""
         if not started.is_done:
             started.due = 0.0
+            self._progress.hurry()
             if self._spans_nodes and not mpi.is_thread_multiple():
                 self.run_until(started)
             time.sleep(0)  # the progress thread needs the GIL
@@ -118,6 +121,7 @@ class Queue:
             try:
                 self._is_in_background = True
                 while self.pending and self.pending[0].due < time.monotonic():
+                    self._progress.hurry()
                     self._run(self.pending[0], None, False)
             finally:
                 self._is_in_background = False
@@ -157,7 +161,7 @@ class Queue:
         x = started.arguments[1]
         if deferred.plans or started.handle == streams.PER_THREAD_DEFAULT:
             return False
-        if started.stream is None and started.handle != self._order.resolve(None, x):
+        if started.stream is None and started.handle != started.source():
             return False
         return getattr(x, "nbytes", 0) < OVERLAP_BYTES or self._membership.is_time_sliced
 

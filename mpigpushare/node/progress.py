@@ -21,6 +21,7 @@ class Progress:
         #: Each does what it can, and says whether it has more to do.
         self.jobs: list[Callable[[], bool]] = []
         self._is_needed = self._is_running = self._is_stopped = False
+        self._naps = 0
         self._lock, self._thread = threading.Lock(), threading.Thread()
 
     def need(self) -> None:
@@ -34,6 +35,11 @@ class Progress:
                 self._thread.start()
                 self._is_running = True
 
+    def hurry(self) -> None:
+        """Note that the jobs are of use. While they are not, the thread takes the GIL ever less often."""
+        self._naps = 0
+        self.need()
+
     def stop(self) -> None:
         """Wait for the job that is running, and run no more."""
         self._is_stopped = True
@@ -43,8 +49,8 @@ class Progress:
     def _run(self) -> None:
         waiting.thread.is_background, rounds, has_more, gpu = True, 0, False, None
         while not self._is_stopped:
-            time.sleep(min(_SHORTEST_NAP * (1 + rounds // 20), _LONGEST_NAP))
-            rounds += 1
+            time.sleep(min(_SHORTEST_NAP * (1 + self._naps // 4), _LONGEST_NAP))
+            rounds, self._naps = rounds + 1, self._naps + 1
             if self._is_needed:
                 self._is_needed, rounds, has_more = False, 0, True
             if has_more:

@@ -21,6 +21,8 @@ class Rings:
         self._rank, self._size, self._rings, self.capacity = rank, size, rings, _capacity(size)
         self._heads = [words[reader * row :][:size] for reader in range(size)]  # by reader, and then by writer
         self._tails = [words[(size + reader) * row :][:size] for reader in range(size)]
+        #: Counts this rank's writes and reads.
+        self.moves = 0
         self._tokens = counts[2 * size * _row_bytes(size) :].cast("q")
         self._own_heads, self._own_tails = self._heads[rank], self._tails[rank]
 
@@ -47,6 +49,7 @@ class Rings:
             self._rings[at : at + room], self._rings[ring : ring + len(data) - room] = data[:room], data[room:]
         handoff_fence()
         heads[rank] = end & _MASK
+        self.moves += 1
         return True
 
     def traffic(self, peer: int) -> int:
@@ -69,7 +72,7 @@ class Rings:
         if (heads := self._own_heads.tolist()) == (tails := self._own_tails.tolist()):
             return found
         handoff_fence()
-        capacity, rings = self.capacity, self._rings
+        capacity, rings, self.moves = self.capacity, self._rings, self.moves + 1
         for writer, head in enumerate(heads):
             if head != (tail := tails[writer]):
                 ring = (self._rank * self._size + writer) * capacity

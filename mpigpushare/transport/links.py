@@ -115,7 +115,7 @@ class Links(dict[int, Link]):
         return whole
 
     def is_moving(self) -> bool:
-        return bool(self.backlogged or self.sending or self._arriving)
+        return bool(self.sending or self._arriving)
 
     def close(self) -> None:
         """Leave what is still under way to MPI."""

@@ -149,7 +149,7 @@ class Messages:
             with self.context():
                 self.advance((), (), None)
             if self._moves != moves and self.is_pending():
-                self._progress.need()
+                self._progress.hurry()
         except BaseException as error:
             self._health.abandon(error)
             self._health.raised = False
@@ -166,7 +166,8 @@ class Messages:
             or self.outbox.landing
             or self.inbox.posted
             or self.inbox.matched
-            or self.links.is_moving()
+            or self.links.backlogged
+            or (self.links.spans_nodes and self.links.is_moving())
         )
 
     def context(self) -> contextlib.AbstractContextManager[None]:
@@ -198,7 +199,6 @@ class Messages:
         self.outbox.reclaim()
         self.outbox.parking.trim()
         self._mover.trim()
-        self.sides.retire_all()
         self.mappings.trim()
         self.tidy()
 

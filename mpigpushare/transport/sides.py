@@ -49,6 +49,7 @@ class Peer:
     def __init__(self, link: Link, own_tokens: memoryview, their_tokens: memoryview) -> None:
         self.link, self.own_tokens, self.their_tokens = link, own_tokens, their_tokens
         self.rounds = self.token = 0
+        self.traffic = self.moves = -1  # the rings' part of a token, and their `moves` when it was read
         self.new: dict[int, _Side] = {}  # its sides, by the numbers of their calls, until they are answered
         self.mapped: dict[int, _Side] = {}
         self.accepted: set[int] = set()  # the numbers of this rank's calls
@@ -73,7 +74,8 @@ class Standing:
         #: For the peers that have any, by the number of their call; as of a version.
         self.pairings: dict[Peer, dict[int, Pairing]] = {}
         self.version = -1
-        self.programs: dict[tuple[Pairing, ...], Step] = {}
+        self.programs: dict[tuple[Pairing | None, ...], Step] = {}
+        self.unagreed: dict[Peer, Pairing | None] = {}  # None for each peer
 
 
 class Sides:
@@ -113,6 +115,7 @@ class Sides:
         for rank in sorted({message.peer for message in messages} - {self._membership.world.rank}):
             own.messages[self._peer(link := self._links[rank])] = xs, outs = _with(sends, rank), _with(receives, rank)
             side = _Side([ends[id(x)] for x in xs], [ends[id(out)] for out in outs], scratch.serial)
+            own.unagreed[self._peer(link)] = None
             link.tell(scratch)
             link.post(notes.note(notes.SIDE, own.number, pickle.dumps(side)))
         return own

@@ -11,7 +11,7 @@ Tokens lie in two slots, by the round's parity. Whatever is not agreed goes as o
 """
 
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 
 from ..node.membership import Membership
 from ..node.segment import fence
@@ -23,7 +23,7 @@ from .stream_order import StreamOrder
 
 PATIENCE = 0.001  # seconds for which a rank waits for a peer's token
 _MOST_PROGRAMS = 16  # of one call
-_DOUBTED = 1 << 62
+_ROUNDS, _DOUBTED = 64, 1 << 62
 _SPINS = range(100)
 
 
@@ -34,28 +34,34 @@ class Standings:
 
     def run(self, own: Standing, stream: int) -> Collection[int]:
         """Queue the messages with the peers that are there. Return the ranks of the others."""
-        sides, inbox, rank = self._sides, self._inbox, self._membership.world.rank
+        sides, inbox = self._sides, self._inbox
         if own.version != sides.version:
-            sides.update(own)
-        agreed: dict[Peer, Pairing | None] = dict.fromkeys(own.messages)
+            with self._messages.context():
+                sides.update(own)
+        agreed: dict[Peer, Pairing | None] = own.unagreed.copy()
         is_first = not inbox.posted or own.keys.isdisjoint(inbox.posted)
-        if is_first and (posted := [peer for peer in own.pairings if self._post(own, peer)]):
-            fence()
+        if is_first and (posted := self._post(own, own.pairings)):
             for _ in _SPINS:
                 if not (posted := self._read(own, posted, agreed)):
                     break
             else:
                 self._wait(own, posted, agreed)
-        pairings = tuple(filter(None, agreed.values()))
-        is_first = is_first and not (inbox.unexpected and self._is_preceded(own, self._messages.links[rank]))
-        if is_first and (program := own.programs.get(pairings)):
+        if inbox.unexpected and self._is_preceded(own, self._messages.links[self._membership.world.rank]):
+            is_first = False
+        if is_first and (program := own.programs.get(tuple(agreed.values()))):
             self._order.run(program, stream)
             return ()
-        if len(pairings) < len(agreed) or not is_first:
+        return self._run_anew(own, agreed, is_first, stream)
+
+    def _run_anew(
+        self, own: Standing, agreed: dict[Peer, Pairing | None], with_itself: bool, stream: int
+    ) -> Collection[int]:
+        pairings = tuple(filter(None, agreed.values()))
+        if len(pairings) < len(agreed) or not with_itself:
             if pairings:
-                self._order.run(sides.program(pairings, []), stream)
-            return {rank, *(peer.link.peer for peer, pairing in agreed.items() if not pairing)}
-        program = replay.as_graph(self._membership.need_gpu(), sides.program(pairings, own.own_moves))
+                self._order.run(self._sides.program(pairings, []), stream)
+            return {self._membership.world.rank, *(peer.link.peer for peer, pairing in agreed.items() if not pairing)}
+        program = replay.as_graph(self._membership.need_gpu(), self._sides.program(pairings, own.own_moves))
         if all(pairing in own.pairings.get(peer, {}).values() for peer, pairing in agreed.items()):  # none is retired
             if len(own.programs) >= _MOST_PROGRAMS:
                 own.programs.clear()
@@ -68,14 +74,18 @@ class Standings:
         unexpected = self._inbox.unexpected
         return any(each.link is link for key in own.keys for each in unexpected.get(key, ()))
 
-    def _post(self, own: Standing, peer: Peer) -> bool:
-        """Step 1. Say whether there is a token."""
-        link = peer.link
-        if link.backlog or (self._inbox.unexpected and self._is_preceded(own, link)):
-            return False
-        peer.token = token = (self._rings.traffic(link.local) << 6 | peer.rounds & 63) * NUMBERS
-        peer.own_tokens[peer.rounds & 1] = token + own.number
-        return True
+    def _post(self, own: Standing, peers: Iterable[Peer]) -> list[Peer]:
+        """Step 1, and the fence. Return the peers for which there is a token."""
+        posted, rings = [], self._rings
+        for peer in peers:
+            if peer.moves != rings.moves:
+                peer.moves, peer.traffic = rings.moves, rings.traffic(peer.link.local) * _ROUNDS * NUMBERS
+            if not (peer.link.backlog or (self._inbox.unexpected and self._is_preceded(own, peer.link))):
+                peer.token = token = peer.traffic + peer.rounds % _ROUNDS * NUMBERS
+                peer.own_tokens[peer.rounds & 1] = token + own.number
+                posted.append(peer)
+        fence()
+        return posted
 
     def _read(self, own: Standing, posted: list[Peer], agreed: dict[Peer, Pairing | None]) -> list[Peer]:
         """Step 2. Return the peers that have not agreed."""
@@ -107,11 +117,10 @@ class Standings:
                 cleared += [peer for peer in posted if self._withdraw(own, peer)]
                 posted = [peer for peer in posted if peer not in cleared]
             if cleared and not posted and not is_late:  # notes may be read only while no token is posted
-                self._messages.poll()
-                if own.version != self._sides.version:
+                with self._messages.context():
+                    self._messages.poll()
                     self._sides.update(own)
-                posted, cleared = [peer for peer in cleared if peer in own.pairings and self._post(own, peer)], []
-                fence()
+                posted, cleared = self._post(own, [peer for peer in cleared if peer in own.pairings]), []
             return not posted
 
         self._membership.control.wait(is_settled, lambda: [peer.link.local for peer in posted])
