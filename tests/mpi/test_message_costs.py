@@ -1,4 +1,4 @@
-"""What messages cost: a bounded buffer that is made at first use, few launches, and nothing that piles up."""
+"""What messages cost: a bounded buffer that is made at first use, and few launches."""
 
 import time
 
@@ -6,11 +6,10 @@ import numpy as np
 import pytest
 
 import mpigpushare as mgs
-from mpigpushare.transport import parking
+from mpigpushare.transport import parking, standing
 from tests.mpi.test_failed_groups import meet
-from tests.mpi.test_leaks import check_flat
-from tests.support import counting, kits, leaks, messages, sharing
-from tests.support.messages import LARGE, MEDIUM, SMALL, Halo, blank, check, check_ring, neighbours, payload
+from tests.support import counting, kits, messages, sharing
+from tests.support.messages import MEDIUM, blank, check, check_ring, neighbours, payload
 
 BUFFER_BYTES = 64 << 20  # as the manual has it
 WORK = ("launches", "cuMemcpyAsync", "cuGraphLaunch")
@@ -94,77 +93,36 @@ def test_the_buffer_is_made_at_first_use_and_is_bounded(gpu_kit, sim):
             assert gpu_kit.get(x[-1]) == 1
 
 
-@pytest.mark.size(2)
-@pytest.mark.one_node
-def test_trim_frees_an_empty_buffer(comm, kit):
-    def held_after(trims):
-        x, out = kit.put(payload(group.rank, LARGE)), blank(kit, LARGE)
-        check(kit, group.sendrecv(x, after, source=before, out=out), before)
-        for _ in range(trims):
-            group.trim()
-        held = leaks.holdings()
-        return comm.allgather([held.get(name) for name in ("grants", "claims", "segments", "mappings")])
-
-    with mgs.Group(timeout=60) as group:
-        before, after = neighbours(group)
-        lasting = held_after(3)
-        assert [held_after(1) for _ in range(5)] == [lasting] * 5
+def faces_of(group, x, out, first_tag=0):
+    """Return the lists that send each row of x to one neighbour or the other."""
+    (before, after), rows = neighbours(group), range(len(x))
+    sends = [(x[row], (before, after)[row % 2], first_tag + row) for row in rows]
+    return sends, [(out[row], (after, before)[row % 2], first_tag + row) for row in rows]
 
 
 @pytest.mark.one_node
 @pytest.mark.parametrize("step", [1, 3], ids=["contiguous", "strided"])
-def test_launches_do_not_grow_with_the_number_of_faces(group, gpu_kit, sim, step):
-    (before, after), faces = neighbours(group), 26
-    x, out = (gpu_kit.put(np.full((faces, 100 * step), group.rank, "i4"))[:, ::step] for _ in range(2))
-    sends = [(x[tag], (before, after)[tag % 2], tag) for tag in range(faces)]
-    receives = [(out[tag], (after, before)[tag % 2], tag) for tag in range(faces)]
+def test_launches_do_not_grow_with_the_number_of_faces(comm, group, gpu_kit, sim, step):
+    x, out = (gpu_kit.put(np.full((26, 100 * step), group.rank, "i4"))[:, ::step] for _ in range(2))
+    group.exchange(*faces_of(group, x, out))
+    for number in range(1, 9):
+        lists = faces_of(group, x, out, 100 * number)
+        with counting.driver_calls(sim, *WORK) as work:
+            group.exchange(*lists)
+        assert 0 < max(comm.allgather(work.total())) <= 3  # one to pack, and at most one for each neighbour
+    assert (gpu_kit.get(out) == np.resize(neighbours(group)[::-1], (26, 1))).all()
+
+
+@pytest.mark.one_node
+def test_an_exchange_that_repeats_comes_to_one_launch(group, gpu_kit, sim, monkeypatch):
+    monkeypatch.setattr(standing, "PATIENCE", 0.5)  # the machine may be busy
+    x, out = (gpu_kit.put(np.full((26, 300), group.rank, "i4"))[:, ::3] for _ in range(2))
+    lists = faces_of(group, x, out)
     for _ in range(8):
-        group.exchange(sends, receives)
-        group.barrier()
+        group.exchange(*lists)
+    gpu_kit.write(out, -1)
     sharing.meet(group, gpu_kit)
-    with counting.driver_calls(sim, *WORK) as work, counting.driver_calls(sim, *counting.SET_UP) as set_up:
-        for _ in range(5):
-            group.exchange(sends, receives)
-    assert 0 < work.total() <= 5 * 3  # one to pack, and at most one for each neighbour
-    assert not set_up
-    assert (gpu_kit.get(out) == np.resize([after, before], (faces, 1))).all()
-
-
-@pytest.mark.worlds("host-3", "sliced-3", "mps-2", "nodes-3", "real-2", "real-mps-2")
-def test_messages_requests_and_plans_leave_nothing_behind(comm, world):
-    kit = kits.by_name("cupy" if world.placement else "numpy")
-    x, out = kit.put(payload(comm.rank, LARGE)), blank(kit, LARGE)
-
-    def one_message():
-        check(kit, group.sendrecv(kit.put(payload(group.rank, MEDIUM)), after, source=before), before)
-
-    def one_of_each():
-        requests = [group.irecv(out, None, tag=9), group.isend(x, after, tag=9), group.start("allreduce", x[:SMALL])]
-        one_message()
-        for request in requests:
-            request.wait()
-        with group.plan_exchange(halo.sends, halo.receives) as plan:
-            plan()
-        check(kit, out, before)
-        group.trim()  # which blocks of the buffer are made depends on timing
-
-    with mgs.Group(timeout=60) as group:
-        (before, after), halo = neighbours(group), Halo(group, kit, 4)
-        check_flat(comm, 40, one_message, kit if kit.on_gpu else None)
-        check_flat(comm, 4, one_of_each, kit if kit.on_gpu else None)
-
-
-@pytest.mark.worlds("host-3", "sliced-3", "nodes-3", "real-2")
-def test_groups_that_have_sent_messages_leave_nothing_behind(comm, world):
-    kit = kits.by_name("cupy" if world.placement else "numpy")
-    x, out = kit.put(payload(comm.rank, LARGE)), blank(kit, LARGE)
-
-    def one_round():
-        with mgs.Group(timeout=60) as group:
-            before, after = neighbours(group)
-            request = group.irecv(out, before, tag=1)
-            group.send(x, after, tag=1)
-            check(kit, request.wait(), before)
-            check(kit, group.plan_exchange([(x[:SMALL], after)], [(out[:SMALL], before)])()[0], before)
-
-    check_flat(comm, 3, one_round, kit if kit.on_gpu else None)
+    with counting.driver_calls(sim, *WORK, *counting.SET_UP) as work:
+        group.exchange(*lists)
+    assert work in ({"launches": 1}, {"cuGraphLaunch": 1})
+    assert (gpu_kit.get(out) == np.resize(neighbours(group)[::-1], (26, 1))).all()

@@ -128,6 +128,22 @@ def test_a_send_that_waits_for_its_receiver_hears_of_a_mismatch(kit, monkeypatch
         check_ring(group, kit, [MEDIUM])
 
 
+@pytest.mark.size(2)
+def test_a_mismatch_in_an_exchange_that_has_often_matched(comm, group, kit):
+    x, out = kit.put(payload(group.rank, SMALL)), blank(kit, SMALL)
+    if group.rank < 2:
+        peer = 1 - group.rank
+        for _ in range(10):
+            group.exchange([(x, peer)], [(out, peer)])
+        kit.write(out, -1)
+        with pytest.raises(mgs.MismatchError, match="rank 1"):
+            group.exchange([(x[1:] if group.rank else x, peer)], [(out, peer)])
+            group.recv(out, peer, tag=1)  # the sender may hear of it only here
+        check(kit, out, 0) if group.rank else check_blank(kit, out)
+    meet(comm)
+    check_ring(group, kit)
+
+
 def refuse(comm, group, kit):
     """Collective. Rank 1 makes a receive that does not fit the message from rank 0."""
     if group.rank == 1:

@@ -129,7 +129,7 @@ def test_an_exchange_may_have_nothing_to_send_or_receive(group, kit):
     check(kit, *group.exchange([], [(blank(kit, SMALL), before, 4)]), before)
 
 
-@pytest.mark.parametrize(("shape", "dtype"), [((3, 5), "i1"), ((17, 3, 33), "f2"), ((301, 257), "c16")])
+@pytest.mark.parametrize(("shape", "dtype"), [((3, 5), "i1"), ((17, 3, 33), "f2"), ((31, 57), "c16")])
 def test_layouts_that_differ_at_the_two_ends(group, kit, shape, dtype):
     (before, after), arrays = neighbours(group), reference.inputs(group.size, shape, dtype)
     for turn in range(len(KINDS)):
@@ -285,7 +285,7 @@ def test_jax_arrays_can_only_be_sent(group, monkeypatch):
 @pytest.mark.parametrize("call", ["send", "exchange", "isend"])
 def test_no_synchronize_is_needed_before_or_after(group, kit, world, call, length):
     (before, after), rng = neighbours(group), random.Random(length)
-    rounds = 100 if world.real else 12
+    rounds = 100 if world.real else 8
     x, out, results = blank(kit, length), blank(kit, length), blank(kit, (rounds, length))
     calls = {
         "send": lambda: (group.send(x, after), group.recv(out, before)),

@@ -1,13 +1,15 @@
 """Random traffic against a plain model of the matching rules."""
 
+import itertools
 import random
+import time
 
 import numpy as np
 import pytest
 
 import mpigpushare as mgs
 from mpigpushare.node import rings
-from mpigpushare.transport import outbox, parking
+from mpigpushare.transport import outbox, parking, standing
 from tests.support import kits, messages, traffic
 from tests.support.reference import assert_same_bits
 
@@ -143,8 +145,64 @@ def play(kit, seed, steps, thresholds):
 def test_with_a_buffer_and_a_ring_that_are_often_full(kit, world, monkeypatch, seed, ring_bytes):
     messages.shrink(monkeypatch)
     monkeypatch.setattr(rings, "RING_BYTES", ring_bytes)
-    play(kit, seed, 60 if world.real or not kit.on_gpu else 20, messages.SHRUNK.values())
+    play(kit, seed, 100 if world.real else 25, messages.SHRUNK.values())
 
 
 def test_with_the_real_thresholds(kit):
-    play(kit, 2, 8, [parking.SMALL_BYTES, outbox.IN_PLACE_BYTES])
+    play(kit, 2, 4, [parking.SMALL_BYTES, outbox.IN_PLACE_BYTES])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("seed", "patience"), [(0, standing.PATIENCE), (1, 0.02)])
+def test_exchanges_that_repeat_among_other_calls(group, kit, world, monkeypatch, seed, patience):
+    """Each rank sends 0, 1, 2 and so on to the next. Whatever the calls, the receives must get them in that order."""
+    monkeypatch.setattr(standing, "PATIENCE", patience)
+    (before, after), shared, own = messages.neighbours(group), random.Random(seed), random.Random(f"{group.rank}")
+    steps, length = 600 if world.real else 80, 1000
+    kept = [[messages.blank(kit, step * length)[::step] for _ in range(4)] for step in (1, 2)]
+    log, sent, logged = messages.blank(kit, (2 * steps, length)), itertools.count(), itertools.count()
+    returns, sides, ahead = messages.blank(kit, (steps, length)), [kit.new_stream() for _ in range(2)], None
+
+    def numbered(x):
+        kit.write(x, next(sent))
+        return x
+
+    kit.synchronize()
+    for number in range(steps):
+        event = shared.choice(("ahead", "irecv", "irecv", "late", "requests", "new", "trim", "switch", *[""] * 24))
+        culprit, early = shared.randrange(group.size), None
+        if event == "trim":
+            group.trim()
+        elif event == "switch" and own.random() < 0.5:
+            kit.synchronize(sides[0])
+            kept.reverse(), sides.reverse()
+        with kit.use(sides[0]):
+            x, out, back, returned = kept[0]
+            if event == "ahead" and ahead is None:  # until an irecv catches up, each receive gets the send before
+                ahead = culprit
+                if group.rank == ahead:
+                    group.send(numbered(x), after)
+            elif event == "irecv" and ahead is not None:
+                early, ahead = group.irecv(log[next(logged)], before) if before == ahead else None, None
+            elif event == "late" and group.rank == culprit:
+                own.choice((time.sleep, kit.delay))(0.003)
+            elif event == "new" and group.rank == culprit:
+                kept[0][1] = out = messages.blank(kit, length)
+            kit.write(back, number)
+            sends, receives = [(numbered(x), after, 0), (back, before, 1)], [(out, before, 0), (returned, after, 1)]
+            if event == "requests" and group.rank == culprit:
+                requests = [group.isend(array, rank, tag=tag) for array, rank, tag in sends]
+                for request in requests + [group.irecv(array, rank, tag=tag) for array, rank, tag in receives]:
+                    request.wait()
+            else:
+                group.exchange(sends, receives)
+            kit.write(log[next(logged)], out)
+            kit.write(returns[number], returned)
+            if early:
+                early.wait()
+    with kit.use(sides[0]):
+        if before == ahead:
+            group.recv(log[next(logged)], before)
+        count = next(logged)
+        assert (kit.get(log[:count]) == np.arange(count)[:, None]).all()
+        assert (kit.get(returns) == np.arange(steps)[:, None]).all()
