@@ -116,7 +116,8 @@ def test_launches_do_not_grow_with_the_number_of_faces(comm, group, gpu_kit, sim
 @pytest.mark.one_node
 def test_an_exchange_that_repeats_comes_to_one_launch(group, gpu_kit, sim, monkeypatch):
     monkeypatch.setattr(standing, "PATIENCE", 0.5)  # the machine may be busy
-    x, out = (gpu_kit.put(np.full((26, 300), group.rank, "i4"))[:, ::3] for _ in range(2))
+    x, out = (gpu_kit.wrap(group.empty((26, 300), "i4"))[:, ::3] for _ in range(2))
+    gpu_kit.write(x, group.rank)
     lists = faces_of(group, x, out)
     for _ in range(8):
         group.exchange(*lists)
