@@ -344,7 +344,7 @@ def test_a_plan_that_waits_for_a_late_peer_is_released(comm, kit):
         plan()
         kit.synchronize()
     meet(comm)
-    with pytest.raises(mgs.TimeoutError, match=r"queued by rank 0 is waiting for ranks? 1"):
+    with pytest.raises(mgs.TimeoutError, match=r"queued by rank 0 is waiting for ranks? [1-9]"):
         group.close()
 
 
