@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import operator
 import pickle
 import threading
 import time
@@ -27,6 +28,9 @@ from .pair_routes import PairRoutes
 from .sides import Sides
 from .stream_order import StreamOrder
 
+#: For so long a call's receives wait for each other, so that one launch reads them all; and then for ever longer.
+GATHER_SECONDS, _LONGEST_GATHER_SECONDS = 0.001, 0.02
+_ARRIVAL = operator.attrgetter("arrival")
 _AS_IT_IS = contextlib.nullcontext()
 
 
@@ -57,12 +61,17 @@ class Messages:
             for peer, data, enclosed in self.links.from_other_nodes():
                 self._read(self.links[peer], data, enclosed)
 
-    def advance(self, sends: Sequence[Send], receives: Sequence[Receive], stream: int | None) -> None:
-        """Do what can be done at once: for these on a stream, if there is one, and for all others in the background."""
+    def advance(
+        self, sends: Sequence[Send], receives: Sequence[Receive], stream: int | None, together: bool = False
+    ) -> None:
+        """Do what can be done at once: for these on a stream, if there is one, and for all others in the background.
+
+        The receives that are to be read `together` are left until all have matched.
+        """
         inbox, outbox = self.inbox, self.outbox
         self.poll()
         if stream is not None:
-            self._move(sends, receives, stream)
+            self._move(sends, () if together and not all(map(_ARRIVAL, receives)) else receives, stream)
         if inbox.matched or outbox.active:
             own = () if stream is None else {*sends, *receives}
             others = [each for each in outbox.active.values() if each not in own]
@@ -81,9 +90,13 @@ class Messages:
     ) -> None:
         """Wait until these are done, or until `may_end`. The stream is None if they are of host arrays."""
         inbox, outbox = self.inbox, self.outbox
+        due = (since := time.monotonic()) + GATHER_SECONDS
 
         def ready() -> object:
-            self.advance(sends, receives, stream)
+            nonlocal due
+            if is_due := (now := time.monotonic()) > due:  # a sender may be waiting for what has come to be read
+                due = now + min(now - since, _LONGEST_GATHER_SECONDS)
+            self.advance(sends, receives, stream, together=not is_due)
             for receive in receives:
                 if not receive.is_done:
                     return may_end()
