@@ -34,6 +34,7 @@ LONG = [  # worth an optimising compiler; the longest first
     ("neighbours", "RANKS=3 LINKS=3 ROUNDS=2 FAR=0"),  # a ring on one GPU
     ("neighbours", "RANKS=3 LINKS=3 ROUNDS=2 FAR=6"),  # and with one rank on another
     ("messages", "MESSAGES=2"),
+    ("tokens", "RANKS=2"),
 ]
 SOUND = [
     *LONG,
@@ -117,6 +118,8 @@ BROKEN = [
     ("messages", "MESSAGES=2 NO_PIECES", STUCK),
     ("messages", "MESSAGES=2 REFUSED_PIECE_KEPT", STUCK),
     ("messages", "MESSAGES=3 UNMATCHED_PIECES", STUCK),
+    *(("tokens", fault, WRONG) for fault in ("ONE_SLOT", "NO_TRAFFIC", "NO_ROUNDS", "NO_POST_FENCE", "NOT_PRECEDED")),
+    *(("tokens", fault, WRONG) for fault in ("NO_DOUBT", "NO_DOUBT_FENCE", "DOUBTED_IGNORED", "DOUBTED_AGREED")),
 ]
 
 
