@@ -57,7 +57,7 @@ class Life:
         self.requests.queue.catch_up()
         acquire(self._engine.lock)
         try:
-            leftovers, is_orderly = None, self._hand_over()
+            leftovers, is_orderly = None, self._hand_over(CLOSED)
             self._drain()  # if this raises, work may still be waiting: the watchdog goes on, and nothing is freed
             self._closed = True
             try:
@@ -77,14 +77,14 @@ class Life:
         if leftovers:
             raise leftovers
 
-    def _hand_over(self) -> bool:
+    def _hand_over(self, how: int) -> bool:
         """Deliver this rank's messages, unless it leaves by an exception or the Group fails. Say whether it has."""
         health = self._health
         if self._has_raised or self._has_left or health.alarm[0]:
             self.requests.progress.stop()
             return False
         try:
-            self.requests.hand_over()
+            self.requests.hand_over(how)
         except Error:  # the Group has failed, which is raised when it is closed
             health.raised = False
         return not health.failed
@@ -173,7 +173,7 @@ class Life:
         """Leave as the process exits or MPI is finalised. Return whether peers may yet ask for its memory."""
         if not self._has_left:
             self.requests.queue.catch_up()
-        if self._hand_over() and (leftovers := self.requests.leftovers()) and self.minds_leftovers:
+        if self._hand_over(EXITED) and (leftovers := self.requests.leftovers()) and self.minds_leftovers:
             log.error("%s", leftovers)
             shutdown.fail_at_exit()
         self._has_left = True

@@ -108,6 +108,8 @@ class Masked(Library):
 
 def stream_handle(stream: Any) -> int:
     """Accept a stream of CuPy, PyTorch, Numba or cuda.core, or a raw handle."""
+    if type(stream) is int and stream >= 0:
+        return stream
     if hasattr(stream, "__cuda_stream__"):
         return int(stream.__cuda_stream__()[1])
     for attribute in ("ptr", "cuda_stream"):

@@ -14,7 +14,7 @@ from ..cuda import streams
 from ..errors import Error, TimeoutError, agreed
 from ..node import waiting
 from ..node.progress import Progress
-from ..sharing import deferred, ledger, registrations
+from ..sharing import deferred, registrations
 from ..sharing.registrations import Registration
 from ..transport import notes, outbox
 from ..transport.inbox import Receive
@@ -30,6 +30,7 @@ from .results import Maker, Results
 
 _MOST_KEPT = 4096  # arrays of calls that may repeat
 _TIDY_EVERY = 256
+_COLLECTS = 4  # calls after a grant has been revoked, by which its peers have probably unmapped it
 _ARRAY, _ADDRESS = operator.itemgetter(0), operator.itemgetter(slice(1, None))  # of an entry
 _PATIENCE = 0.2  # seconds for which a call that is about to raise waits for news of its own sends
 
@@ -52,7 +53,7 @@ class PointToPoint:
         self._spans_nodes = messages.links.spans_nodes
         self._exchanges: dict[Hashable, Exchange] = {}
         self._makers: dict[Hashable, tuple[Maker, Shape]] = {}
-        self._weight = self._calls = 0
+        self._weight = self._calls = self._collects = 0
         self._version = deferred.version
         #: Called at the first message.
         self.on_use: Callable[[], object] | None = None
@@ -406,12 +407,15 @@ class PointToPoint:
         is_round = not self._calls % _TIDY_EVERY
         if is_round or registrations.dead or self._version != deferred.version or self.messages.mappings.revoked:
             registrations.sweep()
+            if self.messages.mappings.revoked:
+                self._collects = _COLLECTS
             self.messages.tidy()
             if is_round:
                 self._results.pool.age()
             self._version = deferred.version
             self._collect()
-        elif ledger.has_revoked():
+        elif self._collects:
+            self._collects -= 1
             self._collect()
 
     def _collect(self) -> None:

@@ -224,7 +224,7 @@ class Requests:
             self._count_dropped += 1
         self._orphans = [pending for pending in self._orphans if not pending.has_ended()]
 
-    def hand_over(self) -> None:
+    def hand_over(self, how: int) -> None:
         """Deliver what can be, as the Group ends, and note what the program has left undone."""
         self.progress.stop()
         self.note_dropped()
@@ -235,7 +235,7 @@ class Requests:
             problems.append(f"its request for {self._first_dropped} dropped{_and_more(self._count_dropped)}")
         self._misuses = [f"rank {self._label} ended the Group with {each}; wait for every request" for each in problems]
         with self.point_to_point, (messages := self.point_to_point.messages).context():
-            self._losses = leaving.hand_over(messages, self._membership)
+            self._losses = leaving.hand_over(messages, self._membership, how)
 
     def leftovers(self) -> Error | None:
         """Return the error for what the program has left undone, once the node's ranks have handed over."""

@@ -167,9 +167,9 @@ class Health:
         fence()
         self._states[self.rank] = self._states[self.rank] or how
 
-    def begin_closing(self) -> None:
+    def begin_closing(self, how: int) -> None:
         fence()
-        self.closing[self.rank] = 1
+        self.closing[self.rank] = how
 
     def anyone_departed(self) -> bool:
         return self._states != self._nobody
@@ -185,7 +185,7 @@ class Health:
     def report_departure(self, ranks: Sequence[int]) -> None:
         self._fail(
             _FAILED,
-            f"{self._names(ranks)} {_DEPARTURES[self._states[ranks[0]] or CLOSED]} while rank {self.labels[self.rank]} "
+            f"{self._names(ranks)} {_DEPARTURES[self._states[ranks[0]] or self.closing[ranks[0]]]} while rank {self.labels[self.rank]} "
             "was waiting for it. Every rank must make the same calls",
         )
 

@@ -123,11 +123,6 @@ def is_valid(ticket: Ticket) -> bool:
     return _ledgers[ticket.process][0].serial(ticket.row) == ticket.serial
 
 
-def has_revoked() -> bool:
-    """Say whether memory is held for grants that have been revoked."""
-    return bool(_exporter and _exporter.revoked)
-
-
 def has_grants() -> bool:
     return bool(_exporter and _exporter.grants)
 

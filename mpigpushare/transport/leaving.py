@@ -9,7 +9,7 @@ from .outbox import Send
 _PROBES = 20  # in a row, since MPI may take several to find a message that has arrived
 
 
-def hand_over(messages: Messages, membership: Membership) -> list[str]:
+def hand_over(messages: Messages, membership: Membership, how: int) -> list[str]:
     """Finish the receives that have matched, and wait until each send is taken or never can be. Return the problems."""
     inbox, outbox, health, labels = messages.inbox, messages.outbox, membership.control.health, membership.world.labels
 
@@ -33,7 +33,7 @@ def hand_over(messages: Messages, membership: Membership) -> list[str]:
     advance()
     inbox.posted.clear()
     messages.wait(lambda: advance() and not owed(), lambda: (owed(), False, "finish a message"))
-    health.begin_closing()
+    health.begin_closing(how)
     messages.wait(
         lambda: advance() and not open_sends(),
         lambda: ([send.link.peer for send in open_sends()], False, "receive a message before the Group is closed"),

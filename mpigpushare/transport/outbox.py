@@ -246,7 +246,7 @@ class Outbox:
         send, spot, start, nbytes = piece
         view, total, _, _, context, tag, dtype, details, _ = send.message
         link, send.sent, serial, offset = send.link, start + nbytes, 0, 0
-        if not view.on_gpu:
+        if not view.on_gpu or not spot:
             mark = 0
         elif mark:
             send.marks.append((self._rank, mark))
