@@ -1,5 +1,6 @@
 """`python -m mpigpushare run`, and what needs a process of its own to show about Comm."""
 
+import re
 import subprocess
 import sys
 
@@ -139,3 +140,180 @@ else:
 print("in time", time.monotonic() - start < (1.9 if comm.rank else 3.9))
 """
     assert jobs.run(*RUN, "-c", code, ranks=2, node=Node()).check().stdout.count("True") == 2
+
+
+def rows_of(stderr):
+    """Return the table of --stats as {call: [count, bytes, route, why]}."""
+    assert stderr.count("the MPI calls of") == 1, stderr
+    heading, *lines = (line for line in stderr.splitlines() if line.startswith("  "))
+    ends = {word: heading.index(word) + len(word) for word in ("count", "bytes", "seconds")}
+    return {
+        line.split()[0]: [
+            line[: ends["count"]].split()[1],
+            line[ends["count"] : ends["bytes"]].strip(),
+            *re.split("  +", line[ends["seconds"] :].strip()),
+        ]
+        for line in lines
+    }
+
+
+@pytest.mark.parametrize(("flags", "ending"), [([], ""), (["--direct"], "MPI.Finalize()")], ids=["staged", "direct"])
+def test_stats_are_one_table_of_every_ranks_calls(flags, ending, gpu_node):
+    code = f"""
+import cupy, numpy as np
+from mpi4py import MPI
+comm, x = MPI.COMM_WORLD, cupy.ones(1 << 17)
+for _ in range(3):
+    comm.Allreduce(MPI.IN_PLACE, x)
+comm.Ibcast(np.ones(5)).Wait()
+comm.allgather(None)
+comm.Recv(x) if comm.rank else comm.Send(x, 1)
+{ending}
+"""
+    rows = rows_of(jobs.run(*RUN, "--stats", *flags, "-c", code, ranks=2, node=gpu_node).check().stderr)
+    assert rows.pop("Allreduce")[::2] == ["6", "Group"]
+    message = ["1", "1,048,576", *(["direct"] if flags else ["staged", "no --direct"])]
+    assert rows == {
+        "Send": message,
+        "Recv": message,
+        "Ibcast": ["2", "80", "host"],
+        "Wait": ["2", "", ""],
+        "allgather": ["2", "", "host", "pickled"],
+    }
+
+
+@pytest.mark.parametrize(
+    ("rank", "ending"), [(0, "raise KeyError"), (1, "sys.exit(3)"), (1, "os.kill(os.getpid(), 9)")]
+)
+def test_stats_wait_for_no_rank_that_has_failed(rank, ending):
+    code = (
+        f"import os, sys\nfrom mpi4py import MPI\nMPI.COMM_WORLD.Barrier()\nif MPI.COMM_WORLD.rank == {rank}: {ending}"
+    )
+    result = jobs.run(*RUN, "--stats", "-c", code, ranks=2, timeout=60)
+    assert result.returncode
+    assert ("the MPI calls of rank 0" in result.stderr) == (rank == 0)
+
+
+def test_stats_of_a_program_that_starts_mpi_itself():
+    code = "from mpi4py import MPI\nMPI.Init_thread()\nMPI.COMM_WORLD.Barrier()\nMPI.Finalize()"
+    result = jobs.run(*RUN, "--stats", "-rc", "initialize=False", "-c", code, ranks=2).check()
+    assert rows_of(result.stderr) == {"Barrier": ["2", "", ""]}
+
+
+HINTED = {
+    "passed no GPU buffer": "comm.Allreduce(MPI.IN_PLACE, x.get())",
+    "`run --direct`": "comm.Sendrecv_replace(x, 1 - comm.rank)",
+    "cupy_allocator": "comm.Allreduce(MPI.IN_PLACE, x.copy())",
+}
+
+
+@pytest.mark.parametrize(("hint", "step"), HINTED.items(), ids=["unused", "direct", "allocator"])
+def test_one_hint_says_what_would_have_helped(hint, step, gpu_node):
+    code = f"""
+import cupy
+from mpi4py import MPI
+from mpigpushare.compat import report
+report._LEAST_SECONDS = report._LEAST_SHARE = 1e-9
+comm, x = MPI.COMM_WORLD, cupy.ones(1 << 19)
+{step}
+"""
+    stderr = jobs.run(*RUN, "-c", code, ranks=2, node=gpu_node).check().stderr
+    assert stderr.count("mpigpushare") == stderr.count(hint) == 1
+
+
+@jobs.in_job(ranks=1)
+def test_a_hint_needs_a_clear_loss():
+    from mpigpushare.compat.report import remedy
+    from mpigpushare.compat.statistics import NOT_DIRECT, STAGED
+
+    def hint(calls, nbytes, spent, seconds):
+        return remedy({("Recv", STAGED, NOT_DIRECT): [calls, nbytes, spent]}, seconds)
+
+    assert "about 2.00 of 10.00 s" in hint(1000, 16e9, 2, 10)
+    assert not hint(1000, 16e9, 2, 100)  # little of the run
+    assert not hint(4_000_000, 16e9, 9, 10)  # small messages
+    assert not hint(1, 16e6, 9, 10)  # a wait for a late rank
+
+
+@pytest.mark.parametrize(("given", "seen"), [(None, "1"), ("0", "0")])
+def test_a_librarys_switch_is_set_unless_the_user_has_set_it(given, seen):
+    code = "import os; print(os.environ['PYLOPS_MPI_CUDA_AWARE'])"
+    assert jobs.run(*RUN, "-c", code, env={"PYLOPS_MPI_CUDA_AWARE": given}).check().stdout.strip() == seen
+
+
+def test_the_workers_of_a_pool_take_gpu_arrays(gpu_node, tmp_path):
+    (tmp_path / "pool.py").write_text("""
+import cupy
+from mpi4py import MPI
+from mpi4py.futures import MPIPoolExecutor, get_comm_workers
+def task():
+    get_comm_workers().Allreduce(MPI.IN_PLACE, x := cupy.ones(3))
+    return float(x[0])
+if __name__ == "__main__":
+    with MPIPoolExecutor(2) as pool:
+        print([future.result() for future in [pool.submit(task), pool.submit(task)]])
+""")
+    loopback = {"OMPI_MCA_btl": "self,tcp", "OMPI_MCA_btl_tcp_if_include": "lo"}  # its shared memory serves one job
+    result = jobs.run(*RUN, tmp_path / "pool.py", ranks=1, node=gpu_node, env=loopback).check()
+    assert result.stdout == "[2.0, 2.0]\n"
+
+
+@jobs.in_job(ranks=1)
+def test_only_programs_of_this_interpreter_are_spawned_under_run():
+    from mpigpushare.compat.spawning import under_run
+
+    for options, program in (([], ["a.py", "-u"]), (["-u", "-X", "dev", "-Wmodule"], ["-m", "a"]), ([], ["-c", "1"])):
+        changed = under_run(sys.executable, options + program, ["--direct"])
+        assert changed == [*options, *RUN, "--direct", *program]
+        assert under_run(sys.executable, changed, []) == changed
+    for command, arguments in (
+        ("sh", ["a.py"]),
+        (None, None),
+        (sys.executable, ["-u"]),
+        (sys.executable, ["-um", "a"]),
+    ):
+        assert under_run(command, arguments, []) is None
+
+
+@pytest.mark.parametrize("machine", ["no driver", "no bindings", "a GPU"])
+def test_a_gpu_array_that_lies_in_host_memory_is_a_host_buffer(machine):
+    code = f"""
+import mmap, sys, types, numpy as np
+if {machine == "no bindings"}: sys.modules["cuda"] = sys.modules["cuda.bindings"] = None
+if {machine == "a GPU"}: import cupy; cupy.ones(1)
+from mpi4py import MPI
+def claimed(address):
+    interface = dict(version=3, data=(address, False), shape=(2,), typestr="<f8")
+    return types.SimpleNamespace(__cuda_array_interface__=interface)
+x = np.ones(2)
+MPI.COMM_WORLD.Allreduce(MPI.IN_PLACE, claimed(x.ctypes.data))
+print(x.tolist())
+if {machine != "a GPU"}:
+    import mpigpushare, pytest
+    unreadable = mmap.mmap(-1, 4096, prot=0)
+    with pytest.raises(mpigpushare.CudaError, match="a GPU array was passed to MPI"):
+        MPI.COMM_SELF.Sendrecv(claimed(MPI.buffer(unreadable).address), 0, 0, x)
+"""
+    result = jobs.run(*RUN, "-c", code, ranks=2, node=Node() if machine == "a GPU" else None).check()
+    assert result.stdout.count("[2.0, 2.0]") == 2
+
+
+def test_a_handle_is_refused_in_a_child_of_multiprocessing(tmp_path):
+    (tmp_path / "parent.py").write_text("""
+import multiprocessing, mpigpushare as mgs
+def child(handle):
+    try:
+        print(handle.open(), flush=True)
+    except mgs.Error as error:
+        print(error, flush=True)
+if __name__ == "__main__":
+    with mgs.Group() as group:
+        handle = group.export(group.empty(4, "int8"))
+        for method in ("spawn", "forkserver", "fork"):
+            (process := multiprocessing.get_context(method).Process(target=child, args=[handle])).start()
+            process.join()
+""")
+    spawned, served, forked = jobs.run(tmp_path / "parent.py", ranks=1).check().stdout.splitlines()
+    assert "a child of multiprocessing" in spawned
+    assert served == spawned
+    assert "forked process" in forked

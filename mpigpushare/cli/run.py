@@ -7,18 +7,30 @@ imports it: until then the program can set `mpi4py.rc` or CUDA_VISIBLE_DEVICES.
 import argparse
 import ast
 import contextlib
+import functools
 import importlib.util
 import os
 import sys
+from collections.abc import Callable
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
 _MPI = "mpi4py.MPI"
+#: What libraries document for an MPI that takes GPU arrays. Without it they copy to the host themselves.
+_SWITCHES = {"PYLOPS_MPI_CUDA_AWARE": "1"}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.usage = "%(prog)s [-h] [-rc KEY=VALUE,...] (SCRIPT | -m MODULE | -c CODE | -) [ARGUMENT ...]"
+    parser.usage = (
+        "%(prog)s [-h] [--direct] [--stats] [-rc KEY=VALUE,...] (SCRIPT | -m MODULE | -c CODE | -) [ARGUMENT ...]"
+    )
+    parser.add_argument(
+        "--direct", action="store_true", help="keep messages and nonblocking calls on the GPUs; all ranks need it"
+    )
+    parser.add_argument(
+        "--stats", action="store_true", help="print a table of the MPI calls at exit; all ranks need it"
+    )
     parser.add_argument(
         "-rc", type=_settings, action="extend", default=[], metavar="KEY=VALUE,...", help="set mpi4py.rc"
     )
@@ -41,14 +53,19 @@ def main(arguments: argparse.Namespace) -> int:
     if not command:
         arguments.refuse("name a script, a module after -m, or code after -c")
     mpi4py.rc(**dict(arguments.rc))
+    for name, value in _SWITCHES.items():
+        os.environ.setdefault(name, value)
+    take_over = functools.partial(_take_over, arguments.direct, arguments.stats)
     if _MPI in sys.modules:
-        _take_over()
+        take_over()
     else:
-        sys.meta_path.insert(0, _Finder())
+        sys.meta_path.insert(0, _Finder(take_over))
     try:
         run_command_line(command)
     except BaseException as error:
         set_abort_status(error if isinstance(error, SystemExit | KeyboardInterrupt) else 1)
+        if _MPI in sys.modules and not (isinstance(error, SystemExit) and error.code in (None, 0)):
+            importlib.import_module("..compat.report", __package__).note_failure()
         raise
     return 0
 
@@ -56,8 +73,8 @@ def main(arguments: argparse.Namespace) -> int:
 class _Finder:
     """Finds mpi4py.MPI as usual, and has it taken over before its importer sees it."""
 
-    def __init__(self) -> None:
-        self._searching = False
+    def __init__(self, take_over: Callable[[], None]) -> None:
+        self._take_over, self._searching = take_over, False
 
     def find_spec(self, name: str, path: object, target: object = None) -> ModuleSpec | None:
         if name != _MPI or self._searching:
@@ -74,16 +91,18 @@ class _Finder:
         def execute_and_take_over(module: ModuleType) -> None:
             execute(module)
             sys.meta_path.remove(self)
-            _take_over()
+            self._take_over()
 
         spec.loader.exec_module = execute_and_take_over
         return spec  # type: ignore[no-any-return]
 
 
-def _take_over() -> None:
-    from ..compat.comm import take_over
+def _take_over(direct: bool, stats: bool) -> None:
+    from ..compat import comm, report, spawning
 
-    take_over()
+    comm.take_over(**{"direct": True} if direct else {})
+    spawning.pass_on(["--direct"] * direct + ["--stats"] * stats)
+    report.install(stats)
 
 
 def _settings(text: str) -> list[tuple[str, object]]:

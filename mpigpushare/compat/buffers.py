@@ -1,8 +1,10 @@
 """Telling GPU buffers from host buffers, and reading the former. Host buffers never initialise CUDA."""
 
 import array as stdlib_array
+import ctypes
 import itertools
 import mmap
+import os
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -11,16 +13,20 @@ from mpi4py import MPI
 
 from ..arrays import dlpack, dtypes
 from ..arrays.dtypes import DType
-from ..arrays.frameworks import LIBRARIES, CuPy, PyTorch
+from ..arrays.frameworks import LIBRARIES, CuPy, Jax, Numba, PyTorch
 from ..arrays.view import View, c_strides, contiguous_view
 from ..cuda import driver, pointers, streams
+from ..cuda import memory as cuda
 from ..cuda.device import Gpu, already_used, visible
 from ..errors import CudaError, Error
 from ..sharing import memory as memories
+from ..sharing import registrations
 
 #: Gives the stream on which work on an array is queued. None stands for any stream of its GPU.
 Source = Callable[[], int] | None
 
+_WORTH_MAPPING = 4 << 20  # bytes
+_BYTE = dtypes.BY_NAME["uint8"]
 _SEQUENCES = (list, tuple)
 _ON_HOST = (bytes, bytearray, stdlib_array.array, mmap.mmap, int, type(None), type(MPI.IN_PLACE), type(MPI.BOTTOM))
 
@@ -48,6 +54,8 @@ def is_on_gpu(spec: Any) -> bool:
 
 def read(array: Any) -> GpuArray:
     """Describe a buffer that `is_on_gpu`."""
+    if type(array) is MPI.buffer:
+        return _read_pointer(array)
     if not visible():
         raise CudaError(f"a GPU array was passed to MPI, but {driver.absence()}")
     library = LIBRARIES[type(array)]
@@ -78,6 +86,28 @@ def view_of(array: Any) -> View:
     return View(address or 0, shape, tuple(strides), DType(f"V{itemsize}", "V", itemsize, -1), True, bool(readonly))
 
 
+def reach(array: GpuArray) -> tuple[int, int]:
+    """Return the offsets in bytes between which a message must lie: those of the array's base.
+
+    A bare pointer says nothing by its length, as in C, so it reaches through its allocation.
+    """
+    view = array.view
+    start, size = view.ptr, view.nbytes
+    if array.source is None and view.ptr:
+        found = memories.find(view.ptr)
+        start, size = (view.ptr - found[1], found[0].size) if found else cuda.extent(array.gpu, view.ptr)
+    elif (root := LIBRARIES[type(array.array)].root(array.array)) is not None:
+        base = view_of(root)
+        start, size = base.ptr, base.nbytes
+    return min(start - view.ptr, 0), max(start + size - view.ptr, view.nbytes)
+
+
+def is_temporary(array: Any) -> bool:
+    """Say whether `cupy_allocator` would have spared a Group the copy of an array that it has just been given."""
+    is_large = type(LIBRARIES[type(array)]) is CuPy and array.nbytes >= _WORTH_MAPPING
+    return is_large and not registrations.find(array.data.ptr)
+
+
 def owns_host_memory(array: np.ndarray[Any, Any]) -> bool:
     base = array.base
     return (base if isinstance(base, np.ndarray) else array).flags.owndata
@@ -93,6 +123,27 @@ def _says_gpu(array: Any) -> bool:
     if hasattr(array, "__dlpack_device__"):
         return array.__dlpack_device__()[0] in (dlpack.CUDA, dlpack.CUDA_MANAGED)
     return hasattr(array, "__cuda_array_interface__")
+
+
+def _points_at_host(array: Any) -> bool:
+    """Say whether an object that calls itself a GPU array lies in ordinary host memory, as those of test suites do."""
+    interface = getattr(array, "__cuda_array_interface__", None)
+    address = interface["data"][0] if interface else MPI.buffer(array).address
+    if driver.is_initialized():
+        return bool(address) and pointers.is_pageable(address)
+    return not address or _is_readable(address)  # without cuda-bindings, the driver may be in use all the same
+
+
+def _is_readable(address: int) -> bool:
+    """Have the kernel read a byte, where this process would crash."""
+    ends = os.pipe()
+    try:
+        return os.write(ends[1], ctypes.c_char.from_address(address)) == 1
+    except OSError:
+        return False
+    finally:
+        for end in ends:
+            os.close(end)
 
 
 def _is_device_address(address: int) -> bool:
@@ -115,12 +166,18 @@ def _is_disguised(buffer: Any) -> bool:
     return _is_device_address(address)
 
 
+def _read_pointer(buffer: MPI.buffer) -> GpuArray:
+    """Some libraries make one of these for every call."""
+    view = View(buffer.address, (buffer.nbytes,), (1,), _BYTE, True, buffer.readonly)
+    return GpuArray(buffer, view, _gpu_at(view.ptr), None)
+
+
 def _read_disguised(buffer: Any) -> View:
     raw = MPI.buffer(buffer)
     try:
         dtype = dtypes.known(dtypes.of(np.asarray(memoryview(buffer)).dtype))
     except TypeError:
-        dtype = dtypes.BY_NAME["uint8"]
+        dtype = _BYTE
     view = contiguous_view(raw.address, (raw.nbytes // dtype.itemsize,), dtype, True)
     return view._replace(readonly=raw.readonly)
 
@@ -169,10 +226,14 @@ class _Tests(dict[type, Callable[[Any], bool]]):
         def test(buffer: Any) -> bool:
             if issubclass(kind, np.ndarray):
                 return not owns_host_memory(buffer) and _is_disguised(buffer)
-            return _says_gpu(buffer) or _is_disguised(buffer)
+            if _says_gpu(buffer):
+                return isinstance(LIBRARIES[kind], Jax | Numba) or not _points_at_host(buffer)
+            return _is_disguised(buffer)
 
         if issubclass(kind, _ON_HOST):
             return self.setdefault(kind, lambda buffer: False)
+        if kind is MPI.buffer:
+            return self.setdefault(kind, lambda buffer: _is_device_address(buffer.address))
         if isinstance(LIBRARIES[kind], CuPy):
             return self.setdefault(kind, lambda buffer: True)
         if isinstance(LIBRARIES[kind], PyTorch):

@@ -16,6 +16,8 @@ HOST = "host"  # no buffer was on a GPU
 
 #: The reason for a call that `direct` would have kept on the GPUs. Any other is a few words of fixed text.
 NOT_DIRECT = "no --direct"
+#: The reason for a call through a Group, which copied an array that `buffers.is_temporary`.
+TEMPORARY = "a temporary, copied on the GPU"
 
 clock = time.perf_counter
 

@@ -1,6 +1,7 @@
 """Handle: a picklable name for one array, which any rank of the node can open."""
 
 import pickle
+import sys
 import zlib
 from typing import Any, NamedTuple
 
@@ -54,11 +55,20 @@ class Sealed:
         value = pickle.loads(content)
         maker = (value if isinstance(value, Ticket) else value.ticket).process
         near = process.on_this_node.get(maker)
+        if near is None and process.world_rank is None and _is_of_multiprocessing():
+            raise UnreachableError(
+                f"a {what} can be used only in a rank, and this process is a child of multiprocessing; send it a copy"
+            )
         if near is False or (near is None and maker.host != process.me.host):
             raise UnreachableError(f"this {what} is from another node ({maker.host}); memory is shared only within one")
         if near is None and maker.job != process.me.job:
             raise UnreachableError(f"this {what} is from another job, and is valid only in the job that made it")
         return value
+
+
+def _is_of_multiprocessing() -> bool:
+    module = sys.modules.get("multiprocessing")
+    return bool(module and module.parent_process())
 
 
 class Handle:
