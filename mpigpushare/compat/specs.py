@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 from mpi4py import MPI
 
-from ..arrays.frameworks import LIBRARIES
-from . import buffers, typemaps
+from . import buffers, nests, typemaps
 from .buffers import GpuArray
+from .nests import Nests, Part
 from .typemaps import Rows
 
 
@@ -43,7 +43,32 @@ class Message(NamedTuple):
     blocks: list[Block]  # those of the simple form are joined into one, unless some are unused
     start: int  # the offset of the address that MPI takes
     tail: tuple[Any, ...]  # what follows that address in a specification that leaves nothing to infer
-    rows: list[Rows]
+    unused: tuple[int, ...]
+    nbytes: int  # when packed
+
+    @property
+    def parts(self) -> list[Part]:
+        """The bytes of each block, in order."""
+        found = [Part((), 0, 0)] * len(self.blocks)
+        for index, (offset, length, datatype) in enumerate(self.blocks):
+            if length and index not in self.unused:
+                typemap = typemaps.of(datatype)
+                found[index] = Part(typemap.nests(length), offset, length * typemap.size)
+        return found
+
+    @property
+    def nests(self) -> Nests:
+        """All its bytes, in order. Offsets count from `array.view.ptr`, and outlive the datatypes."""
+        return nests.joined(self.parts)
+
+    @property
+    def rows(self) -> list[Rows]:
+        """The bytes of each block, by address."""
+        rows: list[Rows] = []
+        for index, (offset, length, datatype) in enumerate(self.blocks):
+            if length and index not in self.unused:
+                _extend(rows, typemaps.of(datatype).rows(length), offset)
+        return rows
 
 
 def parse(spec: Any, use: Use) -> Message:
@@ -58,18 +83,25 @@ def parse(spec: Any, use: Use) -> Message:
     if writes and array.view.readonly:
         raise BufferError("the GPU array cannot be written: it is read-only, a JAX array or requires grad")
     parts, start, tail = _PARSERS[form](array, items[1:], blocks)
-    if negative := [block.length for block in parts if block.length < 0]:
-        raise ValueError(f"message: negative count {negative[0]}")
     if unused and form is Form.SIMPLE:
-        count, datatype = tail
-        step = count * typemaps.of(datatype).extent
-        parts = [Block(start + index * step, count, datatype) for index in range(blocks)]
-    rows: list[Rows] = []
-    for index, block in enumerate(parts):
-        if block.length and index not in unused:
-            _extend(rows, typemaps.of(block.datatype).rows(block.length), block.offset)
-    _check_bounds(array, rows)
-    return Message(array, parts, start, tail, rows)
+        parts = blocks_of(start, tail[0], tail[1], blocks)
+    nbytes = lowest = highest = 0
+    for index, (offset, length, datatype) in enumerate(parts):
+        if length < 0:
+            raise ValueError(f"message: negative count {length}")
+        if length and index not in unused and (typemap := typemaps.of(datatype)).size:
+            low, high = typemap.span(length)
+            nbytes += length * typemap.size
+            lowest, highest = min(lowest, offset + low), max(highest, offset + high)
+    if lowest < 0 or highest > array.view.nbytes:
+        _check_bounds(array, lowest, highest)
+    return Message(array, parts, start, tail, unused, nbytes)
+
+
+def blocks_of(start: int, count: int, datatype: MPI.Datatype, blocks: int) -> list[Block]:
+    """Return each block of a message of the simple form."""
+    step = count * typemaps.of(datatype).extent
+    return [Block(start + index * step, count, datatype) for index in range(blocks)]
 
 
 _Parsed = tuple[list[Block], int, tuple[Any, ...]]
@@ -177,15 +209,8 @@ def _extend(rows: list[Rows], more: list[Rows], offset: int) -> None:
             rows.append(Rows(start, *each[1:]))
 
 
-def _check_bounds(array: GpuArray, rows: list[Rows]) -> None:
+def _check_bounds(array: GpuArray, low: int, high: int) -> None:
     """As in C, a message may run past the view that gives its address. It must stay within the view's base."""
-    if not rows:
-        return
-    low, high, view = min(each.offset for each in rows), max(each.end for each in rows), array.view
-    if low >= 0 and high <= view.nbytes:
-        return
-    if (root := LIBRARIES[type(array.array)].root(array.array)) is not None:
-        base = buffers.view_of(root)
-        if base.ptr <= view.ptr + low and view.ptr + high <= base.ptr + base.nbytes:
-            return
-    raise ValueError(f"message: it covers bytes {low} to {high} of a GPU array of {view.nbytes} bytes")
+    first, last = buffers.reach(array)
+    if low < first or high > last:
+        raise ValueError(f"message: it covers bytes {low} to {high} of a GPU array of {array.view.nbytes} bytes")

@@ -1,16 +1,23 @@
-"""Which bytes of a buffer a datatype covers. MPI itself is asked, so every constructor works."""
+"""Which bytes of a buffer a datatype covers, and in which order.
+
+A datatype is decoded in time that follows its description. Only for one that cannot be is MPI asked to pack it.
+"""
 
 import functools
-import os
-from typing import NamedTuple
+import math
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple
 
 import numpy as np
 from mpi4py import MPI
 from numpy.typing import NDArray
 
-_MOST_KEPT = 64
-_LARGEST_TRIED_IN_ORDER = 1 << 20
-_SCANNED_AT_ONCE = 1 << 18
+from . import nests
+from .nests import Nest, Nests, Part
+
+_MOST_KEPT = 64  # counts of one datatype
+_MOST_DESCRIPTIONS = 1024
+_LONGEST_DESCRIPTION = 256  # blocks or nests of one that is kept
 
 Offsets = NDArray[np.int64]
 
@@ -29,90 +36,213 @@ class Rows(NamedTuple):
 
 
 class Typemap:
-    """It does not hold the datatype, which the user may free while a request is pending."""
+    """It does not hold the datatype, which the user may free while a request is pending.
 
-    def __init__(self, datatype: MPI.Datatype) -> None:
-        self.size, self.extent = datatype.Get_size(), datatype.Get_extent()[1]
-        self._low, span = datatype.Get_true_extent() if self.size else (0, 0)
-        self._dense = self.size == span == self.extent
+    Datatypes that were made alike have the same one, unless their description is long.
+    """
+
+    def __init__(self, element: Nests, size: int, extent: int) -> None:
+        self.element, self.size, self.extent = element, size, extent
+        self.low, self.high = nests.span(element)
         #: Whether a message is the buffer's first bytes, as they lie.
-        self.plain = self._dense and not self._low and (datatype.is_predefined or _is_in_order(datatype))
-        self._runs = np.array([[self._low], [self._low + span]]) if self.size == span else _runs(datatype, self.size)
-        self._kept: dict[int, list[Rows]] = {}
+        self.plain = size == extent and element == nests.contiguous(size)
+        self._rows: dict[int, list[Rows]] = {}
+
+    def nests(self, count: int) -> Nests:
+        """Return the bytes of `count` elements, in order."""
+        return nests.repeated(self.element, self.size, count, self.extent)
+
+    def span(self, count: int) -> tuple[int, int]:
+        """Return the offset of the lowest byte of one or more elements, and that after the highest."""
+        reach = (count - 1) * self.extent
+        return self.low + min(reach, 0), self.high + max(reach, 0)
 
     def rows(self, count: int) -> list[Rows]:
-        """Return the bytes of `count` elements."""
+        """Return the bytes of `count` elements, by address."""
         if not count or not self.size:
             return []
-        if self._dense:
-            return [Rows(self._low, count * self.size)]
-        if (rows := self._kept.get(count)) is None:
-            if len(self._kept) >= _MOST_KEPT:
-                self._kept.clear()
-            starts, ends = (self._runs[:, None, :] + self.extent * np.arange(count)[:, None]).reshape(2, -1)
-            rows = self._kept[count] = _as_rows(*_merged(starts, ends))
+        if self.plain:
+            return [Rows(0, count * self.size)]
+        if (rows := self._rows.get(count)) is None:
+            if len(self._rows) >= _MOST_KEPT:
+                self._rows.clear()
+            rows = self._rows[count] = _rows_of(self.nests(count))
         return rows
 
-    def first_bytes(self, nbytes: int, datatype: MPI.Datatype) -> list[Rows]:
+    def first_bytes(self, nbytes: int, datatype: object = None) -> list[Rows]:
         """Return where a message of this length goes. It may end within an element."""
         if self.plain or not nbytes:
             return [Rows(0, nbytes)] if nbytes else []
         count, rest = divmod(nbytes, self.size)
-        starts, ends = _runs(datatype, rest) + count * self.extent if rest else self._runs[:, :0]
-        return self.rows(count) + _as_rows(starts, ends)
+        last = [each for nest in self.element if rest for each in _beginning(nest, nest.count_before(rest))]
+        return self.rows(count) + _rows_of(nests.joined([Part(tuple(last), count * self.extent, rest)]))
 
 
 def of(datatype: MPI.Datatype) -> Typemap:
     """A derived datatype carries its own, since a handle is reused once it is freed."""
+    if typemap := _predefined.get(datatype.handle):
+        return typemap
     if datatype.is_predefined:
-        if datatype.handle not in _predefined:
-            _predefined[datatype.handle] = Typemap(datatype)
-        return _predefined[datatype.handle]
-    typemap = datatype.Get_attr(_keyval())
+        return _predefined.setdefault(datatype.handle, _asked(datatype))
+    typemap = datatype.Get_attr(keyval())
     if not isinstance(typemap, Typemap):
-        datatype.Set_attr(_keyval(), typemap := Typemap(datatype))
+        datatype.Set_attr(keyval(), typemap := _decoded(datatype))
     return typemap
 
 
-_predefined: dict[int, Typemap] = {}
-
-
 @functools.cache
-def _keyval() -> int:
+def keyval() -> int:
+    """Return the key of the attribute in which `of` leaves a derived datatype's Typemap."""
     return MPI.Datatype.Create_keyval()
 
 
-def _unpacked(datatype: MPI.Datatype, packed: NDArray[np.uint8]) -> NDArray[np.uint8]:
-    """Return one element, from its lowest byte to its highest, with zeros in the gaps."""
-    low, span = datatype.Get_true_extent()
-    shifted = datatype.Create_hindexed([1], [-low])
-    whole = shifted.Create_resized(0, span).Commit()
+_predefined: dict[int, Typemap] = {}
+_described: dict[Hashable, Typemap] = {}
+
+
+def _decoded(datatype: MPI.Datatype) -> Typemap:
+    if datatype.is_predefined:
+        return of(datatype)
+    old, combiner, parameters = datatype.decode()
+    parts = parameters.get("datatypes", (old,))
     try:
-        element = np.zeros(span, np.uint8)
-        whole.Unpack(packed, 0, element, MPI.COMM_SELF)
-        return element
+        if combiner not in _CONSTRUCTORS:
+            return _asked(datatype)
+        parameters["datatypes"] = typemaps = [*map(_decoded, parts)]
     finally:
-        whole.Free()
+        for each in parts:
+            each.free()
+    size, extent = datatype.Get_size(), datatype.Get_extent()[1]
+    key = combiner, extent, *[tuple(each) if type(each) is list else each for each in parameters.values()]
+    if typemap := _described.get(key):
+        return typemap
+    typemap = Typemap(_CONSTRUCTORS[combiner](typemaps[0], parameters) if size else (), size, extent)
+    low, length = datatype.Get_true_extent()
+    if size and not low <= typemap.low < typemap.high <= low + length:  # this MPI reads it in a way of its own
+        typemap = _asked(datatype)
+    if max(len(typemap.element), len(parameters.get("displacements", ()))) <= _LONGEST_DESCRIPTION:
+        if len(_described) >= _MOST_DESCRIPTIONS:
+            _described.clear()
+        _described[key] = typemap
+    return typemap
+
+
+def _vector(old: Typemap, given: dict[str, Any], unit: int) -> Nests:
+    length = given["blocklength"]
+    return nests.repeated(old.nests(length), length * old.size, given["count"], given["stride"] * unit)
+
+
+def _indexed(old: Typemap, given: dict[str, Any], unit: int) -> Nests:
+    starts = given["displacements"]
+    lengths = given.get("blocklengths") or [given["blocklength"]] * len(starts)
+    blocks = {length: old.nests(length) for length in set(lengths)}
+    return nests.joined([Part(blocks[n], start * unit, n * old.size) for n, start in zip(lengths, starts, strict=True)])
+
+
+def _struct(_: Typemap, given: dict[str, Any]) -> Nests:
+    fields = zip(given["datatypes"], given["blocklengths"], given["displacements"], strict=True)
+    return nests.joined([Part(each.nests(length), start, length * each.size) for each, length, start in fields])
+
+
+def _section(old: Typemap, sizes: list[int], picks: list[list[tuple[range, int]]], order: int) -> Nests:
+    """Return a part of an array. Each axis has picks: the starts of some blocks, and the length of each."""
+    found, nbytes, stride, axes = old.element, old.size, old.extent, list(zip(sizes, picks, strict=True))
+    for size, picked in reversed(axes) if order == MPI.ORDER_C else axes:
+        parts = []
+        for starts, length in picked:
+            block = nests.repeated(found, nbytes, length, stride)
+            blocks = nests.repeated(block, length * nbytes, len(starts), starts.step * stride)
+            parts.append(Part(blocks, starts.start * stride, len(starts) * length * nbytes))
+        found, nbytes, stride = nests.joined(parts), sum([part.nbytes for part in parts]), stride * size
+    return found
+
+
+def _subarray(old: Typemap, given: dict[str, Any]) -> Nests:
+    picks = [[(range(at, at + 1), length)] for at, length in zip(given["starts"], given["subsizes"], strict=True)]
+    return _section(old, given["sizes"], picks, given["order"])
+
+
+def _darray(old: Typemap, given: dict[str, Any]) -> Nests:
+    picks, grid = [], given["psizes"]
+    for axis, (size, how, block) in enumerate(zip(given["gsizes"], given["distribs"], given["dargs"], strict=True)):
+        if how == MPI.DISTRIBUTE_NONE or block == MPI.DISTRIBUTE_DFLT_DARG:
+            block = 1 if how == MPI.DISTRIBUTE_CYCLIC else -(-size // grid[axis])
+        coordinate = given["rank"] // math.prod(grid[axis + 1 :]) % grid[axis]
+        starts = range(coordinate * block, size, grid[axis] * block)
+        picks.append([(starts[:-1], block), (starts[-1:], min(block, size - starts[-1]))])
+    return _section(old, given["gsizes"], picks, given["order"])
+
+
+#: From the first old datatype and what `decode` gives, to the bytes of an element that has some.
+_CONSTRUCTORS: dict[str, Callable[[Typemap, dict[str, Any]], Nests]] = {
+    **dict.fromkeys(("DUP", "RESIZED"), lambda old, given: old.element),
+    "CONTIGUOUS": lambda old, given: old.nests(given["count"]),
+    "VECTOR": lambda old, given: _vector(old, given, old.extent),
+    "HVECTOR": lambda old, given: _vector(old, given, 1),
+    **dict.fromkeys(("INDEXED", "INDEXED_BLOCK"), lambda old, given: _indexed(old, given, old.extent)),
+    **dict.fromkeys(("HINDEXED", "HINDEXED_BLOCK"), lambda old, given: _indexed(old, given, 1)),
+    "STRUCT": _struct,
+    "SUBARRAY": _subarray,
+    "DARRAY": _darray,
+}
+
+
+def _asked(datatype: MPI.Datatype) -> Typemap:
+    """Have MPI pack an element whose bytes hold their own offsets, one digit at a time."""
+    size, extent, (low, length) = datatype.Get_size(), datatype.Get_extent()[1], datatype.Get_true_extent()
+    if not size or (size == length and datatype.is_predefined):
+        return Typemap(nests.contiguous(size), size, extent)
+    offsets, digits = np.zeros(size, np.int64), np.empty(size, np.uint8)
+    shifted = datatype.Create_hindexed([1], [-low]).Commit()
+    try:
+        for shift in range(0, length.bit_length(), 8):
+            element = np.resize(np.arange(256, dtype=np.uint8), -(-length >> shift)).repeat(1 << shift)
+            whole = shifted.Create_resized(0, element.size).Commit()
+            whole.Pack(element, digits, 0, MPI.COMM_SELF)
+            whole.Free()
+            offsets |= digits.astype(np.int64) << shift
+    finally:
         shifted.Free()
+    firsts = np.flatnonzero(np.diff(offsets, prepend=-2) != 1)
+    runs = zip((offsets[firsts] + low).tolist(), np.diff(firsts, append=size).tolist(), strict=True)
+    return Typemap(nests.joined([Part(nests.contiguous(width), start, width) for start, width in runs]), size, extent)
 
 
-def _is_in_order(datatype: MPI.Datatype) -> bool:
-    if not 0 < datatype.size <= _LARGEST_TRIED_IN_ORDER:
-        return False
-    packed = np.frombuffer(os.urandom(datatype.size), np.uint8)
-    return np.array_equal(_unpacked(datatype, packed), packed)
+def _beginning(nest: Nest, nbytes: int) -> list[Nest]:
+    """Cover the first bytes of a nest with whole ones."""
+    found, (offset, position, width, axes) = [], nest
+    for depth in reversed(range(len(axes))):
+        count, nbytes = divmod(nbytes, width * math.prod(axis[0] for axis in axes[:depth]))
+        _, stride, step = axes[depth]
+        if count:
+            found.append(Nest(offset, position, width, (*axes[:depth], (count, stride, step))))
+        offset, position = offset + count * stride, position + count * step
+    return [*found, Nest(offset, position, nbytes)] if nbytes else found
 
 
-def _runs(datatype: MPI.Datatype, nbytes: int) -> Offsets:
-    """Return the starts and the ends of the runs that the first bytes of a message fill in one element."""
-    packed = np.zeros(datatype.size, np.uint8)
-    packed[:nbytes] = 1
-    filled, edges = _unpacked(datatype, packed).view(bool), [np.empty(0, np.int64)]
-    for start in range(0, len(filled), _SCANNED_AT_ONCE):  # an element may be most of a large array
-        if (part := filled[start : start + _SCANNED_AT_ONCE]).any():
-            edges.append(np.flatnonzero(np.diff(part, prepend=False, append=False)) + start)
-    starts, ends = (np.concatenate(edges) + datatype.true_lb).reshape(-1, 2).T
-    return np.array(_merged(starts, ends))
+def _rows_of(message: Nests) -> list[Rows]:
+    """Forget the order of the bytes, so that a transposed array is one run."""
+    starts, ends, runs = [], [], []
+    for offset, _, width, axes in message:
+        offset += sum([(length - 1) * stride for length, stride, _ in axes if stride < 0])
+        loops = sorted([(abs(stride), length) for length, stride, _ in axes], reverse=True)
+        while loops and loops[-1][0] <= width:
+            pitch, height = loops.pop()
+            width += (height - 1) * pitch
+        if len(message) == 1 and len(loops) <= 1:
+            return [Rows(offset, width, *(loops[0] if loops else ()))]
+        if not loops:
+            runs.append((offset, offset + width))
+            continue
+        firsts = np.array([offset])
+        for pitch, height in loops:
+            firsts = np.add.outer(firsts, pitch * np.arange(height)).ravel()
+        starts.append(firsts)
+        ends.append(firsts + width)
+    if runs:
+        starts.append(np.array(runs)[:, 0])
+        ends.append(np.array(runs)[:, 1])
+    return _as_rows(*_merged(np.concatenate(starts), np.concatenate(ends))) if starts else []
 
 
 def _merged(starts: Offsets, ends: Offsets) -> tuple[Offsets, Offsets]:

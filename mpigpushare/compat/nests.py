@@ -1,0 +1,146 @@
+"""The bytes of a message as loop nests, and the GPU copies that pack and unpack them.
+
+A nest has strides in the buffer and in the packed message, so a million structs take as many nests as one.
+"""
+
+import itertools
+import operator
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+from ..cuda import steps
+from ..cuda.device import Gpu
+from ..kernels import copies
+
+#: One loop: its length, its stride in the buffer, and its stride in the packed message.
+Axis = tuple[int, int, int]
+
+
+class Nest(NamedTuple):
+    """Runs of `width` bytes. The loops visit them in the order of the message."""
+
+    offset: int  # of the first, in the buffer
+    position: int  # of the first, in the packed message
+    width: int
+    axes: tuple[Axis, ...] = ()  # innermost first
+
+    def count_before(self, position: int) -> int:
+        """Return how many of its bytes precede a position in the packed message."""
+        rest, runs = max(position - self.position, 0), 0
+        for length, _, step in reversed(self.axes):
+            index = min(rest // step, length - 1)
+            rest, runs = rest - index * step, runs * length + index
+        return runs * self.width + min(rest, self.width)
+
+
+Nests = tuple[Nest, ...]
+
+
+class Part(NamedTuple):
+    """Nests that are placed in a buffer, and their bytes."""
+
+    nests: Nests
+    offset: int
+    nbytes: int
+
+
+def contiguous(nbytes: int) -> Nests:
+    return (Nest(0, 0, nbytes),) if nbytes else ()
+
+
+def is_contiguous(nests: Nests) -> bool:
+    """Say whether a message is at most one run of the buffer, as it lies."""
+    return not nests or (len(nests) == 1 and not nests[0].axes)
+
+
+def repeated(nests: Nests, nbytes: int, count: int, stride: int) -> Nests:
+    """Return `count` copies of a message of `nbytes`, which begin `stride` apart in the buffer."""
+    if count <= 1:
+        return nests if count == 1 else ()
+    found = []
+    for offset, position, width, axes in nests:
+        length, inner_stride, inner_step = axes[-1] if axes else (width, 1, 1)
+        if stride != length * inner_stride or nbytes != length * inner_step:
+            found.append(Nest(offset, position, width, (*axes, (count, stride, nbytes))))
+        elif axes:
+            found.append(Nest(offset, position, width, (*axes[:-1], (length * count, inner_stride, inner_step))))
+        else:
+            found.append(Nest(offset, position, width * count))
+    return tuple(found)
+
+
+def joined(parts: Sequence[Part]) -> Nests:
+    """Return the message that is one part after another."""
+    if len(parts) == 1 and not parts[0].offset:
+        return parts[0].nests
+    found: list[Nest] = []
+    start, end = 0, None  # of the part in the message; of the last nest in the buffer and the message, if it is a run
+    for nests, shift, nbytes in _folded(parts):
+        for offset, position, width, axes in nests:
+            offset, position = offset + shift, position + start
+            if not axes and end == (offset, position):
+                last = found.pop()
+                offset, position, width = last.offset, last.position, last.width + width
+            found.append(Nest(offset, position, width, axes))
+            end = None if axes else (offset + width, position + width)
+        start += nbytes
+    return tuple(found)
+
+
+def span(nests: Nests) -> tuple[int, int]:
+    """Return the offset of the lowest byte, and that after the highest."""
+    lows, highs = [], []
+    for low, _, width, axes in nests:
+        high = low + width
+        for length, stride, _ in axes:
+            if stride < 0:
+                low += (length - 1) * stride
+            else:
+                high += (length - 1) * stride
+        lows.append(low)
+        highs.append(high)
+    return min(lows, default=0), max(highs, default=0)
+
+
+def tasks(nests: Nests, buffer: int, packed: int, unpack: bool, window: range | None = None) -> list[copies.Task]:
+    """Return the copies from the buffer at one address to the packed message at another, or with `unpack` back.
+
+    A `window` restricts them to those positions of the message, and then `packed` is the address of its start.
+    """
+    found, packed = [], packed - (window.start if window else 0)
+    for nest in nests:
+        offset, position, width, axes = nest
+        layout: copies.Layout = (width,) if axes else ()
+        packed_layout, nbytes, is_dense = layout, width, True
+        for length, stride, step in axes:
+            layout, packed_layout = (*layout, length, stride), (*packed_layout, length, step)
+            nbytes, is_dense = nbytes * length, is_dense and step == nbytes
+        start = 0
+        if window is not None:
+            start = nest.count_before(window.start)
+            if (nbytes := nest.count_before(window.stop) - start) <= 0:
+                continue
+        ends = (buffer + offset, layout), (packed + position, () if is_dense else packed_layout)
+        (source, source_layout), (target, target_layout) = ends[::-1] if unpack else ends
+        found.append(copies.task(nbytes, source, target, source_layout, target_layout, start, start))
+    return found
+
+
+def launches(gpu: Gpu, all_tasks: Sequence[copies.Task]) -> steps.Step:
+    """Return the step that runs any number of tasks, which is one launch for up to some hundreds."""
+    copier = copies.copier(gpu)
+    each = copier.room // max(map(len, all_tasks), default=1)
+    return steps.chain([copier.step(all_tasks[first : first + each]) for first in range(0, len(all_tasks), each)])
+
+
+def _folded(parts: Iterable[Part]) -> Iterator[Part]:
+    """Make one loop of equal parts that are equally far apart."""
+    for (nests, nbytes), alike in itertools.groupby(parts, operator.itemgetter(0, 2)):
+        offsets, first = [part.offset for part in alike] if nests else [], 0
+        while first < len(offsets):
+            stop = min(first + 2, len(offsets))
+            stride = offsets[stop - 1] - offsets[first]
+            while stop < len(offsets) and offsets[stop] - offsets[stop - 1] == stride:
+                stop += 1
+            yield Part(repeated(nests, nbytes, stop - first, stride), offsets[first], (stop - first) * nbytes)
+            first = stop
