@@ -24,14 +24,6 @@ class Nest(NamedTuple):
     width: int
     axes: tuple[Axis, ...] = ()  # innermost first
 
-    def count_before(self, position: int) -> int:
-        """Return how many of its bytes precede a position in the packed message."""
-        rest, runs = max(position - self.position, 0), 0
-        for length, _, step in reversed(self.axes):
-            index = min(rest // step, length - 1)
-            rest, runs = rest - index * step, runs * length + index
-        return runs * self.width + min(rest, self.width)
-
 
 Nests = tuple[Nest, ...]
 
@@ -102,27 +94,43 @@ def span(nests: Nests) -> tuple[int, int]:
     return min(lows, default=0), max(highs, default=0)
 
 
-def tasks(nests: Nests, buffer: int, packed: int, unpack: bool, window: range | None = None) -> list[copies.Task]:
-    """Return the copies from the buffer at one address to the packed message at another, or with `unpack` back.
+def window(nests: Nests, start: int, stop: int) -> Nests:
+    """Return the message that is the bytes from `start` to `stop` of another. It may cut an element."""
+    found: list[Nest] = []
+    for offset, position, width, axes in nests:
+        if not axes:
+            first, end = max(position, start), min(position + width, stop)
+            found += [Nest(offset + first - position, first - start, end - first)] * (first < end)
+            continue
+        inner, (length, stride, step) = axes[:-1], axes[-1]
+        reach = width + sum([(axis[0] - 1) * axis[2] for axis in inner])
+        first = min(max(-((position - start) // step), 0), length)  # the turns of the loop that lie wholly inside
+        end = max(min((stop - position - reach) // step + 1, length), first)
+        if first < end:
+            whole = (*inner, (end - first, stride, step)) if end - first > 1 else inner
+            found.append(Nest(offset + first * stride, position + first * step - start, width, whole))
+        cut = [
+            Nest(offset + i * stride, position + i * step, width, inner) for i in (first - 1, end) if 0 <= i < length
+        ]
+        found += window(tuple(cut), start, stop)
+    return tuple(found)
 
-    A `window` restricts them to those positions of the message, and then `packed` is the address of its start.
-    """
-    found, packed = [], packed - (window.start if window else 0)
-    for nest in nests:
-        offset, position, width, axes = nest
+
+def tasks(nests: Nests, buffer: int, packed: int, unpack: bool) -> list[copies.Task]:
+    """Return the copies from the buffer at one address to the packed message at another, or with `unpack` back."""
+    found = []
+    for offset, position, width, axes in nests:
         layout: copies.Layout = (width,) if axes else ()
         packed_layout, nbytes, is_dense = layout, width, True
         for length, stride, step in axes:
             layout, packed_layout = (*layout, length, stride), (*packed_layout, length, step)
             nbytes, is_dense = nbytes * length, is_dense and step == nbytes
-        start = 0
-        if window is not None:
-            start = nest.count_before(window.start)
-            if (nbytes := nest.count_before(window.stop) - start) <= 0:
-                continue
-        ends = (buffer + offset, layout), (packed + position, () if is_dense else packed_layout)
-        (source, source_layout), (target, target_layout) = ends[::-1] if unpack else ends
-        found.append(copies.task(nbytes, source, target, source_layout, target_layout, start, start))
+        if is_dense:
+            packed_layout = ()
+        if unpack:
+            found.append(copies.task(nbytes, packed + position, buffer + offset, packed_layout, layout))
+        else:
+            found.append(copies.task(nbytes, buffer + offset, packed + position, layout, packed_layout))
     return found
 
 

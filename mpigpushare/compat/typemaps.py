@@ -13,7 +13,7 @@ from mpi4py import MPI
 from numpy.typing import NDArray
 
 from . import nests
-from .nests import Nest, Nests, Part
+from .nests import Nests, Part
 
 _MOST_KEPT = 64  # counts of one datatype
 _MOST_DESCRIPTIONS = 1024
@@ -73,9 +73,7 @@ class Typemap:
         """Return where a message of this length goes. It may end within an element."""
         if self.plain or not nbytes:
             return [Rows(0, nbytes)] if nbytes else []
-        count, rest = divmod(nbytes, self.size)
-        last = [each for nest in self.element if rest for each in _beginning(nest, nest.count_before(rest))]
-        return self.rows(count) + _rows_of(nests.joined([Part(tuple(last), count * self.extent, rest)]))
+        return _rows_of(nests.window(self.nests(-(-nbytes // self.size)), 0, nbytes))
 
 
 def of(datatype: MPI.Datatype) -> Typemap:
@@ -206,18 +204,6 @@ def _asked(datatype: MPI.Datatype) -> Typemap:
     firsts = np.flatnonzero(np.diff(offsets, prepend=-2) != 1)
     runs = zip((offsets[firsts] + low).tolist(), np.diff(firsts, append=size).tolist(), strict=True)
     return Typemap(nests.joined([Part(nests.contiguous(width), start, width) for start, width in runs]), size, extent)
-
-
-def _beginning(nest: Nest, nbytes: int) -> list[Nest]:
-    """Cover the first bytes of a nest with whole ones."""
-    found, (offset, position, width, axes) = [], nest
-    for depth in reversed(range(len(axes))):
-        count, nbytes = divmod(nbytes, width * math.prod(axis[0] for axis in axes[:depth]))
-        _, stride, step = axes[depth]
-        if count:
-            found.append(Nest(offset, position, width, (*axes[:depth], (count, stride, step))))
-        offset, position = offset + count * stride, position + count * step
-    return [*found, Nest(offset, position, nbytes)] if nbytes else found
 
 
 def _rows_of(message: Nests) -> list[Rows]:

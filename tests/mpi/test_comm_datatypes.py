@@ -44,6 +44,8 @@ def check(datatype, count, short):
     assert typemap.span(count) == (expected.min(), expected.max() + 1)
     assert covered(typemap.rows(count)) == sorted(set(expected))
     assert set(covered(typemap.first_bytes(short))) == set(expected[:short])
+    middle, cut = expected[short // 3 : short], nests.window(typemap.nests(count), short // 3, short)
+    np.testing.assert_array_equal(offsets_of(cut, len(middle)), middle)
     assert not typemap.plain or (expected == np.arange(len(expected))).all()
 
 
@@ -108,10 +110,10 @@ def test_a_typemap_follows_the_description_and_not_the_handle():
     assert found[2] is found[0]
 
 
-def copy_on_gpu(kit, gpu, message, buffer, packed, unpack, window=None):
+def copy_on_gpu(kit, gpu, message, buffer, packed, unpack):
     kit.synchronize()
     with gpu.current():
-        nests.launches(gpu, nests.tasks(message, kit.address(buffer), kit.address(packed), unpack, window))(0)
+        nests.launches(gpu, nests.tasks(message, kit.address(buffer), kit.address(packed), unpack))(0)
     kit.synchronize()
 
 
@@ -121,12 +123,13 @@ def test_the_gpu_packs_and_unpacks_any_window_of_a_message(gpu_kit, gpu):
         with datatypes.random_datatype(rng) as datatype:
             message, offsets = typemaps.of(datatype).nests(2), offsets_by_mpi(datatype, 2)
         memory = rng.integers(1, 256, offsets.max() + 9, np.uint8)
-        window = range(*sorted(rng.integers(len(offsets) + 1, size=2).tolist())) if seed % 2 else None
-        offsets = offsets if window is None else offsets[window.start : window.stop]
+        if seed % 2:
+            start, stop = sorted(rng.integers(len(offsets) + 1, size=2).tolist())
+            message, offsets = nests.window(message, start, stop), offsets[start:stop]
         packed, out = gpu_kit.put(np.zeros(len(offsets) + 1, np.uint8)), gpu_kit.put(np.zeros_like(memory))
-        copy_on_gpu(gpu_kit, gpu, message, gpu_kit.put(memory), packed, False, window)
+        copy_on_gpu(gpu_kit, gpu, message, gpu_kit.put(memory), packed, False)
         np.testing.assert_array_equal(gpu_kit.get(packed), [*memory[offsets], 0])
-        copy_on_gpu(gpu_kit, gpu, message, out, packed, True, window)
+        copy_on_gpu(gpu_kit, gpu, message, out, packed, True)
         np.testing.assert_array_equal(gpu_kit.get(out), memory * np.isin(np.arange(len(memory)), offsets))
 
 
