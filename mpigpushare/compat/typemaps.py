@@ -78,8 +78,8 @@ class Typemap:
 
 def of(datatype: MPI.Datatype) -> Typemap:
     """A derived datatype carries its own, since a handle is reused once it is freed."""
-    if typemap := _predefined.get(datatype.handle):
-        return typemap
+    if known := _predefined.get(datatype.handle):
+        return known
     if datatype.is_predefined:
         return _predefined.setdefault(datatype.handle, _asked(datatype))
     typemap = datatype.Get_attr(keyval())
