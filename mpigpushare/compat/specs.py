@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from mpi4py import MPI
 
+from ..arrays.frameworks import LIBRARIES
 from . import buffers, nests, typemaps
 from .buffers import GpuArray
 from .nests import Nests, Part
@@ -211,6 +212,9 @@ def _extend(rows: list[Rows], more: list[Rows], offset: int) -> None:
 
 def _check_bounds(array: GpuArray, low: int, high: int) -> None:
     """As in C, a message may run past the view that gives its address. It must stay within the view's base."""
-    first, last = buffers.reach(array)
-    if low < first or high > last:
-        raise ValueError(f"message: it covers bytes {low} to {high} of a GPU array of {array.view.nbytes} bytes")
+    view = array.view
+    if (root := LIBRARIES[type(array.array)].root(array.array)) is not None:
+        base = buffers.view_of(root)
+        if base.ptr <= view.ptr + low and view.ptr + high <= base.ptr + base.nbytes:
+            return
+    raise ValueError(f"message: it covers bytes {low} to {high} of a GPU array of {view.nbytes} bytes")
