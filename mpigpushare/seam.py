@@ -1,5 +1,8 @@
 """What a front end, such as the mpi4py drop-in, needs of a Group beyond its public methods."""
 
+import contextlib
+
+from .errors import Error
 from .group import Group
 from .node import process
 
@@ -17,3 +20,13 @@ def check(group: Group) -> None:
 def disown_timeout(group: Group) -> None:
     """Keep a Group's timeout from applying to the user's handles and events, which take the longest of all."""
     del process.timeouts[group._membership.control.health]
+
+
+def leave(group: Group) -> None:
+    """Close a Group on which no rank will call again, without waiting for the others to close it too."""
+    life, has_failed_before = group._life, has_failed(group)
+    life._has_raised = True
+    with contextlib.suppress(Error):  # a failure concerns the calls that were made, and they have raised it
+        life.close()
+    if not has_failed_before:
+        group._membership.world.close()

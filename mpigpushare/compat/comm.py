@@ -21,11 +21,19 @@ _DERIVING = (
 )
 
 
+def _repr(comm: MPI.Comm) -> str:
+    """Some bindings of C++ libraries know a communicator by how this begins."""
+    stock = next(base for base in type(comm).__mro__ if base.__module__ == MPI.__name__)
+    return f"<mpi4py.MPI.{stock.__name__} object at {id(comm):#x}, as mpigpushare.Comm>"
+
+
 class Comm(MPI.Intracomm):
     """`comm`, with buffer methods that take GPU arrays on any MPI. All of its ranks must use it.
 
     It is the same communicator, not a duplicate. Making one is not collective.
     """
+
+    __repr__ = _repr
 
     def __new__(cls, comm: MPI.Comm | None = None) -> Self:
         kind: Any = _SUBCLASSES.get(_stock_class(comm), cls) if cls is Comm else cls
@@ -36,7 +44,7 @@ class Comm(MPI.Intracomm):
         return comm_group.of(self)
 
     def Free(self) -> None:
-        """Free the communicator, and close its Group."""
+        """Free the communicator. It waits for no other rank."""
         self._disband()
         super().Free()
 
@@ -46,7 +54,7 @@ class Comm(MPI.Intracomm):
             self.Free()
 
     def Disconnect(self) -> None:
-        """Disconnect from the communicator, and close its Group."""
+        """Disconnect from the communicator."""
         self._disband()
         super().Disconnect()
 
@@ -57,7 +65,7 @@ class Comm(MPI.Intracomm):
         return super().__reduce__()
 
     def _disband(self) -> None:
-        """MPI may put off deleting attributes, and the ranks must close the Group together."""
+        """Leave the Group to other communicators now, since MPI may put off deleting attributes."""
         if not comm_group.is_predefined(self):
             vars(self).pop("_comm_group", None)
             if found := comm_group.find(self):
@@ -78,6 +86,8 @@ class Distgraphcomm(Comm, MPI.Distgraphcomm):
 
 class Intercomm(MPI.Intercomm):
     """Every call on one is staged."""
+
+    __repr__ = _repr
 
 
 _SUBCLASSES: dict[type | None, type] = {
@@ -137,7 +147,7 @@ def _deriving(original: Original) -> Function:
 def _serve(owner: type, into: type) -> None:
     for name, method in STAGED.get(owner, {}).items():
         original = Original(owner, name)
-        serve = serving.grouped if into is Comm and name in FORMS else serving.staged
+        serve = serving.grouped if issubclass(into, Comm) and name in FORMS else serving.staged
         original.put(serve(original, method), into)
     for name, remedy in REFUSED.get(owner, {}).items():
         original = Original(owner, name)

@@ -2,33 +2,60 @@
 
 The vote is one Allreduce of 16 bytes on the communicator itself. A rank offers the digest of its translation
 and its negative, or zeros. The maxima equal its own only if every rank offered the same.
+
+A rank offers a digest only while it has its process's turn. So when a vote passes, all its ranks are in that call
+and in no other, and the calls of communicators that share a Group reach it in one order.
 """
 
 import array
 import functools
 import threading
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 from mpi4py import MPI
 
 from .. import seam
+from ..collectives.table import digest_of
 from ..cuda import streams
 from ..cuda.device import Gpu
-from ..errors import is_agreed, summarize
+from ..cuda.steps import Step
+from ..errors import Error, MismatchError, is_agreed, summarize
 from ..group import Group
-from ..settings import log
-from . import waits
+from ..sharing import deferred
+from . import kept_groups, pieces, waits
+from .kept_groups import Kept
+from .methods import Arguments
 from .original import Original
-from .translation import Region, Translation
+from .pieces import Refusal, Region
+from .translation import Placed, Translation
 
-_MOST_KEPT = 4096
+_DIRECT = 2**63 - 1  # above every digest
+#: What the ranks that are given `direct` offer, to find one that was not.
+DIRECT_BALLOT = array.array("q", (_DIRECT, -_DIRECT))
+_RESERVING = array.array("q", (digest_of("reserve"), -digest_of("reserve")))
 _AGAINST = array.array("q", (0, 0))
+_MOST_TRANSLATIONS = 4096  # counting a long one as many
+_NESTS_PER_TRANSLATION = 32
+_NO_GROUP = "the communicator has no Group"
 _allreduce = Original(MPI.Comm, "Allreduce").function
 _predefined: dict[int, "CommGroup"] = {}
 #: One thread at a time uses a Group, and the others stage. Calls on two communicators could otherwise be
 #: queued on one stream in a different order on each rank, and wait for each other.
 _turn = threading.Lock()
+
+#: A translation, or the reason why there is none, by the communicator's `place` and the call's key.
+translations: dict[Hashable, Translation | str] = {}
+_weight = 0
+
+
+def remember(key: Hashable, translation: Translation | str) -> None:
+    global _weight
+    weight = 1 if isinstance(translation, str) else 1 + translation.packing.weight // _NESTS_PER_TRANSLATION
+    if (_weight := _weight + weight) > _MOST_TRANSLATIONS:
+        translations.clear()
+        _weight = weight
+    translations[key] = translation
 
 
 class CommGroup:
@@ -38,80 +65,145 @@ class CommGroup:
         self._comm, self._alone = MPI.Intracomm(comm), comm.Get_size() == 1
         self._tally = array.array("q", (0, 0))
         self._gpu: Gpu | None = None
-        self._warned = False
+        self._claimed: list[Kept] = []
+        self._edges: Hashable = None
+        #: All that a translation takes from the communicator, but for its neighbours.
+        self.place = comm.Get_rank(), comm.Get_size()
         #: Equal on every rank. Processes of another job may be plain mpi4py, and not vote.
         self.votes = _is_within_world(comm)
         self.group: Group | None = None
-        self.translations: dict[Hashable, Translation | None] = {}
 
-    def remember(self, key: Hashable, translation: Translation | None) -> None:
-        if len(self.translations) >= _MOST_KEPT:
-            self.translations.clear()
-        self.translations[key] = translation
+    def place_among_neighbours(self, comm: MPI.Topocomm) -> Hashable:
+        self._edges = self._edges or (self.place, comm.topology, tuple(comm.inedges), tuple(comm.outedges))
+        return self._edges
 
     def decline(self) -> None:
         """Collective. Have the call go to MPI on every rank."""
         if self.votes and not self._alone:
             _allreduce(self._comm, _AGAINST, self._tally, MPI.MAX)
+            if self._tally[0] == _DIRECT:
+                raise _not_direct()
 
-    def attempt(self, translation: Translation | None, arguments: dict[str, Any]) -> bool:
-        """Collective. Carry out the call and return True, or return False on every rank."""
-        if translation and self.votes and (not self._gpu or self._gpu is translation.gpu) and _turn.acquire(False):
+    def attempt(self, translation: Translation | str, arguments: Arguments, began: float) -> str:
+        """Collective. Carry out and count the call, or on every rank return a reason to stage it."""
+        if isinstance(translation, str):
+            reason = translation
+        elif not self.votes:
+            reason = _NO_GROUP
+        elif self._gpu is not translation.gpu and self._gpu:
+            reason = "the communicator's Group is on another GPU"
+        elif not _turn.acquire(False):
+            reason = "another thread is in a collective"
+        else:
             try:
-                return self._vote_and_run(translation, arguments)
+                if not self._passes(translation.ballot):
+                    return "another rank stages, or its arguments differ"
+                group = self.group or self._join(translation.gpu)
+                if not (reason := self._run(group, translation, arguments) if group else _NO_GROUP):
+                    translation.count(arguments, began)
+                return reason
             finally:
                 _turn.release()
         self.decline()
-        return False
+        return reason
+
+    def reserve(self, gpu: Gpu) -> Group | None:
+        """Collective. Return a Group that no other communicator uses until this one is freed, or None on every rank.
+
+        Nonblocking collectives need one: ranks may start those of two communicators in different orders.
+        """
+        if not self.votes or not _turn.acquire(False):
+            self.decline()
+            return None
+        try:
+            return self._claim(gpu, exclusive=True) if self._passes(_RESERVING) else None
+        finally:
+            _turn.release()
 
     def close(self) -> None:
-        group, self.group = self.group, None
-        self.translations.clear()
-        if group:
-            group.close()
+        """Leave the Groups to other communicators. It takes no lock, since a finaliser may call it."""
+        self.group = None
+        while self._claimed:
+            self._claimed.pop().users.discard(self)
 
-    def _vote_and_run(self, translation: Translation, arguments: dict[str, Any]) -> bool:
-        collective, x, out, keywords, gpu, sources, ballot = translation
-        if not self._alone:
-            _allreduce(self._comm, ballot, self._tally, MPI.MAX)
-            if self._tally != ballot:
-                return False
-        if not (group := self.group or self._make_group(gpu)):
-            return False
+    def _passes(self, ballot: "array.array[int]") -> bool:
+        if self._alone:
+            return True
+        _allreduce(self._comm, ballot, self._tally, MPI.MAX)
+        if self._tally == ballot:
+            return True
+        if self._tally[0] == _DIRECT:
+            raise _not_direct()
+        return False
 
-        first = sources[0]
-        stream = first() if first else streams.LEGACY_DEFAULT
-        for source in sources:
-            if not source or (source is not first and source() != stream):
-                waits.for_source(gpu, source)
-        region = Region(x, arguments[x.parameter])
-        result = region if out is x else out and Region(out, arguments[out.parameter])
-        try:
-            getattr(group, collective)(region, out=result, stream=stream, **keywords)
-        except Exception as error:
-            if not is_agreed(error) or seam.has_failed(group):
-                raise
-            self._warn(f"a {collective}", error)  # nothing was written, on any rank
-            return False
-        waits.for_stream(gpu, stream, functools.partial(seam.check, group))
-        seam.check(group)  # it may have been the watchdog that let the stream finish
-        return True
-
-    def _make_group(self, gpu: Gpu) -> Group | None:
-        try:  # MPI has no deadlines, and one rank may come to Free hours after the others
-            self.group, self._gpu = Group(self._comm, device=gpu.ordinal, timeout=None), gpu
-            seam.disown_timeout(self.group)
-        except Exception as error:
-            if not is_agreed(error):
-                raise
-            self.votes = False
-            self._warn("every collective on this communicator", error)
+    def _join(self, gpu: Gpu) -> Group | None:
+        self.group, self._gpu = self._claim(gpu, exclusive=False), gpu
+        self.votes = self.group is not None
         return self.group
 
-    def _warn(self, what: str, error: Exception) -> None:
-        if not self._warned and not self._comm.Get_rank():
-            log.warning("%s is staged through the host, which is slower: %s", what, summarize(error))
-        self._warned = True
+    def _claim(self, gpu: Gpu, exclusive: bool) -> Group | None:
+        if not (kept := kept_groups.claim(self._comm, _world_ranks(self._comm), gpu, self, exclusive)):
+            return None
+        self._claimed.append(kept)
+        return kept.group
+
+    def _run(self, group: Group, translation: Translation, arguments: Arguments) -> str:
+        gpu, sources = translation.gpu, translation.sources
+        first = sources[0]
+        stream = first() if first else streams.LEGACY_DEFAULT
+        if not first:
+            waits.for_source(gpu, None)
+        elif (last := sources[-1]) is not first and (not last or last() != stream):
+            waits.for_source(gpu, last)
+        if not (nbytes := translation.packing.nbytes):
+            return self._call(group, gpu, translation.placed, arguments, stream)
+        try:
+            scratch = pieces.scratch(gpu, nbytes)
+            placed = translation.placed if translation.placed.scratch == scratch.ptr else translation.place(scratch.ptr)
+        except Error as error:
+            return self._refuse(group, translation, error)
+        try:
+            reason = self._call(group, gpu, placed, arguments, stream)
+        except BaseException:
+            pieces.drop_scratch(gpu)  # kernels may still be at work on it
+            raise
+        if nbytes > pieces.MOST_KEPT_BYTES:
+            del scratch
+            deferred.collect()
+        return reason
+
+    def _call(self, group: Group, gpu: Gpu, placed: Placed, arguments: dict[Any, Any], stream: int) -> str:
+        _, pack, calls, unpack = placed
+        if pack:
+            _queue(gpu, pack, stream)
+        reason = ""
+        try:
+            for collective, x, out, keywords in calls:
+                region = Region(x, arguments.get(x.parameter))
+                result = region if out is x else out and Region(out, arguments.get(out.parameter))
+                getattr(group, collective)(region, out=result, stream=stream, **keywords)
+        except Exception as error:
+            reason = self._excuse(group, collective, error)
+        if unpack and not reason:
+            _queue(gpu, unpack, stream)
+        waits.for_stream(gpu, stream, functools.partial(seam.check, group))
+        seam.check(group)  # it may have been the watchdog that let the stream finish
+        return reason
+
+    def _refuse(self, group: Group, translation: Translation, problem: Error) -> str:
+        """Tell the other ranks, who are about to call the Group, that this one could not pack."""
+        try:
+            group.allgather(Refusal(problem))
+        except Exception as error:
+            return self._excuse(group, translation.placed.calls[0].collective, error)
+        raise problem
+
+    def _excuse(self, group: Group, collective: str, error: Exception) -> str:
+        """Return the reason to stage a call, if all ranks have this error and none has written its buffer."""
+        if not is_agreed(error) or seam.has_failed(group):
+            raise error
+        kept_groups.warn(self._comm, f"a call of {collective}", summarize(error))
+        return "the Group refused the call"
 
 
 def is_predefined(comm: MPI.Comm) -> bool:
@@ -123,7 +215,7 @@ def of(comm: MPI.Intracomm) -> CommGroup:
     if comm_group := find(comm):
         return comm_group
     comm_group = CommGroup(comm)
-    if is_predefined(comm):  # an attribute would be deleted within MPI_Finalize, too late to close a Group
+    if is_predefined(comm):  # an attribute would be deleted within MPI_Finalize
         _predefined[comm.handle] = comm_group
     else:
         comm.Set_attr(_keyval(), comm_group)
@@ -141,13 +233,32 @@ def _keyval() -> int:
     return MPI.Comm.Create_keyval(delete_fn=lambda comm, keyval, comm_group: comm_group.close())
 
 
+def _not_direct() -> MismatchError:
+    return MismatchError(
+        "some ranks gave direct=True (or run --direct) for this communicator and this one did not; "
+        "give it on all or none"
+    )
+
+
+def _queue(gpu: Gpu, step: Step, stream: int) -> None:
+    if _is_current(gpu)():
+        step(stream)
+    else:
+        with gpu.current():
+            step(stream)
+
+
+_is_current = functools.cache(Gpu.current_test)  # for the thread that has the turn
+
+
 def _is_within_world(comm: MPI.Intracomm) -> bool:
-    if not MPI.Is_initialized():  # a program that uses sessions only
-        return False
+    return MPI.Is_initialized() and MPI.UNDEFINED not in _world_ranks(comm)  # a program may use sessions only
+
+
+def _world_ranks(comm: MPI.Intracomm) -> Sequence[int]:
     own, world = comm.Get_group(), MPI.COMM_WORLD.Get_group()
-    outside = MPI.Group.Difference(own, world)
     try:
-        return not outside.Get_size()
+        return range(own.Get_size()) if own.Compare(world) == MPI.IDENT else tuple(own.Translate_ranks(None, world))
     finally:
-        for group in (own, world, outside):
-            group.free()
+        own.free()
+        world.free()

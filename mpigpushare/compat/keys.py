@@ -1,5 +1,7 @@
 """Knowing a repeated call at a glance: arguments as something hashable that holds no array."""
 
+import itertools
+import operator
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -7,7 +9,9 @@ import numpy as np
 from mpi4py import MPI
 
 from ..arrays.frameworks import LIBRARIES
-from . import buffers
+from ..cuda import driver, pointers
+from ..sharing import memory as memories
+from . import buffers, typemaps
 
 _MOST_COUNTS = 4096
 _CONSTANTS = {id(value): name for name, value in vars(MPI).items() if isinstance(value, MPI.Datatype | MPI.Op)}
@@ -18,9 +22,12 @@ class _NoKeyError(Exception):
 
 
 def of(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Hashable | None:
-    """Return something that is equal only for calls that translate alike, or None."""
-    try:
-        return name, _of_sequence(args), (*kwargs, _of_sequence([*kwargs.values()])) if kwargs else None
+    """Return something that is equal only for calls that translate alike, or None.
+
+    Derived datatypes that were made alike count as equal, so what is kept by a key must not hold one.
+    """
+    try:  # the None keeps a buffer after `root=0` from being read as an integer too
+        return name, _of_sequence(args), (*kwargs, _of_sequence([None, *kwargs.values()])) if kwargs else None
     except _NoKeyError:
         return None
 
@@ -38,16 +45,41 @@ def _is_plain(value: Any) -> bool:
     return value is None or isinstance(value, int | str | np.integer | np.ndarray | MPI.Datatype | MPI.Op)
 
 
-def _of_sequence(values: Any) -> Hashable:
+def _of_sequence(values: Any) -> tuple[Any, ...]:
+    if values and (of_all := _ALL_ALIKE.get(type(values[0]))):
+        try:
+            if None not in (found := of_all(values)):
+                return type(values), *found
+        except TypeError:
+            pass
     return type(values), *[_KEYS[type(value)](value) for value in values]
+
+
+def _of_integers(values: Any) -> tuple[int, ...]:
+    return tuple(map(operator.index, values))
+
+
+def _of_derived_datatypes(values: Any) -> tuple[Any, ...]:
+    return tuple(map(MPI.Datatype.Get_attr, values, itertools.repeat(typemaps.keyval()))) if all(values) else (None,)
 
 
 def _of_handle(value: MPI.Datatype | MPI.Op) -> Hashable:
     if (key := _CONSTANTS.get(id(value))) is not None:
         return key
-    if not value.is_predefined:  # its handle may come to mean another
+    if value.is_predefined:
+        return type(value).__name__, value.handle
+    if isinstance(value, MPI.Op):  # its handle may come to mean another
         raise _NoKeyError
-    return type(value).__name__, value.handle
+    return typemaps.of(value)
+
+
+def _of_pointer(value: MPI.buffer) -> Hashable:
+    """Its GPU and its bounds are those of the allocation that is now at its address."""
+    if not driver.is_initialized():
+        raise _NoKeyError
+    found = memories.find(address := value.address)
+    allocation = (found[0].kind, found[0].identity, found[0].ptr) if found else pointers.inspect(address)
+    return address, value.nbytes, value.readonly, allocation
 
 
 def _of_counts(value: np.ndarray[Any, Any]) -> Hashable:
@@ -75,3 +107,6 @@ _KEYS[list] = _KEYS[tuple] = _of_sequence
 _KEYS[MPI.Datatype] = _KEYS[MPI.Op] = _of_handle
 _KEYS[type(None)] = _KEYS[type(MPI.IN_PLACE)] = _KEYS[str] = repr
 _KEYS[int] = int
+_KEYS[MPI.buffer] = _of_pointer
+#: By a sequence's first value: the keys of all, without a loop in Python. None or a TypeError means that it cannot.
+_ALL_ALIKE: dict[type, Callable[[Any], tuple[Any, ...]]] = {int: _of_integers, MPI.Datatype: _of_derived_datatypes}

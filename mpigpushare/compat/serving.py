@@ -5,8 +5,9 @@ from typing import Any
 from mpi4py import MPI
 
 from ..errors import Error
-from . import keys, requests, translation
+from . import keys, requests, statistics, translation
 from .buffers import is_on_gpu
+from .comm_group import remember, translations
 from .methods import Arguments, Method, Mode
 from .original import Function, Original
 from .staging import Staging
@@ -17,20 +18,21 @@ _BUFFERS = ("buf", "recvbuf", "memory", "origin", "compare", "result")
 def grouped(original: Original, method: Method) -> Function:
     """For a blocking collective of a Comm. Ranks with host buffers must vote too."""
     name, function, places = original.name, original.function, original.places(method.parameters)
+    has_neighbours = name.startswith("Neighbor")
 
     def serve(comm: Any, *args: Any, **kwargs: Any) -> Any:
         comm_group = comm._comm_group
         if not _any_on_gpu(places, args, kwargs):
             comm_group.decline()
             return function(comm, *args, **kwargs)
-        arguments, key = original.bind(args, kwargs), keys.of(name, args, kwargs)
-        try:
-            translated = comm_group.translations[key]
-        except KeyError:
+        began, arguments, key = statistics.clock(), original.bind(args, kwargs), keys.of(name, args, kwargs)
+        place = comm_group.place_among_neighbours(comm) if has_neighbours else comm_group.place
+        if not (translated := translations.get((place, key))):
             translated = translation.translate(name, method, comm, arguments)
             if key is not None and keys.is_sound(arguments, method.parameters):
-                comm_group.remember(key, translated)
-        return None if comm_group.attempt(translated, arguments) else _stage(original, method, comm, arguments)
+                remember((place, key), translated)
+        reason = comm_group.attempt(translated, arguments, began)
+        return stage(original, method, comm, arguments, reason) if reason else None
 
     return serve
 
@@ -41,7 +43,7 @@ def staged(original: Original, method: Method) -> Function:
 
     def serve(owner: Any, *args: Any, **kwargs: Any) -> Any:
         if _any_on_gpu(places, args, kwargs):
-            return _stage(original, method, owner, original.bind(args, kwargs))
+            return stage(original, method, owner, original.bind(args, kwargs))
         return function(owner, *args, **kwargs)
 
     return serve
@@ -69,7 +71,7 @@ def _any_on_gpu(places: list[tuple[int, str]], args: tuple[Any, ...], kwargs: Ar
     return False
 
 
-def _stage(original: Original, method: Method, owner: Any, arguments: Arguments) -> Any:
+def stage(original: Original, method: Method, owner: Any, arguments: Arguments, reason: str = "") -> Any:
     staging = Staging(method, owner, arguments)
     if method.mode is Mode.BLOCKING and staging.counted and arguments.get("status") is None:
         arguments["status"] = MPI.Status()

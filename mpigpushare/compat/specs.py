@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 
 from mpi4py import MPI
 
-from ..arrays.frameworks import LIBRARIES
 from . import buffers, nests, typemaps
 from .buffers import GpuArray
 from .nests import Nests, Part
@@ -83,7 +82,7 @@ def parse(spec: Any, use: Use) -> Message:
     array = buffers.read(items[0])
     if writes and array.view.readonly:
         raise BufferError("the GPU array cannot be written: it is read-only, a JAX array or requires grad")
-    parts, start, tail = _PARSERS[form](array, items[1:], blocks)
+    parts, start, tail = PARSERS[form](array, items[1:], blocks)
     if unused and form is Form.SIMPLE:
         parts = blocks_of(start, tail[0], tail[1], blocks)
     nbytes = lowest = highest = 0
@@ -159,7 +158,7 @@ def _bare(array: GpuArray, items: list[Any], blocks: int) -> _Parsed:
     return [Block(0, array.view.nbytes, MPI.BYTE)], 0, ()
 
 
-_PARSERS = {Form.SIMPLE: _simple, Form.VECTOR: _vector, Form.GENERAL: _general, Form.BARE: _bare}
+PARSERS = {Form.SIMPLE: _simple, Form.VECTOR: _vector, Form.GENERAL: _general, Form.BARE: _bare}
 
 
 def _unpack(array: GpuArray, items: list[Any], pairs: tuple[type, ...]) -> tuple[Any, Any, MPI.Datatype]:
@@ -212,9 +211,6 @@ def _extend(rows: list[Rows], more: list[Rows], offset: int) -> None:
 
 def _check_bounds(array: GpuArray, low: int, high: int) -> None:
     """As in C, a message may run past the view that gives its address. It must stay within the view's base."""
-    view = array.view
-    if (root := LIBRARIES[type(array.array)].root(array.array)) is not None:
-        base = buffers.view_of(root)
-        if base.ptr <= view.ptr + low and view.ptr + high <= base.ptr + base.nbytes:
-            return
-    raise ValueError(f"message: it covers bytes {low} to {high} of a GPU array of {view.nbytes} bytes")
+    first, last = buffers.reach(array)
+    if low < first or high > last:
+        raise ValueError(f"message: it covers bytes {low} to {high} of a GPU array of {array.view.nbytes} bytes")

@@ -1,26 +1,29 @@
-"""A blocking collective as a call of a Group, where there is one that does the same."""
+"""A blocking collective as calls of a Group, where there are some that do the same."""
 
 import array
 import functools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from mpi4py import MPI
 
 from ..arrays import dtypes
 from ..arrays.dtypes import DType
-from ..arrays.frameworks import LIBRARIES
-from ..arrays.library import Library
-from ..arrays.view import Key, Shape, View, contiguous_view
-from ..collectives.table import ROOTED, digest_of
+from ..arrays.view import Shape, View
+from ..collectives.table import digest_of
 from ..cuda.device import Gpu
-from . import buffers, specs, typemaps
+from ..cuda.steps import Step
+from . import buffers, nests, pieces, specs, statistics
 from .buffers import Source
 from .methods import Arguments, Method
-from .specs import Message
+from .nests import Part
+from .pieces import Packing, Piece
+from .specs import Form, Message, Use
 
 _BYTE = dtypes.BY_NAME["uint8"]
+_LARGE_BYTES = 1 << 20  # of an array that is worth the question whether it was a temporary
+_MISFIT = "the arguments do not fit each other"
 MOST_PAIRWISE_RANKS = 64  # a Group lists every pair of ranks for an all-to-all, and again when the counts change
 #: The kinds of element on which MPI defines each operation as a Group does.
 _OPERATIONS = {
@@ -29,249 +32,340 @@ _OPERATIONS = {
     **dict.fromkeys(("band", "bor", "bxor"), "iu"),
     **dict.fromkeys(("land", "lor"), "b"),
 }
+_BY_TYPESTR = {dtype.storage.str[1:]: dtype for dtype in dtypes.BY_NAME.values() if dtype.name != "bfloat16"}
 
 
-class Piece(NamedTuple):
-    """A run of one of the call's buffers. It does not hold the array."""
-
-    parameter: str
-    view: View
-    key: Key
-
-
-class Region:
-    """A piece as an array for a Group, which maps it or not as it would the user's own array."""
-
-    __slots__ = ("array", "piece")
-
-    def __init__(self, piece: Piece, spec: Any) -> None:
-        self.piece, self.array = piece, buffers.buffer_of(spec)
-
-
-class _Regions(Library):
-    def key(self, array: Region) -> Key:
-        return array.piece.key
-
-    def read(self, array: Region, stream: int) -> View:
-        return array.piece.view
-
-    def root(self, array: Region) -> object | None:
-        return LIBRARIES[type(array.array)].root(array.array)
-
-    def memory(self, array: Region) -> object:
-        return LIBRARIES[type(array.array)].memory(array.array)
-
-
-LIBRARIES[Region] = _Regions()
-
-
-class Translation(NamedTuple):
+class GroupCall(NamedTuple):
     collective: str
     x: Piece
     out: Piece | None
     keywords: dict[str, Any]
-    gpu: Gpu
-    sources: list[Source]
-    ballot: "array.array[int]"  # equal on ranks whose calls fit together
+
+
+class Placed(NamedTuple):
+    """A translation's work, with the scratch at one address."""
+
+    scratch: int
+    pack: Step | None
+    calls: list[GroupCall]
+    unpack: Step | None
+
+
+class Translation:
+    """It holds neither arrays nor datatypes, so it serves every call with an equal key."""
+
+    def __init__(
+        self, name: str, calls: list[GroupCall], packing: Packing, messages: Sequence[Message], terms: object
+    ) -> None:
+        self._name, self._calls, self.packing = name, calls, packing
+        self.gpu: Gpu = messages[0].array.gpu
+        self.sources: list[Source] = [message.array.source for message in messages]
+        self._nbytes = sum([message.nbytes for message in messages])
+        large = [each for call in calls for each in (call.x, call.out) if each and each.view.nbytes >= _LARGE_BYTES]
+        self._large = {each.parameter for each in large if each.parameter}
+        #: Equal on ranks whose calls fit together.
+        self.ballot = array.array("q", (digest := digest_of(terms), -digest))
+        #: For the address at which the scratch was last. It has none if the call needs none.
+        self.placed = Placed(0, None, calls, None)
+
+    def place(self, scratch: int) -> Placed:
+        calls = []
+        for collective, x, out, keywords in self._calls:
+            own = pieces.placed(x, scratch)
+            calls.append(GroupCall(collective, own, own if out is x else out and pieces.placed(out, scratch), keywords))
+        pack, unpack = (self.packing.step(self.gpu, scratch, unpack) for unpack in (False, True))
+        self.placed = Placed(scratch, pack, calls, unpack)
+        return self.placed
+
+    def count(self, arguments: Arguments, began: float) -> None:
+        """Add a call that has been carried out to the statistics."""
+        reason = ""
+        for parameter in self._large:
+            if buffers.is_temporary(buffers.buffer_of(arguments[parameter])):
+                reason = statistics.TEMPORARY
+        statistics.record(self._name, statistics.GROUP, self._nbytes, began, reason)
 
 
 class _InexpressibleError(Exception):
     pass
 
 
-def _require(condition: object) -> None:
+def _require(condition: object, reason: str = _MISFIT) -> None:
     if not condition:
-        raise _InexpressibleError
+        raise _InexpressibleError(reason)
 
 
-class _Run(NamedTuple):
-    """A message whose blocks follow each other without gaps."""
+class _Blocks(NamedTuple):
+    """Blocks of one of the call's buffers, in the order in which the Group takes them."""
 
     parameter: str
     view: View  # of the whole buffer
-    offset: int
-    lengths: list[int]  # of the blocks, in bytes
+    parts: list[Part]
+
+    @property
+    def lengths(self) -> list[int]:
+        return [part.nbytes for part in self.parts]
 
     @property
     def nbytes(self) -> int:
         return sum(self.lengths)
 
-    def split(self, parts: int) -> "_Run":
-        _require(self.nbytes % parts == 0)
-        return self._replace(lengths=[self.nbytes // parts] * parts)
+    def picked(self, *indices: int) -> "_Blocks":
+        return self._replace(parts=[self.parts[index] for index in indices])
 
-    def block(self, index: int) -> "_Run":
-        return self._replace(offset=self.offset + sum(self.lengths[:index]), lengths=[self.lengths[index]])
-
-    def piece(self, dtype: DType = _BYTE, rows: int = 0) -> Piece:
-        length = self.nbytes // dtype.itemsize
-        shape: Shape = (rows, length // rows) if rows else (length,)
-        view = contiguous_view(self.view.ptr + self.offset, shape, dtype, True)._replace(readonly=self.view.readonly)
-        return Piece(self.parameter, view._replace(keep=self.view.keep), view.key())
+    def beginning(self, nbytes: int) -> "_Blocks":
+        """Only for blocks that are one run."""
+        return self._replace(parts=[Part(nests.contiguous(nbytes), self.parts[0].offset, nbytes)])
 
 
-class _Call(NamedTuple):
+class _Call:
     """One rank's side. A buffer that does not matter here, or is IN_PLACE, is None."""
 
-    send: _Run | None
-    receive: _Run | None
-    rank: int
-    size: int
-    root: int
-    dtype: DType
-    recvcounts: Any
+    def __init__(self, comm: Any, arguments: Arguments, send: _Blocks | None, receive: _Blocks | None) -> None:
+        self.comm, self.send, self.receive, self.recvcounts = comm, send, receive, arguments.get("recvcounts")
+        self.rank, self.size, self.root = comm.Get_rank(), comm.Get_size(), operator.index(arguments.get("root", 0))
+        self.dtype, self.packing = _BYTE, Packing()
+        #: The keyword `op` of a reduction.
+        self.op: dict[str, Any] = {}
+        #: What must be equal on all ranks, besides the collective, root, arithmetic and shape.
+        self.terms: object = None
+
+    def x(self, blocks: _Blocks, rows: int = 0, packed: bool = False) -> Piece:
+        """Return blocks for the Group to read."""
+        return self._piece(blocks, rows, packed, unpack=False)
+
+    def out(self, blocks: _Blocks, rows: int = 0) -> Piece:
+        """Return blocks for the Group to write."""
+        return self._piece(blocks, rows, False, unpack=True)
+
+    def own(self, blocks: _Blocks) -> Piece:
+        """Return the out for a block that this rank sends to itself, and which is to stay as it is."""
+        if blocks.view.readonly or not nests.is_contiguous(nests.joined(blocks.parts)):
+            return self.spare(blocks.nbytes)
+        return self.out(blocks)
+
+    def spare(self, nbytes: int, rows: int = 0) -> Piece:
+        return self.packing.reserve(self.shape(nbytes, rows), self.dtype)
+
+    def shape(self, nbytes: int, rows: int = 0) -> Shape:
+        length = nbytes // self.dtype.itemsize
+        return (rows, length // rows) if rows else (length,)
+
+    def _piece(self, blocks: _Blocks, rows: int, packed: bool, unpack: bool) -> Piece:
+        message, view = nests.joined(blocks.parts), blocks.view
+        if not message:
+            return pieces.piece(blocks.parameter, view.ptr, self.shape(0, rows), self.dtype)
+        if nests.is_contiguous(message) and not packed:
+            shape = self.shape(message[0].width, rows)
+            return pieces.piece(blocks.parameter, view.ptr + message[0].offset, shape, self.dtype, view)
+        found = self.spare(blocks.nbytes, rows)
+        self.packing.copy(message, view.ptr, found.view.ptr, unpack)
+        return found
 
 
-#: The Group's collective, x, out, and keywords besides op and root.
-_Form = tuple[str, Piece, Piece | None, dict[str, Any]]
+_Form = Callable[[_Call], list[GroupCall]]
 
 
-def _given(run: _Run | None) -> _Run:
-    if run is None:
-        raise _InexpressibleError
-    return run
+def _given(blocks: _Blocks | None) -> _Blocks:
+    if blocks is None:
+        raise _InexpressibleError(_MISFIT)
+    return blocks
 
 
-def _whole(collective: str, call: _Call) -> _Form:
+def _fold(collective: str, call: _Call) -> list[GroupCall]:
     x, out = _given(call.send or call.receive), call.receive
-    if collective == "bcast":
-        out = x
-        _require(not out.view.readonly)
-    elif collective != "reduce" or call.rank == call.root:
+    if collective != "reduce" or call.rank == call.root:
         _require(_given(out).nbytes == x.nbytes)
-    return collective, x.piece(call.dtype), out.piece(call.dtype) if out else None, {}
+    root = {"root": call.root} if collective == "reduce" else {}
+    return [GroupCall(collective, call.x(x), out and call.out(out), call.op | root)]
 
 
-def _reduce_scatter(call: _Call) -> _Form:
-    x = _given(call.send or call.receive).split(call.size)
-    out = _given(call.receive) if call.send else x.block(0)
-    _require(out.nbytes == x.lengths[0] and out.nbytes % call.dtype.itemsize == 0)
-    if call.recvcounts is not None:
-        _require(list(call.recvcounts) == [out.nbytes // call.dtype.itemsize] * call.size)
-    return "reduce_scatter", x.piece(call.dtype, call.size), out.piece(call.dtype), {}
+def _exscan(call: _Call) -> list[GroupCall]:
+    """A scan, whose results each go on to the next rank."""
+    out = _given(call.receive)
+    x, nbytes, has_next = call.send or out, out.nbytes, call.rank + 1 < call.size
+    _require(x.nbytes == nbytes)
+    scanned = call.spare(nbytes)
+    (length,) = scanned.view.shape
+    sent = scanned if has_next else call.spare(0)
+    counts = [length * (rank == call.rank + 1) for rank in range(call.size)]
+    return [
+        GroupCall("scan", call.x(x), scanned, call.op),
+        GroupCall("alltoallv", sent, call.out(out if call.rank else out.picked()), {"counts": counts}),
+    ]
 
 
-def _gather(collective: str, call: _Call) -> _Form:
-    if collective == "gather" and call.rank != call.root:
-        return collective, _given(call.send).piece(), None, {}
-    out = _given(call.receive).split(call.size)
-    x = call.send or out.block(call.rank)
-    _require(x.nbytes == out.lengths[0])
-    return collective, x.piece(), out.piece(rows=call.size), {}
+def _reduce_scatter_block(call: _Call) -> list[GroupCall]:
+    x = _given(call.send or call.receive)
+    out = _given(call.receive) if call.send else x.picked(0)
+    _require(out.nbytes * call.size == x.nbytes)
+    return [GroupCall("reduce_scatter", call.x(x, call.size), call.out(out), call.op)]
 
 
-def _scatter(call: _Call) -> _Form:
+def _reduce_scatter(call: _Call) -> list[GroupCall]:
+    """With unequal counts it is an allreduce, of which each rank keeps its part."""
+    x, out = _given(call.send or call.receive), _given(call.receive)
+    if call.recvcounts is None:
+        _require(call.send and out.nbytes * call.size == x.nbytes, "unequal blocks, and no recvcounts")
+        return _reduce_scatter_block(call)
+    lengths = [operator.index(count) * call.dtype.itemsize for count in call.recvcounts]
+    _require(len(lengths) == call.size and min(lengths) >= 0 and sum(lengths) == x.nbytes)
+    _require(not call.send or out.nbytes == lengths[call.rank])
+    out = out.beginning(lengths[call.rank])
+    if len(set(lengths)) == 1:
+        return [GroupCall("reduce_scatter", call.x(x, call.size), call.out(out), call.op)]
+    call.terms, folded = lengths, call.spare(x.nbytes)
+    call.packing.copy(nests.joined(out.parts), out.view.ptr, folded.view.ptr + sum(lengths[: call.rank]), unpack=True)
+    return [GroupCall("allreduce", call.x(x), folded, call.op)]
+
+
+def _bcast(call: _Call) -> list[GroupCall]:
+    both = call.x(call.send, packed=call.send.view.readonly) if call.send else call.out(_given(call.receive))
+    return [GroupCall("bcast", both, both, {"root": call.root})]
+
+
+def _gather(collective: str, call: _Call) -> list[GroupCall]:
+    root = {"root": call.root} if collective == "gather" else {}
+    if root and call.rank != call.root:
+        return [GroupCall(collective, call.x(_given(call.send)), None, root)]
+    out = _given(call.receive)
+    x = call.send or out.picked(call.rank)
+    _require(x.nbytes == out.parts[0].nbytes)
+    return [GroupCall(collective, call.x(x), call.out(out, call.size), root)]
+
+
+def _scatter(call: _Call) -> list[GroupCall]:
     if call.rank == call.root:
-        x = _given(call.send).split(call.size)
-        out = call.receive or x.block(call.rank)
-        _require(out.nbytes == x.lengths[0] and not out.view.readonly)
+        sent = _given(call.send)
+        _require(not call.receive or call.receive.nbytes == sent.parts[0].nbytes)
+        x, out = call.x(sent, call.size), call.out(call.receive) if call.receive else call.own(sent.picked(call.rank))
     else:
-        out = _given(call.receive)
-        x = out._replace(lengths=[out.nbytes] * call.size)  # only a template, which is never read
-    return "scatter", x.piece(rows=call.size), out.piece(), {}
+        out = call.out(_given(call.receive))
+        x = pieces.piece(out.parameter, out.view.ptr, (call.size, *out.view.shape), _BYTE)  # it is never read
+    return [GroupCall("scatter", x, out, {"root": call.root})]
 
 
-def _alltoall(call: _Call) -> _Form:
-    out = _given(call.receive).split(call.size)
+def _alltoall(call: _Call) -> list[GroupCall]:
+    out = _given(call.receive)
     x = call.send or out
     _require(x.nbytes == out.nbytes)
-    return "alltoall", x.piece(rows=call.size), out.piece(rows=call.size), {}
+    return [GroupCall("alltoall", call.x(x, call.size), call.out(out, call.size), {})]
 
 
-def _allgatherv(call: _Call) -> _Form:
+def _allgatherv(call: _Call) -> list[GroupCall]:
     out = _given(call.receive)
-    x = call.send or out.block(call.rank)
-    _require(x.nbytes == out.lengths[call.rank])
-    return "allgatherv", x.piece(), out.piece(), {}
+    x = call.send or out.picked(call.rank)
+    _require(x.nbytes == out.parts[call.rank].nbytes)
+    return [GroupCall("allgatherv", call.x(x), call.out(out), {})]
 
 
-def _alltoallv(call: _Call) -> _Form:
+def _alltoallv(call: _Call) -> list[GroupCall]:
     out = _given(call.receive)
     x = call.send or out
-    return "alltoallv", x.piece(), out.piece(), {"counts": x.lengths}
+    return [GroupCall("alltoallv", call.x(x, packed=x is out), call.out(out), {"counts": x.lengths})]
 
 
-def _gatherv(call: _Call) -> _Form:
-    out = _given(call.receive) if call.rank == call.root else _given(call.send)._replace(lengths=[])
-    x = call.send or out.block(call.rank)
+def _gatherv(call: _Call) -> list[GroupCall]:
+    out = _given(call.receive) if call.rank == call.root else _given(call.send).picked()
+    if call.send:
+        x = call.send
+    else:
+        x, out = out.picked(), out.picked(*(rank for rank in range(call.size) if rank != call.root))
     counts = [x.nbytes * (rank == call.root) for rank in range(call.size)]
-    return "alltoallv", x.piece(), out._replace(view=out.view._replace(readonly=False)).piece(), {"counts": counts}
+    return [GroupCall("alltoallv", call.x(x), call.out(out), {"counts": counts})]
 
 
-def _scatterv(call: _Call) -> _Form:
-    x = _given(call.send) if call.rank == call.root else _given(call.receive)._replace(lengths=[0] * call.size)
-    out = call.receive or x.block(call.rank)
-    _require(not out.view.readonly and (call.receive or call.rank == call.root))
-    return "alltoallv", x.piece(), out.piece(), {"counts": x.lengths}
+def _scatterv(call: _Call) -> list[GroupCall]:
+    if call.rank != call.root:
+        out = _given(call.receive)
+        return [GroupCall("alltoallv", call.x(out.picked()), call.out(out), {"counts": [0] * call.size})]
+    x = _given(call.send)
+    own = call.out(call.receive) if call.receive else call.spare(x.parts[call.rank].nbytes)
+    return [GroupCall("alltoallv", call.x(x), own, {"counts": x.lengths})]
 
 
-_REDUCTIONS: dict[str, Callable[[_Call], _Form]] = {
-    **{name: functools.partial(_whole, name.lower()) for name in ("Allreduce", "Reduce", "Scan")},
-    **dict.fromkeys(("Reduce_scatter", "Reduce_scatter_block"), _reduce_scatter),
+def _neighbours(gathers: bool, call: _Call) -> list[GroupCall]:
+    """An all-to-all in which the blocks are sorted by rank.
+
+    Blocks for one rank match in their order. On a grid, what is sent down an axis is received from up it.
+    """
+    send, receive, comm = _given(call.send), _given(call.receive), call.comm
+    flip = isinstance(comm, MPI.Cartcomm)
+    outgoing = sorted((rank, index) for index, rank in enumerate(comm.outedges) if rank != MPI.PROC_NULL)
+    incoming = sorted((rank, index ^ flip) for index, rank in enumerate(comm.inedges) if rank != MPI.PROC_NULL)
+    x = send.picked(*(0 if gathers else index for _, index in outgoing))
+    out, counts = receive.picked(*(index ^ flip for _, index in incoming)), [0] * call.size
+    for (rank, _), nbytes in zip(outgoing, x.lengths, strict=True):
+        counts[rank] += nbytes
+    return [GroupCall("alltoallv", call.x(x), call.out(out), {"counts": counts})]
+
+
+_REDUCTIONS: dict[str, _Form] = {
+    **{name: functools.partial(_fold, name.lower()) for name in ("Allreduce", "Reduce", "Scan")},
+    "Exscan": _exscan,
+    "Reduce_scatter": _reduce_scatter,
+    "Reduce_scatter_block": _reduce_scatter_block,
 }
 #: The methods that may go through a Group.
-FORMS: dict[str, Callable[[_Call], _Form]] = {
+FORMS: dict[str, _Form] = {
     **_REDUCTIONS,
     **{name: functools.partial(_gather, name.lower()) for name in ("Gather", "Allgather")},
-    "Bcast": functools.partial(_whole, "bcast"),
+    "Bcast": _bcast,
     "Scatter": _scatter,
     "Alltoall": _alltoall,
     "Allgatherv": _allgatherv,
-    "Alltoallv": _alltoallv,
+    **dict.fromkeys(("Alltoallv", "Alltoallw"), _alltoallv),
     "Gatherv": _gatherv,
     "Scatterv": _scatterv,
+    **{f"Neighbor_allgather{form}": functools.partial(_neighbours, True) for form in ("", "v")},
+    **{f"Neighbor_alltoall{form}": functools.partial(_neighbours, False) for form in ("", "v", "w")},
 }
 
 
-def translate(name: str, method: Method, comm: MPI.Intracomm, arguments: Arguments) -> Translation | None:
-    """Return None if the call must be staged, which also leaves most bad arguments for mpi4py to name."""
+def translate(name: str, method: Method, comm: MPI.Intracomm, arguments: Arguments) -> Translation | str:
+    """Return the reason if the call must be staged, which also leaves most bad arguments for mpi4py to name."""
     try:
         return _translate(name, method, comm, arguments)
-    except _InexpressibleError:
-        return None
+    except _InexpressibleError as error:
+        return str(error)
 
 
 def _translate(name: str, method: Method, comm: MPI.Intracomm, arguments: Arguments) -> Translation:
-    uses, root, size = method.uses(comm, arguments), operator.index(arguments.get("root", 0)), comm.Get_size()
-    _require(uses and root in range(size) and all(buffers.is_on_gpu(arguments[each]) for each in uses))
-    messages = {each: specs.parse(arguments[each], use) for each, use in uses.items()}
-    gpu, *others = {message.array.gpu for message in messages.values()}
-    _require(not others)
-    runs = {uses[each].writes: _as_run(each, message) for each, message in messages.items()}
-
-    dtype, agreed = _BYTE, {}
+    uses = method.uses(comm, arguments)
+    _require(uses and operator.index(arguments.get("root", 0)) in range(comm.Get_size()))
+    _require(all(buffers.is_on_gpu(arguments.get(each)) for each in uses), "one buffer is on the host")
+    messages = [specs.parse(arguments[each], use) for each, use in uses.items()]
+    _require(messages[0].array.gpu is messages[-1].array.gpu, "the buffers are on two GPUs")
+    sides = {use.writes: _blocks(each, use, parsed) for (each, use), parsed in zip(uses.items(), messages, strict=True)}
+    call = _Call(comm, arguments, sides.get(False), sides.get(True))
     if name in _REDUCTIONS:
-        first, *rest = (message.blocks[0].datatype for message in messages.values())
-        _require(all(each == first for each in rest))
-        dtype, agreed["op"] = _arithmetic(first, arguments.get("op", MPI.SUM))
-    if name == "Reduce_scatter":
-        _require(False in runs or arguments.get("recvcounts") is not None)
-    call = _Call(runs.get(False), runs.get(True), comm.Get_rank(), size, root, dtype, arguments.get("recvcounts"))
-    collective, x, out, keywords = FORMS[name](call)
-    _require(size <= MOST_PAIRWISE_RANKS or not collective.startswith("alltoall"))
-    if collective in ROOTED:
-        keywords["root"] = root
+        datatype = messages[0].blocks[0].datatype
+        _require(messages[-1].blocks[0].datatype == datatype)
+        if not (found := arithmetic(datatype, arguments.get("op", MPI.SUM))):
+            raise _InexpressibleError("an operation or a datatype that a Group does not reduce")
+        call.dtype, call.op["op"] = found
+    calls = [each._replace(out=each.x) if each.out == each.x else each for each in FORMS[name](call)]
+    if call.size > MOST_PAIRWISE_RANKS:
+        _require(not calls[-1].collective.startswith("alltoall"), "an all-to-all of many ranks")
 
     # Moves count bytes, so buffers of any shape and datatype match if their type signatures do.
+    collective, x = calls[0][:2]
     shape = () if collective.endswith("v") else x.view.shape
-    digest = digest_of((name, root, dtype.name, shape, agreed))
-    sources = [message.array.source for message in messages.values()]
-    ballot = array.array("q", (digest, -digest))
-    return Translation(collective, x, x if out == x else out, keywords | agreed, gpu, sources, ballot)
+    terms = name, collective, call.root, call.dtype.name, shape, call.op, call.terms
+    return Translation(name, calls, call.packing, messages, terms)
 
 
-def _as_run(parameter: str, message: Message) -> _Run:
-    typemap = typemaps.of(message.blocks[0].datatype)
-    _require(typemap.plain and len(message.rows) <= 1)
-    offset = message.rows[0].offset if message.rows else 0
-    return _Run(parameter, message.array.view, offset, [block.length * typemap.size for block in message.blocks])
+def _blocks(parameter: str, use: Use, message: Message) -> _Blocks:
+    if use.form is Form.SIMPLE and use.blocks != len(message.blocks):
+        count, datatype = message.tail
+        message = message._replace(blocks=specs.blocks_of(message.start, count, datatype, use.blocks))
+    return _Blocks(parameter, message.array.view, message.parts)
 
 
-def _arithmetic(datatype: MPI.Datatype, op: Any) -> tuple[DType, str]:
-    _require(datatype.is_predefined and isinstance(op, MPI.Op))
+def arithmetic(datatype: MPI.Datatype, op: Any) -> tuple[DType, str] | None:
+    """Return the dtype and the operation with which a Group reduces as MPI would, if there are any."""
+    if not datatype.is_predefined or not isinstance(op, MPI.Op):
+        return None
     name = next((name for name in _OPERATIONS if op == getattr(MPI, name.upper())), None)
-    by_typestr = {dtype.storage.str[1:]: dtype for dtype in dtypes.BY_NAME.values() if dtype.name != "bfloat16"}
-    dtype = dtypes.BY_NAME["bfloat16"] if datatype == MPI.BFLOAT16_T else by_typestr.get(datatype.typestr)
-    if not name or not dtype or dtype.kind not in _OPERATIONS[name]:
-        raise _InexpressibleError
-    return dtype, name
+    dtype = dtypes.BY_NAME["bfloat16"] if datatype == MPI.BFLOAT16_T else _BY_TYPESTR.get(datatype.typestr)
+    return (dtype, name) if name and dtype and dtype.kind in _OPERATIONS[name] else None

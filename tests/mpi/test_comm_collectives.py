@@ -1,14 +1,18 @@
 """Comm's collectives against mpi4py's own on host copies, and the route that each takes."""
 
+import contextlib
+import math
+import types
+
 import numpy as np
 import pytest
 from mpi4py import MPI
 from mpi4py.MPI import DOUBLE, IN_PLACE
 
 import mpigpushare as mgs
-from mpigpushare.compat import serving, translation
-from mpigpushare.sharing import registrations
-from tests.support import kits
+from mpigpushare.compat import comm_group, pieces, serving, statistics, translation
+from mpigpushare.errors import CudaError
+from tests.support import datatypes, kits
 from tests.support.twins import compare, each_of
 
 
@@ -62,10 +66,6 @@ DIRECT = {
     "Gatherv in place": lambda p: (at_root(p, IN_PLACE, p.data(2 * p.rank)), [p.data(99), ragged(p)], p.last),
     "Scatterv": lambda p: (at_root(p, [p.data(99), ragged(p)]), p.blank(2 * p.rank), p.last),
     "Scatterv evenly": lambda p: (p.data(2 * p.size + 1), p.blank(2 + (p.rank == 0))),
-}
-STAGED = {
-    "Allreduce of pairs": lambda p: (IN_PLACE, [p.data(6, dtype="int32"), MPI.TWOINT], MPI.MAXLOC),
-    "Allreduce with lxor": lambda p: (p.data(9, dtype="int32"), p.blank(9, dtype="int32"), MPI.LXOR),
     "Reduce_scatter unevenly": lambda p: (p.data(sum(ragged(p))), p.blank(2 * p.rank), ragged(p)),
     "Allgatherv with gaps": lambda p: (p.data(2), spaced(p)),
     "Gatherv with gaps": lambda p: (p.data(2), spaced(p), p.last),
@@ -75,14 +75,26 @@ STAGED = {
         [p.data(p.size), [1] * p.size, [8 * rank for rank in range(p.size)], [DOUBLE] * p.size],
         [p.blank(p.size * 2), ([1] * p.size, [16 * rank for rank in range(p.size)]), [DOUBLE] * p.size],
     ),
+    "Allgatherv in place with gaps": lambda p: (IN_PLACE, spaced(p)),
+    "Gatherv in place with gaps": lambda p: (at_root(p, IN_PLACE, p.data(2)), spaced(p), p.last),
+    "Scatterv in place with gaps": lambda p: (spaced(p), at_root(p, IN_PLACE, p.blank(2)), p.last),
+    "Alltoallv in place with gaps": lambda p: (IN_PLACE, spaced(p)),
+    "Alltoallw in place": lambda p: (
+        IN_PLACE,
+        [p.data(p.size * 2), [1] * p.size, [16 * rank for rank in range(p.size)], [DOUBLE] * p.size],
+    ),
+}
+STAGED = {
+    "Allreduce of pairs": lambda p: (IN_PLACE, [p.data(6, dtype="int32"), MPI.TWOINT], MPI.MAXLOC),
+    "Allreduce with lxor": lambda p: (p.data(9, dtype="int32"), p.blank(9, dtype="int32"), MPI.LXOR),
 }
 CASES = DIRECT | STAGED
 
 
 @pytest.fixture
 def staged_calls(monkeypatch):
-    calls, stage = [], serving._stage
-    monkeypatch.setattr(serving, "_stage", lambda stock, *rest: calls.append(stock.name) or stage(stock, *rest))
+    calls, stage = [], serving.stage
+    monkeypatch.setattr(serving, "stage", lambda stock, *rest: calls.append(stock.name) or stage(stock, *rest))
     return calls
 
 
@@ -138,6 +150,9 @@ def exscan(p):
     out = p.kit.put(np.zeros(4))
     p.comm.Exscan(p.data(4), out)
     p.see(out if p.rank else None)
+    x = p.kit.put(np.arange(3, dtype="int16") + p.rank)
+    p.comm.Exscan(IN_PLACE, x, MPI.PROD)
+    p.see(x if p.rank else None)
 
 
 def reduce_scatter_in_place(p):
@@ -150,8 +165,17 @@ def reduce_scatter_in_place(p):
     p.see(x[:2])
 
 
+def reduce_scatter_unevenly_in_place(p):
+    counts = [rank + 1 for rank in range(p.size)]
+    x = p.kit.put(np.arange(float(sum(counts))) + p.rank)
+    p.comm.Reduce_scatter(IN_PLACE, x, counts)
+    p.see(x[: p.rank + 1])
+
+
 def keywords(p):
     p.comm.Reduce(recvbuf=p.blank(3), root=p.last, sendbuf=p.data(3), op=MPI.MAX)
+    for _ in range(2):
+        p.comm.Bcast(root=0, buf=p.put(np.full(1, p.rank + 1)))
 
 
 def host_to_gpu_and_back(p):
@@ -205,6 +229,53 @@ def neighbours(p):
         chain.Free()
 
 
+def halos(p):
+    """Along the second axis a rank is both its own neighbours, and with two ranks so is its peer along the first."""
+    torus, grid = p.comm.Create_cart([p.size, 1], periods=[True, True]), p.put(np.arange(30.0) + 100 * p.rank)
+    faces = [((1, 4), (1, 1)), ((1, 4), (3, 1)), ((3, 1), (1, 1)), ((3, 1), (1, 4))]
+    ghosts = [((1, 4), (0, 1)), ((1, 4), (4, 1)), ((3, 1), (1, 0)), ((3, 1), (1, 5))]
+    sent, received = ([DOUBLE.Create_subarray((5, 6), *each).Commit() for each in side] for side in (faces, ghosts))
+    torus.Neighbor_alltoallw([grid, sent], [grid, received])
+    for each in (*sent, *received, torus):
+        each.Free()
+
+
+def graphs(p):
+    """Equal calls on communicators that differ only in their edges."""
+    x, out = p.data(2), p.blank(2)
+    for ends in ([p.previous], [p.next]), ([p.next], [p.previous]):
+        ring = p.comm.Create_dist_graph_adjacent(*ends)
+        ring.Neighbor_alltoall(x, out)
+        p.see(out)
+        ring.Free()
+    star = p.comm.Create_dist_graph_adjacent([] if p.rank else range(p.last, 0, -1), [0] if p.rank else [])
+    star.Neighbor_allgather(x, [p.blank(2 * p.size), 2, DOUBLE])
+    star.Free()
+
+
+def resplit(p):
+    """Bare pointers, and datatypes that are made anew for each call and so reuse handles."""
+    x, out = p.data(4, 3 * p.size), p.blank(4 * p.size, 3)
+    for width in (3, 2, 3):
+        sent = [DOUBLE.Create_subarray(x.shape, (4, width), (0, 3 * r)).Commit() for r in range(p.size)]
+        received = [DOUBLE.Create_subarray(out.shape, (4, width), (4 * r, 0)).Commit() for r in range(p.size)]
+        p.kit.write(out, -1)
+        pointers = [MPI.buffer.fromaddress(p.kit.address(each), 0) for each in (x, out)]
+        p.comm.Alltoallw([pointers[0], sent], [pointers[1], received])
+        p.see(out)
+        for each in (*sent, *received):
+            each.Free()
+
+
+def gather_of_columns(p):
+    counts, made = [rank + 1 for rank in range(p.size)], []
+    for width in (p.rank + 1, sum(counts)):
+        made += [column := DOUBLE.Create_vector(5, 1, width), column.Create_resized(0, 8).Commit()]
+    p.comm.Allgatherv([p.data(5, p.rank + 1), p.rank + 1, made[1]], [p.blank(5, sum(counts)), counts, made[3]])
+    for each in made:
+        each.Free()
+
+
 def between_groups(p):
     if p.size == 1:
         return p.see("there is only one")
@@ -220,14 +291,111 @@ def between_groups(p):
     return [each.Free() for each in (merged, inter, half)]
 
 
-@each_of(
-    [
-        *(exscan, reduce_scatter_in_place, keywords, host_to_gpu_and_back, user_op),
-        *(equal_signatures_of_other_types, transposing_alltoall, neighbours, between_groups),
-    ]
-)
+@each_of([reduce_scatter_in_place, host_to_gpu_and_back, user_op, neighbours, between_groups])
 def test_other_collectives_equal_mpi4pys(piece, comm, kit):
     compare(piece, comm, kit)
+
+
+@each_of(
+    [
+        *(exscan, reduce_scatter_unevenly_in_place, keywords, equal_signatures_of_other_types),
+        *(transposing_alltoall, halos, graphs, resplit, gather_of_columns),
+    ]
+)
+def test_these_stay_on_the_gpus_and_equal_mpi4pys(piece, comm, gpu_kit, staged_calls):
+    compare(piece, comm, gpu_kit)
+    assert staged_calls == []
+
+
+def with_random_datatypes(p, name, seed):
+    """Each rank has datatypes of its own, and blocks in an order of its own, with gaps between them."""
+    with contextlib.ExitStack() as stack:
+        made = [
+            stack.enter_context(datatypes.random_datatype(np.random.default_rng([seed, each]), 2, [MPI.SHORT]))
+            for each in range(3)
+        ]
+        unit, rng = math.lcm(*(each.size for each in made)), np.random.default_rng([seed, p.rank, 7])
+
+        def spec(form, units):
+            kinds = [made[rng.integers(3)] for _ in units] if form == "w" else [made[rng.integers(3)]] * len(units)
+            counts = [n * unit // kind.size for n, kind in zip(units, kinds, strict=True)]
+            starts, end = [0] * len(units), 0
+            for index in rng.permutation(len(units)):
+                starts[index] = end + kinds[index].extent * int(rng.integers(2))
+                end = starts[index] + counts[index] * kinds[index].extent
+            memory = p.put(rng.integers(0, 256, end + 1, np.uint8))
+            if form == "w":
+                return [memory, counts, starts, kinds]
+            layout = [counts, [start // kinds[0].extent for start in starts]] if form == "v" else counts[:1]
+            return [memory, *layout, kinds[0]]
+
+        form, root = name[-1], seed % p.size
+        each = [(seed + rank) % 3 if form in "vw" else 1 for rank in range(p.size)]
+        if name == "Bcast":
+            p.comm.Bcast(spec("", [1]), root)
+        elif name.startswith("Alltoall"):
+            units = [(n + p.rank) % 3 for n in each] if form in "vw" else each
+            getattr(p.comm, name)(spec(form, units), spec(form, units))
+        elif name.startswith("Scatter"):
+            getattr(p.comm, name)(spec(form, each), spec("", [each[p.rank]]), root)
+        else:
+            getattr(p.comm, name)(spec("", [each[p.rank]]), spec(form, each), *[root] * name.startswith("Gather"))
+
+
+@pytest.mark.parametrize(
+    "name", ["Bcast", "Alltoallw", *(n + v for n in ("Gather", "Scatter", "Allgather", "Alltoall") for v in ("", "v"))]
+)
+def test_random_datatypes_stay_on_the_gpus_and_equal_mpi4pys(name, comm, gpu_kit, staged_calls):
+    for seed in range(100 * len(name), 100 * len(name) + 4):
+        compare(lambda p, seed=seed: with_random_datatypes(p, name, seed), comm, gpu_kit)
+    assert staged_calls == []
+
+
+def test_the_scratch_grows_and_a_large_one_is_not_kept(comm, gpu_kit, gpu, monkeypatch, staged_calls):
+    def piece(p):
+        for length in (100, 1000, 3000, 100):
+            every_other = DOUBLE.Create_vector(length, 1, 2).Commit()
+            p.comm.Bcast([p.data(2 * length), 1, every_other])
+            every_other.Free()
+
+    monkeypatch.setattr(pieces, "_LEAST_BYTES", 1 << 10)
+    monkeypatch.setattr(pieces, "MOST_KEPT_BYTES", 1 << 13)
+    monkeypatch.setattr(pieces, "_kept", {})
+    compare(piece, comm, gpu_kit)
+    assert (staged_calls, pieces._kept[gpu].memory.size) == ([], 1 << 13)
+
+
+def test_all_ranks_stage_if_one_has_no_memory_for_packing(comm, gpu_kit, monkeypatch, staged_calls):
+    def refuse(gpu, nbytes):
+        raise CudaError("out of memory")
+
+    if comm.rank == comm.size - 1:
+        monkeypatch.setattr(pieces, "scratch", refuse)
+    compare(exscan, comm, gpu_kit)
+    assert staged_calls == ["Exscan"] * 2
+
+
+def test_a_root_may_send_from_a_buffer_that_cannot_be_written(comm, gpu_kit, staged_calls):
+    x = gpu_kit.put(np.full(3, comm.rank + 1.0))
+    frozen = {**x.__cuda_array_interface__, "data": (gpu_kit.address(x), comm.rank == 0)}
+    mgs.Comm(comm).Bcast(types.SimpleNamespace(__cuda_array_interface__=frozen))
+    assert (gpu_kit.get(x).tolist(), staged_calls) == ([1, 1, 1], [])
+
+
+def test_equal_calls_are_translated_once_though_their_datatypes_are_new(comm, gpu_kit, monkeypatch):
+    names, translate = [], translation.translate
+    monkeypatch.setattr(translation, "translate", lambda name, *rest: names.append(name) or translate(name, *rest))
+    comm_group.translations.clear()
+    compare(resplit, comm, gpu_kit)
+    assert names == ["Alltoallw"] * 2
+
+
+def test_each_route_is_counted(comm, gpu_kit, monkeypatch):
+    monkeypatch.setattr(statistics, "totals", {})
+    x = gpu_kit.put(np.ones(4, "int32"))
+    for op in (MPI.SUM, MPI.SUM, MPI.LXOR):
+        mgs.Comm(comm).Allreduce(IN_PLACE, x, op)
+    assert statistics.totals["Allreduce", statistics.GROUP, ""][:2] == [2, 32]
 
 
 @pytest.mark.parametrize("op", [MPI.SUM, MPI.LXOR], ids=["direct", "staged"])
@@ -248,7 +416,8 @@ def test_a_call_waits_for_the_current_stream_and_is_complete_on_return(op, comm,
 @pytest.mark.one_node
 @pytest.mark.size(2)
 def test_an_array_that_comes_back_is_mapped_until_it_dies(own, gpu_kit):
-    registrations.forget_temporaries()
+    own.Allreduce(IN_PLACE, gpu_kit.put(np.zeros(1)))
+    own._comm_group.group.trim()
     x = gpu_kit.put(np.zeros((1 << 9, 1 << 8), "float32"))
     for _ in range(3):
         gpu_kit.write(x, 1)
@@ -263,43 +432,13 @@ def test_an_array_that_comes_back_is_mapped_until_it_dies(own, gpu_kit):
 
 def test_all_to_alls_of_many_ranks_are_left_to_mpi(own, gpu_kit, monkeypatch):
     monkeypatch.setattr(translation, "MOST_PAIRWISE_RANKS", own.size - 1)
+    monkeypatch.setattr(serving, "translations", {})
+    monkeypatch.setattr(serving, "remember", lambda key, translated: None)
     for method in (own.Alltoall, own.Alltoallv):
         out = gpu_kit.put(np.zeros(own.size))
         method(gpu_kit.put(np.full(own.size, float(own.rank))), out)
         assert gpu_kit.get(out).tolist() == list(range(own.size))
     assert own._comm_group.group is None
-
-
-def test_a_group_is_made_at_the_first_gpu_collective_and_goes_with_free(own, gpu_kit, gpu):
-    own.Allreduce(IN_PLACE, np.ones(2))
-    assert own._comm_group.group is None
-    mgs.Comm(MPI.Intracomm(own)).Allreduce(IN_PLACE, gpu_kit.put(np.ones(2)))
-    group = own._comm_group.group
-    assert group.device == gpu.device
-    assert group._membership.options.timeout is None
-    own.Free()
-    with pytest.raises(mgs.Error, match="closed"):
-        group.barrier()
-
-
-def test_the_group_also_goes_when_mpi4pys_own_object_is_freed(comm, gpu_kit):
-    plain = comm.Dup()
-    wrapped = mgs.Comm(plain)
-    wrapped.Bcast(gpu_kit.put(np.ones(2)))
-    group = wrapped._comm_group.group
-    plain.Free()
-    with pytest.raises(mgs.Error, match="closed"):
-        group.barrier()
-
-
-@pytest.mark.size(2)
-def test_collectives_are_staged_with_a_warning_if_there_can_be_no_group(own, gpu_kit, monkeypatch, caplog):
-    monkeypatch.setattr("mpigpushare.node.membership.MAX_GROUPS", 0 if own.rank == 1 else 256)
-    x = gpu_kit.put(np.ones(2))
-    for _ in range(2):
-        own.Allreduce(IN_PLACE, x)
-    assert gpu_kit.get(x).tolist() == [own.size**2] * 2
-    assert caplog.text.count("staged through the host") == (own.rank == 0)
 
 
 @each_of(

@@ -27,6 +27,13 @@ def test_it_is_the_same_communicator(comm):
     assert ours == comm
 
 
+def test_its_repr_begins_as_that_of_mpi4pys_own(comm):
+    cart = mgs.Comm(comm).Create_cart([comm.size])
+    assert repr(mgs.Comm(comm)).startswith("<mpi4py.MPI.Intracomm object at 0x")
+    assert str(cart).startswith("<mpi4py.MPI.Cartcomm object at 0x")
+    cart.Free()
+
+
 def test_predefined_communicators_can_be_pickled_and_others_cannot(comm):
     for plain in (comm, MPI.COMM_SELF):
         for restored in (pickle.loads(pickle.dumps(mgs.Comm(plain))), copy.deepcopy(mgs.Comm(plain))):
