@@ -24,6 +24,11 @@ def overrides() -> Overrides:
     )
 
 
+def cuda_aware() -> str:
+    """Return "1" or "0" if the user says whether MPI takes device pointers, else "auto"."""
+    return _choice("MPIGPUSHARE_CUDA_AWARE", "auto", "0", "1")
+
+
 def cache_directory() -> Path:
     if chosen := os.environ.get("MPIGPUSHARE_CACHE_DIR"):
         return Path(chosen)

@@ -15,6 +15,9 @@ class Mode(enum.Enum):
     BLOCKING = enum.auto()
     NONBLOCKING = enum.auto()
     PERSISTENT = enum.auto()
+    EPOCH = enum.auto()  # until the window is synchronized
+    BEGIN = enum.auto()  # of a file's split collective
+    END = enum.auto()
 
 
 class Fill(enum.Enum):
@@ -90,10 +93,18 @@ class Method(NamedTuple):
     receive: Side | None
     fill: Fill = Fill.UNKNOWN
     mode: Mode = Mode.BLOCKING
+    #: Whether it is point-to-point, where only the order of the bytes counts.
+    is_message: bool = False
+    #: Whether libraries that take device pointers take them here. Several crash in reductions, and in collectives
+    #: that do not block.
+    takes_pointers: bool = False
+    #: A second buffer that it reads.
+    also: str | None = None
 
     @property
     def parameters(self) -> list[str]:
-        return list(dict.fromkeys(side.parameter for side in (self.send, self.receive) if side))
+        names = (self.send and self.send.parameter, self.also, self.receive and self.receive.parameter)
+        return [name for name in dict.fromkeys(names) if name]
 
     def uses(self, owner: Any, arguments: Arguments) -> dict[str, Use]:
         """Return, by parameter, the buffers that matter on this rank."""
@@ -107,6 +118,8 @@ class Method(NamedTuple):
                 blocks = _members(owner)
             reads = receive.parameter in uses or (in_place and self.fill is Fill.ALL) or self.fill is Fill.UNKNOWN
             uses[receive.parameter] = Use(receive.form, blocks, reads, True, _unused(owner, receive))
+        if self.also:
+            uses[self.also] = Use(Form.SIMPLE, 1, True, False, ())
         return uses
 
 
@@ -117,34 +130,43 @@ def is_in_place(spec: Any) -> bool:
 def _in_all_modes(methods: dict[str, Method]) -> Iterator[tuple[str, Method]]:
     for name, method in methods.items():
         yield name, method
+        method = method._replace(takes_pointers=method.is_message)
         yield f"I{name.lower()}", method._replace(mode=Mode.NONBLOCKING)
         yield f"{name}_init", method._replace(mode=Mode.PERSISTENT)
 
 
+def _copying(send: Side | None, receive: Side | None) -> Method:
+    return Method(send, receive, takes_pointers=True)
+
+
+def _message(send: Side | None, receive: Side | None) -> Method:
+    return Method(send, receive, Fill.COUNTED if receive else Fill.UNKNOWN, is_message=True, takes_pointers=True)
+
+
 def _exchange(send: Callable[[Any], int], receive: Callable[[Any], int], form: Form) -> Method:
     """An all-to-all, or with one block to send an allgather."""
-    return Method(Side("sendbuf", send, Form.SIMPLE if send is _one else form), Side("recvbuf", receive, form))
+    return _copying(Side("sendbuf", send, Form.SIMPLE if send is _one else form), Side("recvbuf", receive, form))
 
 
 def _gather(form: Form) -> Method:
-    return Method(Side("sendbuf", matters=_takes_part), Side("recvbuf", _peers, form, _is_root))
+    return _copying(Side("sendbuf", matters=_takes_part), Side("recvbuf", _peers, form, _is_root))
 
 
 def _scatter(form: Form) -> Method:
-    return Method(Side("sendbuf", _peers, form, _is_root), Side("recvbuf", matters=_takes_part))
+    return _copying(Side("sendbuf", _peers, form, _is_root), Side("recvbuf", matters=_takes_part))
 
 
 _OUTGOING, _INCOMING = Side("buf", matters=_has_dest), Side("buf", matters=_has_source)
-_SENDRECV = Method(_OUTGOING._replace(parameter="sendbuf"), _INCOMING._replace(parameter="recvbuf"), Fill.COUNTED)
-_REPLACE = Method(_OUTGOING, _INCOMING, Fill.COUNTED)
-_RECEIVE = Method(None, _INCOMING, Fill.COUNTED)
+_SENDRECV = _message(_OUTGOING._replace(parameter="sendbuf"), _INCOMING._replace(parameter="recvbuf"))
+_REPLACE = _message(_OUTGOING, _INCOMING)
+_RECEIVE = _message(None, _INCOMING)
 _REDUCTION = Method(Side("sendbuf"), Side("recvbuf"), Fill.ALL)
 _PACKING = Method(Side("inbuf", form=Form.BARE), Side("outbuf", form=Form.BARE))
 
 _OF_EVERY_COMMUNICATOR = {
-    **dict.fromkeys(("Send", "Bsend", "Ssend", "Rsend"), Method(_OUTGOING, None)),
+    **dict.fromkeys(("Send", "Bsend", "Ssend", "Rsend"), _message(_OUTGOING, None)),
     "Recv": _RECEIVE,
-    "Bcast": Method(Side("buf", matters=_is_root), Side("buf", matters=_is_leaf)),
+    "Bcast": _copying(Side("buf", matters=_is_root), Side("buf", matters=_is_leaf)),
     "Gather": _gather(Form.SIMPLE),
     "Gatherv": _gather(Form.VECTOR),
     "Scatter": _scatter(Form.SIMPLE),
@@ -167,6 +189,28 @@ _OF_TOPOLOGIES = {
     "Neighbor_alltoallw": _exchange(_destinations, _sources, Form.GENERAL),
 }
 
+_ORIGIN, _RESULT = Side("origin"), Side("result")
+_ACCESSES = {
+    "Put": _copying(_ORIGIN, None),
+    "Get": _copying(None, _ORIGIN),
+    "Accumulate": Method(_ORIGIN, None),
+    "Get_accumulate": Method(_ORIGIN, _RESULT),
+}
+_OF_WINDOWS = {
+    **{name: method._replace(mode=Mode.EPOCH) for name, method in _ACCESSES.items()},
+    **{f"R{name.lower()}": method._replace(mode=Mode.NONBLOCKING) for name, method in _ACCESSES.items()},
+    "Fetch_and_op": Method(_ORIGIN, _RESULT, mode=Mode.EPOCH),
+    "Compare_and_swap": Method(_ORIGIN, _RESULT, mode=Mode.EPOCH, also="compare"),
+}
+
+
+def _of_file(name: str) -> Method:
+    """Not every MPI says how much it has read before the end of a file, so a read starts with the buffer's values."""
+    method = _copying(Side("buf"), None) if "write" in name.lower() else _copying(None, Side("buf"))
+    mode = {"begin": Mode.BEGIN, "end": Mode.END}.get(name.rpartition("_")[2], Mode.BLOCKING)
+    return method._replace(mode=Mode.NONBLOCKING if name.startswith("I") else mode)
+
+
 #: The methods that can be staged, by the class that defines them.
 STAGED: dict[type, dict[str, Method]] = {
     MPI.Comm: {
@@ -182,10 +226,12 @@ STAGED: dict[type, dict[str, Method]] = {
     MPI.Message: {"Recv": _RECEIVE, "Irecv": _RECEIVE._replace(mode=Mode.NONBLOCKING)},
     MPI.Op: {"Reduce_local": Method(Side("inbuf"), Side("inoutbuf"))},
     MPI.Datatype: dict.fromkeys(("Pack", "Unpack", "Pack_external", "Unpack_external"), _PACKING),
+    MPI.Win: _OF_WINDOWS,
+    MPI.File: {name: _of_file(name) for name in vars(MPI.File) if name.startswith(("Read", "Write", "Iread", "Iwrite"))},
 }
 
-_WINDOW = "use a host copy, or share the array with Group.share"
-_FILE = "read and write a host copy"
+#: How a window is given its memory, which only an MPI that takes device pointers can expose.
+EXPOSING = _copying(Side("memory", form=Form.BARE), None)
 
 #: The methods that refuse GPU memory, with the remedy.
 REFUSED: dict[type, dict[str, str]] = {
@@ -195,12 +241,5 @@ REFUSED: dict[type, dict[str, str]] = {
         "Attach_buffer": "attach host memory, which serves GPU arrays too",
     },
     MPI.Session: {"Attach_buffer": "attach host memory, which serves GPU arrays too"},
-    MPI.Win: dict.fromkeys(
-        (
-            *("Create", "Attach", "Put", "Get", "Accumulate", "Get_accumulate", "Fetch_and_op", "Compare_and_swap"),
-            *("Rput", "Rget", "Raccumulate", "Rget_accumulate"),
-        ),
-        _WINDOW,
-    ),
-    MPI.File: {name: _FILE for name in vars(MPI.File) if name.startswith(("Read", "Write", "Iread", "Iwrite"))},
+    MPI.Win: dict.fromkeys(("Create", "Attach"), "use a host copy, or share the array with Group.share"),
 }

@@ -4,7 +4,7 @@ import ctypes
 import functools
 import gc
 import inspect
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from mpi4py import MPI
@@ -56,3 +56,13 @@ class Original:
 def assign(target: MPI.Comm | MPI.Request | MPI.Status, source: MPI.Comm | MPI.Request | MPI.Status) -> None:
     """Give an object another's handle or content, without calling MPI."""
     ctypes.memmove(MPI._addressof(target), MPI._addressof(source), MPI._sizeof(source))
+
+
+def pass_on(statuses: list[MPI.Status], given: Sequence[MPI.Status]) -> None:
+    """Fill the user's statuses as mpi4py does: only a list grows."""
+    for target, status in zip(given, statuses, strict=False):
+        if not isinstance(target, MPI.Status):
+            raise TypeError(f"expected an MPI.Status, not {target!r}")
+        assign(target, status)
+    if isinstance(given, list):
+        given += statuses[len(given) :]

@@ -1,9 +1,10 @@
 """A pool of pinned host memory. Allocating it takes milliseconds, and freeing it waits for the whole GPU."""
 
-import collections
+import contextlib
 import functools
-import threading
 from typing import NamedTuple
+
+from mpi4py import MPI
 
 from ..cuda import memory
 from ..cuda.device import Gpu
@@ -12,52 +13,55 @@ from ..node import waiting
 from ..settings import log
 
 MOST_IDLE_BYTES = 1 << 30
-_SMALLEST = 1 << 16
+SMALLEST = 1 << 16
 
 
 class Block(NamedTuple):
     address: int
     size: int
     gpu: Gpu  # in whose context it was allocated; any may use it
+    buffer: MPI.buffer
 
 
-_lock = threading.Lock()
-_idle: collections.deque[Block] = collections.deque()  # the longest unused first
+#: By size. Each operation on it is atomic.
+_idle: dict[int, list[Block]] = {}
 
 
 def take(gpu: Gpu, nbytes: int) -> Block | None:
     """Return None if the driver refuses."""
-    step = max(1 << nbytes.bit_length() >> 3, _SMALLEST)  # four sizes for each power of two
-    size = -(-nbytes // step) * step
-    with _lock:
-        for block in reversed(_idle):
-            if block.size == size:
-                _idle.remove(block)
-                return block
-    _shrink()
+    if nbytes <= SMALLEST:
+        size = SMALLEST
+    else:
+        step = max(1 << nbytes.bit_length() >> 3, SMALLEST)  # four sizes for each power of two
+        size = -(-nbytes // step) * step
     try:
-        return Block(memory.allocate_pinned(gpu, size), size, gpu)
+        return _idle[size].pop()
+    except LookupError:
+        _shrink()
+    try:
+        address = memory.allocate_pinned(gpu, size)
     except CudaError as error:
         _warn(str(error))
         return None
+    return Block(address, size, gpu, MPI.buffer.fromaddress(address, size))
 
 
 def give_back(block: Block) -> None:
-    with _lock:
-        _idle.append(block)
+    _idle.setdefault(block.size, []).append(block)
+
+
+def idle_bytes() -> int:
+    return sum(size * len(blocks) for size, blocks in _idle.copy().items())
 
 
 def _shrink() -> None:
-    """Only before an allocation, so that a program's steady state frees nothing."""
-    surplus = []
-    with _lock:
-        idle = sum(block.size for block in _idle)
-        while idle > MOST_IDLE_BYTES:
-            surplus.append(_idle.popleft())
-            idle -= surplus[-1].size
-    for block in surplus:
-        waiting.for_gpu(block.gpu, None)
-        memory.free_pinned(block.gpu, block.address)
+    """Free what is idle beyond the bound. Only before an allocation, so that a steady state frees nothing."""
+    for blocks in list(_idle.values()):
+        with contextlib.suppress(IndexError):
+            while idle_bytes() > MOST_IDLE_BYTES:
+                block = blocks.pop()
+                waiting.for_gpu(block.gpu, None)
+                memory.free_pinned(block.gpu, block.address)
 
 
 @functools.cache

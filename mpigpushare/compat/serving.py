@@ -1,17 +1,20 @@
 """The three ways to serve a method: through a Group, staged, or not on GPU memory at all."""
 
+import functools
 from typing import Any
 
 from mpi4py import MPI
 
 from ..errors import Error
-from . import keys, requests, translation
+from ..node import launcher
+from . import cuda_aware, deferred_access, keys, requests, spans, staging, statistics, translation
 from .buffers import is_on_gpu
-from .methods import Arguments, Method, Mode
+from .methods import EXPOSING, Arguments, Fill, Method, Mode
 from .original import Function, Original
 from .staging import Staging
 
-_BUFFERS = ("buf", "recvbuf", "memory", "origin", "compare", "result")
+_BUFFERS = ("buf", "recvbuf", "memory")
+_get_status = Original(MPI.Request, "Get_status").function
 
 
 def grouped(original: Original, method: Method) -> Function:
@@ -30,7 +33,7 @@ def grouped(original: Original, method: Method) -> Function:
             translated = translation.translate(name, method, comm, arguments)
             if key is not None and keys.is_sound(arguments, method.parameters):
                 comm_group.remember(key, translated)
-        return None if comm_group.attempt(translated, arguments) else _stage(original, method, comm, arguments)
+        return None if comm_group.attempt(translated, arguments) else stage(original, method, comm, arguments, "")
 
     return serve
 
@@ -38,22 +41,33 @@ def grouped(original: Original, method: Method) -> Function:
 def staged(original: Original, method: Method) -> Function:
     """MPI gets the same call on host copies, so other ranks need not know."""
     function, places = original.function, original.places(method.parameters)
+    might_be_direct = original.title.partition(".")[0] in ("Comm", "Intracomm", "Topocomm", "Message") and (
+        method.is_message or method.mode is not Mode.BLOCKING
+    )
 
     def serve(owner: Any, *args: Any, **kwargs: Any) -> Any:
         if _any_on_gpu(places, args, kwargs):
-            return _stage(original, method, owner, original.bind(args, kwargs))
+            reason = _why_not_direct(owner) if might_be_direct else "only MPI can do it"
+            return stage(original, method, owner, original.bind(args, kwargs), reason)
         return function(owner, *args, **kwargs)
 
-    return serve
+    if method.is_message and method.mode is not Mode.PERSISTENT and original.parameters[:2] == ["buf", "dest"]:
+        if not method.receive:
+            return _staged_send(original, method)
+    elif original.title == "Comm.Irecv":
+        return _staged_irecv(original, method)
+    return deferred_access.ending(original, serve) if method.mode is Mode.END else serve
 
 
 def refused(original: Original, remedy: str) -> Function:
     function, places = original.function, original.places(name for name in _BUFFERS if name in original.parameters)
 
     def serve(owner: Any, *args: Any, **kwargs: Any) -> Any:
-        if _any_on_gpu(places, args, kwargs):
-            raise refusal(original.title, remedy)
-        return function(owner, *args, **kwargs)
+        if not _any_on_gpu(places, args, kwargs):
+            return function(owner, *args, **kwargs)
+        if "memory" in original.parameters and cuda_aware.is_on():
+            return stage(original, EXPOSING, owner, original.bind(args, kwargs), "")
+        raise refusal(original.title, remedy)
 
     return serve
 
@@ -69,21 +83,87 @@ def _any_on_gpu(places: list[tuple[int, str]], args: tuple[Any, ...], kwargs: Ar
     return False
 
 
-def _stage(original: Original, method: Method, owner: Any, arguments: Arguments) -> Any:
-    staging = Staging(method, owner, arguments)
-    if method.mode is Mode.BLOCKING and staging.counted and arguments.get("status") is None:
+def stage(original: Original, method: Method, owner: Any, arguments: Arguments, reason: str) -> Any:
+    """Make a call on host copies of its GPU buffers, or on their device pointers if MPI takes those."""
+    began, mode, as_pointers = statistics.clock(), method.mode, method.takes_pointers and cuda_aware.is_on()
+    label = original.name, statistics.CUDA_AWARE if as_pointers else statistics.STAGED, reason
+    staged = Staging(method, owner, arguments, as_pointers)
+    if mode is Mode.BLOCKING and method.fill is Fill.COUNTED and arguments.get("status") is None:
         arguments["status"] = MPI.Status()
     try:
-        if method.mode is not Mode.PERSISTENT:
-            staging.load()
+        if mode is not Mode.PERSISTENT:
+            staged.load()
         result = original.function(owner, **arguments)
-        if method.mode is Mode.BLOCKING:
-            staging.deliver(arguments.get("status"))
     except Exception:
-        staging.close()
+        staged.close()
         raise
-    if method.mode is Mode.BLOCKING:
-        staging.close()
+    if mode is Mode.EPOCH:
+        deferred_access.hold_for_epoch(owner, arguments["target_rank"], staged)
+    elif mode is Mode.BEGIN:
+        deferred_access.hold_until_end(owner, staged, arguments["buf"])
+    elif mode in (Mode.NONBLOCKING, Mode.PERSISTENT):
+        requests.track(result, staged, label, mode is Mode.PERSISTENT)
     else:
-        requests.track(result, staging, method.mode is Mode.PERSISTENT)
+        staging.complete(staged, arguments.get("status"))
+    if mode is not Mode.PERSISTENT:  # each of its starts counts
+        statistics.record(original.name, label[1], staged.nbytes, began, reason)
     return result
+
+
+def _staged_send(original: Original, method: Method) -> Function:
+    """The short way of `stage`, for the sends of a halo exchange."""
+    name, function, blocks = original.name, original.function, method.mode is Mode.BLOCKING
+
+    def serve(comm: MPI.Comm, buf: Any, dest: int, tag: int = 0) -> Any:
+        if not is_on_gpu(buf):
+            return function(comm, buf, dest, tag)
+        began, reason = statistics.clock(), _why_not_direct(comm)
+        if dest == MPI.PROC_NULL or cuda_aware.is_on() or not (copy := staging.packed(buf, spans.of(buf, False), True)):
+            return stage(original, method, comm, {"buf": buf, "dest": dest, "tag": tag}, reason)
+        try:
+            copy.load()
+            request = function(comm, copy.spec, dest, tag)
+        except Exception:
+            copy.close()
+            raise
+        if blocks or _get_status(request):  # requests that complete at once may all have one handle
+            copy.close()
+        else:
+            requests.track_open(request, copy, (name, statistics.STAGED, reason))
+        statistics.record(name, statistics.STAGED, copy.nbytes, began, reason)
+        return request
+
+    return serve
+
+
+def _staged_irecv(original: Original, method: Method) -> Function:
+    """The short way of `stage`, for the receives of a halo exchange."""
+    name, function = original.name, original.function
+
+    def serve(comm: MPI.Comm, buf: Any, source: int = MPI.ANY_SOURCE, tag: int = MPI.ANY_TAG) -> Any:
+        if not is_on_gpu(buf):
+            return function(comm, buf, source, tag)
+        began, reason = statistics.clock(), _why_not_direct(comm)
+        if source == MPI.PROC_NULL or cuda_aware.is_on() or not (copy := staging.packed(buf, spans.of(buf, True), False)):
+            return stage(original, method, comm, {"buf": buf, "source": source, "tag": tag}, reason)
+        try:
+            copy.load()
+            request = function(comm, copy.spec, source, tag)
+        except Exception:
+            copy.close()
+            raise
+        requests.track_open(request, copy, (name, statistics.STAGED, reason))
+        statistics.record(name, statistics.STAGED, copy.nbytes, began, reason)
+        return request
+
+    return serve
+
+
+def _why_not_direct(owner: Any) -> str:
+    return "an intercommunicator" if isinstance(owner, MPI.Intercomm) else _without_direct()
+
+
+@functools.cache
+def _without_direct() -> str:
+    job = launcher.detect()
+    return "no --direct, or another node" if job and 0 < job.local_size < job.size else statistics.NOT_DIRECT

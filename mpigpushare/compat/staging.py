@@ -1,36 +1,56 @@
-"""Host copies of a call's GPU buffers, which are all that MPI sees.
+"""What MPI sees in place of a call's GPU buffers: copies in host memory, or device pointers if it takes those.
 
-A copy has the layout of its buffer, so the call keeps its counts, datatypes and operation. Only the bytes
-of the message are written back: other requests and kernels may be at work in the gaps.
+Only the bytes of a message are written back: other requests and kernels may be at work in the gaps.
 """
 
 import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 from mpi4py import MPI
 
-from ..arrays.frameworks import LIBRARIES
+from ..arrays.frameworks import LIBRARIES, keeper
 from ..arrays.view import ndarray_at
-from ..cuda import steps, streams
+from ..cuda import steps
 from ..cuda.device import Gpu
-from . import buffers, pinned, specs, typemaps, waits
+from ..errors import CudaError
+from ..kernels import copies
+from . import buffers, copy_stream, pinned, spans, specs, typemaps, waits
+from .copy_stream import CopyStream
 from .methods import Arguments, Fill, Method, Mode
+from .spans import Span
 from .specs import Use
 from .typemaps import Rows
 
 _MOST_DOWNLOADS = 64  # beyond that, it is quicker to read the gaps too
 _MOST_PINNED_GAP_BYTES = 16 << 20
+_MOST_COUNT = 2**31 - 1  # before MPI 4
+_BYTE = np.dtype(np.uint8)
+
+
+class StandIn(Protocol):
+    """What stands in for one GPU buffer, or for all of a call's."""
+
+    nbytes: int
+    #: Whether it has to be unloaded.
+    receives: bool
+
+    def load(self) -> None:
+        """Read what is to be sent, and put what will be written behind the work queued on the GPU memory."""
+
+    def unload(self, status: MPI.Status | None) -> CopyStream | None:
+        """Write what was received. Return a stream on which that is still under way."""
+
+    def close(self) -> None:
+        """Give memory back, once MPI and the GPU have finished with it."""
 
 
 class Staging:
-    """Making one replaces the GPU buffers in `arguments`."""
+    """All GPU buffers of a call. Making one replaces them in `arguments`."""
 
-    def __init__(self, method: Method, owner: Any, arguments: Arguments) -> None:
-        self.counted = method.fill is Fill.COUNTED
-        self._is_persistent = method.mode is Mode.PERSISTENT
-        self._mirrors: list[_Mirror] = []
+    def __init__(self, method: Method, owner: Any, arguments: Arguments, as_pointers: bool) -> None:
+        self._parts: list[Packed | _Mirror | _Pointer] = []
         uses = method.uses(owner, arguments)
         try:
             for parameter in method.parameters:
@@ -38,97 +58,168 @@ class Staging:
                     continue
                 arguments[parameter] = None
                 if use := uses.get(parameter):
-                    self._mirrors.append(mirror := _Mirror(spec, use, self.counted))
-                    arguments[parameter] = mirror.spec
+                    self._parts.append(part := _Pointer(spec, use) if as_pointers else host_copy(spec, use, method))
+                    arguments[parameter] = part.spec
         except Exception:
             self.close()
             raise
-        self.empty = not any(mirror.rows for mirror in self._mirrors)
-        self.receives = any(mirror.use.writes for mirror in self._mirrors)
+        self.nbytes = sum(part.nbytes for part in self._parts)
+        self.receives = any(part.receives for part in self._parts)
 
     def load(self) -> None:
-        """Wait for the work queued on the buffers, and read what is to be sent."""
-        for mirror in self._mirrors:
-            mirror.load(ask_again=self._is_persistent)
+        for part in self._parts:
+            part.load()
 
-    def deliver(self, status: MPI.Status | None) -> None:
-        """Write what was received, and wait until every stream can see it."""
-        nbytes = None
-        if self.counted and status is not None:
-            nbytes = 0 if status.Is_cancelled() else status.Get_elements(MPI.BYTE)
-        for mirror in self._mirrors:
-            if mirror.use.writes:
-                mirror.deliver(nbytes)
+    def unload(self, status: MPI.Status | None) -> None:
+        for part in self._parts:
+            if part.receives and (stream := part.unload(status)):
+                stream.finish()
 
     def close(self) -> None:
-        """Once MPI has finished with the copies."""
-        while self._mirrors:
-            self._mirrors.pop().close()
+        while self._parts:
+            self._parts.pop().close()
+
+
+def host_copy(spec: Any, use: Use, method: Method) -> "Packed | _Mirror":
+    """Return the host copy of one buffer."""
+    counted = method.fill is Fill.COUNTED
+    array = buffers.buffer_of(spec)
+    # Some arrays name their stream, or order it before ours, only at the moment when they are read.
+    asks_again = method.mode is Mode.PERSISTENT and not LIBRARIES[type(array)].has_current_stream
+    if method.is_message and not asks_again and (found := packed(spec, spans.of(spec, use.writes), use.reads, counted)):
+        return found
+    least_pinned = pinned.SMALLEST if method.mode is Mode.EPOCH else 1  # an epoch may have thousands of small accesses
+    return _Mirror(spec, use, counted, asks_again, least_pinned)
+
+
+def packed(spec: Any, span: Span, reads: bool, counted: bool = True) -> "Packed | None":
+    """Return a message's packed copy, unless it is empty or cannot have one."""
+    if span.nbytes and span.tail[0] <= _MOST_COUNT and (span.is_contiguous or _has_kernel(span.stream.gpu)):
+        block = pinned.take(span.stream.gpu, span.nbytes)
+        return block and Packed(spec, span, block, reads, counted)
+    return None
+
+
+class Packed:
+    """A message's bytes in pinned memory, one after another as on the wire. The GPU packs and unpacks them."""
+
+    __slots__ = ("_array", "_block", "_counted", "_reads", "_span", "nbytes", "receives", "spec")
+
+    def __init__(self, spec: Any, span: Span, block: pinned.Block, reads: bool, counted: bool) -> None:
+        self._array = spec[0] if type(spec) is list else spec
+        self._span, self._block, self._reads, self._counted = span, block, reads, counted
+        self.nbytes, self.receives, self.spec = span.nbytes, span.writes, [block.buffer, *span.tail]
+
+    def load(self) -> None:
+        span = self._span
+        if self._reads:
+            span.stream.run_after(span.source, span.copy(self._block.address, span.nbytes, False))
+        else:
+            span.stream.follow(span.source)
+
+    def unload(self, status: MPI.Status | None) -> CopyStream | None:
+        span, nbytes = self._span, self.nbytes
+        if self._counted and status is not None and not (nbytes := arrived(status)):
+            return None
+        span.stream.queue(span.copy(self._block.address, nbytes, True))
+        return span.stream
+
+    def close(self) -> None:
+        pinned.give_back(self._block)
+
+
+def arrived(status: MPI.Status) -> int:
+    """Return the bytes of a message that was received."""
+    return 0 if status.Is_cancelled() else status.Get_elements(MPI.BYTE)
 
 
 class _Mirror:
-    def __init__(self, spec: Any, use: Use, counted: bool) -> None:
+    """A host copy with the layout of its buffer, so that the call keeps its counts, datatypes and operation."""
+
+    def __init__(self, spec: Any, use: Use, counted: bool, asks_again: bool, least_pinned: int) -> None:
         message = specs.parse(spec, use)
-        self.use, self.rows, self._array = use, message.rows, message.array
-        self._start = message.start
-        self._low = min([message.start, *(each.offset for each in self.rows)])
-        nbytes = max([message.start, *(each.end for each in self.rows)]) - self._low
-        gaps = nbytes - sum(each.width * each.height for each in self.rows)
-        self._datatype: MPI.Datatype | None = None
-        if counted and use.writes:
-            _, count, datatype = message.blocks[0]
-            self._typemap = typemaps.of(datatype)
-            self._capacity = count * self._typemap.size
-            self._datatype = datatype if datatype.is_predefined else datatype.Dup()
+        self._rows, self._array, self._start = message.rows, message.array, message.start
+        self.nbytes, self.receives, self._reads, self._asks_again = message.nbytes, use.writes, use.reads, asks_again
+        self._typemap = typemaps.of(message.blocks[0].datatype) if counted and use.writes else None
+        self._low = min([message.start, *(each.offset for each in self._rows)])
+        length = max([message.start, *(each.end for each in self._rows)]) - self._low
         # Pageable memory costs nothing where it is not touched, as around the faces of a large grid.
-        self._block = pinned.take(self._array.gpu, nbytes) if nbytes and gaps <= _MOST_PINNED_GAP_BYTES else None
-        byte = np.dtype(np.uint8)
-        self._host = ndarray_at(self._block.address, (nbytes,), byte) if self._block else np.empty(nbytes, byte)
-        self._address = self._host.ctypes.data
+        pins = least_pinned <= length <= self.nbytes + _MOST_PINNED_GAP_BYTES
+        self._block = pinned.take(self._array.gpu, length) if pins else None
+        self._host = np.frombuffer(self._block.buffer, _BYTE, length) if self._block else np.empty(length, _BYTE)
+        self._address = self._block.address if self._block else self._host.ctypes.data
         start = self._host[message.start - self._low :]
         self.spec = [start, *message.tail] if message.tail else start
 
-    def load(self, ask_again: bool) -> None:
-        if not self.rows:
+    def load(self) -> None:
+        if not (rows := self._rows):
             return
-        # Other arrays name their stream, or order it before ours, only at the moment when they are read.
-        if ask_again and not LIBRARIES[type(self._array.array)].has_current_stream:
+        if self._asks_again:
             self._array = self._array._replace(source=buffers.read(self._array.array).source)
-        waits.for_source(self._array.gpu, self._array.source)
-        if self.use.reads:
-            rows = self.rows
+        stream = copy_stream.of(self._array.gpu)
+        waits.for_source(self._array.gpu, self._array.source)  # a copy to pageable memory would block in the driver
+        if self._reads:
             if len(rows) > _MOST_DOWNLOADS:
                 first = min(each.offset for each in rows)
                 rows = [Rows(first, self._low + len(self._host) - first)]
-            self._copy(rows, to_gpu=False)
+            stream.queue(self._copy(rows, to_gpu=False))
+            stream.finish()
 
-    def deliver(self, nbytes: int | None) -> None:
-        rows = self.rows
-        if nbytes is not None and self._datatype is not None and nbytes < self._capacity:
-            arrived = self._typemap.first_bytes(nbytes, self._datatype)
-            rows = [Rows(self._start + each.offset, *each[1:]) for each in arrived]
-        if rows:
-            self._copy(rows, to_gpu=True)
+    def unload(self, status: MPI.Status | None) -> CopyStream | None:
+        rows = self._rows
+        if self._typemap and status is not None and (nbytes := arrived(status)) < self.nbytes:
+            rows = [Rows(self._start + each.offset, *each[1:]) for each in self._typemap.first_bytes(nbytes)]
+        if not rows:
+            return None
+        (stream := copy_stream.of(self._array.gpu)).queue(self._copy(rows, to_gpu=True))
+        return stream
 
     def close(self) -> None:
         if self._block:
             pinned.give_back(self._block)
-        if self._datatype is not None:
-            self._datatype.free()
 
-    def _copy(self, rows: Sequence[Rows], to_gpu: bool) -> None:
-        gpu, device, host = self._array.gpu, self._array.view.ptr, self._address - self._low
+    def _copy(self, rows: Sequence[Rows], to_gpu: bool) -> steps.Step:
+        device, host = self._array.view.ptr, self._address - self._low
         target, source = (device, host) if to_gpu else (host, device)
-        stream, block = _stream(gpu), self._block
-        self._block = None  # it is never reused if the wait is interrupted
-        with gpu.current():
-            for offset, width, pitch, height in rows:
-                steps.copy_rows(target + offset, source + offset, width, pitch, height)(stream)
-            waits.for_stream(gpu, stream)
-        self._block = block
+        return steps.chain([steps.copy_rows(target + at, source + at, *shape) for at, *shape in rows])
+
+
+class _Pointer:
+    """The GPU memory itself, for an MPI that takes it but knows nothing of streams."""
+
+    receives = False
+
+    def __init__(self, spec: Any, use: Use) -> None:
+        message = specs.parse(spec, use)
+        self._array, self.nbytes, view = message.array, message.nbytes, message.array.view
+        keep = keeper(self._array.array), view.keep
+        start = ndarray_at(view.ptr + message.start, (view.nbytes - message.start,), _BYTE, keep=keep)
+        self.spec = [start, *message.tail] if message.tail else start
+
+    def load(self) -> None:
+        array = self._array
+        if not LIBRARIES[type(array.array)].has_current_stream:
+            array = buffers.read(array.array)
+        waits.for_source(array.gpu, array.source)
+
+    def unload(self, status: MPI.Status | None) -> None:
+        pass
+
+    def close(self) -> None:
+        pass
+
+
+def complete(stand_in: StandIn, status: MPI.Status | None) -> None:
+    """Write what was received, wait until every stream can see it, and give the memory back."""
+    if stand_in.receives and (stream := stand_in.unload(status)):
+        stream.finish()
+    stand_in.close()
 
 
 @functools.cache
-def _stream(gpu: Gpu) -> int:
-    """Copies have their own, so that a wait for a request is not also one for the kernels queued since."""
-    return streams.create_stream(gpu)
+def _has_kernel(gpu: Gpu) -> bool:
+    try:
+        copies.copier(gpu).prepare(1)
+    except CudaError:  # there is no compiler; the driver can copy rows
+        return False
+    return True

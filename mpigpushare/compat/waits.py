@@ -1,5 +1,6 @@
 """Waiting for the GPU, interruptibly and while MPI makes progress."""
 
+import functools
 import threading
 from collections.abc import Callable
 
@@ -15,16 +16,17 @@ class _Thread(threading.local):
 
 
 _thread = _Thread()
+_idle_test = functools.lru_cache(64)(streams.idle_test)
 
 
 def for_stream(gpu: Gpu, stream: int, check: Callable[[], None] | None = None) -> None:
     """Like MPI's own calls, it has no deadline."""
     tests = _thread.is_current
     if (tests.get(gpu) or tests.setdefault(gpu, gpu.current_test()))():
-        waiting.until(streams.idle_test(stream), None, _awaited, check)
+        waiting.until(_idle_test(stream), None, _awaited, check)
     else:
         with gpu.current():
-            waiting.until(streams.idle_test(stream), None, _awaited, check)
+            waiting.until(_idle_test(stream), None, _awaited, check)
 
 
 def for_source(gpu: Gpu, source: Source) -> None:

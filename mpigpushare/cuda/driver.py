@@ -29,6 +29,7 @@ _ENTRY_POINTS: dict[str, tuple[Any, ...]] = {
     "cuStreamGetFlags": (_POINTER, _POINTER),
     "cuStreamIsCapturing": (_POINTER, _POINTER),
     "cuStreamQuery": (_POINTER,),
+    "cuStreamWaitEvent": (_POINTER, _POINTER, _UINT),
 }
 
 

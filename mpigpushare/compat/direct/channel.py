@@ -1,0 +1,183 @@
+"""A direct communicator: how it becomes one, how that is inherited, and which of its empty messages are notes."""
+
+import array
+import collections
+import functools
+import hashlib
+import os
+import time
+from collections.abc import Hashable
+from typing import Protocol
+
+from mpi4py import MPI
+
+from ...cuda import device, driver
+from ...errors import MismatchError
+from ...node import process, waiting
+from ...settings import log
+from .. import comm_group
+from ..original import Original
+from . import operations
+from .hub import Announcement, Hub
+from .lazy_group import LazyGroup
+from .operations import lock
+
+WARN_AFTER = 10.0
+_allreduce, _split_type, _allgather = (Original(MPI.Comm, n).function for n in ("Allreduce", "Split_type", "allgather"))
+
+
+class Posted(Protocol):
+    """A receive that MPI may match with a note."""
+
+    source: int
+    tag: int
+
+    def match(self) -> bool:
+        """Say whether it has its message, and that message's announcement if there is one."""
+
+    def advance(self) -> bool: ...
+
+
+class Channel:
+    """Its methods are called under the lock."""
+
+    def __init__(self, hub: Hub, number: int, comm: MPI.Comm) -> None:
+        """`number` is equal on all ranks of the communicator, and that of no other on the hub."""
+        self.hub, self.number, self.comm = hub, number, MPI.Intracomm(comm)
+        self.posted: dict[Posted, None] = {}  # in order, until they have matched
+        self.reductions: LazyGroup | None = None
+        self._derived: collections.Counter[Hashable] = collections.Counter()
+
+    @functools.cached_property
+    def peers(self) -> dict[int, int]:
+        """The hub's number for each rank on this node. A duplicate may be used only once MPI has made it."""
+        comm = self.comm
+        self.rank, self.size, group = comm.Get_rank(), comm.Get_size(), comm.Get_group()
+        ranks = self.hub.ranks.Translate_ranks(None, group)
+        group.free()
+        comm.Set_attr(_keyval(), self)
+        return {rank: peer for peer, rank in enumerate(ranks) if rank != MPI.UNDEFINED}
+
+    def next_number(self, kind: Hashable = None) -> int:
+        """Return a new number, which is equal on all ranks that have asked for as many of this kind."""
+        self._derived[kind] += 1
+        digest = hashlib.blake2b(repr((self.number, kind, self._derived[kind])).encode(), digest_size=8).digest()
+        return int.from_bytes(digest, signed=True)
+
+    def post(self, receive: Posted) -> None:
+        if not self.posted:
+            self.hub.receiving[self.number] = self._advance
+        self.posted[receive] = None
+
+    def unpost(self, receive: Posted) -> None:
+        del self.posted[receive]
+        if not self.posted:
+            del self.hub.receiving[self.number]
+
+    def is_note(self, status: MPI.Status) -> bool:
+        """Say whether a message has an announcement."""
+        return not status.Get_count(MPI.BYTE) and status.source in self.peers and not status.Is_cancelled()
+
+    def announcement(self, status: MPI.Status, receive: Posted | None, takes: bool = True) -> Announcement | None:
+        """Return that of a note which a receive or a probe has found; or None if it cannot be told yet.
+
+        An earlier receive that could have matched this note has matched an earlier message, perhaps another note.
+        """
+        source, tag = status.source, status.tag
+        if next(iter(self.posted), receive) is not receive:
+            for earlier in list(self.posted):
+                if earlier is receive:
+                    break
+                could = earlier.source in (source, MPI.ANY_SOURCE) and earlier.tag in (tag, MPI.ANY_TAG)
+                if could and not earlier.match():
+                    return None
+                if could:
+                    earlier.advance()  # the progress thread looks only at those that are still posted
+        return self.hub.find((self.number, source, tag), takes)
+
+    def close(self) -> None:
+        if channels.get(self.comm.handle) is self:
+            del channels[self.comm.handle]
+        if self.reductions:
+            self.reductions.close()
+
+    def _advance(self) -> None:
+        for receive in list(self.posted):
+            receive.advance()
+
+
+#: By the communicator's handle.
+channels: dict[int, Channel] = {}
+_hubs: dict[tuple[int, ...], Hub] = {}  # by the world ranks of the communicators that use them
+
+
+def open_on(comm: MPI.Intracomm) -> Channel | None:
+    """Make a communicator direct, and return its channel if every rank of the node has a GPU in use. Collective."""
+    if comm.handle in channels:
+        return None
+    comm = MPI.Intracomm(comm)
+    can_thread = MPI.Query_thread() == MPI.THREAD_MULTIPLE
+    _meet(comm, can_thread)
+    own, world = comm.Get_group(), MPI.COMM_WORLD.Get_group()
+    key = tuple(own.Translate_ranks(None, world))
+    for group in (own, world):
+        group.free()
+    gpu = device.already_used() if driver.is_initialized() else None
+    facts = can_thread and MPI.UNDEFINED not in key, key in _hubs, bool(gpu), int.from_bytes(os.urandom(7))
+    least = array.array("q", facts)
+    _allreduce(comm, MPI.IN_PLACE, least, MPI.MIN)
+    is_possible, has_hub, all_have_gpus, number = least
+    if not is_possible:
+        if not comm.Get_rank():
+            log.warning("direct needs MPI_THREAD_MULTIPLE and ranks of one job; calls are staged, which is slower")
+        return None
+    if not has_hub:
+        node = MPI.Intracomm(_split_type(comm, MPI.COMM_TYPE_SHARED, comm.Get_rank()))
+        node.Set_errhandler(MPI.ERRORS_RETURN)
+        operations.alone()
+        _hubs[key] = Hub(node)
+    channel = channels[comm.handle] = Channel(hub := _hubs[key], number, comm)
+    assert channel.peers
+    hub.group.start(gpu if all_have_gpus else None)
+    if not all_have_gpus:
+        return None
+    operations.until(hub.group.is_settled.is_set)
+    return channel
+
+
+def inherit(parent: Channel, comm: MPI.Comm, kind: Hashable = None) -> None:
+    """Make a derived communicator direct, without a word to its ranks. All that took part must call this."""
+    with lock:
+        number = parent.next_number(kind)
+        if comm:
+            channels[comm.handle] = Channel(parent.hub, number, comm)
+
+
+def forget(comm: MPI.Comm) -> None:
+    """Note that a communicator is about to be freed. Its requests go on."""
+    if channel := channels.get(comm.handle):
+        channel.close()
+
+
+def _meet(comm: MPI.Intracomm, can_thread: bool) -> None:
+    """Wait for every rank to ask for direct calls. One that has not takes this for its next collective's vote."""
+    tally = array.array("q", (0, 0))
+    vote = functools.partial(_allreduce, comm, comm_group.DIRECT_BALLOT, tally, MPI.MAX)
+    if can_thread:
+        awaited = f"rank {comm.Get_rank()} is waiting for every rank to give direct=True, or run --direct"
+        background, deadline = waiting.Background(vote), time.monotonic() + WARN_AFTER
+        operations.until(lambda: background.is_done() or time.monotonic() > deadline)
+        if not background.is_done():
+            log.warning("after %.0f s, %s", WARN_AFTER, awaited)
+        waiting.until(background.is_done, process.DEFAULT_TIMEOUT, lambda: awaited)
+        background.result()
+    else:
+        vote()
+    if tally != comm_group.DIRECT_BALLOT:
+        raise MismatchError("this rank gave direct=True, or run --direct, and another did not; give it on all or none")
+
+
+@functools.cache
+def _keyval() -> int:
+    """The attribute goes even if the communicator is freed through an object of mpi4py's own."""
+    return MPI.Comm.Create_keyval(delete_fn=lambda comm, keyval, channel: channel.close())

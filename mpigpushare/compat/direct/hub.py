@@ -1,0 +1,121 @@
+"""What the direct communicators of one node share: a communicator of ours, the announcements on it, and a Group."""
+
+import collections
+import functools
+import itertools
+import struct
+from collections.abc import Callable, Sequence
+
+from mpi4py import MPI
+
+from ... import seam
+from ...cuda.device import Gpu
+from ...group import Group
+from ...settings import log
+from ..copy_stream import CopyStream
+from ..original import Original
+from . import lazy_group, operations, regions
+from .lazy_group import LazyGroup, Members
+
+#: A communicator's number, the sender's rank in it, and a tag.
+Envelope = tuple[int, int, int]
+#: The bytes that a note stands for, and their tag in the Group.
+Announcement = tuple[int, int]
+
+_RECORD = struct.Struct("5q")
+_TAG = 0
+_MOST_UNTESTED = 32
+_INTERVAL = 0.005  # seconds between the progress thread's looks
+_isend, _recv, _iprobe = (Original(MPI.Comm, name).function for name in ("Isend", "Recv", "Iprobe"))
+_test = Original(MPI.Request, "Test").function
+
+
+class Hub:
+    """It lasts as long as the process. Its methods are called under the lock."""
+
+    def __init__(self, comm: MPI.Intracomm) -> None:
+        """`comm` has the node's ranks, and is the hub's own."""
+        self.comm, self.ranks = comm, comm.Get_group()
+        self.courier: seam.Courier | None = None
+        self._tags = (MPI.COMM_WORLD.Get_attr(MPI.TAG_UB) or 32767) // 2 - 1
+        self.group = LazyGroup(self.members(range(comm.Get_size()), 0), self._set_up)
+        self.announced: dict[Envelope, collections.deque[Announcement]] = {}
+        #: By a communicator's number, while it has receives that may be for notes: what advances those.
+        self.receiving: dict[int, Callable[[], None]] = {}
+        self._record = bytearray(_RECORD.size)
+        self._incoming = [self._record, _RECORD.size, MPI.BYTE]
+        self._sends: list[MPI.Request] = []
+        self.serials = itertools.count(1)
+        operations.progress.append(self._advance)
+        _start_progress()
+
+    def tag(self, number: int, is_for_group: bool) -> int:
+        """Return the tag on the hub's communicator that belongs to a number."""
+        return 1 + 2 * (number % self._tags) + is_for_group
+
+    def members(self, ranks: Sequence[int], number: int) -> Members:
+        world = MPI.COMM_WORLD.Get_group()
+        world_ranks = self.ranks.Translate_ranks(list(ranks), world)
+        world.free()
+        return Members(self.comm, ranks, world_ranks, self.tag(number, True))
+
+    def courier_for(self, gpu: Gpu) -> "seam.Courier | None":
+        """Return what carries the messages of a GPU, if there is something yet."""
+        group = self.group
+        if not group.gpu:
+            group.start(gpu)
+        return self.courier if group.group and group.gpu is gpu else None
+
+    def announce(self, peer: int, envelope: Envelope, nbytes: int, serial: int) -> None:
+        request = _isend(self.comm, _RECORD.pack(*envelope, nbytes, serial), peer, _TAG)
+        self._sends.append(request)
+        if len(self._sends) >= _MOST_UNTESTED and len(self._sends).bit_count() == 1:
+            self._sends = [each for each in self._sends if not _test(each)]
+
+    def find(self, envelope: Envelope, takes: bool) -> Announcement | None:
+        """Return the oldest announcement with an envelope, if it has come."""
+        while not (queue := self.announced.get(envelope)):
+            if not self._read():
+                return None
+        if not takes:
+            return queue[0]
+        if len(queue) == 1:
+            del self.announced[envelope]
+        return queue.popleft()
+
+    def _read(self) -> bool:
+        if not _iprobe(self.comm, MPI.ANY_SOURCE, _TAG):
+            return False
+        _recv(self.comm, self._incoming, MPI.ANY_SOURCE, _TAG)
+        fields = _RECORD.unpack(self._record)
+        self.announced.setdefault(fields[:3], collections.deque()).append(fields[3:])
+        return True
+
+    def _advance(self) -> None:
+        """Fetch the messages whose senders may be waiting, although the program has not asked for them."""
+        while self._read():
+            pass
+        for number in {envelope[0] for envelope in self.announced} & self.receiving.keys():
+            self.receiving[number]()
+        if self.courier and self.group.group and self.courier.is_busy():
+            operations.flushes.add(self.courier.advance)
+
+    def _set_up(self, group: Group, stream: CopyStream) -> None:
+        x, out = (regions.take_new(stream.gpu) for _ in range(2))
+        group.sendrecv(x, (group.rank + 1) % group.size, source=(group.rank - 1) % group.size, out=out, stream=stream.handle)
+        stream.finish()
+        self.courier = seam.courier(group)
+
+
+@functools.cache
+def _start_progress() -> None:
+    """A rank that has posted a receive may wait in any of MPI's calls, and its sender for it."""
+
+    def run() -> None:
+        try:
+            while not lazy_group.is_ending.wait(_INTERVAL):
+                operations.advance_all()
+        except Exception:  # the program's own calls still advance them, and raise
+            log.debug("direct messages no longer advance in the background", exc_info=True)
+
+    lazy_group.spawn(run, "mpigpushare-direct")

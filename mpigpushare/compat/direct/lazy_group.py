@@ -1,0 +1,201 @@
+"""A Group that a thread makes once its ranks have GPUs, so that no call waits for it. Until then calls are staged.
+
+1. A rank that knows its GPU tells the others, and waits until they have told it.
+2. Each tells the others to go ahead; or, if it is exiting or has too many such Groups, not to. Only the ranks'
+   threads are needed from here on, so a rank that exits waits for its own.
+3. They make the Group, and set up its GPUs with a first call.
+4. Each holds up its program's reductions while they find the most that any has started. Later ones use the Group.
+"""
+
+import atexit
+import functools
+import threading
+from collections.abc import Callable, Sequence
+from typing import NoReturn
+
+from mpi4py import MPI
+
+from ... import seam
+from ...cuda import device, driver, streams
+from ...cuda.device import Gpu
+from ...errors import summarize
+from ...group import Group
+from ...node import mpi, process, shutdown, waiting
+from ...node.bootstrap import Bootstrap
+from ...node.mpi import MpiBootstrap
+from ...settings import log
+from ..copy_stream import CopyStream
+from ..original import Original
+from . import operations
+
+MOST_GROUPS = 16
+_SHORTEST_NAP, _LONGEST_NAP = 0.001, 0.05
+_isend, _recv, _iprobe = (Original(MPI.Comm, name).function for name in ("Isend", "Recv", "Iprobe"))
+_test = Original(MPI.Request, "Test").function
+
+#: Set when the process exits or MPI is finalised.
+is_ending = threading.Event()
+#: The threads that must have ended by then.
+threads: set[threading.Thread] = set()
+_room = threading.Semaphore(MOST_GROUPS)
+_sends: list[MPI.Request] = []  # to ranks that may never listen
+
+
+class Members(MpiBootstrap):
+    """Some ranks of a node's communicator, and a tag that is theirs.
+
+    They get no communicator of their own: in Open MPI, making one can hold up another thread that makes one.
+    """
+
+    def __init__(self, comm: MPI.Intracomm, ranks: Sequence[int], world_ranks: Sequence[int], tag: int) -> None:
+        Bootstrap.__init__(self, ranks.index(comm.Get_rank()), world_ranks, None)
+        self.comm, self._ranks, self._tag = comm, ranks, tag
+
+    def tell(self, data: bytes) -> list[MPI.Request]:
+        return [_isend(self.comm, data, rank, self._tag) for rank in self._ranks]
+
+    def count_told(self) -> int:
+        """Return the number of ranks whose next message has arrived."""
+        return sum(_iprobe(self.comm, rank, self._tag) for rank in self._ranks)
+
+    def listen(self, length: int, what: str) -> bytes:
+        self.wait(lambda: self.count_told() == self.size, what)
+        parts = [bytearray(length) for _ in self._ranks]
+        for rank, part in zip(self._ranks, parts, strict=True):
+            _recv(self.comm, part, rank, self._tag)
+        return b"".join(parts)
+
+    def allgather(self, data: bytes, what: str) -> bytes:
+        sends = self.tell(data)
+        joined = self.listen(len(data), what)
+        self.wait(lambda: all(map(_test, sends)), what)
+        return joined
+
+    def node(self) -> "Members":
+        return self
+
+    def split(self, colors: Sequence[int | None], keys: Sequence[int]) -> NoReturn:
+        raise NotImplementedError
+
+    def close(self) -> None:
+        pass
+
+
+class LazyGroup:
+    stream: CopyStream  # of its own, once it has been made
+
+    def __init__(self, members: Members, set_up: Callable[[Group, CopyStream], None]) -> None:
+        """`set_up` makes the first call, on every rank. Not collective."""
+        self._members, self._set_up = members, set_up
+        self.gpu: Gpu | None = None
+        self.group: Group | None = None
+        #: Why there is no Group.
+        self.reason = "waiting until every rank uses a GPU"
+        self.is_settled = threading.Event()
+        #: Calls on the Group that have not completed. It is not closed before they have.
+        self.open_calls = 0
+        self._counting, self._count, self._first = threading.Lock(), 0, 0
+        self._is_started, self._is_closed = False, threading.Event()
+
+    def start(self, gpu: Gpu | None) -> None:
+        """Offer a GPU. Without one, take that in use if another rank has made an offer."""
+        with operations.lock:
+            self.gpu = self.gpu or gpu
+            if not self._is_started:
+                self._is_started = True
+                spawn(self._run, "mpigpushare-direct-setup")
+
+    def for_next_reduction(self) -> Group | None:
+        """Return the Group on every rank, or on none."""
+        with self._counting:
+            self._count += 1
+            return self.group if self._count > self._first else None
+
+    def close(self) -> None:
+        """Have the Group closed when all ranks have finished with it. This waits for none."""
+        self._is_closed.set()
+
+    def _run(self) -> None:
+        try:
+            if self._agree():
+                self._make()
+        except Exception as error:
+            self.reason = "the ranks' Group could not be made"
+            if not self._members.rank:
+                log.warning("direct calls are staged through the host, which is slower: %s", summarize(error))
+        finally:
+            self.is_settled.set()
+        if group := self.group:
+            threads.discard(threading.current_thread())  # from here on it needs no MPI
+            self._is_closed.wait()
+            while self.open_calls and not is_ending.wait(_LONGEST_NAP):
+                pass
+            if not is_ending.is_set():
+                group.close()
+                streams.destroy_stream(self.stream.gpu, self.stream.handle)
+                _room.release()
+
+    def _agree(self) -> bool:
+        members, nap, has_offered = self._members, _SHORTEST_NAP, False
+        while (told := members.count_told()) < members.size:
+            if told and not self.gpu and driver.is_initialized():
+                self.gpu = device.already_used()
+            if self.gpu and not has_offered:
+                _sends.extend(members.tell(b"1"))
+                nap, has_offered = _SHORTEST_NAP, True
+            if is_ending.wait(nap) or self._is_closed.is_set():
+                _sends.extend(members.tell(b"0") if has_offered else ())
+                return False
+            nap = min(1.2 * nap, _LONGEST_NAP)
+        members.listen(1, "offer a GPU")
+        self.reason, has_room = "the ranks' Group is still being made", _room.acquire(False)
+        _sends.extend(members.tell(b"1" if has_room else b"0"))
+        if b"0" in members.listen(1, "make the Group"):
+            self.reason = f"over {MOST_GROUPS} Groups for direct calls"
+            if has_room:
+                _room.release()
+            return False
+        with operations.lock:
+            _sends[:] = [each for each in _sends if not _test(each)]
+        return True
+
+    def _make(self) -> None:
+        members, gpu = self._members, self.gpu
+        assert gpu
+        streams.ignore_captures(gpu)
+        with gpu.current():
+            group = Group(members, device=gpu.ordinal, timeout=None)
+            seam.disown_timeout(group)
+            self.stream = CopyStream(gpu)
+            members.confirm(functools.partial(self._set_up, group, self.stream), "make a first call")
+        with self._counting:
+            self._first = max(members.gather(self._count, "count their calls"))
+            self.group = group
+
+
+def spawn(target: Callable[[], None], name: str) -> None:
+    """Run a function on a thread that ends, or no longer uses MPI, before MPI does."""
+
+    def run() -> None:
+        waiting.thread.is_background = True
+        try:
+            target()
+        finally:
+            threads.discard(thread)
+
+    _install()
+    threads.add(thread := threading.Thread(target=run, name=name, daemon=True))
+    thread.start()
+
+
+@functools.cache
+def _install() -> None:
+    shutdown.install(MpiBootstrap)  # first, since the last handler to be registered is the first to run
+    atexit.register(_end)
+    mpi.before_finalize(_end)
+
+
+def _end() -> None:
+    if not process.forked:
+        is_ending.set()
+        waiting.until(lambda: not threads, None, lambda: "this rank is exiting while a Group is being made")

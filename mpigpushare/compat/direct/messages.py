@@ -1,0 +1,262 @@
+"""Sending and receiving one message on a direct communicator."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from mpi4py import MPI
+
+from ...errors import Error
+from ...seam import Bytes, Courier, Transfer
+from ...sharing.memory import Memory
+from .. import serving, spans, staging, statistics, waits
+from ..buffers import buffer_of, is_on_gpu
+from ..methods import STAGED
+from ..original import Function, Original
+from ..spans import Span
+from ..specs import Form, Use
+from . import host, regions
+from .channel import Channel
+from .hub import Announcement
+from .operations import Operation, flushes, lock
+from .regions import Region
+
+#: A call's name for the statistics, and 1; or 0 if another of its messages counts as the call.
+Label = tuple[str, int]
+
+_EMPTY = [MPI.BOTTOM, 0, MPI.BYTE]
+_RECEIVED, _IRECV = Use(Form.SIMPLE, 1, False, True, ()), STAGED[MPI.Comm]["Irecv"]
+_test, _unpickling_test, _cancel = (Original(MPI.Request, name).function for name in ("Test", "test", "Cancel"))
+_OTHER_GPU, _FROM_HOST = "the array is on a second GPU", "the sender staged it, or sent host memory"
+
+
+def send(
+    channel: Channel, isend: Original, buf: Any, dest: int, tag: int, label: Label, copies: bool = False
+) -> Operation | MPI.Request:
+    """Start a send. If it `copies` the message, the buffer may be received into at once."""
+    peer, hub, comm = channel.peers.get(dest), channel.hub, channel.comm
+    if not is_on_gpu(buf):
+        nbytes = host.nbytes(buf) if peer is not None or copies else -1
+        with lock:
+            request: MPI.Request = isend.function(comm, host.packed(buf) if copies else buf, dest, tag)
+            if peer is not None and not nbytes:
+                hub.announce(peer, (channel.number, channel.rank, tag), 0, 0)
+        return request
+    began, span = statistics.clock(), spans.of(buf, False)
+    courier = hub.courier_for(span.stream.gpu)
+    if courier and peer is not None and span.nbytes and isend.name != "Ibsend":
+        started = Send(channel, courier, isend.function, span, buffer_of(buf), dest, tag, copies)
+        statistics.record(label[0], statistics.DIRECT, span.nbytes, began, "", label[1])
+        return started
+    reason = "on another node, or PROC_NULL" if peer is None else why_staged(channel, span) or "buffered, or empty"
+    arguments, method = {"buf": buf, "dest": dest, "tag": tag}, STAGED[MPI.Comm][isend.name]
+    if span.nbytes or peer is None:
+        method = method._replace(takes_pointers=not copies)
+        return serving.stage(isend, method, comm, arguments, reason, label)  # type: ignore[no-any-return]
+    return send(channel, isend, _EMPTY, dest, tag, label)
+
+
+def why_staged(channel: Channel, span: Span) -> str:
+    group = channel.hub.group
+    return group.reason if not group.group else _OTHER_GPU * (group.gpu is not span.stream.gpu)
+
+
+class Send(Operation):
+    _scratch: Memory | None = None
+
+    def __init__(
+        self, channel: Channel, courier: Courier, isend: Function, span: Span, array: Any, dest: int, tag: int, copies: bool
+    ) -> None:
+        hub, peer, stream = channel.hub, channel.peers[dest], _stream_of(span)
+        self._courier, self._keep = courier, (array, span)
+        with lock:
+            if len(span.nests) == 1 and not copies:
+                data = span.whole or _describe(span)
+            else:
+                array = self._scratch = regions.take_scratch(span.stream.gpu, span.nbytes)
+                span.stream.queue(span.copy(array.ptr, span.nbytes, False), stream)
+                data = regions.flat(array.ptr, span.nbytes, True)
+            self._note = isend(channel.comm, _EMPTY, dest, tag)  # first, since it checks the arguments
+            serial = next(hub.serials)
+            hub.announce(peer, (channel.number, channel.rank, tag), span.nbytes, serial)
+            self._transfer = courier.send(data, Region(data[0], array), peer, serial, stream)
+
+    def _advance(self) -> bool:
+        if self._courier.is_complete(self._transfer):
+            return bool(_test(self._note))
+        flushes.add(self._courier.advance)
+        return False
+
+    def close(self) -> None:
+        if self._scratch and not self.error:
+            regions.give_back(self._scratch)
+        self._scratch = None
+        self._courier.tidy()
+
+
+class Receive(Operation):
+    """MPI gets a buffer with room for the whole message, which may come from a host buffer, staged or as a note."""
+
+    source, tag = MPI.ANY_SOURCE, MPI.ANY_TAG
+    _announcement: Announcement | None = None
+    _has_message = _is_matched = _is_posted = False
+    _span: Span | None = None
+    _copy: staging.StandIn | None = None
+    _courier: Courier | None = None
+    _after = 0  # the mark from which the array may be written
+    _transfer: Transfer | None = None
+    _scratch: Memory | None = None
+    _fetched: np.ndarray[Any, Any] | None = None
+
+    def __init__(self, channel: Channel, buf: Any, label: Label, unpickles: bool = False) -> None:
+        """Call `post` or `take` next."""
+        self._channel, self._label, self._unpickles, self.status = channel, label, unpickles, MPI.Status()
+        self._held: list[MPI.Datatype] = []
+        if not is_on_gpu(buf):
+            self._spec = host.hold(buf, self._held) if isinstance(buf, list | tuple) else buf
+            return
+        began = statistics.clock()
+        self._span = span = spans.of(buf, True)
+        self._array, self.writes_gpu = buffer_of(buf), True
+        self._courier = courier = channel.hub.courier_for(span.stream.gpu)
+        if courier and (copy := staging.packed(buf, span, False)):
+            self._copy, self._spec, stream = copy, copy.spec, _stream_of(span)
+            with lock:
+                self._after = courier.mark(stream)
+        else:
+            self._copy = other = staging.host_copy(buf, _RECEIVED, _IRECV)
+            self._spec = host.hold(other.spec, self._held)
+            waits.for_source(span.stream.gpu, span.source)
+        self._seconds = statistics.clock() - began
+
+    def post(self, irecv: Function, source: int, tag: int) -> "Receive":
+        self.source, self.tag = source, tag
+        with lock:
+            try:
+                self._request = irecv(self._channel.comm, self._spec, source, tag)
+            except Exception:
+                self.close()
+                raise
+            self._channel.post(self)
+            self._is_posted = True
+        return self
+
+    def take(self, irecv: Function, message: MPI.Message, announcement: Announcement) -> "Receive":
+        """Receive a note that a probe has matched."""
+        self._request, self._announcement = irecv(message, self._spec), announcement
+        return self
+
+    def match(self) -> bool:
+        if self._is_matched:
+            return True
+        if not self._has_message:
+            try:
+                if self._unpickles:
+                    self._has_message, self.value = _unpickling_test(self._request, self.status)
+                else:
+                    self._has_message = _test(self._request, self.status)
+            except Exception as error:
+                self.error = error
+            if not self._has_message and not self.error:
+                return False
+        if self._is_posted:
+            if not self.error and self._channel.is_note(self.status):
+                self._announcement = self._channel.announcement(self.status, self)
+                if not self._announcement:
+                    return False
+            self._channel.unpost(self)
+        self._is_matched = True
+        return True
+
+    def cancel(self) -> None:
+        if self._request:
+            _cancel(self._request)
+
+    def close(self) -> None:
+        if self._copy:
+            self._copy.close()
+        if self._scratch and not self.error:
+            regions.give_back(self._scratch)
+        self._copy = self._scratch = None
+        while self._held:
+            self._held.pop().free()
+        if self._transfer and self._courier:
+            self._courier.tidy()
+
+    def _advance(self) -> bool:
+        if not self._transfer:
+            if not self.match():
+                return False
+            if self.error or not self._announcement or not self._announcement[0]:
+                return self._unload(_FROM_HOST)
+            if not (courier := self._channel.hub.courier):  # the sender has its Group a moment sooner
+                return False
+            self._transfer = self._fetch(courier, *self._announcement)
+        assert self._courier
+        if not self._courier.is_complete(self._transfer):
+            flushes.add(self._courier.advance)
+            return False
+        span, nbytes = self._span, self._transfer.message.nbytes
+        self.error = self.error or self._transfer.error
+        if self._fetched is not None:
+            if not self.error:
+                host.unpack(self._fetched, self._spec)
+            self._fetched = self._transfer = self._announcement = None
+            return self._unload(_OTHER_GPU)
+        assert span
+        if self._scratch:
+            span.stream.queue(span.copy(self._scratch.ptr, nbytes, True))
+            self.streams = (span.stream,)
+        self._count(statistics.DIRECT, nbytes, "")
+        return True
+
+    def _fetch(self, courier: Courier, nbytes: int, serial: int) -> Transfer:
+        """Begin to read a note's bytes: into the array, into scratch on its GPU, or into host memory."""
+        span, channel, self._courier = self._span, self._channel, courier
+        room = span.nbytes if span else 0 if self._unpickles else host.nbytes(self._spec)
+        self.status.Set_elements(MPI.BYTE, min(nbytes, room))
+        array: Any
+        if nbytes > room or not span or span.stream.gpu is not channel.hub.group.gpu:
+            if nbytes > room:  # it is read all the same, since its sender may be waiting
+                self.error = not_a_pickle() if self._unpickles else MPI.Exception(MPI.ERR_TRUNCATE)
+            array = self._fetched = np.empty(nbytes, np.uint8)
+            data = regions.flat(array.ctypes.data, nbytes, False)
+        elif nbytes == room and len(span.nests) == 1:
+            array, data = self._array, span.whole or _describe(span)
+        elif len(first := span.first(nbytes)) == 1:
+            array, data = self._array, regions.nested(span.address, first[0])
+        else:
+            array = self._scratch = regions.take_scratch(span.stream.gpu, nbytes)
+            data = regions.flat(array.ptr, nbytes, True)
+        return courier.receive(data, array, channel.peers[self.status.source], serial, self._after)
+
+    def _unload(self, reason: str) -> bool:
+        """Copy to the GPU what has come to the host."""
+        if not self._copy or not self._span or self.error:
+            return True
+        if self._after and self._courier and not self._courier.has_passed(self._after):
+            return False
+        if stream := self._copy.unload(self.status):
+            self.streams = (stream,)
+        self._count(statistics.STAGED, staging.arrived(self.status), why_staged(self._channel, self._span) or reason)
+        return True
+
+    def _count(self, route: str, nbytes: int, reason: str) -> None:
+        statistics.record(self._label[0], route, nbytes, statistics.clock() - self._seconds, reason, self._label[1])
+
+
+def not_a_pickle() -> Error:
+    return Error("a GPU array that was sent on a direct communicator cannot be received as a pickle; use Recv")
+
+
+def _describe(span: Span) -> Bytes:
+    span.whole = regions.nested(span.address, span.nests[0])
+    return span.whole
+
+
+def _stream_of(span: Span) -> int:
+    """Return a stream on which new work comes after that on a message's array."""
+    if span.source:
+        return span.source()
+    waits.for_source(span.stream.gpu, None)
+    return span.stream.handle

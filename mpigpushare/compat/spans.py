@@ -1,0 +1,98 @@
+"""The GPU memory of one point-to-point message. What is worked out for it is kept for the next such message."""
+
+from collections.abc import Hashable
+from typing import Any
+
+from mpi4py import MPI
+
+from ..arrays.frameworks import LIBRARIES
+from ..cuda import steps
+from . import copy_stream, nests, specs, typemaps
+from .nests import Nests
+from .specs import Form, Message, Use
+
+_MOST_KEPT = 1 << 16  # nests in all, where a span counts as `_LEAST_WEIGHT` more
+_LEAST_WEIGHT = 32
+_MOST_STEPS = 16
+
+
+class Span:
+    """Where a message's bytes lie, in their order. It holds neither the array nor a derived datatype."""
+
+    def __init__(self, message: Message, writes: bool) -> None:
+        array, tail = message.array, message.tail
+        self.stream, self.source = copy_stream.of(array.gpu), array.source
+        self.address, self.nests, self.nbytes = array.view.ptr, message.nests, message.nbytes
+        self.writes, self.is_contiguous = writes, nests.is_contiguous(self.nests)
+        #: The count and the datatype with which MPI takes the packed message.
+        self.tail = tail if self.is_contiguous and tail[1].is_predefined else (self.nbytes, MPI.BYTE)
+        self.keep = array.view.keep
+        self._steps: dict[tuple[int, int, bool], steps.Step] = {}
+
+    def first(self, nbytes: int) -> Nests:
+        """Return the first bytes of the message."""
+        return self.nests if nbytes == self.nbytes else nests.window(self.nests, 0, nbytes)
+
+    def copy(self, packed: int, nbytes: int, unpack: bool) -> steps.Step:
+        """Return the step that packs the first bytes of the message at an address, or unpacks them from there."""
+        try:
+            return self._steps[packed, nbytes, unpack]
+        except KeyError:
+            pass
+        if self.is_contiguous:
+            start = self.address + self.nests[0].offset
+            step = steps.copy(start, packed, nbytes) if unpack else steps.copy(packed, start, nbytes)
+        else:
+            step = nests.launches(self.stream.gpu, nests.tasks(self.first(nbytes), self.address, packed, unpack))
+        if len(self._steps) >= _MOST_STEPS:
+            self._steps.clear()
+        self._steps[packed, nbytes, unpack] = step
+        return step
+
+
+_kept: dict[Hashable, Span] = {}
+_weight = 0
+
+
+def of(spec: Any, writes: bool, blocks: int = 1) -> Span:
+    """Read the specification of a message in a GPU array."""
+    kind = type(spec)
+    key = _key_of_list(spec) if kind is list or kind is tuple else LIBRARIES[kind].key(spec)
+    try:
+        return _kept[key, writes, blocks]
+    except KeyError:
+        pass
+    message = specs.parse(spec, Use(Form.SIMPLE, blocks, not writes, writes, ()))
+    span = Span(message, writes)
+    low, high = nests.span(span.nests)
+    view = message.array.view
+    # What lies outside the array depends on its base, of which the key says nothing.
+    is_inside = low >= 0 and high <= view.nbytes
+    if key and is_inside and view.keep is None and LIBRARIES[type(message.array.array)].has_current_stream:
+        _keep((key, writes, blocks), span)
+    return span
+
+
+def _keep(key: Hashable, span: Span) -> None:
+    global _weight
+    if _weight > _MOST_KEPT:
+        _kept.clear()
+        _weight = 0
+    _kept[key] = span
+    _weight += len(span.nests) + _LEAST_WEIGHT
+
+
+def _key_of_list(spec: Any) -> Hashable:
+    """Return something that is equal only for specifications of the same message, or None."""
+    if not (key := spec and LIBRARIES[type(spec[0])].key(spec[0])):
+        return None
+    found: list[Hashable] = [key]
+    for item in spec[1:]:
+        kind = type(item)
+        if kind is MPI.Datatype and item:
+            found.append((item.handle,) if item.is_predefined else typemaps.of(item))
+        elif kind is int or kind is str or (kind is tuple and all(type(each) is int for each in item)):
+            found.append(("pair", *item) if kind is tuple else item)
+        else:
+            return None
+    return tuple(found)
