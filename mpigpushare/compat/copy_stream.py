@@ -43,20 +43,17 @@ class CopyStream:
         """Queue a step behind the work on an array, and wait for both."""
         if not source:
             waits.for_source(self.gpu, source)
-        stream = source() if source else self.handle
+        self.queue(step, stream := source() if source else self.handle)
+        waits.for_stream(self.gpu, stream)
+
+    def queue(self, step: Step, stream: int | None = None) -> None:
+        """Queue a step on this stream, or on another of its GPU."""
+        stream = self.handle if stream is None else stream
         if self._thread.is_current():
             step(stream)
         else:
             with self.gpu.current():
                 step(stream)
-        waits.for_stream(self.gpu, stream)
-
-    def queue(self, step: Step) -> None:
-        if self._thread.is_current():
-            step(self.handle)
-        else:
-            with self.gpu.current():
-                step(self.handle)
 
     def finish(self) -> None:
         """Wait until every stream can see what was queued."""

@@ -39,6 +39,18 @@ class Original:
             inspect.signature(self.function).bind(None, *args, **kwargs)  # raises
         return arguments
 
+    def bind_all(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+        """Like `bind`, for a call that mpi4py will not see, and so cannot check for missing arguments."""
+        arguments = self.bind(args, kwargs)
+        if not arguments.keys() >= self._required:
+            inspect.signature(self.function).bind(None, *args, **kwargs)  # raises
+        return arguments
+
+    @functools.cached_property
+    def _required(self) -> set[str]:
+        parameters = inspect.signature(self.function).parameters
+        return {name for name in self.parameters if parameters[name].default is inspect.Parameter.empty}
+
     def put(self, replacement: Function, into: type) -> None:
         """Make a function this method of a subclass, or of mpi4py's class itself."""
         functools.update_wrapper(replacement, self.function)

@@ -83,10 +83,14 @@ def _any_on_gpu(places: list[tuple[int, str]], args: tuple[Any, ...], kwargs: Ar
     return False
 
 
-def stage(original: Original, method: Method, owner: Any, arguments: Arguments, reason: str) -> Any:
-    """Make a call on host copies of its GPU buffers, or on their device pointers if MPI takes those."""
+def stage(original: Original, method: Method, owner: Any, arguments: Arguments, reason: str, part_of: tuple[str, int] | None = None) -> Any:
+    """Make a call on host copies of its GPU buffers, or on their device pointers if MPI takes those.
+
+    If it is `part_of` another, the statistics get that one's name and its number of calls.
+    """
+    name, calls = part_of or (original.name, 1)
     began, mode, as_pointers = statistics.clock(), method.mode, method.takes_pointers and cuda_aware.is_on()
-    label = original.name, statistics.CUDA_AWARE if as_pointers else statistics.STAGED, reason
+    label = name, statistics.CUDA_AWARE if as_pointers else statistics.STAGED, reason
     staged = Staging(method, owner, arguments, as_pointers)
     if mode is Mode.BLOCKING and method.fill is Fill.COUNTED and arguments.get("status") is None:
         arguments["status"] = MPI.Status()
@@ -106,7 +110,7 @@ def stage(original: Original, method: Method, owner: Any, arguments: Arguments, 
     else:
         staging.complete(staged, arguments.get("status"))
     if mode is not Mode.PERSISTENT:  # each of its starts counts
-        statistics.record(original.name, label[1], staged.nbytes, began, reason)
+        statistics.record(name, label[1], staged.nbytes, began, reason, calls)
     return result
 
 

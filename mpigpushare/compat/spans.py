@@ -7,7 +7,8 @@ from mpi4py import MPI
 
 from ..arrays.frameworks import LIBRARIES
 from ..cuda import steps
-from . import copy_stream, nests, specs, typemaps
+from ..seam import Bytes
+from . import copy_stream, nests, specs, typemaps, waits
 from .nests import Nests
 from .specs import Form, Message, Use
 
@@ -27,7 +28,15 @@ class Span:
         #: The count and the datatype with which MPI takes the packed message.
         self.tail = tail if self.is_contiguous and tail[1].is_predefined else (self.nbytes, MPI.BYTE)
         self.keep = array.view.keep
+        #: The address of its first byte; and its datatype, unless that is derived.
+        self.start = self.address + (self.nests[0].offset if self.nests else 0)
+        self.predefined: MPI.Datatype | None = tail[1] if tail[1].is_predefined else None
+        #: All of it as a Group's message, once that has been worked out.
+        self.whole: Bytes | None = None
         self._steps: dict[tuple[int, int, bool], steps.Step] = {}
+
+    def wait_for_source(self) -> None:
+        waits.for_source(self.stream.gpu, self.source)
 
     def first(self, nbytes: int) -> Nests:
         """Return the first bytes of the message."""
@@ -40,8 +49,7 @@ class Span:
         except KeyError:
             pass
         if self.is_contiguous:
-            start = self.address + self.nests[0].offset
-            step = steps.copy(start, packed, nbytes) if unpack else steps.copy(packed, start, nbytes)
+            step = steps.copy(self.start, packed, nbytes) if unpack else steps.copy(packed, self.start, nbytes)
         else:
             step = nests.launches(self.stream.gpu, nests.tasks(self.first(nbytes), self.address, packed, unpack))
         if len(self._steps) >= _MOST_STEPS:

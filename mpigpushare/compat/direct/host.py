@@ -32,8 +32,8 @@ def nbytes(spec: Any) -> int:
     """Return the length of a point-to-point message."""
     if type(spec) is np.ndarray:
         return spec.nbytes
-    if type(spec) is list and len(spec) == 3 and type(spec[1]) is int and type(spec[2]) is MPI.Datatype:
-        return spec[1] * spec[2].Get_size()
+    if type(spec) is list and len(spec) >= 3 and type(spec[1]) is int and type(spec[-1]) is MPI.Datatype:
+        return spec[1] * spec[-1].Get_size()
     _, ((_, length, datatype),) = blocks(spec, Form.SIMPLE, 1)
     return length * datatype.Get_size()
 
@@ -70,6 +70,11 @@ def hold(spec: Any, held: list[MPI.Datatype]) -> Any:
     elif isinstance(spec, list | tuple):
         return (tuple if isinstance(spec, tuple) else list)([hold(each, held) for each in spec])
     return spec
+
+
+def free(held: list[MPI.Datatype]) -> None:
+    while held:
+        held.pop().free()
 
 
 def _view(array: Any) -> View:

@@ -9,8 +9,10 @@ from collections.abc import Callable, Sequence
 from mpi4py import MPI
 
 from ... import seam
+from ...cuda import streams
 from ...cuda.device import Gpu
 from ...group import Group
+from ...node import waiting
 from ...settings import log
 from ..copy_stream import CopyStream
 from ..original import Original
@@ -45,6 +47,7 @@ class Hub:
         self._record = bytearray(_RECORD.size)
         self._incoming = [self._record, _RECORD.size, MPI.BYTE]
         self._sends: list[MPI.Request] = []
+        self._ignores_captures = False  # the progress thread
         self.serials = itertools.count(1)
         operations.progress.append(self._advance)
         _start_progress()
@@ -93,6 +96,9 @@ class Hub:
 
     def _advance(self) -> None:
         """Fetch the messages whose senders may be waiting, although the program has not asked for them."""
+        if waiting.thread.is_background and self.group.gpu and not self._ignores_captures:
+            streams.ignore_captures(self.group.gpu)
+            self._ignores_captures = True
         while self._read():
             pass
         for number in {envelope[0] for envelope in self.announced} & self.receiving.keys():

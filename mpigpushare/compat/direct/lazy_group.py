@@ -131,7 +131,7 @@ class LazyGroup:
             while self.open_calls and not is_ending.wait(_LONGEST_NAP):
                 pass
             if not is_ending.is_set():
-                group.close()
+                seam.leave(group)
                 streams.destroy_stream(self.stream.gpu, self.stream.handle)
                 _room.release()
 
@@ -151,7 +151,7 @@ class LazyGroup:
         self.reason, has_room = "the ranks' Group is still being made", _room.acquire(False)
         _sends.extend(members.tell(b"1" if has_room else b"0"))
         if b"0" in members.listen(1, "make the Group"):
-            self.reason = f"over {MOST_GROUPS} Groups for direct calls"
+            self.reason = f"a rank has left, or has {MOST_GROUPS} Groups for direct calls"
             if has_room:
                 _room.release()
             return False
@@ -166,6 +166,7 @@ class LazyGroup:
         with gpu.current():
             group = Group(members, device=gpu.ordinal, timeout=None)
             seam.disown_timeout(group)
+            seam.allow_leftovers(group)
             self.stream = CopyStream(gpu)
             members.confirm(functools.partial(self._set_up, group, self.stream), "make a first call")
         with self._counting:

@@ -9,7 +9,7 @@ from mpi4py import MPI
 from ...errors import Error
 from ...seam import Bytes, Courier, Transfer
 from ...sharing.memory import Memory
-from .. import serving, spans, staging, statistics, waits
+from .. import serving, spans, staging, statistics
 from ..buffers import buffer_of, is_on_gpu
 from ..methods import STAGED
 from ..original import Function, Original
@@ -18,16 +18,18 @@ from ..specs import Form, Use
 from . import host, regions
 from .channel import Channel
 from .hub import Announcement
-from .operations import Operation, flushes, lock
+from .operations import Operation, flushes, lock, until
 from .regions import Region
 
 #: A call's name for the statistics, and 1; or 0 if another of its messages counts as the call.
 Label = tuple[str, int]
 
-_EMPTY = [MPI.BOTTOM, 0, MPI.BYTE]
+EMPTY = [MPI.BOTTOM, 0, MPI.BYTE]
 _RECEIVED, _IRECV = Use(Form.SIMPLE, 1, False, True, ()), STAGED[MPI.Comm]["Irecv"]
 _test, _unpickling_test, _cancel = (Original(MPI.Request, name).function for name in ("Test", "test", "Cancel"))
-_OTHER_GPU, _FROM_HOST = "the array is on a second GPU", "the sender staged it, or sent host memory"
+OTHER_GPU, _FROM_HOST = "the array is on a second GPU", "the sender staged it, or sent host memory"
+_FAR = "on another node, or PROC_NULL"
+_irecv = Original(MPI.Comm, "Irecv")
 
 
 def send(
@@ -36,29 +38,43 @@ def send(
     """Start a send. If it `copies` the message, the buffer may be received into at once."""
     peer, hub, comm = channel.peers.get(dest), channel.hub, channel.comm
     if not is_on_gpu(buf):
-        nbytes = host.nbytes(buf) if peer is not None or copies else -1
+        nbytes = host.nbytes(buf) if peer is not None else -1
         with lock:
-            request: MPI.Request = isend.function(comm, host.packed(buf) if copies else buf, dest, tag)
+            request: MPI.Request = isend.function(comm, host.packed(buf) if copies and dest != MPI.PROC_NULL else buf, dest, tag)
             if peer is not None and not nbytes:
                 hub.announce(peer, (channel.number, channel.rank, tag), 0, 0)
         return request
+    if dest == MPI.PROC_NULL:
+        return send(channel, isend, EMPTY, dest, tag, label)
     began, span = statistics.clock(), spans.of(buf, False)
     courier = hub.courier_for(span.stream.gpu)
     if courier and peer is not None and span.nbytes and isend.name != "Ibsend":
         started = Send(channel, courier, isend.function, span, buffer_of(buf), dest, tag, copies)
         statistics.record(label[0], statistics.DIRECT, span.nbytes, began, "", label[1])
         return started
-    reason = "on another node, or PROC_NULL" if peer is None else why_staged(channel, span) or "buffered, or empty"
+    reason = _FAR if peer is None else why_staged(channel, span) or "buffered, or empty"
     arguments, method = {"buf": buf, "dest": dest, "tag": tag}, STAGED[MPI.Comm][isend.name]
     if span.nbytes or peer is None:
         method = method._replace(takes_pointers=not copies)
         return serving.stage(isend, method, comm, arguments, reason, label)  # type: ignore[no-any-return]
-    return send(channel, isend, _EMPTY, dest, tag, label)
+    return send(channel, isend, EMPTY, dest, tag, label)
+
+
+def receive(channel: Channel, buf: Any, source: int, tag: int, label: Label) -> Operation | MPI.Request:
+    """Start a receive."""
+    if source in channel.peers or source == MPI.ANY_SOURCE:
+        return Receive(channel, buf, label).post(_irecv.function, source, tag)
+    request: MPI.Request
+    if is_on_gpu(buf):
+        request = serving.stage(_irecv, _IRECV, channel.comm, {"buf": buf, "source": source, "tag": tag}, _FAR, label)
+    else:
+        request = _irecv.function(channel.comm, buf, source, tag)
+    return request
 
 
 def why_staged(channel: Channel, span: Span) -> str:
     group = channel.hub.group
-    return group.reason if not group.group else _OTHER_GPU * (group.gpu is not span.stream.gpu)
+    return group.reason if not group.group else OTHER_GPU * (group.gpu is not span.stream.gpu)
 
 
 class Send(Operation):
@@ -67,7 +83,7 @@ class Send(Operation):
     def __init__(
         self, channel: Channel, courier: Courier, isend: Function, span: Span, array: Any, dest: int, tag: int, copies: bool
     ) -> None:
-        hub, peer, stream = channel.hub, channel.peers[dest], _stream_of(span)
+        hub, peer, stream = channel.hub, channel.peers[dest], stream_of(span)
         self._courier, self._keep = courier, (array, span)
         with lock:
             if len(span.nests) == 1 and not copies:
@@ -76,7 +92,7 @@ class Send(Operation):
                 array = self._scratch = regions.take_scratch(span.stream.gpu, span.nbytes)
                 span.stream.queue(span.copy(array.ptr, span.nbytes, False), stream)
                 data = regions.flat(array.ptr, span.nbytes, True)
-            self._note = isend(channel.comm, _EMPTY, dest, tag)  # first, since it checks the arguments
+            self._note = isend(channel.comm, EMPTY, dest, tag)  # first, since it checks the arguments
             serial = next(hub.serials)
             hub.announce(peer, (channel.number, channel.rank, tag), span.nbytes, serial)
             self._transfer = courier.send(data, Region(data[0], array), peer, serial, stream)
@@ -120,13 +136,13 @@ class Receive(Operation):
         self._array, self.writes_gpu = buffer_of(buf), True
         self._courier = courier = channel.hub.courier_for(span.stream.gpu)
         if courier and (copy := staging.packed(buf, span, False)):
-            self._copy, self._spec, stream = copy, copy.spec, _stream_of(span)
+            self._copy, self._spec, stream = copy, copy.spec, stream_of(span)
             with lock:
                 self._after = courier.mark(stream)
         else:
             self._copy = other = staging.host_copy(buf, _RECEIVED, _IRECV)
             self._spec = host.hold(other.spec, self._held)
-            waits.for_source(span.stream.gpu, span.source)
+            span.wait_for_source()
         self._seconds = statistics.clock() - began
 
     def post(self, irecv: Function, source: int, tag: int) -> "Receive":
@@ -144,6 +160,9 @@ class Receive(Operation):
     def take(self, irecv: Function, message: MPI.Message, announcement: Announcement) -> "Receive":
         """Receive a note that a probe has matched."""
         self._request, self._announcement = irecv(message, self._spec), announcement
+        until(self.match)  # at once, and from then on the hub moves its bytes
+        with lock:
+            self.advance()
         return self
 
     def match(self) -> bool:
@@ -178,8 +197,7 @@ class Receive(Operation):
         if self._scratch and not self.error:
             regions.give_back(self._scratch)
         self._copy = self._scratch = None
-        while self._held:
-            self._held.pop().free()
+        host.free(self._held)
         if self._transfer and self._courier:
             self._courier.tidy()
 
@@ -189,8 +207,8 @@ class Receive(Operation):
                 return False
             if self.error or not self._announcement or not self._announcement[0]:
                 return self._unload(_FROM_HOST)
-            if not (courier := self._channel.hub.courier):  # the sender has its Group a moment sooner
-                return False
+            courier = self._channel.hub.courier
+            assert courier  # no rank uses the Group before all have set it up
             self._transfer = self._fetch(courier, *self._announcement)
         assert self._courier
         if not self._courier.is_complete(self._transfer):
@@ -202,7 +220,7 @@ class Receive(Operation):
             if not self.error:
                 host.unpack(self._fetched, self._spec)
             self._fetched = self._transfer = self._announcement = None
-            return self._unload(_OTHER_GPU)
+            return self._unload(OTHER_GPU)
         assert span
         if self._scratch:
             span.stream.queue(span.copy(self._scratch.ptr, nbytes, True))
@@ -254,9 +272,9 @@ def _describe(span: Span) -> Bytes:
     return span.whole
 
 
-def _stream_of(span: Span) -> int:
+def stream_of(span: Span) -> int:
     """Return a stream on which new work comes after that on a message's array."""
     if span.source:
         return span.source()
-    waits.for_source(span.stream.gpu, None)
+    span.wait_for_source()
     return span.stream.handle

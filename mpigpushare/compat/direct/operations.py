@@ -151,7 +151,8 @@ def advance_all() -> None:
 def wait(started: Operation | MPI.Request, status: MPI.Status | None = None) -> None:
     """Complete a blocking call."""
     if not isinstance(started, Operation):
-        started = Plain(started)
+        started.Wait(status)
+        return
     until(functools.partial(_advance, [started]))
     _finish([started])
     if status is not None:
