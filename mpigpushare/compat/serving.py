@@ -9,6 +9,7 @@ from ..errors import Error
 from ..node import launcher
 from . import cuda_aware, deferred_access, keys, requests, spans, staging, statistics, translation
 from .buffers import is_on_gpu
+from .comm_group import remember, translations
 from .methods import EXPOSING, Arguments, Fill, Method, Mode
 from .original import Function, Original
 from .staging import Staging
@@ -20,20 +21,21 @@ _get_status = Original(MPI.Request, "Get_status").function
 def grouped(original: Original, method: Method) -> Function:
     """For a blocking collective of a Comm. Ranks with host buffers must vote too."""
     name, function, places = original.name, original.function, original.places(method.parameters)
+    has_neighbours = name.startswith("Neighbor")
 
     def serve(comm: Any, *args: Any, **kwargs: Any) -> Any:
         comm_group = comm._comm_group
         if not _any_on_gpu(places, args, kwargs):
             comm_group.decline()
             return function(comm, *args, **kwargs)
-        arguments, key = original.bind(args, kwargs), keys.of(name, args, kwargs)
-        try:
-            translated = comm_group.translations[key]
-        except KeyError:
+        began, arguments, key = statistics.clock(), original.bind(args, kwargs), keys.of(name, args, kwargs)
+        place = comm_group.place_among_neighbours(comm) if has_neighbours else comm_group.place
+        if not (translated := translations.get((place, key))):
             translated = translation.translate(name, method, comm, arguments)
             if key is not None and keys.is_sound(arguments, method.parameters):
-                comm_group.remember(key, translated)
-        return None if comm_group.attempt(translated, arguments) else stage(original, method, comm, arguments, "")
+                remember((place, key), translated)
+        reason = comm_group.attempt(translated, arguments, began)
+        return stage(original, method, comm, arguments, reason) if reason else None
 
     return serve
 
