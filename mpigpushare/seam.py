@@ -2,9 +2,12 @@
 
 import contextlib
 
+from .collectives.courier import Bytes, Courier, Transfer
 from .errors import Error
 from .group import Group
 from .node import process
+
+__all__ = ["Bytes", "Courier", "Transfer"]
 
 
 def has_failed(group: Group) -> bool:
@@ -20,6 +23,16 @@ def check(group: Group) -> None:
 def disown_timeout(group: Group) -> None:
     """Keep a Group's timeout from applying to the user's handles and events, which take the longest of all."""
     del process.timeouts[group._membership.control.health]
+
+
+def allow_leftovers(group: Group) -> None:
+    """Keep messages and requests that are left at exit from being an error."""
+    group._life.minds_leftovers = False
+
+
+def courier(group: Group) -> Courier:
+    """Return the quickest way to send bytes through a Group that has a GPU, and from now on no other calls."""
+    return Courier(group._messages)
 
 
 def leave(group: Group) -> None:

@@ -32,7 +32,7 @@ class Courier:
         self._is_current, self._order = self._gpu.current_test(), calls._order
         self._unposted: list[Receive] = []
         self.is_complete: Callable[[Transfer], bool] = calls.is_complete
-        calls._prepare()
+        self._clocks.prepare()
 
     def send(self, data: Bytes, array: object, peer: int, tag: int, stream: int) -> Send:
         """Send GPU memory from this point of a stream. `array` is the memory as the Group can read and keep it."""

@@ -5,17 +5,23 @@ from typing import Any, Self
 
 from mpi4py import MPI
 
-from . import comm_group, requests, serving
+from . import comm_group, deferred_access, request_methods, serving
 from .buffers import is_on_gpu
+from .direct import channel
+from .direct import methods as direct_methods
 from .methods import REFUSED, STAGED
 from .original import Function, Original, assign
 from .translation import FORMS
 
 _REPLACED = ("COMM_WORLD", "COMM_SELF")
-#: The methods that return a communicator of mpi4py's own class. Dup, Clone and Idup keep the subclass.
-_DERIVING = (
-    *("Split", "Split_type", "Create", "Create_group", "Create_from_group", "Shrink", "Ishrink"),
+#: The methods that return a communicator of some of their own one's ranks. It is direct if that is.
+_INHERITING = (
+    *("Dup", "Dup_with_info", "Clone", "Idup", "Idup_with_info", "Split", "Split_type", "Create", "Create_group"),
     *("Create_cart", "Create_graph", "Create_dist_graph", "Create_dist_graph_adjacent", "Sub"),
+)
+#: All that return a communicator.
+_DERIVING = (
+    *(*_INHERITING, "Create_from_group", "Shrink", "Ishrink"),
     *("Create_intercomm", "Create_from_groups", "Merge", "Spawn", "Spawn_multiple", "Accept", "Connect", "Join"),
     *("f2py", "fromhandle", "fromint"),
 )
@@ -30,14 +36,20 @@ def _repr(comm: MPI.Comm) -> str:
 class Comm(MPI.Intracomm):
     """`comm`, with buffer methods that take GPU arrays on any MPI. All of its ranks must use it.
 
-    It is the same communicator, not a duplicate. Making one is not collective.
+    It is the same communicator, not a duplicate. Making one is not collective, but for the first with `direct`.
+
+    With `direct` on every rank, messages and nonblocking calls stay on a node's GPUs too. Every call on the
+    communicator, and on those derived from it, must then go through a Comm.
     """
 
     __repr__ = _repr
 
-    def __new__(cls, comm: MPI.Comm | None = None) -> Self:
+    def __new__(cls, comm: MPI.Comm | None = None, *, direct: bool = False) -> Self:
         kind: Any = _SUBCLASSES.get(_stock_class(comm), cls) if cls is Comm else cls
-        return MPI.Intracomm.__new__(kind if issubclass(kind, cls) else cls, comm)
+        self: Self = MPI.Intracomm.__new__(kind if issubclass(kind, cls) else cls, comm)
+        if direct and self:
+            direct_methods.make(self, waits=True)
+        return self
 
     @functools.cached_property
     def _comm_group(self) -> comm_group.CommGroup:
@@ -68,6 +80,7 @@ class Comm(MPI.Intracomm):
         """Leave the Group to other communicators now, since MPI may put off deleting attributes."""
         if not comm_group.is_predefined(self):
             vars(self).pop("_comm_group", None)
+            channel.forget(self)
             if found := comm_group.find(self):
                 found.close()
 
@@ -99,7 +112,7 @@ _SUBCLASSES: dict[type | None, type] = {
 }
 
 
-def take_over() -> None:
+def take_over(direct: bool = False) -> None:
     """Put Comm in place of COMM_WORLD and COMM_SELF.
 
     Communicators that a program gets in other ways, as from `MPI.Comm.f2py`, stage their GPU buffers.
@@ -110,6 +123,21 @@ def take_over() -> None:
         _serve(owner, into=owner)
     original = Original(MPI.Comm, "__reduce__")
     original.put(_reducing(original), MPI.Comm)
+    if direct and MPI.Is_initialized():
+        direct_methods.make(MPI.COMM_WORLD, waits=False)
+    elif direct:
+        for name in ("Init", "Init_thread"):
+            setattr(MPI, name, _making_direct(getattr(MPI, name)))
+
+
+def _making_direct(initialize: Function) -> Function:
+    @functools.wraps(initialize)
+    def function(*args: Any, **kwargs: Any) -> Any:
+        result = initialize(*args, **kwargs)
+        direct_methods.make(MPI.COMM_WORLD, waits=False)
+        return result
+
+    return function
 
 
 def _reducing(original: Original) -> Function:
@@ -141,17 +169,26 @@ def _deriving(original: Original) -> Function:
         kind = _SUBCLASSES.get(_stock_class(result))
         return kind(result) if kind and result and not isinstance(result, kind) else result
 
-    return lambda owner, *args, **kwargs: wrapped(original.function(owner, *args, **kwargs))
+    def method(owner: Any, *args: Any, **kwargs: Any) -> Any:
+        result = original.function(owner, *args, **kwargs)
+        if original.name in _INHERITING:
+            channel.inherit(owner, result, original.name)
+        return wrapped(result)
+
+    return method
 
 
 def _serve(owner: type, into: type) -> None:
     for name, method in STAGED.get(owner, {}).items():
         original = Original(owner, name)
         serve = serving.grouped if issubclass(into, Comm) and name in FORMS else serving.staged
-        original.put(serve(original, method), into)
+        original.put(direct_methods.served(owner, original, serve(original, method)), into)
     for name, remedy in REFUSED.get(owner, {}).items():
         original = Original(owner, name)
-        original.put(serving.refused(original, remedy), into)
+        original.put(direct_methods.served(owner, original, serving.refused(original, remedy)), into)
+    for name in direct_methods.OTHERS.get(owner, ()):
+        original = Original(owner, name)
+        original.put(direct_methods.served(owner, original, original.function), into)
 
 
 def _guard_attach_buffer() -> None:
@@ -179,7 +216,8 @@ def _build() -> None:
         if not issubclass(owner, MPI.Comm):
             _serve(owner, into=owner)
     _guard_attach_buffer()
-    requests.amend()
+    request_methods.amend()
+    deferred_access.amend()
 
 
 _build()

@@ -29,4 +29,6 @@ def _row(verb: str, of: Of) -> tuple[str, Completion]:
     return name, Completion(of, waits, frees, frees and verb.islower(), test)
 
 
-COMPLETIONS = dict(_row(verb, of) for of in Of for verb in ("Wait", "Test", "Get_status_", "wait", "test", "get_status_"))
+COMPLETIONS = dict(
+    _row(verb, of) for of in Of for verb in ("Wait", "Test", "Get_status_", "wait", "test", "get_status_")
+)

@@ -32,7 +32,11 @@ class CopyStream:
         The CPU does not wait for that work: where ranks time-slice a GPU, the next copy would miss this rank's turn.
         """
         thread = self._thread
-        if not source or not thread.is_current() or ((stream := source()) > streams.LEGACY_DEFAULT and thread.is_capturing(stream)):
+        if (
+            not source
+            or not thread.is_current()
+            or ((stream := source()) > streams.LEGACY_DEFAULT and thread.is_capturing(stream))
+        ):
             waits.for_source(self.gpu, source)
             return
         thread.record(stream)

@@ -28,7 +28,7 @@ def hold_until_end(file: MPI.File, staged: Staging, spec: Any) -> None:
 
 def _synchronizing(original: Original) -> Function:
     def method(window: MPI.Win, *args: Any, **kwargs: Any) -> None:
-        if not (by_rank := _accesses.get(handle := window.handle)):
+        if (by_rank := _accesses.get(handle := window.handle)) is None:
             original.function(window, *args, **kwargs)
             return
         ranks = [original.bind(args, kwargs).get("rank", -1)] if original.name in _ENDING_ONE else list(by_rank)

@@ -227,7 +227,9 @@ STAGED: dict[type, dict[str, Method]] = {
     MPI.Op: {"Reduce_local": Method(Side("inbuf"), Side("inoutbuf"))},
     MPI.Datatype: dict.fromkeys(("Pack", "Unpack", "Pack_external", "Unpack_external"), _PACKING),
     MPI.Win: _OF_WINDOWS,
-    MPI.File: {name: _of_file(name) for name in vars(MPI.File) if name.startswith(("Read", "Write", "Iread", "Iwrite"))},
+    MPI.File: {
+        name: _of_file(name) for name in vars(MPI.File) if name.startswith(("Read", "Write", "Iread", "Iwrite"))
+    },
 }
 
 #: How a window is given its memory, which only an MPI that takes device pointers can expose.

@@ -165,7 +165,9 @@ def starting(original: Original) -> Function:
     function, is_one = original.function, original.name == "Start"
 
     def method(owner: Any, requests: Sequence[MPI.Prequest]) -> None:
-        started = [(entry, each) for each in requests if (entry := _find(each)) and entry.persistent] if _entries else ()
+        started = (
+            [(entry, each) for each in requests if (entry := _find(each)) and entry.persistent] if _entries else ()
+        )
         for entry, _ in started:  # it still counts as active if its last wait failed
             began, (_, route, reason) = statistics.clock(), entry.label
             entry.stand_in.load()

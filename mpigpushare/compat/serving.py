@@ -85,7 +85,14 @@ def _any_on_gpu(places: list[tuple[int, str]], args: tuple[Any, ...], kwargs: Ar
     return False
 
 
-def stage(original: Original, method: Method, owner: Any, arguments: Arguments, reason: str, part_of: tuple[str, int] | None = None) -> Any:
+def stage(
+    original: Original,
+    method: Method,
+    owner: Any,
+    arguments: Arguments,
+    reason: str,
+    part_of: tuple[str, int] | None = None,
+) -> Any:
     """Make a call on host copies of its GPU buffers, or on their device pointers if MPI takes those.
 
     If it is `part_of` another, the statistics get that one's name and its number of calls.
@@ -150,7 +157,11 @@ def _staged_irecv(original: Original, method: Method) -> Function:
         if not is_on_gpu(buf):
             return function(comm, buf, source, tag)
         began, reason = statistics.clock(), _why_not_direct(comm)
-        if source == MPI.PROC_NULL or cuda_aware.is_on() or not (copy := staging.packed(buf, spans.of(buf, True), False)):
+        if (
+            source == MPI.PROC_NULL
+            or cuda_aware.is_on()
+            or not (copy := staging.packed(buf, spans.of(buf, True), False))
+        ):
             return stage(original, method, comm, {"buf": buf, "source": source, "tag": tag}, reason)
         try:
             copy.load()

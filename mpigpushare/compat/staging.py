@@ -11,7 +11,7 @@ import numpy as np
 from mpi4py import MPI
 
 from ..arrays.frameworks import LIBRARIES, keeper
-from ..arrays.view import ndarray_at
+from ..arrays.view import flat_at, ndarray_at
 from ..cuda import steps
 from ..cuda.device import Gpu
 from ..errors import CudaError
@@ -146,7 +146,7 @@ class _Mirror:
         # Pageable memory costs nothing where it is not touched, as around the faces of a large grid.
         pins = least_pinned <= length <= self.nbytes + _MOST_PINNED_GAP_BYTES
         self._block = pinned.take(self._array.gpu, length) if pins else None
-        self._host = np.frombuffer(self._block.buffer, _BYTE, length) if self._block else np.empty(length, _BYTE)
+        self._host = flat_at(self._block.address, length, _BYTE) if self._block else np.empty(length, _BYTE)
         self._address = self._block.address if self._block else self._host.ctypes.data
         start = self._host[message.start - self._low :]
         self.spec = [start, *message.tail] if message.tail else start

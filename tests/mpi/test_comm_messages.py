@@ -172,14 +172,15 @@ def packing(p):
     p.see(DOUBLE.Pack(p.data(4), packed, 8, p.comm), DOUBLE.Unpack(packed, 8, p.blank(4), p.comm))
 
 
-@each_of(
-    [
-        *(every_kind_of_send, short_message_and_wildcards, exchanges, null_ranks, empty_messages, matched_probes),
-        *(persistent_requests, cancelled_receive, copied_request_among_others, halos_while_the_interior_changes),
-        *(messages_that_end_within_an_element, irregular_and_backward_types, column_of_a_large_array, packing),
-        *(nonblocking_exchanges, persistent_buffered_sends_that_overlap, statuses_that_are_one_object_or_too_few),
-    ]
-)
+PIECES = [
+    *(every_kind_of_send, short_message_and_wildcards, exchanges, null_ranks, empty_messages, matched_probes),
+    *(persistent_requests, cancelled_receive, copied_request_among_others, halos_while_the_interior_changes),
+    *(messages_that_end_within_an_element, irregular_and_backward_types, column_of_a_large_array, packing),
+    *(nonblocking_exchanges, persistent_buffered_sends_that_overlap, statuses_that_are_one_object_or_too_few),
+]
+
+
+@each_of(PIECES)
 def test_messages_equal_mpi4pys(piece, comm, kit):
     compare(piece, comm, kit)
     assert not requests._entries
@@ -263,7 +264,7 @@ def test_a_truncated_receive_raises_and_the_others_arrive(comm, gpu_kit):
 @pytest.mark.parametrize("freed", [True, False], ids=["freed", "left"])
 def test_sends_that_nobody_waits_for_arrive_and_give_their_memory_back(freed, gpu_kit):
     ours, x, out = mgs.Comm(MPI.COMM_SELF), gpu_kit.put(np.zeros(8)), np.zeros(8)
-    idle, sending = len(pinned._idle), []
+    idle, sending = pinned.idle_bytes(), []
     for value in range(30):
         gpu_kit.write(x, value)
         sending.append(ours.Issend(x, 0))
@@ -275,7 +276,7 @@ def test_sends_that_nobody_waits_for_arrive_and_give_their_memory_back(freed, gp
     assert len(requests._entries) <= 8
     requests._sweep()
     assert not requests._entries
-    assert len(pinned._idle) <= idle + 9
+    assert pinned.idle_bytes() <= idle + 9 * pinned.SMALLEST
     Request.Waitall(sending)
 
 
@@ -301,7 +302,7 @@ def test_idle_pinned_memory_is_bounded(gpu_kit, monkeypatch):
     monkeypatch.setattr(pinned, "MOST_IDLE_BYTES", 0)
     for length in (31_000, 43_000):
         mgs.Comm(MPI.COMM_SELF).Sendrecv_replace(gpu_kit.put(np.zeros(length)), 0)
-    assert len(pinned._idle) == 1
+    assert 43_000 * 8 <= pinned.idle_bytes() < (31_000 + 43_000) * 8
 
 
 @pytest.mark.gpu

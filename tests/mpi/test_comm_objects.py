@@ -153,9 +153,7 @@ def test_memory_of_every_allocator_and_of_a_group_is_taken(comm, group, gpu_kit)
 @each_of(
     {
         "Win.Create": lambda comm, x: MPI.Win.Create(x, comm=comm),
-        "Win.Put": lambda comm, x: MPI.WIN_NULL.Put([x, MPI.DOUBLE], 0),
-        "Win.Fetch_and_op": lambda comm, x: MPI.WIN_NULL.Fetch_and_op(np.ones(1), result=x, target_rank=0),
-        "File.Write_at_all": lambda comm, x: MPI.FILE_NULL.Write_at_all(0, x),
+        "Win.Attach": lambda comm, x: MPI.WIN_NULL.Attach(x),
         "Comm.Psend_init": lambda comm, x: comm.Psend_init(x, 2, 0),
         "Comm.irecv": lambda comm, x: comm.irecv(x),
         "MPI.Attach_buffer": lambda comm, x: MPI.Attach_buffer(x),

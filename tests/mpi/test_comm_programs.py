@@ -94,13 +94,14 @@ def counts_that_change_in_place(p):
         counts += 1
 
 
-@each_of(
-    [
-        *(scalars, boundary_values_set_during_a_neighbour_exchange, datatypes_that_are_empty_or_repeat_entries),
-        *(receive_buffers_with_room_to_spare, nothing_for_a_buffer_away_from_the_root, large_arrays_that_come_back),
-        *(half_of_a_large_array, temporaries, counts_that_change_in_place),
-    ]
-)
+PIECES = [
+    *(scalars, boundary_values_set_during_a_neighbour_exchange, datatypes_that_are_empty_or_repeat_entries),
+    *(receive_buffers_with_room_to_spare, nothing_for_a_buffer_away_from_the_root, large_arrays_that_come_back),
+    *(half_of_a_large_array, temporaries, counts_that_change_in_place),
+]
+
+
+@each_of(PIECES)
 def test_a_program_equals_mpi4pys(piece, comm, kit):
     compare(piece, comm, kit)
     assert not requests._entries

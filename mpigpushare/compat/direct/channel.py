@@ -7,7 +7,7 @@ import hashlib
 import os
 import time
 from collections.abc import Hashable
-from typing import Protocol
+from typing import Any, Protocol
 
 from mpi4py import MPI
 
@@ -16,7 +16,7 @@ from ...errors import MismatchError
 from ...node import process, waiting
 from ...settings import log
 from .. import comm_group
-from ..original import Original
+from ..original import Original, assign
 from . import operations
 from .hub import Announcement, Hub
 from .lazy_group import LazyGroup
@@ -43,20 +43,28 @@ class Channel:
 
     def __init__(self, hub: Hub, number: int, comm: MPI.Comm) -> None:
         """`number` is equal on all ranks of the communicator, and that of no other on the hub."""
-        self.hub, self.number, self.comm = hub, number, MPI.Intracomm(comm)
+        self.hub, self.number, self.comm = hub, number, MPI.Intracomm()
+        assign(self.comm, comm)  # which MPI may still be making
+        self._is_attached = False
         self.posted: dict[Posted, None] = {}  # in order, until they have matched
         self.reductions: LazyGroup | None = None
         self._derived: collections.Counter[Hashable] = collections.Counter()
 
     @functools.cached_property
     def peers(self) -> dict[int, int]:
-        """The hub's number for each rank on this node. A duplicate may be used only once MPI has made it."""
+        """The hub's number for each rank on this node."""
         comm = self.comm
         self.rank, self.size, group = comm.Get_rank(), comm.Get_size(), comm.Get_group()
         ranks = self.hub.ranks.Translate_ranks(None, group)
         group.free()
-        comm.Set_attr(_keyval(), self)
+        self.attach()
         return {rank: peer for peer, rank in enumerate(ranks) if rank != MPI.UNDEFINED}
+
+    def attach(self) -> None:
+        """Have the channel closed even if its communicator is freed through an object of mpi4py's own."""
+        if not self._is_attached:
+            self._is_attached = True
+            self.comm.Set_attr(_keyval(), self)
 
     def next_number(self, kind: Hashable = None) -> int:
         """Return a new number, which is equal on all ranks that have asked for as many of this kind."""
@@ -111,8 +119,8 @@ channels: dict[int, Channel] = {}
 _hubs: dict[tuple[int, ...], Hub] = {}  # by the world ranks of the communicators that use them
 
 
-def open_on(comm: MPI.Intracomm) -> Channel | None:
-    """Make a communicator direct, and return its channel if every rank of the node has a GPU in use. Collective."""
+def open_on(comm: MPI.Intracomm, waits: bool) -> Channel | None:
+    """Make a communicator direct. Collective. Return its channel if every rank `waits`, and has a GPU in use."""
     if comm.handle in channels:
         return None
     comm = MPI.Intracomm(comm)
@@ -122,7 +130,7 @@ def open_on(comm: MPI.Intracomm) -> Channel | None:
     key = tuple(own.Translate_ranks(None, world))
     for group in (own, world):
         group.free()
-    gpu = device.already_used() if driver.is_initialized() else None
+    gpu = device.already_used() if waits and driver.is_initialized() else None
     facts = can_thread and MPI.UNDEFINED not in key, key in _hubs, bool(gpu), int.from_bytes(os.urandom(7))
     least = array.array("q", facts)
     _allreduce(comm, MPI.IN_PLACE, least, MPI.MIN)
@@ -145,12 +153,23 @@ def open_on(comm: MPI.Intracomm) -> Channel | None:
     return channel
 
 
-def inherit(parent: Channel, comm: MPI.Comm, kind: Hashable = None) -> None:
-    """Make a derived communicator direct, without a word to its ranks. All that took part must call this."""
+def inherit(parent: MPI.Comm, result: Any, method: str) -> None:
+    """Make what a method has returned direct if its communicator is, without a word to other ranks."""
+    if not (channel := channels.get(parent.handle)):
+        return
+    comm, members = result[0] if isinstance(result, tuple) else result, None
+    if method == "Create_group":  # in which only those ranks take part
+        if not comm:
+            return
+        members = tuple((group := comm.Get_group()).Translate_ranks(None, whole := parent.Get_group()))
+        group.free()
+        whole.free()
     with lock:
-        number = parent.next_number(kind)
-        if comm:
-            channels[comm.handle] = Channel(parent.hub, number, comm)
+        number = channel.next_number(members)
+    if comm:
+        channels[comm.handle] = derived = Channel(channel.hub, number, comm)
+        if comm is result:  # else MPI is still making it
+            derived.attach()
 
 
 def forget(comm: MPI.Comm) -> None:
@@ -179,5 +198,4 @@ def _meet(comm: MPI.Intracomm, can_thread: bool) -> None:
 
 @functools.cache
 def _keyval() -> int:
-    """The attribute goes even if the communicator is freed through an object of mpi4py's own."""
     return MPI.Comm.Create_keyval(delete_fn=lambda comm, keyval, channel: channel.close())

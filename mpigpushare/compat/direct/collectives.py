@@ -53,7 +53,9 @@ def why_not(channel: Channel) -> str:
 class Copying:
     """The messages of a collective that only copies."""
 
-    def __init__(self, channel: Channel, kind: str, method: Method, comm: Any, arguments: Arguments, number: int) -> None:
+    def __init__(
+        self, channel: Channel, kind: str, method: Method, comm: Any, arguments: Arguments, number: int
+    ) -> None:
         """Calls with one `number` are started in the same order on every rank."""
         self._channel, self._tag, self._held = channel, channel.hub.tag(number, False), list[MPI.Datatype]()
         sides: dict[bool, list[Any]] = {}
@@ -144,7 +146,9 @@ def _set_up(group: Group, stream: CopyStream) -> None:
     stream.finish()
 
 
-def reduce(lazy: LazyGroup, name: str, kind: str, method: Method, channel: Channel, arguments: Arguments) -> Operation | str:
+def reduce(
+    lazy: LazyGroup, name: str, kind: str, method: Method, channel: Channel, arguments: Arguments
+) -> Operation | str:
     """Start a reduction, or on every rank return a reason to leave it to MPI."""
     began, size, x, out = statistics.clock(), channel.size, arguments.get("sendbuf"), arguments.get("recvbuf")
     root, rows = arguments.get("root", 0), size if kind == "reduce_scatter_block" else 1

@@ -108,7 +108,9 @@ class Hub:
 
     def _set_up(self, group: Group, stream: CopyStream) -> None:
         x, out = (regions.take_new(stream.gpu) for _ in range(2))
-        group.sendrecv(x, (group.rank + 1) % group.size, source=(group.rank - 1) % group.size, out=out, stream=stream.handle)
+        group.sendrecv(
+            x, (group.rank + 1) % group.size, source=(group.rank - 1) % group.size, out=out, stream=stream.handle
+        )
         stream.finish()
         self.courier = seam.courier(group)
 

@@ -1,6 +1,5 @@
 """Sending and receiving one message on a direct communicator."""
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -40,7 +39,9 @@ def send(
     if not is_on_gpu(buf):
         nbytes = host.nbytes(buf) if peer is not None else -1
         with lock:
-            request: MPI.Request = isend.function(comm, host.packed(buf) if copies and dest != MPI.PROC_NULL else buf, dest, tag)
+            request: MPI.Request = isend.function(
+                comm, host.packed(buf) if copies and dest != MPI.PROC_NULL else buf, dest, tag
+            )
             if peer is not None and not nbytes:
                 hub.announce(peer, (channel.number, channel.rank, tag), 0, 0)
         return request
@@ -56,7 +57,8 @@ def send(
     arguments, method = {"buf": buf, "dest": dest, "tag": tag}, STAGED[MPI.Comm][isend.name]
     if span.nbytes or peer is None:
         method = method._replace(takes_pointers=not copies)
-        return serving.stage(isend, method, comm, arguments, reason, label)  # type: ignore[no-any-return]
+        request = serving.stage(isend, method, comm, arguments, reason, label)
+        return request
     return send(channel, isend, EMPTY, dest, tag, label)
 
 
@@ -81,7 +83,15 @@ class Send(Operation):
     _scratch: Memory | None = None
 
     def __init__(
-        self, channel: Channel, courier: Courier, isend: Function, span: Span, array: Any, dest: int, tag: int, copies: bool
+        self,
+        channel: Channel,
+        courier: Courier,
+        isend: Function,
+        span: Span,
+        array: Any,
+        dest: int,
+        tag: int,
+        copies: bool,
     ) -> None:
         hub, peer, stream = channel.hub, channel.peers[dest], stream_of(span)
         self._courier, self._keep = courier, (array, span)

@@ -33,9 +33,9 @@ OTHERS: dict[type, tuple[str, ...]] = {
 _Serve = Callable[[Channel, Any, Arguments], Any]
 
 
-def make(comm: MPI.Intracomm) -> None:
-    """Make a communicator direct. Collective. If its ranks use GPUs already, its Groups are made at once."""
-    if (channel := open_on(comm)) and not collectives.why_not(channel):
+def make(comm: MPI.Intracomm, waits: bool) -> None:
+    """Make a communicator direct. Collective. If it `waits`, and its ranks use GPUs, their Groups are made at once."""
+    if (channel := open_on(comm, waits)) and not collectives.why_not(channel):
         channel.reductions = collectives.group_for(channel, channel.number)
         channel.reductions.start(channel.hub.group.gpu)
         operations.until(channel.reductions.is_settled.is_set)
@@ -149,7 +149,7 @@ def _exchange(original: Original, channel: Channel, comm: MPI.Comm, arguments: A
 def _persistent_message(original: Original, channel: Channel, comm: MPI.Comm, arguments: Arguments) -> MPI.Prequest:
     """Each start is a nonblocking call. The token is made on the communicator, which it keeps alive."""
     name, buf, held = original.name, arguments["buf"], list[MPI.Datatype]()
-    if (is_receive := name == "Recv_init"):
+    if is_receive := name == "Recv_init":
         peer, tag = arguments.get("source", MPI.ANY_SOURCE), arguments.get("tag", MPI.ANY_TAG)
     else:
         peer, tag = arguments["dest"], arguments.get("tag", 0)
@@ -170,7 +170,9 @@ def _persistent_message(original: Original, channel: Channel, comm: MPI.Comm, ar
     return token
 
 
-def _collective(original: Original, method: Method, kind: str, channel: Channel, comm: Any, arguments: Arguments) -> Any:
+def _collective(
+    original: Original, method: Method, kind: str, channel: Channel, comm: Any, arguments: Arguments
+) -> Any:
     name, is_persistent = original.name, method.mode is Mode.PERSISTENT
     reason = collectives.why_not(channel)
     if not reason and kind in collectives.COPYING:
@@ -191,7 +193,9 @@ def _collective(original: Original, method: Method, kind: str, channel: Channel,
         return _persistent_reduction(original, method, kind, channel, arguments)
     channel.reductions = channel.reductions or collectives.group_for(channel, channel.number)
     started = collectives.reduce(channel.reductions, name, kind, method, channel, arguments)
-    return _leave_to_mpi(original, method, comm, arguments, started) if isinstance(started, str) else request_for(started)
+    return (
+        _leave_to_mpi(original, method, comm, arguments, started) if isinstance(started, str) else request_for(started)
+    )
 
 
 def _persistent_reduction(original: Original, method: Method, kind: str, channel: Channel, arguments: Arguments) -> Any:

@@ -178,7 +178,8 @@ def complete(completion: Completion, others: Function, test: Function, owner: An
     result: Any = True
     if given is not None or completion.unpickles or len(ours) < len(found):
         statuses: Any = None if given is None else [] if completion.of is Of.ALL else given
-        result = others(owner, requests, statuses)
+        rest = [MPI.Request() if each else request for each, request in zip(found, requests, strict=True)]
+        result = others(rest[0] if completion.of is Of.ONE else owner, rest, statuses)
         if not completion.waits and not (result[0] if completion.unpickles else result):
             return result
         if completion.unpickles:
@@ -290,7 +291,9 @@ def _with_values(completion: Completion, result: Any, found: list[Operation | No
 
 def _status(operation: Operation) -> MPI.Status:
     status, error = MPI.Status(operation.status), operation.error
-    status.error = MPI.SUCCESS if not error else error.Get_error_code() if isinstance(error, MPI.Exception) else MPI.ERR_OTHER
+    status.error = (
+        MPI.SUCCESS if not error else error.Get_error_code() if isinstance(error, MPI.Exception) else MPI.ERR_OTHER
+    )
     return status
 
 
@@ -300,8 +303,10 @@ def _retire(completion: Completion, completed: Any, given: Any) -> None:
     for request, operation in completed:
         if operation:
             error = error or operation.error
-            if completion.frees and active.pop(handle := request.handle, None) and handle not in persistent:
-                _free(request)
+            if completion.frees and (handle := request.handle) in active:
+                del active[handle]
+                if handle not in persistent:
+                    _free(request)
     if error:
         is_in_status = given is not None and completion.of in (Of.ALL, Of.SOME) and isinstance(error, MPI.Exception)
         raise MPI.Exception(MPI.ERR_IN_STATUS) if is_in_status else error

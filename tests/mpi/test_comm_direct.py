@@ -1,0 +1,434 @@
+"""Communicators with `direct`: MPI's rules against mpi4py's own on host copies, and the route that calls take."""
+
+import functools
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from mpi4py import MPI
+from mpi4py.MPI import DOUBLE, IN_PLACE, Request
+
+import mpigpushare as mgs
+from mpigpushare.compat import requests, statistics
+from mpigpushare.compat.direct import channel, operations
+from mpigpushare.transport import outbox, parking
+from tests.support import kits
+from tests.support.twins import Player, complete_by_testing, each_of
+
+from . import test_comm_messages, test_comm_programs
+from .test_comm_collectives import CASES
+from .test_comm_messages import COMPLETIONS, facts
+
+
+@pytest.fixture(scope="module")
+def direct(comm):
+    ours = mgs.Comm(comm.Dup(), direct=True)
+    yield ours
+    ours.Free()
+
+
+@pytest.fixture(autouse=True)
+def _nothing_is_left(comm):
+    yield
+    assert not operations.active and not operations.persistent and not requests._entries
+    comm.Barrier()
+    with operations.lock:
+        assert not any(hub.announced or hub.receiving for hub in channel._hubs.values())
+    comm.Barrier()
+
+
+@pytest.fixture
+def routes(monkeypatch):
+    """Returns the routes that calls on GPU arrays have taken during the test."""
+    monkeypatch.setattr(statistics, "totals", {})
+    return lambda: {route for (_, route, _), (_, nbytes, _) in statistics.totals.items() if nbytes}
+
+
+def compare(piece, comm, direct, kit):
+    try:
+        expected = Player(comm, kits.by_name("numpy")).play(piece)
+    except NotImplementedError:  # an MPI from before the call was standard
+        return False
+    comm.Barrier()
+    assert expected
+    np.testing.assert_equal(Player(direct, kit).play(piece), expected)
+    return True
+
+
+def host_and_gpu_messages_keep_their_order(p):
+    sent = [p.data(3), np.arange(2.0), np.zeros(0), p.data(5), p.data(0), p.data(1), np.ones(4)]
+    sending = [p.comm.Isend(each, p.next, 1) for each in sent]
+    outs = [np.zeros(6) if index % 3 == 0 else p.blank(6) for index in range(len(sent))]
+    receiving = [p.comm.Irecv(out, p.previous, MPI.ANY_TAG if index % 2 else 1) for index, out in enumerate(outs)]
+    for request in reversed(receiving):
+        request.Wait(status := MPI.Status())
+        p.see(facts(status))
+    Request.Waitall(sending)
+    p.see(*outs)
+
+
+def probes_count_the_bytes_behind_posted_receives(p):
+    first, status = p.comm.Irecv(p.blank(9), p.previous, 1), MPI.Status()
+    sending = [p.comm.Isend(p.data(length), p.next, tag) for length, tag in ((2, 1), (3, 2), (4, 1), (0, 1), (5, 1))]
+    for probe in (p.comm.Probe, p.comm.probe, p.comm.Probe):
+        probe(p.previous, 1, status)
+        p.see(facts(status), status.Get_count(DOUBLE))
+        p.comm.Recv(p.blank(status.Get_count(DOUBLE)), p.previous, 1)
+    while not p.comm.Iprobe(p.previous, status=status):
+        pass
+    p.see(facts(status))
+    p.comm.Recv(p.blank(3), p.previous)
+    Request.Waitall([first, *sending])
+    p.see(p.comm.Iprobe(p.previous), p.comm.Improbe(p.previous), p.comm.Mprobe(MPI.PROC_NULL) == MPI.MESSAGE_NO_PROC)
+
+
+def matched_messages_are_received_in_any_order(p):
+    sending, statuses = [p.comm.Isend(p.data(length), p.next) for length in (2, 0, 3)], [MPI.Status() for _ in "abc"]
+    matched = [MPI.Message.Probe(p.comm, p.previous, status=status) for status in statuses]
+    p.see([facts(status) for status in statuses])
+    matched[2].Recv(host := np.zeros(4), statuses[0])
+    matched[1].Recv(p.blank(4), statuses[1])
+    matched[0].Irecv(p.blank(4)).Wait(statuses[2])
+    Request.Waitall(sending)
+    p.see(host, [facts(status) for status in statuses])
+
+
+def pickles_among_messages(p):
+    sending = [p.comm.isend("a", p.next), p.comm.Isend(b"", p.next), p.comm.Isend(p.data(2), p.next)]
+    sending += [p.comm.Isend(b"", p.next), p.comm.isend(["b"], p.next), p.comm.Isend(p.data(3), p.next)]
+    p.see(p.comm.recv(source=p.previous), p.comm.recv(None, p.previous))
+    receiving = [p.comm.Irecv(p.blank(4), p.previous), *(p.comm.irecv(source=p.previous) for _ in range(2))]
+    p.comm.Recv(p.blank(4), p.previous)
+    p.see(Request.waitall(receiving + sending), p.comm.sendrecv(p.rank, p.next, source=p.previous))
+    sending = p.comm.isend("c", p.next)
+    p.see(MPI.Message.probe(p.comm, p.previous).recv(), sending.wait())
+
+
+def host_buffers_with_datatypes_that_are_freed(p):
+    every_other, host = DOUBLE.Create_vector(3, 1, 2).Commit(), np.full(12, -1.0)
+    receiving = p.comm.Irecv([host, 2, every_other], p.previous)
+    p.comm.Barrier()
+    sending = p.comm.Isend([p.data(10), 1, 1, every_other], p.next)
+    p.comm.Sendrecv_replace([replaced := np.arange(5.0) + p.rank, 1, every_other], p.next, 1, p.previous, 1)
+    every_other.Free()
+    Request.Waitall([receiving, sending])
+    p.see(host, replaced)
+
+
+def lists_of_every_kind_of_request(p):
+    for complete in (Request.Waitany, Request.waitany, Request.Waitsome, Request.waitsome, Request.Testsome):
+        pending = [p.comm.Irecv(p.blank(3), p.previous, 1), p.comm.Ibarrier(), p.comm.irecv(None, p.previous, 2)]
+        pending += [Request(), p.comm.isend(7, p.next, 2), p.comm.Isend(p.data(2), p.next, 1)]
+        while any(pending):
+            complete(pending, MPI.Status() if "any" in complete.__name__ else [])
+        p.see(complete(pending))
+    late = [p.comm.Irecv(p.blank(3), p.previous), Request()]
+    p.see(
+        [getattr(Request, name)(late) for name in ("Testany", "testany", "Testall", "testall", "Testsome", "testsome")]
+    )
+    p.see(late[0].Test(), late[0].test(), late[0].Get_status())
+    p.comm.Barrier()
+    p.comm.Send(p.data(1), p.next, 4)
+    p.see(Request.Waitsome(late, statuses := []), [facts(status) for status in statuses])
+
+
+def communicators_keep_their_messages_apart(p):
+    duplicate, making = p.comm.Idup()
+    making.Wait()
+    part = p.comm.Split(0, -p.rank)
+    others = [duplicate, p.comm.Create_group(p.comm.group), line := p.comm.Create_cart([p.size]), line.Dup()]
+    sending = [each.Isend(p.data(2), p.next) for each in (p.comm, *others)]
+    sending.append(part.Isend(p.data(2), p.last - p.next))
+    part.Recv(p.blank(2), p.last - p.previous)
+    receiving = [each.Irecv(p.blank(2), p.previous) for each in reversed((p.comm, *others))]
+    for each in (part, *others):
+        each.Free()
+    Request.Waitall(sending + receiving)
+
+
+def neighbours_that_are_one_rank(p):
+    ring = p.comm.Create_cart([p.size, 1], periods=[True, False])
+    graph = p.comm.Create_dist_graph_adjacent([p.previous] * 2, [p.next] * 2)
+    pending = [ring.Ineighbor_allgather(p.data(2), p.blank(4, 2)), graph.Ineighbor_alltoall(p.data(2), p.blank(2))]
+    if p.size > 2:  # else libraries differ
+        pending.append(ring.Ineighbor_alltoallv(p.data(4, 2), p.blank(4, 2)))
+    Request.Waitall(pending)
+    ring.Free()
+    graph.Free()
+
+
+def collectives_of_two_communicators_in_either_order(p):
+    other = p.comm.Dup()
+    calls = [functools.partial(each.Iallreduce, IN_PLACE, p.data(3)) for each in (p.comm, other)]
+    calls += [functools.partial(each.Ibcast, p.data(3)) for each in (p.comm, other)]
+    Request.Waitall([calls[index ^ p.rank % 2]() for index in range(4)])
+    other.Free()
+
+
+def collectives_with_host_buffers_on_one_rank(p):
+    make = p.data if p.rank else lambda *shape: np.ones(shape)
+    arrays = make(4), make(4), make(p.size, 2), make(3)
+    pending = [p.comm.Iallreduce(*arrays[:2]), p.comm.Ialltoall(IN_PLACE, arrays[2]), p.comm.Ibcast(arrays[3], p.last)]
+    Request.Waitall(pending)
+    p.see(*arrays)
+
+
+@each_of(
+    [
+        *test_comm_messages.PIECES,
+        *test_comm_programs.PIECES,
+        *(
+            host_and_gpu_messages_keep_their_order,
+            probes_count_the_bytes_behind_posted_receives,
+            pickles_among_messages,
+        ),
+        *(matched_messages_are_received_in_any_order, host_buffers_with_datatypes_that_are_freed),
+        *(lists_of_every_kind_of_request, communicators_keep_their_messages_apart, neighbours_that_are_one_rank),
+        *(collectives_of_two_communicators_in_either_order, collectives_with_host_buffers_on_one_rank),
+    ]
+)
+def test_a_program_equals_mpi4pys(piece, comm, direct, kit):
+    assert compare(piece, comm, direct, kit) or piece is test_comm_messages.nonblocking_exchanges
+
+
+def test_nonblocking_collectives_equal_mpi4pys(comm, direct, kit):
+    def piece(p):
+        Request.Waitall([getattr(p.comm, "I" + case.split()[0].lower())(*CASES[case](p)) for case in CASES])
+
+    assert compare(piece, comm, direct, kit)
+
+
+def test_persistent_collectives_equal_mpi4pys_in_any_order(comm, direct, kit):
+    def piece(p):
+        arrays = [p.data(p.size) for _ in range(4)]
+        made = [p.comm.Allreduce_init(IN_PLACE, arrays[0]), p.comm.Alltoall_init(IN_PLACE, arrays[1])]
+        made += [p.comm.Bcast_init(each, p.last) for each in arrays[2:]]
+        for _ in range(3):
+            for each in arrays:
+                each += 1
+            MPI.Prequest.Startall(made[::-1] if p.rank % 2 else made)
+            Request.Waitall(made)
+            p.see(*arrays)
+        for request in made:
+            request.Free()
+
+    if not compare(piece, comm, direct, kit):
+        with pytest.raises(NotImplementedError):
+            direct.Bcast_init(kit.put(np.zeros(1)))
+
+
+@pytest.mark.one_node
+def test_data_stays_on_the_gpus(direct, gpu_kit, routes):
+    def piece(p):
+        test_comm_messages.halos_while_the_interior_changes(p)
+        test_comm_messages.messages_that_end_within_an_element(p)
+        test_comm_messages.persistent_requests(p)
+        p.comm.Send(p.data(2), p.next)
+        p.comm.Mprobe(p.previous).Recv(p.blank(3))
+        test_comm_messages.exchanges(p)
+        for case in ("Allreduce", "Reduce in place", "Scan", "Reduce_scatter_block", "Bcast", "Alltoallw"):
+            getattr(p.comm, "I" + case.split()[0].lower())(*CASES[case](p)).Wait()
+
+    Player(direct, gpu_kit).play(piece)
+    assert routes() == {statistics.DIRECT}
+
+
+@pytest.mark.one_node
+@pytest.mark.parametrize("persistent", [False, True], ids=["nonblocking", "persistent"])
+def test_reductions_move_to_a_new_group_at_the_same_call_on_every_rank(persistent, comm, direct, gpu_kit, routes):
+    derived, x, sums = direct.Dup(), gpu_kit.put(np.zeros(3)), []
+    request = derived.Allreduce_init(IN_PLACE, x) if persistent and MPI.get_vendor()[1] >= (5,) else None
+    while statistics.DIRECT not in routes():
+        gpu_kit.write(x, len(sums))
+        time.sleep(0.002 * comm.rank)
+        (request.Start() or request if request else derived.Iallreduce(IN_PLACE, x)).Wait()
+        sums.append(gpu_kit.get(x)[0])
+    for each in filter(None, (request, derived)):
+        each.Free()
+    assert sums == [comm.size * index for index in range(len(sums))]
+    assert len(set(comm.allgather(len(sums)))) == 1
+
+
+@pytest.mark.parametrize("persistent", [False, True], ids=["nonblocking", "persistent"])
+def test_data_has_arrived_after_any_form_of_wait_or_test(persistent, comm, direct, gpu_kit):
+    after, before, x = (comm.rank + 1) % comm.size, (comm.rank - 1) % comm.size, gpu_kit.put(np.array([1.0, 2.0]))
+    for name, complete in COMPLETIONS.items():
+        out = gpu_kit.put(np.zeros(3))
+        request = (direct.Recv_init if persistent else direct.Irecv)(out, before)
+        if persistent:
+            request.Start()
+        direct.Send(x, after)
+        complete([Request(), request])
+        with gpu_kit.use(gpu_kit.new_stream()):
+            assert gpu_kit.get(out).tolist() == [1, 2, 0], name
+        request.Wait()
+        request.free()
+
+
+@pytest.mark.parametrize("from_host", [False, True], ids=["from a GPU", "from the host"])
+def test_calls_come_after_the_work_queued_on_their_buffers(from_host, comm, direct, gpu_kit):
+    x, out = gpu_kit.put(np.zeros(4)), gpu_kit.put(np.zeros(4))
+    gpu_kit.synchronize()
+    with gpu_kit.use(gpu_kit.new_stream()):
+        gpu_kit.delay(0.05)
+        gpu_kit.write(out, 9)
+        request = direct.Irecv(out, (comm.rank - 1) % comm.size)
+    with gpu_kit.use(gpu_kit.new_stream()):
+        gpu_kit.delay(0.02)
+        gpu_kit.write(x, 5)
+        direct.Send(np.full(4, 5.0) if from_host else x, (comm.rank + 1) % comm.size)
+    request.Wait()
+    assert gpu_kit.get(out).tolist() == [5] * 4
+
+
+@pytest.mark.one_node
+def test_a_truncated_receive_raises_and_writes_nothing(comm, direct, kit, gpu_kit):
+    after, before = (comm.rank + 1) % comm.size, (comm.rank - 1) % comm.size
+    short, whole, statuses = kit.put(np.zeros(4)), kit.put(np.zeros(4)), []
+    sending = [direct.Isend(gpu_kit.put(np.full(4, value)), after) for value in (1.0, 2.0, 3.0)]
+    with pytest.raises(MPI.Exception) as alone:
+        direct.Recv(short[:2], before)
+    with pytest.raises(MPI.Exception) as among_others:
+        Request.Waitall([direct.Irecv(short[:0], before), direct.Irecv(whole, before)], statuses)
+    complete_by_testing(sending)
+    classes = [MPI.Get_error_class(each) for each in (alone.value.error_code, among_others.value.error_code)]
+    assert classes + [each.error for each in statuses] == [MPI.ERR_TRUNCATE, MPI.ERR_IN_STATUS, MPI.ERR_TRUNCATE, 0]
+    assert kit.get(short).tolist() + kit.get(whole).tolist() == [0] * 4 + [3] * 4
+
+
+@pytest.mark.size(2)
+@pytest.mark.one_node
+@pytest.mark.parametrize("is_kept", [False, True], ids=["in pieces", "in place"])
+def test_a_send_ends_while_its_receiver_is_in_plain_mpi(is_kept, comm, direct, gpu_kit, monkeypatch):
+    monkeypatch.setattr(parking, "BUFFER_BYTES", 1 << 20)
+    monkeypatch.setattr(outbox, "IN_PLACE_BYTES", outbox.IN_PLACE_BYTES if is_kept else 1 << 40)
+    x = gpu_kit.put(np.zeros(3 << 17))
+    for value in (1, 2, 3):
+        if comm.rank:
+            request = direct.Irecv(x, 0)
+            comm.Barrier()
+            request.Wait()
+        else:
+            gpu_kit.write(x, value)
+            for rank in range(1, comm.size):
+                direct.Send(x, rank)
+            comm.Barrier()
+        assert (gpu_kit.get(x) == value).all()
+
+
+@pytest.mark.size(2)
+@pytest.mark.one_node
+def test_nonblocking_calls_wait_for_no_peer(comm, direct, gpu_kit):
+    x, y, z = (gpu_kit.put(np.ones(3)) for _ in range(3))
+
+    def start():
+        return [direct.Iallreduce(IN_PLACE, x), direct.Ibcast(y, comm.size - 1), direct.Iscan(IN_PLACE, z)]
+
+    if not comm.rank:
+        pending = [*start(), direct.Issend(gpu_kit.put(np.ones(3)), 1)]
+        assert [request.Test() for request in (pending[0], pending[1], pending[3])] == [False] * 3
+    comm.Barrier()
+    if comm.rank == 1:
+        direct.Recv(np.zeros(3), 0)
+    if comm.rank:
+        Request.Waitall(start())
+    comm.Barrier()  # in which rank 0 has to do its part
+    if not comm.rank:
+        Request.Waitall(pending)
+    assert [gpu_kit.get(each)[0] for each in (x, y, z)] == [comm.size, 1, comm.rank + 1]
+
+
+def test_a_send_can_be_freed_and_a_pending_receive_into_a_gpu_array_cannot(comm, direct, gpu_kit):
+    out = gpu_kit.put(np.zeros(2))
+    request = direct.Irecv(out, comm.rank)
+    with pytest.raises(mgs.Error, match="cannot be freed"):
+        request.Free()
+    gpu_kit.delay(0.02)
+    (sending := direct.Issend(gpu_kit.put(np.ones(2)) + 0, comm.rank)).Free()
+    request.Wait()
+    assert not sending
+    assert gpu_kit.get(out).tolist() == [1, 1]
+    operations.until(lambda: not operations._freed)
+
+
+def test_bad_arguments_raise_and_leave_the_order_intact(comm, direct, gpu_kit):
+    x, out = gpu_kit.put(np.ones(2)), gpu_kit.put(np.zeros(2))
+    for call, error in (
+        (lambda: direct.Isend(x, comm.rank, -5), MPI.Exception),
+        (lambda: direct.Isend(x, comm.size), MPI.Exception),
+        (lambda: direct.Irecv(out, comm.rank, -5), MPI.Exception),
+        (lambda: direct.Sendrecv(x, comm.rank, 0, [out, 3]), ValueError),
+        (lambda: direct.Sendrecv(x), TypeError),
+        (lambda: direct.Ibcast(x, comm.size), MPI.Exception),
+    ):
+        with pytest.raises(error):
+            call()
+    direct.Send(x + 1, comm.rank)
+    with pytest.raises(mgs.Error, match="cannot be received as a pickle"):
+        direct.irecv(source=comm.rank).wait()
+    direct.Sendrecv(x, comm.rank, 0, out, comm.rank)
+    assert gpu_kit.get(out).tolist() == [1, 1]
+
+
+@pytest.mark.worlds("spread-4")
+def test_arrays_on_a_second_gpu_are_staged(comm, direct, gpu_kit, routes):
+    after, before = (comm.rank + 1) % comm.size, (comm.rank - 1) % comm.size
+    x, out = gpu_kit.put(np.full(3, comm.rank + 1.0)), gpu_kit.put(np.zeros(3))
+    with gpu_kit.xp.cuda.Device(after):
+        far = gpu_kit.put(np.zeros(3))
+    direct.Sendrecv(x, after, 0, far, before)
+    direct.Sendrecv(far, before, 0, out, after)
+    direct.Iallreduce(IN_PLACE, far if comm.rank else x).Wait()
+    with gpu_kit.xp.cuda.Device(after if comm.rank else 0):
+        assert gpu_kit.get(far if comm.rank else x)[0] == 1 + sum(range(1, comm.size))
+    assert gpu_kit.get(out)[0] == comm.rank + 1
+    assert routes() == {statistics.DIRECT, statistics.STAGED}
+
+
+def test_threads_exchange_at_once(comm, direct, gpu_kit, gpu):
+    after, before, start = (comm.rank + 1) % comm.size, (comm.rank - 1) % comm.size, threading.Barrier(3)
+
+    def work(tag):
+        with gpu.current():
+            x = gpu_kit.put(np.full(5, tag))
+            start.wait()
+            for _ in range(10):
+                x += 1
+                direct.Sendrecv_replace(x, after, tag, before, tag)
+            return gpu_kit.get(x).tolist()
+
+    with ThreadPoolExecutor(3) as pool:
+        assert list(pool.map(work, (0, 20, 40))) == [[tag + 10] * 5 for tag in (0, 20, 40)]
+
+
+@pytest.mark.size(2)
+def test_a_rank_without_the_flag_is_found_by_all(comm):
+    duplicate = comm.Dup()
+    with pytest.raises(mgs.MismatchError, match="give it on all or none"):
+        mgs.Comm(duplicate, direct=comm.rank > 0).Bcast(np.zeros(1))
+    assert duplicate.handle not in channel.channels
+    duplicate.Free()
+
+
+@pytest.mark.size(2)
+def test_nothing_is_sent_before_every_rank_has_given_the_flag(comm, monkeypatch, caplog):
+    monkeypatch.setattr(channel, "WARN_AFTER", 0.01)
+    duplicate = comm.Dup()
+    if not comm.rank:
+        time.sleep(0.3)
+        assert not duplicate.Iprobe()
+    ours = mgs.Comm(duplicate, direct=True)
+    ours.Sendrecv(b"", (comm.rank + 1) % comm.size, 0, bytearray(), (comm.rank - 1) % comm.size)
+    ours.Free()
+    assert not comm.rank or "waiting for every rank to give direct=True" in caplog.text
+
+
+def test_a_freed_communicator_leaves_its_handle_plain(direct):
+    ours, theirs = direct.Dup(), MPI.Intracomm(direct.Split())
+    handles = {ours.handle, theirs.handle}
+    assert handles <= channel.channels.keys()
+    ours.Free()
+    theirs.Free()
+    assert not handles & channel.channels.keys()

@@ -1,0 +1,81 @@
+"""`run --direct` in jobs of their own: how its Group is made behind the program, and how such a job ends."""
+
+import pytest
+
+from tests.support import jobs
+
+RUN = ("-m", "mpigpushare", "run", "--direct")
+START = """
+import cupy
+from mpigpushare.compat import statistics
+comm = MPI.COMM_WORLD
+x, out, other = cupy.full(4, comm.rank + 1.0), cupy.zeros(4), 1 - comm.rank
+def is_direct(name):
+    return (name, statistics.DIRECT, "") in statistics.totals
+"""
+
+
+def run(code, node, before="from mpi4py import MPI", **options):
+    return jobs.run(*RUN, "-c", before + START + code, ranks=2, node=node, timeout=60, **options)
+
+
+@pytest.mark.parametrize(
+    "before",
+    [
+        "import cupy; cupy.zeros(1); from mpi4py import MPI",
+        "import mpi4py; mpi4py.rc.initialize = False; from mpi4py import MPI; MPI.Init_thread()",
+    ],
+    ids=["GPU first", "own Init"],
+)
+def test_calls_are_staged_until_the_groups_are_ready(before, gpu_node):
+    code = """
+while not comm.allreduce(is_direct("Sendrecv") and is_direct("Iallreduce"), MPI.LAND):
+    comm.Sendrecv(x, other, 0, out)
+    comm.Iallreduce(MPI.IN_PLACE, out).Wait()
+    assert out.get().tolist() == [3] * 4
+comm.Send(x, other)  # which nobody receives
+MPI.Finalize()
+"""
+    assert "mpigpushare" not in run(code, gpu_node, before).check().stderr
+
+
+def test_a_rank_that_passes_only_host_buffers_gets_the_data_too(gpu_node):
+    code = """
+host = cupy.asnumpy(out)
+while not comm.bcast(is_direct("Send")):
+    comm.Recv(host) if comm.rank else comm.Send(x, 1)
+    assert host.tolist() == [comm.rank] * 4
+"""
+    run(code, gpu_node).check()
+
+
+@pytest.mark.parametrize("pause", [0, 0.02])
+def test_a_job_can_end_while_its_group_is_being_made(pause, gpu_node):
+    code = f"import time; comm.Sendrecv(x, other, 0, out); time.sleep({pause} * comm.rank); MPI.Finalize()"
+    assert "mpigpushare" not in run(code, gpu_node).check().stderr
+
+
+def test_a_rank_that_fails_ends_the_job(gpu_node):
+    result = run("comm.Isend(x, other)\nif comm.rank: raise SystemExit(7)\ncomm.Recv(out, 1, 5)", gpu_node)
+    assert result.returncode == 7
+
+
+def test_without_threads_calls_are_staged_with_one_warning(gpu_node):
+    before = "import mpi4py; mpi4py.rc.thread_level = 'funneled'; from mpi4py import MPI"
+    result = run("comm.Sendrecv(x, other, 0, out); assert out.get()[0] == other + 1", gpu_node, before).check()
+    assert result.stderr.count("direct needs MPI_THREAD_MULTIPLE") == 1
+
+
+def test_a_program_with_only_host_buffers_never_initialises_cuda(gpu_node):
+    code = """
+import time
+import numpy as np
+from mpi4py import MPI
+from mpigpushare.cuda import driver
+comm, x = MPI.COMM_WORLD, np.ones(3)
+comm.Sendrecv_replace(x, 1 - comm.rank)
+MPI.Request.Waitall([comm.Iallreduce(MPI.IN_PLACE, x), comm.Ibcast(np.ones(1))])
+time.sleep(0.05)
+assert x.tolist() == [2] * 3 and not driver.is_initialized()
+"""
+    jobs.run(*RUN, "-c", code, ranks=2, node=gpu_node, timeout=60).check()
