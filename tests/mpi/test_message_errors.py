@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import mpigpushare as mgs
+from mpigpushare.node import cycles
 from tests.mpi.test_failed_groups import logged, meet
 from tests.support import kits, messages, mishaps
 from tests.support.messages import LARGE, MEDIUM, SMALL, blank, check, check_blank, check_ring, neighbours, payload
@@ -36,8 +37,8 @@ BAD_CALLS = {
     "tag negative": (lambda g, x: g.send(x, 0, tag=-1), ValueError, "tag"),
     "tag too high": (lambda g, x: g.irecv(x, 0, tag=2**63), ValueError, "tag"),
     "tag None": (lambda g, x: g.recv(x, 0, tag=None), TypeError, "tag"),
-    "a list": (lambda g, x: g.send([1.0], 0), TypeError, "not an array"),
-    "out None": (lambda g, x: g.recv(None, 0), TypeError, "not an array"),
+    "a list": (lambda g, x: g.send([1.0], 0), TypeError, "one array, not a list"),
+    "out None": (lambda g, x: g.recv(None, 0), TypeError, "one array, not None"),
     "objects": (lambda g, x: g.send(np.zeros(3, object), 0), TypeError, "not bytes of a fixed size"),
     "masked": (lambda g, x: g.send(np.ma.array([1.0]), 0), TypeError, r"masked.*filled"),
     "read-only": (lambda g, x: g.sendrecv(x, 0, source=0, out=read_only()), ValueError, "cannot be written"),
@@ -414,9 +415,10 @@ def test_every_rank_of_a_cycle_is_named_long_before_the_deadline(comm, monkeypat
 
 
 @pytest.mark.worlds("sliced-3", "real-3", "real-mps-4")
-def test_a_slow_rank_and_a_long_kernel_are_no_deadlock(comm):
+def test_a_slow_rank_and_a_long_kernel_are_no_deadlock(comm, monkeypatch):
     """On one Group rank 1 is in no call. On the other it is in one, and its message is behind a kernel."""
-    kit, seconds, answers = kits.by_name("cupy"), 3.5, []
+    monkeypatch.setattr(cycles, "PATIENCE", 0.05)
+    kit, seconds, answers = kits.by_name("cupy"), 0.8, []
 
     def behind_a_slow_rank(group):
         time.sleep(seconds * (group.rank == 1))
