@@ -225,8 +225,9 @@ def test_data_stays_on_the_gpus(direct, gpu_kit, routes):
         test_comm_messages.halos_while_the_interior_changes(p)
         test_comm_messages.messages_that_end_within_an_element(p)
         test_comm_messages.persistent_requests(p)
-        p.comm.Send(p.data(2), p.next)
+        sending = p.comm.Isend(p.data(2), p.next)
         p.comm.Mprobe(p.previous).Recv(p.blank(3))
+        sending.Wait()
         test_comm_messages.exchanges(p)
         for case in ("Allreduce", "Reduce in place", "Scan", "Reduce_scatter_block", "Bcast", "Alltoallw"):
             getattr(p.comm, "I" + case.split()[0].lower())(*CASES[case](p)).Wait()
@@ -365,9 +366,10 @@ def test_bad_arguments_raise_and_leave_the_order_intact(comm, direct, gpu_kit):
     ):
         with pytest.raises(error):
             call()
-    direct.Send(x + 1, comm.rank)
+    sending = direct.Isend(x + 1, comm.rank)
     with pytest.raises(mgs.Error, match="cannot be received as a pickle"):
         direct.irecv(source=comm.rank).wait()
+    sending.Wait()
     direct.Sendrecv(x, comm.rank, 0, out, comm.rank)
     assert gpu_kit.get(out).tolist() == [1, 1]
 
