@@ -4,7 +4,7 @@ import ctypes
 import functools
 import gc
 import inspect
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from mpi4py import MPI
@@ -39,6 +39,18 @@ class Original:
             inspect.signature(self.function).bind(None, *args, **kwargs)  # raises
         return arguments
 
+    def bind_all(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+        """Like `bind`, for a call that mpi4py will not see, and so cannot check for missing arguments."""
+        arguments = self.bind(args, kwargs)
+        if not arguments.keys() >= self._required:
+            inspect.signature(self.function).bind(None, *args, **kwargs)  # raises
+        return arguments
+
+    @functools.cached_property
+    def _required(self) -> set[str]:
+        parameters = inspect.signature(self.function).parameters
+        return {name for name in self.parameters if parameters[name].default is inspect.Parameter.empty}
+
     def put(self, replacement: Function, into: type) -> None:
         """Make a function this method of a subclass, or of mpi4py's class itself."""
         functools.update_wrapper(replacement, self.function)
@@ -56,3 +68,13 @@ class Original:
 def assign(target: MPI.Comm | MPI.Request | MPI.Status, source: MPI.Comm | MPI.Request | MPI.Status) -> None:
     """Give an object another's handle or content, without calling MPI."""
     ctypes.memmove(MPI._addressof(target), MPI._addressof(source), MPI._sizeof(source))
+
+
+def pass_on(statuses: list[MPI.Status], given: Sequence[MPI.Status]) -> None:
+    """Fill the user's statuses as mpi4py does: only a list grows."""
+    for target, status in zip(given, statuses, strict=False):
+        if not isinstance(target, MPI.Status):
+            raise TypeError(f"expected an MPI.Status, not {target!r}")
+        assign(target, status)
+    if isinstance(given, list):
+        given += statuses[len(given) :]
