@@ -100,7 +100,7 @@ class _Finder:
 def _take_over(direct: bool, stats: bool) -> None:
     from ..compat import comm, report, spawning
 
-    comm.take_over(**{"direct": True} if direct else {})
+    comm.take_over(direct=direct)
     spawning.pass_on(["--direct"] * direct + ["--stats"] * stats)
     report.install(stats)
 

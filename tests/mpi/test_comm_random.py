@@ -30,7 +30,7 @@ def room_for_buffered_sends():
 @pytest.mark.parametrize("direct", [False, True], ids=["usual", "direct"])
 def test_every_byte_and_status_is_as_under_mpi4py(seed, on_gpu, direct, comm, gpu_kit):
     plain, other = comm.Dup(), comm.Dup()
-    ours = mgs.Comm(other, direct=True) if direct else mgs.Comm(other)
+    ours = mgs.Comm(other, direct=direct)
     name = f"{seed} {on_gpu} {direct}"
     expected = Program(name, plain).play(_STEPS)
     found = Program(name, ours, gpu_kit, on_gpu).play(_STEPS)

@@ -124,8 +124,8 @@ class Program:
         element, root, unit = self._types.element(shared), shared.randrange(comm.size), shared.choice((1, 2, 4, 6))
         in_place, same = shared.random() < 0.25, shared.randrange(4)
         lengths = [[unit * (shared.randrange(4) if form else same) for _ in ranks] for _ in ranks]
-        if in_place:
-            lengths = [[lengths[min(i, j)][max(i, j)] for j in ranks] for i in ranks]
+        if in_place and family == "Alltoall":  # and no block is empty, or Open MPI's Ialltoallw hangs
+            lengths = [[lengths[min(i, j)][max(i, j)] or unit for j in ranks] for i in ranks]
         many = functools.partial(self._blocks, form, element, unit)
         if family == "Alltoall":
             sides = IN_PLACE if in_place else many(lengths[me]), many([row[me] for row in lengths])
@@ -240,12 +240,13 @@ class Program:
         try:
             comm.Recv(spec, source, tag)
         except MPI.Exception as error:
-            if spec[2].is_predefined:  # otherwise MPICH's error depends on when the message came
+            if MPI.get_vendor()[0] != "MPICH":  # whose error depends on when the message came
                 self._see("truncation", error.Get_error_class())
         content, (_, count, datatype) = buffer.read(), spec
         zeros = [np.zeros(count * datatype.size, np.uint8), MPI.PACKED]
         MPI.COMM_SELF.Sendrecv(zeros, 0, 0, [content[buffer.start :], count, datatype])
         self._see("around a truncated message", content)
+        buffer.refill()
 
     def _cancel(self, comm, element):
         (buffer, spec), status = self._simple(element, 6), MPI.Status()
