@@ -1,8 +1,8 @@
 """Knowing a repeated call at a glance: arguments as something hashable that holds no array."""
 
 import itertools
-import operator
 from collections.abc import Callable, Hashable
+from operator import index
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,9 @@ from ..sharing import memory as memories
 from . import buffers, typemaps
 
 _MOST_COUNTS = 4096
+_GENERAL = {"Alltoallw", "Neighbor_alltoallw"}
+_SEQUENCES = {list, tuple}
+_get_attribute = MPI.Datatype.Get_attr
 _CONSTANTS = {id(value): name for name, value in vars(MPI).items() if isinstance(value, MPI.Datatype | MPI.Op)}
 
 
@@ -26,7 +29,10 @@ def of(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Hashable | N
 
     Derived datatypes that were made alike count as equal, so what is kept by a key must not hold one.
     """
-    try:  # the None keeps a buffer after `root=0` from being read as an integer too
+    try:
+        if name in _GENERAL and not kwargs:
+            return name, *map(_of_general, args)
+        # The None keeps a buffer after `root=0` from being read as an integer too.
         return name, _of_sequence(args), (*kwargs, _of_sequence([None, *kwargs.values()])) if kwargs else None
     except _NoKeyError:
         return None
@@ -46,21 +52,27 @@ def _is_plain(value: Any) -> bool:
 
 
 def _of_sequence(values: Any) -> tuple[Any, ...]:
-    if values and (of_all := _ALL_ALIKE.get(type(values[0]))):
+    if values and type(values[0]) is int:
         try:
-            if None not in (found := of_all(values)):
-                return type(values), *found
+            return type(values), *map(index, values)
         except TypeError:
             pass
     return type(values), *[_KEYS[type(value)](value) for value in values]
 
 
-def _of_integers(values: Any) -> tuple[int, ...]:
-    return tuple(map(operator.index, values))
-
-
-def _of_derived_datatypes(values: Any) -> tuple[Any, ...]:
-    return tuple(map(MPI.Datatype.Get_attr, values, itertools.repeat(typemaps.keyval()))) if all(values) else (None,)
+def _of_general(spec: Any) -> Hashable:
+    """Return the key of a specification with a datatype for each block, without a loop in Python."""
+    if type(spec) in _SEQUENCES and len(spec) > 2:
+        try:
+            counts, offsets = spec[1] if len(spec) == 3 else spec[1:-1]
+            if all(datatypes := spec[-1]):
+                if None in (found := (*map(_get_attribute, datatypes, itertools.repeat(typemaps.keyval())),)):
+                    found = (*map(_of_handle, datatypes),)
+                if type(counts) in _SEQUENCES and type(offsets) in _SEQUENCES:
+                    return _KEYS[type(spec[0])](spec[0]), *map(index, counts), found, *map(index, offsets)
+        except (TypeError, ValueError):
+            pass
+    return _KEYS[type(spec)](spec)
 
 
 def _of_handle(value: MPI.Datatype | MPI.Op) -> Hashable:
@@ -108,5 +120,3 @@ _KEYS[MPI.Datatype] = _KEYS[MPI.Op] = _of_handle
 _KEYS[type(None)] = _KEYS[type(MPI.IN_PLACE)] = _KEYS[str] = repr
 _KEYS[int] = int
 _KEYS[MPI.buffer] = _of_pointer
-#: By a sequence's first value: the keys of all, without a loop in Python. None or a TypeError means that it cannot.
-_ALL_ALIKE: dict[type, Callable[[Any], tuple[Any, ...]]] = {int: _of_integers, MPI.Datatype: _of_derived_datatypes}
