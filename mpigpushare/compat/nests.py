@@ -8,6 +8,9 @@ import operator
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
+
 from ..cuda import steps
 from ..cuda.device import Gpu
 from ..kernels import copies
@@ -77,6 +80,24 @@ def joined(parts: Sequence[Part]) -> Nests:
             end = None if axes else (offset + width, position + width)
         start += nbytes
     return tuple(found)
+
+
+def of_runs(starts: NDArray[np.int64], widths: NDArray[np.int64]) -> Nests:
+    """Return the message that is one run after another, as `joined` would, but quickly if they are many."""
+    starts, widths = starts[widths > 0], widths[widths > 0]
+    firsts = np.flatnonzero(np.append(True, starts[1:] != (starts + widths)[:-1]))
+    starts, widths = starts[firsts], np.add.reduceat(widths, firsts)
+    fields = zip(starts.tolist(), (widths.cumsum() - widths).tolist(), widths.tolist(), itertools.repeat(()))
+    runs: list[Nest] = list(map(tuple.__new__, itertools.repeat(Nest), fields))
+    is_regular = (np.diff(starts, 2) == 0) & (widths[2:] == widths[1:-1]) & (widths[2:] == widths[:-2])
+    found, done = [], 0
+    for first, last in np.flatnonzero(np.diff(is_regular, prepend=False, append=False)).reshape(-1, 2).tolist():
+        first, stop = max(first, done), last + 2
+        offset, position, width, _ = runs[first]
+        found += runs[done:first]
+        found.append(Nest(offset, position, width, ((stop - first, runs[first + 1].offset - offset, width),)))
+        done = stop
+    return (*found, *runs[done:])
 
 
 def span(nests: Nests) -> tuple[int, int]:

@@ -16,6 +16,7 @@ from . import nests
 from .nests import Nests, Part
 
 _MOST_KEPT = 64  # counts of one datatype
+_FEW_BLOCKS = 64  # up to here a loop in Python is quicker than NumPy
 _MOST_DESCRIPTIONS = 1024
 _LONGEST_DESCRIPTION = 256  # blocks or nests of one that is kept
 
@@ -133,6 +134,8 @@ def _vector(old: Typemap, given: dict[str, Any], unit: int) -> Nests:
 def _indexed(old: Typemap, given: dict[str, Any], unit: int) -> Nests:
     starts = given["displacements"]
     lengths = given.get("blocklengths") or [given["blocklength"]] * len(starts)
+    if old.plain and len(starts) > _FEW_BLOCKS:
+        return nests.of_runs(np.array(starts) * unit, np.array(lengths) * old.size)
     blocks = {length: old.nests(length) for length in set(lengths)}
     return nests.joined([Part(blocks[n], start * unit, n * old.size) for n, start in zip(lengths, starts, strict=True)])
 
@@ -201,15 +204,17 @@ def _asked(datatype: MPI.Datatype) -> Typemap:
             offsets |= digits.astype(np.int64) << shift
     finally:
         shifted.Free()
-    firsts = np.flatnonzero(np.diff(offsets, prepend=-2) != 1)
-    runs = zip((offsets[firsts] + low).tolist(), np.diff(firsts, append=size).tolist(), strict=True)
-    return Typemap(nests.joined([Part(nests.contiguous(width), start, width) for start, width in runs]), size, extent)
+    return Typemap(nests.of_runs(offsets + low, np.ones_like(offsets)), size, extent)
 
 
 def _rows_of(message: Nests) -> list[Rows]:
     """Forget the order of the bytes, so that a transposed array is one run."""
-    starts, ends, runs = [], [], []
-    for offset, _, width, axes in message:
+    if nests.is_contiguous(message):
+        return [Rows(nest.offset, nest.width) for nest in message]
+    runs = [nest for nest in message if not nest.axes]
+    starts = [np.array([nest.offset for nest in runs], np.int64)]
+    ends = [starts[0] + np.array([nest.width for nest in runs], np.int64)]
+    for offset, _, width, axes in [nest for nest in message if nest.axes]:
         offset += sum([(length - 1) * stride for length, stride, _ in axes if stride < 0])
         loops = sorted([(abs(stride), length) for length, stride, _ in axes], reverse=True)
         while loops and loops[-1][0] <= width:
@@ -217,18 +222,12 @@ def _rows_of(message: Nests) -> list[Rows]:
             width += (height - 1) * pitch
         if len(message) == 1 and len(loops) <= 1:
             return [Rows(offset, width, *(loops[0] if loops else ()))]
-        if not loops:
-            runs.append((offset, offset + width))
-            continue
         firsts = np.array([offset])
         for pitch, height in loops:
             firsts = np.add.outer(firsts, pitch * np.arange(height)).ravel()
         starts.append(firsts)
         ends.append(firsts + width)
-    if runs:
-        starts.append(np.array(runs)[:, 0])
-        ends.append(np.array(runs)[:, 1])
-    return _as_rows(*_merged(np.concatenate(starts), np.concatenate(ends))) if starts else []
+    return _as_rows(*_merged(np.concatenate(starts), np.concatenate(ends)))
 
 
 def _merged(starts: Offsets, ends: Offsets) -> tuple[Offsets, Offsets]:

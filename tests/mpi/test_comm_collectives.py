@@ -342,6 +342,7 @@ def with_random_datatypes(p, name, seed):
             getattr(p.comm, name)(spec("", [each[p.rank]]), spec(form, each), *[root] * name.startswith("Gather"))
 
 
+@pytest.mark.size(2)  # on one rank, Open MPI's own Alltoallw multiplies the displacements by the extent
 @pytest.mark.parametrize(
     "name", ["Bcast", "Alltoallw", *(n + v for n in ("Gather", "Scatter", "Allgather", "Alltoall") for v in ("", "v"))]
 )

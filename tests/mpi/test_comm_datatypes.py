@@ -63,6 +63,21 @@ def test_random_datatypes_are_decoded_as_mpi_packs_them(monkeypatch):
 
 
 @pytest.mark.no_gpu
+def test_long_lists_of_blocks_are_decoded_as_mpi_packs_them():
+    for seed in range(20):
+        rng = np.random.default_rng(seed)
+        lengths, steps = (
+            rng.integers(*bounds, 40).repeat(rng.multinomial(160, [1 / 40] * 40)) for bounds in [(0, 4), (-2, 6)]
+        )
+        datatype = MPI.INT.Create_indexed(lengths, steps.cumsum()).Commit()
+        check(datatype, 2, datatype.size + 5)
+        datatype.Free()
+    regular = MPI.INT.Create_indexed_block(2, range(0, 5000, 5))
+    assert typemaps.of(regular).element == ((0, 0, 8, ((1000, 20, 8),)),)
+    regular.Free()
+
+
+@pytest.mark.no_gpu
 def test_mpi_is_asked_about_a_constructor_that_is_not_known(monkeypatch):
     monkeypatch.setattr(typemaps, "_CONSTRUCTORS", {"CONTIGUOUS": typemaps._CONSTRUCTORS["CONTIGUOUS"]})
     for seed in range(30):
