@@ -16,7 +16,6 @@ from typing import Any
 from mpi4py import MPI
 
 from .. import seam
-from ..collectives.table import digest_of
 from ..cuda import streams
 from ..cuda.device import Gpu
 from ..cuda.steps import Step
@@ -33,7 +32,6 @@ from .translation import Placed, Translation
 _DIRECT = 2**63 - 1  # above every digest
 #: What the ranks that are given `direct` offer, to find one that was not.
 DIRECT_BALLOT = array.array("q", (_DIRECT, -_DIRECT))
-_RESERVING = array.array("q", (digest_of("reserve"), -digest_of("reserve")))
 _AGAINST = array.array("q", (0, 0))
 _MOST_TRANSLATIONS = 4096  # counting a long one as many
 _NESTS_PER_TRANSLATION = 32
@@ -65,7 +63,7 @@ class CommGroup:
         self._comm, self._alone = MPI.Intracomm(comm), comm.Get_size() == 1
         self._tally = array.array("q", (0, 0))
         self._gpu: Gpu | None = None
-        self._claimed: list[Kept] = []
+        self._kept: Kept | None = None
         self._edges: Hashable = None
         #: All that a translation takes from the communicator, but for its neighbours.
         self.place = comm.Get_rank(), comm.Get_size()
@@ -107,24 +105,11 @@ class CommGroup:
         self.decline()
         return reason
 
-    def reserve(self, gpu: Gpu) -> Group | None:
-        """Collective. Return a Group that no other communicator uses until this one is freed, or None on every rank.
-
-        Nonblocking collectives need one: ranks may start those of two communicators in different orders.
-        """
-        if not self.votes or not _turn.acquire(False):
-            self.decline()
-            return None
-        try:
-            return self._claim(gpu, exclusive=True) if self._passes(_RESERVING) else None
-        finally:
-            _turn.release()
-
     def close(self) -> None:
-        """Leave the Groups to other communicators. It takes no lock, since a finaliser may call it."""
-        self.group = None
-        while self._claimed:
-            self._claimed.pop().users.discard(self)
+        """Leave the Group to other communicators. It takes no lock, since a finaliser may call it."""
+        kept, self._kept, self.group = self._kept, None, None
+        if kept:
+            kept.users.discard(self)
 
     def _passes(self, ballot: "array.array[int]") -> bool:
         if self._alone:
@@ -137,15 +122,9 @@ class CommGroup:
         return False
 
     def _join(self, gpu: Gpu) -> Group | None:
-        self.group, self._gpu = self._claim(gpu, exclusive=False), gpu
-        self.votes = self.group is not None
+        self._kept, self._gpu = kept_groups.claim(self._comm, _world_ranks(self._comm), gpu, self), gpu
+        self.group, self.votes = self._kept.group if self._kept else None, self._kept is not None
         return self.group
-
-    def _claim(self, gpu: Gpu, exclusive: bool) -> Group | None:
-        if not (kept := kept_groups.claim(self._comm, _world_ranks(self._comm), gpu, self, exclusive)):
-            return None
-        self._claimed.append(kept)
-        return kept.group
 
     def _run(self, group: Group, translation: Translation, arguments: Arguments) -> str:
         gpu, sources = translation.gpu, translation.sources

@@ -15,13 +15,12 @@ from ..errors import is_agreed, summarize
 from ..group import Group
 from ..settings import log
 
-#: Of a process: so many shared ones, and so many that are each one communicator's.
-MOST_KEPT = 32
+MOST_KEPT = 32  # by one process
 
 
 class Kept(NamedTuple):
     group: Group
-    purpose: tuple[Hashable, Gpu, bool]  # the ranks, this rank's GPU, and whether it has one user at a time
+    purpose: tuple[Hashable, Gpu]  # the ranks, and this rank's GPU
     users: set[object]  # each takes itself out, on any thread and at any time
 
 
@@ -37,18 +36,12 @@ _warned: set[str] = set()
 _next_serial = 0
 
 
-def claim(comm: MPI.Intracomm, ranks: Hashable, gpu: Gpu, user: object, exclusive: bool = False) -> Kept | None:
+def claim(comm: MPI.Intracomm, ranks: Hashable, gpu: Gpu, user: object) -> Kept | None:
     """Collective, for one thread at a time. Return a Group of the communicator's ranks, or None on all of them."""
     global _next_serial
-    purpose = ranks, gpu, exclusive
-    alike = {serial: each for serial, each in _kept.items() if each.purpose[2] == exclusive}
-    idle = [serial for serial, each in alike.items() if not each.users]
-    serials = [
-        serial
-        for serial in (idle if exclusive else alike)
-        if alike[serial].purpose == purpose and not seam.has_failed(alike[serial].group)
-    ]
-    own = serials, len(alike) < MOST_KEPT or bool(idle), _next_serial
+    purpose, idle = (ranks, gpu), [serial for serial, each in _kept.items() if not each.users]
+    serials = [serial for serial, each in _kept.items() if each.purpose == purpose and not seam.has_failed(each.group)]
+    own = serials, len(_kept) < MOST_KEPT or bool(idle), _next_serial
     offers = [_Offer(*each) for each in comm.allgather(own)]
     if common := set(serials).intersection(*[offer.serials for offer in offers]):
         kept = _kept.pop(serial := min(common))
@@ -59,7 +52,7 @@ def claim(comm: MPI.Intracomm, ranks: Hashable, gpu: Gpu, user: object, exclusiv
     else:
         serial = max(offer.next_serial for offer in offers)
         _next_serial = serial + 1
-        if len(alike) >= MOST_KEPT:
+        if len(_kept) >= MOST_KEPT:
             seam.leave(_kept.pop(idle[0]).group)
         if not (group := _make(comm, gpu)):
             return None

@@ -1,5 +1,6 @@
 """Knowing a repeated call at a glance: arguments as something hashable that holds no array."""
 
+import functools
 import itertools
 from collections.abc import Callable, Hashable
 from operator import index
@@ -15,8 +16,8 @@ from . import buffers, typemaps
 
 _MOST_COUNTS = 4096
 _GENERAL = {"Alltoallw", "Neighbor_alltoallw"}
-_SEQUENCES = {list, tuple}
 _get_attribute = MPI.Datatype.Get_attr
+_keyvals = functools.cache(lambda: itertools.repeat(typemaps.keyval()))
 _CONSTANTS = {id(value): name for name, value in vars(MPI).items() if isinstance(value, MPI.Datatype | MPI.Op)}
 
 
@@ -62,16 +63,15 @@ def _of_sequence(values: Any) -> tuple[Any, ...]:
 
 def _of_general(spec: Any) -> Hashable:
     """Return the key of a specification with a datatype for each block, without a loop in Python."""
-    if type(spec) in _SEQUENCES and len(spec) > 2:
-        try:
-            counts, offsets = spec[1] if len(spec) == 3 else spec[1:-1]
-            if all(datatypes := spec[-1]):
-                if None in (found := (*map(_get_attribute, datatypes, itertools.repeat(typemaps.keyval())),)):
-                    found = (*map(_of_handle, datatypes),)
-                if type(counts) in _SEQUENCES and type(offsets) in _SEQUENCES:
-                    return _KEYS[type(spec[0])](spec[0]), *map(index, counts), found, *map(index, offsets)
-        except (TypeError, ValueError):
-            pass
+    match spec:
+        case [array, [counts, offsets], datatypes] | [array, counts, offsets, datatypes]:
+            try:
+                if all(datatypes):
+                    if None in (found := tuple(map(_get_attribute, datatypes, _keyvals()))):
+                        found = tuple(map(_of_handle, datatypes))
+                    return _KEYS[type(array)](array), *map(index, counts), found, *map(index, offsets)
+            except TypeError:
+                pass
     return _KEYS[type(spec)](spec)
 
 

@@ -70,7 +70,7 @@ class Typemap:
             rows = self._rows[count] = _rows_of(self.nests(count))
         return rows
 
-    def first_bytes(self, nbytes: int, datatype: object = None) -> list[Rows]:
+    def first_bytes(self, nbytes: int) -> list[Rows]:
         """Return where a message of this length goes. It may end within an element."""
         if self.plain or not nbytes:
             return [Rows(0, nbytes)] if nbytes else []

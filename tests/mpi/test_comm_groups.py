@@ -115,14 +115,14 @@ def test_collectives_are_staged_with_a_warning_if_there_can_be_no_group(comm, gp
     assert caplog.text.count("staged through the host") == (comm.rank == 0)
 
 
-def test_a_reserved_group_has_one_communicator_at_a_time(comm, gpu_kit, gpu, none_kept):
-    first, second, third = (mgs.Comm(comm).Dup() for _ in range(3))
-    groups = [first._comm_group.reserve(gpu), second._comm_group.reserve(gpu), group_after_sum(first, gpu_kit)]
-    assert len(set(groups) - {None}) == 3
+def test_a_new_communicator_does_not_get_a_group_that_has_failed_on_some_rank(comm, gpu_kit, none_kept, monkeypatch):
+    first, second = (mgs.Comm(comm).Dup() for _ in range(2))
+    failed = group_after_sum(first, gpu_kit)
+    monkeypatch.setattr(seam, "has_failed", lambda group: group is failed and comm.rank == 0)
+    assert group_after_sum(second, gpu_kit) not in (None, failed)
+    monkeypatch.setattr(seam, "has_failed", lambda group: False)
     first.Free()
-    assert third._comm_group.reserve(gpu) is groups[0]
     second.Free()
-    third.Free()
 
 
 def test_threads_call_on_communicators_that_share_a_group(comm, gpu_kit):
