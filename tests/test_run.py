@@ -157,8 +157,8 @@ def rows_of(stderr):
     }
 
 
-@pytest.mark.parametrize(("flags", "ending"), [([], ""), (["--direct"], "MPI.Finalize()")], ids=["staged", "direct"])
-def test_stats_are_one_table_of_every_ranks_calls(flags, ending, gpu_node):
+@pytest.mark.parametrize("ending", ["", "MPI.Finalize()"], ids=["exit", "Finalize"])
+def test_stats_are_one_table_of_every_ranks_calls(ending, gpu_node):
     code = f"""
 import cupy, numpy as np
 from mpi4py import MPI
@@ -170,9 +170,9 @@ comm.allgather(None)
 comm.Recv(x) if comm.rank else comm.Send(x, 1)
 {ending}
 """
-    rows = rows_of(jobs.run(*RUN, "--stats", *flags, "-c", code, ranks=2, node=gpu_node).check().stderr)
+    rows = rows_of(jobs.run(*RUN, "--stats", "-c", code, ranks=2, node=gpu_node).check().stderr)
     assert rows.pop("Allreduce")[::2] == ["6", "Group"]
-    message = ["1", "1,048,576", *(["direct"] if flags else ["staged", "no --direct"])]
+    message = ["1", "1,048,576", "staged", "no --direct"]
     assert rows == {
         "Send": message,
         "Recv": message,
@@ -192,6 +192,21 @@ def test_stats_wait_for_no_rank_that_has_failed(rank, ending):
     result = jobs.run(*RUN, "--stats", "-c", code, ranks=2, timeout=60)
     assert result.returncode
     assert ("the MPI calls of rank 0" in result.stderr) == (rank == 0)
+
+
+def test_stats_show_the_messages_that_direct_keeps_on_the_gpus(gpu_node):
+    code = """
+import cupy
+from mpi4py import MPI
+from mpigpushare.compat import statistics
+comm, x = MPI.COMM_WORLD, cupy.ones(1 << 17)
+while not comm.allreduce(any(route == "direct" for _, route, _ in statistics.totals)):
+    comm.Recv(x) if comm.rank else comm.Send(x, 1)
+MPI.Finalize()
+"""
+    stderr = jobs.run(*RUN, "--stats", "--direct", "-c", code, ranks=2, node=gpu_node, timeout=60).check().stderr
+    for name in ("Send", "Recv"):
+        assert re.search(rf"^  {name} +1 +1,048,576 +[\d.]+  direct$", stderr, re.MULTILINE), stderr
 
 
 def test_stats_of_a_program_that_starts_mpi_itself():
@@ -219,6 +234,19 @@ comm, x = MPI.COMM_WORLD, cupy.ones(1 << 19)
 """
     stderr = jobs.run(*RUN, "-c", code, ranks=2, node=gpu_node).check().stderr
     assert stderr.count("mpigpushare") == stderr.count(hint) == 1
+
+
+@jobs.in_job(ranks=1, node=Node())
+def test_neither_a_kept_array_nor_one_of_our_allocator_counts_as_a_temporary():
+    import cupy
+
+    import mpigpushare as mgs
+    from mpigpushare.compat.buffers import is_temporary
+
+    kept = cupy.empty(1 << 20)
+    assert [is_temporary(each) for each in (kept, kept, kept[1:], cupy.empty(8))] == [True, False, False, False]
+    cupy.cuda.set_allocator(mgs.cupy_allocator)
+    assert not is_temporary(cupy.empty(1 << 20))
 
 
 @jobs.in_job(ranks=1)

@@ -5,6 +5,7 @@ import ctypes
 import itertools
 import mmap
 import os
+import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -20,7 +21,6 @@ from ..cuda import memory as cuda
 from ..cuda.device import Gpu, already_used, visible
 from ..errors import CudaError, Error
 from ..sharing import memory as memories
-from ..sharing import registrations
 
 #: Gives the stream on which work on an array is queued. None stands for any stream of its GPU.
 Source = Callable[[], int] | None
@@ -29,6 +29,8 @@ _WORTH_MAPPING = 4 << 20  # bytes
 _BYTE = dtypes.BY_NAME["uint8"]
 _SEQUENCES = (list, tuple)
 _ON_HOST = (bytes, bytearray, stdlib_array.array, mmap.mmap, int, type(None), type(MPI.IN_PLACE), type(MPI.BOTTOM))
+
+_large_arrays: weakref.WeakValueDictionary[int, object] = weakref.WeakValueDictionary()  # by id
 
 
 class GpuArray(NamedTuple):
@@ -103,9 +105,15 @@ def reach(array: GpuArray) -> tuple[int, int]:
 
 
 def is_temporary(array: Any) -> bool:
-    """Say whether `cupy_allocator` would have spared a Group the copy of an array that it has just been given."""
-    is_large = type(LIBRARIES[type(array)]) is CuPy and array.nbytes >= _WORTH_MAPPING
-    return is_large and not registrations.find(array.data.ptr)
+    """Note an array, and say whether it is new, large and outside `cupy_allocator`, which would spare it a copy."""
+    library = LIBRARIES[type(array)]
+    if not isinstance(library, CuPy) or array.nbytes < _WORTH_MAPPING:
+        return False
+    root = library.root(array)
+    if _large_arrays.get(id(root)) is root:
+        return False
+    _large_arrays[id(root)] = root
+    return not ((found := memories.find(array.data.ptr)) and found[0].holder)
 
 
 def owns_host_memory(array: np.ndarray[Any, Any]) -> bool:
