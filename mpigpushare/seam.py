@@ -31,7 +31,7 @@ def allow_leftovers(group: Group) -> None:
 
 
 def courier(group: Group) -> Courier:
-    """Return the quickest way to send bytes through a Group that has a GPU, and from now on no other calls."""
+    """Return the quickest way to send bytes through a Group that has a GPU, and will have no other calls."""
     return Courier(group._messages)
 
 

@@ -9,7 +9,6 @@ from typing import Any, TypeVar
 from ..arrays.view import View
 from ..cuda import streams
 from ..kernels import copies
-from ..node import waiting
 from ..sharing import registrations
 from ..transport import notes, outbox
 from ..transport.inbox import Receive
@@ -31,7 +30,7 @@ class Courier:
         self._gpu, self._health = calls._membership.need_gpu(), calls._health
         self._is_current, self._order = self._gpu.current_test(), calls._order
         self._unposted: list[Receive] = []
-        self.is_complete: Callable[[Transfer], bool] = calls.is_complete
+        self.is_time_sliced = calls._membership.is_time_sliced
         self._clocks.prepare()
 
     def send(self, data: Bytes, array: object, peer: int, tag: int, stream: int) -> Send:
@@ -58,17 +57,24 @@ class Courier:
         """Queue, in one launch, the copies that can start at once."""
         self._run(self._advance)
 
-    def is_busy(self) -> bool:
-        return bool(self._unposted) or self._messages.is_pending()
-
-    def tidy(self) -> None:
-        """Raise if the Group has failed, and release what the program has let go of. That may wait for the GPU."""
-        if self._health.alarm[0]:
+    def has_ended(self, transfer: Transfer, due: set[Callable[[], None]]) -> bool:
+        """Say whether a message is complete, on the GPU too. If `advance` might help, add that to what is `due`."""
+        if not (transfer.state == outbox.DONE if isinstance(transfer, Send) else transfer.is_done):
+            due.add(self.advance)
+            return False
+        for rank, mark in transfer.marks:
+            if not self._clocks.has_passed(rank, mark):
+                break
+        else:
+            transfer.marks.clear()
+        if self._health.alarm[0]:  # it may have been the watchdog that let the marks pass
             self._health.check()
-        if not waiting.thread.is_background:
-            with self._messages.lock:
-                self._calls._tidy_if_due()
-                self._messages.is_in_call = False
+        return not transfer.marks
+
+    def look_after(self, due: set[Callable[[], None]]) -> None:
+        """Add `advance` to what is `due` if anything is under way."""
+        if self._unposted or self._messages.is_pending():
+            due.add(self.advance)
 
     def _send(self, send: Send, stream: int) -> None:
         self._enter(stream)
@@ -83,6 +89,7 @@ class Courier:
         return self._clocks.tick(stream)
 
     def _enter(self, stream: int) -> None:
+        self._calls._tidy_if_due()
         if stream > streams.LEGACY_DEFAULT:
             self._order.admit(stream)
         self._clocks.enter(stream)

@@ -10,6 +10,8 @@ from ..cuda.steps import Step
 from . import waits
 from .buffers import Source
 
+_SPINS = range(16)
+
 
 class _Thread(threading.local):
     def __init__(self, gpu: Gpu) -> None:
@@ -25,6 +27,7 @@ class CopyStream:
     def __init__(self, gpu: Gpu) -> None:
         self.gpu, self.handle = gpu, streams.create_stream(gpu)
         self._thread, self._wait_for_event = _Thread(gpu), driver.entry_point("cuStreamWaitEvent")
+        self._query = driver.entry_point("cuStreamQuery")
 
     def follow(self, source: Source) -> None:
         """Put what is queued from now on behind the work on an array.
@@ -45,23 +48,42 @@ class CopyStream:
 
     def run_after(self, source: Source, step: Step) -> None:
         """Queue a step behind the work on an array, and wait for both."""
-        if not source:
+        if not self._thread.is_current():
+            with self.gpu.current():
+                return self.run_after(source, step)
+        if source:
+            stream = source()
+        else:
+            stream = self.handle
             waits.for_source(self.gpu, source)
-        self.queue(step, stream := source() if source else self.handle)
-        waits.for_stream(self.gpu, stream)
+        step(stream)
+        self._wait(stream)
 
     def queue(self, step: Step, stream: int | None = None) -> None:
         """Queue a step on this stream, or on another of its GPU."""
+        if not self._thread.is_current():
+            with self.gpu.current():
+                return self.queue(step, stream)
+        step(self.handle if stream is None else stream)
+
+    def finish(self, stream: int | None = None) -> None:
+        """Wait until every stream can see what was queued on this one, or on another of its GPU."""
         stream = self.handle if stream is None else stream
         if self._thread.is_current():
-            step(stream)
+            self._wait(stream)
         else:
-            with self.gpu.current():
-                step(stream)
+            waits.for_stream(self.gpu, stream)
 
-    def finish(self) -> None:
-        """Wait until every stream can see what was queued."""
-        waits.for_stream(self.gpu, self.handle)
+    def is_idle(self, stream: int) -> bool:
+        """Say whether a stream of its GPU is known to have no work."""
+        return self._thread.is_current() and not self._query(stream)
+
+    def _wait(self, stream: int) -> None:
+        query = self._query
+        for _ in _SPINS:
+            if not query(stream):
+                return
+        waits.for_stream(self.gpu, stream)
 
 
 of = functools.cache(CopyStream)

@@ -3,8 +3,8 @@
 So a list may mix them with any other requests, and statuses, cancelling and errors stay MPI's.
 """
 
-import threading
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
+from threading import get_ident
 from typing import Any
 
 from mpi4py import MPI
@@ -16,64 +16,44 @@ from .completions import Completion, Of
 from .original import Function, Original, assign, pass_on
 from .staging import StandIn
 
-#: A call's name, route and reason, for the statistics.
-Label = tuple[str, str, str]
-
 _get_status, _test, _free = (Original(MPI.Request, name).function for name in ("Get_status", "Test", "Free"))
+_SWEEP_FROM = 8
+
+#: By the request's handle. An entry is taken out before MPI may free that, and give it to another thread.
+_entries: dict[int, StandIn] = {}
 
 
-class _Entry:
-    __slots__ = ("active", "freed", "handle", "label", "persistent", "request", "stand_in", "thread")
-
-    def __init__(self, request: MPI.Request, stand_in: StandIn, label: Label, persistent: bool) -> None:
-        self.request, self.handle, self.stand_in, self.label = request, request.handle, stand_in, label
-        self.persistent, self.active, self.thread = persistent, not persistent, threading.get_ident()
-        self.freed = False  # by the user; the request is then ours to complete
-
-    def follow(self, request: MPI.Request) -> None:
-        """Open MPI gives a persistent send a new handle if it is started while its last message is under way."""
-        if request.handle != self.handle:
-            self.unlist()
-            self.request, self.handle = request, request.handle
-            with _lock:
-                _entries[self.handle] = self
-
-    def forget(self) -> None:
-        self.unlist()
-        self.stand_in.close()
-
-    def unlist(self) -> None:
-        with _lock:
-            if _entries.get(self.handle) is self:  # another thread may have been given the handle already
-                del _entries[self.handle]
-
-
-_lock = threading.Lock()
-_entries: dict[int, _Entry] = {}
-
-
-def track(request: MPI.Request, stand_in: StandIn, label: Label, persistent: bool) -> None:
-    """Look after any request on staged buffers."""
+def track(request: MPI.Request, stand_in: StandIn, starts_as: tuple[str, str, str] | None) -> None:
+    """Look after any request on staged buffers. A persistent one says how its starts are counted."""
     if not stand_in.nbytes:
         stand_in.close()
-    elif not persistent and _has_completed(request, status := MPI.Status()):  # such requests may all have one handle
+    elif not starts_as and _has_completed(request, status := MPI.Status()):  # such requests may all have one handle
         staging.complete(stand_in, status)
     else:
-        track_open(request, stand_in, label, persistent)
+        track_open(request, stand_in)
+        stand_in.starts_as, stand_in.is_active = starts_as, not starts_as
 
 
-def track_open(request: MPI.Request, stand_in: StandIn, label: Label, persistent: bool = False) -> None:
+def track_open(request: MPI.Request, stand_in: StandIn) -> None:
     """Look after a request that has a handle of its own."""
-    entry = _Entry(request, stand_in, label, persistent)
-    if (count := len(_entries)) >= 8 and count.bit_count() == 1:
+    if len(_entries) >= _SWEEP_FROM and len(_entries).bit_count() == 1:
         _sweep()
-    with _lock:
-        _entries[entry.handle] = entry
+    stand_in.request, stand_in.thread, stand_in.is_active = request, get_ident(), True
+    _entries[request.handle] = stand_in
 
 
-def _find(request: Any) -> _Entry | None:
+def _find(request: Any) -> StandIn | None:
     entry = _entries.get(request.handle) if isinstance(request, MPI.Request) else None
     return entry if entry and entry.request else None
+
+
+def _take(requests: Sequence[MPI.Request]) -> list[StandIn | None]:
+    """Take out the entries of some requests. One whose request has ended out of our sight is not theirs."""
+    try:
+        handles = [each.handle for each in requests]
+    except (AttributeError, TypeError):  # mpi4py will say what is wrong
+        return []
+    return [entry if (entry := _entries.pop(each, None)) and entry.request else None for each in handles]
 
 
 def _has_completed(request: MPI.Request, status: MPI.Status) -> bool:
@@ -83,43 +63,49 @@ def _has_completed(request: MPI.Request, status: MPI.Status) -> bool:
         return False
 
 
-def _finish(completed: Iterable[tuple[_Entry | None, MPI.Status | None]]) -> None:
-    """Deliver what was received, with one wait for the GPU. No status stands for a failure."""
-    began, streams, ended, last = statistics.clock(), set(), [], None
-    for entry, status in completed:
-        if entry and entry.active:
-            entry.active = False
-            if not entry.persistent:
-                entry.unlist()
-                ended.append(entry.stand_in)
-            if entry.stand_in.receives and status is not None and (stream := entry.stand_in.unload(status)):
-                streams.add(stream)
-                last = entry
+def _finish(entries: Sequence[StandIn | None], requests: Sequence[MPI.Request], statuses: Sequence[Any]) -> None:
+    """Deliver what was received, with one wait for the GPU, and put back the entries that are still needed.
+
+    A request without a status has not completed; or it has failed, if it is null.
+    """
+    streams, ended = set(), []
+    for entry, request, status in zip(entries, requests, statuses):  # noqa: B905, a keyword makes zip slow
+        if not entry:
+            continue
+        if status is not None and entry.is_active:
+            entry.is_active = False
+            if entry.receives:
+                streams.add(entry.unload(status))
+        if request and (entry.is_active or entry.starts_as):
+            _entries[request.handle] = entry
+        else:
+            ended.append(entry)
     for stream in streams:
-        stream.finish()
-    for stand_in in ended:  # none is reused if that wait is interrupted
-        stand_in.close()
-    if last:
-        name, route, reason = last.label
-        statistics.record(name, route, 0, began, reason, 0)
+        if stream:
+            stream.finish()
+    for entry in ended:  # none is reused if that wait is interrupted
+        entry.close()
 
 
 def _sweep() -> None:
     """Take back the memory of sends for which nobody waits."""
-    for entry in list(_entries.values()):
-        if entry.thread != threading.get_ident():
+    for handle, entry in list(_entries.items()):
+        if entry.thread != get_ident() or _entries.pop(handle, None) is not entry:
             continue
-        if entry.freed:
-            if _test(entry.request):
+        if entry.is_freed:
+            if is_over := _test(entry.request):
+                entry.is_freed = False
                 if entry.request:
                     _free(entry.request)
-                entry.forget()
-        elif not entry.request:
-            if entry.stand_in.receives:
+        elif is_over := not entry.request:
+            if entry.receives:
                 log.error("a receive into a GPU array was completed out of mpigpushare's sight, and its data is lost")
-            entry.forget()
-        elif not entry.persistent and not entry.stand_in.receives and _get_status(entry.request):
-            entry.forget()
+        else:
+            is_over = not entry.starts_as and not entry.receives and _has_completed(entry.request, MPI.Status())
+        if is_over:
+            entry.close()
+        else:
+            _entries[handle] = entry
 
 
 def completing(original: Original, completion: Completion) -> Function:
@@ -128,32 +114,35 @@ def completing(original: Original, completion: Completion) -> Function:
     is_one, several = of is Of.ONE, of in (Of.ALL, Of.SOME)
     is_every = waits and of in (Of.ONE, Of.ALL)
 
-    def completed(result: Any, count: int) -> Sequence[int]:
-        """Return the indices of the completed requests, in the order of their statuses."""
+    def by_request(result: Any, statuses: Sequence[MPI.Status], count: int) -> list[MPI.Status | None]:
+        """Return the status of each request that has completed, and None for the others."""
+        found: list[MPI.Status | None] = [None] * count
         first = result[0] if isinstance(result, tuple) else result
         if of in (Of.ONE, Of.ALL):
-            return range(count if first else 0)
-        return (first or ()) if of is Of.SOME else [first] * (first != MPI.UNDEFINED)
+            return [*statuses] if first else found
+        indices = (first or ()) if of is Of.SOME else [first] * (first != MPI.UNDEFINED)
+        for index, status in zip(indices, statuses, strict=False):
+            found[index] = status
+        return found
 
     def method(owner: Any, requests: Sequence[MPI.Request], given: Any) -> Any:
-        if not _entries or not any(entries := [*map(_find, requests)]):
+        if not _entries or not any(entries := _take(requests)):
             return function(owner, given) if is_one else function(owner, requests, given)
         # The user's statuses may be too few, or all one object.
         status = [] if several else MPI.Status() if given is None else given
         statuses: Any = status if several else [status]
         try:
             result = function(owner, status) if is_one else function(owner, requests, status)
-        except MPI.Exception as error:
-            told = statuses if of is Of.ALL and error.Get_error_class() == MPI.ERR_IN_STATUS else []
-            _finish(each for each in zip(entries, told, strict=False) if each[1].error == MPI.SUCCESS)
-            _finish((entry, None) for entry, request in zip(entries, requests, strict=True) if not request)
+        except BaseException as error:
+            found = [None] * len(entries)
+            if of is Of.ALL and isinstance(error, MPI.Exception) and error.Get_error_class() == MPI.ERR_IN_STATUS:
+                found = [each if each.error == MPI.SUCCESS else None for each in statuses]
+            _finish(entries, requests, found)
             raise
         else:
-            if not is_every:
-                entries = [entries[index] for index in completed(result, len(entries))]
-            _finish(zip(entries, statuses))  # noqa: B905, a keyword makes zip slow
+            _finish(entries, requests, statuses if is_every else by_request(result, statuses, len(entries)))
         finally:
-            if several and given is not None:
+            if given is not None and several:
                 pass_on(statuses, given)
         return result
 
@@ -165,37 +154,45 @@ def starting(original: Original) -> Function:
     function, is_one = original.function, original.name == "Start"
 
     def method(owner: Any, requests: Sequence[MPI.Prequest]) -> None:
-        started = (
-            [(entry, each) for each in requests if (entry := _find(each)) and entry.persistent] if _entries else ()
-        )
-        for entry, _ in started:  # it still counts as active if its last wait failed
-            began, (_, route, reason) = statistics.clock(), entry.label
-            entry.stand_in.load()
-            entry.active = True
-            statistics.record(entry.label[0], route, entry.stand_in.nbytes, began, reason)
+        started = []
+        for request in requests if _entries else ():
+            if (entry := _find(request)) and entry.starts_as:  # it still counts as active if its last wait failed
+                began, (name, route, reason) = statistics.clock(), entry.starts_as
+                entry.load()
+                entry.is_active = True
+                started.append((entry, request, request.handle))
+                statistics.record(name, route, entry.nbytes, began, reason)
         try:
             function(owner) if is_one else function(owner, requests)
         finally:
-            for entry, request in started:
-                entry.follow(request)
+            # Open MPI gives a persistent send a new handle if it is started while its last message is under way.
+            moved = [(entry, request, old) for entry, request, old in started if request.handle != old]
+            for entry, _, old in moved:
+                if _entries.get(old) is entry:
+                    del _entries[old]
+            for entry, request, _ in moved:
+                entry.request, _entries[request.handle] = request, entry
 
     return method
 
 
 def freeing(original: Original) -> Function:
     def method(request: MPI.Request) -> None:
-        entry = _find(request)
-        if entry and entry.active and _has_completed(request, status := MPI.Status()):
-            _finish([(entry, status)])
-            entry = entry if entry.persistent else None
-        if not entry or not entry.active:
+        if not (entry := _find(request)):
             original.function(request)
-            if entry:
-                entry.forget()
-        elif entry.stand_in.receives:
+            return
+        if entry.is_active and _has_completed(request, status := MPI.Status()):
+            entry.is_active = False
+            if entry.receives and (stream := entry.unload(status)):
+                stream.finish()
+        if not entry.is_active:
+            del _entries[request.handle]
+            original.function(request)
+            entry.close()
+        elif entry.receives:
             raise cannot_free()
         else:  # MPI still reads the staged copy, and only the request can tell for how long
-            entry.request, entry.freed = MPI.Request(request), True
+            entry.request, entry.is_freed = MPI.Request(request), True
             assign(request, MPI.REQUEST_NULL)
 
     return method

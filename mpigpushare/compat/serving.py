@@ -1,9 +1,9 @@
 """The three ways to serve a method: through a Group, staged, or not on GPU memory at all."""
 
-import functools
 from typing import Any
 
 from mpi4py import MPI
+from mpi4py.MPI import PROC_NULL
 
 from ..errors import Error
 from ..node import launcher
@@ -12,7 +12,8 @@ from .buffers import is_on_gpu
 from .comm_group import remember, translations
 from .methods import EXPOSING, Arguments, Fill, Method, Mode
 from .original import Function, Original
-from .staging import Staging
+from .staging import Packed, Staging
+from .statistics import STAGED, clock, record
 
 _BUFFERS = ("buf", "recvbuf", "memory")
 _get_status = Original(MPI.Request, "Get_status").function
@@ -28,7 +29,7 @@ def grouped(original: Original, method: Method) -> Function:
         if not _any_on_gpu(places, args, kwargs):
             comm_group.decline()
             return function(comm, *args, **kwargs)
-        began, arguments, key = statistics.clock(), original.bind(args, kwargs), keys.of(name, args, kwargs)
+        began, arguments, key = clock(), original.bind(args, kwargs), keys.of(name, args, kwargs)
         place = comm_group.place_among_neighbours(comm) if has_neighbours else comm_group.place
         if not (translated := translations.get((place, key))):
             translated = translation.translate(name, method, comm, arguments)
@@ -49,7 +50,7 @@ def staged(original: Original, method: Method) -> Function:
 
     def serve(owner: Any, *args: Any, **kwargs: Any) -> Any:
         if _any_on_gpu(places, args, kwargs):
-            reason = _why_not_direct(owner) if might_be_direct else "only MPI can do it"
+            reason = _REASONS[type(owner)] if might_be_direct else "only MPI can do it"
             return stage(original, method, owner, original.bind(args, kwargs), reason)
         return function(owner, *args, **kwargs)
 
@@ -98,8 +99,8 @@ def stage(
     If it is `part_of` another, the statistics get that one's name and its number of calls.
     """
     name, calls = part_of or (original.name, 1)
-    began, mode, as_pointers = statistics.clock(), method.mode, method.takes_pointers and cuda_aware.is_on()
-    label = name, statistics.CUDA_AWARE if as_pointers else statistics.STAGED, reason
+    began, mode, as_pointers = clock(), method.mode, method.takes_pointers and cuda_aware.is_on()
+    label = name, statistics.CUDA_AWARE if as_pointers else STAGED, reason
     staged = Staging(method, owner, arguments, as_pointers)
     if mode is Mode.BLOCKING and method.fill is Fill.COUNTED and arguments.get("status") is None:
         arguments["status"] = MPI.Status()
@@ -115,38 +116,44 @@ def stage(
     elif mode is Mode.BEGIN:
         deferred_access.hold_until_end(owner, staged, arguments["buf"])
     elif mode in (Mode.NONBLOCKING, Mode.PERSISTENT):
-        requests.track(result, staged, label, mode is Mode.PERSISTENT)
+        requests.track(result, staged, label if mode is Mode.PERSISTENT else None)
     else:
         staging.complete(staged, arguments.get("status"))
     if mode is not Mode.PERSISTENT:  # each of its starts counts
-        statistics.record(name, label[1], staged.nbytes, began, reason, calls)
+        record(name, label[1], staged.nbytes, began, reason, calls)
     return result
 
 
 def _staged_send(original: Original, method: Method) -> Function:
     """The short way of `stage`, for the sends of a halo exchange."""
-    name, function, blocks = original.name, original.function, method.mode is Mode.BLOCKING
+    name, function = original.name, original.function
 
     def serve(comm: MPI.Comm, buf: Any, dest: int, tag: int = 0) -> Any:
         if not is_on_gpu(buf):
             return function(comm, buf, dest, tag)
-        began, reason = statistics.clock(), _why_not_direct(comm)
-        if dest == MPI.PROC_NULL or cuda_aware.is_on() or not (copy := staging.packed(buf, spans.of(buf, False), True)):
+        began, reason = clock(), _REASONS[type(comm)]
+        if dest == PROC_NULL or not (copy := copy_of(buf, spans.of(buf, False))):
             return stage(original, method, comm, {"buf": buf, "dest": dest, "tag": tag}, reason)
-        try:
-            copy.load()
-            request = function(comm, copy.spec, dest, tag)
-        except Exception:
-            copy.close()
-            raise
-        if blocks or _get_status(request):  # requests that complete at once may all have one handle
-            copy.close()
-        else:
-            requests.track_open(request, copy, (name, statistics.STAGED, reason))
-        statistics.record(name, statistics.STAGED, copy.nbytes, began, reason)
+        request = send_copy(function, comm, copy, dest, tag)
+        record(name, STAGED, copy.nbytes, began, reason)
         return request
 
     return serve
+
+
+def send_copy(send: Function, comm: MPI.Comm, copy: Packed, dest: int, tag: int) -> Any:
+    """Load a host copy, send it with a method of mpi4py's, and have it closed in time."""
+    try:
+        copy.load()
+        request = send(comm, copy.spec, dest, tag)
+    except Exception:
+        copy.close()
+        raise
+    if request is None or _get_status(request):  # requests that complete at once may all have one handle
+        copy.close()
+    else:
+        requests.track_open(request, copy)
+    return request
 
 
 def _staged_irecv(original: Original, method: Method) -> Function:
@@ -156,31 +163,38 @@ def _staged_irecv(original: Original, method: Method) -> Function:
     def serve(comm: MPI.Comm, buf: Any, source: int = MPI.ANY_SOURCE, tag: int = MPI.ANY_TAG) -> Any:
         if not is_on_gpu(buf):
             return function(comm, buf, source, tag)
-        began, reason = statistics.clock(), _why_not_direct(comm)
-        if (
-            source == MPI.PROC_NULL
-            or cuda_aware.is_on()
-            or not (copy := staging.packed(buf, spans.of(buf, True), False))
-        ):
+        began, reason = clock(), _REASONS[type(comm)]
+        if source == PROC_NULL or not (copy := copy_of(buf, spans.of(buf, True))):
             return stage(original, method, comm, {"buf": buf, "source": source, "tag": tag}, reason)
+        copy.array = buf[0] if type(buf) is list else buf
         try:
             copy.load()
             request = function(comm, copy.spec, source, tag)
         except Exception:
             copy.close()
             raise
-        requests.track_open(request, copy, (name, statistics.STAGED, reason))
-        statistics.record(name, statistics.STAGED, copy.nbytes, began, reason)
+        requests.track_open(request, copy)
+        record(name, STAGED, copy.nbytes, began, reason)
         return request
 
     return serve
 
 
-def _why_not_direct(owner: Any) -> str:
-    return "an intercommunicator" if isinstance(owner, MPI.Intercomm) else _without_direct()
+def copy_of(spec: Any, span: spans.Span) -> Packed | None:
+    """Return the host copy for one send or receive, or None if it has to go through `stage`."""
+    try:
+        return span.idle.pop()  # type: ignore[no-any-return]
+    except IndexError:
+        return None if cuda_aware.is_on() else staging.reusable(spec, span)
 
 
-@functools.cache
-def _without_direct() -> str:
-    job = launcher.detect()
-    return "no --direct, or another node" if job and 0 < job.local_size < job.size else statistics.NOT_DIRECT
+class _Reasons(dict[type, str]):
+    """For each class of communicator, why a call that `direct` might keep on the GPUs is staged."""
+
+    def __missing__(self, kind: type) -> str:
+        job = launcher.detect()
+        reason = "no --direct, or another node" if job and 0 < job.local_size < job.size else statistics.NOT_DIRECT
+        return self.setdefault(kind, "an intercommunicator" if issubclass(kind, MPI.Intercomm) else reason)
+
+
+_REASONS = _Reasons()

@@ -33,6 +33,8 @@ class Span:
         self.predefined: MPI.Datatype | None = tail[1] if tail[1].is_predefined else None
         #: All of it as a Group's message, once that has been worked out.
         self.whole: Bytes | None = None
+        #: Its host copies that are not in use.
+        self.idle: list[Any] = []
         self._steps: dict[tuple[int, int, bool], steps.Step] = {}
 
     def wait_for_source(self) -> None:

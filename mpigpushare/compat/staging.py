@@ -3,9 +3,10 @@
 Only the bytes of a message are written back: other requests and kernels may be at work in the gaps.
 """
 
+import contextlib
 import functools
 from collections.abc import Sequence
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 from mpi4py import MPI
@@ -25,28 +26,37 @@ from .typemaps import Rows
 
 _MOST_DOWNLOADS = 64  # beyond that, it is quicker to read the gaps too
 _MOST_PINNED_GAP_BYTES = 16 << 20
+_MOST_REUSABLE = 256
 _MOST_COUNT = 2**31 - 1  # before MPI 4
 _BYTE = np.dtype(np.uint8)
 
 
-class StandIn(Protocol):
+class StandIn:
     """What stands in for one GPU buffer, or for all of a call's."""
 
     nbytes: int
     #: Whether it has to be unloaded.
     receives: bool
+    # These belong to `requests`, while one is open on it.
+    request: MPI.Request
+    thread: int
+    is_active: bool
+    is_freed = False  # by the user; the request is then ours to complete
+    #: A persistent request's name, route and reason, for the statistics.
+    starts_as: tuple[str, str, str] | None = None
 
     def load(self) -> None:
         """Read what is to be sent, and put what will be written behind the work queued on the GPU memory."""
 
     def unload(self, status: MPI.Status | None) -> CopyStream | None:
         """Write what was received. Return a stream on which that is still under way."""
+        return None
 
     def close(self) -> None:
         """Give memory back, once MPI and the GPU have finished with it."""
 
 
-class Staging:
+class Staging(StandIn):
     """All GPU buffers of a call. Making one replaces them in `arguments`."""
 
     def __init__(self, method: Method, owner: Any, arguments: Arguments, as_pointers: bool) -> None:
@@ -100,32 +110,64 @@ def packed(spec: Any, span: Span, reads: bool, counted: bool = True) -> "Packed 
     return None
 
 
-class Packed:
+def reusable(spec: Any, span: Span) -> "Packed | None":
+    """Return the packed copy of one send or receive. If it is small, closing it leaves it in `span.idle`."""
+    if (copy := packed(spec, span, not span.writes)) and span.nbytes <= pinned.SMALLEST:
+        if len(_reusable) >= _MOST_REUSABLE:
+            with contextlib.suppress(IndexError):
+                while True:
+                    _reusable.pop().retire()
+        copy.home = span.idle
+        _reusable.append(copy)
+    return copy
+
+
+class Packed(StandIn):
     """A message's bytes in pinned memory, one after another as on the wire. The GPU packs and unpacks them."""
 
-    __slots__ = ("_array", "_block", "_counted", "_reads", "_span", "nbytes", "receives", "spec")
+    #: Where it waits for the next message, if it does.
+    home: "list[Packed] | None" = None
 
     def __init__(self, spec: Any, span: Span, block: pinned.Block, reads: bool, counted: bool) -> None:
-        self._array = spec[0] if type(spec) is list else spec
-        self._span, self._block, self._reads, self._counted = span, block, reads, counted
+        #: Keeps the memory that is still to be written.
+        self.array = buffers.buffer_of(spec)
+        self._span, self._block, self._counted, self._stream = span, block, counted, span.stream
         self.nbytes, self.receives, self.spec = span.nbytes, span.writes, [block.buffer, *span.tail]
+        self._download = span.copy(block.address, span.nbytes, False) if reads else None
+        self._upload: steps.Step | None = None
 
     def load(self) -> None:
-        span = self._span
-        if self._reads:
-            span.stream.run_after(span.source, span.copy(self._block.address, span.nbytes, False))
+        if self._download:
+            self._stream.run_after(self._span.source, self._download)
         else:
-            span.stream.follow(span.source)
+            self._stream.follow(self._span.source)
 
-    def unload(self, status: MPI.Status | None) -> CopyStream | None:
-        span, nbytes = self._span, self.nbytes
-        if self._counted and status is not None and not (nbytes := arrived(status)):
-            return None
-        span.stream.queue(span.copy(self._block.address, nbytes, True))
-        return span.stream
+    def unload(self, status: Any) -> CopyStream | None:
+        if self._counted and (nbytes := arrived(status)) != self.nbytes:
+            if not nbytes:
+                return None
+            step = self._span.copy(self._block.address, nbytes, True)
+        else:
+            step = self._upload = self._upload or self._span.copy(self._block.address, self.nbytes, True)
+        self._stream.queue(step)
+        return self._stream
 
     def close(self) -> None:
-        pinned.give_back(self._block)
+        self.array = None
+        if (home := self.home) is None:
+            pinned.give_back(self._block)
+        else:
+            home.append(self)
+
+    def retire(self) -> None:
+        """Give its memory back, now or when it is closed."""
+        home, self.home = self.home, None
+        with contextlib.suppress(ValueError):
+            (home or []).remove(self)
+            self.close()
+
+
+_reusable: list[Packed] = []
 
 
 def arrived(status: MPI.Status) -> int:
@@ -133,7 +175,7 @@ def arrived(status: MPI.Status) -> int:
     return 0 if status.Is_cancelled() else status.Get_elements(MPI.BYTE)
 
 
-class _Mirror:
+class _Mirror(StandIn):
     """A host copy with the layout of its buffer, so that the call keeps its counts, datatypes and operation."""
 
     def __init__(self, spec: Any, use: Use, counted: bool, asks_again: bool, least_pinned: int) -> None:
@@ -184,7 +226,7 @@ class _Mirror:
         return steps.chain([steps.copy_rows(target + at, source + at, *shape) for at, *shape in rows])
 
 
-class _Pointer:
+class _Pointer(StandIn):
     """The GPU memory itself, for an MPI that takes it but knows nothing of streams."""
 
     receives = False
@@ -201,12 +243,6 @@ class _Pointer:
         if not LIBRARIES[type(array.array)].has_current_stream:
             array = buffers.read(array.array)
         waits.for_source(array.gpu, array.source)
-
-    def unload(self, status: MPI.Status | None) -> None:
-        pass
-
-    def close(self) -> None:
-        pass
 
 
 def complete(stand_in: StandIn, status: MPI.Status | None) -> None:

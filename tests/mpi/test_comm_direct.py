@@ -12,7 +12,7 @@ from mpi4py.MPI import DOUBLE, IN_PLACE, Request
 
 import mpigpushare as mgs
 from mpigpushare.compat import requests, statistics
-from mpigpushare.compat.direct import channel, operations
+from mpigpushare.compat.direct import channel, hub, operations
 from mpigpushare.transport import outbox, parking
 from tests.support import kits
 from tests.support.twins import Player, complete_by_testing, each_of
@@ -27,6 +27,11 @@ def direct(comm):
     ours = mgs.Comm(comm.Dup(), direct=True)
     yield ours
     ours.Free()
+
+
+@pytest.fixture(autouse=True)
+def _small_messages_too(monkeypatch):
+    monkeypatch.setattr(hub, "SMALL_BYTES", 0)
 
 
 @pytest.fixture(autouse=True)
@@ -191,6 +196,14 @@ def collectives_with_host_buffers_on_one_rank(p):
 )
 def test_a_program_equals_mpi4pys(piece, comm, direct, kit):
     assert compare(piece, comm, direct, kit) or piece is test_comm_messages.nonblocking_exchanges
+
+
+@pytest.mark.worlds("mps-2", "spread-4", "real-mps-2")
+def test_small_messages_are_staged_among_the_others(comm, direct, gpu_kit, routes, monkeypatch):
+    monkeypatch.setattr(hub, "SMALL_BYTES", 24)
+    for piece in (host_and_gpu_messages_keep_their_order, probes_count_the_bytes_behind_posted_receives):
+        assert compare(piece, comm, direct, gpu_kit)
+    assert {(route, reason) for _, route, reason in statistics.totals} > {("direct", ""), ("staged", hub.SMALL)}
 
 
 def test_nonblocking_collectives_equal_mpi4pys(comm, direct, kit):

@@ -1,12 +1,14 @@
 """Comm's point-to-point calls and their requests against mpi4py's own on host copies."""
 
+import time
+
 import numpy as np
 import pytest
 from mpi4py import MPI
 from mpi4py.MPI import DOUBLE, Request
 
 import mpigpushare as mgs
-from mpigpushare.compat import pinned, requests
+from mpigpushare.compat import pinned, requests, spans, staging
 from tests.support import kits
 from tests.support.twins import compare, complete_by_testing, each_of
 
@@ -303,6 +305,30 @@ def test_idle_pinned_memory_is_bounded(gpu_kit, monkeypatch):
     for length in (31_000, 43_000):
         mgs.Comm(MPI.COMM_SELF).Sendrecv_replace(gpu_kit.put(np.zeros(length)), 0)
     assert 43_000 * 8 <= pinned.idle_bytes() < (31_000 + 43_000) * 8
+
+
+def test_the_copies_kept_for_small_messages_are_bounded(gpu_kit, monkeypatch):
+    monkeypatch.setattr(staging, "_MOST_REUSABLE", 4)
+    ours, x, out = mgs.Comm(MPI.COMM_SELF), gpu_kit.put(np.arange(20.0)), gpu_kit.put(np.zeros(20))
+    early = ours.Irecv(out[:1], 0, 1)
+    for index in (*range(1, 20), 0):
+        request = ours.Irecv(out[index : index + 1], 0, 0) if index else early
+        ours.Send(x[index : index + 1], 0, int(not index))
+        request.Wait()
+    assert gpu_kit.get(out).tolist() == list(range(20))
+    assert sum(len(span.idle) for span in spans._kept.values()) <= 4
+
+
+def test_a_wait_is_not_for_the_kernels_queued_since(gpu_kit):
+    ours, out = mgs.Comm(MPI.COMM_SELF), gpu_kit.put(np.zeros(2))
+    for seconds in (0, 0.3):
+        request = ours.Irecv(out, 0)
+        gpu_kit.delay(seconds)
+        ours.Send(np.ones(2), 0)
+        began = time.monotonic()
+        request.Wait()
+    assert time.monotonic() - began < 0.2
+    gpu_kit.synchronize()
 
 
 @pytest.mark.gpu

@@ -22,10 +22,10 @@ from ..specs import Form, Use
 from ..staging import Staging
 from . import host, messages, regions
 from .channel import Channel
-from .hub import Hub
+from .hub import OTHER_GPU, Hub
 from .lazy_group import LazyGroup
 from .messages import EMPTY
-from .operations import Operation, Several, lock
+from .operations import Operation, Several, Started, lock
 from .regions import Region
 
 #: Beyond it, MPI's own trees beat a message from each rank to each other.
@@ -70,7 +70,7 @@ class Copying:
 
     def start(self, name: str) -> Operation:
         carrier, peers, tag = _carrier(self._channel.hub), self._channel.peers, self._tag
-        parts: list[Operation | MPI.Request] = []
+        parts: list[Started] = []
         for spec, rank in self._sends:
             parts.append(messages.send(carrier, _ISEND, spec, peers[rank], tag, (name, not parts), self._is_in_place))
         for spec, rank in self._receives:
@@ -140,8 +140,7 @@ def group_for(channel: Channel, number: int) -> LazyGroup:
     return LazyGroup(channel.hub.members(ranks, number), _set_up)
 
 
-def _set_up(group: Group, stream: CopyStream) -> None:
-    x = regions.take_new(stream.gpu)
+def _set_up(group: Group, stream: CopyStream, x: Region) -> None:
     group.allreduce(x, out=x, stream=stream.handle)
     stream.finish()
 
@@ -170,7 +169,7 @@ def reduce(
         target = source if is_within else target and _Numbers(arguments["recvbuf"], True, 1)
     started = _Reduction(lazy, group, REDUCING[kind], source, target, *found, root, staged)
     if gpus:
-        route, reason = (statistics.STAGED, messages.OTHER_GPU) if staged else (statistics.DIRECT, "")
+        route, reason = (statistics.STAGED, OTHER_GPU) if staged else (statistics.DIRECT, "")
         statistics.record(name, route, source.nbytes + (target.nbytes if target else 0), began, reason)
     return started
 
@@ -214,8 +213,9 @@ class _Reduction(Operation):
         length = source.nbytes // itemsize // source.rows
         x = source.region(dtype, (source.rows, length) if collective == "reduce_scatter" else (length,))
         out = target and target.region(dtype, (length if target is source else target.nbytes // itemsize,))
-        self.writes_gpu, stream = bool(target and target.span), lazy.stream.handle
-        if first := source.span or (target and target.span):
+        self.writes_gpu, stream = bool(staged or (target and target.span)), None
+        self._span = first = source.span or (target.span if target else None)
+        if first:
             stream = messages.stream_of(first)
             if target and (last := target.span) and last is not first and (not last.source or last.source() != stream):
                 last.wait_for_source()
@@ -227,9 +227,14 @@ class _Reduction(Operation):
     def block(self) -> None:
         if self.is_done:
             return
+        own, span = self._lazy.stream, self._span
         try:
-            self._request.wait(self._lazy.stream.handle)
-            self.streams = (self._lazy.stream,)
+            if not span:
+                self._request.wait()
+            else:  # the program's stream saves some events, but may have been given more work since
+                stream = span.source() if span.source else own.handle
+                self._request.wait(stream := stream if own.is_idle(stream) else own.handle)
+                own.finish(stream)
         except Exception as error:
             self.error = error
         self.is_done = True

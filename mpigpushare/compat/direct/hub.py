@@ -6,23 +6,29 @@ import itertools
 import struct
 from collections.abc import Callable, Sequence
 
+import numpy as np
 from mpi4py import MPI
 
 from ... import seam
 from ...cuda import streams
-from ...cuda.device import Gpu
 from ...group import Group
 from ...node import waiting
 from ...settings import log
 from ..copy_stream import CopyStream
 from ..original import Original
-from . import lazy_group, operations, regions
+from ..spans import Span
+from . import lazy_group, operations
 from .lazy_group import LazyGroup, Members
+from .regions import Region
 
 #: A communicator's number, the sender's rank in it, and a tag.
 Envelope = tuple[int, int, int]
 #: The bytes that a note stands for, and their tag in the Group.
 Announcement = tuple[int, int]
+
+#: Up to here, MPI carries a message through the host in less time than it takes to tell the receiver where it is.
+SMALL_BYTES = 32 << 10
+SMALL, OTHER_GPU = "small, so this is quicker", "the array is on a second GPU"
 
 _RECORD = struct.Struct("5q")
 _TAG = 0
@@ -35,10 +41,11 @@ _test = Original(MPI.Request, "Test").function
 class Hub:
     """It lasts as long as the process. Its methods are called under the lock."""
 
+    courier: seam.Courier  # no rank uses the Group before all have one
+
     def __init__(self, comm: MPI.Intracomm) -> None:
         """`comm` has the node's ranks, and is the hub's own."""
         self.comm, self.ranks = comm, comm.Get_group()
-        self.courier: seam.Courier | None = None
         self._tags = (MPI.COMM_WORLD.Get_attr(MPI.TAG_UB) or 32767) // 2 - 1
         self.group = LazyGroup(self.members(range(comm.Get_size()), 0), self._set_up)
         self.announced: dict[Envelope, collections.deque[Announcement]] = {}
@@ -62,12 +69,16 @@ class Hub:
         world.free()
         return Members(self.comm, ranks, world_ranks, self.tag(number, True))
 
-    def courier_for(self, gpu: Gpu) -> "seam.Courier | None":
-        """Return what carries the messages of a GPU, if there is something yet."""
+    def why_staged(self, span: Span) -> str:
+        """Return the reason why the Group is not to carry a message, if there is one."""
         group = self.group
-        if not group.gpu:
-            group.start(gpu)
-        return self.courier if group.group and group.gpu is gpu else None
+        if not group.group:
+            if not group.gpu:
+                group.start(span.stream.gpu)
+            return group.reason
+        if group.gpu is not span.stream.gpu:
+            return OTHER_GPU
+        return SMALL if span.nbytes <= SMALL_BYTES and self._stages_small else ""
 
     def announce(self, peer: int, envelope: Envelope, nbytes: int, serial: int) -> None:
         request = _isend(self.comm, _RECORD.pack(*envelope, nbytes, serial), peer, _TAG)
@@ -103,16 +114,17 @@ class Hub:
             pass
         for number in {envelope[0] for envelope in self.announced} & self.receiving.keys():
             self.receiving[number]()
-        if self.courier and self.group.group and self.courier.is_busy():
-            operations.flushes.add(self.courier.advance)
+        if self.group.group:
+            self.courier.look_after(operations.flushes)
 
-    def _set_up(self, group: Group, stream: CopyStream) -> None:
-        x, out = (regions.take_new(stream.gpu) for _ in range(2))
+    def _set_up(self, group: Group, stream: CopyStream, x: Region) -> None:
         group.sendrecv(
-            x, (group.rank + 1) % group.size, source=(group.rank - 1) % group.size, out=out, stream=stream.handle
+            x, (group.rank + 1) % group.size, source=(group.rank - 1) % group.size, out=x, stream=stream.handle
         )
         stream.finish()
         self.courier = seam.courier(group)
+        # The Group's copies take fewer turns of a time-sliced GPU.
+        self._stages_small = not group.allreduce(np.array([self.courier.is_time_sliced]), op="lor")[0]
 
 
 @functools.cache

@@ -24,9 +24,11 @@ from ...node import mpi, process, shutdown, waiting
 from ...node.bootstrap import Bootstrap
 from ...node.mpi import MpiBootstrap
 from ...settings import log
+from ...sharing import legacy
 from ..copy_stream import CopyStream
 from ..original import Original
-from . import operations
+from . import operations, regions
+from .regions import Region
 
 MOST_GROUPS = 16
 _SHORTEST_NAP, _LONGEST_NAP = 0.001, 0.05
@@ -84,8 +86,8 @@ class Members(MpiBootstrap):
 class LazyGroup:
     stream: CopyStream  # of its own, once it has been made
 
-    def __init__(self, members: Members, set_up: Callable[[Group, CopyStream], None]) -> None:
-        """`set_up` makes the first call, on every rank. Not collective."""
+    def __init__(self, members: Members, set_up: Callable[[Group, CopyStream, Region], None]) -> None:
+        """`set_up` makes the first call on every rank, with a few bytes on the GPU. Not collective."""
         self._members, self._set_up = members, set_up
         self.gpu: Gpu | None = None
         self.group: Group | None = None
@@ -167,11 +169,16 @@ class LazyGroup:
             group = Group(members, device=gpu.ordinal, timeout=None)
             seam.disown_timeout(group)
             seam.allow_leftovers(group)
-            self.stream = CopyStream(gpu)
-            members.confirm(functools.partial(self._set_up, group, self.stream), "make a first call")
+            members.confirm(functools.partial(self._allocate, gpu), "allocate")
+            members.confirm(functools.partial(self._set_up, group, self.stream, self._sample), "make a first call")
         with self._counting:
             self._first = max(members.gather(self._count, "count their calls"))
             self.group = group
+
+    def _allocate(self, gpu: Gpu) -> None:
+        """The sample is kept, since other ranks map it, and would unmap it only in a later call."""
+        self.stream, memory = CopyStream(gpu), legacy.allocate(gpu, 4)
+        self._sample = Region(regions.numbers(memory.ptr, (4,), "uint8", True), memory)
 
 
 def spawn(target: Callable[[], None], name: str) -> None:

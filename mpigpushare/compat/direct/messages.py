@@ -6,7 +6,7 @@ import numpy as np
 from mpi4py import MPI
 
 from ...errors import Error
-from ...seam import Bytes, Courier, Transfer
+from ...seam import Bytes, Transfer
 from ...sharing.memory import Memory
 from .. import serving, spans, staging, statistics
 from ..buffers import buffer_of, is_on_gpu
@@ -16,8 +16,8 @@ from ..spans import Span
 from ..specs import Form, Use
 from . import host, regions
 from .channel import Channel
-from .hub import Announcement
-from .operations import Operation, flushes, lock, until
+from .hub import SMALL, Announcement
+from .operations import Operation, Started, flushes, lock, until
 from .regions import Region
 
 #: A call's name for the statistics, and 1; or 0 if another of its messages counts as the call.
@@ -26,75 +26,64 @@ Label = tuple[str, int]
 EMPTY = [MPI.BOTTOM, 0, MPI.BYTE]
 _RECEIVED, _IRECV = Use(Form.SIMPLE, 1, False, True, ()), STAGED[MPI.Comm]["Irecv"]
 _test, _unpickling_test, _cancel = (Original(MPI.Request, name).function for name in ("Test", "test", "Cancel"))
-OTHER_GPU, _FROM_HOST = "the array is on a second GPU", "the sender staged it, or sent host memory"
+_FROM_HOST = "the sender staged it, or sent host memory"
 _FAR = "on another node, or PROC_NULL"
 _irecv = Original(MPI.Comm, "Irecv")
 
 
 def send(
     channel: Channel, isend: Original, buf: Any, dest: int, tag: int, label: Label, copies: bool = False
-) -> Operation | MPI.Request:
+) -> Started:
     """Start a send. If it `copies` the message, the buffer may be received into at once."""
     peer, hub, comm = channel.peers.get(dest), channel.hub, channel.comm
     if not is_on_gpu(buf):
         nbytes = host.nbytes(buf) if peer is not None else -1
         with lock:
-            request: MPI.Request = isend.function(
-                comm, host.packed(buf) if copies and dest != MPI.PROC_NULL else buf, dest, tag
-            )
+            request = isend.function(comm, host.packed(buf) if copies and dest != MPI.PROC_NULL else buf, dest, tag)
             if peer is not None and not nbytes:
                 hub.announce(peer, (channel.number, channel.rank, tag), 0, 0)
-        return request
+        return request  # type: ignore[no-any-return]
     if dest == MPI.PROC_NULL:
         return send(channel, isend, EMPTY, dest, tag, label)
     began, span = statistics.clock(), spans.of(buf, False)
-    courier = hub.courier_for(span.stream.gpu)
-    if courier and peer is not None and span.nbytes and isend.name != "Ibsend":
-        started = Send(channel, courier, isend.function, span, buffer_of(buf), dest, tag, copies)
+    if not span.nbytes:
+        return send(channel, isend, EMPTY, dest, tag, label)
+    if peer is None:
+        reason = _FAR
+    elif isend.name == "Ibsend":
+        reason = "buffered"
+    elif not (reason := hub.why_staged(span)):
+        started = Send(channel, isend.function, span, buffer_of(buf), dest, tag, copies)
         statistics.record(label[0], statistics.DIRECT, span.nbytes, began, "", label[1])
         return started
-    reason = _FAR if peer is None else why_staged(channel, span) or "buffered, or empty"
-    arguments, method = {"buf": buf, "dest": dest, "tag": tag}, STAGED[MPI.Comm][isend.name]
-    if span.nbytes or peer is None:
-        method = method._replace(takes_pointers=not copies)
-        request = serving.stage(isend, method, comm, arguments, reason, label)
-        return request
-    return send(channel, isend, EMPTY, dest, tag, label)
+    if copy := serving.copy_of(buf, span):
+        request = serving.send_copy(isend.function, comm, copy, dest, tag)
+        statistics.record(label[0], statistics.STAGED, span.nbytes, began, reason, label[1])
+    else:
+        method = STAGED[MPI.Comm][isend.name]._replace(takes_pointers=not copies)
+        request = serving.stage(isend, method, comm, {"buf": buf, "dest": dest, "tag": tag}, reason, label)
+    return request  # type: ignore[no-any-return]
 
 
-def receive(channel: Channel, buf: Any, source: int, tag: int, label: Label) -> Operation | MPI.Request:
+def receive(channel: Channel, buf: Any, source: int, tag: int, label: Label) -> Started:
     """Start a receive."""
     if source in channel.peers or source == MPI.ANY_SOURCE:
         return Receive(channel, buf, label).post(_irecv.function, source, tag)
-    request: MPI.Request
     if is_on_gpu(buf):
         request = serving.stage(_irecv, _IRECV, channel.comm, {"buf": buf, "source": source, "tag": tag}, _FAR, label)
     else:
         request = _irecv.function(channel.comm, buf, source, tag)
-    return request
-
-
-def why_staged(channel: Channel, span: Span) -> str:
-    group = channel.hub.group
-    return group.reason if not group.group else OTHER_GPU * (group.gpu is not span.stream.gpu)
+    return request  # type: ignore[no-any-return]
 
 
 class Send(Operation):
     _scratch: Memory | None = None
 
     def __init__(
-        self,
-        channel: Channel,
-        courier: Courier,
-        isend: Function,
-        span: Span,
-        array: Any,
-        dest: int,
-        tag: int,
-        copies: bool,
+        self, channel: Channel, isend: Function, span: Span, array: Any, dest: int, tag: int, copies: bool
     ) -> None:
         hub, peer, stream = channel.hub, channel.peers[dest], stream_of(span)
-        self._courier, self._keep = courier, (array, span)
+        self._courier, self._keep = hub.courier, (array, span)
         with lock:
             if len(span.nests) == 1 and not copies:
                 data = span.whole or _describe(span)
@@ -104,20 +93,16 @@ class Send(Operation):
                 data = regions.flat(array.ptr, span.nbytes, True)
             self._note = isend(channel.comm, EMPTY, dest, tag)  # first, since it checks the arguments
             serial = next(hub.serials)
+            self._transfer = hub.courier.send(data, Region(data[0], array), peer, serial, stream)
             hub.announce(peer, (channel.number, channel.rank, tag), span.nbytes, serial)
-            self._transfer = courier.send(data, Region(data[0], array), peer, serial, stream)
 
     def _advance(self) -> bool:
-        if self._courier.is_complete(self._transfer):
-            return bool(_test(self._note))
-        flushes.add(self._courier.advance)
-        return False
+        return self._courier.has_ended(self._transfer, flushes) and _test(self._note)
 
     def close(self) -> None:
         if self._scratch and not self.error:
             regions.give_back(self._scratch)
-        self._scratch = None
-        self._courier.tidy()
+            self._scratch = None
 
 
 class Receive(Operation):
@@ -128,7 +113,6 @@ class Receive(Operation):
     _has_message = _is_matched = _is_posted = False
     _span: Span | None = None
     _copy: staging.StandIn | None = None
-    _courier: Courier | None = None
     _after = 0  # the mark from which the array may be written
     _transfer: Transfer | None = None
     _scratch: Memory | None = None
@@ -144,15 +128,21 @@ class Receive(Operation):
         began = statistics.clock()
         self._span = span = spans.of(buf, True)
         self._array, self.writes_gpu = buffer_of(buf), True
-        self._courier = courier = channel.hub.courier_for(span.stream.gpu)
-        if courier and (copy := staging.packed(buf, span, False)):
-            self._copy, self._spec, stream = copy, copy.spec, stream_of(span)
-            with lock:
-                self._after = courier.mark(stream)
-        else:
+        self._reason = channel.hub.why_staged(span)
+        if not (copy := serving.copy_of(buf, span) or staging.packed(buf, span, False)):
             self._copy = other = staging.host_copy(buf, _RECEIVED, _IRECV)
             self._spec = host.hold(other.spec, self._held)
             span.wait_for_source()
+        elif self._reason is SMALL:  # on every rank, so a note would be too long for it
+            self._copy, self._spec = copy, copy.spec
+            copy.load()
+        elif self._reason:
+            self._copy, self._spec = copy, copy.spec
+            span.wait_for_source()
+        else:
+            self._copy, self._spec, stream = copy, copy.spec, stream_of(span)
+            with lock:
+                self._after = channel.hub.courier.mark(stream)
         self._seconds = statistics.clock() - began
 
     def post(self, irecv: Function, source: int, tag: int) -> "Receive":
@@ -207,22 +197,17 @@ class Receive(Operation):
         if self._scratch and not self.error:
             regions.give_back(self._scratch)
         self._copy = self._scratch = None
-        host.free(self._held)
-        if self._transfer and self._courier:
-            self._courier.tidy()
+        if self._held:
+            host.free(self._held)
 
     def _advance(self) -> bool:
         if not self._transfer:
             if not self.match():
                 return False
             if self.error or not self._announcement or not self._announcement[0]:
-                return self._unload(_FROM_HOST)
-            courier = self._channel.hub.courier
-            assert courier  # no rank uses the Group before all have set it up
-            self._transfer = self._fetch(courier, *self._announcement)
-        assert self._courier
-        if not self._courier.is_complete(self._transfer):
-            flushes.add(self._courier.advance)
+                return self._unload()
+            self._transfer = self._fetch(*self._announcement)
+        if not self._channel.hub.courier.has_ended(self._transfer, flushes):
             return False
         span, nbytes = self._span, self._transfer.message.nbytes
         self.error = self.error or self._transfer.error
@@ -230,7 +215,7 @@ class Receive(Operation):
             if not self.error:
                 host.unpack(self._fetched, self._spec)
             self._fetched = self._transfer = self._announcement = None
-            return self._unload(OTHER_GPU)
+            return self._unload()
         assert span
         if self._scratch:
             span.stream.queue(span.copy(self._scratch.ptr, nbytes, True))
@@ -238,9 +223,9 @@ class Receive(Operation):
         self._count(statistics.DIRECT, nbytes, "")
         return True
 
-    def _fetch(self, courier: Courier, nbytes: int, serial: int) -> Transfer:
+    def _fetch(self, nbytes: int, serial: int) -> Transfer:
         """Begin to read a note's bytes: into the array, into scratch on its GPU, or into host memory."""
-        span, channel, self._courier = self._span, self._channel, courier
+        span, channel = self._span, self._channel
         room = span.nbytes if span else 0 if self._unpickles else host.nbytes(self._spec)
         self.status.Set_elements(MPI.BYTE, min(nbytes, room))
         array: Any
@@ -256,17 +241,17 @@ class Receive(Operation):
         else:
             array = self._scratch = regions.take_scratch(span.stream.gpu, nbytes)
             data = regions.flat(array.ptr, nbytes, True)
-        return courier.receive(data, array, channel.peers[self.status.source], serial, self._after)
+        return channel.hub.courier.receive(data, array, channel.peers[self.status.source], serial, self._after)
 
-    def _unload(self, reason: str) -> bool:
+    def _unload(self) -> bool:
         """Copy to the GPU what has come to the host."""
-        if not self._copy or not self._span or self.error:
+        if not self._copy or self.error:
             return True
-        if self._after and self._courier and not self._courier.has_passed(self._after):
+        if self._after and not self._channel.hub.courier.has_passed(self._after):
             return False
         if stream := self._copy.unload(self.status):
             self.streams = (stream,)
-        self._count(statistics.STAGED, staging.arrived(self.status), why_staged(self._channel, self._span) or reason)
+        self._count(statistics.STAGED, staging.arrived(self.status), self._reason or _FROM_HOST)
         return True
 
     def _count(self, route: str, nbytes: int, reason: str) -> None:

@@ -13,7 +13,7 @@ from ..original import Function, Original
 from . import collectives, host, messages, operations, probes
 from .channel import Channel, channels, open_on
 from .messages import EMPTY
-from .operations import Operation, Persistent, Several, request_for
+from .operations import Operation, Persistent, Several, Started, request_for
 
 _SENDS = {name: Original(MPI.Comm, f"I{name.lower()}") for name in ("Send", "Bsend", "Ssend", "Rsend")}
 _PROBES: dict[str, Function] = {
@@ -160,7 +160,7 @@ def _persistent_message(original: Original, channel: Channel, comm: MPI.Comm, ar
         return token
     spec = host.hold(buf, held)
 
-    def start() -> Operation | MPI.Request:
+    def start() -> Started:
         if is_receive:
             return messages.receive(channel, spec, peer, tag, (name, 1))
         return messages.send(channel, _SENDS[name.removesuffix("_init")], spec, peer, tag, (name, 1))

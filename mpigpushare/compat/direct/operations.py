@@ -4,7 +4,7 @@ The program's request for one is a *token*: a persistent request that is never s
 and MPI passes over it in a list.
 """
 
-import contextlib
+import ctypes
 import functools
 import threading
 from collections.abc import Callable, Sequence
@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 
 from mpi4py import MPI
 
-from ...errors import TimeoutError
 from ...node import waiting
 from ..completions import Completion, Of
 from ..copy_stream import CopyStream
@@ -20,7 +19,8 @@ from ..original import Function, Original, assign, pass_on
 
 #: Guards all state of this package, and the calls on its Groups. Nothing waits for a rank's program under it.
 lock = threading.RLock()
-_SPIN_SECONDS = 0.005
+_SPINS = 16
+_yield = ctypes.CDLL(None).sched_yield  # unlike os.sched_yield, it lets other threads run
 _free, _recv_init, _dup = (
     Original(*each).function for each in ((MPI.Request, "Free"), (MPI.Comm, "Recv_init"), (MPI.Comm, "Dup"))
 )
@@ -59,6 +59,10 @@ class Operation:
         """MPI lets the cancelling of any call fail that will complete."""
 
 
+#: A call that has been started: ours, or one that is left to MPI.
+Started = Operation | MPI.Request
+
+
 class Plain(Operation):
     """A request of MPI's own, on host buffers or staged."""
 
@@ -76,7 +80,7 @@ class Plain(Operation):
 class Several(Operation):
     """Messages that complete together."""
 
-    def __init__(self, parts: Sequence[Operation | MPI.Request], reports: bool = False) -> None:
+    def __init__(self, parts: Sequence[Started], reports: bool = False) -> None:
         """With `reports` it has the status of its last part."""
         self._parts = [part if isinstance(part, Operation) else Plain(part) for part in parts]
         self._reports, self.writes_gpu = reports, any(part.writes_gpu for part in self._parts)
@@ -99,7 +103,7 @@ class Persistent(NamedTuple):
     """How a persistent request is served."""
 
     #: Returns None if this time the request itself is to be started.
-    start: Callable[[], Operation | MPI.Request | None]
+    start: Callable[[], Started | None]
     close: Callable[[], None]
 
 
@@ -121,7 +125,7 @@ def alone() -> MPI.Intracomm:
     return comm
 
 
-def request_for(started: Operation | MPI.Request) -> MPI.Request:
+def request_for(started: Started) -> MPI.Request:
     """Return what the program gets from a nonblocking call."""
     if not isinstance(started, Operation):
         return started
@@ -131,10 +135,18 @@ def request_for(started: Operation | MPI.Request) -> MPI.Request:
 
 
 def until(ready: Callable[[], object]) -> None:
-    """Wait as MPI does: without a deadline, and without naps, which would slow its transfers."""
+    """Wait as MPI does: without a deadline, and without naps, which would slow its transfers.
+
+    Once `ready` has been true it is not called again.
+    """
+    spins = 0
     while not ready():
-        with contextlib.suppress(TimeoutError):
-            return waiting.until(ready, _SPIN_SECONDS, str, advance_all)
+        if (spins := spins + 1) > _SPINS:
+            _yield()
+            if not spins % _SPINS:
+                for advance in waiting.progress.copy():
+                    advance()
+                advance_all()
 
 
 def advance_all() -> None:
@@ -148,7 +160,7 @@ def advance_all() -> None:
         _flush()
 
 
-def wait(started: Operation | MPI.Request, status: MPI.Status | None = None) -> None:
+def wait(started: Started, status: MPI.Status | None = None) -> None:
     """Complete a blocking call."""
     if not isinstance(started, Operation):
         started.Wait(status)

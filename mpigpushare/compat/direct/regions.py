@@ -85,12 +85,6 @@ def take_scratch(gpu: Gpu, nbytes: int) -> Memory:
     return legacy.allocate(gpu, size)
 
 
-def take_new(gpu: Gpu) -> Region:
-    """Return a few bytes on a GPU, for a Group's first call."""
-    memory = legacy.allocate(gpu, 4)
-    return Region(numbers(memory.ptr, (4,), "uint8", True), memory)
-
-
 def give_back(scratch: Memory) -> None:
     _idle.append(scratch)
     while sum(memory.size for memory in _idle) > _MOST_IDLE_BYTES:
