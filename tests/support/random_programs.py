@@ -88,7 +88,7 @@ class Program:
             tag = ANY_TAG if is_first and self.own.random() < 0.4 else wanted[2]
             may_be_any = tag != ANY_TAG or only_source is not None
             source = ANY_SOURCE if may_be_any and self.own.random() < 0.4 else wanted[0]
-            receives.append(self._receive(comm, element, source, tag, wanted[3], sends_first, rounds))
+            receives.append(self._receive(comm, element, source, tag, wanted, sends_first))
         for _ in range(rounds):
             if only_source is not None:  # keep other steps' messages from a receive with two wildcards
                 comm.Barrier()
@@ -209,11 +209,12 @@ class Program:
 
         return send
 
-    def _receive(self, comm, element, source, tag, n, may_block, rounds):
-        own = self.own
+    def _receive(self, comm, element, source, tag, message, may_block):
+        own, (sender, _, _, n) = self.own, message
         if n is None:
             return lambda: self._see("recv", comm.recv(None, source, tag))
-        if may_block and n > 1 and n * element.size < 2000 and own.random() < 0.12:
+        # MPICH overruns a short buffer with a rank's message to itself.
+        if may_block and sender != comm.rank and n > 1 and n * element.size < 2000 and own.random() < 0.25:
             return functools.partial(self._truncate, comm, *self._simple(element, own.randrange(1, n)), source, tag)
         names = ["Irecv", "Irecv", "Recv_init", *("Recv", "Probe", "Iprobe", "Mprobe", "Improbe") * may_block]
         name, (buffer, spec) = own.choice(names), self._simple(element, n + own.choice((0, 0, 1, 6)))
@@ -240,8 +241,7 @@ class Program:
         try:
             comm.Recv(spec, source, tag)
         except MPI.Exception as error:
-            if MPI.get_vendor()[0] != "MPICH":  # whose error depends on when the message came
-                self._see("truncation", error.Get_error_class())
+            self._see("truncation", error.Get_error_class())
         content, (_, count, datatype) = buffer.read(), spec
         zeros = [np.zeros(count * datatype.size, np.uint8), MPI.PACKED]
         MPI.COMM_SELF.Sendrecv(zeros, 0, 0, [content[buffer.start :], count, datatype])
