@@ -241,7 +241,8 @@ class Program:
         try:
             comm.Recv(spec, source, tag)
         except MPI.Exception as error:
-            self._see("truncation", error.Get_error_class())
+            if MPI.get_vendor()[0] != "MPICH":  # whose error depends on when the message came
+                self._see("truncation", error.Get_error_class())
         content, (_, count, datatype) = buffer.read(), spec
         zeros = [np.zeros(count * datatype.size, np.uint8), MPI.PACKED]
         MPI.COMM_SELF.Sendrecv(zeros, 0, 0, [content[buffer.start :], count, datatype])
