@@ -33,7 +33,7 @@ while not comm.allreduce(is_direct("Sendrecv") and is_direct("Iallreduce"), MPI.
     comm.Sendrecv(x, other, 0, out)
     comm.Iallreduce(MPI.IN_PLACE, out).Wait()
     assert out.get().tolist() == [3] * 4
-comm.Send(x, other)  # which nobody receives
+comm.Dup().Send(x, other)  # which nobody receives
 MPI.Finalize()
 """
     assert "mpigpushare" not in run(code, gpu_node, before).check().stderr
@@ -79,3 +79,17 @@ time.sleep(0.05)
 assert x.tolist() == [2] * 3 and not driver.is_initialized()
 """
     jobs.run(*RUN, "-c", code, ranks=2, node=gpu_node, timeout=60).check()
+
+
+def test_mpi4pys_own_helpers_work_on_it():
+    code = """
+import numpy as np
+from mpi4py import MPI
+from mpi4py.util import pkl5
+pkl5.pickle.THRESHOLD = 0
+comm, sent = pkl5.Intracomm(MPI.COMM_WORLD), [np.arange(3.0), np.zeros(0), np.ones(1 << 16)]
+request = comm.isend(sent, 1 - comm.rank)
+np.testing.assert_equal([comm.recv(), comm.bcast(sent), comm.sendrecv(sent, 1 - comm.rank)], [sent] * 3)
+request.wait()
+"""
+    jobs.run(*RUN, "-c", code, ranks=2, timeout=60).check()

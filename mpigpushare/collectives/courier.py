@@ -19,6 +19,7 @@ from .point_to_point import PointToPoint
 #: An array of bytes, their number, and their layout.
 Bytes = tuple[View, int, copies.Layout]
 Transfer = Send | Receive
+_TIDY_EVERY = 16
 _Result = TypeVar("_Result")
 
 
@@ -30,6 +31,7 @@ class Courier:
         self._gpu, self._health = calls._membership.need_gpu(), calls._health
         self._is_current, self._order = self._gpu.current_test(), calls._order
         self._unposted: list[Receive] = []
+        self._entries = 0
         self.is_time_sliced = calls._membership.is_time_sliced
         self._clocks.prepare()
 
@@ -89,7 +91,9 @@ class Courier:
         return self._clocks.tick(stream)
 
     def _enter(self, stream: int) -> None:
-        self._calls._tidy_if_due()
+        self._entries += 1
+        if registrations.dead or not self._entries % _TIDY_EVERY:
+            self._calls._tidy_if_due()
         if stream > streams.LEGACY_DEFAULT:
             self._order.admit(stream)
         self._clocks.enter(stream)

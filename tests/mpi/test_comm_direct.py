@@ -12,7 +12,7 @@ from mpi4py.MPI import DOUBLE, IN_PLACE, Request
 
 import mpigpushare as mgs
 from mpigpushare.compat import requests, statistics
-from mpigpushare.compat.direct import channel, hub, operations
+from mpigpushare.compat.direct import channel, hub, lazy_group, operations, regions
 from mpigpushare.transport import outbox, parking
 from tests.support import kits
 from tests.support.twins import Player, complete_by_testing, each_of
@@ -400,6 +400,32 @@ def test_arrays_on_a_second_gpu_are_staged(comm, direct, gpu_kit, routes):
         assert gpu_kit.get(far if comm.rank else x)[0] == 1 + sum(range(1, comm.size))
     assert gpu_kit.get(out)[0] == comm.rank + 1
     assert routes() == {statistics.DIRECT, statistics.STAGED}
+
+
+@pytest.mark.simulated
+@pytest.mark.one_node
+def test_a_message_is_staged_if_there_is_no_memory_to_park_it(comm, direct, gpu_kit, sim, routes, monkeypatch):
+    monkeypatch.setattr(regions, "_idle", [])
+    x, out = gpu_kit.put(np.ones(3)), gpu_kit.put(np.zeros(3))
+    with sim.failing("cuMemAlloc"):
+        direct.Sendrecv_replace(x, (comm.rank + 1) % comm.size, source=(comm.rank - 1) % comm.size)
+    assert routes() == {statistics.STAGED}
+    direct.Sendrecv(x, comm.rank, 0, out, comm.rank)
+    assert gpu_kit.get(out).tolist() == [1] * 3
+
+
+@pytest.mark.one_node
+def test_groups_for_reductions_are_bounded_and_end_with_their_communicators(comm, direct, gpu_kit, monkeypatch):
+    operations.until(lambda: not any(each._is_closed.is_set() for each in list(lazy_group._started)))
+    before, x = len(lazy_group._started), gpu_kit.put(np.ones(1))
+    monkeypatch.setattr(lazy_group, "MOST_GROUPS", before + 1)
+    derived = [direct.Dup() for _ in range(3)]
+    for each in derived:
+        each.Iallreduce(IN_PLACE, x).Wait()
+    assert (len(lazy_group._started), gpu_kit.get(x)[0]) == (before + 1, comm.size**3)
+    for each in derived[:: 1 if comm.rank else -1]:
+        each.Free()
+    operations.until(lambda: len(lazy_group._started) == before)
 
 
 def test_threads_exchange_at_once(comm, direct, gpu_kit, gpu):

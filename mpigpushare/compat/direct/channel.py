@@ -17,7 +17,7 @@ from ...node import process, waiting
 from ...settings import log
 from .. import comm_group
 from ..original import Original, assign
-from . import operations
+from . import lazy_group, operations
 from .hub import Announcement, Hub
 from .lazy_group import LazyGroup
 from .operations import lock
@@ -130,8 +130,10 @@ def open_on(comm: MPI.Intracomm, waits: bool) -> Channel | None:
     key = tuple(own.Translate_ranks(None, world))
     for group in (own, world):
         group.free()
-    gpu = device.already_used() if waits and driver.is_initialized() else None
-    facts = can_thread and MPI.UNDEFINED not in key, key in _hubs, bool(gpu), int.from_bytes(os.urandom(7))
+    has_failed = (known := _hubs.get(key)) and known.group.is_settled.is_set() and not known.group.group
+    waits = waits and not has_failed and lazy_group.has_room(2) and driver.is_initialized()
+    gpu = device.already_used() if waits else None
+    facts = can_thread and MPI.UNDEFINED not in key, bool(known), bool(gpu), int.from_bytes(os.urandom(7))
     least = array.array("q", facts)
     _allreduce(comm, MPI.IN_PLACE, least, MPI.MIN)
     is_possible, has_hub, all_have_gpus, number = least

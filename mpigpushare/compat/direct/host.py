@@ -30,8 +30,8 @@ def blocks(spec: Any, form: Form, count: int) -> tuple[View, list[Block]]:
 
 def nbytes(spec: Any) -> int:
     """Return the length of a point-to-point message."""
-    if type(spec) is np.ndarray:
-        return spec.nbytes
+    if not isinstance(spec, list | tuple):
+        return spec.nbytes if type(spec) is np.ndarray else MPI.buffer(spec).nbytes
     if type(spec) is list and len(spec) >= 3 and type(spec[1]) is int and type(spec[-1]) is MPI.Datatype:
         return spec[1] * spec[-1].Get_size()
     _, ((_, length, datatype),) = blocks(spec, Form.SIMPLE, 1)

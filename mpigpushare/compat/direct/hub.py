@@ -46,7 +46,7 @@ class Hub:
     def __init__(self, comm: MPI.Intracomm) -> None:
         """`comm` has the node's ranks, and is the hub's own."""
         self.comm, self.ranks = comm, comm.Get_group()
-        self._tags = (MPI.COMM_WORLD.Get_attr(MPI.TAG_UB) or 32767) // 2 - 1
+        self.highest_tag: int = MPI.COMM_WORLD.Get_attr(MPI.TAG_UB) or 32767
         self.group = LazyGroup(self.members(range(comm.Get_size()), 0), self._set_up)
         self.announced: dict[Envelope, collections.deque[Announcement]] = {}
         #: By a communicator's number, while it has receives that may be for notes: what advances those.
@@ -61,7 +61,7 @@ class Hub:
 
     def tag(self, number: int, is_for_group: bool) -> int:
         """Return the tag on the hub's communicator that belongs to a number."""
-        return 1 + 2 * (number % self._tags) + is_for_group
+        return 1 + 2 * (number % (self.highest_tag // 2)) + is_for_group
 
     def members(self, ranks: Sequence[int], number: int) -> Members:
         world = MPI.COMM_WORLD.Get_group()

@@ -1,7 +1,7 @@
 """A Group that a thread makes once its ranks have GPUs, so that no call waits for it. Until then calls are staged.
 
 1. A rank that knows its GPU tells the others, and waits until they have told it.
-2. Each tells the others to go ahead; or, if it is exiting or has too many such Groups, not to. Only the ranks'
+2. Each tells the others to go ahead; or, if it is exiting or has freed the communicator, not to. Only the ranks'
    threads are needed from here on, so a rank that exits waits for its own.
 3. They make the Group, and set up its GPUs with a first call.
 4. Each holds up its program's reductions while they find the most that any has started. Later ones use the Group.
@@ -39,7 +39,7 @@ _test = Original(MPI.Request, "Test").function
 is_ending = threading.Event()
 #: The threads that must have ended by then.
 threads: set[threading.Thread] = set()
-_room = threading.Semaphore(MOST_GROUPS)
+_started: "set[LazyGroup]" = set()  # until they have failed or been closed
 _sends: list[MPI.Request] = []  # to ranks that may never listen
 
 
@@ -103,9 +103,16 @@ class LazyGroup:
         """Offer a GPU. Without one, take that in use if another rank has made an offer."""
         with operations.lock:
             self.gpu = self.gpu or gpu
-            if not self._is_started:
-                self._is_started = True
-                spawn(self._run, "mpigpushare-direct-setup")
+            if self._is_started:
+                return
+            self._is_started = True
+        if has_room(1):
+            _started.add(self)
+            spawn(self._run, "mpigpushare-direct-setup")
+        else:
+            self.reason = f"over {MOST_GROUPS} Groups for direct calls"
+            self.is_settled.set()
+            _warn_of_bound()
 
     def for_next_reduction(self) -> Group | None:
         """Return the Group on every rank, or on none."""
@@ -128,14 +135,15 @@ class LazyGroup:
         finally:
             self.is_settled.set()
         if group := self.group:
-            threads.discard(threading.current_thread())  # from here on it needs no MPI
+            threads.discard(thread := threading.current_thread())
             self._is_closed.wait()
+            threads.add(thread)
             while self.open_calls and not is_ending.wait(_LONGEST_NAP):
                 pass
             if not is_ending.is_set():
                 seam.leave(group)
                 streams.destroy_stream(self.stream.gpu, self.stream.handle)
-                _room.release()
+        _started.discard(self)
 
     def _agree(self) -> bool:
         members, nap, has_offered = self._members, _SHORTEST_NAP, False
@@ -150,12 +158,10 @@ class LazyGroup:
                 return False
             nap = min(1.2 * nap, _LONGEST_NAP)
         members.listen(1, "offer a GPU")
-        self.reason, has_room = "the ranks' Group is still being made", _room.acquire(False)
-        _sends.extend(members.tell(b"1" if has_room else b"0"))
+        self.reason = "the ranks' Group is still being made"
+        _sends.extend(members.tell(b"1"))
         if b"0" in members.listen(1, "make the Group"):
-            self.reason = f"a rank has left, or has {MOST_GROUPS} Groups for direct calls"
-            if has_room:
-                _room.release()
+            self.reason = "a rank has left"
             return False
         with operations.lock:
             _sends[:] = [each for each in _sends if not _test(each)]
@@ -179,6 +185,21 @@ class LazyGroup:
         """The sample is kept, since other ranks map it, and would unmap it only in a later call."""
         self.stream, memory = CopyStream(gpu), legacy.allocate(gpu, 4)
         self._sample = Region(regions.numbers(memory.ptr, (4,), "uint8", True), memory)
+
+
+def has_room(count: int) -> bool:
+    """Say whether this process may start so many more."""
+    return len(_started) + count <= MOST_GROUPS
+
+
+@functools.cache
+def _warn_of_bound() -> None:
+    if not MPI.COMM_WORLD.Get_rank():
+        log.warning(
+            "direct calls have %d Groups, so further ones are staged, which is slower; free the communicators and "
+            "persistent reductions that are no longer needed",
+            MOST_GROUPS,
+        )
 
 
 def spawn(target: Callable[[], None], name: str) -> None:

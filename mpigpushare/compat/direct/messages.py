@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from mpi4py import MPI
 
-from ...errors import Error
+from ...errors import CudaError, Error
 from ...seam import Bytes, Transfer
 from ...sharing.memory import Memory
 from .. import serving, spans, staging, statistics
@@ -46,16 +46,20 @@ def send(
     if dest == MPI.PROC_NULL:
         return send(channel, isend, EMPTY, dest, tag, label)
     began, span = statistics.clock(), spans.of(buf, False)
-    if not span.nbytes:
+    if not span.nbytes or not 0 <= tag <= hub.highest_tag:  # for which MPI raises
         return send(channel, isend, EMPTY, dest, tag, label)
     if peer is None:
         reason = _FAR
     elif isend.name == "Ibsend":
         reason = "buffered"
     elif not (reason := hub.why_staged(span)):
-        started = Send(channel, isend.function, span, buffer_of(buf), dest, tag, copies)
-        statistics.record(label[0], statistics.DIRECT, span.nbytes, began, "", label[1])
-        return started
+        try:
+            started = Send(channel, isend.function, span, buffer_of(buf), dest, tag, copies)
+        except CudaError:
+            reason = "the driver refused the memory for it"
+        else:
+            statistics.record(label[0], statistics.DIRECT, span.nbytes, began, "", label[1])
+            return started
     if copy := serving.copy_of(buf, span):
         request = serving.send_copy(isend.function, comm, copy, dest, tag)
         statistics.record(label[0], statistics.STAGED, span.nbytes, began, reason, label[1])
@@ -91,9 +95,10 @@ class Send(Operation):
                 array = self._scratch = regions.take_scratch(span.stream.gpu, span.nbytes)
                 span.stream.queue(span.copy(array.ptr, span.nbytes, False), stream)
                 data = regions.flat(array.ptr, span.nbytes, True)
-            self._note = isend(channel.comm, EMPTY, dest, tag)  # first, since it checks the arguments
             serial = next(hub.serials)
+            # The note comes last but one: without its announcement it would take the next message's.
             self._transfer = hub.courier.send(data, Region(data[0], array), peer, serial, stream)
+            self._note = isend(channel.comm, EMPTY, dest, tag)
             hub.announce(peer, (channel.number, channel.rank, tag), span.nbytes, serial)
 
     def _advance(self) -> bool:
