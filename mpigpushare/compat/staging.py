@@ -184,9 +184,10 @@ class _Mirror(StandIn):
         self.nbytes, self.receives, self._reads, self._asks_again = message.nbytes, use.writes, use.reads, asks_again
         self._typemap = typemaps.of(message.blocks[0].datatype) if counted and use.writes else None
         self._low = min([message.start, *(each.offset for each in self._rows)])
-        length = max([message.start, *(each.end for each in self._rows)]) - self._low
+        # MPI's address must lie inside the copy, since NumPy would move an empty slice at its end.
+        length = max([message.start + 1, *(each.end for each in self._rows)]) - self._low
         # Pageable memory costs nothing where it is not touched, as around the faces of a large grid.
-        pins = least_pinned <= length <= self.nbytes + _MOST_PINNED_GAP_BYTES
+        pins = self.nbytes and least_pinned <= length <= self.nbytes + _MOST_PINNED_GAP_BYTES
         self._block = pinned.take(self._array.gpu, length) if pins else None
         self._host = flat_at(self._block.address, length, _BYTE) if self._block else np.empty(length, _BYTE)
         self._address = self._block.address if self._block else self._host.ctypes.data
@@ -203,7 +204,7 @@ class _Mirror(StandIn):
         if self._reads:
             if len(rows) > _MOST_DOWNLOADS:
                 first = min(each.offset for each in rows)
-                rows = [Rows(first, self._low + len(self._host) - first)]
+                rows = [Rows(first, max(each.end for each in rows) - first)]
             stream.queue(self._copy(rows, to_gpu=False))
             stream.finish()
 

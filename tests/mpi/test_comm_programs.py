@@ -49,6 +49,13 @@ def datatypes_that_are_empty_or_repeat_entries(p):
         datatype.Free()
 
 
+def messages_that_lie_below_their_address(p):
+    below = DOUBLE.Create_hindexed([1], [-8 * p.size]).Commit()
+    x, out = ([each[p.size :], 1, below] for each in (p.data(2 * p.size), p.blank(2 * p.size)))
+    p.comm.Ialltoall(x, out).Wait()
+    below.Free()
+
+
 def half_of_a_large_array(p):
     half = DOUBLE.Create_subarray((3, 90_000), (2, 45_000), (1, 7)).Commit()
     p.comm.Sendrecv([p.data(3, 90_000), 1, half], p.next, 0, [p.blank(3, 90_000), 1, half], p.previous)
@@ -97,7 +104,7 @@ def counts_that_change_in_place(p):
 PIECES = [
     *(scalars, boundary_values_set_during_a_neighbour_exchange, datatypes_that_are_empty_or_repeat_entries),
     *(receive_buffers_with_room_to_spare, nothing_for_a_buffer_away_from_the_root, large_arrays_that_come_back),
-    *(half_of_a_large_array, temporaries, counts_that_change_in_place),
+    *(half_of_a_large_array, messages_that_lie_below_their_address, temporaries, counts_that_change_in_place),
 ]
 
 
