@@ -4,6 +4,7 @@ import numpy as np
 from mpi4py import MPI
 
 _MARGIN = 32  # bytes on each side of a message, which must stay as they are
+_RUNS = (48, 3584, 40_000)  # bytes of a long element
 _PREDEFINED = (MPI.BYTE, MPI.SHORT, MPI.INT, MPI.FLOAT, MPI.DOUBLE, MPI.C_DOUBLE_COMPLEX)
 
 
@@ -35,12 +36,12 @@ class Datatypes:
     def element(self, rng, may_be_large=True):
         """Return what both sides of a message count in."""
         base = rng.choice(_PREDEFINED)
-        kind = rng.choices(("plain", "record", "run"), (5, 1, 3 * may_be_large))[0]
+        kind = rng.choices(("plain", "record", "run"), (5, 1, 3))[0]
         if kind == "record":
             record = self._keep(MPI.Datatype.Create_struct([1, 3, 1], [0, 16, 24], [base, MPI.SHORT, MPI.INT]))
             return self._keep(record.Create_resized(0, 32))
         if kind == "run":
-            return self._keep(base.Create_contiguous(rng.choice((48, 4096, 4096, 40_000)) // base.size))
+            return self._keep(base.Create_contiguous(rng.choice(_RUNS[: 2 + may_be_large]) // base.size))
         return base
 
     def message(self, rng, element, n):
@@ -65,9 +66,9 @@ class Datatypes:
         lengths = np.diff(cuts).tolist()
         stride = (length + rng.randrange(3)) * rng.choice((1, 1, 1, -1))
         match rng.randrange(11):
-            case 0:
-                made = inner.Create_vector(rows, length, stride if stride * extent != -1 else -2)  # see case 1
-            case 1:  # Open MPI takes a stride of -1 byte to mean the extent
+            case 0:  # Open MPI takes a stride of -1 byte to mean the extent
+                made = inner.Create_vector(rows, length, stride if stride * extent != -1 else -2)
+            case 1:
                 made = inner.Create_hvector(rows, length, abs(stride) * extent + rng.choice((0, 1, 8)))
             case 2:
                 made = inner.Create_indexed(lengths, scattered(rng, lengths))

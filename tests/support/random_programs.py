@@ -16,6 +16,7 @@ from . import kits
 from .random_messages import Buffer, Datatypes, divisor, scattered
 
 _HOST = kits.by_name("numpy")
+_IS_MPICH = MPI.get_vendor()[0] == "MPICH"
 _LENGTHS = (0, 1, 2, 3, 4, 6, 8, 12, 24, 30)
 _WAYS = ("Wait", "Test", "Waitall", "Testall", "Waitany", "Testany", "Waitsome", "Testsome")
 _OPERATIONS = {
@@ -121,8 +122,10 @@ class Program:
         shared, ranks, me = self.shared, range(comm.size), comm.rank
         family = shared.choice(("Bcast", "Gather", "Scatter", "Allgather", "Alltoall", "Alltoall"))
         form = "" if family == "Bcast" else shared.choice(("", "v", "w" if family == "Alltoall" else "v"))
-        element, root, unit = self._types.element(shared), shared.randrange(comm.size), shared.choice((1, 2, 4, 6))
+        root, unit = shared.randrange(comm.size), shared.choice((1, 2, 4, 6))
         in_place, same = shared.random() < 0.25, shared.randrange(4)
+        # Open MPI can miscopy a rank's own block between two derived datatypes, beyond 64 KiB.
+        element = self._types.element(shared, may_be_large=_IS_MPICH or in_place or family == "Bcast")
         lengths = [[unit * (shared.randrange(4) if form else same) for _ in ranks] for _ in ranks]
         if in_place and family == "Alltoall":  # and no block is empty, or Open MPI's Ialltoallw hangs
             lengths = [[lengths[min(i, j)][max(i, j)] or unit for j in ranks] for i in ranks]
@@ -130,11 +133,14 @@ class Program:
         if family == "Alltoall":
             sides = IN_PLACE if in_place else many(lengths[me]), many([row[me] for row in lengths])
             return self._collective(comm, family + form, sides)
-        own = self._simple(element, lengths[0][me])
         if family in ("Bcast", "Allgather"):  # Open MPI hangs if ranks cut these into datatypes of different sizes
             each = divisor(shared, unit)
             many = functools.partial(self._blocks, form, element, unit, each=each)
             own = self._blocks("", element, unit, [lengths[0][me if family == "Allgather" else 0]], each)
+        elif _IS_MPICH or form:
+            own = self._simple(element, lengths[0][me])
+        else:  # Open MPI's tree buffers blocks in the rank's own datatype, so its extents must not interleave
+            own = self._blocks("", element, unit, [lengths[0][me]])
         if family == "Bcast":
             return self._collective(comm, family, [own], root)
         if family == "Allgather":
@@ -213,9 +219,11 @@ class Program:
         own, (sender, _, _, n) = self.own, message
         if n is None:
             return lambda: self._see("recv", comm.recv(None, source, tag))
-        # MPICH overruns a short buffer with a rank's message to itself.
-        if may_block and sender != comm.rank and n > 1 and n * element.size < 2000 and own.random() < 0.25:
-            return functools.partial(self._truncate, comm, *self._simple(element, own.randrange(1, n)), source, tag)
+        if may_block and n > 1 and n * element.size < 2000 and own.random() < 0.25:
+            buffer, spec = self._simple(element, own.randrange(1, n))
+            # MPICH overruns a short buffer of a derived datatype, and any with a rank's message to itself.
+            if not _IS_MPICH or (spec[2].is_predefined and sender != comm.rank):
+                return functools.partial(self._truncate, comm, buffer, spec, source, tag)
         names = ["Irecv", "Irecv", "Recv_init", *("Recv", "Probe", "Iprobe", "Mprobe", "Improbe") * may_block]
         name, (buffer, spec) = own.choice(names), self._simple(element, n + own.choice((0, 0, 1, 6)))
         done = self._receipt(f"{name} of {n} x {element.size} bytes", buffer, spec)
@@ -241,7 +249,7 @@ class Program:
         try:
             comm.Recv(spec, source, tag)
         except MPI.Exception as error:
-            if MPI.get_vendor()[0] != "MPICH":  # whose error depends on when the message came
+            if not _IS_MPICH:  # whose error depends on when the message came
                 self._see("truncation", error.Get_error_class())
         content, (_, count, datatype) = buffer.read(), spec
         zeros = [np.zeros(count * datatype.size, np.uint8), MPI.PACKED]
