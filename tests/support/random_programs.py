@@ -121,7 +121,8 @@ class Program:
     def copy(self, comm):
         shared, ranks, me = self.shared, range(comm.size), comm.rank
         family = shared.choice(("Bcast", "Gather", "Scatter", "Allgather", "Alltoall", "Alltoall"))
-        form = "" if family == "Bcast" else shared.choice(("", "v", "w" if family == "Alltoall" else "v"))
+        has_w = family == "Alltoall" and (comm.size > 1 or _IS_MPICH)  # Open MPI misreads one rank's displacements
+        form = "" if family == "Bcast" else shared.choice(("", "v", "w" if has_w else "v"))
         root, unit = shared.randrange(comm.size), shared.choice((1, 2, 4, 6))
         in_place, same = shared.random() < 0.25, shared.randrange(4)
         # Open MPI can miscopy a rank's own block between two derived datatypes, beyond 64 KiB.
