@@ -28,12 +28,12 @@ def room_for_buffered_sends():
 @pytest.mark.parametrize("seed", _SEEDS)
 @pytest.mark.parametrize("on_gpu", [1.0, 0.7], ids=["gpu", "mixed"])
 @pytest.mark.parametrize("direct", [False, True], ids=["usual", "direct"])
-def test_every_byte_and_status_is_as_under_mpi4py(seed, on_gpu, direct, comm, gpu_kit):
+def test_every_byte_and_status_is_as_under_mpi4py(seed, on_gpu, direct, comm, world, gpu_kit):
     plain, other = comm.Dup(), comm.Dup()
     ours = mgs.Comm(other, direct=direct)
     name = f"{seed} {on_gpu} {direct}"
-    expected = Program(name, plain).play(_STEPS)
-    found = Program(name, ours, gpu_kit, on_gpu).play(_STEPS)
+    expected = Program(name, plain, world.nodes).play(_STEPS)
+    found = Program(name, ours, world.nodes, gpu_kit, on_gpu).play(_STEPS)
     plain.Free()
     ours.Free()
     assert expected

@@ -39,7 +39,8 @@ def _has_persistent_collectives():
 class Program:
     """`play` returns what this rank saw, as (where, value). `on_gpu` is the share of buffers that are the kit's."""
 
-    def __init__(self, seed, comm, kit=_HOST, on_gpu=0.0):
+    def __init__(self, seed, comm, nodes=1, kit=_HOST, on_gpu=0.0):
+        self._has_any_source = nodes == 1 or not _IS_MPICH  # across nodes, MPICH can lose a message to one
         self._seed, self._comms, self._kit, self._on_gpu = seed, [comm], kit, on_gpu
         self._placing = random.Random(f"{seed} {comm.rank}")
         self._types, self._seen, self._unfinished, self._buffers = Datatypes(), [], [], []
@@ -87,7 +88,7 @@ class Program:
             is_first = wanted is next(each for each in coming if each[0] == wanted[0])
             coming.remove(wanted)
             tag = ANY_TAG if is_first and self.own.random() < 0.4 else wanted[2]
-            may_be_any = tag != ANY_TAG or only_source is not None
+            may_be_any = (tag != ANY_TAG or only_source is not None) and self._has_any_source
             source = ANY_SOURCE if may_be_any and self.own.random() < 0.4 else wanted[0]
             receives.append(self._receive(comm, element, source, tag, wanted, sends_first))
         for _ in range(rounds):
@@ -136,7 +137,8 @@ class Program:
             return self._collective(comm, family + form, sides)
         if family in ("Bcast", "Allgather"):  # Open MPI hangs if ranks cut these into datatypes of different sizes
             each = divisor(shared, unit)
-            many = functools.partial(self._blocks, form, element, unit, each=each)
+            common = self._types.nested(shared, element, each) if _IS_MPICH and form else None  # or extents, for MPICH
+            many = functools.partial(self._blocks, form, element, unit, each=each, datatype=common)
             own = self._blocks("", element, unit, [lengths[0][me if family == "Allgather" else 0]], each)
         elif _IS_MPICH or form:
             own = self._simple(element, lengths[0][me])
@@ -220,11 +222,10 @@ class Program:
         own, (sender, _, _, n) = self.own, message
         if n is None:
             return lambda: self._see("recv", comm.recv(None, source, tag))
-        if may_block and n > 1 and n * element.size < 2000 and own.random() < 0.25:
-            buffer, spec = self._simple(element, own.randrange(1, n))
-            # MPICH overruns a short buffer of a derived datatype, and any with a rank's message to itself.
-            if not _IS_MPICH or (spec[2].is_predefined and sender != comm.rank):
-                return functools.partial(self._truncate, comm, buffer, spec, source, tag)
+        # MPICH may overrun a short buffer or give no error, and Open MPI overruns it with a rank's message to itself.
+        may_truncate = may_block and not _IS_MPICH and sender != comm.rank and n > 1 and n * element.size < 2000
+        if may_truncate and own.random() < 0.25:
+            return functools.partial(self._truncate, comm, *self._simple(element, own.randrange(1, n)), source, tag)
         names = ["Irecv", "Irecv", "Recv_init", *("Recv", "Probe", "Iprobe", "Mprobe", "Improbe") * may_block]
         name, (buffer, spec) = own.choice(names), self._simple(element, n + own.choice((0, 0, 1, 6)))
         done = self._receipt(f"{name} of {n} x {element.size} bytes", buffer, spec)
@@ -250,8 +251,7 @@ class Program:
         try:
             comm.Recv(spec, source, tag)
         except MPI.Exception as error:
-            if not _IS_MPICH:  # whose error depends on when the message came
-                self._see("truncation", error.Get_error_class())
+            self._see("truncation", error.Get_error_class())
         content, (_, count, datatype) = buffer.read(), spec
         zeros = [np.zeros(count * datatype.size, np.uint8), MPI.PACKED]
         MPI.COMM_SELF.Sendrecv(zeros, 0, 0, [content[buffer.start :], count, datatype])
@@ -345,7 +345,7 @@ class Program:
         buffer = self._buffer([(0, count, datatype)])
         return buffer, [buffer.array, count, datatype]
 
-    def _blocks(self, form, element, unit, lengths, each=None):
+    def _blocks(self, form, element, unit, lengths, each=None, datatype=None):
         """Return a buffer and its specification, with a block of each length. `unit` divides them all."""
         own = self.own
         if form == "w":
@@ -357,7 +357,8 @@ class Program:
             buffer = self._buffer([(offset, *part) for offset, part in zip(offsets, parts, strict=True)])
             return buffer, [buffer.array, [count for count, _ in parts], offsets, [kind for _, kind in parts]]
         each = each or (1 if own.random() < 0.3 else divisor(own, unit))
-        datatype = element if each == 1 and own.random() < 0.7 else self._types.nested(own, element, each)
+        if datatype is None:
+            datatype = element if each == 1 and own.random() < 0.7 else self._types.nested(own, element, each)
         counts = [n // each for n in lengths]
         if not form:
             buffer = self._buffer([(0, sum(counts), datatype)])
