@@ -23,7 +23,7 @@ from .lazy_group import LazyGroup
 from .operations import lock
 
 WARN_AFTER = 10.0
-_allreduce, _split_type, _allgather = (Original(MPI.Comm, n).function for n in ("Allreduce", "Split_type", "allgather"))
+_allreduce, _split_type = (Original(MPI.Comm, name).function for name in ("Allreduce", "Split_type"))
 
 
 class Posted(Protocol):
