@@ -315,9 +315,11 @@ def with_random_datatypes(p, name, seed):
             for each in range(3)
         ]
         unit, rng = math.lcm(*(each.size for each in made)), np.random.default_rng([seed, p.rank, 7])
+        # Open MPI's own Allgatherv chooses its algorithm by each rank's datatype, and hangs if they differ.
+        pick = (np.random.default_rng(seed) if name == "Allgatherv" else rng).integers
 
         def spec(form, units):
-            kinds = [made[rng.integers(3)] for _ in units] if form == "w" else [made[rng.integers(3)]] * len(units)
+            kinds = [made[pick(3)] for _ in units] if form == "w" else [made[pick(3)]] * len(units)
             counts = [n * unit // kind.size for n, kind in zip(units, kinds, strict=True)]
             starts, end = [0] * len(units), 0
             for index in rng.permutation(len(units)):
