@@ -8,6 +8,7 @@ that it has started, whatever it does meanwhile. It runs on a stream of our own,
 import collections
 import threading
 import time
+from collections.abc import Callable
 from typing import Any
 
 from ..arrays.frameworks import LIBRARIES
@@ -16,6 +17,7 @@ from ..cuda.steps import Step
 from ..node import mpi, waiting
 from ..node.progress import Progress
 from ..sharing import deferred
+from ..transport.stream_order import unqueued
 from .engine import Engine
 
 OVERLAP_BYTES = 4 << 20  # from here on, running beside the program's kernels is worth two more events
@@ -28,6 +30,7 @@ Call = tuple[str, Any, Any, Any, Any]
 class Started:
     # Until it has run.
     is_done = False
+    source: Callable[[], int]  # gives the current stream of its arrays' library
     result: Any = None
     error: BaseException | None = None
     event = 0  # at first of the start, and then of the end; 0 if it has none, or no longer
@@ -65,7 +68,7 @@ class Queue:
             if self._turn.acquire(False):
                 try:
                     if not started.is_done:
-                        self._run(self.pending[0], stream, self.pending[0] is started)
+                        self._run(first := self.pending[0], stream, first is started)
                 finally:
                     self._turn.release()
             else:
@@ -80,6 +83,7 @@ class Queue:
         """Say whether a collective is complete, on the GPU too, and hurry it if not."""
         if not started.is_done:
             started.due = 0.0
+            self._progress.hurry()
             if self._spans_nodes and not mpi.is_thread_multiple():
                 self.run_until(started)
             time.sleep(0)  # the progress thread needs the GIL
@@ -102,9 +106,6 @@ class Queue:
             self._events.append(started.event)
             started.event, started.handle = 0, -1
 
-    def is_running(self) -> bool:
-        return self._turn.locked()
-
     def close(self) -> None:
         """Let go of everything, once the progress thread has stopped."""
         self.pending.clear()
@@ -120,6 +121,7 @@ class Queue:
             try:
                 self._is_in_background = True
                 while self.pending and self.pending[0].due < time.monotonic():
+                    self._progress.hurry()
                     self._run(self.pending[0], None, False)
             finally:
                 self._is_in_background = False
@@ -159,19 +161,22 @@ class Queue:
         x = started.arguments[1]
         if deferred.plans or started.handle == streams.PER_THREAD_DEFAULT:
             return False
-        if started.stream is None and started.handle != self._order.resolve(None, x):
+        if started.stream is None and started.handle != started.source():
             return False
         return getattr(x, "nbytes", 0) < OVERLAP_BYTES or self._membership.is_time_sliced
 
     def _run_aside(self, started: Started, handle: int) -> None:
         gpu, x = self._membership.need_gpu(), started.arguments[1]
-        aside = self._streams.get(handle) or self._streams.setdefault(handle, streams.create_stream(gpu))
+        if not (aside := self._streams.get(handle)):
+            self._order.asides.add(aside := self._streams.setdefault(handle, streams.create_stream(gpu)))
         streams.wait_for(gpu, started.event, aside)
         if x is not None and not LIBRARIES[type(x)].key(x):  # its library may work on it as it is read, on any stream
-            waiting.until(lambda: streams.has_happened(gpu, started.event), self._control.timeout, _awaiting_stream)
+            self._order.wait_for(started.event)
         try:
+            unqueued.add(started)
             started.result = started.engine.run(*started.arguments, aside, started.counts)
         finally:
+            unqueued.remove(started)
             self._order.forget_stream()
         self._record(started.event, aside)
 
@@ -210,7 +215,3 @@ class Queue:
             self._records[event](stream)
         else:
             streams.record(self._membership.need_gpu(), event, stream)
-
-
-def _awaiting_stream() -> str:
-    return "a collective that has been started is waiting for its stream"

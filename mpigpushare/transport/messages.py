@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import operator
 import pickle
 import threading
 import time
@@ -24,8 +25,12 @@ from .mover import Mover
 from .notes import ANY_SOURCE, NOTE
 from .outbox import DONE, LEAVING, Outbox, Send
 from .pair_routes import PairRoutes
+from .sides import Sides
 from .stream_order import StreamOrder
 
+#: For so long a call's receives wait for each other, so that one launch reads them all; and then for ever longer.
+GATHER_SECONDS, _LONGEST_GATHER_SECONDS = 0.001, 0.02
+_ARRIVAL = operator.attrgetter("arrival")
 _AS_IT_IS = contextlib.nullcontext()
 
 
@@ -40,6 +45,7 @@ class Messages:
         parts = membership, self.clocks, self._mover, self.mappings
         routes = PairRoutes(*parts)
         self.outbox, self.inbox = Outbox(*parts, routes), Inbox(*parts, routes)
+        self.sides = Sides(membership, self.links, self.clocks, self.mappings, routes)
         self._rings, self._ranks = membership.control.rings, membership.ranks
         self._held: collections.deque[tuple[int, object]] = collections.deque()
         self._moves = self._moves_seen = 0
@@ -55,12 +61,17 @@ class Messages:
             for peer, data, enclosed in self.links.from_other_nodes():
                 self._read(self.links[peer], data, enclosed)
 
-    def advance(self, sends: Sequence[Send], receives: Sequence[Receive], stream: int | None) -> None:
-        """Do what can be done at once: for these on a stream, if there is one, and for all others in the background."""
+    def advance(
+        self, sends: Sequence[Send], receives: Sequence[Receive], stream: int | None, together: bool = False
+    ) -> None:
+        """Do what can be done at once: for these on a stream, if there is one, and for all others in the background.
+
+        The receives that are to be read `together` are left until all have matched.
+        """
         inbox, outbox = self.inbox, self.outbox
         self.poll()
         if stream is not None:
-            self._move(sends, receives, stream)
+            self._move(sends, () if together and not all(map(_ARRIVAL, receives)) else receives, stream)
         if inbox.matched or outbox.active:
             own = () if stream is None else {*sends, *receives}
             others = [each for each in outbox.active.values() if each not in own]
@@ -79,9 +90,13 @@ class Messages:
     ) -> None:
         """Wait until these are done, or until `may_end`. The stream is None if they are of host arrays."""
         inbox, outbox = self.inbox, self.outbox
+        due = (since := time.monotonic()) + GATHER_SECONDS
 
         def ready() -> object:
-            self.advance(sends, receives, stream)
+            nonlocal due
+            if is_due := (now := time.monotonic()) > due:  # a sender may be waiting for what has come to be read
+                due = now + min(now - since, _LONGEST_GATHER_SECONDS)
+            self.advance(sends, receives, stream, together=not is_due)
             for receive in receives:
                 if not receive.is_done:
                     return may_end()
@@ -98,12 +113,8 @@ class Messages:
 
     def wait(self, ready: Callable[[], object], awaited: Callable[[], tuple[list[int], bool, str]]) -> None:
         """Wait for other ranks. `awaited` names them, says whether any one would do, and what they are to do."""
-        health, cycles, labels, since = (
-            self._health,
-            self._control.cycles,
-            self._membership.world.labels,
-            time.monotonic(),
-        )
+        health, cycles = self._health, self._control.cycles
+        labels, since = self._membership.world.labels, time.monotonic()
 
         def text() -> str:
             ranks, for_any, what = awaited()
@@ -151,7 +162,7 @@ class Messages:
             with self.context():
                 self.advance((), (), None)
             if self._moves != moves and self.is_pending():
-                self._progress.need()
+                self._progress.hurry()
         except BaseException as error:
             self._health.abandon(error)
             self._health.raised = False
@@ -168,7 +179,8 @@ class Messages:
             or self.outbox.landing
             or self.inbox.posted
             or self.inbox.matched
-            or self.links.is_moving()
+            or self.links.backlogged
+            or (self.links.spans_nodes and self.links.is_moving())
         )
 
     def context(self) -> contextlib.AbstractContextManager[None]:
@@ -189,6 +201,7 @@ class Messages:
         self.let_go()
         while self.mappings.revoked:
             serial = self.mappings.revoked.popleft()
+            self.sides.retire_closed()  # first, so that no peer has a side in memory that it has forgotten
             for link in self.links.values():
                 if serial in link.told:
                     link.told.remove(serial)
@@ -210,6 +223,7 @@ class Messages:
         self.mappings.drop()
         self.outbox.close()
         self.inbox.close()
+        self.sides.close()
         self._held.clear()
         self._mover.trim()
         self.clocks.close()
@@ -249,8 +263,10 @@ class Messages:
                 self.inbox.on_forget(link, note[7])
             elif kind == notes.PROBE:
                 link.probe = note[7]
-            else:
+            elif kind == notes.ROUTE:
                 link.reads_ours = bool(note[3])
+            else:
+                self.sides.on_note(link, kind, note[3], details)
 
     def _awaited(self, sends: Sequence[Send], receives: Sequence[Receive]) -> tuple[list[int], bool, str]:
         """Say whose calls these are waiting for."""

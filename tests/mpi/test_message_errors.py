@@ -37,8 +37,8 @@ BAD_CALLS = {
     "tag negative": (lambda g, x: g.send(x, 0, tag=-1), ValueError, "tag"),
     "tag too high": (lambda g, x: g.irecv(x, 0, tag=2**63), ValueError, "tag"),
     "tag None": (lambda g, x: g.recv(x, 0, tag=None), TypeError, "tag"),
-    "a list": (lambda g, x: g.send([1.0], 0), TypeError, "one array, not a list"),
-    "out None": (lambda g, x: g.recv(None, 0), TypeError, "one array, not None"),
+    "a list": (lambda g, x: g.send([1.0], 0), TypeError, "not an array"),
+    "out None": (lambda g, x: g.recv(None, 0), TypeError, "not an array"),
     "objects": (lambda g, x: g.send(np.zeros(3, object), 0), TypeError, "not bytes of a fixed size"),
     "masked": (lambda g, x: g.send(np.ma.array([1.0]), 0), TypeError, r"masked.*filled"),
     "read-only": (lambda g, x: g.sendrecv(x, 0, source=0, out=read_only()), ValueError, "cannot be written"),
@@ -126,6 +126,22 @@ def test_a_send_that_waits_for_its_receiver_hears_of_a_mismatch(kit, monkeypatch
             with pytest.raises(mgs.MismatchError):
                 group.recv(x[1:], 0) if group.rank else group.send(x, last)
         check_ring(group, kit, [MEDIUM])
+
+
+@pytest.mark.size(2)
+def test_a_mismatch_in_an_exchange_that_has_often_matched(comm, group, kit):
+    x, out = kit.put(payload(group.rank, SMALL)), blank(kit, SMALL)
+    if group.rank < 2:
+        peer = 1 - group.rank
+        for _ in range(10):
+            group.exchange([(x, peer)], [(out, peer)])
+        kit.write(out, -1)
+        with pytest.raises(mgs.MismatchError, match="rank 1"):
+            group.exchange([(x[1:] if group.rank else x, peer)], [(out, peer)])
+            group.recv(out, peer, tag=1)  # the sender may hear of it only here
+        check(kit, out, 0) if group.rank else check_blank(kit, out)
+    meet(comm)
+    check_ring(group, kit)
 
 
 def refuse(comm, group, kit):
