@@ -10,6 +10,7 @@ import pytest
 from mpi4py import MPI
 
 import mpigpushare as mgs
+from mpigpushare.compat.direct import hub
 from tests.support.random_programs import Program
 
 pytestmark = pytest.mark.gpu
@@ -28,7 +29,9 @@ def room_for_buffered_sends():
 @pytest.mark.parametrize("seed", _SEEDS)
 @pytest.mark.parametrize("on_gpu", [1.0, 0.7], ids=["gpu", "mixed"])
 @pytest.mark.parametrize("direct", [False, True], ids=["usual", "direct"])
-def test_every_byte_and_status_is_as_under_mpi4py(seed, on_gpu, direct, comm, world, gpu_kit):
+def test_every_byte_and_status_is_as_under_mpi4py(seed, on_gpu, direct, comm, world, gpu_kit, monkeypatch):
+    if seed % 2:  # most of these messages are so small that they might be staged
+        monkeypatch.setattr(hub, "SMALL_BYTES", 0)
     plain, other = comm.Dup(), comm.Dup()
     ours = mgs.Comm(other, direct=direct)
     name = f"{seed} {on_gpu} {direct}"
