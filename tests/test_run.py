@@ -326,6 +326,27 @@ if {machine != "a GPU"}:
     assert result.stdout.count("[2.0, 2.0]") == 2
 
 
+@jobs.in_job(ranks=1, node=Node())
+def test_a_bare_pointer_reaches_through_its_allocation_and_no_further():
+    import cupy
+    import numpy as np
+    from mpi4py import MPI
+
+    import mpigpushare as mgs
+
+    comm, out = mgs.Comm(MPI.COMM_SELF), np.zeros(3)
+    with mgs.Group() as group:
+        shared = group.empty(8, "f8")
+        for x in (cupy.empty(8), cupy.from_dlpack(shared)):
+            x[:] = cupy.arange(8.0)
+            for length, stride, expected in ((0, 2, [2, 4, 6]), (8, -1, [2, 1, 0])):
+                pointer = MPI.buffer.fromaddress(x.data.ptr + 16, length)
+                comm.Sendrecv([pointer, 1, MPI.DOUBLE.Create_vector(3, 1, stride).Commit()], 0, 0, out)
+                assert out.tolist() == expected
+            with pytest.raises(ValueError, match="message: it covers"):
+                comm.Sendrecv([pointer, 1, MPI.DOUBLE.Create_vector(3, 1, 1 << 28).Commit()], 0, 0, out)
+
+
 def test_a_handle_is_refused_in_a_child_of_multiprocessing(tmp_path):
     (tmp_path / "parent.py").write_text("""
 import multiprocessing, mpigpushare as mgs
