@@ -1,15 +1,23 @@
 """Knowing a repeated call at a glance: arguments as something hashable that holds no array."""
 
+import functools
+import itertools
 from collections.abc import Callable, Hashable
+from operator import index
 from typing import Any
 
 import numpy as np
 from mpi4py import MPI
 
 from ..arrays.frameworks import LIBRARIES
-from . import buffers
+from ..cuda import driver, pointers
+from ..sharing import memory as memories
+from . import buffers, typemaps
 
 _MOST_COUNTS = 4096
+_GENERAL = {"Alltoallw", "Neighbor_alltoallw"}
+_get_attribute = MPI.Datatype.Get_attr
+_keyvals = functools.cache(lambda: itertools.repeat(typemaps.keyval()))
 _CONSTANTS = {id(value): name for name, value in vars(MPI).items() if isinstance(value, MPI.Datatype | MPI.Op)}
 
 
@@ -18,9 +26,15 @@ class _NoKeyError(Exception):
 
 
 def of(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Hashable | None:
-    """Return something that is equal only for calls that translate alike, or None."""
+    """Return something that is equal only for calls that translate alike, or None.
+
+    Derived datatypes that were made alike count as equal, so what is kept by a key must not hold one.
+    """
     try:
-        return name, _of_sequence(args), (*kwargs, _of_sequence([*kwargs.values()])) if kwargs else None
+        if name in _GENERAL and not kwargs:
+            return name, *map(_of_general, args)
+        # The None keeps a buffer after `root=0` from being read as an integer too.
+        return name, _of_sequence(args), (*kwargs, _of_sequence([None, *kwargs.values()])) if kwargs else None
     except _NoKeyError:
         return None
 
@@ -38,16 +52,46 @@ def _is_plain(value: Any) -> bool:
     return value is None or isinstance(value, int | str | np.integer | np.ndarray | MPI.Datatype | MPI.Op)
 
 
-def _of_sequence(values: Any) -> Hashable:
+def _of_sequence(values: Any) -> tuple[Any, ...]:
+    if values and type(values[0]) is int:
+        try:
+            return type(values), *map(index, values)
+        except TypeError:
+            pass
     return type(values), *[_KEYS[type(value)](value) for value in values]
+
+
+def _of_general(spec: Any) -> Hashable:
+    """Return the key of a specification with a datatype for each block, without a loop in Python."""
+    match spec:
+        case [array, [counts, offsets], datatypes] | [array, counts, offsets, datatypes]:
+            try:
+                if all(datatypes):
+                    if None in (found := tuple(map(_get_attribute, datatypes, _keyvals()))):
+                        found = tuple(map(_of_handle, datatypes))
+                    return _KEYS[type(array)](array), *map(index, counts), found, *map(index, offsets)
+            except TypeError:
+                pass
+    return _KEYS[type(spec)](spec)
 
 
 def _of_handle(value: MPI.Datatype | MPI.Op) -> Hashable:
     if (key := _CONSTANTS.get(id(value))) is not None:
         return key
-    if not value.is_predefined:  # its handle may come to mean another
+    if value.is_predefined:
+        return type(value).__name__, value.handle
+    if isinstance(value, MPI.Op):  # its handle may come to mean another
         raise _NoKeyError
-    return type(value).__name__, value.handle
+    return typemaps.of(value)
+
+
+def _of_pointer(value: MPI.buffer) -> Hashable:
+    """Its GPU and its bounds are those of the allocation that is now at its address."""
+    if not driver.is_initialized():
+        raise _NoKeyError
+    found = memories.find(address := value.address)
+    allocation = (found[0].kind, found[0].identity, found[0].ptr) if found else pointers.inspect(address)
+    return address, value.nbytes, value.readonly, allocation
 
 
 def _of_counts(value: np.ndarray[Any, Any]) -> Hashable:
@@ -75,3 +119,4 @@ _KEYS[list] = _KEYS[tuple] = _of_sequence
 _KEYS[MPI.Datatype] = _KEYS[MPI.Op] = _of_handle
 _KEYS[type(None)] = _KEYS[type(MPI.IN_PLACE)] = _KEYS[str] = repr
 _KEYS[int] = int
+_KEYS[MPI.buffer] = _of_pointer

@@ -3,217 +3,200 @@
 So a list may mix them with any other requests, and statuses, cancelling and errors stay MPI's.
 """
 
-import contextlib
-import enum
-import threading
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from threading import get_ident
 from typing import Any
 
 from mpi4py import MPI
 
 from ..errors import Error
 from ..settings import log
-from .original import Function, Original, assign
-from .staging import Staging
+from . import staging, statistics
+from .completions import Completion, Of
+from .original import Function, Original, assign, pass_on
+from .staging import StandIn
 
 _get_status, _test, _free = (Original(MPI.Request, name).function for name in ("Get_status", "Test", "Free"))
+_SWEEP_FROM = 8
+
+#: By the request's handle. An entry is taken out before MPI may free that, and give it to another thread.
+_entries: dict[int, StandIn] = {}
 
 
-class _Of(enum.Enum):
-    """Which requests a method completes, by the end of its name."""
-
-    ONE = ""
-    ANY = "any"
-    ALL = "all"
-    SOME = "some"
-
-
-@dataclass(eq=False)
-class _Entry:
-    request: MPI.Request
-    handle: int
-    staging: Staging
-    persistent: bool
-    active: bool
-    freed: bool = False  # by the user; the request is then ours to complete
-    thread: int = field(default_factory=threading.get_ident)
-
-    def finish(self, status: MPI.Status | None) -> None:
-        """No status stands for a failure."""
-        if not self.active:
-            return
-        self.active = False
-        try:
-            if status is not None:
-                self.staging.deliver(status)
-        finally:
-            if not self.persistent:
-                self.forget()
-
-    def follow(self, request: MPI.Request) -> None:
-        """Open MPI gives a persistent send a new handle if it is started while its last message is under way."""
-        if request.handle != self.handle:
-            self._unlist()
-            self.request, self.handle = request, request.handle
-            with _lock:
-                _entries[self.handle] = self
-
-    def forget(self) -> None:
-        self._unlist()
-        self.staging.close()
-
-    def _unlist(self) -> None:
-        with _lock:
-            if _entries.get(self.handle) is self:  # another thread may have been given the handle already
-                del _entries[self.handle]
-
-
-_lock = threading.Lock()
-_entries: dict[int, _Entry] = {}
-
-
-def track(request: MPI.Request, staging: Staging, persistent: bool) -> None:
-    entry, status = _Entry(request, request.handle, staging, persistent, not persistent), MPI.Status()
-    if staging.empty:
-        staging.close()
-    elif not persistent and _has_completed(request, status):  # such requests may all have one handle
-        entry.finish(status)
+def track(request: MPI.Request, stand_in: StandIn, starts_as: tuple[str, str, str] | None) -> None:
+    """Look after any request on staged buffers. A persistent one says how its starts are counted."""
+    if not stand_in.nbytes:
+        stand_in.close()
+    elif not starts_as and _has_completed(request, status := MPI.Status()):  # such requests may all have one handle
+        staging.complete(stand_in, status)
     else:
-        if len(_entries) >= 8 and len(_entries).bit_count() == 1:
-            _sweep()
-        with _lock:
-            _entries[entry.handle] = entry
+        track_open(request, stand_in)
+        stand_in.starts_as, stand_in.is_active = starts_as, not starts_as
 
 
-def _find(request: Any) -> _Entry | None:
+def track_open(request: MPI.Request, stand_in: StandIn) -> None:
+    """Look after a request that has a handle of its own."""
+    if len(_entries) >= _SWEEP_FROM and len(_entries).bit_count() == 1:
+        _sweep()
+    stand_in.request, stand_in.thread, stand_in.is_active = request, get_ident(), True
+    _entries[request.handle] = stand_in
+
+
+def _find(request: Any) -> StandIn | None:
     entry = _entries.get(request.handle) if isinstance(request, MPI.Request) else None
     return entry if entry and entry.request else None
 
 
+def _take(requests: Sequence[MPI.Request]) -> list[StandIn | None]:
+    """Take out the entries of some requests. One whose request has ended out of our sight is not theirs."""
+    try:
+        handles = [each.handle for each in requests]
+    except (AttributeError, TypeError):  # mpi4py will say what is wrong
+        return []
+    return [entry if (entry := _entries.pop(each, None)) and entry.request else None for each in handles]
+
+
 def _has_completed(request: MPI.Request, status: MPI.Status) -> bool:
-    with contextlib.suppress(MPI.Exception):  # the user's wait will raise it
+    try:
         return bool(_get_status(request, status))
-    return False
+    except MPI.Exception:  # the user's wait will raise it
+        return False
+
+
+def _finish(entries: Sequence[StandIn | None], requests: Sequence[MPI.Request], statuses: Sequence[Any]) -> None:
+    """Deliver what was received, with one wait for the GPU, and put back the entries that are still needed.
+
+    A request without a status has not completed; or it has failed, if it is null.
+    """
+    streams, ended = set(), []
+    for entry, request, status in zip(entries, requests, statuses):  # noqa: B905, a keyword makes zip slow
+        if not entry:
+            continue
+        if status is not None and entry.is_active:
+            entry.is_active = False
+            if entry.receives:
+                streams.add(entry.unload(status))
+        if request and (entry.is_active or entry.starts_as):
+            _entries[request.handle] = entry
+        else:
+            ended.append(entry)
+    for stream in streams:
+        if stream:
+            stream.finish()
+    for entry in ended:  # none is reused if that wait is interrupted
+        entry.close()
 
 
 def _sweep() -> None:
     """Take back the memory of sends for which nobody waits."""
-    for entry in list(_entries.values()):
-        if entry.thread != threading.get_ident():
+    for handle, entry in list(_entries.items()):
+        if entry.thread != get_ident() or _entries.pop(handle, None) is not entry:
             continue
-        if entry.freed:
-            if _test(entry.request):
+        if entry.is_freed:
+            if is_over := _test(entry.request):
+                entry.is_freed = False
                 if entry.request:
                     _free(entry.request)
-                entry.forget()
-        elif not entry.request:
-            if entry.staging.receives:
+        elif is_over := not entry.request:
+            if entry.receives:
                 log.error("a receive into a GPU array was completed out of mpigpushare's sight, and its data is lost")
-            entry.forget()
-        elif not entry.persistent and not entry.staging.receives and _get_status(entry.request):
-            entry.forget()
+        else:
+            is_over = not entry.starts_as and not entry.receives and _has_completed(entry.request, MPI.Status())
+        if is_over:
+            entry.close()
+        else:
+            _entries[handle] = entry
 
 
-def _completing(original: Original, of: _Of) -> Function:
-    function, waits = original.function, original.name.lower().startswith("wait")
+def completing(original: Original, completion: Completion) -> Function:
+    """Return a wait or a test, which takes its owner, the requests and the status or statuses."""
+    function, of, waits = original.function, completion.of, completion.waits
+    is_one, several = of is Of.ONE, of in (Of.ALL, Of.SOME)
+    is_every = waits and of in (Of.ONE, Of.ALL)
 
-    def completed(result: Any, count: int) -> Sequence[int]:
-        """Return the indices of the completed requests, in the order of their statuses."""
-        first = result[0] if isinstance(result, tuple) and not (waits and of is _Of.ONE) else result
-        if of in (_Of.ONE, _Of.ALL):
-            return range(count if waits or first else 0)
-        return (first or ()) if of is _Of.SOME else [first] * (first != MPI.UNDEFINED)
+    def by_request(result: Any, statuses: Sequence[MPI.Status], count: int) -> list[MPI.Status | None]:
+        """Return the status of each request that has completed, and None for the others."""
+        found: list[MPI.Status | None] = [None] * count
+        first = result[0] if isinstance(result, tuple) else result
+        if of in (Of.ONE, Of.ALL):
+            return [*statuses] if first else found
+        indices = (first or ()) if of is Of.SOME else [first] * (first != MPI.UNDEFINED)
+        for index, status in zip(indices, statuses, strict=False):
+            found[index] = status
+        return found
 
-    def method(owner: Any, *args: Any, **kwargs: Any) -> Any:
-        if not _entries:
-            return function(owner, *args, **kwargs)
-        arguments = original.bind(args, kwargs)
-        requests = [owner] if of is _Of.ONE else arguments.get("requests", ())
-        entries = list(map(_find, requests))
-        if not any(entries):
-            return function(owner, *args, **kwargs)
-        several, parameter = of in (_Of.ALL, _Of.SOME), original.parameters[-1]
-        given = arguments.get(parameter)
-        if several or given is None:  # the user's statuses may be too few, or all one object
-            arguments[parameter] = [] if several else MPI.Status()
-        statuses = arguments[parameter] if several else [arguments[parameter]]
+    def method(owner: Any, requests: Sequence[MPI.Request], given: Any) -> Any:
+        if not _entries or not any(entries := _take(requests)):
+            return function(owner, given) if is_one else function(owner, requests, given)
+        # The user's statuses may be too few, or all one object.
+        status = [] if several else MPI.Status() if given is None else given
+        statuses: Any = status if several else [status]
         try:
-            result = function(owner, **arguments)
-        except MPI.Exception as error:
-            told = statuses if of is _Of.ALL and error.Get_error_class() == MPI.ERR_IN_STATUS else []
-            for index, entry in enumerate(entries):
-                if entry and index < len(told) and told[index].error == MPI.SUCCESS:
-                    entry.finish(told[index])
-                elif entry and not requests[index]:
-                    entry.finish(None)
+            result = function(owner, status) if is_one else function(owner, requests, status)
+        except BaseException as error:
+            found = [None] * len(entries)
+            if of is Of.ALL and isinstance(error, MPI.Exception) and error.Get_error_class() == MPI.ERR_IN_STATUS:
+                found = [each if each.error == MPI.SUCCESS else None for each in statuses]
+            _finish(entries, requests, found)
             raise
         else:
-            for index, status in zip(completed(result, len(entries)), statuses, strict=False):
-                if entry := entries[index]:
-                    entry.finish(status)
+            _finish(entries, requests, statuses if is_every else by_request(result, statuses, len(entries)))
         finally:
-            if several and given is not None:
-                _pass_on(statuses, given)
+            if given is not None and several:
+                pass_on(statuses, given)
         return result
 
     return method
 
 
-def _pass_on(statuses: list[MPI.Status], given: Sequence[MPI.Status]) -> None:
-    """Fill the user's statuses as mpi4py does: only a list grows."""
-    for target, status in zip(given, statuses, strict=False):
-        if not isinstance(target, MPI.Status):
-            raise TypeError(f"expected an MPI.Status, not {target!r}")
-        assign(target, status)
-    if isinstance(given, list):
-        given += statuses[len(given) :]
+def starting(original: Original) -> Function:
+    """Return a start, which takes its owner and the requests."""
+    function, is_one = original.function, original.name == "Start"
 
-
-def _starting(original: Original) -> Function:
-    def method(owner: Any, *args: Any, **kwargs: Any) -> Any:
-        if not _entries:
-            return original.function(owner, *args, **kwargs)
-        requests = original.bind(args, kwargs).get("requests", [owner])
-        started = [(entry, request) for request in requests if (entry := _find(request)) and entry.persistent]
-        for entry, _ in started:  # it still counts as active if its last wait failed
-            entry.staging.load()
-            entry.active = True
+    def method(owner: Any, requests: Sequence[MPI.Prequest]) -> None:
+        started = []
+        for request in requests if _entries else ():
+            if (entry := _find(request)) and entry.starts_as:  # it still counts as active if its last wait failed
+                began, (name, route, reason) = statistics.clock(), entry.starts_as
+                entry.load()
+                entry.is_active = True
+                started.append((entry, request, request.handle))
+                statistics.record(name, route, entry.nbytes, began, reason)
         try:
-            return original.function(owner, *args, **kwargs)
+            function(owner) if is_one else function(owner, requests)
         finally:
-            for entry, request in started:
-                entry.follow(request)
+            # Open MPI gives a persistent send a new handle if it is started while its last message is under way.
+            moved = [(entry, request, old) for entry, request, old in started if request.handle != old]
+            for entry, _, old in moved:
+                if _entries.get(old) is entry:
+                    del _entries[old]
+            for entry, request, _ in moved:
+                entry.request, _entries[request.handle] = request, entry
 
     return method
 
 
-def _freeing(original: Original) -> Function:
+def freeing(original: Original) -> Function:
     def method(request: MPI.Request) -> None:
-        entry, status = _find(request), MPI.Status()
-        if entry and entry.active and _has_completed(request, status):
-            entry.finish(status)
-        if not entry or not entry.active:
+        if not (entry := _find(request)):
             original.function(request)
-            if entry:
-                entry.forget()
-        elif entry.staging.receives:
-            raise Error(
-                "a pending receive into a GPU array cannot be freed, since nothing would deliver it; wait first"
-            )
+            return
+        if entry.is_active and _has_completed(request, status := MPI.Status()):
+            entry.is_active = False
+            if entry.receives and (stream := entry.unload(status)):
+                stream.finish()
+        if not entry.is_active:
+            del _entries[request.handle]
+            original.function(request)
+            entry.close()
+        elif entry.receives:
+            raise cannot_free()
         else:  # MPI still reads the staged copy, and only the request can tell for how long
-            entry.request, entry.freed = MPI.Request(request), True
+            entry.request, entry.is_freed = MPI.Request(request), True
             assign(request, MPI.REQUEST_NULL)
 
     return method
 
 
-def amend() -> None:
-    for of in _Of:
-        for verb in ("Wait", "Test", "Get_status_", "wait", "test", "get_status_"):
-            original = Original(MPI.Request, (verb + of.value).rstrip("_"))
-            original.put(_completing(original, of), MPI.Request)
-    for owner, names, make in ((MPI.Prequest, "Start Startall", _starting), (MPI.Request, "Free free", _freeing)):
-        for name in names.split():
-            original = Original(owner, name)
-            original.put(make(original), owner)
+def cannot_free() -> Error:
+    return Error("a pending receive into a GPU array cannot be freed, since nothing would deliver it; wait first")

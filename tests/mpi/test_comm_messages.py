@@ -1,12 +1,14 @@
 """Comm's point-to-point calls and their requests against mpi4py's own on host copies."""
 
+import time
+
 import numpy as np
 import pytest
 from mpi4py import MPI
 from mpi4py.MPI import DOUBLE, Request
 
 import mpigpushare as mgs
-from mpigpushare.compat import pinned, requests
+from mpigpushare.compat import pinned, requests, spans, staging
 from tests.support import kits
 from tests.support.twins import compare, complete_by_testing, each_of
 
@@ -172,14 +174,15 @@ def packing(p):
     p.see(DOUBLE.Pack(p.data(4), packed, 8, p.comm), DOUBLE.Unpack(packed, 8, p.blank(4), p.comm))
 
 
-@each_of(
-    [
-        *(every_kind_of_send, short_message_and_wildcards, exchanges, null_ranks, empty_messages, matched_probes),
-        *(persistent_requests, cancelled_receive, copied_request_among_others, halos_while_the_interior_changes),
-        *(messages_that_end_within_an_element, irregular_and_backward_types, column_of_a_large_array, packing),
-        *(nonblocking_exchanges, persistent_buffered_sends_that_overlap, statuses_that_are_one_object_or_too_few),
-    ]
-)
+PIECES = [
+    *(every_kind_of_send, short_message_and_wildcards, exchanges, null_ranks, empty_messages, matched_probes),
+    *(persistent_requests, cancelled_receive, copied_request_among_others, halos_while_the_interior_changes),
+    *(messages_that_end_within_an_element, irregular_and_backward_types, column_of_a_large_array, packing),
+    *(nonblocking_exchanges, persistent_buffered_sends_that_overlap, statuses_that_are_one_object_or_too_few),
+]
+
+
+@each_of(PIECES)
 def test_messages_equal_mpi4pys(piece, comm, kit):
     compare(piece, comm, kit)
     assert not requests._entries
@@ -263,7 +266,7 @@ def test_a_truncated_receive_raises_and_the_others_arrive(comm, gpu_kit):
 @pytest.mark.parametrize("freed", [True, False], ids=["freed", "left"])
 def test_sends_that_nobody_waits_for_arrive_and_give_their_memory_back(freed, gpu_kit):
     ours, x, out = mgs.Comm(MPI.COMM_SELF), gpu_kit.put(np.zeros(8)), np.zeros(8)
-    idle, sending = len(pinned._idle), []
+    idle, sending = pinned.idle_bytes(), []
     for value in range(30):
         gpu_kit.write(x, value)
         sending.append(ours.Issend(x, 0))
@@ -275,7 +278,7 @@ def test_sends_that_nobody_waits_for_arrive_and_give_their_memory_back(freed, gp
     assert len(requests._entries) <= 8
     requests._sweep()
     assert not requests._entries
-    assert len(pinned._idle) <= idle + 9
+    assert pinned.idle_bytes() <= idle + 9 * pinned.SMALLEST
     Request.Waitall(sending)
 
 
@@ -301,7 +304,31 @@ def test_idle_pinned_memory_is_bounded(gpu_kit, monkeypatch):
     monkeypatch.setattr(pinned, "MOST_IDLE_BYTES", 0)
     for length in (31_000, 43_000):
         mgs.Comm(MPI.COMM_SELF).Sendrecv_replace(gpu_kit.put(np.zeros(length)), 0)
-    assert len(pinned._idle) == 1
+    assert 43_000 * 8 <= pinned.idle_bytes() < (31_000 + 43_000) * 8
+
+
+def test_the_copies_kept_for_small_messages_are_bounded(gpu_kit, monkeypatch):
+    monkeypatch.setattr(staging, "_MOST_REUSABLE", 4)
+    ours, x, out = mgs.Comm(MPI.COMM_SELF), gpu_kit.put(np.arange(20.0)), gpu_kit.put(np.zeros(20))
+    early = ours.Irecv(out[:1], 0, 1)
+    for index in (*range(1, 20), 0):
+        request = ours.Irecv(out[index : index + 1], 0, 0) if index else early
+        ours.Send(x[index : index + 1], 0, int(not index))
+        request.Wait()
+    assert gpu_kit.get(out).tolist() == list(range(20))
+    assert sum(len(span.idle) for span in spans._kept.values()) <= 4
+
+
+def test_a_wait_is_not_for_the_kernels_queued_since(gpu_kit):
+    ours, out = mgs.Comm(MPI.COMM_SELF), gpu_kit.put(np.zeros(2))
+    for seconds in (0, 0.3):
+        request = ours.Irecv(out, 0)
+        gpu_kit.delay(seconds)
+        ours.Send(np.ones(2), 0)
+        began = time.monotonic()
+        request.Wait()
+    assert time.monotonic() - began < 0.2
+    gpu_kit.synchronize()
 
 
 @pytest.mark.gpu

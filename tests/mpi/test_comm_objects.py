@@ -27,6 +27,13 @@ def test_it_is_the_same_communicator(comm):
     assert ours == comm
 
 
+def test_its_repr_begins_as_that_of_mpi4pys_own(comm):
+    cart = mgs.Comm(comm).Create_cart([comm.size])
+    assert repr(mgs.Comm(comm)).startswith("<mpi4py.MPI.Intracomm object at 0x")
+    assert str(cart).startswith("<mpi4py.MPI.Cartcomm object at 0x")
+    cart.Free()
+
+
 def test_predefined_communicators_can_be_pickled_and_others_cannot(comm):
     for plain in (comm, MPI.COMM_SELF):
         for restored in (pickle.loads(pickle.dumps(mgs.Comm(plain))), copy.deepcopy(mgs.Comm(plain))):
@@ -146,9 +153,7 @@ def test_memory_of_every_allocator_and_of_a_group_is_taken(comm, group, gpu_kit)
 @each_of(
     {
         "Win.Create": lambda comm, x: MPI.Win.Create(x, comm=comm),
-        "Win.Put": lambda comm, x: MPI.WIN_NULL.Put([x, MPI.DOUBLE], 0),
-        "Win.Fetch_and_op": lambda comm, x: MPI.WIN_NULL.Fetch_and_op(np.ones(1), result=x, target_rank=0),
-        "File.Write_at_all": lambda comm, x: MPI.FILE_NULL.Write_at_all(0, x),
+        "Win.Attach": lambda comm, x: MPI.WIN_NULL.Attach(x),
         "Comm.Psend_init": lambda comm, x: comm.Psend_init(x, 2, 0),
         "Comm.irecv": lambda comm, x: comm.irecv(x),
         "MPI.Attach_buffer": lambda comm, x: MPI.Attach_buffer(x),
