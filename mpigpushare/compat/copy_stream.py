@@ -2,11 +2,11 @@
 
 import functools
 import threading
-import weakref
 
-from ..cuda import driver, steps, streams
+from ..cuda import driver, streams
 from ..cuda.device import Gpu
 from ..cuda.steps import Step
+from ..cuda.streams import LEGACY_DEFAULT
 from . import waits
 from .buffers import Source
 
@@ -15,10 +15,7 @@ _SPINS = range(16)
 
 class _Thread(threading.local):
     def __init__(self, gpu: Gpu) -> None:
-        self.is_current, self.is_capturing = gpu.current_test(), streams.capture_test()
-        self.event = streams.create_event(gpu)
-        self.record = steps.record(self.event)
-        weakref.finalize(self.record, streams.destroy_event, gpu, self.event).atexit = False
+        self.is_current = gpu.current_test()
 
 
 class CopyStream:
@@ -26,25 +23,15 @@ class CopyStream:
 
     def __init__(self, gpu: Gpu) -> None:
         self.gpu, self.handle = gpu, streams.create_stream(gpu)
-        self._thread, self._wait_for_event = _Thread(gpu), driver.entry_point("cuStreamWaitEvent")
-        self._query = driver.entry_point("cuStreamQuery")
+        self._thread, self._query = _Thread(gpu), driver.entry_point("cuStreamQuery")
 
-    def follow(self, source: Source) -> None:
-        """Put what is queued from now on behind the work on an array.
-
-        The CPU does not wait for that work: where ranks time-slice a GPU, the next copy would miss this rank's turn.
-        """
-        thread = self._thread
-        if (
-            not source
-            or not thread.is_current()
-            or ((stream := source()) > streams.LEGACY_DEFAULT and thread.is_capturing(stream))
-        ):
+    def wait_for(self, source: Source) -> None:
+        """Wait for the work that may be queued on an array."""
+        if source and (stream := source()) <= LEGACY_DEFAULT and self._thread.is_current():
+            if self._query(stream):
+                self._wait(stream)
+        else:
             waits.for_source(self.gpu, source)
-            return
-        thread.record(stream)
-        if status := self._wait_for_event(self.handle, thread.event, 0):
-            raise driver.failure("cuStreamWaitEvent", status)
 
     def run_after(self, source: Source, step: Step) -> None:
         """Queue a step behind the work on an array, and wait for both."""

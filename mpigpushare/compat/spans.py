@@ -8,7 +8,7 @@ from mpi4py import MPI
 from ..arrays.frameworks import LIBRARIES
 from ..cuda import steps
 from ..seam import Bytes
-from . import copy_stream, nests, specs, typemaps, waits
+from . import copy_stream, nests, specs, typemaps
 from .nests import Nests
 from .specs import Form, Message, Use
 
@@ -38,7 +38,7 @@ class Span:
         self._steps: dict[tuple[int, int, bool], steps.Step] = {}
 
     def wait_for_source(self) -> None:
-        waits.for_source(self.stream.gpu, self.source)
+        self.stream.wait_for(self.source)
 
     def first(self, nbytes: int) -> Nests:
         """Return the first bytes of the message."""

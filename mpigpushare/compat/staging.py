@@ -46,7 +46,7 @@ class StandIn:
     starts_as: tuple[str, str, str] | None = None
 
     def load(self) -> None:
-        """Read what is to be sent, and put what will be written behind the work queued on the GPU memory."""
+        """Wait for the work queued on the GPU memory, and read what is to be sent."""
 
     def unload(self, status: MPI.Status | None) -> CopyStream | None:
         """Write what was received. Return a stream on which that is still under way."""
@@ -140,11 +140,11 @@ class Packed(StandIn):
         if self._download:
             self._stream.run_after(self._span.source, self._download)
         else:
-            self._stream.follow(self._span.source)
+            self._stream.wait_for(self._span.source)
 
     def unload(self, status: Any) -> CopyStream | None:
         if self._counted and (nbytes := arrived(status)) != self.nbytes:
-            if not nbytes:
+            if not 0 < nbytes < self.nbytes:
                 return None
             step = self._span.copy(self._block.address, nbytes, True)
         else:
@@ -171,7 +171,7 @@ _reusable: list[Packed] = []
 
 
 def arrived(status: MPI.Status) -> int:
-    """Return the bytes of a message that was received."""
+    """Return the bytes of a message that was received. If it was truncated, Open MPI gives those that were sent."""
     return 0 if status.Is_cancelled() else status.Get_elements(MPI.BYTE)
 
 
@@ -200,7 +200,7 @@ class _Mirror(StandIn):
         if self._asks_again:
             self._array = self._array._replace(source=buffers.read(self._array.array).source)
         stream = copy_stream.of(self._array.gpu)
-        waits.for_source(self._array.gpu, self._array.source)  # a copy to pageable memory would block in the driver
+        stream.wait_for(self._array.source)  # a copy to pageable memory would block in the driver
         if self._reads:
             if len(rows) > _MOST_DOWNLOADS:
                 first = min(each.offset for each in rows)
@@ -210,7 +210,8 @@ class _Mirror(StandIn):
 
     def unload(self, status: MPI.Status | None) -> CopyStream | None:
         rows = self._rows
-        if self._typemap and status is not None and (nbytes := arrived(status)) < self.nbytes:
+        if self._typemap and status is not None and (nbytes := arrived(status)) != self.nbytes:
+            nbytes *= nbytes < self.nbytes
             rows = [Rows(self._start + each.offset, *each[1:]) for each in self._typemap.first_bytes(nbytes)]
         if not rows:
             return None

@@ -1,5 +1,6 @@
 """Comm's point-to-point calls and their requests against mpi4py's own on host copies."""
 
+import contextlib
 import time
 
 import numpy as np
@@ -261,6 +262,21 @@ def test_a_truncated_receive_raises_and_the_others_arrive(comm, gpu_kit):
     assert gpu_kit.get(whole).tolist() == [1] * 4
     assert gpu_kit.get(short)[2:].tolist() == [0, 0]
     assert not requests._entries
+
+
+@pytest.mark.size(2)
+@pytest.mark.parametrize("derived", [False, True], ids=["contiguous", "strided"])
+def test_a_truncated_message_that_has_arrived_writes_nothing_past_its_buffer(derived, comm, gpu_kit):
+    ours, out, every_other = mgs.Comm(comm), gpu_kit.put(np.zeros(8)), DOUBLE.Create_vector(2, 1, 2).Commit()
+    sending = comm.Isend(np.ones(6), (comm.rank + 1) % comm.size)
+    with pytest.raises(MPI.Exception):
+        request = ours.Mprobe().Irecv([out, 1, every_other] if derived else out[:3])
+        with contextlib.suppress(MPI.Exception):  # MPICH raises here too
+            poll(request.Get_status)
+        request.Wait()
+    sending.Wait()
+    every_other.Free()
+    assert not gpu_kit.get(out)[3:].any()
 
 
 @pytest.mark.parametrize("freed", [True, False], ids=["freed", "left"])

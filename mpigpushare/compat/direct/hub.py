@@ -27,15 +27,18 @@ Envelope = tuple[int, int, int]
 Announcement = tuple[int, int]
 
 #: Up to here, MPI carries a message through the host in less time than it takes to tell the receiver where it is.
-SMALL_BYTES = 32 << 10
+SMALL_BYTES = 128 << 10
 SMALL, OTHER_GPU = "small, so this is quicker", "the array is on a second GPU"
 
 _RECORD = struct.Struct("5q")
 _TAG = 0
 _MOST_UNTESTED = 32
-_INTERVAL = 0.005  # seconds between the progress thread's looks
+#: Seconds between the progress thread's looks, each of which takes the GIL from the program.
+_INTERVAL, _IDLE_INTERVAL = 0.005, 0.05
+_IDLE_AFTER = 200  # looks
 _isend, _recv, _iprobe = (Original(MPI.Comm, name).function for name in ("Isend", "Recv", "Iprobe"))
 _test = Original(MPI.Request, "Test").function
+_in_use: "set[Hub]" = set()  # those that have read an announcement since the progress thread last looked
 
 
 class Hub:
@@ -101,6 +104,7 @@ class Hub:
         if not _iprobe(self.comm, MPI.ANY_SOURCE, _TAG):
             return False
         _recv(self.comm, self._incoming, MPI.ANY_SOURCE, _TAG)
+        _in_use.add(self)
         fields = _RECORD.unpack(self._record)
         self.announced.setdefault(fields[:3], collections.deque()).append(fields[3:])
         return True
@@ -132,8 +136,11 @@ def _start_progress() -> None:
     """A rank that has posted a receive may wait in any of MPI's calls, and its sender for it."""
 
     def run() -> None:
+        idle = _IDLE_AFTER
         try:
-            while not lazy_group.is_ending.wait(_INTERVAL):
+            while not lazy_group.is_ending.wait(_INTERVAL if idle < _IDLE_AFTER else _IDLE_INTERVAL):
+                idle = 0 if _in_use or operations.active else idle + 1
+                _in_use.clear()
                 operations.advance_all()
         except Exception:  # the program's own calls still advance them, and raise
             log.debug("direct messages no longer advance in the background", exc_info=True)

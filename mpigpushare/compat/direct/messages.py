@@ -16,7 +16,7 @@ from ..spans import Span
 from ..specs import Form, Use
 from . import host, regions
 from .channel import Channel
-from .hub import SMALL, Announcement
+from .hub import Announcement
 from .operations import Operation, Started, flushes, lock, until
 from .regions import Region
 
@@ -138,9 +138,6 @@ class Receive(Operation):
             self._copy = other = staging.host_copy(buf, _RECEIVED, _IRECV)
             self._spec = host.hold(other.spec, self._held)
             span.wait_for_source()
-        elif self._reason is SMALL:  # on every rank, so a note would be too long for it
-            self._copy, self._spec = copy, copy.spec
-            copy.load()
         elif self._reason:
             self._copy, self._spec = copy, copy.spec
             span.wait_for_source()
