@@ -29,7 +29,6 @@ _ENTRY_POINTS: dict[str, tuple[Any, ...]] = {
     "cuStreamGetFlags": (_POINTER, _POINTER),
     "cuStreamIsCapturing": (_POINTER, _POINTER),
     "cuStreamQuery": (_POINTER,),
-    "cuStreamWaitEvent": (_POINTER, _POINTER, _UINT),
 }
 
 

@@ -36,7 +36,6 @@ _ENTRY_POINTS = {
     "cuStreamGetFlags": (_storing(_UINT, streams.cuStreamGetFlags), _WORD, _WORD),
     "cuStreamIsCapturing": (_storing(ctypes.c_int, streams.cuStreamIsCapturing), _WORD, _WORD),
     "cuStreamQuery": (streams.cuStreamQuery, _WORD),
-    "cuStreamWaitEvent": (events.cuStreamWaitEvent, _WORD, _WORD, _UINT),
 }
 
 
