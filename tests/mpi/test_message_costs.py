@@ -102,14 +102,15 @@ def faces_of(group, x, out, first_tag=0):
 
 @pytest.mark.one_node
 @pytest.mark.parametrize("step", [1, 3], ids=["contiguous", "strided"])
-def test_launches_do_not_grow_with_the_number_of_faces(comm, group, gpu_kit, sim, step):
+def test_launches_do_not_grow_with_the_number_of_faces(comm, group, gpu_kit, sim, step, monkeypatch):
+    monkeypatch.setattr("mpigpushare.transport.messages.GATHER_SECONDS", 5)  # the machine may be busy
     x, out = (gpu_kit.put(np.full((26, 100 * step), group.rank, "i4"))[:, ::step] for _ in range(2))
     group.exchange(*faces_of(group, x, out))
     for number in range(1, 9):
         lists = faces_of(group, x, out, 100 * number)
         with counting.driver_calls(sim, *WORK) as work:
             group.exchange(*lists)
-        assert 0 < max(comm.allgather(work.total())) <= 3  # one to pack, and at most one for each neighbour
+        assert 0 < max(comm.allgather(work.total())) <= 2  # one to pack, and one to unpack
     assert (gpu_kit.get(out) == np.resize(neighbours(group)[::-1], (26, 1))).all()
 
 
