@@ -1,7 +1,8 @@
 """A communicator's Group, and the vote in which its ranks decide whether a blocking collective goes through it.
 
 The vote is one Allreduce of 16 bytes on the communicator itself. A rank offers the digest of its translation
-and its negative, or zeros. The maxima equal its own only if every rank offered the same.
+and its negative, or zeros. The maxima equal its own only if every rank offered the same. An all-to-all has two
+translations, and a second vote if only some ranks can make the quicker one.
 
 A rank offers a digest only while it has its process's turn. So when a vote passes, all its ranks are in that call
 and in no other, and the calls of communicators that share a Group reach it in one order.
@@ -49,7 +50,8 @@ _weight = 0
 
 def remember(key: Hashable, translation: Translation | str) -> None:
     global _weight
-    weight = 1 if isinstance(translation, str) else 1 + translation.packing.weight // _NESTS_PER_TRANSLATION
+    nests = 0 if isinstance(translation, str) else (translation.fallback or translation).packing.weight
+    weight = 1 + nests // _NESTS_PER_TRANSLATION
     if (_weight := _weight + weight) > _MOST_TRANSLATIONS:
         translations.clear()
         _weight = weight
@@ -95,7 +97,9 @@ class CommGroup:
         else:
             try:
                 if not self._passes(translation.ballot):
-                    return "another rank stages, or its arguments differ"
+                    translation, has_any_declined = translation.fallback or translation, not self._tally[1]
+                    if has_any_declined or not translation.may_differ or not self._passes(translation.ballot):
+                        return "another rank stages, or its arguments differ"
                 group = self.group or self._join(translation.gpu)
                 if not (reason := self._run(group, translation, arguments) if group else _NO_GROUP):
                     translation.count(arguments, began)

@@ -1,4 +1,4 @@
-"""The arrays that a Group gets in a collective of Comm: runs of the user's buffers, or of the scratch.
+"""The arrays that a Group gets in a collective of Comm: views of the user's buffers, or of the scratch.
 
 A message that is not one run is packed into the scratch by one launch, or unpacked from it by one.
 """
@@ -24,7 +24,7 @@ _ALIGNMENT = 128
 
 
 class Piece(NamedTuple):
-    """A run of one of the call's buffers, or without a `parameter` of the scratch. It does not hold the array."""
+    """A view of one of the call's buffers, or without a `parameter` of the scratch. It does not hold the array."""
 
     parameter: str | None
     view: View

@@ -10,7 +10,7 @@ from mpi4py import MPI
 
 from ..arrays import dtypes
 from ..arrays.dtypes import DType
-from ..arrays.view import Shape, View
+from ..arrays.view import Shape, View, c_strides
 from ..collectives.table import digest_of
 from ..cuda.device import Gpu
 from ..cuda.steps import Step
@@ -67,6 +67,9 @@ class Translation:
         self.ballot = array.array("q", (digest := digest_of(terms), -digest))
         #: For the address at which the scratch was last. It has none if the call needs none.
         self.placed = Placed(0, None, calls, None)
+        #: Whether some ranks may have chosen a quicker translation than others. Those have a `fallback`.
+        self.may_differ = name.startswith("Alltoall")
+        self.fallback: Translation | None = None
 
     def place(self, scratch: int) -> Placed:
         calls = []
@@ -352,7 +355,38 @@ def _translate(name: str, method: Method, comm: MPI.Intracomm, arguments: Argume
     collective, x = calls[0][:2]
     shape = () if collective.endswith("v") else x.view.shape
     terms = name, collective, call.root, call.dtype.name, shape, call.op, call.terms
-    return Translation(name, calls, call.packing, messages, terms)
+    general = Translation(name, calls, call.packing, messages, terms)
+    send, receive = call.send, call.receive
+    if general.may_differ and call.packing.nbytes and send and receive and (found := _strided_alltoall(send, receive)):
+        quicker = Translation(name, [found], Packing(), messages, (name, found.x.view.shape))
+        quicker.fallback = general
+        return quicker
+    return general
+
+
+def _strided_alltoall(send: _Blocks, receive: _Blocks) -> GroupCall | None:
+    """Return an all-to-all of two strided arrays of one shape, as in a transposition. A Group packs those itself."""
+    if (
+        any(len(part.nests) != 1 for part in (*send.parts, *receive.parts))
+        or len({*send.lengths, *receive.lengths}) > 1
+    ):
+        return None
+    model = max(send.parts[0].nests[0], receive.parts[0].nests[0], key=lambda nest: len(nest.axes))
+    shape, found = (*(length for length, _, _ in reversed(model.axes)), model.width), []
+    for parameter, buffer, parts in send, receive:
+        starts = [part.offset + part.nests[0].offset for part in parts]
+        distances, layouts = set(map(operator.sub, starts[1:], starts)), {part.nests[0][2:] for part in parts}
+        width, axes = layouts.pop()
+        if layouts or len(distances) > 1 or (axes and (*(axis[0] for axis in reversed(axes)), width) != shape):
+            return None
+        strides = (*(stride for _, stride, _ in reversed(axes)), 1) if axes else c_strides(shape, 1)
+        address, distance = buffer.ptr + starts[0], max(distances, default=0)
+        view = View(
+            address, (len(parts), *shape), (distance, *strides), _BYTE, True, buffer.readonly, None, buffer.keep
+        )
+        found.append(Piece(parameter, view, view.key()))
+    x, out = found
+    return None if x.view.overlaps(out.view) or out.view.overlaps_itself() else GroupCall("alltoall", x, out, {})
 
 
 def _blocks(parameter: str, use: Use, message: Message) -> _Blocks:

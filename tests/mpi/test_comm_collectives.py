@@ -267,6 +267,23 @@ def resplit(p):
             each.Free()
 
 
+def transpositions(p):
+    """Strided on either side, on both, backwards, and on only some ranks."""
+
+    def side(how):
+        made.append(column := DOUBLE.Create_vector(3, 2, 2 * p.size).Commit())
+        starts = {"columns": range(0, 16 * p.size, 16), "rows": range(0, 48 * p.size, 48)}.get(how)
+        counts, kinds = ([6], [DOUBLE]) if how == "rows" else ([1], [column])
+        starts = starts or range(16 * p.last, -1, -16)
+        return [p.data(6 * p.size), counts * p.size, list(starts), kinds * p.size]
+
+    made, varying = [], "rows" if p.rank else "columns"
+    for sides in ("columns", "rows"), ("rows", "columns"), ("backwards", "columns"), (varying, "rows"):
+        p.comm.Alltoallw(*map(side, sides))
+    for each in made:
+        each.Free()
+
+
 def gather_of_columns(p):
     counts, made = [rank + 1 for rank in range(p.size)], []
     for width in (p.rank + 1, sum(counts)):
@@ -299,7 +316,7 @@ def test_other_collectives_equal_mpi4pys(piece, comm, kit):
 @each_of(
     [
         *(exscan, reduce_scatter_unevenly_in_place, keywords, equal_signatures_of_other_types),
-        *(transposing_alltoall, halos, graphs, resplit, gather_of_columns),
+        *(transposing_alltoall, halos, graphs, resplit, transpositions, gather_of_columns),
     ]
 )
 def test_these_stay_on_the_gpus_and_equal_mpi4pys(piece, comm, gpu_kit, staged_calls):
@@ -366,6 +383,11 @@ def test_the_scratch_grows_and_a_large_one_is_not_kept(comm, gpu_kit, gpu, monke
     monkeypatch.setattr(pieces, "_kept", {})
     compare(piece, comm, gpu_kit)
     assert (staged_calls, pieces._kept[gpu].memory.size) == ([], 1 << 13)
+
+
+def test_a_transposition_needs_no_scratch(comm, gpu_kit, monkeypatch):
+    monkeypatch.delattr(pieces, "scratch")
+    compare(transposing_alltoall, comm, gpu_kit)
 
 
 def test_all_ranks_stage_if_one_has_no_memory_for_packing(comm, gpu_kit, monkeypatch, staged_calls):
