@@ -104,12 +104,15 @@ class Gpu:
         return bytes(driver.call(name, 128, self.handle)).split(b"\0")[0].decode()
 
 
+_gpus: dict[int, Gpu] = {}  # two threads may run a cached function at once, and must get the same objects
+
+
 @functools.cache
 def visible() -> tuple[Gpu, ...]:
     """Return this process's GPUs by ordinal; none if there is no driver."""
     if driver.absence():
         return ()
-    return tuple(Gpu(ordinal) for ordinal in range(driver.call("cuDeviceGetCount")))
+    return tuple(_gpus.setdefault(ordinal, Gpu(ordinal)) for ordinal in range(driver.call("cuDeviceGetCount")))
 
 
 def already_used() -> Gpu | None:

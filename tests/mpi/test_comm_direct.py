@@ -3,6 +3,7 @@
 import functools
 import threading
 import time
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -176,8 +177,10 @@ def collectives_with_host_buffers_on_one_rank(p):
     make = p.data if p.rank else lambda *shape: np.ones(shape)
     arrays = make(4), make(4), make(p.size, 2), make(3)
     pending = [p.comm.Iallreduce(*arrays[:2]), p.comm.Ialltoall(IN_PLACE, arrays[2]), p.comm.Ibcast(arrays[3], p.last)]
+    unusual = np.zeros(2 * p.size, np.longdouble)
+    pending.append(p.comm.Iallgatherv(np.full(2, p.rank, np.longdouble), [unusual, [2] * p.size]))
     Request.Waitall(pending)
-    p.see(*arrays)
+    p.see(*arrays, unusual)
 
 
 @each_of(
@@ -203,6 +206,8 @@ def test_small_messages_are_staged_among_the_others(comm, direct, gpu_kit, route
     monkeypatch.setattr(hub, "SMALL_BYTES", 24)
     for piece in (host_and_gpu_messages_keep_their_order, probes_count_the_bytes_behind_posted_receives):
         assert compare(piece, comm, direct, gpu_kit)
+    assert compare(matched_messages_are_received_in_any_order, comm, direct, gpu_kit)
+    assert statistics.NOT_DIRECT not in {reason for _, _, reason in statistics.totals}
     assert {(route, reason) for _, route, reason in statistics.totals} > {("direct", ""), ("staged", hub.SMALL)}
 
 
@@ -365,6 +370,18 @@ def test_a_send_can_be_freed_and_a_pending_receive_into_a_gpu_array_cannot(comm,
     assert not sending
     assert gpu_kit.get(out).tolist() == [1, 1]
     operations.until(lambda: not operations._freed)
+
+
+@pytest.mark.one_node
+def test_sends_that_nobody_waits_for_let_go_of_their_arrays(comm, direct, gpu_kit):
+    out, arrays, dropped = gpu_kit.put(np.zeros(2)), [], []
+    for value in range(40):
+        arrays.append(weakref.ref(x := gpu_kit.put(np.full(2, float(value)))))
+        dropped.append(direct.Isend(x, comm.rank))
+        direct.Recv(out, comm.rank)
+    assert gpu_kit.get(out).tolist() == [39, 39]
+    assert sum(each() is not None for each in arrays) <= 12
+    Request.Waitall(dropped)
 
 
 def test_bad_arguments_raise_and_leave_the_order_intact(comm, direct, gpu_kit):

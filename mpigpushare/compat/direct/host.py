@@ -23,7 +23,20 @@ _MOST_COUNT = 2**31 - 1  # before MPI 4
 def blocks(spec: Any, form: Form, count: int) -> tuple[View, list[Block]]:
     """Return a buffer, on the host or a GPU, and its message's `count` blocks."""
     array, *items = spec if isinstance(spec, list | tuple) else [spec]
-    found = buffers.read(array) if buffers.is_on_gpu(spec) else GpuArray(array, _view(array), None, None)  # type: ignore[arg-type]
+    if buffers.is_on_gpu(spec):
+        found = buffers.read(array)
+    else:
+        view, code = _read(array)
+        found = GpuArray(array, view, None, None)  # type: ignore[arg-type]
+        if code and len(items) > 1 and items[-1] is None:
+            items[-1] = code
+        elif (
+            code
+            and form is not Form.GENERAL
+            and len(items) < 2
+            and not any(isinstance(each, MPI.Datatype | str) for each in items)
+        ):
+            items.append(code)
     parts, start, tail = specs.PARSERS[form](found, items, count)
     return found.view, specs.blocks_of(start, tail[0], tail[1], count) if form is Form.SIMPLE else parts
 
@@ -77,12 +90,14 @@ def free(held: list[MPI.Datatype]) -> None:
         held.pop().free()
 
 
-def _view(array: Any) -> View:
+def _read(array: Any) -> tuple[View, str | None]:
+    """Return a host buffer, and the code of its elements if it has the buffer protocol. Else the view says it."""
     if array is None or array is MPI.BOTTOM:
-        return contiguous_view(0, (0,), _BYTE, False)
+        return contiguous_view(0, (0,), _BYTE, False), None
     raw = MPI.buffer(array)
     try:
-        dtype = LIBRARIES[type(array)].read(array, 0).dtype
+        dtype, code = _BYTE, memoryview(array).format
     except TypeError:
-        dtype = _BYTE
-    return contiguous_view(raw.address, (raw.nbytes // dtype.itemsize,), dtype, False)._replace(readonly=raw.readonly)
+        dtype, code = LIBRARIES[type(array)].read(array, 0).dtype, None
+    view = contiguous_view(raw.address, (raw.nbytes // dtype.itemsize,), dtype, False)
+    return view._replace(readonly=raw.readonly), code

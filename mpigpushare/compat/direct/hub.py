@@ -19,6 +19,7 @@ from ..original import Original
 from ..spans import Span
 from . import lazy_group, operations
 from .lazy_group import LazyGroup, Members
+from .operations import Operation
 from .regions import Region
 
 #: A communicator's number, the sender's rank in it, and a tag.
@@ -33,12 +34,13 @@ SMALL, OTHER_GPU = "small, so this is quicker", "the array is on a second GPU"
 _RECORD = struct.Struct("5q")
 _TAG = 0
 _MOST_UNTESTED = 32
+_LEAST_SWEPT = 8
 #: Seconds between the progress thread's looks, each of which takes the GIL from the program.
 _INTERVAL, _IDLE_INTERVAL = 0.005, 0.05
 _IDLE_AFTER = 200  # looks
 _isend, _recv, _iprobe = (Original(MPI.Comm, name).function for name in ("Isend", "Recv", "Iprobe"))
 _test = Original(MPI.Request, "Test").function
-_in_use: "set[Hub]" = set()  # those that have read an announcement since the progress thread last looked
+_in_use: "set[Hub]" = set()  # those that have had messages since the progress thread last looked
 
 
 class Hub:
@@ -56,6 +58,8 @@ class Hub:
         self.receiving: dict[int, Callable[[], None]] = {}
         self._record = bytearray(_RECORD.size)
         self._incoming = [self._record, _RECORD.size, MPI.BYTE]
+        self._sending: list[Operation] = []
+        self._most_sending = _LEAST_SWEPT
         self._sends: list[MPI.Request] = []
         self._ignores_captures = False  # the progress thread
         self.serials = itertools.count(1)
@@ -83,6 +87,12 @@ class Hub:
             return OTHER_GPU
         return SMALL if span.nbytes <= SMALL_BYTES and self._stages_small else ""
 
+    def watch(self, send: Operation) -> None:
+        """Have a send let go of its array when it is done, even if the program never waits for it."""
+        self._sending.append(send)
+        if len(self._sending) > self._most_sending:
+            self._sweep()
+
     def announce(self, peer: int, envelope: Envelope, nbytes: int, serial: int) -> None:
         request = _isend(self.comm, _RECORD.pack(*envelope, nbytes, serial), peer, _TAG)
         self._sends.append(request)
@@ -99,6 +109,13 @@ class Hub:
         if len(queue) == 1:
             del self.announced[envelope]
         return queue.popleft()
+
+    def _sweep(self) -> None:
+        for send in self._sending:
+            if send.advance():
+                send.close()
+        self._sending = [send for send in self._sending if not send.is_done]
+        self._most_sending = 2 * len(self._sending) + _LEAST_SWEPT
 
     def _read(self) -> bool:
         if not _iprobe(self.comm, MPI.ANY_SOURCE, _TAG):
@@ -118,6 +135,9 @@ class Hub:
             pass
         for number in {envelope[0] for envelope in self.announced} & self.receiving.keys():
             self.receiving[number]()
+        self._sweep()
+        if self.receiving or self._sending:
+            _in_use.add(self)
         if self.group.group:
             self.courier.look_after(operations.flushes)
 
@@ -139,7 +159,7 @@ def _start_progress() -> None:
         idle = _IDLE_AFTER
         try:
             while not lazy_group.is_ending.wait(_INTERVAL if idle < _IDLE_AFTER else _IDLE_INTERVAL):
-                idle = 0 if _in_use or operations.active else idle + 1
+                idle = 0 if _in_use else idle + 1
                 _in_use.clear()
                 operations.advance_all()
         except Exception:  # the program's own calls still advance them, and raise

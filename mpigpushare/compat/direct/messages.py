@@ -26,7 +26,7 @@ Label = tuple[str, int]
 EMPTY = [MPI.BOTTOM, 0, MPI.BYTE]
 _RECEIVED, _IRECV = Use(Form.SIMPLE, 1, False, True, ()), STAGED[MPI.Comm]["Irecv"]
 _test, _unpickling_test, _cancel = (Original(MPI.Request, name).function for name in ("Test", "test", "Cancel"))
-_FROM_HOST = "the sender staged it, or sent host memory"
+FROM_HOST = "the sender staged it, or sent host memory"
 _FAR = "on another node, or PROC_NULL"
 _irecv = Original(MPI.Comm, "Irecv")
 
@@ -87,7 +87,8 @@ class Send(Operation):
         self, channel: Channel, isend: Function, span: Span, array: Any, dest: int, tag: int, copies: bool
     ) -> None:
         hub, peer, stream = channel.hub, channel.peers[dest], stream_of(span)
-        self._courier, self._keep = hub.courier, (array, span)
+        self._courier = hub.courier
+        self._keep: object = array, span
         with lock:
             if len(span.nests) == 1 and not copies:
                 data = span.whole or _describe(span)
@@ -100,6 +101,7 @@ class Send(Operation):
             self._transfer = hub.courier.send(data, Region(data[0], array), peer, serial, stream)
             self._note = isend(channel.comm, EMPTY, dest, tag)
             hub.announce(peer, (channel.number, channel.rank, tag), span.nbytes, serial)
+            hub.watch(self)
 
     def _advance(self) -> bool:
         return self._courier.has_ended(self._transfer, flushes) and _test(self._note)
@@ -107,7 +109,7 @@ class Send(Operation):
     def close(self) -> None:
         if self._scratch and not self.error:
             regions.give_back(self._scratch)
-            self._scratch = None
+        self._scratch = self._keep = None
 
 
 class Receive(Operation):
@@ -253,7 +255,7 @@ class Receive(Operation):
             return False
         if stream := self._copy.unload(self.status):
             self.streams = (stream,)
-        self._count(statistics.STAGED, staging.arrived(self.status), self._reason or _FROM_HOST)
+        self._count(statistics.STAGED, staging.arrived(self.status), self._reason or FROM_HOST)
         return True
 
     def _count(self, route: str, nbytes: int, reason: str) -> None:

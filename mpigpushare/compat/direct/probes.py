@@ -4,10 +4,12 @@ from typing import Any
 
 from mpi4py import MPI
 
+from .. import serving
 from ..buffers import is_on_gpu
+from ..methods import STAGED
 from ..original import Function, Original, assign
 from . import messages, operations
-from .channel import Channel
+from .channel import Channel, channels
 from .hub import Announcement
 from .messages import Receive
 from .operations import lock
@@ -75,11 +77,15 @@ def receiving(original: Original, otherwise: Function) -> Function:
         return receive.take(_irecv, message, announcement)
 
     def serve(message: MPI.Message, *args: Any, **kwargs: Any) -> Any:
-        if not matched or message.handle not in matched:
+        if not (channels or matched) or (name.islower() and message.handle not in matched):
             return otherwise(message, *args, **kwargs)
         if name.islower():
             raise messages.not_a_pickle()
-        arguments = original.bind(args, kwargs)
+        arguments = original.bind_all(args, kwargs)
+        if message.handle not in matched:
+            if is_on_gpu(arguments["buf"]):
+                return serving.stage(original, STAGED[MPI.Message][name], message, arguments, messages.FROM_HOST)
+            return otherwise(message, *args, **kwargs)
         if name == "Irecv":
             return operations.request_for(start(message, arguments["buf"]))
         return operations.wait(start(message, arguments["buf"]), arguments.get("status"))
