@@ -31,7 +31,7 @@ class Courier:
         self._gpu, self._health = calls._membership.need_gpu(), calls._health
         self._is_current, self._order = self._gpu.current_test(), calls._order
         self._unposted: list[Receive] = []
-        self._entries = 0
+        self._entries, self._rings = 0, calls._membership.control.rings
         self.is_time_sliced = calls._membership.is_time_sliced
         self._clocks.prepare()
 
@@ -74,8 +74,8 @@ class Courier:
         return not transfer.marks
 
     def look_after(self, due: set[Callable[[], None]]) -> None:
-        """Add `advance` to what is `due` if anything is under way."""
-        if self._unposted or self._messages.is_pending():
+        """Add `advance` to what is `due` if anything is under way, or has come: a full ring holds up its sender."""
+        if self._unposted or self._messages.is_pending() or self._rings.has_news():
             due.add(self.advance)
 
     def _send(self, send: Send, stream: int) -> None:

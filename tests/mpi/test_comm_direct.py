@@ -337,6 +337,17 @@ def test_a_send_ends_while_its_receiver_is_in_plain_mpi(is_kept, comm, direct, g
         assert (gpu_kit.get(x) == value).all()
 
 
+@pytest.mark.worlds("sliced-3", "real-2")
+def test_more_small_sends_than_a_ring_holds_need_no_receive(comm, direct, gpu_kit):
+    x, out = gpu_kit.put(np.ones(2)), np.zeros(2)
+    for _ in range(1200 * (comm.rank == 0)):
+        direct.Send(x, 1)
+    comm.Barrier()
+    for _ in range(1200 * (comm.rank == 1)):
+        direct.Recv(out, 0)
+    assert out.tolist() == [comm.rank == 1] * 2
+
+
 @pytest.mark.size(2)
 @pytest.mark.one_node
 def test_nonblocking_calls_wait_for_no_peer(comm, direct, gpu_kit):

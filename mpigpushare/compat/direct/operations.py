@@ -6,6 +6,7 @@ and MPI passes over it in a list.
 
 import ctypes
 import functools
+import itertools
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -262,7 +263,8 @@ def _complete_some(
 
     def attempt() -> bool:
         with lock:
-            done = {index: each for index, each in enumerate(found) if each and each.advance()}
+            ended = ((index, each) for index, each in enumerate(found) if each and each.advance())
+            done = dict(itertools.islice(ended, 1) if is_any else ended)
             _flush()
         if not done:
             result = test(owner, requests, given)
@@ -271,7 +273,7 @@ def _complete_some(
                 return False
             results.append(result)
             return True
-        indices = list(done)[:1] if is_any else list(done)
+        indices = list(done)
         _finish(operations := [done[index] for index in indices])
         if given is not None:
             assign(given, operations[0].status) if is_any else pass_on([*map(_status, operations)], given)
