@@ -47,22 +47,25 @@ class Life:
         """Have a table dropped when the Group closes, if it is still alive then."""
         self._tables.add(weakref.ref(table, self._tables.discard))
 
-    def close(self, cause: BaseException | None = None) -> None:
-        """End the Group. `cause` is the exception with which this rank leaves, if there is one."""
+    def close(self, cause: BaseException | None = None, *, waits: bool = True) -> None:
+        """End the Group. `cause` is the exception with which this rank leaves, if there is one.
+
+        Unless it `waits` for the other ranks, none of them may call on the Group again.
+        """
         health = self._health
         if self._closed or process.forked:
             return
         if cause and not isinstance(cause, GeneratorExit) and not (isinstance(cause, SystemExit) and not cause.code):
             self._note_exception(cause)
-        self.requests.queue.catch_up()
+        self._catch_up()
         acquire(self._engine.lock)
         try:
-            leftovers, is_orderly = None, self._hand_over(CLOSED)
+            leftovers, is_orderly = None, self._hand_over(CLOSED, waits)
             self._drain()  # if this raises, work may still be waiting: the watchdog goes on, and nothing is freed
             self._closed = True
             try:
                 self._let_go()
-                self._part()
+                self._part(waits)
                 leftovers = self.requests.leftovers() if is_orderly and not health.failed else None
             except BaseException as error:
                 health.abandon(error)
@@ -77,10 +80,16 @@ class Life:
         if leftovers:
             raise leftovers
 
-    def _hand_over(self, how: int) -> bool:
+    def _catch_up(self) -> None:
+        """Run the collectives that have been started. Their errors go to requests that nobody will wait for."""
+        was_raised = self._health.raised
+        self.requests.queue.catch_up()
+        self._health.raised = was_raised
+
+    def _hand_over(self, how: int, waits: bool = True) -> bool:
         """Deliver this rank's messages, unless it leaves by an exception or the Group fails. Say whether it has."""
         health = self._health
-        if self._has_raised or self._has_left or health.alarm[0]:
+        if not waits or self._has_raised or self._has_left or health.alarm[0]:
             self.requests.progress.stop()
             return False
         try:
@@ -141,7 +150,7 @@ class Life:
             for ticket in self._tickets:
                 ledger.revoke(ticket)
 
-    def _part(self) -> None:
+    def _part(self, waits: bool) -> None:
         """Wait until every rank has let go, and then free what the others had mapped.
 
         A rank that has raised does not wait: a peer's GPU may be waiting for it in another Group, which it is
@@ -149,7 +158,7 @@ class Life:
         """
         health = self._health
         health.depart(CLOSED)
-        if not health.failed and not self._has_raised:
+        if waits and not health.failed and not self._has_raised:
             self._membership.control.wait(
                 lambda: health.failed or not health.present(), health.present, "close the Group"
             )
@@ -172,7 +181,7 @@ class Life:
     def _leave(self) -> bool:
         """Leave as the process exits or MPI is finalised. Return whether peers may yet ask for its memory."""
         if not self._has_left:
-            self.requests.queue.catch_up()
+            self._catch_up()
         if self._hand_over(EXITED) and (leftovers := self.requests.leftovers()) and self.minds_leftovers:
             log.error("%s", leftovers)
             shutdown.fail_at_exit()

@@ -37,9 +37,5 @@ def courier(group: Group) -> Courier:
 
 def leave(group: Group) -> None:
     """Close a Group on which no rank will call again, without waiting for the others to close it too."""
-    life, has_failed_before = group._life, has_failed(group)
-    life._has_raised = True
     with contextlib.suppress(Error):  # a failure concerns the calls that were made, and they have raised it
-        life.close()
-    if not has_failed_before:
-        group._membership.world.close()
+        group._life.close(waits=False)

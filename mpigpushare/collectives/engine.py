@@ -223,7 +223,7 @@ class Engine:
     def _let_go(self) -> None:
         self.repeats.forget()
         self.mappings.drop()
-        self.describer.results.pool.shrink(everything=True)
+        self.describer.results.trim()
         self.transports.trim()
         self.order.let_go()
 

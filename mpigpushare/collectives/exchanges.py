@@ -110,10 +110,11 @@ def _peer(peers: Peers, rank: Any, is_receive: bool) -> int:
     name = "source" if is_receive else "dest"
     if rank is None and is_receive:
         return ANY_SOURCE
-    if not hasattr(rank, "__index__"):
-        raise TypeError(f"{name} must be a rank{' or None' * is_receive}, not {rank!r}")
+    choices = f"a rank from 0 to {len(peers.ranks) - 1}{', or None for any' * is_receive}"
+    if not hasattr(rank, "__index__") or getattr(rank, "shape", None):
+        raise TypeError(f"{name} must be {choices}, not {rank!r:.60}")
     if operator.index(rank) not in range(len(peers.ranks)):
-        raise ValueError(f"{name} must be a rank from 0 to {len(peers.ranks) - 1}, not {rank!r}")
+        raise ValueError(f"{name} must be {choices}, not {rank!r}")
     return peers.ranks[operator.index(rank)]
 
 

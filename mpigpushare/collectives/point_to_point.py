@@ -16,7 +16,7 @@ from ..node import waiting
 from ..node.progress import Progress
 from ..sharing import deferred, registrations
 from ..sharing.registrations import Registration
-from ..transport import notes, outbox
+from ..transport import notes, outbox, parking
 from ..transport.inbox import Receive
 from ..transport.messages import Messages
 from ..transport.outbox import DONE, Send
@@ -100,8 +100,9 @@ class PointToPoint:
                 if own_receives and handle is not None and not exchange.has_pinned:
                     own_receives[0].after = self._clocks.tick(handle)
                 for send in own_sends:
-                    send.has_request = True
-                    self._outbox.settle()
+                    send.has_request, send.stream = True, handle
+                    if self._outbox.landing:
+                        self._outbox.settle()
             return own_sends[0] if own_sends else own_receives[0], exchange
 
     def finish(self, operation: Send | Receive, exchange: Exchange, array: object, stream: Any) -> None:
@@ -122,13 +123,20 @@ class PointToPoint:
                 if handle is not None:
                     self._clocks.order_after(operation.marks, handle)
                     self._hand_back(exchange, (array, exchange), handle)
+                    if isinstance(operation, Send) and operation.stream != handle:  # its pool follows that stream
+                        self.messages.hold(array, self._clocks.latest)
 
     def test(self, operation: Send | Receive) -> bool:
         """Say whether an isend or an irecv is complete, on the GPU too."""
         with self, self.messages.context():
             self.messages.advance((), (), None)
-            self._outbox.withdraw(_as_lists(operation)[0])
-            return self.is_complete(operation)
+            sends, receives = _as_lists(operation)
+            self._outbox.withdraw(sends)
+            is_complete = self.is_complete(operation)
+            self._health.check()  # it may have been the watchdog that let the marks pass
+            if not is_complete:
+                self.messages.check_peers(sends, receives)
+            return is_complete
 
     def answer(self, send: Send) -> None:
         """Note that a send's request is complete, and whether it is the one to raise the send's error."""
@@ -210,7 +218,7 @@ class PointToPoint:
             with self, messages.context():
                 self._forget()
                 messages.trim()
-        self._results.pool.shrink(everything=True)
+        self._results.trim()
 
     def close(self) -> None:
         with self.messages.lock:
@@ -374,7 +382,7 @@ class PointToPoint:
     def _lend(self, send: Send, stream: int | None, may_offer: bool) -> None:
         """Have a large array offered in place, if it is kept. A blocking send must not wait while the buffer lasts."""
         view = send.message.view
-        if send.link.local < 0 or view.is_copy or not (may_offer or send.message.nbytes > self._outbox.parking.most):
+        if send.link.local < 0 or view.is_copy or not (may_offer or send.message.nbytes > parking.BUFFER_BYTES):
             return
         send.registration = (view.on_gpu and registrations.find(view.ptr)) or access.registration_of_kept(
             operands.read(self._membership, send.array, stream or 0), self._membership.gpu

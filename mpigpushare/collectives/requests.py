@@ -43,7 +43,8 @@ class Request:
 
         The stream is by default the one that the call was given, or else the current one.
         """
-        self._pending.wait(stream)
+        if self._watch or not self._requests.is_closed:
+            self._pending.wait(stream)
         return self._complete()
 
     def test(self) -> bool:
@@ -112,10 +113,12 @@ class _Message:
 
 class _Collective:
     def __init__(self, queue: Queue, started: Started) -> None:
-        self._queue, self._started = queue, started
+        self._queue, self._started, self._health = queue, started, started.engine.membership.control.health
 
     def wait(self, stream: Any) -> None:
         started, handle = self._started, None
+        if self._health.alarm[0] and not started.error:
+            self._health.check()
         if started.handle is not None:
             order, stream = started.engine.order, started.stream if stream is None else stream
             handle = started.source() if stream is None else stream_handle(stream)
@@ -123,15 +126,18 @@ class _Collective:
                 order.admit(handle)
         self._queue.run_until(started, handle)
         if handle is not None and not started.error:
-            if (health := started.engine.membership.control.health).alarm[0]:
-                health.check()
+            if self._health.alarm[0]:
+                self._health.check()
             self._queue.order(started, handle)
 
     def test(self) -> bool:
-        return self._queue.has_ended(self._started)
+        has_ended = self._queue.has_ended(self._started)
+        if self._health.alarm[0] and not self._started.error:  # it may have been the watchdog that let it end
+            self._health.check()
+        return has_ended
 
     def has_ended(self) -> bool:
-        return self._started.is_done and self.test()
+        return self._started.is_done and self._queue.has_ended(self._started)
 
     def give_up(self) -> None:
         pass
@@ -139,8 +145,7 @@ class _Collective:
     def outcome(self) -> Any:
         self._queue.release(self._started)
         if self._started.error:
-            health = self._started.engine.membership.control.health
-            health.raised |= not is_agreed(self._started.error)
+            self._health.raised |= not is_agreed(self._started.error)
             raise self._started.error
         return self._started.result
 
@@ -166,6 +171,7 @@ class Requests:
         self.queue = Queue(engine, self.progress)
         self.point_to_point = PointToPoint(engine, self.progress, self.queue.pending)
         self.point_to_point.on_use = self._wrap_calls
+        self.is_closed = False
         self.open: set[_Watch] = set()
         self._dropped: collections.deque[_Watch] = collections.deque()  # appending runs no Python code
         self._orphans: list[_Message | _Collective] = []  # dropped, and holding their arrays until they end
@@ -247,6 +253,7 @@ class Requests:
 
     def close(self) -> None:
         """Let go of everything, once the progress thread has stopped and this rank's GPU work has finished."""
+        self.is_closed = True
         self.queue.close()
         self.point_to_point.close()
         self.progress.jobs.clear()
@@ -280,6 +287,7 @@ class Requests:
         result = run(*arguments)
         if self._dropped:
             self.note_dropped()
+        self.queue.let_go()
         self.point_to_point.after_collective()
         return result
 

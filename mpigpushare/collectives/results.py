@@ -1,5 +1,6 @@
 """New arrays for results: from a pool that peers keep mapped where that saves staging, else from x's library."""
 
+import collections
 import itertools
 import math
 import threading
@@ -36,8 +37,17 @@ _thread = _Thread()
 class Results:
     def __init__(self, membership: Membership) -> None:
         self.membership, self.pool = membership, Pool()
+        #: The runs of dropped results that the pool may not have yet, by stream; and where those of new ones will go.
+        self.held_back: dict[int, collections.deque[Any]] = {}
+        self.returns: collections.deque[Any] | None = None
         #: The bytes of the latest ragged result, by those of a row and the rough size that was expected.
         self.last_ragged: dict[tuple[int, int], int] = {}
+
+    def trim(self) -> None:
+        """Free all idle blocks. Freeing waits for the GPU, so what was held back can go too."""
+        for dropped in self.held_back.values():
+            self.pool.give_back([dropped.popleft() for _ in range(len(dropped))])
+        self.pool.shrink(everything=True)
 
 
 class Maker:
@@ -68,7 +78,8 @@ class Maker:
 
     def lease(self, nbytes: int, stream: int) -> Lease | None:
         arena = self.kind, _thread.stream if stream == streams.PER_THREAD_DEFAULT else stream
-        return self.results.pool.lease(arena, nbytes, self._allocate) if self.library.pools else None
+        results = self.results
+        return results.pool.lease(arena, nbytes, self._allocate, results.returns) if self.library.pools else None
 
     def wrap(self, ptr: int, shape: Shape, nbytes: int, holder: Holder, keep: object) -> Any:
         if self._wrap:

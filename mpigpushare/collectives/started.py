@@ -8,7 +8,7 @@ that it has started, whatever it does meanwhile. It runs on a stream of our own,
 import collections
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from ..arrays.frameworks import LIBRARIES
@@ -33,6 +33,7 @@ class Started:
     source: Callable[[], int]  # gives the current stream of its arrays' library
     result: Any = None
     error: BaseException | None = None
+    frees: Sequence[Any] = ()  # the pool's runs of results that were dropped before the start
     event = 0  # at first of the start, and then of the end; 0 if it has none, or no longer
 
     def __init__(self, engine: Engine, arguments: Call, counts: Any, stream: Any, handle: int | None) -> None:
@@ -51,7 +52,7 @@ class Queue:
         self._turn, self._is_in_background = threading.Lock(), False
         self._events: list[int] = []  # that are free
         self._records: dict[int, Step] = {}  # of every event
-        self._streams: dict[int, int] = {}  # ours, by the program's: a new result is reused in its stream's order
+        self._lingering: list[Started] = []  # whose arrays a library could reuse before they have been read
         progress.jobs.append(self._run_in_background)
         self._control.cycles.under_way.append(self._is_under_way)
 
@@ -59,6 +60,9 @@ class Queue:
         if started.handle is not None:
             started.event = self._events.pop() if self._events else self._new_event()
             self._record(started.event, started.handle)
+            if dropped := started.engine.describer.results.held_back.get(started.handle):
+                started.frees = [dropped.popleft() for _ in range(len(dropped))]
+            self.let_go()
         self.pending.append(started)
         self._progress.need()
 
@@ -93,26 +97,33 @@ class Queue:
 
     def order(self, started: Started, stream: int) -> None:
         """Put a stream behind a collective that has run."""
-        gpu = self._membership.need_gpu()
-        if started.event:
-            streams.wait_for(gpu, started.event, stream)
+        if not started.event:
+            if stream != started.handle or stream == streams.PER_THREAD_DEFAULT:
+                self._order.follow_collectives(stream)
+            return
+        streams.wait_for(self._membership.need_gpu(), started.event, stream)
+        if stream == started.handle:
             self.release(started)
-        elif stream != started.handle or stream == streams.PER_THREAD_DEFAULT:
-            with gpu.current():
-                self._order.follow(stream, self._order.also)
+        elif started not in self._lingering:
+            self._lingering.append(started)
+
+    def let_go(self) -> None:
+        """Stop holding the arrays of collectives that were waited for on other streams, once they have ended."""
+        for started in [each for each in self._lingering if self.has_ended(each)] if self._lingering else ():
+            self._lingering.remove(started)
+            self.release(started)
 
     def release(self, started: Started) -> None:
-        if started.event:
+        if started.event and started not in self._lingering:
             self._events.append(started.event)
             started.event, started.handle = 0, -1
 
     def close(self) -> None:
         """Let go of everything, once the progress thread has stopped."""
         self.pending.clear()
+        self._lingering.clear()
         while self._records:
             streams.destroy_event(self._membership.need_gpu(), self._records.popitem()[0])
-        while self._streams:
-            streams.destroy_stream(self._membership.need_gpu(), self._streams.popitem()[1])
 
     def _run_in_background(self) -> bool:
         if self._spans_nodes and not mpi.is_thread_multiple():
@@ -130,14 +141,15 @@ class Queue:
 
     def _run(self, started: Started, waiter: int | None, is_awaited: bool) -> None:
         """Run the first collective. `waiter` is a stream that may be used, if it is the collective's own."""
-        engine, stream, health = started.engine, started.handle, self._control.health
-        was_raised = health.raised
+        engine, stream = started.engine, started.handle
         try:
             if isinstance(started.error, Exception):  # it could not even be started
                 engine.refuse(started.error)
             elif stream is None:
                 started.result = engine.run(*started.arguments, started.stream, started.counts)
             elif stream == waiter and self._gains_nothing_aside(started):
+                if started.frees:  # they are the aside's, which will follow this call
+                    engine.describer.results.pool.give_back(started.frees)
                 started.result = engine.run(*started.arguments, started.stream, started.counts)
                 if is_awaited:
                     self._events.append(started.event)
@@ -148,10 +160,9 @@ class Queue:
                 self._run_aside(started, stream)
         except BaseException as error:
             started.error = error
-            health.report(error)
+            self._control.health.report(error)
             if not isinstance(error, Exception):
                 raise
-            health.raised = was_raised  # not until the program has seen it
         finally:
             self.pending.popleft()
             started.is_done = True
@@ -166,18 +177,23 @@ class Queue:
         return getattr(x, "nbytes", 0) < OVERLAP_BYTES or self._membership.is_time_sliced
 
     def _run_aside(self, started: Started, handle: int) -> None:
-        gpu, x = self._membership.need_gpu(), started.arguments[1]
-        if not (aside := self._streams.get(handle)):
-            self._order.asides.add(aside := self._streams.setdefault(handle, streams.create_stream(gpu)))
-        streams.wait_for(gpu, started.event, aside)
+        """Run a collective on the aside.
+
+        A new result is made now, but the aside follows only the work before the start. So the results that the program
+        drops are held back, until a start on their stream has put the aside behind their readers.
+        """
+        x, aside, results = started.arguments[1], self._order.aside, started.engine.describer.results
+        streams.wait_for(self._membership.need_gpu(), started.event, aside)
         if x is not None and not LIBRARIES[type(x)].key(x):  # its library may work on it as it is read, on any stream
             self._order.wait_for(started.event)
+        results.pool.give_back(started.frees)
         try:
             unqueued.add(started)
+            results.returns = results.held_back.setdefault(handle, collections.deque())
             started.result = started.engine.run(*started.arguments, aside, started.counts)
         finally:
             unqueued.remove(started)
-            self._order.forget_stream()
+            results.returns = None
         self._record(started.event, aside)
 
     def _wait_for_turn(self, started: Started) -> None:

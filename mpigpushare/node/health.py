@@ -127,7 +127,7 @@ class Health:
         if self._refusal:
             raise Error(self._refusal)
         if failure := self.failure():
-            self.raised = True
+            self._note_raised(True)
             raise failure
 
     def failure(self) -> Error | None:
@@ -145,12 +145,16 @@ class Health:
         if not is_agreed(error) and not self._refusal:
             # Ctrl-C, say, does not tell the user that the work of earlier calls is cancelled with this one.
             is_told = self.raised or isinstance(error, Error) or not self.queues
-            self.abandon(error)
-            self.raised = is_told
+            self.fail(error)
+            self._note_raised(is_told)
 
     def abandon(self, error: BaseException) -> None:
         """Fail the Group, because this rank will make no more calls."""
-        self.raised = True
+        self._note_raised(True)
+        self.fail(error)
+
+    def fail(self, error: BaseException) -> None:
+        """Fail the Group for an exception that the program has not seen."""
         if isinstance(error, TimeoutError):
             self._fail(_TIMED_OUT, str(error))
         else:
@@ -183,9 +187,10 @@ class Health:
         return [rank for rank, state in enumerate(self._states) if not state]
 
     def report_departure(self, ranks: Sequence[int]) -> None:
+        how = _DEPARTURES[self._states[ranks[0]] or self.closing[ranks[0]]]
         self._fail(
             _FAILED,
-            f"{self._names(ranks)} {_DEPARTURES[self._states[ranks[0]] or self.closing[ranks[0]]]} while rank {self.labels[self.rank]} "
+            f"{self._names(ranks)} {how} while rank {self.labels[self.rank]} "
             "was waiting for it. Every rank must make the same calls",
         )
 
@@ -198,6 +203,10 @@ class Health:
         except BaseException as error:
             self.abandon(error)
             raise
+
+    def _note_raised(self, raised: bool) -> None:
+        if not waiting.thread.is_background:  # the program sees nothing of what is raised there
+            self.raised = raised
 
     def _release(self) -> bool:
         return any([queue.release() for queue in self.queues.copy()])  # noqa: C419 (all of them)

@@ -3,7 +3,7 @@
 import bisect
 import collections
 import weakref
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 
 from ..errors import CudaError
 from ..node.segment import round_up
@@ -74,6 +74,9 @@ class _Run(weakref.ref[Lease]):
     nbytes: int
 
 
+Returns = collections.deque[_Run]
+
+
 class Pool:
     """Blocks belong to an arena, such as a stream. A run serves only that again, so no reader is overtaken."""
 
@@ -83,15 +86,21 @@ class Pool:
         self._returned: collections.deque[_Run] = collections.deque()
         self._leases = self._leases_at_last_look = 0
 
-    def lease(self, arena: Hashable, nbytes: int, allocate: Callable[[int], Holder]) -> Lease | None:
-        """Return a run, from a new block if need be. Return None if there can be no more blocks."""
+    def lease(
+        self, arena: Hashable, nbytes: int, allocate: Callable[[int], Holder], returns: Returns | None = None
+    ) -> Lease | None:
+        """Return a run, from a new block if need be. Return None if there can be no more blocks.
+
+        With `returns`, the run goes there when its lease is gone, and is not used again before `give_back`.
+        """
+        returns = self._returned if returns is None else returns
         nbytes = -(-(nbytes or 1) // _ALIGNMENT) * _ALIGNMENT
         self._leases, arena = self._leases + 1, (arena, nbytes < _SMALL_BYTES)
         last = self._returned[-1] if self._returned else None
         if last is not None and last.nbytes == nbytes and last.block.arena == arena:  # as in a loop
             del self._leased[id(last := self._returned.pop())]
             if last.nbytes == nbytes and last.block.arena == arena:  # unless another has just been returned
-                return self._lease(last.block, last.start, nbytes)
+                return self._lease(last.block, last.start, nbytes, returns)
             last.block.give_back(last.start, last.start + last.nbytes)
         self._take_back()
         for block in self.blocks:
@@ -102,7 +111,7 @@ class Pool:
                 and (block.size <= max(4 * nbytes, _GROWTH_BYTES) or not block.is_idle())
             )
             if suits and (start := block.take(nbytes)) is not None:
-                return self._lease(block, start, nbytes)
+                return self._lease(block, start, nbytes, returns)
         self.shrink(everything=len(self.blocks) >= MAX_BLOCKS)
         if len(self.blocks) >= MAX_BLOCKS:
             return None
@@ -116,7 +125,10 @@ class Pool:
         except CudaError:  # the array's library may have room in its own pool
             return None
         self.blocks.append(block)
-        return self._lease(block, block.take(nbytes) or 0, nbytes)
+        return self._lease(block, block.take(nbytes) or 0, nbytes, returns)
+
+    def give_back(self, runs: Iterable[_Run]) -> None:
+        self._returned.extend(runs)
 
     def age(self) -> None:
         """Free idle blocks, now and then. If the pool has not been used since, none counts as recent any more."""
@@ -141,9 +153,9 @@ class Pool:
             del run.block
         self.blocks, self._leased, self._returned = [], {}, collections.deque()
 
-    def _lease(self, block: _Block, start: int, nbytes: int) -> Lease:
+    def _lease(self, block: _Block, start: int, nbytes: int, returns: Returns) -> Lease:
         lease = Lease()
-        run = lease.run = _Run(lease, self._returned.append)  # no Python code, which could swallow a Ctrl-C
+        run = lease.run = _Run(lease, returns.append)  # no Python code, which could swallow a Ctrl-C
         run.block, run.start, run.nbytes, block.leased = block, start, nbytes, self._leases
         lease.holder, lease.ptr, self._leased[id(run)] = block.holder, block.holder.memory.ptr + start, run
         return lease

@@ -66,6 +66,7 @@ class Clocks:
             page.cleanup.follow(page)
             host.pin(page, gpu)
             self._order.prepare()
+            self._order.also = self._catch_up
             self._copier, self.is_current = copies.copier(gpu), gpu.current_test()
             self._page, self.address, self.is_prepared = page, page.device_ptr or 0, True
             self._control.health.queues.append(self)
@@ -100,7 +101,8 @@ class Clocks:
         if stream != self._last or stream != self._order.last:
             if stream == self._order.last:
                 self._catch_up(stream)
-            self._order.follow(stream, self._catch_up)
+            else:
+                self._order.follow(stream)
             self._last = None if stream == streams.PER_THREAD_DEFAULT else stream
 
     def follow(self, stream: int) -> None:

@@ -25,12 +25,12 @@ _NO_OFFER, _OFFERED, _CLAIMED = range(3)
 class Arrival:
     """A message that has been announced. Its envelope is the context, tag, dtype, bytes and details of its note."""
 
-    __slots__ = ("envelope", "is_matched", "link", "missing", "number", "offer", "pieces")
+    __slots__ = ("envelope", "is_cleared", "link", "missing", "number", "offer", "pieces")
 
     def __init__(self, link: Link, number: int, envelope: tuple[int, int, int, int, bytes], missing: int) -> None:
         self.link, self.number, self.envelope, self.missing = link, number, envelope, missing
         self.pieces: list[Piece] = []  # an offer is the only one
-        self.offer, self.is_matched = _NO_OFFER, False
+        self.offer, self.is_cleared = _NO_OFFER, False
 
 
 class Receive:
@@ -128,13 +128,19 @@ class Inbox:
         return has_claimed
 
     def deliver(self, receives: Iterable[Receive], stream: int | None) -> bool:
-        """Read the pieces that are there, without a stream in the background. Say whether there were any."""
+        """Read the pieces that are there, without a stream in the background. Say whether anything was done."""
         tasks: list[copies.Task] = []
         waits: list[tuple[int, int]] = []
         queued: list[tuple[Receive, Link, int]] = []
         on_host, has_read = True, False
         for receive in receives:
-            if not (arrival := receive.arrival) or not (pieces := arrival.pieces) or arrival.offer == _OFFERED:
+            if not (arrival := receive.arrival) or receive.is_done:
+                continue
+            # Pieces that could not be read yet would take the room that other receivers need.
+            if arrival.missing and not arrival.is_cleared and self._clocks.has_passed(self._rank, receive.after):
+                arrival.is_cleared = has_read = True
+                arrival.link.post(notes.note(notes.CLEAR, arrival.number))
+            if not (pieces := arrival.pieces) or arrival.offer == _OFFERED:
                 continue
             link, (view, _, layout, *_) = arrival.link, receive.message
             if view.on_gpu and link.probe:
@@ -188,7 +194,7 @@ class Inbox:
 
     def _match(self, receive: Receive, arrival: Arrival) -> None:
         message, (_, _, dtype, nbytes, details), link = receive.message, arrival.envelope, arrival.link
-        receive.arrival, arrival.is_matched = arrival, True
+        receive.arrival = arrival
         if dtype != message.dtype or nbytes != message.nbytes:
             receive.error = MismatchError(
                 f"rank {self._labels[link.peer]} sent {notes.contents(nbytes, dtype, details)}{message.with_tag()}, "
@@ -202,13 +208,9 @@ class Inbox:
             self.refuse(arrival, receive.error)
         else:
             self.matched[receive] = None
-            if arrival.missing:
-                link.post(notes.note(notes.CLEAR, arrival.number))
 
     def _decline(self, arrival: Arrival) -> None:
         arrival.pieces, arrival.offer, arrival.missing = [], _NO_OFFER, arrival.envelope[3]
-        if arrival.is_matched:
-            arrival.link.post(notes.note(notes.CLEAR, arrival.number))
 
     def _can_take(self, arrival: Arrival, serial: int, on_gpu: bool) -> bool:
         link = arrival.link

@@ -2,7 +2,7 @@
 
 import collections
 import pickle
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -23,7 +23,7 @@ class Link:
 
     def __init__(self, links: "Links", peer: int, local: int, rings: Rings) -> None:
         self.peer, self.local, self._links, self._rings = peer, local, links, rings
-        self.backlog: collections.deque[tuple[bytes, Array | None]] = collections.deque()
+        self.backlog: collections.deque[tuple[bytes, Array | None, Callable[[], object]]] = collections.deque()
         self.told: set[int] = set()  # the serials of this rank's grants
         self.tickets: dict[int, Ticket] = {}  # of the peer's, by serial
         #: Whether the peer can read this rank's GPU memory; None until that is known.
@@ -33,8 +33,12 @@ class Link:
     def post(self, data: bytes, enclosed: Array | None = None) -> None:
         """Send notes now, or as soon as there is room."""
         if self.backlog or not self.write(data, enclosed):
-            self.backlog.append((data, enclosed))
+            self.backlog.append((data, enclosed, int))
             self._links.backlogged.add(self)
+
+    def when_written(self, callback: Callable[[], object]) -> None:
+        """Have a function called when the last note of the backlog has left."""
+        self.backlog[-1] = *self.backlog[-1][:2], callback
 
     def post_now(self, data: bytes) -> bool:
         """Send a note only if the peer can see it at once."""
@@ -88,8 +92,9 @@ class Links(dict[int, Link]):
         """Send what has been waiting for room. Say whether there was any."""
         has_moved = False
         for link in list(self.backlogged):
-            while link.backlog and link.write(*link.backlog[0]):
-                has_moved = bool(link.backlog.popleft())
+            while link.backlog and link.write(*link.backlog[0][:2]):
+                link.backlog.popleft()[2]()
+                has_moved = True
             if not link.backlog:
                 self.backlogged.remove(link)
         return has_moved

@@ -23,7 +23,7 @@ from .inbox import Inbox, Receive
 from .links import Link, Links
 from .mover import Mover
 from .notes import ANY_SOURCE, NOTE
-from .outbox import DONE, LEAVING, Outbox, Send
+from .outbox import DONE, LEAVING, OFFERED, Outbox, Send
 from .pair_routes import PairRoutes
 from .sides import Sides
 from .stream_order import StreamOrder
@@ -31,6 +31,8 @@ from .stream_order import StreamOrder
 #: For so long a call's receives wait for each other, so that one launch reads them all; and then for ever longer.
 GATHER_SECONDS, _LONGEST_GATHER_SECONDS = 0.001, 0.02
 _ARRIVAL = operator.attrgetter("arrival")
+#: Ranks, whether any one of them would do, and what they are to do.
+_Awaited = tuple[list[int], bool, str]
 _AS_IT_IS = contextlib.nullcontext()
 
 
@@ -100,7 +102,10 @@ class Messages:
             for receive in receives:
                 if not receive.is_done:
                     return may_end()
-            if not outbox.active or all(send.state == DONE for send in sends):
+            for send in sends:
+                if send.state != DONE:
+                    break
+            else:
                 return True
             if inbox.matched and stream is not None and not deferred.plans:
                 # Their senders may be held up as this one is. A plan's work could be waiting for this stream.
@@ -111,33 +116,24 @@ class Messages:
         if not ready():
             self.wait(ready, lambda: self._awaited(sends, receives))
 
-    def wait(self, ready: Callable[[], object], awaited: Callable[[], tuple[list[int], bool, str]]) -> None:
-        """Wait for other ranks. `awaited` names them, says whether any one would do, and what they are to do."""
+    def wait(self, ready: Callable[[], object], awaited: Callable[[], _Awaited]) -> None:
+        """Wait for other ranks. `awaited` names them."""
         health, cycles = self._health, self._control.cycles
         labels, since = self._membership.world.labels, time.monotonic()
 
         def text() -> str:
             ranks, for_any, what = awaited()
-            who = "any rank" if for_any else name_ranks(labels[rank] for rank in ranks) if ranks else "the GPU"
+            who = name_ranks(labels[rank] for rank in set(ranks)) if ranks else "the GPU"
+            if for_any and len(ranks) > 1:
+                who = "any rank" if self._membership.world.rank in ranks else f"one of {who}"
             return f"rank {self._membership.world.label} is waiting for {who} to {what}"
 
         def describe() -> Wait | None:
             ranks, for_any, _ = awaited()
-            near = [self._ranks.index(rank) for rank in ranks if rank in self._ranks]
-            return Wait(near, text(), for_any) if near and (len(near) == len(ranks) or not for_any) else None
-
-        def gone() -> list[int]:
-            wait = describe() if health.anyone_departed() or any(health.closing) else None
-            others = [rank for rank in wait.ranks if rank != self.clocks.rank] if wait else []
-            left = [rank for rank in others if health.closing[rank] or health.departed([rank])]
-            return left if wait and (left == others or not wait.for_any) else []
+            return Wait(near, text(), for_any) if (near := self._on_node(ranks, for_any)) else None
 
         def check() -> None:
-            # Ask `ready` last: what a rank did before it left or failed still counts.
-            if ((left := gone()) or health.alarm[0]) and not ready():
-                if left := [rank for rank in gone() if rank in left and not self._is_serving(rank)]:
-                    health.report_departure(left)
-                health.check()
+            self._check(ready, awaited)
             cycles.look(since, describe)
 
         try:
@@ -147,6 +143,15 @@ class Messages:
             raise
         finally:
             cycles.leave()
+
+    def check_peers(self, sends: Sequence[Send], receives: Sequence[Receive]) -> None:
+        """Raise if these can never be done, because a rank that they need has left."""
+
+        def ready() -> bool:
+            self.advance((), (), None)
+            return all(send.state == DONE for send in sends) and all(receive.is_done for receive in receives)
+
+        self._check(ready, lambda: self._awaited(sends, receives))
 
     def advance_in_background(self) -> bool:
         """Advance whatever is under way, unless a call is doing so. Say whether there is more to do."""
@@ -164,8 +169,7 @@ class Messages:
             if self._moves != moves and self.is_pending():
                 self._progress.hurry()
         except BaseException as error:
-            self._health.abandon(error)
-            self._health.raised = False
+            self._health.fail(error)
             if not isinstance(error, Exception):
                 raise
         finally:
@@ -228,6 +232,28 @@ class Messages:
         self._mover.trim()
         self.clocks.close()
 
+    def _check(self, ready: Callable[[], object], awaited: Callable[[], _Awaited]) -> None:
+        # Ask `ready` last: what a rank did before it left or failed still counts.
+        if ((left := self._gone(awaited)) or self._health.alarm[0]) and not ready():
+            if left := [rank for rank in self._gone(awaited) if rank in left and not self._is_serving(rank)]:
+                self._health.report_departure(left)
+            self._health.check()
+
+    def _gone(self, awaited: Callable[[], _Awaited]) -> list[int]:
+        """Return the ranks of the node that have left, if that keeps a wait from ever ending."""
+        health = self._health
+        if not health.anyone_departed() and not any(health.closing):
+            return []
+        ranks, for_any, _ = awaited()
+        others = [rank for rank in self._on_node(ranks, for_any) if rank != self.clocks.rank]
+        left = [rank for rank in others if health.closing[rank] or health.departed([rank])]
+        return left if left == others or not for_any else []
+
+    def _on_node(self, ranks: Sequence[int], for_any: bool) -> list[int]:
+        """Return the awaited ranks as the node numbers them; none if a rank of another node would do."""
+        near = [self._ranks.index(rank) for rank in ranks if rank in self._ranks]
+        return near if len(near) == len(ranks) or not for_any else []
+
     def _move(self, sends: Sequence[Send], receives: Sequence[Receive], stream: int | None) -> None:
         if self.outbox.active:
             self._moves += self.outbox.push(sends, stream)
@@ -268,18 +294,25 @@ class Messages:
             else:
                 self.sides.on_note(link, kind, note[3], details)
 
-    def _awaited(self, sends: Sequence[Send], receives: Sequence[Receive]) -> tuple[list[int], bool, str]:
+    def _awaited(self, sends: Sequence[Send], receives: Sequence[Receive]) -> _Awaited:
         """Say whose calls these are waiting for."""
         unmatched = [each.message for each in receives if not each.arrival]
         if named := [message for message in unmatched if message.peer != ANY_SOURCE]:
-            return [message.peer for message in named], False, f"send a message{named[0].with_tag()}"
-        if unsent := [
-            each.message for each in sends if each.state < LEAVING or (each.state != DONE and each.link.backlog)
-        ]:
-            return [message.peer for message in unsent], False, f"receive a message{unsent[0].with_tag()}"
+            others = [
+                tag
+                for (context, tag), arrivals in self.inbox.unexpected.items()
+                if context == named[0].context and any(each.link.peer == named[0].peer for each in arrivals)
+            ]
+            hint = f", though it has sent one with tag {others[0]}" if others else ""
+            return [message.peer for message in named], False, f"send a message{named[0].with_tag()}{hint}"
+        if unsent := [each for each in sends if each.state < LEAVING or (each.state != DONE and each.link.backlog)]:
+            ranks = list(dict.fromkeys(each.link.peer for each in unsent))
+            lack_room = any(each.state < OFFERED for each in unsent)
+            holders = {send.link.peer for send, _, _ in self.outbox.parked.values() if lack_room} - set(ranks)
+            return [*ranks, *holders], bool(holders), f"receive a message{unsent[0].message.with_tag() * (not holders)}"
         if unmatched:
-            ranks = self._ranks if unmatched[0].context == notes.ON_NODE else range(self._membership.world.size)
-            return list(ranks), True, f"send a message{unmatched[0].with_tag()}"
+            anyone = self._ranks if unmatched[0].context == notes.ON_NODE else range(self._membership.world.size)
+            return list(anyone), True, f"send a message{unmatched[0].with_tag()}"
         senders = [
             each.arrival.link.peer for each in receives if each.arrival and each.arrival.missing and not each.is_done
         ]
@@ -298,6 +331,7 @@ class Messages:
             has_moved, self._moves_seen, outbox = self._moves != self._moves_seen, self._moves, self.outbox
             marks = [(self.clocks.rank, each.after) for each in outbox.active.values()]
             marks += [mark for each in outbox.active.values() for mark in each.marks]
+            marks += [(self.clocks.rank, each.after) for each in self.inbox.matched]
             marks += [each[:2] for each in outbox.draining if outbox.active]
             is_arriving = any(
                 each.arrival and (each.arrival.pieces or each.arrival.link.local < 0) for each in self.inbox.matched

@@ -5,7 +5,7 @@ OFFER     the same, but the place is the sender's own array, which it must not c
 PIECE     a run of a message that was not parked when it was announced.
 WITHDRAW  the offer no longer stands.
 CLAIM     to the sender: the receiver is about to take the offer.
-CLEAR     a receive has matched, and is waiting for pieces.
+CLEAR     a receive has matched, and can read pieces.
 TAKEN     a place has been read, or will have been at a mark.
 REFUSE    the receive did not fit, and the message is dropped.
 GRANT     the ticket of some memory, before the first note that names its serial.

@@ -47,6 +47,7 @@ _BYTE = np.dtype(np.uint8)
 class Send:
     # Most sends leave these as they are.
     state, number, sent = NEW, 0, 0
+    stream: int | None = None  # of an isend
     after = 0  # this rank's mark from which the array may be read
     registration: Registration | None = None  # if the array may be offered
     place = 0, 0  # the serial and offset of an offer
@@ -89,7 +90,7 @@ class Outbox:
             if send.registration:
                 self._consider_offer(send, send.registration)
         pieces, mark = self._park(sends, stream)
-        if len(pieces) == len(sends):
+        if len(pieces) == len(sends) and all([piece[3] == piece[0].message.nbytes for piece in pieces]):  # noqa: C419
             for piece in pieces:
                 self._post(piece, mark)
             return
@@ -97,12 +98,12 @@ class Outbox:
         if stream is not None and not mark:
             mark = self._clocks.tick(stream)
         for send in sends:
-            if send in parked:
-                self._post(parked[send], mark)
-                continue
             if send.message.view.on_gpu:
                 send.after = mark
-            self._announce(send)
+            if send in parked:
+                self._post(parked[send], mark)
+            else:
+                self._announce(send)
 
     def push(self, sends: Sequence[Send], stream: int | None) -> bool:
         """Park what there is room for by now, without a stream in the background. Say whether there was any."""
@@ -220,14 +221,13 @@ class Outbox:
             raise
 
     def _take(self, kind: str, nbytes: int, is_matched: bool) -> Spot | None:
-        """Return room for all of the bytes, or if a receive is waiting for them, for a piece."""
+        """Return room for all of the bytes; or for a piece, if the rest would fit too or a receive is waiting."""
         take = self.parking.take
         if spot := take(kind, nbytes, (0,)):
             return spot
         self.reclaim()
-        return take(kind, nbytes, (0, 1)) or (
-            take(kind, min(nbytes, parking.PIECE_BYTES), (2,)) if is_matched else None
-        )
+        spot = take(kind, nbytes, (0, 1)) or self.parking.take_part(kind, nbytes)
+        return spot or (take(kind, min(nbytes, parking.PIECE_BYTES), (2,)) if is_matched else None)
 
     def _announce(self, send: Send) -> None:
         """Post the note of a send that is not parked."""
@@ -252,7 +252,7 @@ class Outbox:
             send.marks.append((self._rank, mark))
         if self.count and spot and send.sent == total:
             self.count(*self._routes.describe(link, view.on_gpu, spot[0].memory.kind, total, start > 0), total)
-        if send.state != NEW or (link.local < 0 and spot):
+        if send.state != NEW or nbytes < total or (link.local < 0 and spot):
             if send.state == NEW:
                 self._announce(send)
             if link.local < 0:
@@ -268,11 +268,11 @@ class Outbox:
                 link.tell(ticket)
         send.number = self._numbers = number = self._numbers + 1
         self.parked[number] = send, spot, mark
-        link.post(
-            NOTE.pack(notes.MESSAGE, len(details), context, number, tag, dtype, total, serial, offset, mark) + details
-        )
+        head = NOTE.pack(notes.MESSAGE, len(details), context, number, tag, dtype, total, serial, offset, mark)
+        link.post(head + details)
         if link.backlog:
-            send.state, self.active[number] = LEAVING, send
+            send.state = LEAVING
+            link.when_written(functools.partial(self._finish, send))
         else:
             send.state, send.array = DONE, None
 

@@ -29,10 +29,6 @@ class Parking:
         self._membership, self._mappings = membership, mappings
         self.blocks: dict[tuple[str, int], Block] = {}  # by their kind of memory and their place in the order above
 
-    @property
-    def most(self) -> int:
-        return BUFFER_BYTES
-
     def take(self, kind: str, nbytes: int, blocks: tuple[int, ...]) -> Spot | None:
         """Return room in the first of these blocks that has it."""
         nbytes = -(-nbytes // _ALIGNMENT) * _ALIGNMENT
@@ -45,6 +41,12 @@ class Parking:
             if (start := block.take(nbytes)) is not None:
                 return block, start, start + nbytes
         return None
+
+    def take_part(self, kind: str, nbytes: int) -> Spot | None:
+        """Return the longest free run of the large block, if all its runs together hold the bytes."""
+        block = self.blocks.get((kind, 1))
+        lengths = [end - start for start, end in block.free] if block else []
+        return self.take(kind, max(lengths), (1,)) if lengths and sum(lengths) >= nbytes else None
 
     def trim(self) -> None:
         """Let go of the blocks in which nothing is parked."""

@@ -49,7 +49,7 @@ class Standings:
         if inbox.unexpected and self._is_preceded(own, self._messages.links[self._membership.world.rank]):
             is_first = False
         if is_first and (program := own.programs.get(tuple(agreed.values()))):
-            self._order.run(program, stream)
+            self._order.run_messages(program, stream)
             return ()
         return self._run_anew(own, agreed, is_first, stream)
 
@@ -59,14 +59,14 @@ class Standings:
         pairings = tuple(filter(None, agreed.values()))
         if len(pairings) < len(agreed) or not with_itself:
             if pairings:
-                self._order.run(self._sides.program(pairings, []), stream)
+                self._order.run_messages(self._sides.program(pairings, []), stream)
             return {self._membership.world.rank, *(peer.link.peer for peer, pairing in agreed.items() if not pairing)}
         program = replay.as_graph(self._membership.need_gpu(), self._sides.program(pairings, own.own_moves))
         if all(pairing in own.pairings.get(peer, {}).values() for peer, pairing in agreed.items()):  # none is retired
             if len(own.programs) >= _MOST_PROGRAMS:
                 own.programs.clear()
             own.programs[pairings] = program
-        self._order.run(program, stream)
+        self._order.run_messages(program, stream)
         return ()
 
     def _is_preceded(self, own: Standing, link: Link) -> bool:

@@ -1,4 +1,8 @@
-"""The streams of a Group's eager calls: which one a call uses, and their order."""
+"""The streams of a Group's eager calls: which one a call uses, and their order.
+
+A collective follows all earlier calls, and a message all but those on the *aside*, the stream of collectives that have
+been started. The aside in turn follows no message that came after the start. So neither holds up the other.
+"""
 
 import collections
 import functools
@@ -37,12 +41,13 @@ class StreamOrder:
         #: The current stream of the array library last seen; at first, the legacy default stream.
         self.current: Callable[[], int] = int
         self.known = 0  # the last stream found to be of this rank's GPU
-        self.last: int | None = None  # the stream that is behind all earlier eager calls
-        #: Puts a stream behind the calls that do not record the marker.
+        #: The stream that is behind all earlier eager calls, but for those on the aside.
+        self.last: int | None = None
+        #: Puts a stream behind the messages, which do not record the marker.
         self.also: Step | None = None
-        #: Those of collectives that have been started, which must not follow the messages that came after that.
-        self.asides: set[int] = set()
-        self._switching = threading.Lock()
+        self._last_run: int | None = None  # the stream that is behind all earlier collectives, and may take the next
+        self._aside = self._aside_marker = 0
+        self._recorded, self._record = 0, _NOTHING  # the marker of that stream's kind
         self._last_thread = 0
         self._reference = weakref.ref(self)
         self._held: collections.deque[tuple[int, object]] = collections.deque()
@@ -101,33 +106,64 @@ class StreamOrder:
         self.known = stream
 
     def run(self, step: Step, stream: int) -> None:
-        """Run a step in the Group's context, after the previous eager call's work."""
-        gpu, is_current, record = self._tools
-        if stream != self.last:
-            with gpu.current():
-                self.follow(stream, self.also)
+        """Run a collective's step in the Group's context, after the previous eager call's work."""
+        gpu, is_current, _ = self._tools
+        if stream != self._last_run:
+            self._switch(stream)
         if is_current():
             step(stream)
-            record(stream)
+            self._record(stream)
         else:
             with gpu.current():
                 step(stream)
-                record(stream)
+                self._record(stream)
 
-    def follow(self, stream: int, also: Step | None) -> None:
-        """Put a stream behind the earlier eager calls. From now on that takes `also`. The context must be current."""
-        with self._switching:
-            self.also = also
-            if stream != self.last:
-                streams.wait_for(self._tools[0], self._marker, stream)
-                if also and stream not in self.asides:
-                    also(stream)
-                self.last = None if stream == streams.PER_THREAD_DEFAULT else stream  # that one differs by thread
+    def run_messages(self, step: Step, stream: int) -> None:
+        """Run a step of messages that sets no clock. No collective that has been started may be waiting to run."""
+        gpu, is_current, record = self._tools
+        if not is_current():
+            with gpu.current():
+                return self.run_messages(step, stream)
+        if stream != self.last:
+            self.follow(stream)
+        step(stream)
+        return record(stream)
 
-    def forget_stream(self) -> None:
-        """Have the next call follow the marker, which another thread has recorded."""
-        with self._switching:
-            self.last = None
+    def follow(self, stream: int) -> None:
+        """Put a stream behind the earlier eager calls, but for those on the aside. The context must be current."""
+        streams.wait_for(self._tools[0], self._marker, stream)
+        if self.also:
+            self.also(stream)
+        self.last = None if stream == streams.PER_THREAD_DEFAULT else stream  # that one differs by thread
+        self._last_run = None
+
+    def follow_collectives(self, stream: int) -> None:
+        """Put a stream behind all collectives that have been queued, whichever thread is queueing more."""
+        for marker in filter(None, (self._marker, self._aside_marker)):
+            streams.wait_for(self._tools[0], marker, stream)
+
+    @property
+    def aside(self) -> int:
+        if not self._aside:
+            gpu = self._membership.need_gpu()
+            self._aside_marker = marker = streams.create_event(gpu)
+            self._cleanup.callback(streams.destroy_event, gpu, marker)
+            self._aside = streams.create_stream(gpu)
+            self._cleanup.callback(streams.destroy_stream, gpu, self._aside)
+        return self._aside
+
+    def _switch(self, stream: int) -> None:
+        gpu, _, record = self._tools
+        if stream and stream == self._aside:
+            streams.wait_for(gpu, self._marker, stream)
+            self._last_run, self._recorded, self._record = stream, self._aside_marker, steps.record(self._aside_marker)
+            return
+        if stream != self.last:
+            with gpu.current():
+                self.follow(stream)
+        if self._aside:
+            streams.wait_for(gpu, self._aside_marker, stream)
+        self._last_run, self._recorded, self._record = self.last, self._marker, record
 
     def run_waiting(self, step: Step, stream: int) -> None:
         """Run kernels that wait for other ranks: also after those that this thread has queued for another Group.
@@ -142,7 +178,7 @@ class StreamOrder:
                 if other and other.lock.acquire(False):
                     try:
                         if other._last_thread == thread:
-                            streams.wait_for(self._tools[0], other._marker, stream)
+                            streams.wait_for(self._tools[0], other._recorded, stream)
                     finally:
                         other.lock.release()
             _thread.order = self._reference
@@ -152,7 +188,7 @@ class StreamOrder:
     def finish(self, stream: int) -> None:
         """Wait on the CPU for a stream, and for earlier eager calls."""
         self.run(_NOTHING, stream)  # asking the stream would miss what a blocking one waits for without being told
-        self.wait_for(self._marker)
+        self.wait_for(self._recorded)
 
     def wait_for(self, event: int) -> None:
         """Wait on the CPU for an event of this rank's."""

@@ -1,0 +1,169 @@
+"""What an open request must not do to the rest of the program: to its memory, its streams, and its errors."""
+
+import time
+
+import numpy as np
+import pytest
+
+import mpigpushare as mgs
+from mpigpushare.node import cycles
+from tests.mpi.test_failed_groups import meet
+from tests.mpi.test_requests import poll
+from tests.support import messages, sharing
+from tests.support.messages import MEDIUM, SMALL, blank, check, check_ring, payload
+
+pytestmark = [pytest.mark.one_node, pytest.mark.size(2)]
+KIB = 256  # elements of int32
+
+
+def test_a_new_result_is_not_written_over_one_that_is_still_to_be_read(group, gpu_kit):
+    kit, steps = gpu_kit, 8
+    xs, seen = [kit.put(np.full(1000, step, "i4")) for step in range(steps + 1)], blank(kit, (steps, 1000))
+    current = group.start("allreduce", xs[0], op="max")
+    for step in range(steps):
+        time.sleep(0.01)  # so that the progress thread runs it
+        following = group.start("allreduce", xs[step + 1], op="max")
+        kit.delay(0.03)
+        kit.write(seen[step], current.wait())
+        current = following
+    current.wait()
+    assert kit.get(seen)[:, 0].tolist() == list(range(steps))
+
+
+def test_a_temporary_lasts_when_its_request_is_waited_for_on_another_stream(group, gpu_kit):
+    kit, other = gpu_kit, gpu_kit.new_stream()
+    x, out = kit.put(np.ones(1000, "i4")), blank(kit, 1000)
+    kit.synchronize()
+    with kit.use(kit.new_stream()):
+        for _ in range(3):
+            kit.delay(0.05 * (group.rank == 1))
+            group.start("allreduce", x + 1, out=out).wait(stream=other)
+            assert (x + 99).shape == x.shape  # in the temporary's memory, if that is free
+        kit.synchronize()
+    kit.synchronize(other)
+    assert (kit.get(out) == 2 * group.size).all()
+
+
+def test_a_message_does_not_wait_for_an_open_collective(comm, group, gpu_kit):
+    kit, gate, slow = gpu_kit, sharing.Gate(group), gpu_kit.new_stream()
+    x, total = kit.put(payload(group.rank, SMALL)), blank(kit, SMALL)
+    for _ in range(3):
+        check_ring(group, kit)
+        group.start("allreduce", x, out=total, op="min").wait()
+        group.start("allreduce", x, out=total, op="min", stream=slow).wait()
+    group.trim()  # so that nothing is left to free
+    for _ in range(3):
+        group.allreduce(x, out=total, op="min")
+    with kit.use(kit.new_stream()):
+        group.send(x, group.rank)
+        out = group.recv(blank(kit, SMALL), group.rank)
+        kit.synchronize()
+        with kit.use(slow):
+            handle = kit.current_stream()
+        with gate.holding(handle):
+            request = group.start("allreduce", x, out=total, op="min", stream=slow)
+            while group._requests.queue.pending:
+                time.sleep(0.005)
+            group.send(x, group.rank)
+            check(kit, group.recv(out, group.rank), group.rank)
+            meet(comm)
+        request.wait(stream=kit.current_stream())
+        check(kit, total, 0)
+
+
+@pytest.mark.worlds("mps-2", "sliced-3", "real-2")
+def test_test_does_not_take_released_work_for_complete(comm, gpu_kit):
+    group = mgs.Group(timeout=60)
+    x = gpu_kit.put(np.ones(SMALL, "i4"))
+    for _ in range(3):
+        group.allreduce(x, out=x)
+    gpu_kit.delay(0.3 * (group.rank == 1))
+    request = group.start("allreduce", x, out=x)
+    while group._requests.queue.pending:
+        time.sleep(0.005)
+    meet(comm)
+    group._membership.control.health.fail(RuntimeError("a test"))
+    with pytest.raises(mgs.PeerFailedError, match="a test"):
+        poll(request)
+    group.close()
+
+
+@pytest.mark.worlds("host-2")
+def test_the_programs_own_exception_is_the_one_that_leaves_the_block(comm, monkeypatch):
+    monkeypatch.setattr("mpigpushare.node.shutdown.fail_at_exit", lambda status: None)
+    group = mgs.Group(timeout=60)
+    if group.rank == 0:
+        with pytest.raises(ValueError, match="its own"), group:
+            request = group.start("allreduce", np.ones(1))
+            time.sleep(0.05)
+            raise ValueError(f"its own, with {request}")
+    meet(comm)
+    if group.rank:
+        with pytest.raises(mgs.PeerFailedError, match="its own"):
+            group.close()
+
+
+@pytest.mark.worlds("host-2")
+def test_test_names_a_peer_that_has_closed():
+    group = mgs.Group(timeout=60)
+    with pytest.raises(mgs.PeerFailedError, match="rank 1 closed"):
+        poll(group.irecv(np.ones(1), 1)) if group.rank == 0 else group.close()
+    group.close()
+
+
+@pytest.mark.worlds("host-3")
+def test_a_send_that_waits_for_a_slow_ranks_room_is_in_no_cycle(monkeypatch):
+    messages.shrink(monkeypatch)
+    monkeypatch.setattr(cycles, "PATIENCE", 0.05)
+    with mgs.Group(timeout=60) as group:
+        large, small = np.full(160 * KIB, group.rank, "i4"), np.ones(1)
+        if group.rank == 0:
+            group.send(large, 2)
+            group.send(large, 1, tag=1)
+            group.send(small, 1, tag=2)
+        elif group.rank == 1:
+            group.recv(small, 0, tag=2)
+            group.recv(large, 0, tag=1)
+        else:
+            time.sleep(0.8)
+            group.recv(large, 0)
+        assert not large.any()
+
+
+@pytest.mark.worlds("host-2", "mps-2", "real-2")
+def test_the_whole_buffer_serves_however_it_is_cut_up(monkeypatch, kit):
+    messages.shrink(monkeypatch)
+    with mgs.Group(timeout=60) as group:
+        peer, lengths = 1 - group.rank, [120 * KIB, 12 * KIB, 160 * KIB]
+        group.allreduce(blank(kit, 1))
+        for number, length in enumerate(lengths):
+            group.send(kit.put(payload(group.rank, length, number)), peer, tag=number)
+            if number == 1:
+                check(kit, group.recv(blank(kit, lengths[0]), peer), peer)
+                group.barrier()
+        for number in 2, 1:
+            check(kit, group.recv(blank(kit, lengths[number]), peer, tag=number), peer, number)
+
+
+@pytest.mark.worlds("sliced-3", "real-3")
+def test_a_receiver_that_cannot_read_yet_holds_up_no_other(comm, monkeypatch, gpu_kit):
+    messages.shrink(monkeypatch)
+    with mgs.Group(timeout=60) as group:
+        kit, gate = gpu_kit, sharing.Gate(group)
+        check_ring(group, kit, [MEDIUM])
+        x = kit.put(payload(0, 2 * MEDIUM)) if group.rank == 0 else blank(kit, 2 * MEDIUM)
+        if group.rank == 2:
+            with gate.holding(kit.current_stream()):
+                request = group.irecv(x, 0)
+                meet(comm)
+            request.wait()
+        elif group.rank == 0:
+            request = group.isend(x, 2)
+            time.sleep(0.1)
+            group.send(x, 1)
+            meet(comm)
+            request.wait()
+        else:
+            group.recv(x, 0)
+            meet(comm)
+        check(kit, x, 0)
