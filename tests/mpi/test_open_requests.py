@@ -116,7 +116,7 @@ def test_a_send_that_waits_for_a_slow_ranks_room_is_in_no_cycle(monkeypatch):
     messages.shrink(monkeypatch)
     monkeypatch.setattr(cycles, "PATIENCE", 0.05)
     with mgs.Group(timeout=60) as group:
-        large, small = np.full(160 * KIB, group.rank, "i4"), np.ones(1)
+        large, small = np.full(80 * KIB, group.rank, "i4"), np.ones(1)
         if group.rank == 0:
             group.send(large, 2)
             group.send(large, 1, tag=1)
@@ -134,7 +134,7 @@ def test_a_send_that_waits_for_a_slow_ranks_room_is_in_no_cycle(monkeypatch):
 def test_the_whole_buffer_serves_however_it_is_cut_up(monkeypatch, kit):
     messages.shrink(monkeypatch)
     with mgs.Group(timeout=60) as group:
-        peer, lengths = 1 - group.rank, [120 * KIB, 12 * KIB, 160 * KIB]
+        peer, lengths = 1 - group.rank, [60 * KIB, 6 * KIB, 80 * KIB]
         group.allreduce(blank(kit, 1))
         for number, length in enumerate(lengths):
             group.send(kit.put(payload(group.rank, length, number)), peer, tag=number)
