@@ -1,5 +1,6 @@
 """Communicators with `direct`: MPI's rules against mpi4py's own on host copies, and the route that calls take."""
 
+import ctypes
 import functools
 import threading
 import time
@@ -180,7 +181,8 @@ def collectives_with_host_buffers_on_one_rank(p):
     unusual = np.zeros(2 * p.size, np.longdouble)
     pending.append(p.comm.Iallgatherv(np.full(2, p.rank, np.longdouble), [unusual, [2] * p.size]))
     Request.Waitall(pending)
-    p.see(*arrays, unusual)
+    p.comm.Iallreduce(IN_PLACE, of_c := (ctypes.c_double * 2)(1, 2)).Wait()
+    p.see(*arrays, unusual, list(of_c))
 
 
 @each_of(

@@ -1,6 +1,7 @@
 """mpi4py's message specifications on host buffers, as far as direct calls have to know them."""
 
 import functools
+import sys
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,7 @@ from . import operations
 
 _sendrecv = Original(MPI.Comm, "Sendrecv").function
 _BYTE = dtypes.BY_NAME["uint8"]
+_NATIVE = "@=" + ("<" if sys.byteorder == "little" else ">!")  # as the first character of a format
 _MOST_COUNT = 2**31 - 1  # before MPI 4
 
 
@@ -96,7 +98,7 @@ def _read(array: Any) -> tuple[View, str | None]:
         return contiguous_view(0, (0,), _BYTE, False), None
     raw = MPI.buffer(array)
     try:
-        dtype, code = _BYTE, memoryview(array).format
+        dtype, code = _BYTE, memoryview(array).format.lstrip(_NATIVE)
     except TypeError:
         dtype, code = LIBRARIES[type(array)].read(array, 0).dtype, None
     view = contiguous_view(raw.address, (raw.nbytes // dtype.itemsize,), dtype, False)

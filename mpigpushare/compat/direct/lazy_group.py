@@ -32,6 +32,7 @@ from .regions import Region
 
 MOST_GROUPS = 16
 _SHORTEST_NAP, _LONGEST_NAP = 0.001, 0.05
+_BRIEF_LIFE = 0.01  # seconds; a communicator that is freed sooner sends no offer, which nobody would receive
 _isend, _recv, _iprobe = (Original(MPI.Comm, name).function for name in ("Isend", "Recv", "Iprobe"))
 _test = Original(MPI.Request, "Test").function
 
@@ -146,6 +147,8 @@ class LazyGroup:
         _started.discard(self)
 
     def _agree(self) -> bool:
+        if self._is_closed.wait(_BRIEF_LIFE):
+            return False
         members, nap, has_offered = self._members, _SHORTEST_NAP, False
         while (told := members.count_told()) < members.size:
             if told and not self.gpu and driver.is_initialized():
