@@ -357,8 +357,8 @@ def _translate(name: str, method: Method, comm: MPI.Intracomm, arguments: Argume
     terms = name, collective, call.root, call.dtype.name, shape, call.op, call.terms
     general = Translation(name, calls, call.packing, messages, terms)
     send, receive = call.send, call.receive
-    if general.may_differ and call.packing.nbytes and send and receive and (found := _strided_alltoall(send, receive)):
-        quicker = Translation(name, [found], Packing(), messages, (name, found.x.view.shape))
+    if general.may_differ and call.packing.nbytes and send and receive and (views := _strided_alltoall(send, receive)):
+        quicker = Translation(name, [views], Packing(), messages, (name, views.x.view.shape))
         quicker.fallback = general
         return quicker
     return general
