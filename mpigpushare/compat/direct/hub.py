@@ -56,7 +56,7 @@ class Hub:
         self.announced: dict[Envelope, collections.deque[Announcement]] = {}
         #: By a communicator's number, while it has receives that may be for notes: what advances those.
         self.receiving: dict[int, Callable[[], None]] = {}
-        self._record = bytearray(_RECORD.size)
+        self._record, self._status = bytearray(_RECORD.size), MPI.Status()
         self._incoming = [self._record, _RECORD.size, MPI.BYTE]
         self._sending: list[Operation] = []
         self._most_sending = _LEAST_SWEPT
@@ -118,9 +118,9 @@ class Hub:
         self._most_sending = 2 * len(self._sending) + _LEAST_SWEPT
 
     def _read(self) -> bool:
-        if not _iprobe(self.comm, MPI.ANY_SOURCE, _TAG):
+        if not _iprobe(self.comm, MPI.ANY_SOURCE, _TAG, self._status):
             return False
-        _recv(self.comm, self._incoming, MPI.ANY_SOURCE, _TAG)
+        _recv(self.comm, self._incoming, self._status.source, _TAG)  # MPICH 5.0 can hang on ANY_SOURCE across hosts
         _in_use.add(self)
         fields = _RECORD.unpack(self._record)
         self.announced.setdefault(fields[:3], collections.deque()).append(fields[3:])
