@@ -1,0 +1,202 @@
+"""The forms of PyTorch's collectives, each translated to a Group's calls. Nothing here involves another rank."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+
+Tensor = Any
+_OPS = {
+    dist.ReduceOp.SUM: "sum",
+    dist.ReduceOp.AVG: "avg",
+    dist.ReduceOp.PRODUCT: "prod",
+    dist.ReduceOp.MIN: "min",
+    dist.ReduceOp.MAX: "max",
+    dist.ReduceOp.BAND: "band",
+    dist.ReduceOp.BOR: "bor",
+    dist.ReduceOp.BXOR: "bxor",
+}
+
+
+class Call(NamedTuple):
+    """A Group's collective, and its arguments."""
+
+    name: str
+    x: Any
+    out: Any
+    keywords: dict[str, Any]
+
+
+class Translation:
+    """One of PyTorch's collectives. Each public method adds the calls of a form."""
+
+    def __init__(self, rank: int, size: int) -> None:
+        self._rank, self._size = rank, size
+        self.calls: list[Call] = []
+        #: What is left to do once the calls are complete, such as to fill a list's tensors.
+        self.after: list[Callable[[], object]] = []
+        self.result: list[Tensor] = []
+
+    def allreduce(self, tensors: Sequence[Tensor], op: Any) -> None:
+        outs = [writable(each) for each in tensors]
+        xs, name = self._fold(outs, outs, op)
+        self._add("allreduce", _one_or_all(xs), _one_or_all(outs), op=name)
+        self.result += tensors
+
+    def reduce(self, tensors: Sequence[Tensor], op: Any, root: int) -> None:
+        own = [writable(each) for each in tensors]
+        outs = own if root == self._rank else []
+        xs, name = self._fold(own, outs, op)
+        self._add("reduce", _one_or_all(xs), _one_or_all(outs) if outs else None, op=name, root=root)
+        self.result += tensors
+
+    def broadcast(self, tensors: Sequence[Tensor], root: int) -> None:
+        x = _one_or_all([writable(each) for each in tensors])
+        self._add("bcast", x, x, root=root)
+        self.result += tensors
+
+    def allgather_single(self, outs: Sequence[Tensor], xs: Sequence[Tensor]) -> None:
+        for out, x in zip(outs, xs, strict=True):
+            self._add("allgather", _flat(x), self._room(out, self._size, x.numel()))
+
+    def allgather(self, lists: Sequence[Sequence[Tensor]], xs: Sequence[Tensor]) -> None:
+        for outs, x in zip(lists, xs, strict=True):
+            room = self._joined_room(outs, x)
+            if len({each.numel() for each in outs}) == 1:
+                self._add("allgather", _flat(x), room.view(self._size, outs[0].numel()))
+            else:
+                self._add("allgatherv", _flat(x), room)
+
+    def allgather_coalesced(self, by_rank: Sequence[Sequence[Tensor]], xs: Sequence[Tensor]) -> None:
+        if any(len(outs) != len(xs) for outs in by_rank):
+            raise ValueError(f"each output list must have a tensor for each of the {len(xs)} inputs")
+        self.allgather(list(zip(*by_rank, strict=True)), xs)
+
+    def gather(self, lists: Sequence[Sequence[Tensor]], xs: Sequence[Tensor], root: int) -> None:
+        (x,), room = xs, None
+        if root == self._rank:
+            self._check_alike(lists[0], x)
+            room = self._joined_room(lists[0], x).view(self._size, x.numel())
+        self._add("gather", _flat(x), room, root=root)
+
+    def scatter(self, outs: Sequence[Tensor], lists: Sequence[Sequence[Tensor]], root: int) -> None:
+        (out,) = outs
+        room = self._room(out, out.numel())
+        if root == self._rank:
+            self._check_alike(lists[0], out)
+            x = self._joined(lists[0], out).view(self._size, out.numel())
+        else:
+            x = room.expand(self._size, -1)
+        self._add("scatter", x, room, root=root)
+
+    def reduce_scatter_single(self, outs: Sequence[Tensor], xs: Sequence[Tensor], op: Any) -> None:
+        for out, x in zip(outs, xs, strict=True):
+            _check_count("input", x, self._size * out.numel())
+            self._fold_into("reduce_scatter", out, writable(x).reshape(self._size, out.numel()), op)
+
+    def reduce_scatter(self, outs: Sequence[Tensor], lists: Sequence[Sequence[Tensor]], op: Any) -> None:
+        for out, xs in zip(outs, lists, strict=True):
+            if len({each.numel() for each in xs}) == 1:
+                self.reduce_scatter_single([out], [self._joined(xs, out)], op)
+                continue
+            self._check_list(xs, out)
+            _check_count("output", out, xs[self._rank].numel())
+            for root, x in enumerate(xs):
+                self._fold_into("reduce", out if root == self._rank else None, _flat(x), op, root=root)
+
+    def alltoall_single(self, out: Tensor, x: Tensor, out_rows: Sequence[int], x_rows: Sequence[int]) -> None:
+        """Always the ragged call: a rank with equal splits cannot tell whether the others' are equal."""
+        room = self._room(out, sum(self._counts("output", out, out_rows)))
+        self._add("alltoallv", _flat(x), room, counts=self._counts("input", x, x_rows))
+
+    def alltoall(self, outs: Sequence[Tensor], xs: Sequence[Tensor]) -> None:
+        x = self._joined(xs, outs[0])
+        self._add("alltoallv", x, self._joined_room(outs, x), counts=[each.numel() for each in xs])
+
+    def _add(self, name: str, x: Any, out: Any, **keywords: Any) -> None:
+        self.calls.append(Call(name, x, out, keywords))
+
+    def _fold(self, xs: list[Tensor], outs: list[Tensor], op: Any) -> tuple[list[Tensor], str]:
+        """Return what to fold, and the Group's name of the operation."""
+        kind = getattr(op, "op", op)
+        if (name := _OPS.get(kind)) == "avg" and not (xs[0].is_floating_point() or xs[0].is_complex()):
+            self.after += [functools.partial(out.div_, self._size, rounding_mode="trunc") for out in outs]
+            return xs, "sum"
+        if name:
+            return xs, name
+        if kind != dist.ReduceOp.PREMUL_SUM:
+            raise ValueError(f"mpigpushare has no reduce operation {kind}")
+        factor = op.__getstate__()[1]
+        return [x * (factor.reshape(()) if torch.is_tensor(factor) else factor) for x in xs], "sum"
+
+    def _fold_into(self, collective: str, out: Tensor | None, x: Tensor, op: Any, **root: int) -> None:
+        first, room = len(self.after), None if out is None else self._room(out, out.numel())
+        copies, self.after[first:] = self.after[first:], []
+        (x,), name = self._fold([x], [] if room is None else [room], op)
+        self.after += copies
+        self._add(collective, x, room, op=name, **root)
+
+    def _room(self, out: Tensor, *shape: int) -> Tensor:
+        """Return an output in another shape, or if it has no such view, a tensor that is copied to it afterwards."""
+        _check_count("output", out, shape[0] * (shape[1] if len(shape) > 1 else 1))
+        self.result.append(out)
+        if (out := writable(out)).is_contiguous():
+            return out.view(shape)
+        room = out.new_empty(out.shape)
+        self.after.append(functools.partial(out.copy_, room))
+        return room.view(shape)
+
+    def _joined_room(self, outs: Sequence[Tensor], like: Tensor) -> Tensor:
+        """Return a tensor whose parts are copied to a list's afterwards."""
+        self._check_list(outs, like)
+        counts = [each.numel() for each in outs]
+        room = like.new_empty(sum(counts))
+        for out, part in zip(outs, room.split(counts), strict=True):
+            self.after.append(functools.partial(writable(out).copy_, part.view(out.shape)))
+        self.result += outs
+        return room
+
+    def _joined(self, xs: Sequence[Tensor], like: Tensor) -> Tensor:
+        self._check_list(xs, like)
+        return torch.cat([_flat(x) for x in xs])
+
+    def _counts(self, side: str, tensor: Tensor, rows: Sequence[int]) -> list[int]:
+        """Return how many elements of a tensor belong to each rank."""
+        total = len(tensor) if tensor.dim() else 1
+        if not rows and total % self._size:
+            raise ValueError(f"the {side}'s {total} rows do not divide among {self._size} ranks; give split sizes")
+        rows = rows or [total // self._size] * self._size
+        if len(rows) != self._size or sum(rows) != total:
+            raise ValueError(f"the {side}'s split sizes must be {self._size} that add up to {total}, not {list(rows)}")
+        return [int(each) * (tensor.numel() // max(total, 1)) for each in rows]
+
+    def _check_list(self, tensors: Sequence[Tensor], like: Tensor) -> None:
+        if len(tensors) != self._size:
+            raise ValueError(f"the list must have a tensor for each of {self._size} ranks, not {len(tensors)}")
+        for each in tensors:
+            if each.dtype != like.dtype:
+                raise TypeError(f"the list's tensors must be of {like.dtype}, not {each.dtype}")
+
+    def _check_alike(self, tensors: Sequence[Tensor], like: Tensor) -> None:
+        for each in tensors:
+            _check_count("list's tensor", each, like.numel())
+
+
+def writable(tensor: Tensor) -> Tensor:
+    """Return a tensor outside autograd. Where it can be, it is the same object, by which a Group knows it again."""
+    return tensor.detach() if tensor.requires_grad else tensor
+
+
+def _flat(tensor: Tensor) -> Tensor:
+    return writable(tensor).reshape(-1)
+
+
+def _one_or_all(tensors: list[Tensor]) -> Any:
+    return tensors[0] if len(tensors) == 1 else tensors
+
+
+def _check_count(which: str, tensor: Tensor, count: int) -> None:
+    if tensor.numel() != count:
+        raise ValueError(f"the {which} must have {count} elements, not {tensor.numel()}")

@@ -1,0 +1,206 @@
+"""ProcessGroup: the methods that PyTorch calls, under their names in 2.11 and 2.13. It only wires the other files."""
+
+import contextlib
+from collections.abc import Callable, Sequence
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from . import barriers, joining, seam
+from .channel import Channel
+from .forms import Tensor, Translation
+from .work import Work, Works
+
+NAME = "mpigpushare"
+Tensors = Sequence[Tensor]
+
+
+class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
+    # PyTorch asks these of a group's Backend, which a group written in Python has to be itself.
+    supports_splitting = supports_coalescing = supports_time_estimate = False
+
+    def __init__(self, options: Any, backend_options: object = None) -> None:
+        super().__init__(options.group_rank, options.group_size)
+        self._rank, self._size, self._store = options.group_rank, options.group_size, options.store
+        self._name, self._description, self._calls = options.group_id, "", 0
+        self._coalesced: list[Work] | None = None
+        timeout = options.timeout.total_seconds() or None
+        self._channels = [Channel(group, timeout) for group in joining.join(options) if group]
+
+    def allreduce(self, tensors: Any, opts: Any = None, timeout: object = None, *, op: Any = None) -> Work:
+        tensors = _listed(tensors)
+        return self._collective(Translation.allreduce, tensors, opts, tensors, _op(opts if op is None else op))
+
+    allreduce_coalesced = allreduce
+
+    def reduce(self, tensors: Any, opts: Any = None, op: Any = None, *, root: int | None = None) -> Work:
+        tensors, op = _listed(tensors), _op(opts if op is None else op)
+        return self._collective(Translation.reduce, tensors, opts, tensors, op, _root(opts, root))
+
+    def broadcast(self, tensors: Any, opts: Any = None, *, root: int | None = None) -> Work:
+        tensors = _listed(tensors)
+        return self._collective(Translation.broadcast, tensors, opts, tensors, _root(opts, root))
+
+    def allgather(self, outs: Any, xs: Any, opts: Any = None) -> Work:
+        if torch.is_tensor(xs):
+            outs, xs = [outs], [xs]
+        return self._collective(Translation.allgather, xs, opts, outs, xs)
+
+    def allgather_coalesced(self, outs: Sequence[Tensors], xs: Tensors, opts: Any = None) -> Work:
+        return self._collective(Translation.allgather_coalesced, xs, opts, outs, xs)
+
+    def all_gather_single(self, outs: Any, xs: Any, opts: Any = None) -> Work:
+        xs = _listed(xs)
+        return self._collective(Translation.allgather_single, xs, opts, _listed(outs), xs)
+
+    _allgather_base = all_gather_single_coalesced = allgather_into_tensor_coalesced = all_gather_single
+
+    def gather(self, outs: Any, xs: Any, opts: Any = None, *, root: int | None = None) -> Work:
+        if torch.is_tensor(xs):
+            outs, xs = [outs], [xs]
+        return self._collective(Translation.gather, xs, opts, outs, xs, _root(opts, root))
+
+    def scatter(self, outs: Any, xs: Any, opts: Any = None, *, root: int | None = None) -> Work:
+        if torch.is_tensor(outs):
+            outs, xs = [outs], [xs]
+        return self._collective(Translation.scatter, outs, opts, outs, xs, _root(opts, root))
+
+    def reduce_scatter(self, outs: Any, xs: Any, opts: Any = None, *, op: Any = None) -> Work:
+        if torch.is_tensor(outs):
+            outs, xs = [outs], [xs]
+        return self._collective(Translation.reduce_scatter, outs, opts, outs, xs, _op(opts if op is None else op))
+
+    def reduce_scatter_single(self, outs: Any, xs: Any, opts: Any = None) -> Work:
+        xs = _listed(xs)
+        return self._collective(Translation.reduce_scatter_single, xs, opts, _listed(outs), xs, _op(opts))
+
+    _reduce_scatter_base = reduce_scatter_single_coalesced = reduce_scatter_tensor_coalesced = reduce_scatter_single
+
+    def all_to_all_single(
+        self, out: Tensor, x: Tensor, out_rows: Sequence[int], x_rows: Sequence[int], opts: Any = None
+    ) -> Work:
+        return self._collective(Translation.alltoall_single, [x], opts, out, x, out_rows, x_rows)
+
+    alltoall_base = all_to_all_single
+
+    def alltoall(self, outs: Tensors, xs: Tensors, opts: Any = None) -> Work:
+        return self._collective(Translation.alltoall, xs, opts, outs, xs)
+
+    def send(self, tensors: Tensors, dstRank: int, tag: int = 0) -> Work:
+        (tensor,), channel = tensors, self._channel(tensors)
+        return self._note(channel.message(channel.group.isend, tensor, dstRank, tag))
+
+    def recv(self, tensors: Tensors, srcRank: int | None, tag: int = 0) -> Work:
+        (tensor,), channel = tensors, self._channel(tensors)
+        return self._note(channel.message(channel.group.irecv, tensor, srcRank, tag))
+
+    def recv_anysource(self, tensors: Tensors, tag: int = 0) -> Work:
+        return self.recv(tensors, None, tag)
+
+    def barrier(self, opts: Any = None, timeout: timedelta | None = None) -> Work:
+        """Meet on the GPUs' channel if there is one, since a checkpoint's thread may be using the other."""
+        is_async, timeout = getattr(opts, "asyncOp", True), getattr(opts, "timeout", timeout)
+        work = self._channels[-1].start_barrier()
+        if not is_async:
+            for channel in self._channels:
+                channel.finish_collectives()
+            work.wait(timeout if timeout and timeout > timedelta(0) else None)
+        return self._note(work)
+
+    def monitored_barrier(self, timeout: timedelta | None = None, wait_all_ranks: bool = False) -> None:
+        channel = self._channels[0]
+        barriers.monitored(channel, channel.timeout if timeout is None else timeout.total_seconds())
+
+    def shutdown(self) -> None:
+        with contextlib.ExitStack() as each:
+            for channel in self._channels:
+                each.callback(channel.close)
+
+    def abort(self) -> None:
+        for channel in self._channels:
+            channel.abort()
+
+    def set_timeout(self, timeout: timedelta) -> None:
+        for channel in self._channels:
+            channel.timeout = timeout.total_seconds()
+            seam.set_timeout(channel.group, channel.timeout)
+
+    def getBackendName(self) -> str:
+        return NAME
+
+    def get_group_store(self) -> Any:
+        return self._store
+
+    @property
+    def group_name(self) -> Any:
+        return self._name
+
+    @property
+    def group_desc(self) -> str:
+        return self._description
+
+    def _set_group_name(self, name: str) -> None:
+        self._name = name
+
+    def _set_group_desc(self, description: str) -> None:
+        self._description = description
+
+    @property
+    def _device_types(self) -> list[Any]:
+        return [torch.device("cpu"), torch.device("cuda")][: len(self._channels)]
+
+    def _get_backend(self, device: object) -> "ProcessGroup":
+        return self
+
+    def _get_backend_name(self) -> str:
+        return NAME
+
+    def _get_sequence_number_for_group(self) -> int:
+        return self._calls
+
+    def _start_coalescing(self, device: object) -> None:
+        self._coalesced = []
+
+    def _end_coalescing(self, device: object) -> Works:
+        works, self._coalesced = self._coalesced or [], None
+        return Works(works)
+
+    def _collective(self, form: Callable[..., None], tensors: Tensors, opts: Any, *arguments: Any) -> Work:
+        channel, translation = self._channel(tensors), Translation(self._rank, self._size)
+        try:
+            form(translation, *arguments)
+        except (TypeError, ValueError) as error:
+            channel.refuse(error)
+        return self._note(channel.run(translation, getattr(opts, "asyncOp", True)))
+
+    def _channel(self, tensors: Tensors) -> Channel:
+        if not tensors or not tensors[0].is_cuda:
+            return self._channels[0]
+        if (channel := self._channels[-1]).device != tensors[0].device:
+            raise ValueError(
+                f"rank {self._rank} has a tensor on {tensors[0].device}, but its process group is on {channel.device}. "
+                "Call torch.cuda.set_device before init_process_group"
+            )
+        return channel
+
+    def _note(self, work: Work) -> Work:
+        self._calls += 1
+        if self._coalesced is not None:
+            self._coalesced.append(work)
+        return work
+
+
+def _listed(tensors: Any) -> Any:
+    return tensors if isinstance(tensors, list | tuple) else [tensors]
+
+
+def _op(opts: Any) -> Any:
+    """Return the reduce operation, which may be given in place of the options."""
+    return dist.ReduceOp.SUM if opts is None else getattr(opts, "reduceOp", opts)
+
+
+def _root(opts: Any, root: int | None) -> Any:
+    """Return the root, which may be given in place of the options."""
+    return (root or 0) if opts is None else getattr(opts, "rootRank", opts)

@@ -1,0 +1,57 @@
+"""What the backend needs of a Group beyond its public methods."""
+
+from typing import NoReturn
+
+from ..collectives.requests import Request, _Collective
+from ..group import Group
+from ..transport.outbox import DONE, Send
+
+
+def is_time_sliced(group: Group) -> bool:
+    return group._membership.is_time_sliced
+
+
+def has_run(request: Request) -> bool:
+    """Say whether waiting for a request would wait for no rank. Unlike `test`, this does not ask the GPU."""
+    if isinstance(pending := request._pending, _Collective):
+        return pending._started.is_done
+    operation = pending.operation
+    return operation.state == DONE if isinstance(operation, Send) else operation.is_done
+
+
+def has_left(group: Group, rank: int | None) -> bool:
+    """Say whether a rank of this node has closed the Group or exited. None stands for all other ranks."""
+    membership = group._membership
+    gone = set(membership.ranks) - {membership.ranks[each] for each in membership.control.health.present()}
+    return len(gone | {group.rank}) == group.size if rank is None else rank != group.rank and rank in gone
+
+
+def label(group: Group, rank: int) -> int:
+    """Return a rank as messages name it."""
+    return group._membership.world.labels[rank]
+
+
+def refuse(group: Group, error: Exception) -> NoReturn:
+    """Take the place of a collective that this rank cannot call, so that all ranks raise."""
+    group._engine.catch_up()
+    group._engine.refuse(error)
+
+
+def fail(group: Group, error: Exception) -> None:
+    """Fail a Group on all ranks, for an error that the program knows of."""
+    group._membership.control.health.abandon(error)
+
+
+def set_timeout(group: Group, seconds: float) -> None:
+    membership = group._membership
+    for each in (membership.world, membership.local, membership.control, membership.control.health):
+        each.timeout = seconds
+
+
+def describe(request: Request) -> str:
+    """Name a request's call, and a message's other rank."""
+    return str(request._pending)
+
+
+def is_receive(request: Request) -> bool:
+    return not isinstance(pending := request._pending, _Collective) and not isinstance(pending.operation, Send)
