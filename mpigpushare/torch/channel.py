@@ -100,13 +100,16 @@ class Channel:
         else:
             self._futures.submit(work.resolve)
 
-    def has_run(self, request: Request, is_message: bool) -> bool:
-        """Advance a request, and say whether waiting for it would wait for no rank."""
+    def advance(self, request: Request, is_message: bool) -> bool:
+        """Advance a request, and say whether it is settled."""
         if not seam.has_run(request):
             with self.lock if is_message else contextlib.nullcontext(), contextlib.suppress(Error):
                 request.test()  # its error is raised again by `wait`
-            front_end.check(self.group)
-        return seam.has_run(request)
+        return self.is_settled(request)
+
+    def is_settled(self, request: Request) -> bool:
+        """Say whether waiting for a request would wait for no rank."""
+        return seam.has_run(request) or front_end.has_failed(self.group)
 
     def await_ranks(self, request: Request, is_message: bool, peer: int | None, timeout: float | None) -> None:
         """Wait for a request's ranks, where the Group's own wait will not do.
@@ -119,7 +122,7 @@ class Channel:
         group = self.group
         try:
             waiting.until(
-                lambda: self.has_run(request, is_message) or (is_message and seam.has_left(group, peer)),
+                lambda: self.advance(request, is_message) or (is_message and seam.has_left(group, peer)),
                 timeout or self.timeout,
                 lambda: f"rank {seam.label(group, group.rank)} is waiting for its {seam.describe(request)}",
             )

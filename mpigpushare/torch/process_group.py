@@ -8,7 +8,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from . import barriers, joining, seam
+from . import barriers, joining, operators, seam
 from .channel import Channel
 from .forms import Tensor, Translation
 from .work import Work, Works
@@ -28,6 +28,7 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         self._coalesced: list[Work] | None = None
         timeout = options.timeout.total_seconds() or None
         self._channels = [Channel(group, timeout) for group in joining.join(options) if group]
+        operators.amend(ProcessGroup)
 
     def allreduce(self, tensors: Any, opts: Any = None, timeout: object = None, *, op: Any = None) -> Work:
         tensors = _listed(tensors)

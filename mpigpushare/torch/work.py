@@ -98,7 +98,7 @@ class Work(dist.Work):  # type: ignore[misc]
 
     def is_ready(self) -> bool:
         """Say whether `wait` would wait for no rank."""
-        return all(self._channel.has_run(request, self.is_message) for request in self._requests)
+        return all(self._channel.advance(request, self.is_message) for request in self._requests)
 
     def is_receive(self) -> bool:
         return any(map(seam.is_receive, self._requests))
@@ -110,7 +110,7 @@ class Work(dist.Work):  # type: ignore[misc]
 
     def finish_if_ended(self) -> None:
         """Finish if that holds up neither this thread nor a stream."""
-        if self._finishing.locked() or not all(map(seam.has_run, requests := self._requests)):
+        if self._finishing.locked() or not all(map(self._channel.is_settled, requests := self._requests)):
             return
         with contextlib.suppress(Exception), self._channel.lock:  # finishing meets the same error
             if not all(request.test() for request in requests):

@@ -1,0 +1,314 @@
+"""Checks of the torch.distributed backend that every rank of an initialised job runs, on any device."""
+
+import concurrent.futures
+import contextlib
+import time
+from datetime import timedelta
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.distributed import ReduceOp
+
+import mpigpushare as mgs
+
+
+class Checks:
+    def __init__(self, device):
+        self.device, self.rank, self.size = torch.device(device), dist.get_rank(), dist.get_world_size()
+        self.ranks = range(self.size)
+        self.next, self.previous = (self.rank + 1) % self.size, (self.rank - 1) % self.size
+
+    def forms(self):
+        for is_async in (False, True):
+            for check in (self.reductions, self.gathers, self.scatters, self.transposes):
+                check(is_async)
+        for check in (self.coalesced, self.objects, self.functional, self.messages):
+            check()
+
+    def all(self):
+        for check in (self.forms, self.late_rank, self.callbacks, self.dropped_work):
+            check()
+        for check in (self.threads, self.subgroups, self.bad_calls, self.timeouts):
+            check()
+        if self.device.type == "cuda":
+            self.streams()
+            self.capture()
+
+    def of(self, rank, *shape, dtype=torch.float32):
+        """Return the values that a rank contributes."""
+        count = torch.Size(shape).numel()
+        return (torch.arange(count, device=self.device) % 5 + 3 * rank + 1).to(dtype).view(shape)
+
+    def sum(self, *shape, **dtype):
+        return sum(self.of(rank, *shape, **dtype) for rank in self.ranks)
+
+    def zeros(self, *shape, dtype=torch.float32):
+        return torch.zeros(shape, dtype=dtype, device=self.device)
+
+    def reductions(self, is_async):
+        call, stacked = _caller(is_async), torch.stack([self.of(rank, 6, dtype=torch.int64) for rank in self.ranks])
+        expected = {
+            ReduceOp.SUM: stacked.sum(0),
+            ReduceOp.AVG: stacked.sum(0) // self.size,
+            ReduceOp.PRODUCT: stacked.prod(0),
+            ReduceOp.MIN: stacked[0],
+            ReduceOp.MAX: stacked[-1],
+            ReduceOp.BAND: _fold(torch.bitwise_and, stacked),
+            ReduceOp.BOR: _fold(torch.bitwise_or, stacked),
+            ReduceOp.BXOR: _fold(torch.bitwise_xor, stacked),
+        }
+        for op, result in expected.items():
+            call(dist.all_reduce, x := stacked[self.rank].clone(), op)
+            _same(x, result)
+        for op in (ReduceOp.AVG, dist._make_nccl_premul_sum(1 / self.size)):
+            call(dist.all_reduce, x := self.of(self.rank, 3, 4).t().requires_grad_(), op)
+            assert torch.allclose(x, self.sum(3, 4).t() / self.size)
+        call(dist.reduce, x := self.of(self.rank, 4, dtype=torch.bfloat16), 1)
+        _same(x, self.sum(4, dtype=torch.bfloat16) if self.rank == 1 else self.of(self.rank, 4, dtype=torch.bfloat16))
+        call(dist.broadcast, x := self.of(self.rank, 4, dtype=torch.complex64), 1)
+        _same(x, self.of(1, 4, dtype=torch.complex64))
+        call(dist.barrier)
+
+    def gathers(self, is_async):
+        call, parts = _caller(is_async), [self.of(rank, 2, 3) for rank in self.ranks]
+        for out in (self.zeros(2 * self.size, 3), self.zeros(3, 2 * self.size).t()):
+            call(dist.all_gather_into_tensor, out, parts[self.rank])
+            _same(out, torch.cat(parts))
+        for shapes in ([(2, 3)] * self.size, [(rank, 2) for rank in self.ranks], [()] * self.size):
+            outs = [self.zeros(*shape) for shape in shapes]
+            call(dist.all_gather, outs, self.of(self.rank, *shapes[self.rank]))
+            _same(outs, [self.of(rank, *shapes[rank]) for rank in self.ranks])
+        outs = [self.zeros(2, 3) for _ in self.ranks] if self.rank == 1 else None
+        call(dist.gather, parts[self.rank], outs, 1)
+        _same(outs or parts, parts)
+
+    def scatters(self, is_async):
+        call, rank = _caller(is_async), self.rank
+        parts = [self.of(each, 2, 3) for each in self.ranks]
+        call(dist.scatter, out := self.zeros(3, 2).t(), parts if rank == 1 else None, 1)
+        _same(out, parts[rank])
+        out, x = self.zeros(2, 2, dtype=torch.int32).t(), self.of(rank, 2 * self.size, 2, dtype=torch.int32)
+        call(dist.reduce_scatter_tensor, out, x, ReduceOp.AVG)
+        _same(out, self.sum(2 * self.size, 2, dtype=torch.int32).chunk(self.size)[rank] // self.size)
+        for counts in ([3] * self.size, [each + 1 for each in self.ranks]):
+            call(dist.reduce_scatter, out := self.zeros(counts[rank]), [self.of(rank, count) for count in counts])
+            _same(out, self.sum(counts[rank]))
+
+    def transposes(self, is_async):
+        call, rank = _caller(is_async), self.rank
+        call(dist.all_to_all_single, out := self.zeros(self.size, 3), self.of(rank, self.size, 3))
+        _same(out, torch.stack([self.of(each, self.size, 3)[rank] for each in self.ranks]))
+        xs = [self.of(10 * rank + each, rank + 2 * each, 2) for each in self.ranks]
+        expected = [self.of(10 * each + rank, each + 2 * rank, 2) for each in self.ranks]
+        out = torch.zeros_like(torch.cat(expected))
+        call(dist.all_to_all_single, out, torch.cat(xs), list(map(len, expected)), list(map(len, xs)))
+        _same(out, torch.cat(expected))
+        call(dist.all_to_all, outs := list(map(torch.zeros_like, expected)), xs)
+        _same(outs, expected)
+
+    def coalesced(self):
+        xs = [self.of(self.rank, 3), self.of(self.rank, 2, 2)]
+        outs = [list(map(torch.zeros_like, xs)) for _ in self.ranks]
+        dist.all_gather_coalesced(outs, xs, async_op=True).wait()
+        _same(outs, [[self.of(rank, 3), self.of(rank, 2, 2)] for rank in self.ranks])
+        with dist._coalescing_manager(async_ops=True, device=self.device) as manager:
+            for x in xs:
+                dist.all_reduce(x)
+        manager.wait()
+        _same(xs, [self.sum(3), self.sum(2, 2)])
+
+    def objects(self):
+        dist.all_gather_object(found := [None] * self.size, "x" * self.rank)
+        assert found == ["x" * rank for rank in self.ranks]
+        dist.broadcast_object_list(found := [self.rank], 1, device=self.device)
+        assert found == [1]
+        dist.scatter_object_list(found, [{"for": rank} for rank in self.ranks], 0)
+        assert found == [{"for": self.rank}]
+        dist.send_object_list([self.rank], self.next)
+        assert dist.recv_object_list(found, self.previous) == self.previous == found[0]
+
+    def functional(self):
+        """These are the operators, since importing their wrappers takes seconds."""
+        ops, size, name = torch.ops._c10d_functional, self.size, dist.group.WORLD.group_name
+        x, total = self.of(self.rank, size, 2), self.sum(size, 2)
+        gathered, own = torch.cat([self.of(rank, size, 2) for rank in self.ranks]), total[self.rank, None]
+        cases = [
+            (ops.all_reduce(x, "sum", name), total),
+            (ops.all_reduce_coalesced([x, x], "sum", name)[1], total),
+            (ops.broadcast(x, 1, name), self.of(1, size, 2)),
+            (ops.all_gather_into_tensor(x, size, name), gathered),
+            (ops.all_gather_into_tensor_out(x, size, name, out=torch.zeros_like(gathered)), gathered),
+            (ops.reduce_scatter_tensor(x, "sum", size, name), own),
+            (ops.reduce_scatter_tensor_out(x, "sum", size, name, out=torch.zeros_like(own)), own),
+            (ops.all_to_all_single(x, [1] * size, [1] * size, name), gathered[self.rank :: size]),
+        ]
+        for found, expected in cases:
+            _same(ops.wait_tensor(found), expected)
+        moved = torch.ops._dtensor.shard_dim_alltoall(x, 1, 0, name)
+        _same(moved, gathered[self.rank :: size].reshape(1, -1))
+
+    def beside_gloo(self):
+        """What the backend amends in PyTorch still serves other backends."""
+        gloo, ops = dist.new_group(backend="gloo"), torch.ops._c10d_functional
+        out = ops.all_gather_into_tensor_out(torch.ones(1), self.size, gloo.group_name, out=torch.zeros(self.size))
+        _same(ops.wait_tensor(out), torch.ones(self.size))
+        dist.monitored_barrier(gloo)
+        dist.destroy_process_group(gloo)
+
+    def messages(self):
+        dist.send(self.of(self.rank, 5), self.next, tag=3)
+        assert dist.recv(out := self.zeros(5), tag=3) == self.previous
+        _same(out, self.of(self.previous, 5))
+        x, out = self.of(self.rank, 1 << 19), self.zeros(1 << 19)
+        batch = [dist.P2POp(dist.irecv, out, self.previous), dist.P2POp(dist.isend, x, self.next)]
+        for work in dist.batch_isend_irecv(batch):
+            work.wait()
+        _same(out, self.of(self.previous, 1 << 19))
+        dist.monitored_barrier()
+
+    def late_rank(self):
+        """Rank 1 calls only after a message that rank 0 sends once it has the Work and a callback on its future."""
+        x, token = self.of(self.rank, 4), torch.zeros(1)
+        if self.rank == 1:
+            dist.recv(token, 0)
+        work = dist.all_reduce(x, async_op=True)
+        future = work.get_future().then(lambda done: done.value()[0] * 2)
+        if self.rank == 0:
+            assert not work.is_completed() and not future.done()
+            dist.send(token, 1)
+        _same(future.wait(), 2 * self.sum(4))
+        work.wait()
+        _same(work.result(), [self.sum(4)])
+
+    def callbacks(self):
+        """Collectives in callbacks, as PowerSGD's, come in one order on all ranks."""
+
+        def again(done):
+            time.sleep(0.01 * self.rank)
+            return dist.all_reduce(done.value()[0], async_op=True).get_future().wait()[0]
+
+        counts = (2, 3, 4)
+        futures = [dist.all_reduce(self.of(self.rank, n), async_op=True).get_future().then(again) for n in counts]
+        _same([future.wait() for future in futures], [self.size * self.sum(n) for n in counts])
+
+    def dropped_work(self):
+        outs = [[self.zeros(3) for _ in self.ranks] for _ in range(5)]
+        for out in outs:
+            dist.all_gather(out, self.of(self.rank, 3), async_op=True)
+        dist.barrier()
+        _same(outs, [[self.of(rank, 3) for rank in self.ranks]] * 5)
+
+    def threads(self):
+        """A thread that waits for a message does not keep another from sending or from calling a collective."""
+        out, x = self.zeros(2), self.of(self.rank, 2)
+        with _beside(lambda: dist.recv(out, self.previous)):
+            time.sleep(0.05)
+            dist.all_reduce(x)
+            dist.send(x + self.rank, self.next)
+        _same(out, self.sum(2) + self.previous)
+        other = dist.new_group() if self.device.type == "cpu" else None
+
+        def save():
+            for step in range(10):
+                dist.all_gather_object(found := [None] * self.size, step, other)
+                assert found == [step] * self.size
+
+        with _beside(save):
+            for _ in range(20):
+                dist.all_reduce(x := self.of(self.rank, 2))
+                _same(x, self.sum(2))
+
+    def subgroups(self):
+        pair, alone = dist.new_group([0, self.size - 1]), dist.new_group([1])
+        for group, ranks in ((pair, [0, self.size - 1]), (alone, [1])):
+            if self.rank in ranks:
+                dist.all_reduce(x := self.of(self.rank, 3), group=group)
+                _same(x, sum(self.of(rank, 3) for rank in ranks))
+            dist.destroy_process_group(group)
+        mesh = dist.init_device_mesh(self.device.type, (1, self.size), mesh_dim_names=("outer", "inner"))
+        dist.all_reduce(x := self.of(self.rank, 3), group=mesh.get_group("inner"))
+        _same(x, self.sum(3))
+
+    def bad_calls(self):
+        with pytest.raises(mgs.MismatchError, match="rank 1"):
+            dist.all_reduce(self.zeros(3 + (self.rank == 1)))
+        with pytest.raises(mgs.MismatchError, match="rank 1"):
+            dist.all_reduce(self.zeros(3 + (self.rank == 1)), async_op=True).get_future().wait()
+        with pytest.raises(ValueError if self.rank == 1 else mgs.PeerFailedError, match="output must have"):
+            dist.all_gather_into_tensor(self.zeros(self.size + (self.rank == 1)), self.zeros(1))
+        with pytest.raises(TypeError, match="only dense"):
+            dist.all_reduce(self.zeros(3).to_sparse())
+
+    def failure_in_ddp(self):
+        """DDP waits for its futures in C++."""
+        model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2, device=self.device))
+        with pytest.raises((RuntimeError, mgs.MismatchError), match="rank 1"):
+            dist.all_reduce(self.zeros(1)) if self.rank == 1 else model(self.zeros(2)).sum().backward()
+
+    def timeouts(self):
+        x, brief = self.zeros(1), timedelta(seconds=0.1)
+        calls = {
+            "rank 1": lambda group: (group.set_timeout(brief), dist.all_reduce(x, group=group)),
+            "irecv from rank 1": lambda group: dist.irecv(x, 1, group).wait(brief),
+            "monitored_barrier for rank 1": lambda group: dist.monitored_barrier(group, brief),
+        }
+        for text, call in calls.items():
+            group = dist.new_group([0, 1])
+            if self.rank == 0:
+                with pytest.raises(mgs.TimeoutError, match=text):
+                    call(group)
+            dist.barrier()
+            with pytest.raises(mgs.TimeoutError, match=text) if self.rank == 1 else contextlib.nullcontext():
+                dist.destroy_process_group(group)
+
+    def streams(self):
+        """A call follows the slow work of its own stream, and any stream that waits follows the call."""
+        first, second, count = torch.cuda.Stream(), torch.cuda.Stream(), 1 << 21
+        expected = self.sum(count)
+        for by_future in (False, True):
+            with torch.cuda.stream(first):
+                torch.cuda._sleep(20_000_000 * (self.rank == 1))
+                work = dist.all_reduce(x := self.of(self.rank, count), async_op=True)
+            with torch.cuda.stream(second):
+                (work.get_future() if by_future else work).wait()
+                _same(x, expected)
+            work.wait()
+            _same(x, expected)
+            assert work.is_completed()
+
+    def capture(self):
+        x = self.zeros(1)
+        with pytest.raises(mgs.Error, match="cannot be captured"), torch.cuda.graph(torch.cuda.CUDAGraph()):
+            dist.all_reduce(x.add_(1))
+        dist.all_reduce(x := self.of(self.rank, 3))
+        _same(x, self.sum(3))
+
+
+def _caller(is_async):
+    def call(collective, *arguments):
+        work = collective(*arguments, async_op=is_async)
+        assert work.wait() if is_async else work is None
+
+    return call
+
+
+def _same(found, expected):
+    if isinstance(expected, list):
+        for pair in zip(found, expected, strict=True):
+            _same(*pair)
+    else:
+        assert found.dtype == expected.dtype and torch.equal(found, expected), f"{found} is not {expected}"
+
+
+def _fold(operation, stacked):
+    return stacked[0] if len(stacked) == 1 else operation(stacked[0], _fold(operation, stacked[1:]))
+
+
+@contextlib.contextmanager
+def _beside(function):
+    """Run a function on another thread, and raise its error."""
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        future = pool.submit(function)
+        yield
+        future.result()
