@@ -1,0 +1,78 @@
+"""Starting the ranks, and ending them if a case fails or hangs."""
+
+import argparse
+import contextlib
+import multiprocessing
+import tempfile
+import time
+from collections.abc import Iterator
+from multiprocessing.connection import Connection, wait
+from typing import Any
+
+from . import rank
+from .results import Case, Result, result
+
+
+class Job:
+    """Times cases. Ranks are forked, which spares each the import of PyTorch, and replaced after a failure."""
+
+    def __init__(self, options: argparse.Namespace) -> None:
+        self.device_name = "no device"
+        self._options = options
+        self._deadline = time.monotonic() + options.time_limit
+
+    def results(self, cases: list[Case]) -> Iterator[Result]:
+        cases = list(cases)
+        while cases and time.monotonic() < self._deadline:
+            with self._ranks(cases) as ranks:
+                yield from self._until_failure(cases, ranks)
+        yield from (result(case, []) | {"failure": "not run"} for case in cases)
+
+    def _until_failure(self, cases: list[Case], ranks: list[Connection]) -> Iterator[Result]:
+        """Take cases off the list, up to and including the first that fails."""
+        named = False
+        while cases:
+            case, steps = cases.pop(0), []
+            try:
+                if not named:
+                    self.device_name, named = self._receive(ranks)[0], True
+                while len(steps) < case.warm_up + self._options.steps:
+                    steps.append(self._receive(ranks))
+            except (EOFError, TimeoutError) as error:
+                yield result(case, steps) | {"failure": str(error) or "failed"}
+                return
+            yield result(case, steps)
+
+    def _receive(self, ranks: list[Connection]) -> list[Any]:
+        """Return the next message of each rank."""
+        messages: dict[Any, Any] = {}
+        while waiting := [each for each in ranks if each not in messages]:
+            left = self._deadline - time.monotonic()
+            if left <= 0 or not (ready := wait(waiting, min(left, self._options.timeout))):
+                raise TimeoutError("hung" if left > self._options.timeout else "out of time")
+            messages |= {each: each.recv() for each in waiting if each in ready}
+        return [messages[each] for each in ranks]
+
+    @contextlib.contextmanager
+    def _ranks(self, cases: list[Case]) -> Iterator[list[Connection]]:
+        context = multiprocessing.get_context("fork")
+        barrier, processes, readers = context.Barrier(self._options.ranks), [], []
+        with tempfile.TemporaryDirectory() as folder:
+            try:
+                for number in range(self._options.ranks):
+                    reader, writer = context.Pipe(duplex=False)
+                    arguments = (number, cases, self._options, folder, barrier, writer)
+                    process = context.Process(target=rank.main, args=arguments)
+                    process.start()
+                    writer.close()
+                    processes.append(process)
+                    readers.append(reader)
+                yield readers
+                patience = time.monotonic() + (0.5 if cases else 3)
+                for process in processes:
+                    process.join(max(0, patience - time.monotonic()))
+            finally:
+                for process in processes:
+                    process.kill()
+                for process in processes:
+                    process.join()
