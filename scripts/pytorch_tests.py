@@ -29,7 +29,6 @@ def suite() -> ModuleType:
     """Import PyTorch's tests, which decide on import what the backend is to be asked."""
     from torch.testing._internal.common_distributed import DistTestCases
 
-    importlib.import_module("mpigpushare.torch")
     for feature in ("plugin", "gpu", "cuda", "ddp", "subgroup"):
         DistTestCases.backend_feature[feature].add(os.environ["BACKEND"])
     return importlib.import_module("torch.testing._internal.distributed.distributed_test")
@@ -41,6 +40,11 @@ def test_class() -> type[Any]:
         def setUp(self) -> None:
             super().setUp()
             self._start_processes(FORK.Process)
+
+        @classmethod
+        def _run(cls, *arguments: Any, **keywords: Any) -> None:
+            importlib.import_module("mpigpushare.torch")  # in the rank: the package does not survive a fork
+            super()._run(*arguments, **keywords)
 
     return Backend
 
