@@ -55,7 +55,7 @@ class Channel:
         return self._keep(Work(self, stream, translation.result, requests, calls, translation.after))
 
     def start_barrier(self) -> Work:
-        """Start a barrier. Waiting for it also waits on the CPU for this rank's earlier collectives and stream."""
+        """Start a barrier. Waiting for it also waits on the CPU for the current stream."""
         if self.chained:
             self._run_callbacks()
         stream = self.stream() if self.device and torch.cuda.is_initialized() else None
@@ -130,10 +130,14 @@ class Channel:
             seam.fail(group, error)
             raise
 
-    def finish_collectives(self) -> None:
+    def synchronize(self) -> None:
+        """Wait on the CPU for this rank's collectives, and for the current stream."""
+        self._run_callbacks()
         for work in self.open.copy():
             if not work.is_message:
                 work.finish_unasked()
+        if self.device and torch.cuda.is_initialized():
+            self.stream().synchronize()
 
     def close(self) -> None:
         """Finish what the program has not waited for, and close the Group."""
@@ -170,6 +174,8 @@ class Channel:
         """Run earlier futures' callbacks. They may call collectives, whose order must be the same on every rank."""
         for work in self.chained.copy():
             work.resolve()
+            if work not in self.promised:
+                self.chained.pop(work, None)
 
     def _has_company(self) -> bool:
         """Say whether another thread could call this channel."""

@@ -186,6 +186,8 @@ class Translation:
 
 def writable(tensor: Tensor) -> Tensor:
     """Return a tensor outside autograd. Where it can be, it is the same object, by which a Group knows it again."""
+    if hasattr(tensor, "trigger_wait"):  # a functional collective's result, which only wraps a tensor
+        tensor = tensor.trigger_wait()
     return tensor.detach() if tensor.requires_grad else tensor
 
 

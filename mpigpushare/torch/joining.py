@@ -13,6 +13,7 @@ from urllib.parse import parse_qs, urlparse
 import torch
 import torch.distributed as dist
 
+from ..cuda.device import already_used
 from ..errors import LaunchError
 from ..group import Group
 from ..node import launcher, mpi, process
@@ -108,7 +109,8 @@ def _gpu(world_rank: int) -> int | None:
     if not torch.cuda.is_available():
         return None
     if torch.cuda.is_initialized():
-        return int(torch.cuda.current_device())
+        used = already_used()  # GPU 0 is also current for a program that names another in each call
+        return int(torch.cuda.current_device() or (used.ordinal if used else 0))
     started = launcher.detect()
     return int((started.local_rank if started and started.local_size > 1 else world_rank) % torch.cuda.device_count())
 

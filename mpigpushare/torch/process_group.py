@@ -103,10 +103,10 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
     def barrier(self, opts: Any = None, timeout: timedelta | None = None) -> Work:
         """Meet on the GPUs' channel if there is one, since a checkpoint's thread may be using the other."""
         is_async, timeout = getattr(opts, "asyncOp", True), getattr(opts, "timeout", timeout)
+        for channel in () if is_async else self._channels:
+            channel.synchronize()
         work = self._channels[-1].start_barrier()
         if not is_async:
-            for channel in self._channels:
-                channel.finish_collectives()
             work.wait(timeout if timeout and timeout > timedelta(0) else None)
         return self._note(work)
 

@@ -120,8 +120,6 @@ class Work(dist.Work):  # type: ignore[misc]
     def chain(self) -> None:
         """Note that the future has a callback."""
         self._channel.chained[self] = None
-        if self._is_resolved and not self._channel.promised & {self}:
-            self._channel.chained.pop(self, None)
 
     def resolve(self) -> None:
         """Complete the future, which runs its callbacks. If another thread is doing so, wait for that."""
@@ -141,6 +139,14 @@ class Work(dist.Work):  # type: ignore[misc]
                 _thread.is_in_callback, future.work = was_in_callback, None
                 channel.promised.discard(self)
                 channel.chained.pop(self, None)
+
+    def _run_after(self) -> None:
+        try:
+            with torch.inference_mode():  # which the call may have been in
+                for step in self._after:
+                    step()
+        except Exception as error:
+            self._error = error
 
     def _outcome(self) -> Any:
         was_open = bool(self._requests)
@@ -167,8 +173,8 @@ class Work(dist.Work):  # type: ignore[misc]
                     self._error = self._error or error
             if self._peer is None:
                 self._peer = request.source
-            for step in () if self._error else self._after:
-                step()
+            if self._after and not self._error:
+                self._run_after()
             if stream:
                 if stream != self._stream:  # else the allocator could reuse their memory on the call's stream
                     for tensor in _tensors((self._held, self._result)):

@@ -27,9 +27,9 @@ class Checks:
             check()
 
     def all(self):
-        for check in (self.forms, self.late_rank, self.callbacks, self.dropped_work):
+        for check in (self.forms, self.late_rank, self.callbacks, self.dropped_work, self.inference):
             check()
-        for check in (self.threads, self.subgroups, self.bad_calls, self.timeouts):
+        for check in (self.threads, self.subgroups, self.bad_calls, self.timeouts, self.abort):
             check()
         if self.device.type == "cuda":
             self.streams()
@@ -118,6 +118,13 @@ class Checks:
         manager.wait()
         _same(xs, [self.sum(3), self.sum(2, 2)])
 
+    def inference(self):
+        """The futures' thread fills tensors of a mode that it is not in."""
+        with torch.inference_mode():
+            outs = [self.zeros(3) for _ in self.ranks]
+            dist.all_gather(outs, self.of(self.rank, 3), async_op=True).get_future().wait()
+        _same(outs, [self.of(rank, 3) for rank in self.ranks])
+
     def objects(self):
         dist.all_gather_object(found := [None] * self.size, "x" * self.rank)
         assert found == ["x" * rank for rank in self.ranks]
@@ -135,7 +142,7 @@ class Checks:
         gathered, own = torch.cat([self.of(rank, size, 2) for rank in self.ranks]), total[self.rank, None]
         cases = [
             (ops.all_reduce(x, "sum", name), total),
-            (ops.all_reduce_coalesced([x, x], "sum", name)[1], total),
+            *((each, total) for each in ops.all_reduce_coalesced([x, x], "sum", name)),
             (ops.broadcast(x, 1, name), self.of(1, size, 2)),
             (ops.all_gather_into_tensor(x, size, name), gathered),
             (ops.all_gather_into_tensor_out(x, size, name, out=torch.zeros_like(gathered)), gathered),
@@ -158,7 +165,8 @@ class Checks:
 
     def messages(self):
         dist.send(self.of(self.rank, 5), self.next, tag=3)
-        assert dist.recv(out := self.zeros(5), tag=3) == self.previous
+        out = self.zeros(5)
+        assert dist.recv(out, tag=3) == self.previous
         _same(out, self.of(self.previous, 5))
         x, out = self.of(self.rank, 1 << 19), self.zeros(1 << 19)
         batch = [dist.P2POp(dist.irecv, out, self.previous), dist.P2POp(dist.isend, x, self.next)]
@@ -261,6 +269,19 @@ class Checks:
             dist.barrier()
             with pytest.raises(mgs.TimeoutError, match=text) if self.rank == 1 else contextlib.nullcontext():
                 dist.destroy_process_group(group)
+
+    def abort(self):
+        """Aborting a group ends this rank's open calls, and the other ranks' too."""
+        group = dist.new_group()
+        work = dist.irecv(self.zeros(1), self.next, group)
+        dist.barrier()
+        if self.rank == 1:
+            dist.distributed_c10d._abort_process_group(group)
+        with pytest.raises(mgs.Error, match="closed" if self.rank == 1 else "rank 1.*aborted"):
+            work.wait()
+        dist.barrier()
+        if self.rank != 1:
+            dist.destroy_process_group(group)
 
     def streams(self):
         """A call follows the slow work of its own stream, and any stream that waits follows the call."""
