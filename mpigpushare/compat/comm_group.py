@@ -24,6 +24,7 @@ from ..errors import Error, MismatchError, is_agreed, summarize
 from ..group import Group
 from ..sharing import deferred
 from . import kept_groups, pieces, waits
+from .attributes import Attribute
 from .kept_groups import Kept
 from .methods import Arguments
 from .original import Original
@@ -39,6 +40,7 @@ _NESTS_PER_TRANSLATION = 32
 _NO_GROUP = "the communicator has no Group"
 _allreduce = Original(MPI.Comm, "Allreduce").function
 _predefined: dict[int, "CommGroup"] = {}
+_attribute: "Attribute[CommGroup]" = Attribute()
 #: One thread at a time uses a Group, and the others stage. Calls on two communicators could otherwise be
 #: queued on one stream in a different order on each rank, and wait for each other.
 _turn = threading.Lock()
@@ -201,19 +203,12 @@ def of(comm: MPI.Intracomm) -> CommGroup:
     if is_predefined(comm):  # an attribute would be deleted within MPI_Finalize
         _predefined[comm.handle] = comm_group
     else:
-        comm.Set_attr(_keyval(), comm_group)
+        _attribute.put(comm, comm_group)
     return comm_group
 
 
 def find(comm: MPI.Comm) -> CommGroup | None:
-    comm_group = _predefined.get(comm.handle) if is_predefined(comm) else comm.Get_attr(_keyval())
-    return comm_group if isinstance(comm_group, CommGroup) else None
-
-
-@functools.cache
-def _keyval() -> int:
-    """The attribute goes even if the communicator is freed through an object of mpi4py's own."""
-    return MPI.Comm.Create_keyval(delete_fn=lambda comm, keyval, comm_group: comm_group.close())
+    return _predefined.get(comm.handle) if is_predefined(comm) else _attribute.find(comm)
 
 
 def _not_direct() -> MismatchError:

@@ -16,6 +16,7 @@ from ...errors import MismatchError
 from ...node import process, waiting
 from ...settings import log
 from .. import comm_group
+from ..attributes import Attribute
 from ..original import Original, assign
 from . import lazy_group, operations
 from .hub import Announcement, Hub
@@ -64,7 +65,7 @@ class Channel:
         """Have the channel closed even if its communicator is freed through an object of mpi4py's own."""
         if not self._is_attached:
             self._is_attached = True
-            self.comm.Set_attr(_keyval(), self)
+            _attribute.put(self.comm, self)
 
     def next_number(self, kind: Hashable = None) -> int:
         """Return a new number, which is equal on all ranks that have asked for as many of this kind."""
@@ -116,6 +117,7 @@ class Channel:
 
 #: By the communicator's handle.
 channels: dict[int, Channel] = {}
+_attribute = Attribute[Channel]()
 _hubs: dict[tuple[int, ...], Hub] = {}  # by the world ranks of the communicators that use them
 
 
@@ -196,8 +198,3 @@ def _meet(comm: MPI.Intracomm, can_thread: bool) -> None:
         vote()
     if tally != comm_group.DIRECT_BALLOT:
         raise MismatchError("this rank gave direct=True, or run --direct, and another did not; give it on all or none")
-
-
-@functools.cache
-def _keyval() -> int:
-    return MPI.Comm.Create_keyval(delete_fn=lambda comm, keyval, channel: channel.close())
