@@ -93,12 +93,15 @@ def _binding(module, name):
     return call
 
 
-@functools.cache
+_callbacks = {}  # functools.cache would drop the first of two that threads made at once, while its address is in use
+
+
 def _callback(name):
     (function, *types), driver = _ENTRY_POINTS[name], sys.modules["cuda.bindings.driver"]
-    return ctypes.CFUNCTYPE(ctypes.c_int, *types)(
+    callback = ctypes.CFUNCTYPE(ctypes.c_int, *types)(
         lambda *arguments: int(_status(driver, _invoke(name, function, arguments)[0]))
     )
+    return _callbacks.setdefault(name, callback)
 
 
 @api()
