@@ -16,6 +16,8 @@ class _Thread(threading.local):
 
 
 _thread = _Thread()
+_idle_events: dict[Gpu, list[int]] = {}
+_can_record_all = functools.cache(streams.can_record_all)
 _idle_test = functools.lru_cache(64)(streams.idle_test)
 
 
@@ -32,13 +34,30 @@ def for_stream(gpu: Gpu, stream: int, check: Callable[[], None] | None = None) -
 def for_source(gpu: Gpu, source: Source) -> None:
     """Wait for the work that may be queued on an array."""
     if not source:
-        waiting.for_gpu(gpu, None)
+        _for_all_streams(gpu)
         return
     for_stream(gpu, stream := source())
     if stream > streams.LEGACY_DEFAULT:
         with gpu.current():
             if not streams.readiness_test()(stream):  # a blocking stream also waits for the legacy one
                 for_stream(gpu, streams.LEGACY_DEFAULT)
+
+
+def _for_all_streams(gpu: Gpu) -> None:
+    """Poll an event where the driver can: the other way takes a second thread, which is slow to wake."""
+    if not _can_record_all() or not gpu.in_use():
+        waiting.for_gpu(gpu, None)
+        return
+    idle = _idle_events.setdefault(gpu, [])
+    try:
+        event = idle.pop()
+    except IndexError:
+        event = streams.create_event(gpu)
+    try:
+        streams.record_all(gpu, event)
+        waiting.until(functools.partial(streams.has_happened, gpu, event), None, _awaited)
+    finally:
+        idle.append(event)
 
 
 def _awaited() -> str:

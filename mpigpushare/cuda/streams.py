@@ -148,6 +148,16 @@ def record(gpu: Gpu, event: int, stream: int) -> None:
     gpu.call("cuEventRecord", event, stream)
 
 
+def can_record_all() -> bool:
+    """Say whether the driver and its bindings are for CUDA 12.5 or later, as `record_all` needs."""
+    return hasattr(driver.bindings(), "cuCtxRecordEvent") and bool(driver.call("cuDriverGetVersion") >= 12050)
+
+
+def record_all(gpu: Gpu, event: int) -> None:
+    """Have an event follow all the work that this process has queued on a GPU, on any stream."""
+    gpu.call("cuCtxRecordEvent", gpu.context, event)
+
+
 def wait_for(gpu: Gpu, event: int, stream: int) -> None:
     gpu.call("cuStreamWaitEvent", stream, event, 0)
 

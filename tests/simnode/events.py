@@ -13,6 +13,21 @@ _RECORDED, _COMPLETED, _DESTROYED = 1, 2, 3  # words of the header
 events = {}
 
 
+class _All:
+    """Several pieces of work as one."""
+
+    def __init__(self, works):
+        self._works = works
+
+    @property
+    def done(self):
+        return all(work.done for work in self._works)
+
+    def wait(self):
+        for work in self._works:
+            work.wait()
+
+
 class Event:
     def __init__(self, context):
         self.context = context
@@ -112,6 +127,18 @@ def cuEventRecord(handle, stream):
     event, stream = _find(handle), streams.for_work(stream)
     devices.current(event.context)
     event.record(stream)
+
+
+@api()
+def cuCtxRecordEvent(context, handle):
+    event = _find(handle)
+    if int(context) != int(event.context.handle):
+        raise Refused("INVALID_HANDLE")
+    every = streams.of(event.context)
+    for stream in every:
+        if stream.capture:
+            raise stream.capture.refuse("an event was recorded on the context")
+    event.capture, event.work = None, _All([stream.last for stream in every if stream.last])
 
 
 @api()
