@@ -19,6 +19,7 @@ import tempfile
 import unittest
 from types import ModuleType
 from typing import Any
+from unittest import mock
 
 RANKS = 3
 FORK = multiprocessing.get_context("fork")  # a spawned rank would import PyTorch again, for every test
@@ -27,11 +28,12 @@ FORK = multiprocessing.get_context("fork")  # a spawned rank would import PyTorc
 @functools.cache
 def suite() -> ModuleType:
     """Import PyTorch's tests, which decide on import what the backend is to be asked."""
-    from torch.testing._internal.common_distributed import DistTestCases
+    with mock.patch("torch.cuda.is_available", return_value=False):  # or they might start CUDA, before the fork
+        from torch.testing._internal.common_distributed import DistTestCases
 
-    for feature in ("plugin", "gpu", "cuda", "ddp", "subgroup"):
-        DistTestCases.backend_feature[feature].add(os.environ["BACKEND"])
-    return importlib.import_module("torch.testing._internal.distributed.distributed_test")
+        for feature in ("plugin", "gpu", "cuda", "ddp", "subgroup"):
+            DistTestCases.backend_feature[feature].add(os.environ["BACKEND"])
+        return importlib.import_module("torch.testing._internal.distributed.distributed_test")
 
 
 @functools.cache
@@ -52,13 +54,15 @@ def test_class() -> type[Any]:
 def share_one_gpu() -> None:
     """Tell the tests, and nothing else, that each rank has a GPU, and give all of them the first."""
     import torch
+    from torch.testing._internal import common_distributed
 
-    count = torch.cuda.device_count
+    count, set_device = torch.cuda.device_count, torch.cuda.set_device
 
     def device_count() -> int:
         return RANKS if sys._getframe(1).f_globals["__name__"].startswith("torch.testing.") else count()
 
-    torch.cuda.device_count = device_count
+    common_distributed.TEST_CUDA = True
+    torch.cuda.device_count, torch.cuda.set_device = device_count, lambda device: set_device(0)
     suite().init_multigpu_helper = lambda size, backend: {rank: [0] for rank in range(size)}
 
 

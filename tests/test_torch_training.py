@@ -18,11 +18,15 @@ placements = pytest.mark.parametrize(
 )
 
 
-def losses(function, ranks, placement, folder):
+def losses(placement, folder):
+    """Return the losses of the job on 4 ranks, and of the job on 2. On a GPU, mpiexec starts them."""
     device = "cpu" if placement == "cpu" else "cuda"
-    code = f"from tests.support import training; training.{function}({device!r}, {str(folder)!r})"
-    printed = jobs.run("-m", "mpi4py", "-c", code, ranks=ranks, timeout=300, **PLACEMENTS[placement]).check().stdout
-    return json.loads(re.search(r"^losses (.*)", printed, re.M)[1])
+    launches = {"forked": None} if placement == "cpu" else {"train_and_save": 4, "load_and_train": 2}
+    printed = ""
+    for function, ranks in launches.items():
+        code = f"from tests.support import training; training.{function}({device!r}, {str(folder)!r})"
+        printed += jobs.run("-c", code, ranks=ranks, timeout=300, **PLACEMENTS[placement]).check().stdout
+    return map(json.loads, re.findall(r"^losses (.*)", printed, re.M))
 
 
 def assert_close(runs, expected):
@@ -32,13 +36,11 @@ def assert_close(runs, expected):
 
 @placements
 def test_losses_and_checkpoints(placement, tmp_path):
-    trained = losses("train_and_save", 4, placement, tmp_path)
+    trained, resumed = losses(placement, tmp_path)
     alone = trained.pop("one process")
     assert list(trained) == ["ddp", "fsdp2", "hsdp", "tp", "fsdp2+tp", "pipeline"]
     assert len(set(alone)) == 4
     assert_close(trained, alone)
-
-    resumed = losses("load_and_train", 2, placement, tmp_path)
     assert list(resumed) == ["async_save", "save"]
     assert_close(resumed, alone[2:])
 

@@ -61,6 +61,7 @@ def chosen_cases(options: argparse.Namespace) -> list[Case]:
 
 
 def measure(options: argparse.Namespace) -> Run:
+    os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # CUDA must not start before the fork
     import torch
     import torch._dynamo  # or each rank would import it, in its first optimizer
 

@@ -2,15 +2,17 @@
 
 import datetime
 import functools
+import importlib
 import json
 import os
+import tempfile
 
 import torch
+import torch._dynamo  # or each forked rank would import it
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 
-import mpigpushare.torch  # noqa: F401
 from scripts.training import model as models
 from scripts.training.parallel import FSDP2, PARALLELISMS, Trainer
 
@@ -20,11 +22,12 @@ OPTIMIZER = functools.partial(torch.optim.SGD, lr=0.1, momentum=0.9)
 
 
 class Runs:
-    def __init__(self, device):
-        dist.init_process_group("mpigpushare", timeout=datetime.timedelta(seconds=100))
+    def __init__(self, device, **rendezvous):
         self.device = torch.device("cuda", 0) if device == "cuda" else torch.device("cpu")
         if device == "cuda":
             torch.cuda.set_device(self.device)
+        importlib.import_module("mpigpushare.torch")  # not before a fork
+        dist.init_process_group("mpigpushare", timeout=datetime.timedelta(seconds=100), **rendezvous)
         self.losses = {}
 
     def trainer(self, kind, seed=0):
@@ -44,7 +47,7 @@ class Runs:
             means = {
                 name: [sum(step) / len(step) for step in zip(*each, strict=True)] for name, each in everyones.items()
             }
-            print("losses", json.dumps(means))
+            print("losses", json.dumps(means), flush=True)
         dist.destroy_process_group()
 
 
@@ -52,8 +55,8 @@ def state_of(trainer):
     return dict(zip(("model", "optimizer"), get_state_dict(trainer.model, trainer.optimizer), strict=True))
 
 
-def train_and_save(device, folder):
-    runs = Runs(device)
+def train_and_save(device, folder, **rendezvous):
+    runs = Runs(device, **rendezvous)
     if dist.get_rank() == 0:
         runs.train("one process", runs.trainer(Trainer), range(STEPS))
     for name, kind in PARALLELISMS.items():
@@ -70,8 +73,8 @@ def train_and_save(device, folder):
     runs.finish()
 
 
-def load_and_train(device, folder):
-    runs = Runs(device)
+def load_and_train(device, folder, **rendezvous):
+    runs = Runs(device, **rendezvous)
     for name in sorted(os.listdir(folder)):
         trainer = runs.trainer(FSDP2, seed=1)
         state = state_of(trainer)
@@ -81,3 +84,15 @@ def load_and_train(device, folder):
         )
         runs.train(name, trainer, range(SAVED_AFTER, STEPS))
     runs.finish()
+
+
+def forked(device, folder):
+    """Run both jobs on forked ranks, which takes half the time since PyTorch is imported once."""
+    for job, size in ((train_and_save, 4), (load_and_train, 2)):
+        with tempfile.TemporaryDirectory() as scratch:
+            arguments = (size, f"file://{scratch}/store", job, device, folder)
+            torch.multiprocessing.start_processes(_rank, arguments, size, start_method="fork")
+
+
+def _rank(rank, size, store, job, *arguments):
+    job(*arguments, init_method=store, rank=rank, world_size=size)
