@@ -55,7 +55,7 @@ class Channel:
         return self._keep(Work(self, stream, translation.result, requests, calls, translation.after))
 
     def start_barrier(self) -> Work:
-        """Start a barrier. Waiting for it also waits on the CPU for this rank's earlier collectives and stream."""
+        """Start a barrier. Waiting for it also waits on the CPU for the current stream."""
         if self.chained:
             self._run_callbacks()
         stream = self.stream() if self.device and torch.cuda.is_initialized() else None
@@ -100,13 +100,16 @@ class Channel:
         else:
             self._futures.submit(work.resolve)
 
-    def has_run(self, request: Request, is_message: bool) -> bool:
-        """Advance a request, and say whether waiting for it would wait for no rank."""
+    def advance(self, request: Request, is_message: bool) -> bool:
+        """Advance a request, and say whether it is settled."""
         if not seam.has_run(request):
             with self.lock if is_message else contextlib.nullcontext(), contextlib.suppress(Error):
                 request.test()  # its error is raised again by `wait`
-            front_end.check(self.group)
-        return seam.has_run(request)
+        return self.is_settled(request)
+
+    def is_settled(self, request: Request) -> bool:
+        """Say whether waiting for a request would wait for no rank."""
+        return seam.has_run(request) or front_end.has_failed(self.group)
 
     def await_ranks(self, request: Request, is_message: bool, peer: int | None, timeout: float | None) -> None:
         """Wait for a request's ranks, where the Group's own wait will not do.
@@ -119,7 +122,7 @@ class Channel:
         group = self.group
         try:
             waiting.until(
-                lambda: self.has_run(request, is_message) or (is_message and seam.has_left(group, peer)),
+                lambda: self.advance(request, is_message) or (is_message and seam.has_left(group, peer)),
                 timeout or self.timeout,
                 lambda: f"rank {seam.label(group, group.rank)} is waiting for its {seam.describe(request)}",
             )
@@ -127,10 +130,14 @@ class Channel:
             seam.fail(group, error)
             raise
 
-    def finish_collectives(self) -> None:
+    def synchronize(self) -> None:
+        """Wait on the CPU for this rank's collectives, and for the current stream."""
+        self._run_callbacks()
         for work in self.open.copy():
             if not work.is_message:
                 work.finish_unasked()
+        if self.device and torch.cuda.is_initialized():
+            self.stream().synchronize()
 
     def close(self) -> None:
         """Finish what the program has not waited for, and close the Group."""
@@ -167,6 +174,8 @@ class Channel:
         """Run earlier futures' callbacks. They may call collectives, whose order must be the same on every rank."""
         for work in self.chained.copy():
             work.resolve()
+            if work not in self.promised:
+                self.chained.pop(work, None)
 
     def _has_company(self) -> bool:
         """Say whether another thread could call this channel."""

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from . import barriers, joining, seam
+from . import barriers, joining, operators, seam
 from .channel import Channel
 from .forms import Tensor, Translation
 from .work import Work, Works
@@ -28,6 +28,7 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         self._coalesced: list[Work] | None = None
         timeout = options.timeout.total_seconds() or None
         self._channels = [Channel(group, timeout) for group in joining.join(options) if group]
+        operators.amend(ProcessGroup)
 
     def allreduce(self, tensors: Any, opts: Any = None, timeout: object = None, *, op: Any = None) -> Work:
         tensors = _listed(tensors)
@@ -102,10 +103,10 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
     def barrier(self, opts: Any = None, timeout: timedelta | None = None) -> Work:
         """Meet on the GPUs' channel if there is one, since a checkpoint's thread may be using the other."""
         is_async, timeout = getattr(opts, "asyncOp", True), getattr(opts, "timeout", timeout)
+        for channel in () if is_async else self._channels:
+            channel.synchronize()
         work = self._channels[-1].start_barrier()
         if not is_async:
-            for channel in self._channels:
-                channel.finish_collectives()
             work.wait(timeout if timeout and timeout > timedelta(0) else None)
         return self._note(work)
 

@@ -19,6 +19,7 @@ from ..original import Original
 from ..spans import Span
 from . import lazy_group, operations
 from .lazy_group import LazyGroup, Members
+from .operations import Operation
 from .regions import Region
 
 #: A communicator's number, the sender's rank in it, and a tag.
@@ -27,15 +28,19 @@ Envelope = tuple[int, int, int]
 Announcement = tuple[int, int]
 
 #: Up to here, MPI carries a message through the host in less time than it takes to tell the receiver where it is.
-SMALL_BYTES = 32 << 10
+SMALL_BYTES = 128 << 10
 SMALL, OTHER_GPU = "small, so this is quicker", "the array is on a second GPU"
 
 _RECORD = struct.Struct("5q")
 _TAG = 0
 _MOST_UNTESTED = 32
-_INTERVAL = 0.005  # seconds between the progress thread's looks
+_LEAST_SWEPT = 8
+#: Seconds between the progress thread's looks, each of which takes the GIL from the program.
+_INTERVAL, _IDLE_INTERVAL = 0.005, 0.05
+_IDLE_AFTER = 200  # looks
 _isend, _recv, _iprobe = (Original(MPI.Comm, name).function for name in ("Isend", "Recv", "Iprobe"))
 _test = Original(MPI.Request, "Test").function
+_in_use: "set[Hub]" = set()  # those that have had messages since the progress thread last looked
 
 
 class Hub:
@@ -51,8 +56,10 @@ class Hub:
         self.announced: dict[Envelope, collections.deque[Announcement]] = {}
         #: By a communicator's number, while it has receives that may be for notes: what advances those.
         self.receiving: dict[int, Callable[[], None]] = {}
-        self._record = bytearray(_RECORD.size)
+        self._record, self._status = bytearray(_RECORD.size), MPI.Status()
         self._incoming = [self._record, _RECORD.size, MPI.BYTE]
+        self._sending: list[Operation] = []
+        self._most_sending = _LEAST_SWEPT
         self._sends: list[MPI.Request] = []
         self._ignores_captures = False  # the progress thread
         self.serials = itertools.count(1)
@@ -80,6 +87,12 @@ class Hub:
             return OTHER_GPU
         return SMALL if span.nbytes <= SMALL_BYTES and self._stages_small else ""
 
+    def watch(self, send: Operation) -> None:
+        """Have a send let go of its array when it is done, even if the program never waits for it."""
+        self._sending.append(send)
+        if len(self._sending) > self._most_sending:
+            self._sweep()
+
     def announce(self, peer: int, envelope: Envelope, nbytes: int, serial: int) -> None:
         request = _isend(self.comm, _RECORD.pack(*envelope, nbytes, serial), peer, _TAG)
         self._sends.append(request)
@@ -97,10 +110,18 @@ class Hub:
             del self.announced[envelope]
         return queue.popleft()
 
+    def _sweep(self) -> None:
+        for send in self._sending:
+            if send.advance():
+                send.close()
+        self._sending = [send for send in self._sending if not send.is_done]
+        self._most_sending = 2 * len(self._sending) + _LEAST_SWEPT
+
     def _read(self) -> bool:
-        if not _iprobe(self.comm, MPI.ANY_SOURCE, _TAG):
+        if not _iprobe(self.comm, MPI.ANY_SOURCE, _TAG, self._status):
             return False
-        _recv(self.comm, self._incoming, MPI.ANY_SOURCE, _TAG)
+        _recv(self.comm, self._incoming, self._status.source, _TAG)  # MPICH 5.0 can hang on ANY_SOURCE across hosts
+        _in_use.add(self)
         fields = _RECORD.unpack(self._record)
         self.announced.setdefault(fields[:3], collections.deque()).append(fields[3:])
         return True
@@ -114,6 +135,9 @@ class Hub:
             pass
         for number in {envelope[0] for envelope in self.announced} & self.receiving.keys():
             self.receiving[number]()
+        self._sweep()
+        if self.receiving or self._sending:
+            _in_use.add(self)
         if self.group.group:
             self.courier.look_after(operations.flushes)
 
@@ -132,8 +156,11 @@ def _start_progress() -> None:
     """A rank that has posted a receive may wait in any of MPI's calls, and its sender for it."""
 
     def run() -> None:
+        idle = _IDLE_AFTER
         try:
-            while not lazy_group.is_ending.wait(_INTERVAL):
+            while not lazy_group.is_ending.wait(_INTERVAL if idle < _IDLE_AFTER else _IDLE_INTERVAL):
+                idle = 0 if _in_use else idle + 1
+                _in_use.clear()
                 operations.advance_all()
         except Exception:  # the program's own calls still advance them, and raise
             log.debug("direct messages no longer advance in the background", exc_info=True)
