@@ -88,15 +88,18 @@ def main() -> None:
     parser.add_argument("parts", nargs="*", metavar="PART", help="run only the tests whose names contain one of these")
     parser.add_argument("--gpu", action="store_true")
     parser.add_argument("--backend", default="mpigpushare", help="another backend, to compare")
+    parser.add_argument("--like", choices=("gloo", "mpi", "nccl"), help="choose the tests as PyTorch does for this one")
     parser.add_argument("--jobs", type=int, default=max(2, (os.cpu_count() or 1) // 2), help="tests at once")
     parser.add_argument("--verbose", action="store_true", help="name every test, and why it was skipped")
     options = parser.parse_args()
 
-    os.environ.update(BACKEND=options.backend, WORLD_SIZE=str(RANKS), MASTER_ADDR="127.0.0.1", OMP_NUM_THREADS="1")
+    os.environ["BACKEND"] = options.like or options.backend
+    os.environ.update(WORLD_SIZE=str(RANKS), MASTER_ADDR="127.0.0.1", OMP_NUM_THREADS="1")
     os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # CUDA must not start before the fork
     if not options.gpu:
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
     names = unittest.defaultTestLoader.getTestCaseNames(test_class())
+    os.environ["BACKEND"] = suite().BACKEND = options.backend
     names = [name for name in names if any(part in name for part in options.parts or [""])]
     if options.gpu:
         names = list(filter(asks_for_its_gpu, names))
