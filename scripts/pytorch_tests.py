@@ -17,7 +17,6 @@ import os
 import sys
 import tempfile
 import unittest
-from types import ModuleType
 from typing import Any
 from unittest import mock
 
@@ -26,7 +25,7 @@ FORK = multiprocessing.get_context("fork")  # a spawned rank would import PyTorc
 
 
 @functools.cache
-def suite() -> ModuleType:
+def suite() -> Any:
     """Import PyTorch's tests, which decide on import what the backend is to be asked."""
     with mock.patch("torch.cuda.is_available", return_value=False):  # or they might start CUDA, before the fork
         from torch.testing._internal.common_distributed import DistTestCases
@@ -38,7 +37,7 @@ def suite() -> ModuleType:
 
 @functools.cache
 def test_class() -> type[Any]:
-    class Backend(suite().TestDistBackend, suite().DistributedTest._DistTestBase):
+    class Backend(suite().TestDistBackend, suite().DistributedTest._DistTestBase):  # type: ignore[misc]
         def setUp(self) -> None:
             super().setUp()
             self._start_processes(FORK.Process)

@@ -1,5 +1,6 @@
 """Training through the torch.distributed backend gives the losses of one process."""
 
+import importlib.util
 import json
 import re
 
@@ -8,6 +9,7 @@ import pytest
 from scripts.training import report, results
 from tests.support import jobs
 
+pytestmark = pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="needs PyTorch")
 PLACEMENTS = {
     "cpu": {},
     "time-sliced": {"node": jobs.REAL},

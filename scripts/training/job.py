@@ -10,7 +10,7 @@ from multiprocessing.connection import Connection, wait
 from typing import Any
 
 from . import rank
-from .results import Case, Result, result
+from .results import Case, Result, Step, result
 
 
 class Job:
@@ -32,7 +32,8 @@ class Job:
         """Take cases off the list, up to and including the first that fails."""
         named = False
         while cases:
-            case, steps = cases.pop(0), []
+            case = cases.pop(0)
+            steps: list[list[Step]] = []
             try:
                 if not named:
                     self.device_name, named = self._receive(ranks)[0], True
