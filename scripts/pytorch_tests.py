@@ -8,7 +8,6 @@ answer with the same GPU to all. Without --gpu, GPUs are hidden, and tests that 
 
 import argparse
 import collections
-import concurrent.futures
 import functools
 import importlib
 import inspect
@@ -17,6 +16,8 @@ import os
 import sys
 import tempfile
 import unittest
+from collections.abc import Iterator
+from multiprocessing.connection import Connection, wait
 from typing import Any
 from unittest import mock
 
@@ -27,9 +28,12 @@ FORK = multiprocessing.get_context("fork")  # a spawned rank would import PyTorc
 @functools.cache
 def suite() -> Any:
     """Import PyTorch's tests, which decide on import what the backend is to be asked."""
-    with mock.patch("torch.cuda.is_available", return_value=False):  # or they might start CUDA, before the fork
+    # They ask Numba and PyTorch about the GPUs, which would start CUDA before the fork.
+    sys.modules["numba"] = None  # type: ignore[assignment]
+    with mock.patch("torch.cuda.is_available", return_value=False):
         from torch.testing._internal.common_distributed import DistTestCases
 
+        importlib.import_module("torch.testing._internal.common_cuda")
         for feature in ("plugin", "gpu", "cuda", "ddp", "subgroup"):
             DistTestCases.backend_feature[feature].add(os.environ["BACKEND"])
         return importlib.import_module("torch.testing._internal.distributed.distributed_test")
@@ -69,8 +73,8 @@ def asks_for_its_gpu(name: str) -> bool:
     return "init_multigpu_helper" in inspect.getsource(getattr(test_class(), name))
 
 
-def run(name: str) -> tuple[str, str]:
-    """Run one test, and return its outcome and the reason."""
+def run(name: str, parent: Connection) -> None:
+    """Run one test, and send its outcome and the reason."""
     with tempfile.TemporaryFile("w+", errors="replace") as output:
         for stream in (sys.stdout, sys.stderr):
             os.dup2(output.fileno(), stream.fileno())
@@ -78,8 +82,30 @@ def run(name: str) -> tuple[str, str]:
         test_class()(name).run(result)
         output.seek(0)
         if not result.wasSuccessful():
-            return "failed", "".join(text for _, text in result.errors + result.failures) + output.read()[-2000:]
-    return ("skipped", result.skipped[0][1]) if result.skipped else ("passed", "")
+            parent.send(("failed", "".join(text for _, text in result.errors + result.failures) + output.read(3000)))
+        else:
+            parent.send(("skipped", result.skipped[0][1]) if result.skipped else ("passed", ""))
+
+
+def outcomes(names: list[str], jobs: int) -> Iterator[tuple[str, str, str]]:
+    """Yield each test's name, outcome and reason. Each has a process of its own, so that none can spoil another."""
+    waiting, running = collections.deque(names), {}
+    while waiting or running:
+        while waiting and len(running) < jobs:
+            name, (reader, writer) = waiting.popleft(), FORK.Pipe(duplex=False)
+            process = FORK.Process(target=run, args=(name, writer))
+            process.start()
+            writer.close()
+            running[reader] = name, process
+        ready = wait(list(running))
+        for reader in [each for each in running if each in ready]:
+            name, process = running.pop(reader)
+            try:
+                outcome = reader.recv()
+            except EOFError:
+                outcome = None
+            process.join()
+            yield name, *(outcome or ("failed", f"its process ended with status {process.exitcode}"))
 
 
 def main() -> None:
@@ -105,13 +131,10 @@ def main() -> None:
         share_one_gpu()
 
     counts = collections.Counter(passed=0, skipped=0, failed=0)
-    with concurrent.futures.ProcessPoolExecutor(options.jobs, FORK) as pool:
-        running = {pool.submit(run, name): name for name in names}
-        for future in concurrent.futures.as_completed(running):
-            outcome, reason = future.result()
-            counts[outcome] += 1
-            if options.verbose or outcome == "failed":
-                print(outcome, running[future], reason, flush=True)
+    for name, outcome, reason in outcomes(names, options.jobs):
+        counts[outcome] += 1
+        if options.verbose or outcome == "failed":
+            print(outcome, name, reason, flush=True)
     print(f"PyTorch {suite().torch.__version__}:", ", ".join(f"{count} {name}" for name, count in counts.items()))
     sys.exit(counts["failed"] > 0 or counts["passed"] == 0)
 

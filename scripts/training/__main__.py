@@ -61,6 +61,7 @@ def chosen_cases(options: argparse.Namespace) -> list[Case]:
 
 
 def measure(options: argparse.Namespace) -> Run:
+    start = time.monotonic()
     os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # CUDA must not start before the fork
     import torch
     import torch._dynamo  # or each rank would import it, in its first optimizer
@@ -69,15 +70,17 @@ def measure(options: argparse.Namespace) -> Run:
 
     under_mps = Path(os.environ.get("CUDA_MPS_PIPE_DIRECTORY", "/tmp/nvidia-mps"), "control").exists()
     placement = report.CPU if options.device == "cpu" else report.MPS if under_mps else report.SLICED
-    job, results, start = Job(options), [], time.monotonic()
+    job, run = Job(options, start + options.time_limit), Run(placement=placement, description="", results=[])
     for result in job.results(chosen_cases(options)):
         print(f"{time.monotonic() - start:3.0f} s  {report.line(result)}", file=sys.stderr, flush=True)
-        results.append(result)
-    description = (
-        f"{job.device_name}, PyTorch {torch.__version__}, {options.ranks} ranks, {options.layers} layers, "
-        f"{options.steps} steps"
-    )
-    return Run(placement=placement, description=description, results=results)
+        run["results"].append(result)
+        run["description"] = (
+            f"{job.device_name}, PyTorch {torch.__version__}, {options.ranks} ranks, {options.layers} layers, "
+            f"{options.steps} steps"
+        )
+        if options.json:
+            options.json.write_text(json.dumps(run))
+    return run
 
 
 def main() -> None:
@@ -88,8 +91,6 @@ def main() -> None:
         print(report.table([json.loads(path.read_text()) for path in options.report]))
         return
     run = measure(options)
-    if options.json:
-        options.json.write_text(json.dumps(run))
     print(report.table([run]))
     sys.exit(any("failure" in each and OURS in each["case"] for each in run["results"]))
 

@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import ctypes
 import multiprocessing
 import tempfile
 import time
@@ -12,14 +13,24 @@ from typing import Any
 from . import rank
 from .results import Case, Result, Step, result
 
+_NOT_INITIALIZED = 3
+
+
+def _has_cuda_started() -> bool:
+    """Say whether some import has initialised the driver, which a forked process then cannot use."""
+    try:
+        return bool(ctypes.CDLL("libcuda.so.1").cuDeviceGetCount(ctypes.byref(ctypes.c_int())) != _NOT_INITIALIZED)
+    except OSError:
+        return False
+
 
 class Job:
     """Times cases. Ranks are forked, which spares each the import of PyTorch, and replaced after a failure."""
 
-    def __init__(self, options: argparse.Namespace) -> None:
+    def __init__(self, options: argparse.Namespace, deadline: float) -> None:
         self.device_name = "no device"
         self._options = options
-        self._deadline = time.monotonic() + options.time_limit
+        self._deadline = deadline
 
     def results(self, cases: list[Case]) -> Iterator[Result]:
         cases = list(cases)
@@ -56,7 +67,7 @@ class Job:
 
     @contextlib.contextmanager
     def _ranks(self, cases: list[Case]) -> Iterator[list[Connection]]:
-        context = multiprocessing.get_context("fork")
+        context: Any = multiprocessing.get_context("spawn" if _has_cuda_started() else "fork")
         barrier, processes, readers = context.Barrier(self._options.ranks), [], []
         with tempfile.TemporaryDirectory() as folder:
             try:

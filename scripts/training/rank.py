@@ -52,10 +52,9 @@ def main(
 
 
 def _time(case: Case, options: argparse.Namespace, device: torch.device, barrier: Barrier, parent: Connection) -> None:
-    gpu = device.type == "cuda"
-    shape = (models.SMALL if gpu else models.TINY)._replace(layers=options.layers)
-    optimizer = functools.partial(torch.optim.AdamW, lr=3e-4, fused=gpu)
-    trainer = PARALLELISMS[case.parallelism](models.transformer(shape, device), optimizer, mixed=gpu)
+    shape = (models.SMALL if device.type == "cuda" else models.TINY)._replace(layers=options.layers)
+    optimizer = functools.partial(torch.optim.AdamW, lr=3e-4, fused=True)
+    trainer = PARALLELISMS[case.parallelism](models.transformer(shape, device), optimizer, mixed=True)
     # In tensor parallelism every rank sees the whole batch, so it gets as much as a rank of DDP.
     batch = models.batch(shape, SEQUENCES // options.ranks if case.parallelism == "tp" else SEQUENCES, device)
     synchronize = torch.get_device_module(device).synchronize
