@@ -14,6 +14,7 @@ from ..errors import Error, TimeoutError
 from ..group import Group
 from ..node import waiting
 from . import seam
+from .arrivals import Arrivals
 from .forms import Tensor, Translation, writable
 from .work import Work
 
@@ -23,10 +24,9 @@ _OURS = "mpigpushare"  # begins the names of the library's threads
 class Channel:
     """A process group has one for CPU tensors and one for CUDA tensors, so that two threads can use one each."""
 
-    def __init__(self, group: Group, timeout: float | None) -> None:
-        self.group, self.timeout = group, timeout
+    def __init__(self, group: Group, timeout: float | None, arrivals: Arrivals | None = None) -> None:
+        self.group, self.timeout, self.arrivals = group, timeout, arrivals
         self.device = torch.device("cuda", group.device.ordinal) if group.device else None
-        self.is_time_sliced = seam.is_time_sliced(group)
         self.lock = threading.RLock()
         #: In the order of their calls. Holding them keeps their tensors, even if the program drops them.
         self.open: dict[Work, None] = {}
@@ -35,24 +35,33 @@ class Channel:
         self.chained: dict[Work, None] = {}
         self._futures = concurrent.futures.ThreadPoolExecutor(1, f"{_OURS}-futures")
         self._side: Any = None
+        self._streams: dict[int, Any] = {}  # by handle, since making one takes longer than all else here
         self._crowd = 1
         front_end.allow_leftovers(group)
 
     def run(self, translation: Translation, is_async: bool) -> Work:
-        """Make a collective's calls, or with `is_async` start them."""
+        """Make a collective's calls. With `is_async` only start them, unless `arrivals` says that all ranks come."""
         if self.chained:
             self._run_callbacks()
         group, stream, calls = self.group, self.stream(), translation.calls
-        if not is_async:
-            with self.lock:
-                for name, x, out, keywords in calls:
-                    getattr(group, name)(x, out=out, **keywords)
-            for step in translation.after:
-                step()
-            return Work(self, stream, translation.result)
         with self.lock:
-            requests = [group.start(name, x, out, **keywords) for name, x, out, keywords in calls]
-        return self._keep(Work(self, stream, translation.result, requests, calls, translation.after))
+            self._arrive()
+            if is_async and not (self.arrivals and self.arrivals.all_come()):
+                requests = [group.start(name, x, out, **keywords) for name, x, out, keywords in calls]
+            else:
+                requests = []
+                try:
+                    for name, x, out, keywords in calls:
+                        getattr(group, name)(x, out=out, **keywords)
+                except Exception as error:
+                    if not is_async:
+                        raise
+                    return Work(self, stream, translation.result).failed(error)
+        if requests:
+            return self._keep(Work(self, stream, translation.result, requests, calls, translation.after))
+        for step in translation.after:
+            step()
+        return Work(self, stream, translation.result)
 
     def start_barrier(self) -> Work:
         """Start a barrier. Waiting for it also waits on the CPU for the current stream."""
@@ -60,6 +69,7 @@ class Channel:
             self._run_callbacks()
         stream = self.stream() if self.device and torch.cuda.is_initialized() else None
         with self.lock:
+            self._arrive()
             request = self.group.start("barrier")
         return self._keep(Work(self, None, [], [request], after=[stream.synchronize] if stream else []))
 
@@ -73,6 +83,7 @@ class Channel:
     def refuse(self, error: Exception) -> NoReturn:
         """Raise a bad argument of a collective, and tell the other ranks."""
         with self.lock:
+            self._arrive()
             seam.refuse(self.group, error)
 
     def stream(self) -> Any:
@@ -84,7 +95,8 @@ class Channel:
                 "mpigpushare's torch.distributed calls cannot be captured in a CUDA graph. Call them between graphs, "
                 "or capture a plan of an mpigpushare.Group"
             )
-        return torch.cuda.current_stream(self.device)
+        handle = torch._C._cuda_getCurrentRawStream(self.device.index)
+        return self._streams.get(handle) or self._streams.setdefault(handle, torch.cuda.current_stream(self.device))
 
     def side_stream(self) -> Any:
         """Return the stream on which futures are completed, or None on the CPU."""
@@ -152,12 +164,20 @@ class Channel:
                 self.group.close()
 
     def abort(self) -> None:
-        """Fail the Group, which ends every wait on it, and close it without waiting for any rank."""
+        """Fail the Group, which ends every wait on it, and leave it."""
         seam.fail(self.group, Error("the process group was aborted"))
+        self.leave()
+
+    def leave(self) -> None:
+        """Close the Group without waiting for any rank."""
         self._futures.shutdown(wait=False)
         self.open.clear()
         with self.lock:
             front_end.leave(self.group)
+
+    def _arrive(self) -> None:
+        if self.arrivals:
+            self.arrivals.note()
 
     def _keep(self, work: Work) -> Work:
         """Hold an open Work. Whenever their number has doubled, let go of those that have ended."""

@@ -8,7 +8,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from .. import seam as front_end
 from . import barriers, joining, operators, seam
+from .arrivals import Arrivals
 from .channel import Channel
 from .forms import Tensor, Translation
 from .work import Work, Works
@@ -27,7 +29,10 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         self._name, self._description, self._calls = options.group_id, "", 0
         self._coalesced: list[Work] | None = None
         timeout = options.timeout.total_seconds() or None
-        self._channels = [Channel(group, timeout) for group in joining.join(options) if group]
+        on_cpu, on_gpu = joining.join(options)
+        self._channels = [Channel(on_cpu, timeout)]
+        if on_gpu:
+            self._channels.append(Channel(on_gpu, timeout, Arrivals(on_cpu) if seam.shares_gpu(on_gpu) else None))
         operators.amend(ProcessGroup)
 
     def allreduce(self, tensors: Any, opts: Any = None, timeout: object = None, *, op: Any = None) -> Work:
@@ -115,9 +120,12 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         barriers.monitored(channel, channel.timeout if timeout is None else timeout.total_seconds())
 
     def shutdown(self) -> None:
+        """Close the channels. After a failure wait for no rank, and raise it if no call has yet."""
+        failed = [channel for channel in self._channels if front_end.has_failed(channel.group)]
+        is_known = any(seam.has_raised(channel.group) for channel in failed)
         with contextlib.ExitStack() as each:
             for channel in self._channels:
-                each.callback(channel.close)
+                each.callback(channel.leave if is_known or (failed and channel is not failed[0]) else channel.close)
 
     def abort(self) -> None:
         for channel in self._channels:

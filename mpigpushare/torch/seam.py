@@ -7,8 +7,17 @@ from ..group import Group
 from ..transport.outbox import DONE, Send
 
 
-def is_time_sliced(group: Group) -> bool:
-    return group._membership.is_time_sliced
+def shares_gpu(group: Group) -> bool:
+    """Say whether a Group is on one node, where some rank's GPU has other processes too. Collective."""
+    membership = group._membership
+    is_shared = membership.is_time_sliced or membership.member.mps
+    return group.node is group and any(membership.control.gather(is_shared))
+
+
+def has_raised(group: Group) -> bool:
+    """Say whether a Group has failed, and the program has been told."""
+    health = group._membership.control.health
+    return health.failed and health.raised
 
 
 def has_run(request: Request) -> bool:

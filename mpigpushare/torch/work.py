@@ -14,6 +14,8 @@ import torch
 import torch.distributed as dist
 
 from ..collectives.requests import Request
+from ..errors import summarize
+from ..settings import log
 from . import seam
 
 if TYPE_CHECKING:
@@ -58,7 +60,7 @@ class Work(dist.Work):  # type: ignore[misc]
             self._finish(stream, timeout.total_seconds() if timeout else None)
         if self._error:
             raise self._error
-        if stream and stream != self._stream:
+        if stream is not self._stream:
             stream.wait_event(self._event)
         return True
 
@@ -104,9 +106,17 @@ class Work(dist.Work):  # type: ignore[misc]
         return any(map(seam.is_receive, self._requests))
 
     def finish_unasked(self) -> None:
-        """Finish on the call's own stream. An error is kept for `wait`."""
+        """Finish on the call's own stream."""
         with _on(self._stream):
             self._finish(self._stream, None)
+        if self._error:
+            self.failed(self._error)
+
+    def failed(self, error: Exception) -> "Work":
+        """Keep an error for `wait`, and log it, since the program may never wait."""
+        log.error("an asynchronous call has failed: %s", summarize(error))
+        self._error = error
+        return self
 
     def finish_if_ended(self) -> None:
         """Finish if that holds up neither this thread nor a stream."""
@@ -133,7 +143,7 @@ class Work(dist.Work):  # type: ignore[misc]
             try:
                 with _on(self._stream and channel.side_stream() if self._requests else self._stream):
                     outcome = self._outcome()
-                    _thread.is_in_callback = True
+                    _thread.is_in_callback, future.error = True, self._error
                     future.set_result(outcome)
             finally:
                 _thread.is_in_callback, future.work = was_in_callback, None
@@ -149,11 +159,8 @@ class Work(dist.Work):  # type: ignore[misc]
             self._error = error
 
     def _outcome(self) -> Any:
-        was_open = bool(self._requests)
         try:
             self.wait()
-            if was_open and self._event and self._channel.is_time_sliced:
-                self._event.synchronize()
         except Exception as error:
             return _Failure(error)
         return self._result
@@ -176,7 +183,7 @@ class Work(dist.Work):  # type: ignore[misc]
             if self._after and not self._error:
                 self._run_after()
             if stream:
-                if stream != self._stream:  # else the allocator could reuse their memory on the call's stream
+                if stream is not self._stream:  # else the allocator could reuse their memory on the call's stream
                     for tensor in _tensors((self._held, self._result)):
                         tensor.record_stream(stream)
                 self._stream, self._event = stream, stream.record_event()
@@ -198,7 +205,14 @@ class _Future(torch.futures.Future):  # type: ignore[misc]
     def __init__(self, work: Work, device: Any) -> None:
         super().__init__(devices=[device] if device else None)
         self.work: Work | None = work  # until it is complete
-        self._set_unwrap_func(_raise_if_failed)
+        self.error: Exception | None = None
+        self._set_unwrap_func(_raise_if_failed)  # for those who wait through PyTorch's own class
+
+    def wait(self) -> Any:
+        return self._unwrapped(super().wait)
+
+    def value(self) -> Any:
+        return self._unwrapped(super().value)
 
     def then(self, callback: Callable[[Any], Any]) -> Any:
         if work := self.work:
@@ -209,6 +223,16 @@ class _Future(torch.futures.Future):  # type: ignore[misc]
         if work := self.work:
             work.chain()
         super().add_done_callback(callback)
+
+    def _unwrapped(self, get: Callable[[], Any]) -> Any:
+        try:
+            value = get()
+        except RuntimeError:  # a future on a GPU has pickled its _Failure at once
+            if not self.error:
+                raise
+        if self.error:
+            raise self.error
+        return value
 
 
 def _raise_if_failed(value: object) -> None:

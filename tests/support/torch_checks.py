@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import contextlib
+import itertools
 import time
 from datetime import timedelta
 
@@ -11,6 +12,7 @@ import torch.distributed as dist
 from torch.distributed import ReduceOp
 
 import mpigpushare as mgs
+from mpigpushare.torch import arrivals
 
 
 class Checks:
@@ -27,7 +29,7 @@ class Checks:
             check()
 
     def all(self):
-        for check in (self.forms, self.late_rank, self.callbacks, self.dropped_work, self.inference):
+        for check in (self.forms, self.late_rank, self.prompt_ranks, self.callbacks, self.dropped_work, self.inference):
             check()
         for check in (self.threads, self.subgroups, self.bad_calls, self.timeouts, self.abort):
             check()
@@ -175,12 +177,12 @@ class Checks:
         _same(out, self.of(self.previous, 1 << 19))
         dist.monitored_barrier()
 
-    def late_rank(self):
+    def late_rank(self, group=None):
         """Rank 1 calls only after a message that rank 0 sends once it has the Work and a callback on its future."""
         x, token = self.of(self.rank, 4), torch.zeros(1)
         if self.rank == 1:
             dist.recv(token, 0)
-        work = dist.all_reduce(x, async_op=True)
+        work = dist.all_reduce(x, group=group, async_op=True)
         future = work.get_future().then(lambda done: done.value()[0] * 2)
         if self.rank == 0:
             assert not work.is_completed() and not future.done()
@@ -188,6 +190,21 @@ class Checks:
         _same(future.wait(), 2 * self.sum(4))
         work.wait()
         _same(work.result(), [self.sum(4)])
+
+    def prompt_ranks(self):
+        """Where ranks share a GPU, an asynchronous call is made at once if all of them come. Try that on any device."""
+        group = dist.new_group()
+        channel = group._channel([self.zeros(1)])
+        channel.arrivals = channel.arrivals or arrivals.Arrivals(group._channels[0].group)
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(arrivals, "PATIENCE", 60)
+            work = dist.all_reduce(x := self.of(self.rank, 3), group=group, async_op=True)
+            _same(x, self.sum(3))
+            work = dist.all_reduce(self.zeros(1 + (self.rank == 1)), group=group, async_op=True)
+            with pytest.raises(mgs.MismatchError, match="rank 1"):
+                work.wait()
+        self.late_rank(group)
+        dist.destroy_process_group(group)
 
     def callbacks(self):
         """Collectives in callbacks, as PowerSGD's, come in one order on all ranks."""
@@ -287,7 +304,8 @@ class Checks:
         """A call follows the slow work of its own stream, and any stream that waits follows the call."""
         first, second, count = torch.cuda.Stream(), torch.cuda.Stream(), 1 << 21
         expected = self.sum(count)
-        for by_future in (False, True):
+        for by_future, is_late in itertools.product((False, True), repeat=2):
+            time.sleep(3 * arrivals.PATIENCE * (is_late and self.rank == 1))
             with torch.cuda.stream(first):
                 torch.cuda._sleep(20_000_000 * (self.rank == 1))
                 work = dist.all_reduce(x := self.of(self.rank, count), async_op=True)
