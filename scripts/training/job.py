@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import ctypes
 import multiprocessing
 import tempfile
 import time
@@ -10,16 +11,26 @@ from multiprocessing.connection import Connection, wait
 from typing import Any
 
 from . import rank
-from .results import Case, Result, result
+from .results import Case, Result, Step, result
+
+_NOT_INITIALIZED = 3
+
+
+def _has_cuda_started() -> bool:
+    """Say whether some import has initialised the driver, which a forked process then cannot use."""
+    try:
+        return bool(ctypes.CDLL("libcuda.so.1").cuDeviceGetCount(ctypes.byref(ctypes.c_int())) != _NOT_INITIALIZED)
+    except OSError:
+        return False
 
 
 class Job:
     """Times cases. Ranks are forked, which spares each the import of PyTorch, and replaced after a failure."""
 
-    def __init__(self, options: argparse.Namespace) -> None:
+    def __init__(self, options: argparse.Namespace, deadline: float) -> None:
         self.device_name = "no device"
         self._options = options
-        self._deadline = time.monotonic() + options.time_limit
+        self._deadline = deadline
 
     def results(self, cases: list[Case]) -> Iterator[Result]:
         cases = list(cases)
@@ -32,7 +43,8 @@ class Job:
         """Take cases off the list, up to and including the first that fails."""
         named = False
         while cases:
-            case, steps = cases.pop(0), []
+            case = cases.pop(0)
+            steps: list[list[Step]] = []
             try:
                 if not named:
                     self.device_name, named = self._receive(ranks)[0], True
@@ -55,7 +67,7 @@ class Job:
 
     @contextlib.contextmanager
     def _ranks(self, cases: list[Case]) -> Iterator[list[Connection]]:
-        context = multiprocessing.get_context("fork")
+        context: Any = multiprocessing.get_context("spawn" if _has_cuda_started() else "fork")
         barrier, processes, readers = context.Barrier(self._options.ranks), [], []
         with tempfile.TemporaryDirectory() as folder:
             try:
