@@ -20,6 +20,9 @@ from .parts import Extent
 from .protocols import Protocol
 from .replay import Replay
 
+#: A shorter memcpy of pinned memory costs a time-sliced rank a context switch, unless it is of rows.
+_LEAST_FLAT_BYTES = 4 << 10
+
 #: Takes an array's address and bytes, and returns the step that copies it to or from the staging.
 Stager = Callable[[int, int], Step]
 
@@ -34,6 +37,8 @@ def stager(gpu: Gpu, side: int, staging: int, packed: View | None, copier: Kerne
         source, target = (address, staging) if side == X else (staging, address)
         if launch:
             return launch(-(-nbytes // BLOCK_BYTES), (nbytes, source, target), nbytes, None, 0, ALONE)
+        if nbytes < _LEAST_FLAT_BYTES and not nbytes % 2:
+            return steps.copy_rows(target, source, nbytes // 2, nbytes // 2, 2)
         return steps.copy(target, source, nbytes)
 
     return copy
