@@ -74,7 +74,7 @@ point_to_point() {
     fi
     if wanted comm; then
         run comm "$mpirun" "${sizes[@]}" --steps comm --peers staged
-        run comm-ucx "${CUDA_MPIRUN-}" "${sizes[@]}" --steps comm-halo,comm-transpose "${aware[@]}"
+        run comm-ucx "${CUDA_MPIRUN-}" "${sizes[@]}" --steps direct-halo,comm-transpose "${aware[@]}"
     fi
 }
 

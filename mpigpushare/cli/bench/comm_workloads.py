@@ -28,6 +28,23 @@ def _halo(setting: Setting) -> Workload:
     return Workload(step, halo.expected)
 
 
+def _allreduce(setting: Setting, *, blocking: bool) -> Workload:
+    x, t, multiply = setting.x, setting.empty(setting.case.count), setting.multiply
+    allreduce, iallreduce = setting.contender.Allreduce, setting.contender.Iallreduce
+
+    def at_once() -> Any:
+        multiply(x, 2, out=t)
+        allreduce(MPI.IN_PLACE, t)
+        return t
+
+    def by_request() -> Any:
+        multiply(x, 2, out=t)
+        iallreduce(MPI.IN_PLACE, t).Wait()
+        return t
+
+    return Workload(at_once if blocking else by_request, setting.summed)
+
+
 def _transpose(setting: Setting, *, by_datatypes: bool) -> Workload:
     """Send each rank its block of the columns of a matrix that is about square, as a distributed FFT does."""
     rank, ranks, multiply = setting.rig.rank, setting.case.ranks, setting.multiply
@@ -89,6 +106,9 @@ def _split(setting: Setting, *, own: bool) -> Workload:
 
 WORKLOADS: dict[str, Callable[[Setting], Workload]] = {
     "comm-halo": _halo,
+    "direct-halo": _halo,
+    "direct-allreduce": functools.partial(_allreduce, blocking=True),
+    "direct-iallreduce": functools.partial(_allreduce, blocking=False),
     "transpose": functools.partial(_transpose, by_datatypes=False),
     "comm-transpose": functools.partial(_transpose, by_datatypes=True),
     "mpi-split": functools.partial(_split, own=True),

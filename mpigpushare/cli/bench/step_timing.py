@@ -41,4 +41,5 @@ def measure(rig: Rig, checker: Checker, name: str, step: str, size: int) -> Step
 
 
 def _ours(rig: Rig, step: str) -> Any:
-    return variants.drop_in_communicator(rig) if steps.STEPS[step].comm else rig.group
+    chosen = steps.STEPS[step]
+    return variants.drop_in_communicator(rig, direct=chosen.direct) if chosen.comm else rig.group

@@ -22,6 +22,7 @@ class Step(NamedTuple):
     size: int | None = None  # if it has only one
     like: str | None = None  # the step whose peers' figures serve for this one too
     comm: bool = False  # whether mpigpushare is called through `Comm`
+    direct: bool = False  # and whether that has `direct=True`
 
 
 _COLLECTIVES = {
@@ -55,6 +56,9 @@ _MESSAGES = {
 }
 _COMM = {
     "comm-halo": Step("a halo by `Isend` and `Irecv`", like="halo", comm=True),
+    "direct-halo": Step("a halo by `Isend` and `Irecv` with `direct`", like="halo", comm=True, direct=True),
+    "direct-allreduce": Step("`Allreduce` with `direct`", comm=True, direct=True),
+    "direct-iallreduce": Step("`Iallreduce` and `Wait` with `direct`", comm=True, direct=True),
     "transpose": Step("a transpose by `group.alltoall`"),
     "comm-transpose": Step("a transpose by `Alltoallw`", ("mpi",), comm=True),
     "mpi-split": Step("MPI's own `Split`", size=GROUP_BYTES),

@@ -138,6 +138,8 @@ _STEP_BOUNDS = (
     (_SLICED, "halo-plan", "speed-up", _FASTEST, (1.6, 1, 1.5, None)),
     (_ONE_GPU, "started", "relative time", "repeated", (1.5, 1.5, 1.5, None)),
     (_ONE_GPU, "comm-halo", "relative time", "staged", (1.3, 1.3, 1.3, None)),
+    (_ONE_GPU, "direct-halo", "relative time", "mpi", (1.3, 1.3, 1.6, None)),
+    (_ONE_GPU, "direct-iallreduce", "relative time", "direct-allreduce", (2, 2, 2, None)),
     (_ONE_GPU, "comm-transpose", "relative time", "transpose", (1.5, 1.5, 1.5, None)),
 )
 

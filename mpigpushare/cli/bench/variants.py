@@ -53,16 +53,16 @@ def drop_in(rig: Rig, case: Case) -> Iterator[Trial]:
     """The method of `mgs.Comm`, which is complete on return."""
     x, y = rig.arrays(case)
     source, out = rig.library.address(x), rig.library.address(y)
-    call = mpi_calls.bind(drop_in_communicator(rig), case, x, y)
+    call = mpi_calls.bind(drop_in_communicator(rig, direct=False), case, x, y)
     yield Trial(call, source, mpi_calls.target(case, rig.rank, source, out), blocking=True)
 
 
 @functools.cache
-def drop_in_communicator(rig: Rig) -> Any:
+def drop_in_communicator(rig: Rig, *, direct: bool) -> Any:
     """Return a `Comm` of all ranks, which lasts as long as the run."""
     from ...compat import Comm  # only now, since it amends mpi4py's classes
 
-    comm = Comm(rig.comm.Dup())
+    comm = Comm(rig.comm.Dup(), direct=direct)
     rig.cleanup.callback(comm.Free)
     return comm
 
