@@ -6,6 +6,8 @@ import os
 import pickle
 import subprocess
 import sys
+import types
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -155,6 +157,27 @@ def test_choosing_a_gpu():
     with mgs.Group() as group:
         assert group.device.ordinal == 1
         assert group.allreduce(cupy.ones(1)).get() == 2
+
+
+@jobs.in_job(ranks=2, node=Node(gpus=2))
+def test_cupy_never_copies_a_shared_array():
+    with mgs.Group(timeout=60) as group:
+        shared = [group.empty(3, "int32", memory=memory) for memory in sharing.MEMORIES]
+        tables, peer = list(map(group.share, shared)), 1 - group.rank
+        assert all(hasattr(table[peer], "__cuda_array_interface__") for table in tables)  # Numba has nothing else
+        with mock.patch.dict(sys.modules, torch=types.ModuleType("torch")):
+            assert [hasattr(table[peer], "__cuda_array_interface__") for table in tables] == [True, False, True]
+        import cupy
+
+        with cupy.cuda.Device(peer):
+            for each in (*shared, *(table[peer] for table in tables)):
+                with pytest.raises(ValueError, match=rf"of GPU {group.rank} to GPU {peer}.*group\.device\.use"):
+                    cupy.asarray(each)
+        group.device.use()
+        for own, table in zip(shared, tables, strict=True):
+            cupy.asarray(table[peer]).fill(10 + group.rank)
+            group.fence()
+            assert cupy.asarray(own).get().tolist() == [10 + peer] * 3
 
 
 @jobs.in_job(ranks=2, node=Node(gpus=2))

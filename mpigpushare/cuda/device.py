@@ -115,10 +115,17 @@ def visible() -> tuple[Gpu, ...]:
     return tuple(_gpus.setdefault(ordinal, Gpu(ordinal)) for ordinal in range(driver.call("cuDeviceGetCount")))
 
 
+def current() -> Gpu | None:
+    """Return the GPU of the calling thread's current context."""
+    if not visible() or not int(driver.call("cuCtxGetCurrent")):
+        return None
+    handle = int(driver.call("cuCtxGetDevice"))
+    return next(gpu for gpu in visible() if int(gpu.handle) == handle)
+
+
 def already_used() -> Gpu | None:
     """Return the GPU of the current context, else the only one that has a primary context."""
-    if visible() and int(driver.call("cuCtxGetCurrent")):
-        handle = int(driver.call("cuCtxGetDevice"))
-        return next(gpu for gpu in visible() if int(gpu.handle) == handle)
+    if found := current():
+        return found
     used = [gpu for gpu in visible() if gpu.in_use()]
     return used[0] if len(used) == 1 else None

@@ -3,7 +3,8 @@
 import contextlib
 import functools
 import operator
-from collections.abc import Iterable
+import sys
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,7 +13,7 @@ from ..arrays import dlpack, dtypes
 from ..arrays.frameworks import LIBRARIES
 from ..arrays.library import Library
 from ..arrays.view import MAX_DIMENSIONS, Key, Shape, View, contiguous_view
-from ..cuda.device import Device, Gpu
+from ..cuda.device import Device, Gpu, current, visible
 from ..errors import CudaError
 from ..node import process
 from ..node.membership import Membership
@@ -73,7 +74,16 @@ class SharedArray:
             raise AttributeError("this SharedArray is in host memory, and this rank is using no GPU")
         if self._memory and self._gpu and not self._view.on_gpu and not host.pin(self._memory, self._gpu):
             raise AttributeError(f"this SharedArray serves only the CPU: {self._memory.refusal}")
+        if self._would_be_copied():
+            raise AttributeError("this interface would put the SharedArray on the wrong GPU; use from_dlpack")
         return {**self._interface(self._kernel_address()), "stream": None}
+
+    @property
+    def __cupy_get_ndarray__(self) -> Callable[[], Any]:
+        """CuPy comes here where there is no CUDA array interface."""
+        if not self._would_be_copied():
+            raise AttributeError("CuPy needs no other way to this SharedArray")
+        return self._for_cupy
 
     def __dlpack_device__(self) -> tuple[int, int]:
         """The GPU that can use the address, which for a peer's memory is not its owner."""
@@ -101,6 +111,28 @@ class SharedArray:
     @functools.cached_property
     def _key(self) -> Key:
         return self._view.key()
+
+    def _would_be_copied(self) -> bool:
+        """The CUDA array interface names no GPU, so CuPy and PyTorch ask the driver, and copy from any but their own.
+
+        For a peer's VMM memory the driver names the owner, although only this rank's GPU can use the address.
+        Numba asks nothing, and has no other way in.
+        """
+        memory, gpu, has_cupy = self._memory, self._gpu, "cupy" in sys.modules
+        if not memory or not gpu or not self.nbytes or not gpu.in_use():
+            return False
+        if memory.kind == VMM and memory.owner != gpu.device and (has_cupy or "torch" in sys.modules):
+            return True
+        return has_cupy and gpu is not (current() or visible()[0])
+
+    def _for_cupy(self) -> Any:
+        assert self._gpu
+        if self._gpu is not (present := current() or visible()[0]):
+            raise ValueError(
+                f"CuPy would copy this SharedArray of GPU {self._gpu.ordinal} to GPU {present.ordinal}, which is "
+                "current, and writes to it would be lost; call group.device.use() first"
+            )
+        return sys.modules["cupy"].from_dlpack(self)
 
     def _kernel_address(self) -> int:
         if not self._memory or not self.nbytes:

@@ -59,15 +59,21 @@ empty_like, zeros_like, ones_like = map(_like, (empty, zeros, ones))
 
 
 def asarray(source, dtype=None):
-    if not isinstance(source, ndarray):
-        interface = getattr(source, "__cuda_array_interface__", None)
-        if interface is None:
-            return upload(np.asarray(source, dtype))
+    """As in CuPy, an array of another device than the current one is copied."""
+    if isinstance(source, ndarray):
+        pass
+    elif (interface := getattr(source, "__cuda_array_interface__", None)) is not None:
         memory = cuda.UnownedMemory(interface["data"][0], 0, source)
         if interface.get("stream"):
             cuda.ExternalStream(interface["stream"]).synchronize()
         pointer = cuda.MemoryPointer(memory, 0)
         source = ndarray(interface["shape"], interface["typestr"], pointer, interface.get("strides"))
+    elif hasattr(source, "__cupy_get_ndarray__"):
+        source = source.__cupy_get_ndarray__()
+    else:
+        return upload(np.asarray(source, dtype))
+    if source.data.device_id != cuda.runtime.getDevice():
+        source = source.copy()
     return source if dtype is None else source.astype(dtype, copy=False)
 
 
@@ -77,7 +83,7 @@ def array(source, dtype=None):
 
 def asnumpy(source, stream=None, order="C", out=None):
     if hasattr(source, "__cuda_array_interface__"):
-        return asarray(source).get(stream, order, out)
+        return (source if isinstance(source, ndarray) else asarray(source)).get(stream, order, out)
     return np.asarray(source)
 
 
