@@ -71,9 +71,14 @@ class Gpu:
         except CudaError:
             return False
 
+    @property
+    def is_retained(self) -> bool:
+        """Whether this package has used the primary context."""
+        return "context" in vars(self)
+
     def in_use(self) -> bool:
         """Say whether anyone in this process has made the primary context."""
-        return "context" in vars(self) or bool(driver.call("cuDevicePrimaryCtxGetState", self.handle)[1])
+        return self.is_retained or bool(driver.call("cuDevicePrimaryCtxGetState", self.handle)[1])
 
     @functools.cached_property
     def context(self) -> int:

@@ -7,15 +7,14 @@ import os
 from typing import Any, NamedTuple
 
 from .. import settings
-from ..cuda import device as cuda_device
 from ..cuda import driver
 from ..cuda.device import Device, Gpu
 from ..errors import CudaError, LaunchError, MismatchError, is_agreed
-from . import launcher, process, segment, shutdown, watchdog
+from . import gpu_choice, process, segment, shutdown, watchdog
 from .bootstrap import Bootstrap
 from .control import MAX_RANKS, Control
 from .mpi import MpiBootstrap
-from .topology import Member, Verdicts, Wish, spread
+from .topology import Member, Verdicts
 
 MAX_GROUPS = 256
 _WHAT = "make the Group"
@@ -84,8 +83,7 @@ class _Introduction(NamedTuple):
 
     process: process.Identity
     node_token: str
-    wish: Wish
-    started_on_node: int  # by its launcher; 0 if that does not say
+    gpus: gpu_choice.Preference
     choices: dict[str, object]
 
 
@@ -101,6 +99,7 @@ def join(comm: Any, options: Options) -> Membership:
         shutdown.install(type(comm))
         world, comm.timeout = comm, timeout
     else:
+        gpu_choice.look_before_mpi()
         stock = MpiBootstrap.of(comm, timeout)
         shutdown.install(MpiBootstrap)
         world = stock.duplicate()
@@ -136,10 +135,7 @@ def _introduce(options: Options, label: int) -> _Introduction:
         raise ValueError(f"a process can have {MAX_GROUPS} open Groups; close those that are no longer needed")
     watchdog.start()
     choices = {"strict": bool(options.strict), "wait": options.wait, **settings.overrides()._asdict()}
-    wish, started = _wish(options.device, label), launcher.detect()
-    if started:
-        wish = wish._replace(first=started.local_rank)
-    return _Introduction(process.me, process.node_token, wish, started.local_size if started else 0, choices)
+    return _Introduction(process.me, process.node_token, gpu_choice.preference(options.device, label), choices)
 
 
 def _compare_choices(world: Bootstrap, introductions: list[_Introduction]) -> None:
@@ -152,36 +148,13 @@ def _compare_choices(world: Bootstrap, introductions: list[_Introduction]) -> No
             )
 
 
-def _wish(choice: object, label: int) -> Wish:
-    if choice is None:
-        return Wish((), None)
-    devices = tuple(gpu.device for gpu in cuda_device.visible())
-    if isinstance(choice, str) and choice == "auto":
-        used = cuda_device.already_used() or process.gpu
-        return Wish(devices, used.device if used else None)
-    if isinstance(choice, bool) or not isinstance(choice, numbers.Integral):
-        raise TypeError(f"device must be 'auto', a GPU's ordinal or None, not {choice!r}")
-    if int(choice) not in range(len(devices)):
-        seen = driver.absence() or f"it sees {len(devices)}"
-        raise ValueError(f"rank {label} on {process.me.host} has no GPU {choice}: {seen}")
-    return Wish(devices, devices[int(choice)])
-
-
-def _choose_gpu(neighbours: list[_Introduction], rank: int) -> Gpu | None:
-    """Return this rank's share of the node's GPUs. The launcher's numbering counts only for a part of a node."""
-    wishes = [
-        each.wish if each.started_on_node > len(neighbours) else each.wish._replace(first=0) for each in neighbours
-    ]
-    device = spread(wishes)[rank]
-    return next(gpu for gpu in cuda_device.visible() if gpu.device == device) if device else None
-
-
 def _settle_in(options: Options, world: Bootstrap, local: Bootstrap, introductions: list[_Introduction]) -> Membership:
     """Take a GPU and the node's control page, and remember what that has shown of the other processes."""
     ranks = list(range(world.size)) if local is world else local.gather(world.rank, _WHAT)
     neighbours = [introductions[rank] for rank in ranks]
     process.node_token = min(each.node_token for each in neighbours)
-    gpu, key = _choose_gpu(neighbours, local.rank), os.urandom(8).hex()
+    preferences = [each.gpus for each in neighbours]
+    gpu, key = gpu_choice.choose(preferences, local.rank), os.urandom(8).hex()
     page: segment.Segment | None = None
     control: Control
 
@@ -219,6 +192,7 @@ def _settle_in(options: Options, world: Bootstrap, local: Bootstrap, introductio
         process.on_this_node[other.process] = is_near = other.node == nodes[ranks[0]]
         if other.device and is_near:
             process.users[other.device.uuid].add(other.process)
+    gpu_choice.warn(preferences, [members[rank] for rank in ranks], control.health.labels, local.rank)
     return Membership(options, settings.overrides(), world, local, members, ranks, Verdicts(), control, gpu)
 
 

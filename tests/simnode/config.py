@@ -21,6 +21,7 @@ class Node:
     driver: bool = True
     driver_version: int = 13000
     mps: bool = False
+    mpi_context: bool = False  # MPI makes GPU 0's context current when it starts, as some do that know CUDA
     mig: bool = False  # each GPU is one MIG instance, and a process sees at most one
     architecture: int = 90
     multiprocessors: int = 132

@@ -14,6 +14,10 @@ class _Finder:
     def find_spec(name, path=None, target=None):
         if name in _FOLDERS:
             return PathFinder.find_spec(name, [_FOLDERS[name]])
+        if name == "mpi4py.MPI" and '"mpi_context": true' in os.environ["SIMNODE"]:
+            from cupy.cuda import Device
+
+            Device(0).use()
         if name not in ("cuda.bindings.driver", "cuda.bindings.nvrtc"):
             return None
         spec = PathFinder.find_spec(name, path)

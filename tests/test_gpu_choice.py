@@ -1,0 +1,105 @@
+"""What `device="auto"` makes of the contexts that it finds, and what it warns of."""
+
+import sys
+import types
+
+import pytest
+
+import mpigpushare as mgs
+from mpigpushare.arrays import activity
+from mpigpushare.node import gpu_choice, process
+from mpigpushare.node.gpu_choice import Preference
+from mpigpushare.node.topology import Member, Wish
+from tests.simnode import Node
+from tests.support import jobs, sharing
+
+pytestmark = pytest.mark.simulated
+
+GPUS = A, B, C, D = tuple(mgs.Device(name, "", name) for name in "ABCD")
+
+
+def found_on(gpu, local_rank, started):
+    """Return what a rank says that has a context on a GPU, and no array yet."""
+    if gpu is A:
+        return Preference(Wish(GPUS, None, local_rank), started, doubtful=A)
+    return Preference(Wish(GPUS, gpu, local_rank), started, has_moved=True)
+
+
+@pytest.mark.parametrize(
+    ("contexts", "started", "expected"),
+    [
+        ({0: A, 1: A, 2: A, 3: A}, 4, [A, B, C, D]),
+        ({0: A, 1: A}, 0, [A, B]),
+        ({2: A, 3: A}, 4, [C, D]),
+        ({3: A}, 4, [D]),
+        ({0: A, 1: A, 2: B, 3: B}, 4, [A, A, B, B]),
+        ({0: B, 1: A}, 2, [B, A]),
+        ({0: A, 4: A}, 8, [A, A]),
+        ({0: A, 1: A}, 8, [A, A]),
+    ],
+)
+def test_a_context_on_the_first_gpu_counts_only_as_part_of_a_placement(contexts, started, expected):
+    assert gpu_choice.assign([found_on(gpu, rank, started) for rank, gpu in contexts.items()]) == expected
+
+
+def complaints(devices, started, visible=GPUS, elsewhere=()):
+    node = [Preference(Wish(visible, device), started) for device in devices]
+    members = [Member(process.me, 0, device, False) for device in devices]
+    busy = [device.uuid for device in (*devices, *elsewhere) if device]
+    return list(gpu_choice.complaints(node, members, range(len(devices)), busy))
+
+
+def test_crowding_is_a_complaint_only_beside_an_idle_gpu():
+    (crowded,) = complaints([A, A, B, C, None], 5)
+    assert crowded.startswith("ranks 0, 1 on") and "1 of the 4 GPUs" in crowded
+    assert len(complaints([A, A], 4)) == 1
+    assert complaints([A, B], 2) == complaints([A, A, B, C, D], 5) == complaints([A, A], 2, visible=(A,)) == []
+    assert complaints([A, A], 8) == complaints([A, A], 0, elsewhere=GPUS) == []
+
+
+@jobs.in_job(ranks=2, node=Node(gpus=2, mpi_context=True))
+def test_the_context_of_mpi_is_not_the_programs_choice():
+    import cupy
+
+    from tests.simnode import control
+
+    with sharing.warnings() as warned, mgs.Group(timeout=60) as group:
+        assert (group.device.ordinal, control.current_gpu()) == (group.rank, 0)
+        with mgs.Group(timeout=60) as second:
+            assert second.device == group.device
+        group.device.use()
+        assert group.allreduce(cupy.ones(1)).get() == 2
+    assert warned == []
+
+
+def check_staying_on_the_first_gpu(how):
+    import cupy
+
+    if how == "an array":
+        from mpi4py import MPI  # noqa: F401
+
+        cupy.ones(1)
+    else:
+        cupy.cuda.Device(0).use()
+    with sharing.warnings() as warned, mgs.Group(timeout=60) as group, mgs.Group(timeout=60):
+        assert group.device.ordinal == 0
+    assert ["1 of the 2 GPUs that they see would be idle" in each for each in warned] == [True] * (group.rank == 0)
+
+
+@pytest.mark.parametrize("how", ["an array", "before MPI"])
+def test_the_programs_own_choice_is_kept_with_one_warning(how):
+    jobs.call(check_staying_on_the_first_gpu, how, ranks=2, node=Node(gpus=2, mpi_context=True)).check()
+
+
+@pytest.mark.parametrize("started", [False, True])
+def test_a_library_counts_once_it_has_started(monkeypatch, started):
+    space = types.SimpleNamespace
+    libraries = {
+        "torch": space(cuda=space(is_initialized=lambda: started)),
+        "jax._src.xla_bridge": space(backends_are_initialized=lambda: started),
+        "numba.cuda.cudadrv.driver": space(driver=space(is_initialized=started)),
+    }
+    for name, module in libraries.items():
+        for other in libraries:
+            monkeypatch.setitem(sys.modules, other, module if other == name else None)
+        assert activity.has_library_on_gpu() == started
