@@ -1,5 +1,7 @@
 """What `device="auto"` makes of the contexts that it finds, and what it warns of."""
 
+import importlib.util
+import re
 import sys
 import types
 
@@ -13,7 +15,7 @@ from mpigpushare.node.topology import Member, Wish
 from tests.simnode import Node
 from tests.support import jobs, sharing
 
-pytestmark = pytest.mark.simulated
+simulated = pytest.mark.simulated
 
 GPUS = A, B, C, D = tuple(mgs.Device(name, "", name) for name in "ABCD")
 
@@ -57,6 +59,7 @@ def test_crowding_is_a_complaint_only_beside_an_idle_gpu():
     assert complaints([A, A], 8) == complaints([A, A], 0, elsewhere=GPUS) == []
 
 
+@simulated
 @jobs.in_job(ranks=2, node=Node(gpus=2, mpi_context=True))
 def test_the_context_of_mpi_is_not_the_programs_choice():
     import cupy
@@ -86,6 +89,7 @@ def check_staying_on_the_first_gpu(how):
     assert ["1 of the 2 GPUs that they see would be idle" in each for each in warned] == [True] * (group.rank == 0)
 
 
+@simulated
 @pytest.mark.parametrize("how", ["an array", "before MPI"])
 def test_the_programs_own_choice_is_kept_with_one_warning(how):
     jobs.call(check_staying_on_the_first_gpu, how, ranks=2, node=Node(gpus=2, mpi_context=True)).check()
@@ -103,3 +107,49 @@ def test_a_library_counts_once_it_has_started(monkeypatch, started):
         for other in libraries:
             monkeypatch.setitem(sys.modules, other, module if other == name else None)
         assert activity.has_library_on_gpu() == started
+
+
+FOR_JAX = re.search(r"^jax\.config.*", (jobs.ROOT / "docs/reference.md").read_text(), re.M)[0]
+
+
+class Jax:
+    """As JAX does, it allocates on the first of the GPUs that it is configured for, whatever is current."""
+
+    def __init__(self):
+        self.settings = {"jax_cuda_visible_devices": "0"}
+        self.config = types.SimpleNamespace(update=self.settings.__setitem__)
+
+    def ones(self):
+        import cupy
+
+        with cupy.cuda.Device(int(self.settings["jax_cuda_visible_devices"])):
+            return cupy.ones(1)
+
+
+@simulated
+@jobs.in_job(node=Node(gpus=2))
+def test_the_error_and_the_manual_each_have_a_way_for_jax():
+    with mgs.Group(device=1, timeout=60) as group:
+        group.device.use()
+        sys.modules["jax"] = Jax()
+        with pytest.raises(ValueError, match="JAX ignores") as raised:
+            group.allreduce(Jax().ones())
+        for way in (re.search(r"jax\.config\.update\(.*?\)", str(raised.value))[0], FOR_JAX):
+            exec(way, {"jax": (jax := Jax()), "group": group})
+            assert group.allreduce(jax.ones()).get() == 1
+
+
+def check_jax():
+    import jax
+
+    with mgs.Group(timeout=60) as group:
+        exec(FOR_JAX, {"jax": jax, "group": group})
+        assert [device.local_hardware_id for device in jax.local_devices()] == [group.device.ordinal]
+        total = group.allreduce(jax.numpy.full(5, group.rank + 1.0))
+        assert (total.device, total.tolist()) == (jax.local_devices()[0], [3.0] * 5)
+
+
+@pytest.mark.real
+@pytest.mark.skipif(not importlib.util.find_spec("jax"), reason="needs JAX")
+def test_the_way_for_jax_on_real_gpus():
+    jobs.call(check_jax, ranks=2, node=jobs.REAL, env={"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}).check()

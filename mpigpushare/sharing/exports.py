@@ -1,5 +1,6 @@
 """Finding out what memory an array lies in, and granting it to peers."""
 
+import sys
 from typing import NamedTuple
 
 from ..arrays.view import MAX_DIMENSIONS, View
@@ -80,7 +81,12 @@ def grant(memory: Memory, keep: object = None) -> Ticket:
 
 def _check_gpu(ordinal: int, membership: Membership) -> None:
     if ordinal != (gpu := membership.need_gpu()).ordinal:
+        for_jax = (
+            f'. JAX ignores use(): call jax.config.update("jax_cuda_visible_devices", "{gpu.ordinal}"), which is '
+            "str(group.device.ordinal), before anything that asks JAX for an array or a device"
+        )
         raise ValueError(
             f"the array is on GPU {ordinal} ({visible()[ordinal].device}), but rank {membership.world.label} uses GPU "
             f"{gpu.ordinal}; call group.device.use() before allocating, or make the Group with device={ordinal}"
+            + for_jax * ("jax" in sys.modules)
         )
