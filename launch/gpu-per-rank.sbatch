@@ -18,10 +18,15 @@ python=${PYTHON:-python}
 (($#)) || { echo "usage: sbatch [OPTION...] gpu-per-rank.sbatch PYTHON-ARGUMENT..." >&2; exit 2; }
 
 # The wrong plugin starts N separate jobs of one rank each. Site: SLURM_MPI_TYPE overrides this choice.
-vendor=$(MPI4PY_RC_INITIALIZE=0 "$python" -c 'from mpi4py import MPI; print(MPI.get_vendor()[0])')
-if [[ $vendor == "Open MPI" ]]; then plugin=pmix; else plugin=pmi2; fi
+library=$(MPI4PY_RC_INITIALIZE=0 "$python" -c 'from mpi4py import MPI; print(MPI.get_vendor(), [MPI.Get_library_version()])')
+case $library in
+*"CRAY MPICH"*) plugin= ;; # It comes with its own, which is the site's default.
+*"Open MPI"*) plugin=pmix ;;
+*) plugin=pmi2 ;;
+esac
+plugin=${SLURM_MPI_TYPE:-$plugin}
 
 # Under `-m mpi4py` an uncaught exception aborts the job. It cannot precede options such as -u.
 case $1 in -m | -c | [!-]*) set -- -m mpi4py "$@" ;; esac
 
-exec srun --mpi="${SLURM_MPI_TYPE:-$plugin}" --kill-on-bad-exit=1 "$python" "$@"
+exec srun ${plugin:+"--mpi=$plugin"} --kill-on-bad-exit=1 "$python" "$@"

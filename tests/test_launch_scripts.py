@@ -1,4 +1,4 @@
-"""The MPS and mpiexec wrappers in launch/. The sbatch scripts are tested in slurm/."""
+"""The MPS and mpiexec wrappers in launch/. The sbatch scripts are submitted in slurm/."""
 
 import json
 import os
@@ -269,3 +269,25 @@ def test_mpirun_says_when_python_has_no_mpi():
     done = run(MPIRUN, "-n", "2", "true", env=environment(PYTHON="false"))
     assert done.returncode == 1
     assert "set PYTHON" in done.stderr
+
+
+@pytest.mark.parametrize("script", ["gpu-per-rank.sbatch", "shared-gpu.sbatch"])
+def test_a_batch_script_names_the_plugin_unless_the_site_knows_better(tmp_path, script):
+    (tmp_path / "srun").write_text('#!/bin/sh\necho "$1"\n')
+    (tmp_path / "srun").chmod(0o755)
+    (tmp_path / "mpi4py").mkdir()
+    (tmp_path / "mpi4py/__init__.py").touch()
+
+    def first_option(vendor, version, **extra):
+        source = f"get_vendor = lambda: ({vendor!r}, (4, 0, 0))\nGet_library_version = lambda: {version!r}\n"
+        (tmp_path / "mpi4py/MPI.py").write_text(source)
+        env = environment(PATH=f"{tmp_path}:{os.environ['PATH']}", PYTHONPATH=str(tmp_path), **extra)
+        done = run("bash", LAUNCH / script, "x.py", env={**env, "PYTHONDONTWRITEBYTECODE": "1"})
+        assert (done.returncode, done.stderr) == (0, "")
+        return done.stdout.strip()
+
+    cray = "MPICH", "MPI VERSION    : CRAY MPICH version 8.1.25.17 (ANL base 3.4a2)\nMPI BUILD INFO :"
+    assert first_option(*cray) == "--kill-on-bad-exit=1"
+    assert first_option(*cray, SLURM_MPI_TYPE="pmix") == "--mpi=pmix"
+    assert first_option("MPICH", "MPICH Version: 4.0.0") == "--mpi=pmi2"
+    assert first_option("Open MPI", "Open MPI v4.0.0\0") == "--mpi=pmix"

@@ -60,6 +60,15 @@ def test_a_world_smaller_than_the_job_is_refused():
             mgs.Group()
 
 
+@jobs.in_job(env=SRUN)
+def test_crays_mpich_is_sent_to_the_sites_plugin():
+    from mpi4py import MPI
+
+    MPI.Get_library_version = lambda: "MPI VERSION    : CRAY MPICH version 8.1.25.17 (ANL base 3.4a2)"
+    with pytest.raises(mgs.LaunchError, match="site's default plugin: no --mpi"):
+        mgs.Group()
+
+
 @jobs.in_job(env=TORCHRUN)
 def test_torchrun_is_refused_with_the_remedy():
     with pytest.raises(mgs.LaunchError, match=r"torchrun started 4 ranks, but MPI sees only 1.*mpiexec -n 4"):
