@@ -93,7 +93,11 @@ elif [[ ${SLURM_STEP_ID-} ]]; then
 else
     launch="$$ $RANDOM$RANDOM"
 fi
-dir=$base/mps-$(sha256sum <<<"$UID $(uname -n) $launch ${CUDA_VISIBLE_DEVICES-all}" | cut -c 1-16)
+# CUDA_VISIBLE_DEVICES counts only the GPUs that a device cgroup allows, so each rank may call its own 0.
+# nvidia-smi lists those by UUID.
+allowed=$(nvidia-smi -L 2>/dev/null </dev/null) || true
+SECONDS=0
+dir=$base/mps-$(sha256sum <<<"$UID $(uname -n) $launch $allowed ${CUDA_VISIBLE_DEVICES-all}" | cut -c 1-16)
 export CUDA_MPS_PIPE_DIRECTORY=$dir/pipe CUDA_MPS_LOG_DIRECTORY=$dir/log
 
 daemon=

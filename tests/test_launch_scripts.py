@@ -167,6 +167,22 @@ subprocess.run("nvidia-cuda-mps-control", input=b"client", check=True)
     assert mps.leftovers() == []
 
 
+def test_ranks_that_each_call_their_gpu_0_share_a_daemon_only_if_it_is_the_same(mps, env):
+    step = {**env, "SLURM_JOB_ID": "7", "SLURM_STEP_ID": "0", "CUDA_VISIBLE_DEVICES": "0"}
+    command = [WITH_MPS, "sh", "-c", 'echo "$CUDA_MPS_PIPE_DIRECTORY"; cat']
+    ranks = [
+        subprocess.Popen(command, env={**step, "MOCK_ALLOWED_GPU": gpu}, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+        for gpu in "aab"
+    ]
+    first, second, third = (rank.stdout.readline() for rank in ranks)
+    for rank in ranks:
+        rank.stdin.close()
+        rank.stdout.close()
+    assert [rank.wait(30) for rank in ranks] == [0] * 3
+    assert first == second != third
+    assert (len(mps.daemons()), mps.leftovers()) == (2, [])
+
+
 @pytest.mark.parametrize("script", [WITH_MPS, MPIRUN], ids=lambda path: path.name)
 def test_no_arguments_give_the_usage(script):
     done = run(script, env=environment())

@@ -23,6 +23,9 @@ class MockMPS:
         program.parent.mkdir()
         program.write_text(f'#!/bin/sh\nexec {shlex.join([sys.executable, "-IS", __file__])} "$@"\n')
         program.chmod(0o755)
+        lister = program.with_name("nvidia-smi")  # MOCK_ALLOWED_GPU stands for a device cgroup
+        lister.write_text('#!/bin/sh\n[ "$1" = -L ] && echo "GPU 0: Mock (UUID: GPU-${MOCK_ALLOWED_GPU-0})"\n')
+        lister.chmod(0o755)
         self.environment = {
             "PATH": f"{program.parent}:{os.environ['PATH']}",
             "MPS_TMPDIR": str(self.base),
