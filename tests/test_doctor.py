@@ -139,6 +139,21 @@ def test_a_gpu_without_nvrtc_is_fatal():
     assert result.stdout.endswith("Collectives cannot run.\n")
 
 
+@simulated
+def test_the_cu13_extra_on_a_driver_for_cuda_12_is_fatal():
+    (problem,) = problems_of(report_of(1, ranks=2, node=Node(driver_version=12080)))
+    assert problem["what"].endswith("needs a driver for CUDA 13, but this one is for CUDA 12.8")
+    assert problem["remedy"].startswith("install mpigpushare with the cu12 extra")
+
+
+@simulated
+def test_ranks_that_share_an_exclusive_gpu_are_sent_to_mps():
+    result = jobs.run(*DOCTOR, ranks=2, node=Node(exclusive=True))
+    assert result.returncode == 1
+    assert result.stdout.count("no MPS, exclusive compute mode") == 2
+    assert "Remedy: give each rank a GPU of its own, or run under MPS" in result.stdout
+
+
 def test_a_small_dev_shm_and_partial_mps(monkeypatch):
     usage = shutil.disk_usage("/")._replace(total=64 << 20, free=60 << 20)
     monkeypatch.setattr(shutil, "disk_usage", lambda path: usage)

@@ -13,6 +13,7 @@ from mpigpushare.node import gpu_choice, process
 from mpigpushare.node.gpu_choice import Preference
 from mpigpushare.node.topology import Member, Wish
 from tests.simnode import Node
+from tests.simnode.config import gpu_uuid
 from tests.support import jobs, sharing
 
 simulated = pytest.mark.simulated
@@ -93,6 +94,34 @@ def check_staying_on_the_first_gpu(how):
 @pytest.mark.parametrize("how", ["an array", "before MPI"])
 def test_the_programs_own_choice_is_kept_with_one_warning(how):
     jobs.call(check_staying_on_the_first_gpu, how, ranks=2, node=Node(gpus=2, mpi_context=True)).check()
+
+
+@simulated
+@jobs.in_job(ranks=2, node=Node(gpus=2, exclusive=True, prohibited=[0]))
+def test_compute_modes():
+    with sharing.warnings() as warned, mgs.Group(timeout=60) as group:
+        assert group.device.ordinal == 1
+        assert ["exclusive compute mode, so only one" in each for each in warned] == [True] * (group.rank == 0)
+        if group.rank == 0:
+            group.device.use()
+        group.barrier()
+        if group.rank == 1:
+            with pytest.raises(mgs.CudaError, match=r"exclusive compute mode, and another process has it.*under MPS"):
+                group.device.use()
+    with mgs.Group(device=0, timeout=60) as group, pytest.raises(mgs.CudaError, match="prohibited compute mode"):
+        group.device.use()
+
+
+def test_an_exclusive_gpu_can_be_shared_under_mps():
+    node, members = [Preference(Wish((A,), A), exclusive=(A,))] * 2, [Member(process.me, 0, A, True)] * 2
+    assert list(gpu_choice.complaints(node, members, range(2), [A.uuid])) == []
+
+
+@simulated
+@jobs.in_job(ranks=2, node=Node(gpus=2, mig=True), visible=["0", "1"])
+def test_two_mig_instances_of_a_card_are_two_devices():
+    with mgs.Group(timeout=60) as group:
+        assert group.device.uuid == gpu_uuid(group.rank)
 
 
 @pytest.mark.parametrize("started", [False, True])

@@ -11,6 +11,7 @@ from typing import Any
 
 from ..errors import CudaError
 from ..settings import cache_directory, log
+from . import driver
 from .device import Gpu
 
 # No fused multiply-add, so that a GPU rounds exactly as NumPy does.
@@ -20,12 +21,29 @@ _DIGEST_BYTES = 32
 
 def load(gpu: Gpu, source: str, name: str, defines: Sequence[str]) -> int:
     """Return a kernel, fully loaded: a lazy load could block behind a kernel that waits."""
-    module = gpu.call("cuModuleLoadData", _cached(source, target_for(gpu.architecture), defines))
+    image = _cached(source, target_for(gpu.architecture), defines)
+    try:
+        module = gpu.call("cuModuleLoadData", image)
+    except CudaError as error:
+        if reason := mismatch(version(), driver.version()):
+            raise CudaError(f"{error}: {reason}") from None
+        raise
     try:
         return int(gpu.call("cuModuleGetFunction", module, name.encode()))
     except CudaError:
         gpu.call("cuModuleUnload", module)
         raise
+
+
+def mismatch(nvrtc: str, cuda: str) -> str | None:
+    """Say why a driver for a version of CUDA cannot load what a version of NVRTC compiles, and the remedy."""
+    needed, present = (int(each.partition(".")[0]) for each in (nvrtc, cuda))
+    if needed <= present:
+        return None
+    return (
+        f"NVRTC {nvrtc} needs a driver for CUDA {needed}, but this one is for CUDA {cuda}; "
+        f"install mpigpushare with the cu{present} extra instead of cu{needed}, or update the driver"
+    )
 
 
 @functools.cache

@@ -11,6 +11,10 @@ from typing import Any
 from ..errors import CudaError, UnreachableError
 from . import driver
 
+#: Compute modes: no process can use the GPU, or only one, which may be an MPS server.
+PROHIBITED, EXCLUSIVE = "prohibited", "exclusive"
+FOR_EXCLUSIVE = "give each rank a GPU of its own, or run under MPS, as launch/with-mps.sh does"
+
 
 @dataclass(frozen=True)
 class Device:
@@ -41,11 +45,11 @@ class Gpu:
     def __init__(self, ordinal: int) -> None:
         self.ordinal = ordinal
         self.handle = driver.call("cuDeviceGet", ordinal)
-        identity = uuid.UUID(bytes=bytes(driver.call("cuDeviceGetUuid", self.handle).bytes))
-        self.device = Device(f"GPU-{identity}", self._text("cuDeviceGetPCIBusId"), self._text("cuDeviceGetName"))
+        self.device = Device(f"GPU-{self._uuid()}", self._text("cuDeviceGetPCIBusId"), self._text("cuDeviceGetName"))
         self.multiprocessors = self.attribute("MULTIPROCESSOR_COUNT")
         self.architecture = 10 * self.attribute("COMPUTE_CAPABILITY_MAJOR")
         self.architecture += self.attribute("COMPUTE_CAPABILITY_MINOR")
+        self.compute_mode = {2: PROHIBITED, 3: EXCLUSIVE}.get(self.attribute("COMPUTE_MODE"), "default")
         #: Whether a kernel can start before the last has ended, also under graph capture.
         self.launches_early: bool = self.architecture >= 90 and driver.call("cuDriverGetVersion") >= 12030
         #: Whether a kernel's argument can pass 4 KiB.
@@ -82,7 +86,16 @@ class Gpu:
 
     @functools.cached_property
     def context(self) -> int:
-        return int(driver.call("cuDevicePrimaryCtxRetain", self.handle))
+        try:
+            return int(driver.call("cuDevicePrimaryCtxRetain", self.handle))
+        except CudaError as error:
+            if self.compute_mode == EXCLUSIVE and "DEVICE_UNAVAILABLE" in str(error):
+                reason = f"is in the exclusive compute mode, and another process has it ({error}); {FOR_EXCLUSIVE}"
+            elif self.compute_mode == PROHIBITED:
+                reason = f"is in the prohibited compute mode ({error}); use another, or ask the administrator"
+            else:
+                raise
+            raise CudaError(f"{self.device} {reason}") from None
 
     @contextlib.contextmanager
     def current(self) -> Iterator[None]:
@@ -104,6 +117,12 @@ class Gpu:
         found = ctypes.c_void_p()
         address = ctypes.addressof(found)
         return lambda: not get(address) and found.value == context
+
+    def _uuid(self) -> uuid.UUID:
+        content = ctypes.create_string_buffer(16)
+        if status := driver.entry_point("cuDeviceGetUuid")(ctypes.addressof(content), int(self.handle)):
+            raise driver.failure("cuDeviceGetUuid", status)
+        return uuid.UUID(bytes=content.raw)
 
     def _text(self, name: str) -> str:
         return bytes(driver.call(name, 128, self.handle)).split(b"\0")[0].decode()

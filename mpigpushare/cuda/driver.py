@@ -17,9 +17,10 @@ _LEGACY_STREAM = 1  # cuGetProcAddress: stream 0 is the legacy default stream
 _POINTER, _SIZE, _UINT = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_uint
 # These run in every collective, where the bindings' argument conversion costs more than the call.
 # Pointer attributes also come this way because several releases of the bindings report device 0
-# for every pointer.
+# for every pointer, and so does the UUID: that of the CUDA 12 bindings is the same for all MIG instances of a card.
 _ENTRY_POINTS: dict[str, tuple[Any, ...]] = {
     "cuCtxGetCurrent": (_POINTER,),
+    "cuDeviceGetUuid": (_POINTER, ctypes.c_int),
     "cuEventRecord": (_POINTER, _POINTER),
     "cuGraphLaunch": (_POINTER, _POINTER),
     "cuLaunchKernelEx": (ctypes.c_char_p, _POINTER, _POINTER, _POINTER),

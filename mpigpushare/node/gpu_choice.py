@@ -12,7 +12,7 @@ from typing import NamedTuple
 from ..arrays import activity
 from ..cuda import device as cuda_device
 from ..cuda import driver
-from ..cuda.device import Device, Gpu
+from ..cuda.device import EXCLUSIVE, FOR_EXCLUSIVE, PROHIBITED, Device, Gpu
 from ..errors import name_ranks
 from ..settings import log
 from . import launcher, mpi, process
@@ -31,6 +31,8 @@ class Preference(NamedTuple):
     doubtful: Device | None = None
     #: Whether the program itself has moved to another GPU than the first.
     has_moved: bool = False
+    #: The GPUs that take one process at a time.
+    exclusive: tuple[Device, ...] = ()
 
 
 def look_before_mpi() -> None:
@@ -46,21 +48,24 @@ def preference(choice: object, label: int) -> Preference:
     first, on_node = (started.local_rank, started.local_size) if started else (0, 0)
     if choice is None:
         return Preference(Wish((), None), on_node)
-    devices, may_be_mpis = tuple(gpu.device for gpu in cuda_device.visible()), _first_gpu_came_with_context()
+    gpus, may_be_mpis = cuda_device.visible(), _first_gpu_came_with_context()
+    doubtful, has_moved = None, False
     if isinstance(choice, str) and choice == "auto":
         used = cuda_device.already_used()
-        has_moved, doubtful = bool(used and used.ordinal), None
+        has_moved = bool(used and used.ordinal)
         if used and not has_moved and may_be_mpis and not used.is_retained and not activity.has_library_on_gpu():
-            used, doubtful = None, used.device
-        if used := used or process.gpu:
-            return Preference(Wish(devices, used.device, first), on_node, None, has_moved)
-        return Preference(Wish(devices, None, first), on_node, doubtful)
-    if isinstance(choice, bool) or not isinstance(choice, numbers.Integral):
+            used, doubtful = None, None if process.gpu else used.device
+        used = used or process.gpu
+    elif isinstance(choice, bool) or not isinstance(choice, numbers.Integral):
         raise TypeError(f"device must be 'auto', a GPU's ordinal or None, not {choice!r}")
-    if int(choice) not in range(len(devices)):
-        seen = driver.absence() or f"it sees {len(devices)}"
+    elif int(choice) in range(len(gpus)):
+        used = gpus[int(choice)]
+    else:
+        seen = driver.absence() or f"it sees {len(gpus)}"
         raise ValueError(f"rank {label} on {process.me.host} has no GPU {choice}: {seen}")
-    return Preference(Wish(devices, devices[int(choice)], first), on_node)
+    usable = tuple(gpu.device for gpu in [gpu for gpu in gpus if gpu.compute_mode != PROHIBITED] or gpus)
+    exclusive = tuple(gpu.device for gpu in gpus if gpu.compute_mode == EXCLUSIVE)
+    return Preference(Wish(usable, used.device if used else None, first), on_node, doubtful, has_moved, exclusive)
 
 
 def assign(node: Sequence[Preference]) -> list[Device | None]:
@@ -93,6 +98,8 @@ def complaints(
             crowds[member.device].append(rank)
     for device, ranks in crowds.items():
         who = f"{name_ranks(labels[rank] for rank in ranks)} on {process.me.host} share {device}"
+        if len(ranks) > 1 and device in node[ranks[0]].exclusive and not all(members[rank].mps for rank in ranks):
+            yield f"{who}, which is in the exclusive compute mode, so only one of them can use it; {FOR_EXCLUSIVE}"
         seen = {each for rank in ranks for each in node[rank].wish.visible}
         idle = sum(each.uuid not in busy for each in seen)
         started = node[ranks[0]].started_on_node

@@ -88,5 +88,6 @@ def _check_gpu(ordinal: int, membership: Membership) -> None:
         raise ValueError(
             f"the array is on GPU {ordinal} ({visible()[ordinal].device}), but rank {membership.world.label} uses GPU "
             f"{gpu.ordinal}; call group.device.use() before allocating, or make the Group with device={ordinal}"
-            + for_jax * ("jax" in sys.modules)
+            + for_jax
+            * ("jax" in sys.modules)
         )

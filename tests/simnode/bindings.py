@@ -27,6 +27,7 @@ def _storing(kind, function):
 
 _ENTRY_POINTS = {
     "cuCtxGetCurrent": (_storing(_WORD, devices.cuCtxGetCurrent), _WORD),
+    "cuDeviceGetUuid": (devices.write_uuid, _WORD, ctypes.c_int),
     "cuEventRecord": (events.cuEventRecord, _WORD, _WORD),
     "cuGraphLaunch": (streams.cuGraphLaunch, _WORD, _WORD),
     "cuLaunchKernelEx": (modules.launch, _WORD, _WORD, _WORD, _WORD),

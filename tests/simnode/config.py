@@ -23,6 +23,8 @@ class Node:
     mps: bool = False
     mpi_context: bool = False  # MPI makes GPU 0's context current when it starts, as some do that know CUDA
     mig: bool = False  # each GPU is one MIG instance, and a process sees at most one
+    exclusive: bool = False  # the compute mode in which a GPU takes one process, or any number under MPS
+    prohibited: Sequence[int] = ()  # GPUs in the compute mode that takes none
     architecture: int = 90
     multiprocessors: int = 132
     memory: int = 16 << 30  # what one process may allocate on one GPU

@@ -6,6 +6,7 @@ import os
 import threading
 import uuid
 
+from . import locks
 from .config import gpu_uuid
 from .state import Refused, api, node, violation
 
@@ -64,7 +65,14 @@ def gpu_of(ordinal):
 
 
 def primary(ordinal):
-    gpu_of(ordinal)
+    gpu = gpu_of(ordinal)
+    if gpu in node.prohibited:
+        raise Refused("UNKNOWN")
+    if node.exclusive and not node.mps:
+        with locks.exclusive(f"{gpu}'s context"):
+            if locks.held_by_others(f"{gpu}'s context"):
+                raise Refused("DEVICE_UNAVAILABLE")
+            locks.hold(f"{gpu}'s context", 1)
     return contexts.setdefault(_CONTEXT_HANDLES + ordinal, Context(ordinal))
 
 
@@ -121,12 +129,20 @@ def cuDeviceGet(ordinal):
     return ordinal
 
 
+def write_uuid(address, device):
+    """cuDeviceGetUuid as the driver has it from CUDA 11.4 on."""
+    ctypes.memmove(address, uuid.UUID(gpu_uuid(gpu_of(device))[4:]).bytes, 16)
+
+
 @api()
 def cuDeviceGetUuid(device):
+    """Like the bindings for CUDA 12, it names the card of a MIG instance."""
     from cuda.bindings.driver import CUuuid
 
     identity = CUuuid()
-    ctypes.memmove(identity.getPtr(), uuid.UUID(gpu_uuid(gpu_of(device))[4:]).bytes, 16)
+    write_uuid(identity.getPtr(), device)
+    if node.mig:
+        ctypes.memmove(identity.getPtr(), uuid.UUID(gpu_uuid("the card")[4:]).bytes, 16)
     return identity
 
 
@@ -142,8 +158,8 @@ def cuDeviceGetPCIBusId(length, device):
 
 @api()
 def cuDeviceGetAttribute(attribute, device):
-    gpu_of(device)
     return {
+        "COMPUTE_MODE": 2 if gpu_of(device) in node.prohibited else 3 * node.exclusive,
         "MULTIPROCESSOR_COUNT": node.multiprocessors,
         "COMPUTE_CAPABILITY_MAJOR": node.architecture // 10,
         "COMPUTE_CAPABILITY_MINOR": node.architecture % 10,

@@ -11,6 +11,7 @@ from .addresses import Access
 from .state import Refused, api, counts, node, violation
 
 _ARCHITECTURES = [75, 80, 86, 89, 90, 100, 120]
+_NVRTC = 13
 _HEAD_BYTES = {"slices": 88, "packets": 56, "copies": copies.HEAD.size}
 _SHORT_ARGUMENT, _LONG_ARGUMENT, _LONG_ARGUMENTS_SINCE = 4096, 32764, 12010
 _CONFIG = struct.Struct("<7I4xQ")  # the start of CUlaunchConfig
@@ -42,7 +43,7 @@ class Variant(NamedTuple):
 
 @api()
 def nvrtcVersion():
-    return 99, 0  # no real one's, so that the two never share an entry of the kernel cache
+    return _NVRTC, 99  # no real one's, so that the two never share an entry of the kernel cache
 
 
 @api()
@@ -112,6 +113,8 @@ def cuModuleLoadData(image):
         raise Refused("NO_BINARY_FOR_GPU")
     if variant.argument_bytes > _SHORT_ARGUMENT and node.driver_version < _LONG_ARGUMENTS_SINCE:
         raise violation(f"this driver takes no argument of {variant.argument_bytes} bytes", "NOT_SUPPORTED")
+    if node.driver_version // 1000 < _NVRTC:
+        raise Refused("INVALID_IMAGE")
     handle = next(streams.handles)
     _modules[handle] = context, variant
     return handle

@@ -60,11 +60,13 @@ def _start_mpi(report: Report, timeout: float) -> Bootstrap | None:
 
 def _try_out(report: Report, group: Group, world: Bootstrap) -> None:
     membership, engine = group._membership, group._engine.node
-    ordinals = world.gather(membership.gpu and membership.gpu.ordinal, "name their GPUs")
-    for own, member, ordinal in zip(report["ranks"], membership.members, ordinals, strict=True):
+    mine = membership.gpu and {"ordinal": membership.gpu.ordinal, "compute_mode": membership.gpu.compute_mode}
+    for own, member, seen in zip(
+        report["ranks"], membership.members, world.gather(mine, "name their GPUs"), strict=True
+    ):
         own["mps"] = member.mps
         if gpu := member.device:
-            own["gpu"] = {"uuid": gpu.uuid, "pci_bus_id": gpu.pci_bus_id, "name": gpu.name, "ordinal": ordinal}
+            own["gpu"] = {"uuid": gpu.uuid, "pci_bus_id": gpu.pci_bus_id, "name": gpu.name, **seen}
     _note_sums(report, world, "host", all([trials.sums_on_host(group), _adds_in_order(group)]))
 
     def describe_node() -> dict[str, Any] | None:

@@ -37,6 +37,7 @@ def _ranks(report: Report) -> Iterator[str]:
         if gpu := each["gpu"]:
             where = f"GPU {gpu['ordinal']} of {each['visible_gpus']}, {gpu['name']} at {gpu['pci_bus_id']}"
             where += f" ({gpu['uuid'][:12]}), {'MPS' if each['mps'] else 'no MPS'}"
+            where += f", {gpu['compute_mode']} compute mode" * (gpu["compute_mode"] != "default")
         else:
             where = f"no GPU ({each['no_gpu']})" if each["no_gpu"] else "GPU not chosen"
         settings = "".join(f", {name}={value}" for name, value in each["environment"].items())
