@@ -184,7 +184,7 @@ class NcclOverMpi:
         import cupy
 
         assert (type(pointer), type(count)) == (ctypes.c_void_p, ctypes.c_size_t)
-        assert (dtype, stream.value) == (7, self.rig.library.stream)
+        assert (dtype, stream.value or 0) == (7, self.rig.library.stream)
         memory = cupy.cuda.UnownedMemory(pointer.value, 4 * count.value, None)
         return cupy.ndarray(count.value, "f4", cupy.cuda.MemoryPointer(memory, 0))
 

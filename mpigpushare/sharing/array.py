@@ -236,3 +236,10 @@ def empty(membership: Membership, shape: Any, dtype: Any, kind: str | None) -> S
         what = f"{view.nbytes:,} bytes of {kind} memory"
         raise CudaError(f"rank {membership.world.label} cannot allocate {what}: {error}; {remedy}") from None
     return SharedArray(view._replace(ptr=holder.memory.ptr), holder.memory, holder, membership.gpu)
+
+
+def part(array: SharedArray, start: int, shape: Shape) -> SharedArray:
+    """Return a view of consecutive elements of a contiguous array, which has at least so many."""
+    whole = array._view
+    view = contiguous_view(whole.ptr + start * whole.dtype.itemsize, shape, whole.dtype, whole.on_gpu)
+    return SharedArray(view, array._memory, array._keep, array._gpu)

@@ -46,6 +46,7 @@ SAMPLES = {
     "test_doctor.py::test_under_mps": 1,
     "test_doctor.py::test_denied_gpus_*": 1,
     "test_doctor.py::*": 0,
+    "test_doctor_full.py::test_a_hang_*": 0,
     "test_exit.py::test_an_uncaught_*": 1,
     "test_exit.py::test_a_failure_that_*": 1,
     "test_exit.py::test_views_outlive_*": 1,

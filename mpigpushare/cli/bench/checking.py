@@ -16,9 +16,9 @@ _WINDOW_BYTES = 2 * MIB  # small enough to be compared in cache
 
 
 class Checker:
-    def __init__(self, rig: Rig) -> None:
+    def __init__(self, rig: Rig, *, pinned: bool = True) -> None:
         self._rig = rig
-        pages, self._address = rig.cleanup.enter_context(rig.host_buffer(_WINDOW_BYTES))
+        pages, self._address = rig.cleanup.enter_context(rig.host_buffer(_WINDOW_BYTES, pinned=pinned))
         self._window = np.frombuffer(pages, np.uint8)
 
     def fill(self, case: Case, source: int, *, seed: int, any_order: bool) -> list[Array]:

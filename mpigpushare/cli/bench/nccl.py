@@ -3,8 +3,12 @@
 import contextlib
 import ctypes
 import functools
+import importlib.metadata
 import os
 from collections.abc import Iterator
+from typing import NoReturn
+
+from mpi4py import MPI
 
 from .cases import ROOT, Case
 from .rig import Rig, Trial, UnavailableError
@@ -64,6 +68,25 @@ def connection(rig: Rig) -> tuple[ctypes.CDLL, ctypes.c_void_p]:
     if isinstance(found, str):
         raise UnavailableError(found)
     return found
+
+
+def installed() -> str:
+    """Return the library of a wheel, which is not on the loader's path, or else the name of the system's."""
+    name = "libnccl.so.2"
+    wheels = (each for major in (13, 12) for each in importlib.metadata.distributions(name=f"nvidia-nccl-cu{major}"))
+    return next((str(file.locate()) for wheel in wheels for file in wheel.files or () if file.name == name), name)
+
+
+def version(library: ctypes.CDLL) -> str:
+    code = ctypes.c_int()
+    library.ncclGetVersion(ctypes.byref(code))
+    return f"{code.value // 10000}.{code.value // 100 % 100}.{code.value % 100}"
+
+
+def leave(status: int) -> NoReturn:
+    """End the process without running the peers' destructors."""
+    MPI.Finalize()
+    os._exit(status)
 
 
 def explain(library: ctypes.CDLL, status: int) -> str:

@@ -39,7 +39,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_list("--collectives", COLLECTIVES, "allreduce", "collectives", may_be_empty=False)
     add(
         "--sizes",
-        type=_sizes,
+        type=sizes,
         default="4K,256K,16M,256M",
         metavar="LIST",
         help="bytes per rank, each a size or a sweep FROM:TO[:FACTOR] (default %(default)s)",
@@ -151,8 +151,8 @@ def _size(text: str) -> int:
     return int(match[1]) * _UNITS[match[2]]
 
 
-def _sizes(text: str) -> list[int]:
-    sizes: set[int] = set()
+def sizes(text: str) -> list[int]:
+    found: set[int] = set()
     for item in text.split(","):
         numbers = [_size(part) for part in item.split(":")]
         size, last = numbers[0], numbers[:2][-1]
@@ -160,6 +160,6 @@ def _sizes(text: str) -> list[int]:
         if len(numbers) > 3 or last < size or factor < 2:
             raise argparse.ArgumentTypeError(f"{item!r} is not a rising sweep such as 1K:64M or 1K:64M:4")
         while size <= last:
-            sizes.add(size)
+            found.add(size)
             size *= factor
-    return sorted(sizes)
+    return sorted(found)

@@ -111,15 +111,15 @@ class Rig:
         return functools.partial(ctypes.memmove, target, source, nbytes)
 
     @contextlib.contextmanager
-    def host_buffer(self, nbytes: int) -> Iterator[tuple[mmap.mmap, int]]:
-        """Lend host memory, pinned if there is a GPU, and its address."""
+    def host_buffer(self, nbytes: int, *, pinned: bool = True) -> Iterator[tuple[mmap.mmap, int]]:
+        """Lend host memory and its address. It can be pinned only if there is a GPU."""
         pages = mmap.mmap(-1, nbytes + -nbytes % mmap.PAGESIZE, flags=mmap.MAP_PRIVATE)
         if hasattr(mmap, "MADV_HUGEPAGE"):  # as NumPy does for its own arrays
             with contextlib.suppress(OSError):
                 pages.madvise(mmap.MADV_HUGEPAGE)
         address = ctypes.addressof(ctypes.c_char.from_buffer(pages))
         with contextlib.ExitStack() as stack:
-            if self.gpu:
+            if self.gpu and pinned:
                 memory.register(self.gpu, address, len(pages))
                 stack.callback(memory.unregister, self.gpu, address)
                 stack.callback(self.wait)

@@ -67,9 +67,8 @@ def main(arguments: argparse.Namespace) -> int:
         world.Abort(1)  # the other ranks would wait for this one for ever
     wrong = any(row.wrong and not row.peer for rows in (run.rows, run.steps) for row in rows)
     failed = wrong or any(skip.failed for skip in run.skipped)
-    if may_hang:  # leave without running the peers' destructors
-        MPI.Finalize()
-        os._exit(failed)
+    if may_hang:
+        nccl.leave(failed)
     return int(failed)
 
 

@@ -27,6 +27,7 @@ def examine(timeout: float) -> tuple[Report, Bootstrap | None]:
         "ranks": [facts.of_this_rank(0)],
         "nodes": [],
         "allreduce": {"host": None, "gpu": None},
+        "full": None,
         "problems": [],
     }
     if world := _start_mpi(report, timeout):

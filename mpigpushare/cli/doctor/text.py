@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from ...errors import name_ranks
+from ..bench.cases import format_size
+from .findings import DEFAULT, MARGIN
 from .problems import Report
 from .trials import NO_GPU, OK
 
@@ -13,8 +15,11 @@ _WAITS = {"kernel": "ranks wait in the kernel", "stream": "ranks wait on their s
 
 
 def render(report: Report) -> str:
-    sections = [_software(report), _ranks(report), *map(_node, report["nodes"]), _verdict(report)]
-    return "\n\n".join("\n".join(section) for section in sections)
+    sections = [_software(report), _ranks(report), *map(_node, report["nodes"])]
+    if full := report["full"]:
+        sections += [_checks(full), _times(full), _defaults(full)]
+    sections.append(_verdict(report))
+    return "\n\n".join(filter(None, map("\n".join, sections)))
 
 
 def _software(report: Report) -> Iterator[str]:
@@ -57,6 +62,44 @@ def _node(node: dict[str, Any]) -> Iterator[str]:
         yield f"A {size} allreduce ({how['bytes'] >> 10:,} KiB): {way}"
     if node["time_sliced"]:
         yield "Ranks take turns on a GPU. Under MPS their kernels would overlap: see launch/with-mps.sh."
+
+
+def _checks(full: dict[str, Any]) -> Iterator[str]:
+    yield f"Every collective and message against NumPy, in {full['seconds']:.0f} s:"
+    for route in full["routes"]:
+        outcome = f"{route['checks'] - len(route['wrong'])} of {route['checks']} results right"
+        if route["same_as"] or route["unavailable"]:
+            outcome = (
+                f"the same route as {route['same_as']}" if route["same_as"] else f"not tried: {route['unavailable']}"
+            )
+        yield f"  {route['name']:27}{outcome}{', then FAILED' * bool(route['error'])}"
+
+
+def _times(full: dict[str, Any]) -> Iterator[str]:
+    columns = {route["name"].removeprefix("MPIGPUSHARE_"): route["time_us"] for route in full["routes"]}
+    columns = {name.rjust(10): times for name, times in columns.items() if times}
+    if columns:
+        yield "Microseconds for a call and a synchronize. Messages go from every rank to every rank:"
+        yield " " * 26 + "  ".join(columns)
+    for call in dict.fromkeys(call for times in columns.values() for call in times):
+        for index, size in enumerate(full["sizes"]):
+            cells = (
+                (f"{times[call][index]:,.1f}" if index < len(times.get(call, ())) else "-").rjust(len(name))
+                for name, times in columns.items()
+            )
+            yield f"  {call:15}{format_size(size):>8} " + "  ".join(cells)
+
+
+def _defaults(full: dict[str, Any]) -> Iterator[str]:
+    if slower := full["slower_defaults"]:
+        yield "The default was not the fastest for:"
+    elif any(route["name"] == DEFAULT and route["time_us"] for route in full["routes"]):
+        yield f"The default was always the fastest, or within {MARGIN - 1:.0%} of it."
+    for each in slower:
+        times = f"{each['default_us']:,.1f} us, but {each['time_us']:,.1f} us with {each['setting']}"
+        yield f"  {each['call']} of {format_size(each['bytes'])}: {times}"
+    if any(each["setting"] == "wait=kernel" for each in slower):
+        yield "wait=kernel is not the default here because it can deadlock a program where a GPU is shared."
 
 
 def _verdict(report: Report) -> Iterator[str]:

@@ -53,8 +53,12 @@ def describe_node(membership: Membership, gpus: Gpus | None) -> dict[str, Any]:
             for kind in (("device", "vmm", "host") if gpus else ("host",))
         },
         "time_sliced": bool(placement and placement.time_sliced),
-        "algorithms": {name: _algorithm(membership, placement, nbytes) for name, nbytes in SIZES.items()},
+        "algorithms": algorithms(membership, placement),
     }
+
+
+def algorithms(membership: Membership, placement: choice.Placement | None) -> dict[str, Any]:
+    return {name: _algorithm(membership, placement, nbytes) for name, nbytes in SIZES.items()}
 
 
 def _algorithm(membership: Membership, placement: choice.Placement | None, nbytes: int) -> dict[str, Any]:
