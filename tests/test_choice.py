@@ -20,7 +20,8 @@ SIZES = (1, 4 << 10, 64 << 10, 256 << 10, 1 << 30)
 
 def place(gpus, wait="auto", mps=False, atomics=True, mapped=True, outsiders=0, overrides=AUTO):
     ranks = [RankGpu(gpu, 132, gpus.count(gpu) + outsiders, mps, atomics) for gpu in gpus]
-    return choice.place(ranks, wait, mapped, overrides)
+    broken = () if mapped else itertools.permutations(range(len(gpus)), 2)
+    return choice.place(ranks, wait, overrides, frozenset(broken))
 
 
 def kind(name="allreduce"):
@@ -106,6 +107,52 @@ def test_only_ranks_that_run_on_one_gpu_at_once_share_their_tiles():
     assert not together(place("aabb", "kernel", mps=True))
     assert not together(place("aa", "kernel"))
     assert not together(place("aa", mps=True))
+
+
+@pytest.mark.parametrize(
+    ("gpus", "root", "executors"),
+    [("abcd", 0, [1, 2, 3]), ("abcd", 2, [0, 1, 3]), ("aabbcc", 3, [0, 4]), ("ab", 0, [0, 1]), ("aabb", 1, [0, 2])],
+)
+def test_the_gpu_of_a_root_executes_nothing_if_two_others_can(gpus, root, executors):
+    for name in ("bcast", "reduce"):
+        found = choice.executors_for(place(gpus), 0, COLLECTIVES[name].pattern, root=root)[1]
+        assert list(found.ranks) == sorted(set(found.of)) == executors
+    assert len(choice.executors_for(place(gpus), 0, COLLECTIVES["gather"].pattern, root=root)[1].ranks) == len({*gpus})
+
+
+def test_only_an_all_to_all_between_gpus_takes_stripes():
+    assert [name for name, each in COLLECTIVES.items() if choice.takes_stripes(place("ab"), each.pattern)] == [
+        "alltoall",
+        "alltoallv",
+    ]
+    assert not choice.takes_stripes(place("aa"), COLLECTIVES["alltoall"].pattern)
+
+
+def test_a_chain_is_for_large_scans_whose_results_are_their_accumulators():
+    def chain(gpus="abcd", dtype=np.float32, op="sum", nbytes=256 << 20, name="scan", wait="auto"):
+        return choice.takes_chain(place(gpus, wait), kind_of(name, dtypes.of(dtype), op, None, len(gpus)), nbytes)
+
+    assert chain() and chain(dtype=np.int8, op="max")
+    assert not any([chain(nbytes=255 << 20), chain(dtype=np.float16), chain(op="avg"), chain(name="allreduce")])
+    assert not any([chain("ab"), chain("aabc"), chain("aabc", wait="kernel"), chain(wait="stream")])
+
+
+@pytest.mark.parametrize(
+    ("known", "visible", "hidden", "allotted", "users"),
+    [
+        (1, 8, 0, 0, 1),
+        (1, 2, 0, 0, 4),
+        (1, 1, 0, 0, 8),  # all see the same one
+        (1, 1, 1, 0, 1),  # each sees its own
+        (2, 1, 1, 0, 2),
+        (1, 1, 1, 1, 1),  # Slurm counts only what this task sees
+        (1, 1, 1, 8, 1),
+        (1, 1, 0, 8, 1),
+        (1, 1, 1, 2, 4),
+    ],
+)
+def test_how_many_of_eight_processes_are_taken_to_be_on_a_gpu(known, visible, hidden, allotted, users):
+    assert choice.users_of_gpu(known, 8, visible, hidden, allotted) == users
 
 
 def test_only_arrays_that_another_rank_would_touch_are_mapped():

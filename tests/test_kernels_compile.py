@@ -40,7 +40,7 @@ UNITS = ("uint8", "uint16", "uint32", "uint64")
 KERNELS = {
     "fold": [Variant("slices", *each) for each in ARITHMETIC],
     "prefix": [Variant("slices", *each, prefix=True) for each in ARITHMETIC],
-    "copy": [Variant("slices", unit) for unit in UNITS],
+    "copy": [*(Variant("slices", unit) for unit in UNITS), Variant("slices", "uint32", stripes=True)],
     "packets": [Variant("packets", *each) for each in ARITHMETIC],
     "copies": [Variant("copies", "uint8")],
 }

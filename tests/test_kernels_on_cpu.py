@@ -184,6 +184,33 @@ def test_empty_tasks_and_spare_tiles_touch_nothing(machine, spare, draws):
     check_spare_tiles(machine, spare, draws)
 
 
+def check_stripes(machine, lengths=(3 * BLOCK_BYTES + 4, 0, 4, 5 * BLOCK_BYTES), draws=True):
+    kernel, ranks = machine.load(Variant("slices", "uint32", stripes=True)), Ranks(machine, 1, 3)
+    data = [reference.random(seed, (nbytes,), "uint8") for seed, nbytes in enumerate(lengths)]
+    for _ in range(2):  # the first launch must leave the counter at zero
+        targets = [machine.array(np.zeros_like(each)) for each in data]
+        tasks = [task([machine.array(each)], [target]) for each, target in zip(data, targets, strict=True)]
+        run_alone(machine, kernel, 3, tasks, 0, ranks.sync(0) if draws else kernels.ALONE)
+        assert all(map(np.array_equal, targets, data))
+        assert ranks.are_at_rest()
+
+
+@pytest.mark.parametrize("draws", [False, True], ids=["fixed shares", "drawn"])
+def test_stripes_cover_every_task(machine, draws):
+    check_stripes(machine, draws=draws)
+    for lengths in ([], [0, 0], [4], [2 * BLOCK_BYTES] * 7, [4] * 5 + [9 * BLOCK_BYTES]):
+        check_stripes(machine, lengths, draws)
+
+
+@pytest.mark.parametrize("stripes", [False, True])
+def test_with_stripes_the_second_task_begins_before_the_first_has_ended(machine, stripes):
+    """One block copies two tiles of each task. The second task reads what the first writes."""
+    kernel, tile = machine.load(Variant("slices", "uint32", stripes=stripes)), 4 * BLOCK_BYTES
+    ones, middle, last = (machine.array(np.full(2 * tile, value, np.uint8)) for value in (1, 0, 2))
+    run_alone(machine, kernel, 1, [task([ones], [middle]), task([middle], [last])])
+    assert set(last) == ({0, 1} if stripes else {1})
+
+
 def check_tasks(machine, count, launches, words=kernels.FEW_WORDS, in_place=False):
     """Three blocks draw the tiles of ragged tasks, of which some are empty."""
     kernel, ranks = machine.load(SUM._replace(words=words)), Ranks(machine, 1, 3)
@@ -525,20 +552,22 @@ FAULTS = [
     fault("stream_flags.cuh", "mask == (bit == kEven ? all : 0)", "mask == own", check_release_during_arrival),
     fault("stream_flags.cuh", "(gridDim.x > 1 &&", "(false &&", check_fixed_executor),
     fault("stream_flags.cuh", "flags.counters[kVerdict] = 0;", "", check_last_to_arrive),
-    fault("stream_flags.cuh", "load_relaxed(peers.abort)", "0", check_released, ARRIVE),
+    fault("stream_flags.cuh", "load_relaxed(abort)", "0", check_released, ARRIVE),
     fault("stream_flags.cuh", "clear_until - now - 1 < kAbortDelay", "clear_until", check_released, GUARD, 1, 1),
     fault("slices.cu", "uint32 duties, tiles;", "uint32 duties, tiles, more;", check_copy, "uint32"),
     fault("slices.cu", "address_bits % 16", "address_bits % 8", check_alignment),
     fault("slices.cu", "uint32 i = 1; i <=", "uint32 i = 2; i <=", check_alignment),
     fault("slices.cu", "i <= listed_sources", "i < listed_sources", check_alignment),
     fault("slices.cu", "if (left) run_tile", "run_tile", check_spare_tiles),
-    fault("slices.cu", "left = work.tasks;", "left = work.tasks - 1;", check_spare_tiles),
+    fault("slices.cu", "uint32 left = work.tasks;", "uint32 left = work.tasks - 1;", check_spare_tiles),
     fault("slices.cu", "-(-int64(task[0]) >> work.tile_shift)", "task[0] >> work.tile_shift", check_spare_tiles),
     fault("slices.cu", "t <= work.targets", "t < work.targets", check_copy, "uint32"),
     fault("slices.cu", "if (i + u * kThreads < end) store(", "store(", check_fold, "float32", "sum", [2]),
     fault("slices.cu", "result(base + b + 1)", "result(work.sources)", check_fold, "float64", "avg", prefix=True),
     fault("slices.cu", "work.duties & kInPlace ? 0 : ", "", check_tasks, 14, 1, in_place=True),
-    fault("slices.cu", "kDraws, work.tiles - 1", "kDraws, work.tiles", check_tasks, 11, 1),
+    fault("slices.cu", "kDraws, tiles - 1", "kDraws, tiles", check_tasks, 11, 1),
+    fault("slices.cu", "stripe * work.tasks :", "work.tiles :", check_stripes, [4] * 4 + [2 * BLOCK_BYTES]),
+    fault("slices.cu", "task = tasks, first = 0, left = work.tasks;", "(void)0;", check_stripes),
     fault("slices.cu", "      __syncthreads();\n", "", check_tasks, 11, 1),
     fault("slices.cu", "work.first_block + blockIdx.x", "blockIdx.x", check_barrier, 2, shared=True),
     fault("slices.cu", "int32(load_acquire(mine) - epoch) >= 0", "load_acquire(mine) >= epoch", check_barrier, 3),

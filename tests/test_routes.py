@@ -1,11 +1,13 @@
 """Routes that are denied, partial or broken: found at set-up, with one verdict, one warning and the right result."""
 
 import re
+from unittest import mock
 
 import numpy as np
 import pytest
 
 import mpigpushare as mgs
+from mpigpushare.transport import routes
 from tests.simnode import Node
 from tests.simnode.config import gpu_uuid
 from tests.support import jobs, kits, sharing
@@ -42,11 +44,12 @@ def check_fallback(broken, message):
                         assert kit.get(kit.wrap(table[rank])).tolist() == [rank] * 3
             sharing.settle(group)
         sharing.check_collectives(group, kit, memories=kinds)
-        assert not group._engine.node.transports.gpus.placement.mapped
-        assert control.open_mappings() == 0
+        placement, is_partial = group._engine.node.transports.gpus.placement, group.size > 2
+        assert (placement.mapped, placement.broken) == (is_partial, set(broken if is_partial else ()))
+        assert is_partial or control.open_mappings() == 0
         assert len(set(comm.allgather(str(group.topology)))) == 1
         assert re.search(message, str(group.topology))
-        assert str(group.topology).endswith("go through shared host memory between all ranks")
+        assert str(group.topology).endswith("the ranks that have no mapping" if is_partial else "between all ranks")
     (warning,) = comm.allreduce(warned)
     assert re.search(f"{message}.*Collectives go through shared host memory", warning), warning
 
@@ -146,4 +149,27 @@ def test_a_part_that_is_connected_keeps_its_mappings():
         group.device.use()
         for each in (group, part):
             sharing.check_collectives(each, kits.by_name("cupy"), counts=[5])
-        assert [each._engine.node.transports.gpus.placement.mapped for each in (group, part)] == [False, True]
+        assert [each._engine.node.transports.gpus.placement.broken for each in (group, part)] == [
+            {(0, 2), (2, 0)},
+            set(),
+        ]
+
+
+@jobs.in_job(ranks=2, node=Node(gpus=2))
+def test_a_trial_that_faults_or_hangs_names_the_way_around_it():
+    from tests.simnode import control
+
+    def faulting(membership, gpu, step, run=routes.run):
+        if control.open_mappings():
+            raise mgs.CudaError("cuStreamQuery failed with CUDA_ERROR_ILLEGAL_ADDRESS")
+        run(membership, gpu, step)
+
+    def hanging(membership, gpu, step, run=routes.run):
+        run(membership, gpu, (lambda stream: control.delay(2, stream)) if control.open_mappings() else step)
+
+    for broken, error in ((faulting, mgs.CudaError), (hanging, mgs.TimeoutError)):
+        with mgs.Group(timeout=60) as group:
+            x = group.empty(1, "int8")
+            with mock.patch.multiple(routes, run=broken, _TIME_LIMIT=1.0), pytest.raises(error, match="ROUTE=host"):
+                group.allreduce(x)
+            group.trim()

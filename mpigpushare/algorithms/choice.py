@@ -7,7 +7,7 @@ from typing import NamedTuple
 from ..settings import Overrides
 from . import schedule
 from .moves import Kind, Pattern
-from .schedule import Executors
+from .schedule import Executors, Pairs
 
 THREADS = 512
 BLOCK_BYTES = 16 * THREADS  # what a block moves with one access a thread
@@ -20,6 +20,9 @@ PACKETS_BYTES = 256 << 10  # up to here packets beat slices on one GPU, and stag
 LINKED_PACKETS_BYTES = 64 << 10  # between GPUs their extra traffic should lose to slices of mapped arrays sooner
 PINNED_STAGING_BYTES = 1 << 20  # up to here a copy over PCIe costs less than a context switch
 MAP_AT_ONCE_BYTES = 64 << 20  # beyond it mapping a temporary for one call costs less than staging it
+SLOW_LINK_BYTES = 1 << 20  # up to here a slow link still beats two more copies
+CHAIN_CHUNK_BYTES = 16 << 20  # takes several times as long over NVLink as a launch and its barriers
+_CHAIN_CHUNKS_PER_RANK = 4  # with fewer, filling and draining the chain cost what it saves
 _PACKET_SCRATCH_BYTES = 8 << 20
 _HOST_FLAG_BLOCKS = 32  # each block polls over PCIe, one after another
 _BLOCKS_PER_MULTIPROCESSOR = 1  # of a grid that waits for no other process
@@ -34,30 +37,49 @@ class RankGpu(NamedTuple):
     multiprocessors: int
     users: int  # processes of the job on that GPU, in this Group or not
     mps: bool
-    atomics: bool  # to every other rank's GPU
+    atomics: bool  # whether flags work in every other rank's GPU memory
 
 
 class Placement(NamedTuple):
     executor_of: tuple[int, ...]  # where any rank may be the one, its own
     waiting: str
-    mapped: bool  # whether device memory is mapped; else all goes through pinned host memory
+    mapped: bool  # whether any pair maps device memory; else all goes through pinned host memory
     device_flags: bool
     time_sliced: bool
     blocks: int  # the largest grid
     packet_blocks: int
     shares_tiles: bool  # whether the ranks' waiting grids run on one GPU at once, and can draw from one counter
+    gpu_of: tuple[int, ...]  # by the first rank on it
+    broken: Pairs  # if `mapped`, those that are not
+    slow: Pairs = frozenset()  # those for which host memory is faster
 
     @property
     def in_kernel(self) -> bool:
         return self.waiting == IN_KERNEL
 
+    @property
+    def spans_gpus(self) -> bool:
+        return any(self.gpu_of)
 
-def place(ranks: Sequence[RankGpu], wait: str, mapped: bool, overrides: Overrides) -> Placement:
+
+def users_of_gpu(known: int, started: int, visible: int, hidden: int, allotted: int) -> int:
+    """Estimate a GPU's processes, of which some are `known`, when not all that were `started` on the node are.
+
+    This one sees some GPUs, and knows of `hidden` ones. The batch system may say how many it has `allotted`.
+    """
+    if allotted <= visible and hidden:  # GPUs were handed out one by one, so the others will have theirs
+        return known
+    return max(known, -(-started // max(allotted, visible + hidden)))
+
+
+def place(ranks: Sequence[RankGpu], wait: str, overrides: Overrides, broken: Pairs) -> Placement:
     """Decide what holds for all of a Group's calls."""
     size, gpus = len(ranks), [each.uuid for each in ranks]
+    mapped = len(broken) < size * (size - 1) or size == 1
+    links = tuple(map(gpus.index, gpus)), broken if mapped else frozenset()
     with_mps = {gpu: all(each.mps for each in ranks if each.uuid == gpu) for gpu in gpus}
     time_sliced = any(each.users > 1 and not with_mps[each.uuid] for each in ranks)
-    concurrent = size > 1 and mapped and len(with_mps) == 1 and not time_sliced and overrides.executors == "auto"
+    concurrent = size > 1 and not broken and len(with_mps) == 1 and not time_sliced and overrides.executors == "auto"
     # A kernel that waits holds multiprocessors which a peer may need in order to arrive. Under MPS that goes for
     # other jobs too, of which nothing is known here.
     shared = any(each.users > 1 or each.mps for each in ranks)
@@ -67,10 +89,10 @@ def place(ranks: Sequence[RankGpu], wait: str, mapped: bool, overrides: Override
         waiting = LAST_TO_ARRIVE if concurrent and wait == "auto" and size <= _MOST_ARRIVALS else STREAM_FLAGS
     executors = overrides.executors if overrides.executors != "auto" else "gpu" if waiting == STREAM_FLAGS else "all"
     executor_of = tuple({"all": range(size), "gpu": map(gpus.index, gpus), "one": [0] * size}[executors])
-    device_flags = mapped and overrides.flags == "auto" and all(each.atomics for each in ranks)
+    device_flags = not broken and overrides.flags == "auto" and all(each.atomics for each in ranks)
     if waiting != IN_KERNEL:
         blocks = _BLOCKS_PER_MULTIPROCESSOR * min(each.multiprocessors for each in ranks)
-        return Placement(executor_of, waiting, mapped, device_flags, time_sliced, blocks, 0, False)
+        return Placement(executor_of, waiting, mapped, device_flags, time_sliced, blocks, 0, False, *links)
 
     # Grids that wait must all be resident at once. On a GPU of its own a rank leaves half for its other work.
     blocks = min(max(each.multiprocessors // max(each.users, 2), 1) for each in ranks)
@@ -79,10 +101,14 @@ def place(ranks: Sequence[RankGpu], wait: str, mapped: bool, overrides: Override
     packet_bytes = min(PACKETS_BYTES, _PACKET_SCRATCH_BYTES // (4 * size))
     packet_blocks = min(blocks, packet_bytes // BLOCK_BYTES) if device_flags else 0
     shares_tiles = concurrent and device_flags
-    return Placement(executor_of, waiting, mapped, device_flags, time_sliced, blocks, packet_blocks, shares_tiles)
+    return Placement(
+        executor_of, waiting, mapped, device_flags, time_sliced, blocks, packet_blocks, shares_tiles, *links
+    )
 
 
-def executors_for(placement: Placement, rank: int, pattern: Pattern, first_only: bool = False) -> tuple[str, Executors]:
+def executors_for(
+    placement: Placement, rank: int, pattern: Pattern, first_only: bool = False, root: int | None = None
+) -> tuple[str, Executors]:
     """Return how ranks wait in a collective, and who executes it. With `first_only` no other has mapped some array."""
     size, waiting = len(placement.executor_of), placement.waiting
     if first_only:
@@ -91,7 +117,37 @@ def executors_for(placement: Placement, rank: int, pattern: Pattern, first_only:
         if size <= _MOST_RANKS_FOR_ALL_MOVES or not (pattern.scatters or pattern.gathers):
             return waiting, schedule.anyone(rank, size)
         waiting = STREAM_FLAGS
-    return waiting, Executors(placement.executor_of, sorted(set(placement.executor_of)))
+    executor_of, gpu_of = placement.executor_of, placement.gpu_of
+    if root is not None and not (pattern.scatters or pattern.gathers):
+        # The whole array crosses the root's link anyway. A slice of its own would cross it once more for each peer.
+        others = [each for each in executor_of if gpu_of[each] != gpu_of[root]]
+        if len({gpu_of[each] for each in others}) > 1:
+            executor_of = tuple(each if each in others else others[0] for each in executor_of)
+    return waiting, Executors(executor_of, sorted(set(executor_of)))
+
+
+def detours(placement: Placement, nbytes: int) -> Pairs:
+    """Return the pairs between which a call goes through pinned host memory, though others do not."""
+    return placement.broken | placement.slow if nbytes > SLOW_LINK_BYTES else placement.broken
+
+
+def takes_stripes(placement: Placement, pattern: Pattern) -> bool:
+    """Say whether an executor works on all its tasks at once. Without a switch, each peer has a link of its own."""
+    return placement.spans_gpus and pattern.scatters and pattern.gathers
+
+
+def takes_chain(placement: Placement, kind: Kind, nbytes: int) -> bool:
+    """Say whether a scan of mapped arrays passes from rank to rank, which nearly halves the bytes on each link.
+
+    A rank's result must then be all that the next one needs. Those of half types and averages are not.
+    """
+    size = len(placement.gpu_of)
+    if not kind.pattern.prefix or nbytes < _CHAIN_CHUNKS_PER_RANK * size * CHAIN_CHUNK_BYTES:
+        return False
+    is_exact = kind.fold != "avg" and kind.element.name not in ("float16", "bfloat16")
+    return (
+        is_exact and placement.in_kernel and size > 2 and placement.gpu_of == placement.executor_of == (*range(size),)
+    )
 
 
 def takes_packets(placement: Placement, kind: Kind, nbytes: int, all_mapped: bool) -> bool:

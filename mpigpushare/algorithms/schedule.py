@@ -3,7 +3,8 @@
 If every executor can reach the arrays where they lie, the share is a list of tasks. Otherwise it is rounds, each of
 which takes a window of every move. A rank copies into its staging the runs that their executor cannot reach, the
 executors run their tasks, and it copies out what they left for it. Consecutive rounds use different halves of the
-staging. The arrays of a list follow each other through the windows.
+staging. The arrays of a list follow each other through the windows. What an executor cannot reach on a rank's GPU
+at all takes a detour, through a second staging in host memory.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -25,6 +26,8 @@ _WINDOW_UNIT = 128
 
 #: A length in bytes, the addresses to read, in rank order, and the addresses to write.
 Task = tuple[int, Sequence[int], Sequence[int]]
+#: Of ranks: one that would read and write, and the one whose GPU memory it is.
+Pairs = frozenset[tuple[int, int]]
 
 
 class Executors(NamedTuple):
@@ -33,9 +36,15 @@ class Executors(NamedTuple):
     of: Sequence[int]  # each rank's
     ranks: Sequence[int]
     unusable: int = _STRIDED  # with any of these bits an array is staged, even for its own rank
+    detours: Pairs = frozenset()
 
     def stages(self, access: int, owner: int, executor: int) -> bool:
-        return bool(access & self.unusable or (access & PRIVATE and owner != executor))
+        is_private = access & PRIVATE and owner != executor
+        return bool(access & self.unusable or is_private or (executor, owner) in self.detours)
+
+    def takes_detour(self, pattern: Pattern, side: int, rank: int, access: int) -> bool:
+        is_cut_off = any((executor, rank) in self.detours for executor in self.ranks)
+        return bool(access) and is_cut_off and not self.is_local(pattern, side, rank)
 
     def needs_staging(self, pattern: Pattern, side: int, rank: int, access: int) -> bool:
         return bool(access & self.unusable or (access & PRIVATE and not self.is_local(pattern, side, rank)))
@@ -93,13 +102,26 @@ def direct_tasks(shares: Sequence[Share], executors: Executors, rank: int) -> li
     ]
 
 
-def stagers(pattern: Pattern, executors: Executors, x: Sequence[int], out: Sequence[int]) -> set[int]:
-    """Return the ranks that need staging, from each rank's accesses."""
+def chain_tasks(share: Share, rank: int, chunk: int) -> list[list[Task]]:
+    """Return a rank's tasks in each round of a scan that passes from rank to rank, a chunk behind the one before."""
+    (x, out), starts = share.addresses, range(0, share.longest, chunk)
+    sources = (out[rank - 1], x[rank]) if rank else (x[rank],)
+    own: list[list[Task]] = [
+        [(min(chunk, share.longest - at), [each + at for each in sources], [out[rank] + at])] for at in starts
+    ]
+    return [*[[]] * rank, *own, *[[]] * (len(x) - 1 - rank)]
+
+
+def stagers(
+    pattern: Pattern, executors: Executors, x: Sequence[int], out: Sequence[int], detours: bool = False
+) -> set[int]:
+    """Return the ranks that need staging, or else that of `detours`, from each rank's accesses."""
+    needs = executors.takes_detour if detours else executors.needs_staging
     return {
         rank
         for side, accesses in ((X, x), (OUT, out))
         for rank, access in enumerate(accesses)
-        if executors.needs_staging(pattern, side, rank, access)
+        if needs(pattern, side, rank, access)
     }
 
 
@@ -109,9 +131,19 @@ def staging_needed(pattern: Pattern, size: int, shares: Sequence[Share]) -> int:
 
 
 def rounds(
-    pattern: Pattern, shares: Sequence[Share], executors: Executors, rank: int, staging: Mapping[int, int], half: int
+    pattern: Pattern,
+    shares: Sequence[Share],
+    executors: Executors,
+    rank: int,
+    staging: Mapping[int, int],
+    half: int,
+    detour: Mapping[int, int] | None = None,
 ) -> list[Round]:
-    """Return the rounds, which are equally many on every rank. `staging` has the stagers' addresses."""
+    """Return the rounds, which are equally many on every rank. `staging` and `detour` have the stagers' addresses."""
+
+    def staging_of(owner: int, executor: int) -> int:
+        return (detour if detour and (executor, owner) in executors.detours else staging)[owner]
+
     total = sum(_padded(share.longest) for share in shares)
     window = min(half // _slots(pattern, len(executors.of)) // _WINDOW_UNIT * _WINDOW_UNIT, total)
     found, lag, stages = [Round([], [], []) for _ in range(-(-total // window))], 0, executors.stages
@@ -127,11 +159,14 @@ def rounds(
                     (this.copy_in, this.copy_out), sides, strict=True
                 ):
                     if rank in ranks and stages(access[rank], rank, executor):
-                        _append(copies, Copy(offset + start, nbytes, staging[rank] + base + slot, array))
+                        _append(copies, Copy(offset + start, nbytes, staging_of(rank, executor) + base + slot, array))
                     if executor == rank:
                         staged, direct = base + slot, offset + start
                         ends.append(
-                            [staging[r] + staged if stages(access[r], r, rank) else address[r] + direct for r in ranks]
+                            [
+                                staging_of(r, rank) + staged if stages(access[r], r, rank) else address[r] + direct
+                                for r in ranks
+                            ]
                         )
                 if ends:
                     this.tasks.append((nbytes, ends[X], ends[OUT]))

@@ -107,7 +107,7 @@ class Access:
             call.reason = f"{_name(position)} is in {place.kind}; allocate it with group.empty"
             return None
         kind = memory.kind if memory else DEVICE
-        if kind != HOST and not (self.gpus and self.gpus.routes.works(kind)):
+        if kind != HOST and not (self.gpus and self.gpus.maps(kind)):
             return None
         if planned:
             return Registration(exports.exportable(place, self._membership.gpu), keeper(operand.array))

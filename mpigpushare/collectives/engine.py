@@ -258,9 +258,8 @@ class Engine:
             raise
         if any(news):
             gpus = self.transports.gpus
-            executes = bool(gpus and gpus.placement and self._rank in gpus.placement.executor_of)
             try:
-                self.mappings.update(executes, may_free=not self.order.is_captured(None))
+                self.mappings.update(gpus.mapped_ranks if gpus else (), may_free=not self.order.is_captured(None))
             except Exception:
                 self.repeats.forget()  # they may name the grants that were undone
                 raise

@@ -94,13 +94,13 @@ def _on_gpus(
     def register() -> None:
         for index, (message, operand, name) in enumerate(zip(messages, operands, names, strict=True)):
             place, registration = operand.place, None
-            is_reached = access.is_exportable(place) and (place.kind != VMM or gpus.routes.works(VMM))
+            is_reached = access.is_exportable(place) and (place.kind != VMM or gpus.maps(VMM))
             if message.nbytes and is_reached and index not in exchange.entangled:
                 registration = Registration(exports.exportable(place, gpu), keeper(operand.array))
             ends.append(End(message, name, index < len(exchange.sends), registration))
 
     membership.control.confirm(register, "export its arrays")
-    neighbours = Neighbours(membership, ends, gpus.placement.mapped, owned)
+    neighbours = Neighbours(membership, ends, gpus.placement, owned)
     if not neighbours.fits:
         return None
     deferred.plans.add(neighbours)

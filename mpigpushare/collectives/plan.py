@@ -96,8 +96,8 @@ def make(engine: Engine, arguments: Arguments) -> Plan:
             batches = engine.post(call)
         if not batches or not all([transports.runs_on_gpus(access) for _, access, _ in batches]):  # noqa: C419
             return Plan(membership, lambda stream: engine.call(*arguments[:5], stream), capturable=False)
-        assert transports.gpus and transports.gpus.placement
-        mappings.update(membership.control.rank in transports.gpus.placement.executor_of, may_free=False)
+        assert transports.gpus
+        mappings.update(transports.gpus.mapped_ranks, may_free=False)
         transport = GpuTransport(membership, transports.gpus, mappings, planned=True)
         owned.callback(transport.close)
         program = dispatch.joined([_program(transport, call, batch, membership.world.size) for batch in batches])

@@ -132,6 +132,22 @@ def create_event(gpu: Gpu, *, interprocess: bool = False) -> int:
     return int(gpu.call("cuEventCreate", _DISABLE_TIMING | (_INTERPROCESS if interprocess else 0)))
 
 
+@contextlib.contextmanager
+def timed_events(gpu: Gpu, count: int) -> Iterator[list[int]]:
+    """Lend events that note when they happen."""
+    events: list[int] = []
+    try:
+        events.extend(int(gpu.call("cuEventCreate", 0)) for _ in range(count))
+        yield events
+    finally:
+        for event in events:
+            destroy_event(gpu, event)
+
+
+def seconds_between(gpu: Gpu, first: int, then: int) -> float:
+    return float(gpu.call("cuEventElapsedTime", first, then)) / 1000
+
+
 def export_event(gpu: Gpu, event: int) -> bytes:
     return driver.handle_bytes(gpu.call("cuIpcGetEventHandle", event))
 

@@ -54,6 +54,7 @@ class Variant(NamedTuple):
     words: int = FEW_WORDS
     prefix: bool = False
     pairs: bool = False  # tuned for folds of two sources
+    stripes: bool = False  # works on all its tasks at once
 
     def source(self) -> str:
         folder = resources.files(__name__)
@@ -67,6 +68,7 @@ class Variant(NamedTuple):
             f"COPY={int(self.operation is None)}",
             f"PREFIX={int(self.prefix)}",
             f"PAIRS={int(self.pairs)}",
+            f"STRIPES={int(self.stripes)}",
         )
 
 

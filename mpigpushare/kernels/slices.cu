@@ -2,7 +2,8 @@
 //
 // A launch carries tasks. A task is a length, perhaps 0, the addresses to read, in rank order, and the addresses
 // to write. It is a fold; with PREFIX, target i gets the fold of sources 0 to i; with COPY there is
-// one source, and ELEMENT only says how aligned it is. PAIRS tunes a fold for two sources.
+// one source, and ELEMENT only says how aligned it is. PAIRS tunes a fold for two sources, and STRIPES
+// has a grid work on all its tasks at once.
 //
 // Where ranks wait in the kernel, all launch the same grid:
 //   1. ENTER: each block meets the block of the same number on every rank.
@@ -113,14 +114,19 @@ __device__ void run_tile(const Work& work, const uint64* task, uint64 start) {
 
 // The tasks are cut into tiles, numbered through. A block draws its next tile while it works on one, which
 // keeps the blocks close together in memory and none idle at the end: 6% faster than fixed shares.
-__device__ void run_tasks(const Work& work, const uint64* task) {
+// With STRIPES the tiles form as many equal runs as there are tasks, and are drawn from each run in turn.
+__device__ void run_tasks(const Work& work, const uint64* const tasks) {
   __shared__ uint32 drawn[2];
   const bool draws = work.flags.counters && work.tiles > work.all_blocks;
+  const uint32 stripe = STRIPES && work.tiles ? (work.tiles - 1) / work.tasks + 1 : 0;
+  const uint32 tiles = STRIPES ? stripe * work.tasks : work.tiles;
+  const uint64* task = tasks;
   uint32 left = work.tasks;
-  for (uint32 tile = work.first_block + blockIdx.x, first = 0, turn = 0; tile < work.tiles; turn ^= 1) {
+  for (uint32 tile = work.first_block + blockIdx.x, first = 0, turn = 0; tile < tiles; turn ^= 1) {
     // There are as many draws as tiles, so the last one wraps the counter to zero for the next launch.
     uint32 next = tile;
-    if (draws && threadIdx.x == 0) next = atomicInc_system(work.flags.counters + kDraws, work.tiles - 1);
+    if (draws && threadIdx.x == 0) next = atomicInc_system(work.flags.counters + kDraws, tiles - 1);
+    if (STRIPES) tile = tile % work.tasks * stripe + tile / work.tasks, task = tasks, first = 0, left = work.tasks;
     for (uint32 count; left && tile - first >= (count = -(-int64(task[0]) >> work.tile_shift)); first += count, left--)
       task += 1 + listed_sources(work) + work.targets;
     if (left) run_tile(work, task, uint64(tile - first) << work.tile_shift);

@@ -26,6 +26,11 @@ def detect() -> Launcher | None:
     return torchrun or _srun()
 
 
+def allotted_gpus() -> int:
+    """Return how many GPUs Slurm says that this job has on this node, or 0."""
+    return _number("SLURM_GPUS_ON_NODE")
+
+
 def _mpiexec() -> Launcher | None:
     if size := _number("OMPI_COMM_WORLD_SIZE"):
         local = _number("OMPI_COMM_WORLD_LOCAL_SIZE"), _number("OMPI_COMM_WORLD_LOCAL_RANK")

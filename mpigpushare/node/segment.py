@@ -5,7 +5,9 @@ import mmap
 import os
 import platform
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+
+from . import numa
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.restype = ctypes.c_void_p
@@ -37,10 +39,11 @@ class Segment:
         self.bytes = memoryview(content).cast("B")
 
 
-def create(nbytes: int, reserved: int | None = None) -> tuple[Segment, int]:
+def create(nbytes: int, reserved: int | None = None, numa_nodes: Sequence[int | None] = ()) -> tuple[Segment, int]:
     """Return zeroed whole pages and their descriptor.
 
-    All are reserved, or so many bytes at the start. That makes a shortage an error, not a SIGBUS.
+    All are reserved, or so many bytes at the start. That makes a shortage an error, not a SIGBUS. Equal parts
+    go to the `numa_nodes`, if there is room on those.
     """
     size = round_up(max(nbytes, 1), mmap.PAGESIZE)
     reserved = size if reserved is None else reserved
@@ -48,14 +51,16 @@ def create(nbytes: int, reserved: int | None = None) -> tuple[Segment, int]:
     try:
         os.fchmod(fd, 0o600)
         os.ftruncate(fd, size)
+        if reserved > os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE:  # trying would only wake the OOM killer
+            raise MemoryError(f"{nbytes} bytes of shared host memory are more than this node has")
+        pages = Segment(fd)
+        numa.spread(pages.address, nbytes, numa_nodes)
         if reserved:
-            if reserved > os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE:  # trying would only wake the OOM killer
-                raise MemoryError(f"{nbytes} bytes of shared host memory are more than this node has")
             try:
                 os.posix_fallocate(fd, 0, reserved)
             except OSError as error:
                 raise MemoryError(f"no room for {reserved} bytes of shared host memory: {error.strerror}") from None
-        return Segment(fd), fd
+        return pages, fd
     except BaseException:
         os.close(fd)
         raise

@@ -51,6 +51,8 @@ class Verdicts:
 
     #: For each (importer, owner): why device memory cannot be mapped, or None if it can.
     pairs: dict[tuple[Member, Member], str | None] = field(default_factory=dict)
+    #: The pairs whose mapping works, but was timed to be slower than host memory.
+    slow: set[tuple[Member, Member]] = field(default_factory=set)
     #: How collectives on GPU arrays run instead of over device mappings, if they must.
     fallback: str | None = None
 
@@ -63,6 +65,8 @@ class Verdicts:
             return "shared host memory"
         if reason := self.pairs.get((importer, owner)):
             return f"shared host memory ({reason})"
+        if (importer, owner) in self.slow:
+            return "device mapping, peer GPU, but for large arrays shared host memory, which is faster"
         link = "same GPU" if importer.device == owner.device else "peer GPU"
         return f"device mapping, {link}" + ("" if (importer, owner) in self.pairs else " (not tried)")
 

@@ -1,6 +1,7 @@
 """Shared host memory. Each process pins its own mapping and gets its own address for kernels."""
 
 import os
+from collections.abc import Sequence
 
 from ..cuda import memory as cuda
 from ..cuda.device import Gpu
@@ -11,8 +12,8 @@ from .ledger import Ticket, fetch_descriptor
 from .memory import HOST, Memory, new_identity
 
 
-def allocate(nbytes: int) -> Memory:
-    pages, fd = segment.create(nbytes)
+def allocate(nbytes: int, numa_nodes: Sequence[int | None] = ()) -> Memory:
+    pages, fd = segment.create(nbytes, numa_nodes=numa_nodes)
     memory = over(pages)
     memory.identity, memory.fd = new_identity(), fd
     memory.cleanup.follow(memory).callback(os.close, fd)

@@ -2,7 +2,7 @@
 
 import threading
 import weakref
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from ..node.membership import Membership
 from . import deferred, exports, ledger, registrations
@@ -83,10 +83,10 @@ class PeerMappings:
                 finally:
                     self._lock.release()
 
-    def update(self, maps_gpus: bool, may_free: bool) -> None:
+    def update(self, mapped_ranks: Collection[int], may_free: bool) -> None:
         """Unmap what the ranks have revoked, and map what they have granted. Collective.
 
-        Only a rank that executes calls on GPUs `maps_gpus`. If mapping fails, every new grant is undone.
+        Of GPU memory only that of the `mapped_ranks` is mapped. If mapping fails, every new grant is undone.
         """
         control, self.has_news = self._control, False
         self._revoke_closed()
@@ -99,7 +99,7 @@ class PeerMappings:
                 if may_free:  # the claims are clear, so the owners can let go
                     deferred.collect()
             if any(tickets):
-                control.confirm(lambda: self._map(tickets, maps_gpus), "map a peer's array")
+                control.confirm(lambda: self._map(tickets, mapped_ranks), "map a peer's array")
         except BaseException:
             self.undo_news()
             raise
@@ -132,10 +132,10 @@ class PeerMappings:
         while self._closed:
             self._revoke(self._closed.pop())
 
-    def _map(self, tickets: Sequence[Sequence[tuple[Ticket, bool]]], maps_gpus: bool) -> None:
+    def _map(self, tickets: Sequence[Sequence[tuple[Ticket, bool]]], mapped_ranks: Collection[int]) -> None:
         for rank, granted in enumerate(tickets):
             for ticket, is_for_first_rank in granted if rank != self._control.rank else ():
-                if ticket.kind == HOST or (maps_gpus and not (is_for_first_rank and self._control.rank)):
+                if ticket.kind == HOST or (rank in mapped_ranks and not (is_for_first_rank and self._control.rank)):
                     claim = Claim(ticket)
                     self._bases[rank][ticket.serial] = claim.map(self._gpu).ptr
                     self._claims[rank, ticket.serial] = claim

@@ -42,7 +42,7 @@ class GpuTransport:
         self._membership, self._placement, self._mappings, self._planned = membership, placement, mappings, planned
         self._gpu, self._rank, self._size = membership.need_gpu(), membership.control.rank, membership.control.size
         self._may_execute, self._executors_for = self._rank in placement.executor_of, gpus.executors_for
-        self._staging = Staging(membership)
+        self._staging, self._mapped_ranks = Staging(membership), gpus.mapped_ranks
         self._channel: Channel | None = None
         self._protocols: dict[tuple[str, tuple[int, ...]], Protocol] = {}
         self._kernels: dict[tuple[Variant, str], Kernel | None] = {}
@@ -50,7 +50,9 @@ class GpuTransport:
     def launcher(self, kind: Kind, part: Part, counts: Counts | None, access: int, bound: int) -> Launcher | None:
         """Return this rank's work in calls whose arrays have up to `bound` bytes; None if that takes rounds."""
         placement, pattern, size, rank = self._placement, kind.pattern, self._size, self._rank
-        waiting, executors = self._executors_for(pattern, bool(access & FOR_FIRST_RANK))
+        if choice.detours(placement, bound) or choice.takes_chain(placement, kind, bound):
+            return None
+        waiting, executors = self._executors_for(pattern, bool(access & FOR_FIRST_RANK), kind.root)
         packets = choice.takes_packets(placement, kind, bound, all_mapped=not access & PRIVATE)
         together = not packets and not access & PRIVATE and choice.shares_tiles(placement, pattern, bound)
         executors = schedule.anyone(rank, size) if together else executors
@@ -75,7 +77,7 @@ class GpuTransport:
         kernel = self._kernel(kind, "packets" if packets else "slices", words)
         staging, copier, route = dict[int, int](), None, "packets" if packets else waiting
         if stagers:
-            staging, _ = self._provide_staging(pinned, stagers, out_at + bound, halves=2)
+            staging = self._provide_staging(pinned, stagers, self._staging_size(pinned, out_at + bound, halves=2)[1])
             copier = self._copier(kind, 3) if not pinned and bound <= packing.KERNEL_COPY_BYTES else None
             route += _staged_in(pinned)
         ends, own = [], list[one_round.Stager | None]([None, None])
@@ -121,25 +123,40 @@ class GpuTransport:
         placement, pattern, size, rank = self._placement, kind.pattern, self._size, self._rank
         if not (nbytes := largest_array(pattern, size, sum([part.nbytes for part in parts]), counts)):
             return NOTHING
-        waiting, executors = self._executors_for(pattern, bool(access & FOR_FIRST_RANK))
+        waiting, executors = self._executors_for(pattern, bool(access & FOR_FIRST_RANK), kind.root)
         channel, waits = self._channel or self._open(0), waiting == IN_KERNEL
-        kernel = self._kernel(kind, "slices", size * waits + choice.task_words(pattern, executors, len(parts)))
-        stagers = set[int]().union(*[schedule.stagers(pattern, executors, *part.accesses) for part in parts])
+        near = set[int]().union(*[schedule.stagers(pattern, executors, *part.accesses) for part in parts])
+        far = set[int]()
+        if detours := choice.detours(placement, nbytes):
+            executors = executors._replace(detours=detours)
+            far = far.union(*[schedule.stagers(pattern, executors, *part.accesses, detours=True) for part in parts])
+        stagers = near | far
+        is_chain = not stagers and choice.takes_chain(placement, kind, nbytes)
+        words = size * waits + choice.task_words(pattern, executors, len(parts))
+        kernel = self._kernel(
+            kind._replace(pattern=pattern._replace(prefix=False)) if is_chain else kind, "slices", words
+        )
         homes = [home for home, executor in enumerate(executors.of) if executor == rank]
         shares = [
             Share(
                 moves_of(kind, size, part.nbytes, counts, *(({rank, *homes}, rank) if rank in stagers else (homes,))),
                 longest_move(pattern, size, part.nbytes, counts),
                 part.accesses,
-                self._mappings.addresses(part.accesses, part.offsets) if homes else ((), ()),
+                self._addresses(part) if homes else ((), ()),
             )
             for part in parts
         ]
         pinned, copier, route = choice.stages_in_host_memory(placement, nbytes), None, waiting
         if stagers:
-            staging, half = self._provide_staging(pinned, stagers, schedule.staging_needed(pattern, size, shares))
+            half, room = self._staging_size(pinned, schedule.staging_needed(pattern, size, shares), bool(far))
+            staging = self._provide_staging(pinned, near, room) if near else {}
+            detour = self._provide_staging(True, far, room) if far else None
             copier = self._copier(kind, 3 * max(len(parts), size)) if not pinned or len(parts) > 1 else None
-            rounds, route = schedule.rounds(pattern, shares, executors, rank, staging, half), route + _staged_in(pinned)
+            rounds = schedule.rounds(pattern, shares, executors, rank, staging, half, detour)
+            route += _staged_in(pinned) * bool(near) + ", through host memory between some ranks" * bool(far)
+        elif is_chain:
+            rounds = [Round([], tasks, []) for tasks in schedule.chain_tasks(shares[0], rank, choice.CHAIN_CHUNK_BYTES)]
+            route += ", in a chain"
         else:
             rounds = [Round([], schedule.direct_tasks(shares, executors, rank) if homes else [], [])]
 
@@ -175,6 +192,13 @@ class GpuTransport:
             self._channel.close()
         self._channel, self._protocols = None, {}
 
+    def _addresses(self, part: Part) -> tuple[list[int], list[int]]:
+        """Return where the ranks' arrays lie for an executor. Those that it has not mapped mean nothing."""
+        accesses: Sequence[Sequence[int]] = part.accesses
+        if self._placement.broken:
+            accesses = [[bits * (r in self._mapped_ranks) for r, bits in enumerate(row)] for row in accesses]
+        return self._mappings.addresses(accesses, part.offsets)
+
     def _open(self, packet_blocks: int) -> Channel:
         placement = self._placement
         channel = Channel(self._membership, placement, packet_blocks if self._planned else placement.packet_blocks)
@@ -191,7 +215,8 @@ class GpuTransport:
     def _kernel(self, kind: Kind, name: str, words: int) -> Kernel | None:
         """Return the kernel of a collective, or None if this rank launches none."""
         pairs = name == "slices" and kind.fold is not None and self._size <= 2
-        variant = Variant(name, kind.element.name, kind.fold, kernels.words_for(words), kind.pattern.prefix, pairs)
+        tuning = kind.pattern.prefix, pairs, choice.takes_stripes(self._placement, kind.pattern)
+        variant = Variant(name, kind.element.name, kind.fold, kernels.words_for(words), *tuning)
         return self._load(variant, self._may_execute or self._placement.in_kernel, "collective")
 
     def _copier(self, kind: Kind, words: int) -> Kernel | None:
@@ -205,24 +230,22 @@ class GpuTransport:
             self._kernels[variant, use] = kernels.load(self._gpu, variant) if is_needed else None
         return self._kernels[variant, use]
 
-    def _halves(self, pinned: bool) -> tuple[int, ...]:
-        if not pinned:
-            return DEVICE_STAGING_BYTES
-        return PINNED_STAGING_BYTES if self._placement.mapped else HOST_ROUTE_STAGING_BYTES
+    def _halves(self, pinned: bool, has_detours: bool = False) -> tuple[int, ...]:
+        if has_detours or not self._placement.mapped:
+            return HOST_ROUTE_STAGING_BYTES
+        return PINNED_STAGING_BYTES if pinned else DEVICE_STAGING_BYTES
 
-    def _provide_staging(
-        self, pinned: bool, ranks: set[int], needed: int, halves: int = 1
-    ) -> tuple[dict[int, int], int]:
-        """Return these ranks' addresses, and the size of a half. Collective, the first time.
-
-        If it can be, the size is such that so many `halves` hold the `needed` bytes.
-        """
-        sizes = self._halves(pinned)
+    def _staging_size(self, pinned: bool, needed: int, has_detours: bool = False, halves: int = 1) -> tuple[int, int]:
+        """Return the size of a half, and of the whole. If it can be, so many `halves` hold the `needed` bytes."""
+        sizes = self._halves(pinned, has_detours)
         half = next((half for half in sizes if needed <= halves * half), sizes[-1])
-        half, nbytes = (needed, needed) if self._planned and needed <= halves * half else (half, 2 * half)
+        return (needed, needed) if self._planned and needed <= halves * half else (half, 2 * half)
+
+    def _provide_staging(self, pinned: bool, ranks: set[int], nbytes: int) -> dict[int, int]:
+        """Return these ranks' addresses. Collective, the first time."""
         if pinned:
-            return self._staging.in_host_memory(round_up(nbytes, 128), self._gpu), half
-        return self._staging.on_gpus(nbytes, ranks, self._may_execute), half
+            return self._staging.in_host_memory(round_up(nbytes, 128), self._gpu)
+        return self._staging.on_gpus(nbytes, ranks, self._mapped_ranks)
 
 
 def _staged_in(pinned: bool) -> str:

@@ -12,7 +12,7 @@ from ..node.membership import Membership
 from ..node.topology import Verdicts
 from ..settings import log
 from ..sharing.memory import DEVICE, HOST, VMM
-from . import routes
+from . import flag_trial, routes, slow_links
 
 MAX_RANKS = 128  # the addresses of one task must fit in a kernel's argument
 
@@ -27,16 +27,22 @@ class Gpus:
         ranks = membership.control.confirm(lambda: _rank_gpu(membership), "describe its GPU")
         #: None if calls cannot run on the GPUs, and go through the CPU.
         self.placement: Placement | None = None
+        #: The ranks whose GPU memory this one maps, to execute their calls.
+        self.mapped_ranks: frozenset[int] = frozenset()
         if all(ranks) and self.routes.works(HOST) and len(ranks) <= MAX_RANKS:
-            self.placement = choice.place(
-                ranks, membership.options.wait, self.routes.works(DEVICE), membership.overrides
-            )
-            self.executors_for = functools.cache(
-                functools.partial(choice.executors_for, self.placement, membership.control.rank)
-            )
+            self.placement = placement = self._place(ranks)
+            rank = membership.control.rank
+            self.executors_for = functools.cache(functools.partial(choice.executors_for, placement, rank))
+            if placement.mapped and rank in placement.executor_of:
+                self.mapped_ranks = frozenset(r for r in range(len(ranks)) if (rank, r) not in placement.broken)
         self.has_faults = any(self.routes.faults.values()) or len(ranks) > MAX_RANKS
         self._record(membership.verdicts)
         log.debug("rank %d: %s", membership.world.rank, self.placement)
+
+    def maps(self, kind: str) -> bool:
+        """Say whether memory of a kind can be mapped by all the pairs that map any."""
+        placement = self.placement
+        return bool(placement and placement.mapped and self.routes.pairs_without(kind) <= placement.broken)
 
     def note_fallback(self, *kinds: str) -> None:
         """Warn once, or if the Group is strict raise, where a call takes a slower route. All ranks do so together."""
@@ -53,27 +59,45 @@ class Gpus:
             raise agreed(UnreachableError(f"{cause}. The Group is strict, so it takes no slower route"))
         if not self._warned and membership.control.rank == 0:
             slower = "staging on the GPU" if broken == [VMM] else "shared host memory" if self.placement else "the CPUs"
-            log.warning("%s. Collectives go through %s, which is slower", cause, slower)
+            where = " between such ranks" * bool(self.placement and self.placement.broken)
+            log.warning("%s. Collectives go through %s%s, which is slower", cause, slower, where)
         self._warned = True
+
+    def _place(self, ranks: list[RankGpu]) -> Placement:
+        """Try what the driver does not promise, and decide. Links with native atomics are NVLink, and need no trial."""
+        membership, broken = self._membership, self.routes.pairs_without(DEVICE)
+        place = functools.partial(
+            choice.place, wait=membership.options.wait, overrides=membership.overrides, broken=broken
+        )
+        placement = place(ranks)
+        if all(each.atomics for each in ranks) or not placement.mapped:
+            return placement
+        hoped = place([each._replace(atomics=True) for each in ranks])
+        if hoped.packet_blocks and flag_trial.passes(membership, hoped):
+            placement = hoped
+        return placement._replace(slow=slow_links.find(membership, broken))
 
     def _record(self, verdicts: Verdicts) -> None:
         members, faults = self._membership.neighbours, self.routes.faults[DEVICE]
         for importer, owner in itertools.permutations(range(len(members)), 2):
             verdicts.pairs[members[importer], members[owner]] = faults.get((importer, owner))
+        for importer, owner in self.placement.slow if self.placement else ():
+            verdicts.slow.add((members[importer], members[owner]))
         if not self.routes.works(HOST):
             verdicts.fallback = f"run on the CPUs: {self.routes.explain(HOST, self._membership.control.health.labels)}"
         elif faults:
-            verdicts.fallback = "go through shared host memory between all ranks"
+            ranks = "the ranks that have no mapping" if self.placement and self.placement.mapped else "all ranks"
+            verdicts.fallback = f"go through shared host memory between {ranks}"
 
 
 def _rank_gpu(membership: Membership) -> RankGpu | None:
     if not (gpu := membership.gpu):
         return None
     users = len(process.users[gpu.device.uuid])
-    # Ranks that have been in no Group with this one may be on its GPU too, unless there are enough GPUs for all.
+    # Ranks that have been in no Group with this one may be on its GPU too.
     started = launcher.detect()
     if started and started.local_size > sum(process.on_this_node.values()):
-        gpus = set(process.users) | {each.device.uuid for each in visible()}
-        users = max(users, -(-started.local_size // len(gpus)))
+        hidden = process.users.keys() - {each.device.uuid for each in visible()}
+        users = choice.users_of_gpu(users, started.local_size, len(visible()), len(hidden), launcher.allotted_gpus())
     atomics = all(gpu.has_atomics_to(member.device) for member in membership.neighbours if member.device)
     return RankGpu(gpu.device.uuid, gpu.multiprocessors, users, membership.member.mps, atomics)

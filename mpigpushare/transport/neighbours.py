@@ -10,6 +10,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ..algorithms import choice
+from ..algorithms.choice import Placement
 from ..arrays.view import ndarray_at
 from ..cuda import steps
 from ..cuda.steps import Step
@@ -42,9 +44,11 @@ _Offer = tuple[Ticket, dict[tuple[Hashable, bool], tuple[Ticket, int, copies.Lay
 
 
 class Neighbours:
-    """Making one is collective. Unless the GPUs are `mapped`, the senders' stand-ins lie in host memory."""
+    """Making one is collective. Where a receiver is not to read its sender's GPU, the stand-in lies in host memory."""
 
-    def __init__(self, membership: Membership, ends: Sequence[End], mapped: bool, owned: contextlib.ExitStack) -> None:
+    def __init__(
+        self, membership: Membership, ends: Sequence[End], placement: Placement, owned: contextlib.ExitStack
+    ) -> None:
         self._membership, self._gpu, control = membership, membership.need_gpu(), membership.control
         self._rank, self._ends = control.rank, [end for end in ends if end.message.nbytes]
         self._mappings = PairMappings(self._gpu)
@@ -59,46 +63,49 @@ class Neighbours:
         self._flags = PairFlags(membership, words, page.kernel_address())
         owned.callback(self._flags.close)
         peers = {end.message.peer for end in self._ends} - {self._rank}
-        self._near = {peer for peer in peers if mapped and self._flags.shares_gpu(peer)}
+        rank, self._placement = self._rank, placement
+        mutual = (peer for peer in peers if placement.mapped and not {(rank, peer), (peer, rank)} & placement.broken)
+        self._near = set(filter(self._flags.shares_gpu, mutual))
         for peer in peers:
             self._flags.add(peer)
 
         #: This rank's work, which can be captured.
         self.step: Step = steps.chain([])
-        offers = control.confirm(lambda: self._offer(mapped), "allocate its scratch")
+        offers = control.confirm(self._offer, "allocate its scratch")
         #: Whether every rank's copies fit one launch. If not, `step` is of no use.
         self.fits = all(control.confirm(lambda: self._connect(offers), "map a peer's array"))
         self.is_staged = bool(self._fill or self._empty)
 
-    def _offer(self, mapped: bool) -> _Offer:
+    def _offer(self) -> _Offer:
         """Make stand-ins where they are needed, and grant what peers are to use."""
         places: dict[tuple[Hashable, bool], tuple[Ticket, int, copies.Layout]] = {}
-        replaced: list[tuple[End, int]] = []
-        at = SCRATCH_BYTES
+        replaced: list[tuple[End, bool, int]] = []
+        used = {True: SCRATCH_BYTES, False: 0}  # on the GPU, and in host memory
         for end in self._ends:
             message, name, is_send, registration = end
             self._here[name, is_send] = message.view.ptr, message.layout
             if (not is_send and message.peer not in self._near) or (message.peer == self._rank and registration):
                 continue
+            detours = choice.detours(self._placement, message.nbytes)
+            mapped = self._placement.mapped and (message.peer, self._rank) not in detours
             ticket = self._mappings.ticket(registration) if registration and mapped else None
             if ticket and not ticket.refusal and registration and registration.memory:
                 places[name, is_send] = ticket, message.view.ptr - registration.memory.ptr, message.layout
             else:
-                replaced.append((end, at))
-                at += round_up(message.nbytes, 256)
-        self._scratch = stand_ins = legacy.allocate(self._gpu, round_up(at if mapped else SCRATCH_BYTES, BLOCK_BYTES))
+                replaced.append((end, mapped, used[mapped]))
+                used[mapped] += round_up(message.nbytes, 256)
+        self._scratch = legacy.allocate(self._gpu, round_up(used[True], BLOCK_BYTES))
         scratch.upload(self._membership, self._scratch.ptr, bytes(SCRATCH_BYTES))
-        own = ticket = self._mappings.grant(self._scratch)
-        if replaced and not mapped:
-            ticket = self._mappings.grant(stand_ins := host.allocate(at))
-        for (message, name, is_send, _), offset in replaced:
-            places[name, is_send], address = (ticket, offset, ()), self._address_in(stand_ins) + offset
+        stand_ins = {True: self._scratch} | ({False: host.allocate(used[False])} if used[False] else {})
+        tickets = {mapped: self._mappings.grant(memory) for mapped, memory in stand_ins.items()}
+        for (message, name, is_send, _), mapped, offset in replaced:
+            places[name, is_send], address = (tickets[mapped], offset, ()), self._address_in(stand_ins[mapped]) + offset
             self._here[name, is_send] = address, ()
             if is_send:
                 self._fill.append(copies.task(message.nbytes, message.view.ptr, address, message.layout))
             else:
                 self._empty.append(copies.task(message.nbytes, address, message.view.ptr, (), message.layout))
-        return own, places
+        return tickets[True], places
 
     def _connect(self, offers: Sequence[_Offer]) -> bool:
         """Map what this rank may copy, and load the kernels. Say whether that fits one launch."""

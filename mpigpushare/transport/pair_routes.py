@@ -12,7 +12,7 @@ from ..sharing import imports
 from ..sharing.ledger import Ticket
 from ..sharing.memory import HOST
 from ..sharing.pairs import PairMappings
-from . import notes, routes
+from . import notes, routes, slow_links
 from .clocks import PATTERN, PATTERN_AT, Clocks
 from .links import Link
 from .mover import Mover
@@ -30,7 +30,10 @@ class PairRoutes:
         """Say whether a peer can read this rank's GPU memory. If that is not known yet, ask it to try."""
         if link.reads_ours is None and link not in self._probed:
             membership, peer = self._membership, self._membership.members[link.peer]
-            if link.local < 0 or not peer.device or membership.overrides.route == "host":
+            is_avoided = membership.overrides.route == "host" or slow_links.is_slow(
+                peer.device, membership.member.device
+            )
+            if link.local < 0 or not peer.device or is_avoided:
                 link.reads_ours = False
             elif link.peer == membership.world.rank or routes.works_between(membership.member, peer):
                 link.reads_ours = True

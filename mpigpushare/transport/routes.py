@@ -1,12 +1,14 @@
 """Trying every route for real. An open that succeeds proves little: writes over it may still vanish."""
 
+import contextlib
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from .. import kernels
+from ..algorithms.schedule import Pairs
 from ..arrays.view import ndarray_at
 from ..cuda import steps, streams
 from ..cuda.device import Device, Gpu
@@ -32,6 +34,9 @@ class Routes(NamedTuple):
 
     def works(self, kind: str) -> bool:
         return not self.faults[kind]
+
+    def pairs_without(self, kind: str) -> Pairs:
+        return frozenset(self.faults[kind])
 
     def explain(self, kind: str, labels: Sequence[int]) -> str:
         (importer, _), reason = min(self.faults[kind].items())
@@ -123,7 +128,7 @@ def _try_mappings(membership: Membership, kind: str) -> dict[tuple[int, int], st
             why = f"rank {membership.world.label} cannot allocate such memory ({error})"
             faults.update({pair: why for peer in peers for pair in ((peer, rank), (rank, peer))})
             return None
-        _run(membership, gpu, steps.fill(memory.ptr, _pattern(rank), _PROBE_BYTES // 4))
+        run(membership, gpu, steps.fill(memory.ptr, _pattern(rank), _PROBE_BYTES // 4))
         return memory
 
     def cross(claims: dict[int, Claim]) -> None:
@@ -140,12 +145,14 @@ def _try_mappings(membership: Membership, kind: str) -> dict[tuple[int, int], st
                 continue
             tasks.append((_CELL_BYTES, [own + pattern_at], [theirs + rank * _CELL_BYTES]))
             tasks.append((_CELL_BYTES, [theirs + pattern_at], [own + (size + peer) * _CELL_BYTES]))
-        _run(membership, gpu, _copier(gpu).slices(1, tasks))
+        step = copier(gpu).slices(1, tasks)
+        with crossing(membership):
+            run(membership, gpu, step)
 
     def check() -> dict[tuple[int, int], str]:
         if gpu and rank in claims:
             cells = np.empty((2, size, _CELL_WORDS), np.uint32)
-            _run(membership, gpu, steps.copy(cells.ctypes.data, claims[rank].map(gpu).ptr, cells.nbytes))
+            run(membership, gpu, steps.copy(cells.ctypes.data, claims[rank].map(gpu).ptr, cells.nbytes))
             for peer in set(peers) & set(claims):
                 if (cells[1, peer] != _pattern(peer)).any():
                     faults.setdefault((rank, peer), imports.explain(claims[peer].ticket, gpu, "reads came back wrong"))
@@ -165,7 +172,7 @@ def _try_pinning(membership: Membership, gpu: Gpu) -> str | None:
         return memory.refusal
     cells, address = ndarray_at(memory.ptr, (2, _CELL_WORDS), np.dtype(np.uint32)), memory.kernel_address()
     cells[0] = _pattern(0)
-    _run(membership, gpu, _copier(gpu).slices(1, [(_CELL_BYTES, [address], [address + _CELL_BYTES])]))
+    run(membership, gpu, copier(gpu).slices(1, [(_CELL_BYTES, [address], [address + _CELL_BYTES])]))
     return None if (cells[1] == _pattern(0)).all() else "a kernel's writes to it did not arrive; check the IOMMU"
 
 
@@ -173,13 +180,32 @@ def _pattern(rank: int) -> int:
     return 0x5EED0000 + rank
 
 
-def _copier(gpu: Gpu) -> kernels.Kernel:
+def copier(gpu: Gpu) -> kernels.Kernel:
     return kernels.load(gpu, kernels.Variant("slices", "uint32"))
 
 
-def _run(membership: Membership, gpu: Gpu, step: steps.Step) -> None:
-    awaited = f"rank {membership.world.label} is waiting for a trial of its GPU's routes"
+def run(membership: Membership, gpu: Gpu, step: steps.Step) -> None:
+    """Run a step of a trial, and wait for it."""
     with streams.private_stream(gpu) as stream:
         step(stream)
-        limit = min(membership.control.timeout or _TIME_LIMIT, _TIME_LIMIT)
-        waiting.until(lambda: streams.is_idle(gpu, stream), limit, lambda: awaited)
+        finish(membership, gpu, stream)
+
+
+def finish(membership: Membership, gpu: Gpu, stream: int) -> None:
+    awaited = f"rank {membership.world.label} is waiting for a trial of its GPU's routes{_advice(membership)}"
+    limit = min(membership.control.timeout or _TIME_LIMIT, _TIME_LIMIT)
+    waiting.until(lambda: streams.is_idle(gpu, stream), limit, lambda: awaited)
+
+
+@contextlib.contextmanager
+def crossing(membership: Membership) -> Iterator[None]:
+    """Say what may help if work on a peer's memory faults. That spoils the process for CUDA, so nothing else can."""
+    try:
+        yield
+    except CudaError as error:
+        raise CudaError(f"{error}, in a trial of the GPU's routes{_advice(membership)}") from None
+
+
+def _advice(membership: Membership) -> str:
+    remedy = " (MPIGPUSHARE_ROUTE=host keeps off the mappings between GPUs; check also the IOMMU and ACS settings)"
+    return remedy * (membership.overrides.route != "host")

@@ -6,7 +6,7 @@ import numpy as np
 
 from ..cuda import steps, streams
 from ..cuda.device import Gpu
-from ..node import waiting
+from ..node import numa, waiting
 from ..node.membership import Membership
 from ..sharing import exports, host, ledger, legacy
 from ..sharing.imports import Claim
@@ -42,8 +42,18 @@ def share(
     return claims
 
 
-def host_memory(membership: Membership, nbytes: int, gpu: Gpu | None, what: str) -> tuple[Memory, Claim]:
-    """Return one zeroed segment for the whole node, pinned for `gpu`, and what keeps it."""
+def host_memory(
+    membership: Membership, nbytes: int, gpu: Gpu | None, what: str, by_rank: bool = False
+) -> tuple[Memory, Claim]:
+    """Return one zeroed segment for the whole node, pinned for `gpu`, and what keeps it.
+
+    If it has a part for each rank, `by_rank` puts each on the NUMA node of that rank's GPU.
+    """
+
+    def make() -> Memory | None:
+        if membership.control.rank:
+            return None
+        return host.allocate(nbytes, [numa.node_of(each.device) for each in membership.neighbours] if by_rank else ())
 
     def attach(claims: dict[int, Claim]) -> None:
         memory = claims[0].map(None)
@@ -51,7 +61,7 @@ def host_memory(membership: Membership, nbytes: int, gpu: Gpu | None, what: str)
             host.pin(memory, gpu)
             memory.kernel_address()
 
-    claim = share(membership, lambda: None if membership.control.rank else host.allocate(nbytes), attach, what)[0]
+    claim = share(membership, make, attach, what)[0]
     return claim.map(None), claim
 
 
@@ -76,14 +86,14 @@ class Staging:
         """Return every rank's address: for the kernels of `gpu`, or without one for the CPU."""
         key, size = ("pinned" if gpu else "host", nbytes), self._membership.control.size
         if key not in self._addresses:
-            memory, claim = host_memory(self._membership, size * nbytes, gpu, "its staging")
+            memory, claim = host_memory(self._membership, size * nbytes, gpu, "its staging", by_rank=bool(gpu))
             base = memory.kernel_address() if gpu else memory.ptr
             self._addresses[key] = {rank: base + rank * nbytes for rank in range(size)}
             self._claims.append(claim)
         return self._addresses[key]
 
-    def on_gpus(self, nbytes: int, ranks: Collection[int], executes: bool) -> dict[int, int]:
-        """Return the addresses of these ranks. One that never `executes` maps only its own."""
+    def on_gpus(self, nbytes: int, ranks: Collection[int], mapped: Collection[int]) -> dict[int, int]:
+        """Return the addresses of these ranks. Only this rank's own and the `mapped` ones mean anything."""
         addresses = self._addresses.setdefault(("device", nbytes), {})
         if missing := [rank for rank in ranks if rank not in addresses]:
             gpu, own = self._membership.need_gpu(), self._membership.control.rank
@@ -91,7 +101,7 @@ class Staging:
 
             def attach(claims: dict[int, Claim]) -> None:
                 for rank, claim in claims.items():
-                    found[rank] = claim.map(gpu).ptr if executes or rank == own else 0
+                    found[rank] = claim.map(gpu).ptr if rank in mapped or rank == own else 0
 
             def make() -> Memory | None:
                 return legacy.allocate(gpu, nbytes) if own in missing else None

@@ -27,7 +27,9 @@ def test_forced(monkeypatch, world, route, flags, wait, executors):
         assert ("MPIGPUSHARE_ROUTE is host" in str(group.topology)) == (route == "host")
     assert warned == []
     assert placement.mapped == (route == "auto")
-    assert placement.device_flags == (route == flags == "auto" and (world.real or world.node.atomics))
+    assert placement.device_flags == (
+        route == flags == "auto" and (world.real or world.node.atomics or placement.in_kernel)
+    )
     assert placement.in_kernel == (wait == "kernel" or (wait == "auto" and world.gpus == world.size))
     if executors != "auto":
         assert len(set(placement.executor_of)) == {"all": world.size, "gpu": world.gpus, "one": 1}[executors]

@@ -3,12 +3,13 @@
 import bisect
 import functools
 import itertools
+import math
 import os
 from operator import attrgetter
 
 import numpy as np
 
-from . import pages
+from . import links, pages
 from .state import Refused, lock, node, violation
 
 PLAIN, IMPORTED, POOLED, VIRTUAL = "plain", "imported", "pooled", "virtual"
@@ -118,6 +119,15 @@ class Access:
         self.gpu, self.what, self.regions = context.gpu, what, set()
 
     def bytes(self, address, size, *, write=False, alignment=1):
+        data = self._find(address, size, write, alignment)
+        self._count(address, size, write)
+        return data
+
+    def _count(self, address, size, write):
+        if size:
+            links.count(self.gpu, regions.find(address).gpu, size, write)
+
+    def _find(self, address, size, write, alignment):
         if not size:
             return np.empty(0, np.uint8)
         region = regions.find(address)
@@ -135,17 +145,17 @@ class Access:
         return region.data[address - region.start : address - region.start + size]
 
     def words(self, address, count, *, write=False, alignment=4):
-        return self.bytes(address, 4 * count, write=write, alignment=alignment).view(np.uint32)
+        return self._find(address, 4 * count, write, alignment).view(np.uint32)
 
-    def flags(self, address, count, *, write=False, alignment=4):
-        """Return words that are written while others poll them."""
+    def flags(self, address, count, *, write=False, alignment=4, by_kernel=False):
+        """Return words that are written while others poll them; if `by_kernel`, with one writer and plain stores."""
         words = self.words(address, count, write=write, alignment=alignment)
         region = regions.find(address)
         if region.kind == MANAGED:
             raise violation(f"{self.what} has a flag in managed memory", "INVALID_VALUE")
-        if region.gpu not in (None, self.gpu) and not node.atomics:
+        if region.gpu not in (None, self.gpu) and not node.atomics and not by_kernel:
             violation(f"{self.what} has a flag in a peer's memory without native atomics")
-        return words
+        return words.copy() if write and (self.gpu, region.gpu) in map(tuple, node.stale) else words
 
     def array(self, address, shape, strides, dtype, *, write=False, alignment=1):
         if 0 in shape:
@@ -153,5 +163,6 @@ class Access:
         reaches = [(length - 1) * stride for length, stride in zip(shape, strides, strict=True)]
         below = -sum(reach for reach in reaches if reach < 0)
         size = sum(map(abs, reaches)) + np.dtype(dtype).itemsize
-        data = self.bytes(address - below, size, write=write, alignment=alignment)
+        data = self._find(address - below, size, write, alignment)
+        self._count(address, math.prod(shape) * np.dtype(dtype).itemsize, write)
         return np.ndarray(shape, dtype, data, below, strides)

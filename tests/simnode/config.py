@@ -28,6 +28,8 @@ class Node:
     atomics: bool = True  # native atomics between peers
     unconnected: Sequence[Sequence[int]] = ()  # (accessor, owner) pairs with no peer access
     vanishing: Sequence[Sequence[int]] = ()  # (writer, owner) pairs whose writes are lost
+    stale: Sequence[Sequence[int]] = ()  # (writer, owner) pairs whose flags never reach a running kernel
+    slow: Sequence[Sequence[int]] = ()  # (accessor, owner) pairs whose link events time as slower than the host's
     peer_limit: int = 8
     denied: Sequence[int] = ()  # GPUs that a device cgroup takes away
     deny_hidden: bool = False  # a device cgroup takes away all that CUDA_VISIBLE_DEVICES omits

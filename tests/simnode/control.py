@@ -3,9 +3,10 @@
 import contextlib
 import time
 
-from . import addresses, devices, events, faults, memory, residency, state, streams, virtual
+from . import addresses, devices, events, faults, links, memory, residency, state, streams, virtual
 
 node = state.node
+traffic = links.traffic
 counts = state.counts  # by driver function, and "launches", "launches of NAME", "compiles"
 
 # No caller could undo anything if these failed, and with a real driver they cannot.

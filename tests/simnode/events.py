@@ -2,7 +2,7 @@
 
 import ctypes
 
-from . import devices, streams
+from . import devices, links, streams
 from .pages import Block
 from .state import Refused, api, poll, violation
 
@@ -29,12 +29,12 @@ class _All:
 
 
 class Event:
-    def __init__(self, context):
-        self.context = context
-        self.work = self.capture = None
+    def __init__(self, context, timed):
+        self.context, self.timed = context, timed
+        self.work = self.capture = self.time = None
 
     def record(self, stream):
-        self.capture = stream.capture
+        self.capture, self.time = stream.capture, links.seconds if self.timed else None
         self.work = stream.submit(None)
 
     def hold(self, stream):
@@ -110,7 +110,7 @@ def _add(event):
 def cuEventCreate(flags):
     context = devices.current()
     if not flags & _INTERPROCESS:
-        return _add(Event(context))
+        return _add(Event(context, timed=not flags & _DISABLE_TIMING))
     if not flags & _DISABLE_TIMING:
         raise Refused("INVALID_VALUE")
     return _add(SharedEvent(context, Block.create(_MARK, 0, context.gpu), owned=True))
@@ -151,6 +151,16 @@ def cuEventQuery(handle):
     streams.forbid_in_capture("an event was queried")
     if not _find(handle).test()():
         raise Refused("NOT_READY")
+
+
+@api()
+def cuEventElapsedTime(first, then):
+    first, then = _find(first), _find(then)
+    if first.time is None or then.time is None:
+        raise Refused("INVALID_HANDLE")
+    if not (first.test()() and then.test()()):
+        raise Refused("NOT_READY")
+    return 1000 * (then.time - first.time)
 
 
 @api("CUipcEventHandle")

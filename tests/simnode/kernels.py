@@ -77,7 +77,8 @@ def slices(variant, blocks, argument, access):
     if meets:
         peers = _Peers(access, blocks, head[:5], words)
         flags = [
-            access.flags(words[r], blocks * size, write=r != peers.rank).reshape(blocks, size) for r in range(size)
+            access.flags(words[r], blocks * size, write=r != peers.rank, by_kernel=True).reshape(blocks, size)
+            for r in range(size)
         ]
     aborted = access.words(state, 2 * blocks if state else 0, alignment=8)[1::2]
     this = Round(access, duties, sync, draws=sync[7] and tiles > all_blocks)
@@ -200,7 +201,7 @@ def packets(variant, blocks, argument, access):
     rank, size = peers.rank, peers.size
     x, out = access.bytes(x, nbytes, alignment=item), access.bytes(out, nbytes, write=True, alignment=item)
     scratch = [  # by receiver, then by parity, sender, pair, thread and packet
-        access.flags(words[r], 16 * size * capacity, write=r != rank, alignment=16)
+        access.flags(words[r], 16 * size * capacity, write=r != rank, alignment=16, by_kernel=True)
         .view(np.uint64)
         .reshape(2, size, 2, capacity, 2)
         for r in range(size)

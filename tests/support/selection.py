@@ -63,6 +63,8 @@ SAMPLES = {
     "test_kernels_compile.py::*": 1,
     "test_launch_scripts.py::*": 1,
     "test_launcher.py::test_groups_of_parts_*": 1,
+    "test_links.py::test_the_busiest_link_*": 0,
+    "test_links.py::*": 1,
     "test_message_failures.py::test_a_peer_goes_*": 0,
     "test_message_failures.py::*": 1,
     "test_placements.py::test_a_handle_*": 0,
