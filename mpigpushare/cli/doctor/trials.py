@@ -67,7 +67,7 @@ def _algorithm(membership: Membership, placement: choice.Placement | None, nbyte
         "name": "packets" if choice.takes_packets(placement, kind, nbytes, all_mapped=True) else "slices",
         "executors": [membership.ranks[rank] for rank in sorted(set(placement.executor_of))],
         "wait": "kernel" if placement.in_kernel else "stream",
-        "memory": "device" if placement.mapped else "host",
+        "memory": "device" if placement.mapped and not placement.broken else "host",
     }
 
 
