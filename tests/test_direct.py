@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.simnode import Node
 from tests.support import jobs
 
 RUN = ("-m", "mpigpushare", "run", "--direct")
@@ -79,6 +80,30 @@ time.sleep(0.05)
 assert x.tolist() == [2] * 3 and not driver.is_initialized()
 """
     jobs.run(*RUN, "-c", code, ranks=2, node=gpu_node, timeout=60).check()
+
+
+@jobs.in_job(ranks=2, node=Node(gpus=2))  # in a world, later tests would find a context on the second GPU
+def test_arrays_on_a_second_gpu_are_staged():
+    import cupy
+    from mpi4py import MPI
+
+    import mpigpushare as mgs
+    from mpigpushare.compat import statistics
+    from mpigpushare.compat.direct import hub
+
+    hub.SMALL_BYTES, rank, other = 0, MPI.COMM_WORLD.rank, 1 - MPI.COMM_WORLD.rank
+    cupy.cuda.Device(rank).use()
+    x, out = cupy.full(3, rank + 1.0), cupy.zeros(3)
+    comm = mgs.Comm(MPI.COMM_WORLD, direct=True)
+    with cupy.cuda.Device(other):
+        far = cupy.zeros(3)
+    comm.Sendrecv(x, other, 0, far, other)
+    comm.Sendrecv(far, other, 0, out, other)
+    comm.Iallreduce(MPI.IN_PLACE, far if rank else x).Wait()
+    assert out.get()[0] == rank + 1
+    with cupy.cuda.Device(0):
+        assert (far if rank else x).get()[0] == 2
+    assert {route for _, route, _ in statistics.totals} == {statistics.DIRECT, statistics.STAGED}
 
 
 def test_mpi4pys_own_helpers_work_on_it():

@@ -417,21 +417,6 @@ def test_bad_arguments_raise_and_leave_the_order_intact(comm, direct, gpu_kit):
     assert gpu_kit.get(out).tolist() == [1, 1]
 
 
-@pytest.mark.worlds("spread-4")
-def test_arrays_on_a_second_gpu_are_staged(comm, direct, gpu_kit, routes):
-    after, before = (comm.rank + 1) % comm.size, (comm.rank - 1) % comm.size
-    x, out = gpu_kit.put(np.full(3, comm.rank + 1.0)), gpu_kit.put(np.zeros(3))
-    with gpu_kit.xp.cuda.Device(after):
-        far = gpu_kit.put(np.zeros(3))
-    direct.Sendrecv(x, after, 0, far, before)
-    direct.Sendrecv(far, before, 0, out, after)
-    direct.Iallreduce(IN_PLACE, far if comm.rank else x).Wait()
-    with gpu_kit.xp.cuda.Device(after if comm.rank else 0):
-        assert gpu_kit.get(far if comm.rank else x)[0] == 1 + sum(range(1, comm.size))
-    assert gpu_kit.get(out)[0] == comm.rank + 1
-    assert routes() == {statistics.DIRECT, statistics.STAGED}
-
-
 @pytest.mark.simulated
 @pytest.mark.one_node
 def test_a_message_is_staged_if_there_is_no_memory_to_park_it(comm, direct, gpu_kit, sim, routes, monkeypatch):

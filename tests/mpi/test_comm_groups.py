@@ -125,8 +125,9 @@ def test_a_new_communicator_does_not_get_a_group_that_has_failed_on_some_rank(co
     second.Free()
 
 
-def test_threads_call_on_communicators_that_share_a_group(comm, gpu_kit):
+def test_threads_call_on_communicators_that_share_a_group(comm, gpu_kit, gpu):
     def work(own, base):
+        gpu.device.use()
         for step in range(12):
             own.Allreduce(np.full(2, step), np.zeros(2, int))
             own.Allgather(x := gpu_kit.put(np.full(2, base + step)), out := gpu_kit.put(np.zeros(2 * own.size, int)))
