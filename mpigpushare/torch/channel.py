@@ -40,13 +40,17 @@ class Channel:
         front_end.allow_leftovers(group)
 
     def run(self, translation: Translation, is_async: bool) -> Work:
-        """Make a collective's calls. With `is_async` only start them, unless `arrivals` says that all ranks come."""
+        """Make a collective's calls, or start them.
+
+        Making them waits for the other ranks and keeps other threads out. So unless `arrivals` says that all ranks
+        come, that is only for a blocking call of a program's only thread.
+        """
         if self.chained:
             self._run_callbacks()
         group, stream, calls = self.group, self.stream(), translation.calls
         with self.lock:
             self._arrive()
-            if is_async and not (self.arrivals and self.arrivals.all_come()):
+            if (is_async or self._has_company()) and not (self.arrivals and self.arrivals.all_come()):
                 requests = [group.start(name, x, out, **keywords) for name, x, out, keywords in calls]
             else:
                 requests = []
@@ -58,7 +62,10 @@ class Channel:
                         raise
                     return Work(self, stream, translation.result).failed(error)
         if requests:
-            return self._keep(Work(self, stream, translation.result, requests, calls, translation.after))
+            work = self._keep(Work(self, stream, translation.result, requests, calls, translation.after))
+            if not is_async:
+                work.wait()
+            return work
         for step in translation.after:
             step()
         return Work(self, stream, translation.result)
@@ -199,6 +206,6 @@ class Channel:
 
     def _has_company(self) -> bool:
         """Say whether another thread could call this channel."""
-        own = threading.current_thread()
-        others = (each for each in threading.enumerate() if each is not own and not each.name.startswith(_OURS))
+        own = threading.get_ident()
+        others = (each for each in threading.enumerate() if each.ident != own and not each.name.startswith(_OURS))
         return bool(self.promised) or any(others)

@@ -23,10 +23,10 @@ def amend(ours: type) -> Any:
     return library
 
 
-def _call(ours: type, stock: Any, x: Any, *arguments: Any, out: Any) -> Any:
+def _call(ours: Any, stock: Any, x: Any, *arguments: Any, out: Any) -> Any:
     *op, _, name = arguments
     group: Any = dist.distributed_c10d._resolve_process_group(name) if isinstance(name, str) else name
-    if group.__class__ != ours:
+    if not isinstance(group, ours):
         return stock._op_dk(torch.DispatchKey.CompositeExplicitAutograd, x, *arguments, out=out)
     if op:
         work = group.reduce_scatter_single(out, x, getattr(dist.ReduceOp, op[0].upper()))

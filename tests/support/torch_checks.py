@@ -225,13 +225,19 @@ class Checks:
         _same(outs, [[self.of(rank, 3) for rank in self.ranks]] * 5)
 
     def threads(self):
-        """A thread that waits for a message does not keep another from sending or from calling a collective."""
+        """A thread that waits for a message or in a collective does not keep another from calling."""
         out, x = self.zeros(2), self.of(self.rank, 2)
         with _beside(lambda: dist.recv(out, self.previous)):
             time.sleep(0.05)
             dist.all_reduce(x)
             dist.send(x + self.rank, self.next)
         _same(out, self.sum(2) + self.previous)
+        if self.rank == 1:
+            dist.recv(out, 0)
+        with _beside(lambda: dist.broadcast(x, 1)):
+            if self.rank == 0:
+                time.sleep(0.05)
+                dist.send(out, 1)
         other = dist.new_group() if self.device.type == "cpu" else None
 
         def save():
