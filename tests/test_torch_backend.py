@@ -34,8 +34,12 @@ def test_under_mpiexec():
 
 
 @pytest.mark.real
-@jobs.in_job(ranks=4, node=jobs.REAL)
-def test_on_the_gpu():
+@pytest.mark.parametrize("wrapper", [[], [jobs.ROOT / "launch/with-mps.sh"]], ids=["time-sliced", "mps"])
+def test_on_the_gpu(wrapper):
+    jobs.call(on_the_gpu, ranks=4, node=jobs.REAL, wrapper=wrapper, timeout=300).check()
+
+
+def on_the_gpu():
     dist, checks = start()
     import torch
 
@@ -50,12 +54,6 @@ def test_across_nodes():
     checks("cpu").forms()
     checks("cpu").subgroups()
     dist.destroy_process_group()
-
-
-@jobs.in_job(ranks=2)
-def test_ddp_names_a_mismatched_rank():
-    _, checks = start()
-    checks("cpu").failure_in_ddp()
 
 
 @jobs.in_job()

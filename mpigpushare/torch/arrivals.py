@@ -1,8 +1,4 @@
-"""Arrivals: how many collectives each rank has called, so that a rank can tell whether one would keep it waiting.
-
-On a shared GPU a collective is much cheaper on the caller's thread and stream than in the background. But there it
-must wait on the CPU for every rank to call. So an asynchronous call goes there only if all ranks come in a moment.
-"""
+"""Arrivals: how many collectives each rank has come to, so that a rank can tell whether one would keep it waiting."""
 
 import numpy as np
 
@@ -11,6 +7,7 @@ from ..group import Group
 from ..node import waiting
 
 PATIENCE = 0.02  # seconds: more than the ranks of a training step drift apart between two collectives
+_LEAST_PAUSE, _LONGEST_PAUSE = 4, 1024  # calls
 
 
 class Arrivals:
@@ -19,20 +16,34 @@ class Arrivals:
         self._table = group.share(group.empty(group.size, "int64", memory="host"))
         self._counts, self._rank = np.asarray(self._table[0]).data, group.rank
         self._own = self._counts[group.rank] = 0
-        self._missed = 0  # the last call to which some rank did not come in time
+        self._missed = 0  # the last call for which `all_come_as_a_rule` has waited in vain
+        self._pause = 0
         group.barrier()
 
     def note(self) -> None:
-        """Count a collective that this rank is about to call or start."""
+        """Count a collective that this rank is about to make or start."""
         self._own = self._counts[self._rank] = self._own + 1
 
     def all_come(self) -> bool:
-        """Say whether every rank has come to this rank's last call. A rank that is still late gets no more patience."""
-        if min(self._counts) >= self._missed:
-            try:
-                waiting.until(lambda: min(self._counts) >= self._own, PATIENCE, str)
-            except TimeoutError:
-                self._missed = self._own
-            else:
-                return True
+        """Say whether every rank comes to this rank's last call in a moment."""
+        try:
+            waiting.until(self._are_here, PATIENCE, str)
+        except TimeoutError:
+            return False
+        return True
+
+    def all_come_as_a_rule(self) -> bool:
+        """Like `all_come`, for a caller that has better things to do than wait.
+
+        After a wait in vain there is none until the late rank has come, nor for some calls: more each time.
+        """
+        if min(self._counts) < self._missed or self._own <= self._missed + self._pause:
+            return self._are_here()
+        if self.all_come():
+            self._pause = max(self._pause - 1, 0)
+            return True
+        self._missed, self._pause = self._own, min(2 * self._pause + _LEAST_PAUSE, _LONGEST_PAUSE)
         return False
+
+    def _are_here(self) -> bool:
+        return min(self._counts) >= self._own

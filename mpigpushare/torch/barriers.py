@@ -51,4 +51,4 @@ def monitored(channel: Channel, timeout: float | None) -> None:
             raise
         for work in reports.values():
             work.wait()
-    channel.start_barrier().wait()
+    channel.barrier(None)

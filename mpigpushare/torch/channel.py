@@ -1,9 +1,10 @@
-"""Channel: a Group that any thread may call, and its Works that are still open."""
+"""Channel: a Group that any thread may call, and its Works that are not finished."""
 
 import concurrent.futures
 import contextlib
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from datetime import timedelta
 from typing import Any, NoReturn
 
 import torch
@@ -14,8 +15,10 @@ from ..errors import Error, TimeoutError
 from ..group import Group
 from ..node import waiting
 from . import seam
+from .agenda import Agenda, Choice
 from .arrivals import Arrivals
-from .forms import Tensor, Translation, writable
+from .forms import Call, Tensor, Translation, movable, writable
+from .futures import Future
 from .work import Work
 
 _OURS = "mpigpushare"  # begins the names of the library's threads
@@ -25,99 +28,135 @@ class Channel:
     """A process group has one for CPU tensors and one for CUDA tensors, so that two threads can use one each."""
 
     def __init__(self, group: Group, timeout: float | None, arrivals: Arrivals | None = None) -> None:
+        """There are `arrivals` where ranks share a GPU."""
         self.group, self.timeout, self.arrivals = group, timeout, arrivals
-        self.device = torch.device("cuda", group.device.ordinal) if group.device else None
-        self.lock = threading.RLock()
-        #: In the order of their calls. Holding them keeps their tensors, even if the program drops them.
+        self.ordinal = group.device.ordinal if group.device else None
+        self.device = torch.device("cuda", self.ordinal) if group.device else None
+        self.lock, self.agenda = threading.RLock(), Agenda()
+        #: Those that have requests, in the order of their calls. This keeps their tensors if the program drops them.
         self.open: dict[Work, None] = {}
-        #: Those whose futures are not complete, and those of them that have callbacks.
-        self.promised: set[Work] = set()
-        self.chained: dict[Work, None] = {}
         self._futures = concurrent.futures.ThreadPoolExecutor(1, f"{_OURS}-futures")
         self._side: Any = None
         self._streams: dict[int, Any] = {}  # by handle, since making one takes longer than all else here
         self._crowd = 1
+        self._done = Work(self, None, Translation(group.rank, group.size))
         front_end.allow_leftovers(group)
 
-    def run(self, translation: Translation, is_async: bool) -> Work:
-        """Make a collective's calls, or start them.
+    def run(self, translation: Translation, stream: Any, timeout: timedelta | None = None) -> Work:
+        """Carry out a blocking collective. As with NCCL, there is nothing left to wait for."""
+        if self.agenda.unfinished:
+            self.agenda.catch_up(self.may_block)
+        if requests := self.hand_over(translation.calls, bool if timeout else self.may_block):
+            Work(self, stream, translation).follow(requests).wait(timeout)
+        else:
+            for step in translation.after:
+                step()
+        return self._done
 
-        Making them waits for the other ranks and keeps other threads out. So unless `arrivals` says that all ranks
-        come, that is only for a blocking call of a program's only thread.
-        """
-        if self.chained:
-            self._run_callbacks()
-        group, stream, calls = self.group, self.stream(), translation.calls
-        with self.lock:
-            self._arrive()
-            if (is_async or self._has_company()) and not (self.arrivals and self.arrivals.all_come()):
-                requests = [group.start(name, x, out, **keywords) for name, x, out, keywords in calls]
-            else:
-                requests = []
-                try:
-                    for name, x, out, keywords in calls:
-                        getattr(group, name)(x, out=out, **keywords)
-                except Exception as error:
-                    if not is_async:
-                        raise
-                    return Work(self, stream, translation.result).failed(error)
-        if requests:
-            work = self._keep(Work(self, stream, translation.result, requests, calls, translation.after))
-            if not is_async:
-                work.wait()
-            return work
-        for step in translation.after:
-            step()
-        return Work(self, stream, translation.result)
+    def start(self, translation: Translation, stream: Any) -> Work:
+        """Start a collective, or put it on the agenda. This waits for no rank."""
+        work, agenda = Work(self, stream, translation), self.agenda
+        if (self.arrivals or agenda.unfinished) and not agenda.is_in_step():
+            agenda.add(work)
+            if not self.arrivals:
+                agenda.hurry()
+        elif requests := self.hand_over(translation.calls, bool):
+            self.keep(work.follow(requests))
+        return work
+
+    def barrier(self, timeout: timedelta | None) -> Work:
+        translation = Translation(self.group.rank, self.group.size)
+        translation.barrier(None)
+        return self.run(translation, None, timeout)
 
     def start_barrier(self) -> Work:
         """Start a barrier. Waiting for it also waits on the CPU for the current stream."""
-        if self.chained:
-            self._run_callbacks()
-        stream = self.stream() if self.device and torch.cuda.is_initialized() else None
-        with self.lock:
-            self._arrive()
-            request = self.group.start("barrier")
-        return self._keep(Work(self, None, [], [request], after=[stream.synchronize] if stream else []))
+        translation = Translation(self.group.rank, self.group.size)
+        translation.barrier(self.stream() if self.device and torch.cuda.is_initialized() else None)
+        return self.start(translation, None)
 
     def message(self, start: Callable[..., Request], tensor: Tensor, peer: int | None, tag: int) -> Work:
         """Start the Group's isend or irecv."""
-        stream = self.stream()
+        stream, translation = self.stream(), Translation(self.group.rank, self.group.size)
+        translation.result.append(tensor)
         with self.lock:
-            request = start(writable(tensor), peer, tag=tag)
-        return self._keep(Work(self, stream, [tensor], [request], [tensor], peer=peer, is_message=True))
+            request = start(movable(writable(tensor)), peer, tag=tag)
+        return self.keep(Work(self, stream, translation).follow_message(request, peer))
+
+    def hand_over(self, calls: Sequence[Call], makes: Choice) -> Sequence[Request]:
+        """Make a collective's calls, or start them and return their requests."""
+        group = self.group
+        with self.lock:
+            if self.arrivals:
+                self.arrivals.note()
+            if not makes():
+                return [group.start(name, x, out, **keywords) for name, x, out, keywords in calls]
+            for name, x, out, keywords in calls:
+                if x is None:
+                    group.barrier()
+                else:
+                    getattr(group, name)(x, out=out, **keywords)
+        return ()
+
+    def may_block(self) -> bool:
+        """Say whether to make a call that is waited for. That keeps other threads out, whose calls a rank may need."""
+        return bool(self.arrivals and self.arrivals.all_come()) or not self._has_company()
 
     def refuse(self, error: Exception) -> NoReturn:
         """Raise a bad argument of a collective, and tell the other ranks."""
+        self.agenda.catch_up(self.may_block)
         with self.lock:
-            self._arrive()
+            if self.arrivals:
+                self.arrivals.note()
             seam.refuse(self.group, error)
 
     def stream(self) -> Any:
         """Return the current stream, or None on the CPU."""
-        if not self.device:
+        if self.ordinal is None:
             return None
-        if torch.cuda.is_current_stream_capturing():
+        handle = torch._C._cuda_getCurrentRawStream(self.ordinal)
+        if handle and torch.cuda.is_current_stream_capturing():
             raise Error(
                 "mpigpushare's torch.distributed calls cannot be captured in a CUDA graph. Call them between graphs, "
                 "or capture a plan of an mpigpushare.Group"
             )
-        handle = torch._C._cuda_getCurrentRawStream(self.device.index)
         return self._streams.get(handle) or self._streams.setdefault(handle, torch.cuda.current_stream(self.device))
 
+    def is_current(self, stream: Any) -> bool:
+        return self._streams.get(torch._C._cuda_getCurrentRawStream(self.ordinal)) is stream
+
     def side_stream(self) -> Any:
-        """Return the stream on which futures are completed, or None on the CPU."""
-        if self.device and self._side is None:
+        """Return the stream on which futures are completed."""
+        if self._side is None:
             self._side = torch.cuda.Stream(self.device)
         return self._side
 
-    def promise(self, work: Work, is_message: bool) -> None:
-        """Have a Work's future completed in the background. Messages may end in any order, so each has a thread."""
-        self.promised.add(work)
-        if is_message:
-            threading.Thread(target=work.resolve, name=f"{_OURS}-future", daemon=True).start()
+    def promise(self, work: Work, future: Future) -> None:
+        """Have a Work's future completed. Messages may end in any order, so each has a thread.
+
+        DDP waits for its futures in C++, where nothing can take a step. Its backward pass cannot end without the other
+        ranks anyway, so there a collective is made now if they come.
+        """
+        agenda, is_in_backward = self.agenda, torch._C._current_graph_task_id() != -1
+        if self.arrivals and is_in_backward and len(agenda.unfinished) == 1:
+            agenda.finish(work, self.arrivals.all_come_as_a_rule)
+        if work.is_finished() or agenda.is_in_step():  # the futures' thread may be waiting for this step
+            future.complete()
+        elif work.is_message:  # its callbacks may call, so it is company
+            threading.Thread(target=future.complete, name=f"future of {_OURS}", daemon=True).start()
         else:
-            self._futures.submit(work.resolve)
+            self._futures.submit(future.complete)
+
+    def keep(self, work: Work) -> Work:
+        """Hold a Work that has requests. Whenever their number has doubled, let go of those that have ended."""
+        if not self.open:
+            self._crowd = 1
+        elif len(self.open) > self._crowd:
+            for each in self.open.copy():
+                each.finish_if_ended()
+            self._crowd = 2 * len(self.open)
+        self.open[work] = None
+        return work
 
     def advance(self, request: Request, is_message: bool) -> bool:
         """Advance a request, and say whether it is settled."""
@@ -130,28 +169,29 @@ class Channel:
         """Say whether waiting for a request would wait for no rank."""
         return seam.has_run(request) or front_end.has_failed(self.group)
 
+    def await_turn(self, work: Work, timeout: float) -> None:
+        """Wait until the agenda's thread has started a Work."""
+        self.agenda.hurry()
+        self._wait(lambda: work not in self.agenda.unfinished, timeout, lambda: "earlier calls and their callbacks")
+
     def await_ranks(self, request: Request, is_message: bool, peer: int | None, timeout: float | None) -> None:
         """Wait for a request's ranks, where the Group's own wait will not do.
 
         That wait has only the Group's deadline. For a message it also keeps other threads out, though the peer may
-        need one of their messages first.
+        need one of their calls first.
         """
         if seam.has_run(request) or not (timeout or (is_message and self._has_company())):
             return
-        group = self.group
-        try:
-            waiting.until(
-                lambda: self.advance(request, is_message) or (is_message and seam.has_left(group, peer)),
-                timeout or self.timeout,
-                lambda: f"rank {seam.label(group, group.rank)} is waiting for its {seam.describe(request)}",
-            )
-        except TimeoutError as error:
-            seam.fail(group, error)
-            raise
+        self.agenda.hurry()
+        self._wait(
+            lambda: self.advance(request, is_message) or (is_message and seam.has_left(self.group, peer)),
+            timeout or self.timeout,
+            lambda: seam.describe(request),
+        )
 
     def synchronize(self) -> None:
         """Wait on the CPU for this rank's collectives, and for the current stream."""
-        self._run_callbacks()
+        self.agenda.catch_up(self.may_block)
         for work in self.open.copy():
             if not work.is_message:
                 work.finish_unasked()
@@ -159,16 +199,17 @@ class Channel:
             self.stream().synchronize()
 
     def close(self) -> None:
-        """Finish what the program has not waited for, and close the Group."""
+        """Finish what the program has not waited for, and close the Group. Raise its failure if no call has yet."""
         try:
+            self.agenda.catch_up(self.may_block)
             for work in self.open.copy():
                 if not work.is_message or work.is_ready() or not work.is_receive():
                     work.finish_unasked()
         finally:
             self._futures.shutdown(wait=False)
-            self.open.clear()
             with self.lock:
-                self.group.close()
+                seam.close(self.group)
+            self.open.clear()
 
     def abort(self) -> None:
         """Fail the Group, which ends every wait on it, and leave it."""
@@ -178,34 +219,20 @@ class Channel:
     def leave(self) -> None:
         """Close the Group without waiting for any rank."""
         self._futures.shutdown(wait=False)
-        self.open.clear()
         with self.lock:
             front_end.leave(self.group)
+        self.open.clear()
 
-    def _arrive(self) -> None:
-        if self.arrivals:
-            self.arrivals.note()
-
-    def _keep(self, work: Work) -> Work:
-        """Hold an open Work. Whenever their number has doubled, let go of those that have ended."""
-        if not self.open:
-            self._crowd = 1
-        elif len(self.open) > self._crowd:
-            for each in self.open.copy():
-                each.finish_if_ended()
-            self._crowd = 2 * len(self.open)
-        self.open[work] = None
-        return work
-
-    def _run_callbacks(self) -> None:
-        """Run earlier futures' callbacks. They may call collectives, whose order must be the same on every rank."""
-        for work in self.chained.copy():
-            work.resolve()
-            if work not in self.promised:
-                self.chained.pop(work, None)
+    def _wait(self, ready: Callable[[], bool], timeout: float | None, what: Callable[[], str]) -> None:
+        group = self.group
+        try:
+            waiting.until(ready, timeout, lambda: f"rank {seam.label(group, group.rank)} is waiting for its {what()}")
+        except TimeoutError as error:
+            seam.fail(group, error)
+            raise
 
     def _has_company(self) -> bool:
         """Say whether another thread could call this channel."""
         own = threading.get_ident()
         others = (each for each in threading.enumerate() if each.ident != own and not each.name.startswith(_OURS))
-        return bool(self.promised) or any(others)
+        return bool(self.agenda.unfinished) or any(others)

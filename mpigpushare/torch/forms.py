@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -18,19 +18,21 @@ _OPS = {
     dist.ReduceOp.BOR: "bor",
     dist.ReduceOp.BXOR: "bxor",
 }
-
-
-class Call(NamedTuple):
-    """A Group's collective, and its arguments."""
-
-    name: str
-    x: Any
-    out: Any
-    keywords: dict[str, Any]
+#: For each dtype that a Group does not know, such as float8, the integers as which it is copied.
+_STAND_INS = {torch.complex32: torch.int32} | {
+    each: torch.uint8
+    for each in vars(torch).values()
+    if type(each) is torch.dtype and each.is_floating_point and each.itemsize == 1
+}
+#: A Group's collective, its x and out, and its other arguments.
+Call = tuple[str, Any, Any, dict[str, Any]]
 
 
 class Translation:
-    """One of PyTorch's collectives. Each public method adds the calls of a form."""
+    """One of PyTorch's collectives. Each public method adds the calls of a form.
+
+    Tensors are flattened, since PyTorch asks only that the ranks agree on their numbers of elements.
+    """
 
     def __init__(self, rank: int, size: int) -> None:
         self._rank, self._size = rank, size
@@ -40,21 +42,21 @@ class Translation:
         self.result: list[Tensor] = []
 
     def allreduce(self, tensors: Sequence[Tensor], op: Any) -> None:
-        outs = [writable(each) for each in tensors]
+        outs = list(map(self._in_place, tensors))
         xs, name = self._fold(outs, outs, op)
-        self._add("allreduce", _one_or_all(xs), _one_or_all(outs), op=name)
+        self.calls.append(("allreduce", _one_or_all(xs), _one_or_all(outs), {"op": name}))
         self.result += tensors
 
     def reduce(self, tensors: Sequence[Tensor], op: Any, root: int) -> None:
-        own = [writable(each) for each in tensors]
+        own = list(map(self._in_place if root == self._rank else _flat, tensors))
         outs = own if root == self._rank else []
         xs, name = self._fold(own, outs, op)
-        self._add("reduce", _one_or_all(xs), _one_or_all(outs) if outs else None, op=name, root=root)
+        self.calls.append(("reduce", _one_or_all(xs), _one_or_all(outs) if outs else None, {"op": name, "root": root}))
         self.result += tensors
 
     def broadcast(self, tensors: Sequence[Tensor], root: int) -> None:
-        x = _one_or_all([writable(each) for each in tensors])
-        self._add("bcast", x, x, root=root)
+        x = _one_or_all([movable(self._in_place(each, root != self._rank)) for each in tensors])
+        self.calls.append(("bcast", x, x, {"root": root}))
         self.result += tensors
 
     def allgather_single(self, outs: Sequence[Tensor], xs: Sequence[Tensor]) -> None:
@@ -93,8 +95,8 @@ class Translation:
 
     def reduce_scatter_single(self, outs: Sequence[Tensor], xs: Sequence[Tensor], op: Any) -> None:
         for out, x in zip(outs, xs, strict=True):
-            _check_count("input", x, self._size * out.numel())
-            self._fold_into("reduce_scatter", out, writable(x).reshape(self._size, out.numel()), op)
+            _check_count("input", x, self._size * (count := out.numel()))
+            self._fold_into("reduce_scatter", out, writable(x).reshape(self._size, count), op)
 
     def reduce_scatter(self, outs: Sequence[Tensor], lists: Sequence[Sequence[Tensor]], op: Any) -> None:
         for out, xs in zip(outs, lists, strict=True):
@@ -115,14 +117,21 @@ class Translation:
         x = self._joined(xs, outs[0])
         self._add("alltoallv", x, self._joined_room(outs, x), counts=[each.numel() for each in xs])
 
-    def _add(self, name: str, x: Any, out: Any, **keywords: Any) -> None:
-        self.calls.append(Call(name, x, out, keywords))
+    def barrier(self, stream: Any) -> None:
+        self.calls.append(("barrier", None, None, {}))
+        self.after += [stream.synchronize] if stream else []
+
+    def _add(self, name: str, x: Tensor, out: Tensor | None, **keywords: Any) -> None:
+        """Add a call that only copies."""
+        if x.dtype in _STAND_INS and (out is None or out.dtype == x.dtype):
+            x, out = movable(x), None if out is None else movable(out)
+        self.calls.append((name, x, out, keywords))
 
     def _fold(self, xs: list[Tensor], outs: list[Tensor], op: Any) -> tuple[list[Tensor], str]:
         """Return what to fold, and the Group's name of the operation."""
         kind = getattr(op, "op", op)
         if (name := _OPS.get(kind)) == "avg" and not (xs[0].is_floating_point() or xs[0].is_complex()):
-            self.after += [functools.partial(out.div_, self._size, rounding_mode="trunc") for out in outs]
+            self.after[:0] = [functools.partial(out.div_, self._size, rounding_mode="trunc") for out in outs]
             return xs, "sum"
         if name:
             return xs, name
@@ -132,18 +141,23 @@ class Translation:
         return [x * (factor.reshape(()) if torch.is_tensor(factor) else factor) for x in xs], "sum"
 
     def _fold_into(self, collective: str, out: Tensor | None, x: Tensor, op: Any, **root: int) -> None:
-        first, room = len(self.after), None if out is None else self._room(out, out.numel())
-        copies, self.after[first:] = self.after[first:], []
+        room = None if out is None else self._room(out, out.numel())
         (x,), name = self._fold([x], [] if room is None else [room], op)
-        self.after += copies
-        self._add(collective, x, room, op=name, **root)
+        self.calls.append((collective, x, room, {"op": name, **root}))
+
+    def _in_place(self, tensor: Tensor, is_written: bool = True) -> Tensor:
+        """Return a tensor flattened, or if it has no such view, a copy that is copied back afterwards."""
+        flat = _flat(tensor := writable(tensor))
+        if flat is not tensor and is_written and not tensor.is_contiguous():
+            self.after.append(functools.partial(tensor.copy_, flat.view(tensor.shape)))
+        return flat
 
     def _room(self, out: Tensor, *shape: int) -> Tensor:
         """Return an output in another shape, or if it has no such view, a tensor that is copied to it afterwards."""
         _check_count("output", out, shape[0] * (shape[1] if len(shape) > 1 else 1))
         self.result.append(out)
         if (out := writable(out)).is_contiguous():
-            return out.view(shape)
+            return out if out.shape == shape else out.view(*shape)
         room = out.new_empty(out.shape)
         self.after.append(functools.partial(out.copy_, room))
         return room.view(shape)
@@ -191,8 +205,15 @@ def writable(tensor: Tensor) -> Tensor:
     return tensor.detach() if tensor.requires_grad else tensor
 
 
+def movable(tensor: Tensor) -> Tensor:
+    """Return a tensor in a dtype that a Group can copy."""
+    return tensor.view(stand_in) if (stand_in := _STAND_INS.get(tensor.dtype)) else tensor
+
+
 def _flat(tensor: Tensor) -> Tensor:
-    return writable(tensor).reshape(-1)
+    """A sparse tensor is left for the Group to refuse."""
+    tensor = writable(tensor)
+    return tensor if tensor.dim() == 1 or tensor.layout is not torch.strided else tensor.reshape(-1)
 
 
 def _one_or_all(tensors: list[Tensor]) -> Any:

@@ -17,6 +17,7 @@ from .work import Work, Works
 
 NAME = "mpigpushare"
 Tensors = Sequence[Tensor]
+_SEQUENCES = list, tuple
 
 
 class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
@@ -108,12 +109,11 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
     def barrier(self, opts: Any = None, timeout: timedelta | None = None) -> Work:
         """Meet on the GPUs' channel if there is one, since a checkpoint's thread may be using the other."""
         is_async, timeout = getattr(opts, "asyncOp", True), getattr(opts, "timeout", timeout)
-        for channel in () if is_async else self._channels:
+        if is_async:
+            return self._note(self._channels[-1].start_barrier())
+        for channel in self._channels:
             channel.synchronize()
-        work = self._channels[-1].start_barrier()
-        if not is_async:
-            work.wait(timeout if timeout and timeout > timedelta(0) else None)
-        return self._note(work)
+        return self._note(self._channels[-1].barrier(timeout if timeout and timeout > timedelta(0) else None))
 
     def monitored_barrier(self, timeout: timedelta | None = None, wait_all_ranks: bool = False) -> None:
         channel = self._channels[0]
@@ -177,17 +177,19 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         return Works(works)
 
     def _collective(self, form: Callable[..., None], tensors: Tensors, opts: Any, *arguments: Any) -> Work:
-        channel, translation = self._channel(tensors), Translation(self._rank, self._size)
+        channel, translation = self._channels[-1], Translation(self._rank, self._size)
         try:
+            channel = self._channel(tensors)
             form(translation, *arguments)
-        except (TypeError, ValueError) as error:
+        except Exception as error:
             channel.refuse(error)
-        return self._note(channel.run(translation, getattr(opts, "asyncOp", True)))
+        call = channel.start if getattr(opts, "asyncOp", True) else channel.run
+        return self._note(call(translation, channel.stream()))
 
     def _channel(self, tensors: Tensors) -> Channel:
         if not tensors or not tensors[0].is_cuda:
             return self._channels[0]
-        if (channel := self._channels[-1]).device != tensors[0].device:
+        if (channel := self._channels[-1]).ordinal != tensors[0].get_device():
             raise ValueError(
                 f"rank {self._rank} has a tensor on {tensors[0].device}, but its process group is on {channel.device}. "
                 "Call torch.cuda.set_device before init_process_group"
@@ -202,7 +204,7 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
 
 
 def _listed(tensors: Any) -> Any:
-    return tensors if isinstance(tensors, list | tuple) else [tensors]
+    return tensors if isinstance(tensors, _SEQUENCES) else [tensors]
 
 
 def _op(opts: Any) -> Any:

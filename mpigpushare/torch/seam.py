@@ -1,10 +1,18 @@
 """What the backend needs of a Group beyond its public methods."""
 
+import contextlib
 from typing import NoReturn
 
 from ..collectives.requests import Request, _Collective
+from ..errors import TimeoutError
 from ..group import Group
+from ..node import waiting
+from ..node.health import CLOSED
+from ..settings import log
+from ..sharing import deferred
 from ..transport.outbox import DONE, Send
+
+_PARTING = 0.5  # seconds for which a rank that has closed waits for the others
 
 
 def shares_gpu(group: Group) -> bool:
@@ -49,6 +57,27 @@ def refuse(group: Group, error: Exception) -> NoReturn:
 def fail(group: Group, error: Exception) -> None:
     """Fail a Group on all ranks, for an error that the program knows of."""
     group._membership.control.health.abandon(error)
+
+
+def close(group: Group) -> None:
+    """Close a Group once this rank's messages have been received, however long the other ranks go on.
+
+    If they close in a moment too, what they had mapped is freed now, and otherwise in a later call or at exit.
+    """
+    health = group._membership.control.health
+    if health.alarm[0]:
+        group.close()
+        return
+    try:
+        group._engine.catch_up()
+        group._requests.hand_over(CLOSED)
+        if leftovers := group._requests.leftovers():
+            log.info("%s", str(leftovers))
+    finally:
+        group._life.close(waits=False)
+    with contextlib.suppress(TimeoutError):
+        waiting.until(lambda: health.failed or not health.present(), _PARTING, str)
+    deferred.collect()
 
 
 def set_timeout(group: Group, seconds: float) -> None:

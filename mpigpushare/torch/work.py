@@ -1,4 +1,4 @@
-"""Work and its future: a call's end, as PyTorch sees it.
+"""Work: a call's end, as PyTorch sees it.
 
 As with NCCL, `wait` puts the current stream behind the call, and a Work holds its tensors until then. Unlike NCCL's,
 it first waits on the CPU until the other ranks have called.
@@ -6,9 +6,9 @@ it first waits on the CPU until the other ranks have called.
 
 import contextlib
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from datetime import timedelta
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
@@ -17,47 +17,38 @@ from ..collectives.requests import Request
 from ..errors import summarize
 from ..settings import log
 from . import seam
+from .agenda import Choice
+from .forms import Translation
+from .futures import Future
 
 if TYPE_CHECKING:
     from .channel import Channel
 
 
-class _Thread(threading.local):
-    #: Whether it is running a future's callbacks.
-    is_in_callback = False
-
-
-_thread = _Thread()
-
-
 class Work(dist.Work):  # type: ignore[misc]
-    def __init__(
-        self,
-        channel: "Channel",
-        stream: Any,
-        result: list[Any],
-        requests: Sequence[Request] = (),
-        held: Sequence[Any] = (),
-        after: Sequence[Callable[[], object]] = (),
-        *,
-        peer: int | None = None,
-        is_message: bool = False,
-    ) -> None:
-        """`stream` is that of the call, or None on the CPU. With no `requests`, all has been queued on it."""
+    """A Work is on its channel's agenda, then has requests, and then is finished. It may skip either state."""
+
+    is_message = False
+    _peer: int | None = None
+    _requests: Sequence[Request] = ()
+    _error: BaseException | None = None
+    _future: Future | None = None
+    _event: Any = None  # of its end, once it is finished
+
+    def __init__(self, channel: "Channel", stream: Any, translation: Translation) -> None:
+        """`stream` is that of the call, or None on the CPU."""
         super().__init__()
-        self._channel, self._stream, self._result = channel, stream, result
-        self._requests, self._held, self._after = requests, held, after
-        self._peer, self.is_message = peer, is_message
-        self._finishing, self._resolving = threading.Lock(), threading.RLock()
-        self._error: Exception | None = None
-        self._future: _Future | None = None
-        self._is_resolved = False
-        self._event = stream.record_event() if stream and not requests else None
+        self._channel, self._stream, self._result = channel, stream, translation.result
+        self._calls, self._after = translation.calls, translation.after
 
     def wait(self, timeout: timedelta | None = None) -> bool:
-        stream = self._stream and self._channel.stream()
+        channel, seconds = self._channel, timeout.total_seconds() if timeout else None
+        stream = self._stream and channel.stream()
+        if seconds:
+            channel.await_turn(self, seconds)
+        channel.agenda.finish(self, channel.may_block)
         if self._requests:
-            self._finish(stream, timeout.total_seconds() if timeout else None)
+            self._finish(stream, seconds)
         if self._error:
             raise self._error
         if stream is not self._stream:
@@ -71,6 +62,9 @@ class Work(dist.Work):  # type: ignore[misc]
         self.wait()
 
     def is_completed(self) -> bool:
+        if self in self._channel.agenda.unfinished:
+            self._channel.agenda.hurry()
+            return False
         if self._requests and self.is_ready():
             self.finish_if_ended()
         return not self._requests and (self._event is None or bool(self._event.query()))
@@ -78,7 +72,7 @@ class Work(dist.Work):  # type: ignore[misc]
     def is_success(self) -> bool:
         return self._error is None
 
-    def exception(self) -> Exception | None:
+    def exception(self) -> BaseException | None:
         return self._error
 
     def result(self) -> list[Any]:
@@ -91,32 +85,55 @@ class Work(dist.Work):  # type: ignore[misc]
 
     def get_future(self) -> Any:
         if self._future is None:
-            self._future = _Future(self, self._channel.device if self._stream else None)
-            if not self._requests or _thread.is_in_callback:  # a callback may wait for it, on the futures' thread
-                self.resolve()
-            else:
-                self._channel.promise(self, self.is_message)
+            channel = self._channel
+            self._future = Future(self, self._stream and channel.device, None if self.is_message else channel.agenda)
+            channel.promise(self, self._future)
         return self._future
 
+    def take(self, makes: Choice) -> None:
+        """Give the calls to the Group. They can be made only where the call's stream is the current one."""
+        channel, stream = self._channel, self._stream
+        try:
+            if stream and not channel.is_current(stream):
+                with torch.cuda.stream(stream):
+                    requests = channel.hand_over(self._calls, bool)
+            else:
+                requests = channel.hand_over(self._calls, makes)
+            if requests:
+                channel.keep(self.follow(requests))
+            else:
+                self._conclude(stream)
+        except BaseException as error:
+            self._error, self._stream = error, None
+            if not isinstance(error, Exception):
+                raise
+            self._log_error()
+
+    def follow(self, requests: Sequence[Request]) -> "Work":
+        """Note that the calls have been started."""
+        self._finishing, self._requests = threading.Lock(), requests
+        return self
+
+    def follow_message(self, request: Request, peer: int | None) -> "Work":
+        self.is_message, self._peer = True, peer
+        return self.follow([request])
+
+    def is_finished(self) -> bool:
+        return self not in self._channel.agenda.unfinished and not self._requests
+
     def is_ready(self) -> bool:
-        """Say whether `wait` would wait for no rank."""
+        """Say whether `wait` would wait for no rank, once the calls have been started."""
         return all(self._channel.advance(request, self.is_message) for request in self._requests)
 
     def is_receive(self) -> bool:
         return any(map(seam.is_receive, self._requests))
 
     def finish_unasked(self) -> None:
-        """Finish on the call's own stream."""
-        with _on(self._stream):
-            self._finish(self._stream, None)
+        """Finish on the call's own stream, once the calls have been started."""
+        with _on(stream := self._stream):
+            self._finish(stream, None)
         if self._error:
-            self.failed(self._error)
-
-    def failed(self, error: Exception) -> "Work":
-        """Keep an error for `wait`, and log it, since the program may never wait."""
-        log.error("an asynchronous call has failed: %s", summarize(error))
-        self._error = error
-        return self
+            self._log_error()
 
     def finish_if_ended(self) -> None:
         """Finish if that holds up neither this thread nor a stream."""
@@ -127,43 +144,16 @@ class Work(dist.Work):  # type: ignore[misc]
                 return
         self.finish_unasked()
 
-    def chain(self) -> None:
-        """Note that the future has a callback."""
-        self._channel.chained[self] = None
+    def on_stream_of_future(self) -> Any:
+        """Return a context in which waiting for this Work holds up none of the program's streams."""
+        if not self._stream:
+            return _on(None)
+        is_done_here = self.is_finished() and self._channel.is_current(self._stream)
+        return _on(None if is_done_here else self._channel.side_stream())
 
-    def resolve(self) -> None:
-        """Complete the future, which runs its callbacks. If another thread is doing so, wait for that."""
-        channel, future = self._channel, self._future
-        if _thread.is_in_callback and self in channel.promised:  # its turn comes after this callback
-            return
-        with self._resolving:
-            if self._is_resolved or future is None:
-                return
-            self._is_resolved, was_in_callback = True, _thread.is_in_callback
-            try:
-                with _on(self._stream and channel.side_stream() if self._requests else self._stream):
-                    outcome = self._outcome()
-                    _thread.is_in_callback, future.error = True, self._error
-                    future.set_result(outcome)
-            finally:
-                _thread.is_in_callback, future.work = was_in_callback, None
-                channel.promised.discard(self)
-                channel.chained.pop(self, None)
-
-    def _run_after(self) -> None:
-        try:
-            with torch.inference_mode():  # which the call may have been in
-                for step in self._after:
-                    step()
-        except Exception as error:
-            self._error = error
-
-    def _outcome(self) -> Any:
-        try:
-            self.wait()
-        except Exception as error:
-            return _Failure(error)
-        return self._result
+    def _log_error(self) -> None:
+        """The program may never wait."""
+        log.error("an asynchronous call has failed: %s", self._error and summarize(self._error))
 
     def _finish(self, stream: Any, timeout: float | None) -> None:
         """Complete the requests on the current stream, which is `stream`."""
@@ -180,75 +170,37 @@ class Work(dist.Work):  # type: ignore[misc]
                     self._error = self._error or error
             if self._peer is None:
                 self._peer = request.source
-            if self._after and not self._error:
-                self._run_after()
-            if stream:
-                if stream is not self._stream:  # else the allocator could reuse their memory on the call's stream
-                    for tensor in _tensors((self._held, self._result)):
-                        tensor.record_stream(stream)
-                self._stream, self._event = stream, stream.record_event()
-            self._requests = self._held = self._after = ()
+            if stream is not self._stream:  # else the allocator could reuse their memory on the call's stream
+                for tensor in _on_gpu((self._calls, self._result)):
+                    tensor.record_stream(stream)
+            self._conclude(stream)
+            self._requests = ()
             channel.open.pop(self, None)
 
-
-class _Failure:
-    """The value of a future whose call has failed. PyTorch's C++ looks for a value's tensors by pickling it."""
-
-    def __init__(self, error: Exception) -> None:
-        self.error = error
-
-    def __reduce__(self) -> NoReturn:
-        raise self.error
-
-
-class _Future(torch.futures.Future):  # type: ignore[misc]
-    def __init__(self, work: Work, device: Any) -> None:
-        super().__init__(devices=[device] if device else None)
-        self.work: Work | None = work  # until it is complete
-        self.error: Exception | None = None
-        self._set_unwrap_func(_raise_if_failed)  # for those who wait through PyTorch's own class
-
-    def wait(self) -> Any:
-        return self._unwrapped(super().wait)
-
-    def value(self) -> Any:
-        return self._unwrapped(super().value)
-
-    def then(self, callback: Callable[[Any], Any]) -> Any:
-        if work := self.work:
-            work.chain()
-        return super().then(callback)
-
-    def add_done_callback(self, callback: Callable[[Any], None]) -> None:
-        if work := self.work:
-            work.chain()
-        super().add_done_callback(callback)
-
-    def _unwrapped(self, get: Callable[[], Any]) -> Any:
-        try:
-            value = get()
-        except RuntimeError:  # a future on a GPU has pickled its _Failure at once
-            if not self.error:
-                raise
-        if self.error:
-            raise self.error
-        return value
-
-
-def _raise_if_failed(value: object) -> None:
-    if isinstance(value, _Failure):
-        raise value.error
+    def _conclude(self, stream: Any) -> None:
+        """Do what follows the calls on the current stream, which is `stream`, and let go of their tensors."""
+        if self._after and not self._error:
+            try:
+                with torch.inference_mode():  # which the call may have been in
+                    for step in self._after:
+                        step()
+            except Exception as error:
+                self._error = error
+        if stream:
+            self._event, self._stream = stream.record_event(), stream
+        self._calls, self._after = [], []
 
 
 def _on(stream: Any) -> Any:
     return torch.cuda.stream(stream) if stream else contextlib.nullcontext()
 
 
-def _tensors(nest: object) -> Iterator[Any]:
+def _on_gpu(nest: object) -> Iterator[Any]:
+    """Yield the tensors that a Group can have used on the GPU."""
     if isinstance(nest, list | tuple):
         for each in nest:
-            yield from _tensors(each)
-    elif torch.is_tensor(nest):
+            yield from _on_gpu(each)
+    elif isinstance(nest, torch.Tensor) and nest.is_cuda and nest.layout is torch.strided:
         yield nest
 
 

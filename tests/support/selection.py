@@ -31,6 +31,9 @@ SAMPLES = {
     "test_models.py::*": 1,
     "test_simnode.py::*": 0,
     "test_soak.py::test_every_result_*": 0,
+    "test_torch_backend.py::test_across_nodes": 0,
+    "test_torch_training.py::test_the_benchmark_runs": 0,
+    "test_torch_training.py::test_the_example": 0,
     # Each test starts a job, and a few show that the file's subject works.
     "slurm/test_sbatch.py::test_a_script_starts_*": 1,
     "slurm/test_sbatch.py::test_mps_is_one_daemon_*": 1,

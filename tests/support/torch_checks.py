@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch.distributed import ReduceOp
 
 import mpigpushare as mgs
-from mpigpushare.torch import arrivals
+from mpigpushare.torch import agenda, arrivals
 
 
 class Checks:
@@ -23,19 +23,29 @@ class Checks:
 
     def forms(self):
         for is_async in (False, True):
-            for check in (self.reductions, self.gathers, self.scatters, self.transposes):
+            for check in (self.reductions, self.gathers, self.scatters, self.transposes, self.shapes, self.float8):
                 check(is_async)
         for check in (self.coalesced, self.objects, self.functional, self.messages):
             check()
 
     def all(self):
-        for check in (self.forms, self.late_rank, self.prompt_ranks, self.callbacks, self.dropped_work, self.inference):
-            check()
-        for check in (self.threads, self.subgroups, self.bad_calls, self.timeouts, self.abort):
+        """CPU tensors also go the way of those on a shared GPU."""
+        self.orders()
+        if self.device.type == "cpu":
+            as_on_a_shared_gpu(dist.group.WORLD)
+            self.orders()
+        for check in (self.put_off, self.backward, self.subgroups, self.timeouts, self.abort, self.parting):
             check()
         if self.device.type == "cuda":
             self.streams()
+            self.lifetimes()
             self.capture()
+
+    def orders(self):
+        for check in (self.forms, self.late_rank, self.callbacks, self.callback_of_a_message, self.dropped_work):
+            check()
+        for check in (self.inference, self.threads, self.bad_calls):
+            check()
 
     def of(self, rank, *shape, dtype=torch.float32):
         """Return the values that a rank contributes."""
@@ -109,6 +119,26 @@ class Checks:
         call(dist.all_to_all, outs := list(map(torch.zeros_like, expected)), xs)
         _same(outs, expected)
 
+    def shapes(self, is_async):
+        """Ranks need only agree on the number of elements."""
+        call, shape = _caller(is_async), (2, 3) if self.rank else (6,)
+        call(dist.all_reduce, x := self.of(self.rank, *shape))
+        _same(x, self.sum(*shape))
+        call(dist.reduce, x := self.of(self.rank, *shape), 1)
+        _same(x, self.sum(*shape) if self.rank == 1 else self.of(self.rank, *shape))
+        call(dist.broadcast, x := self.zeros(3, 2).t() if self.rank else self.of(0, 6), 0)
+        _same(x, self.of(0, *shape))
+
+    def float8(self, is_async):
+        """What only copies takes any dtype."""
+        call, parts = _caller(is_async), [self.of(rank, 2, dtype=torch.float8_e5m2) for rank in self.ranks]
+        call(dist.all_gather_into_tensor, out := parts[0].new_empty(self.size * 2), parts[self.rank])
+        call(dist.broadcast, x := parts[self.rank].clone(), 1)
+        dist.send(parts[self.rank], self.next)
+        dist.recv(received := torch.empty_like(x), self.previous)
+        expected = torch.cat([each.float() for each in (*parts, parts[1], parts[self.previous])])
+        _same(torch.cat([out.float(), x.float(), received.float()]), expected)
+
     def coalesced(self):
         xs = [self.of(self.rank, 3), self.of(self.rank, 2, 2)]
         outs = [list(map(torch.zeros_like, xs)) for _ in self.ranks]
@@ -177,33 +207,74 @@ class Checks:
         _same(out, self.of(self.previous, 1 << 19))
         dist.monitored_barrier()
 
-    def late_rank(self, group=None):
-        """Rank 1 calls only after a message that rank 0 sends once it has the Work and a callback on its future."""
+    def late_rank(self):
+        """Rank 1 calls only after a message that rank 0 sends once it has a callback on a future, and later Works."""
         x, token = self.of(self.rank, 4), torch.zeros(1)
         if self.rank == 1:
             dist.recv(token, 0)
-        work = dist.all_reduce(x, group=group, async_op=True)
+        work = dist.all_reduce(x, async_op=True)
         future = work.get_future().then(lambda done: done.value()[0] * 2)
+        later = [dist.all_reduce(y := self.of(self.rank, 2), async_op=True), dist.barrier(async_op=True)]
         if self.rank == 0:
-            assert not work.is_completed() and not future.done()
+            assert not any(each.is_completed() for each in (work, *later)) and not future.done()
             dist.send(token, 1)
         _same(future.wait(), 2 * self.sum(4))
         work.wait()
         _same(work.result(), [self.sum(4)])
+        assert all(each.wait(timedelta(seconds=60)) for each in later)
+        _same(y, self.sum(2))
 
-    def prompt_ranks(self):
-        """Where ranks share a GPU, an asynchronous call is made at once if all of them come. Try that on any device."""
+    def put_off(self):
+        """Where ranks share a GPU an asynchronous call waits for none. It is made in `wait`, or else started."""
         group = dist.new_group()
-        channel = group._channel([self.zeros(1)])
-        channel.arrivals = channel.arrivals or arrivals.Arrivals(group._channels[0].group)
+        channel = as_on_a_shared_gpu(group, self.device)
+        work = dist.all_reduce(x := self.of(self.rank, 3), group=group, async_op=True)
+        if self.rank == 1:
+            work.wait()
+        dist.barrier()
+        work.wait()
+        _same(x, self.sum(3))
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(arrivals, "PATIENCE", 600)
+            patch.setattr(agenda.Agenda, "_time_left", lambda _: agenda.DELAY)
+            patch.setattr(channel.group, "start", None)
+            if self.rank == 1:
+                dist.recv(torch.zeros(1), 0)
+            first = dist.all_reduce(x := self.of(self.rank, 3), group=group, async_op=True)
+            second = dist.all_reduce(self.zeros(1 + (self.rank == 1)), group=group, async_op=True)
+            if self.rank == 0:
+                dist.send(torch.zeros(1), 1)
+            with pytest.raises(mgs.MismatchError, match="rank 1"):
+                second.wait()
+            first.wait()
+            _same(x, self.sum(3))
+        dist.destroy_process_group(group)
+
+    def backward(self):
+        """In a backward pass a future is complete at once, but a rank that is always late is not waited for."""
+        group, futures, waits = dist.new_group(), [], []
+        channel = as_on_a_shared_gpu(group, self.device)
+        leaf, all_come = self.zeros(1).requires_grad_(), channel.arrivals.all_come
+        leaf.register_hook(lambda grad: futures.append(group.allreduce([grad.clone()]).get_future()))
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(arrivals, "PATIENCE", 60)
-            work = dist.all_reduce(x := self.of(self.rank, 3), group=group, async_op=True)
-            _same(x, self.sum(3))
-            work = dist.all_reduce(self.zeros(1 + (self.rank == 1)), group=group, async_op=True)
-            with pytest.raises(mgs.MismatchError, match="rank 1"):
-                work.wait()
-        self.late_rank(group)
+            patch.setattr(agenda, "DELAY", 1)
+            leaf.sum().backward()
+            assert futures[0].done()
+
+        def counted():
+            waits.append(len(futures)) if torch._C._current_graph_task_id() != -1 else None
+            return all_come()
+
+        channel.arrivals.all_come = counted
+        for _ in range(20):
+            if self.rank == 1:
+                dist.recv(torch.zeros(1), 0)
+            leaf.sum().backward()
+            if self.rank == 0:
+                dist.send(torch.zeros(1), 1)
+            _same(futures[-1].wait(), [self.zeros(1) + self.size])
+        assert self.rank or len(waits) <= 3, waits
         dist.destroy_process_group(group)
 
     def callbacks(self):
@@ -216,6 +287,15 @@ class Checks:
         counts = (2, 3, 4)
         futures = [dist.all_reduce(self.of(self.rank, n), async_op=True).get_future().then(again) for n in counts]
         _same([future.wait() for future in futures], [self.size * self.sum(n) for n in counts])
+
+    def callback_of_a_message(self):
+        """It holds up no collective, since the message may be sent only after that."""
+        seen = concurrent.futures.Future()
+        dist.irecv(out := self.zeros(2), self.previous).get_future().add_done_callback(seen.set_result)
+        dist.barrier()
+        dist.send(self.of(self.rank, 2), self.next)
+        seen.result(60).wait()
+        _same(out, self.of(self.previous, 2))
 
     def dropped_work(self):
         outs = [[self.zeros(3) for _ in self.ranks] for _ in range(5)]
@@ -269,7 +349,10 @@ class Checks:
         with pytest.raises(ValueError if self.rank == 1 else mgs.PeerFailedError, match="output must have"):
             dist.all_gather_into_tensor(self.zeros(self.size + (self.rank == 1)), self.zeros(1))
         with pytest.raises(TypeError, match="only dense"):
-            dist.all_reduce(self.zeros(3).to_sparse())
+            dist.all_reduce(self.zeros(3, 2).to_sparse())
+        with pytest.raises(IndexError if self.rank == 1 else mgs.PeerFailedError):
+            xs = [self.zeros(1) for _ in self.ranks]
+            dist.all_to_all([] if self.rank == 1 else list(map(torch.clone, xs)), xs)
 
     def failure_in_ddp(self):
         """DDP waits for its futures in C++."""
@@ -281,6 +364,7 @@ class Checks:
         x, brief = self.zeros(1), timedelta(seconds=0.1)
         calls = {
             "rank 1": lambda group: (group.set_timeout(brief), dist.all_reduce(x, group=group)),
+            "start": lambda group: dist.all_reduce(x, group=group, async_op=True).wait(brief),
             "irecv from rank 1": lambda group: dist.irecv(x, 1, group).wait(brief),
             "monitored_barrier for rank 1": lambda group: dist.monitored_barrier(group, brief),
         }
@@ -306,12 +390,27 @@ class Checks:
         if self.rank != 1:
             dist.destroy_process_group(group)
 
+    def parting(self):
+        """Destroying a group delivers its messages, and waits for nothing else."""
+        group, out = dist.new_group([0, 1]), self.zeros(3)
+        if self.rank == 0:
+            dist.irecv(self.zeros(1), 1, group)
+            dist.send(self.of(0, 3), 1, group)
+            dist.destroy_process_group(group)
+        if self.rank == 1:
+            time.sleep(0.05)
+            dist.recv(out, 0, group)
+            _same(out, self.of(0, 3))
+        dist.barrier()
+        if self.rank == 1:
+            dist.destroy_process_group(group)
+
     def streams(self):
         """A call follows the slow work of its own stream, and any stream that waits follows the call."""
         first, second, count = torch.cuda.Stream(), torch.cuda.Stream(), 1 << 21
         expected = self.sum(count)
         for by_future, is_late in itertools.product((False, True), repeat=2):
-            time.sleep(3 * arrivals.PATIENCE * (is_late and self.rank == 1))
+            time.sleep(0.06 * (is_late and self.rank == 1))
             with torch.cuda.stream(first):
                 torch.cuda._sleep(20_000_000 * (self.rank == 1))
                 work = dist.all_reduce(x := self.of(self.rank, count), async_op=True)
@@ -322,12 +421,35 @@ class Checks:
             _same(x, expected)
             assert work.is_completed()
 
+    def lifetimes(self):
+        """A Work keeps an input that the program drops, whose memory another stream would reuse at once."""
+        side, count = torch.cuda.Stream(), 1 << 18
+        for delay in (0, 0.06):  # after which the agenda's thread has started it
+            x, out = self.of(self.rank, count), self.zeros(self.size * count)
+            side.wait_stream(torch.cuda.current_stream())
+            with torch.cuda.stream(side):
+                torch.cuda._sleep(200_000_000)
+                work = dist.all_gather_into_tensor(out, x, async_op=True)
+            del x
+            time.sleep(delay)
+            others = [self.zeros(count) for _ in range(8)]
+            work.wait()
+            _same(out, torch.cat([self.of(rank, count) for rank in self.ranks]))
+            assert not any(map(torch.any, others))
+
     def capture(self):
         x = self.zeros(1)
         with pytest.raises(mgs.Error, match="cannot be captured"), torch.cuda.graph(torch.cuda.CUDAGraph()):
             dist.all_reduce(x.add_(1))
         dist.all_reduce(x := self.of(self.rank, 3))
         _same(x, self.sum(3))
+
+
+def as_on_a_shared_gpu(group, device="cpu"):
+    """Have a process group treat a device's tensors as it does where ranks share a GPU. Return their channel."""
+    channel = group._channel([torch.zeros(1, device=device)])
+    channel.arrivals = channel.arrivals or arrivals.Arrivals(group._channels[0].group)
+    return channel
 
 
 def _caller(is_async):

@@ -7,8 +7,9 @@ import json
 import os
 import tempfile
 
+import pytest  # noqa: F401 (or each forked rank would import it)
 import torch
-import torch._dynamo  # or each forked rank would import it
+import torch._dynamo  # likewise
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
@@ -38,7 +39,7 @@ class Runs:
             loss = trainer.step(models.batch(models.TINY, SEQUENCES, self.device, seed=step))
             self.losses.setdefault(name, []).append(loss)
 
-    def finish(self):
+    def report(self):
         """Average the ranks' losses, and print them."""
         ranks = [None] * dist.get_world_size()
         dist.all_gather_object(ranks, {name: torch.stack(each).tolist() for name, each in self.losses.items()})
@@ -48,7 +49,11 @@ class Runs:
                 name: [sum(step) / len(step) for step in zip(*each, strict=True)] for name, each in everyones.items()
             }
             print("losses", json.dumps(means), flush=True)
-        dist.destroy_process_group()
+
+
+def checks():
+    """Return the module of the backend's checks, which must not be imported before a fork either."""
+    return importlib.import_module("tests.support.torch_checks")
 
 
 def state_of(trainer):
@@ -57,6 +62,7 @@ def state_of(trainer):
 
 def train_and_save(device, folder, **rendezvous):
     runs = Runs(device, **rendezvous)
+    checks().as_on_a_shared_gpu(dist.group.WORLD, device)
     if dist.get_rank() == 0:
         runs.train("one process", runs.trainer(Trainer), range(STEPS))
     for name, kind in PARALLELISMS.items():
@@ -70,7 +76,8 @@ def train_and_save(device, folder, **rendezvous):
         runs.train(name, trainer, range(SAVED_AFTER, STEPS))
         if kind is FSDP2:
             saving.result()
-    runs.finish()
+    runs.report()
+    dist.destroy_process_group()
 
 
 def load_and_train(device, folder, **rendezvous):
@@ -83,7 +90,9 @@ def load_and_train(device, folder, **rendezvous):
             trainer.model, trainer.optimizer, model_state_dict=state["model"], optim_state_dict=state["optimizer"]
         )
         runs.train(name, trainer, range(SAVED_AFTER, STEPS))
-    runs.finish()
+    runs.report()
+    checks().Checks(device).failure_in_ddp()  # here, since DDP's imports take seconds
+    dist.destroy_process_group()
 
 
 def forked(device, folder):
