@@ -79,4 +79,5 @@ def test_the_benchmark_judges_by_the_fastest_peer_that_finished(placement, ours,
     times = {"none": 100, "mpigpushare": ours, "gloo": 400, "nccl": 50}
     cases = [{"case": f"ddp:{backend}", "ms": [time] * 20} for backend, time in times.items()]
     cases[-1]["failure"] = "hung"
-    assert verdicts in report.table([{"placement": placement, "description": "", "results": cases}])
+    runs = [{"placement": placement, "description": "", "results": part} for part in (cases[:2], cases[2:])]
+    assert verdicts in report.table(runs)

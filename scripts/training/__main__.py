@@ -39,7 +39,7 @@ def parser() -> argparse.ArgumentParser:
     add("--layers", type=int, default=4)
     add("--steps", type=int, default=report.LEAST_STEPS, help="how many are counted")
     add("--timeout", type=float, default=30, help="seconds without a step, after which a case has hung")
-    add("--time-limit", type=float, default=math.inf, help="seconds for all cases")
+    add("--time-limit", type=float, default=math.inf, help="seconds, after which no step begins")
     add("--json", type=Path, help="where to write every step's time")
     add("--report", type=Path, nargs="+", metavar="JSON", help="print the table of earlier runs, and time nothing")
     return parser

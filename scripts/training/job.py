@@ -2,30 +2,27 @@
 
 import argparse
 import contextlib
-import ctypes
-import multiprocessing
+import functools
 import tempfile
+import threading
 import time
 from collections.abc import Iterator
 from multiprocessing.connection import Connection, wait
 from typing import Any
 
+from .. import forking
 from . import rank
 from .results import Case, Result, Step, result
 
-_NOT_INITIALIZED = 3
 
-
-def _has_cuda_started() -> bool:
-    """Say whether some import has initialised the driver, which a forked process then cannot use."""
-    try:
-        return bool(ctypes.CDLL("libcuda.so.1").cuDeviceGetCount(ctypes.byref(ctypes.c_int())) != _NOT_INITIALIZED)
-    except OSError:
-        return False
+def _stop_at(deadline: float) -> None:
+    """Break the ranks' barrier. None has GPU work in flight there, so this is safe under MPS, as a kill is not."""
+    if time.monotonic() > deadline:
+        raise threading.BrokenBarrierError
 
 
 class Job:
-    """Times cases. Ranks are forked, which spares each the import of PyTorch, and replaced after a failure."""
+    """Times cases. The ranks are replaced after a failure."""
 
     def __init__(self, options: argparse.Namespace, deadline: float) -> None:
         self.device_name = "no device"
@@ -51,7 +48,8 @@ class Job:
                 while len(steps) < case.warm_up + self._options.steps:
                     steps.append(self._receive(ranks))
             except (EOFError, TimeoutError) as error:
-                yield result(case, steps) | {"failure": str(error) or "failed"}
+                why = str(error) or ("failed" if time.monotonic() < self._deadline else "out of time")
+                yield result(case, steps) | {"failure": why}
                 return
             yield result(case, steps)
 
@@ -59,16 +57,15 @@ class Job:
         """Return the next message of each rank."""
         messages: dict[Any, Any] = {}
         while waiting := [each for each in ranks if each not in messages]:
-            left = self._deadline - time.monotonic()
-            if left <= 0 or not (ready := wait(waiting, min(left, self._options.timeout))):
-                raise TimeoutError("hung" if left > self._options.timeout else "out of time")
+            if not (ready := wait(waiting, self._options.timeout)):
+                raise TimeoutError("hung")
             messages |= {each: each.recv() for each in waiting if each in ready}
         return [messages[each] for each in ranks]
 
     @contextlib.contextmanager
     def _ranks(self, cases: list[Case]) -> Iterator[list[Connection]]:
-        context: Any = multiprocessing.get_context("spawn" if _has_cuda_started() else "fork")
-        barrier, processes, readers = context.Barrier(self._options.ranks), [], []
+        context, processes, readers = forking.context(), [], []
+        barrier = context.Barrier(self._options.ranks, functools.partial(_stop_at, self._deadline))
         with tempfile.TemporaryDirectory() as folder:
             try:
                 for number in range(self._options.ranks):
@@ -80,7 +77,7 @@ class Job:
                     processes.append(process)
                     readers.append(reader)
                 yield readers
-                patience = time.monotonic() + (0.5 if cases else 3)
+                patience = time.monotonic() + 3
                 for process in processes:
                     process.join(max(0, patience - time.monotonic()))
             finally:

@@ -1,12 +1,14 @@
 """What one rank of the benchmark does."""
 
 import argparse
+import contextlib
 import datetime
 import functools
 import gc
 import importlib
 import itertools
 import os
+import threading
 import time
 from multiprocessing.connection import Connection
 from multiprocessing.synchronize import Barrier
@@ -44,11 +46,15 @@ def main(
             world_size=options.ranks,
             timeout=datetime.timedelta(seconds=2 * options.timeout),
         )
-        for case in chosen:
-            with VARIANTS[case.variant]():
-                _time(case, options, device, barrier, parent)
-            gc.collect()
+        with contextlib.suppress(threading.BrokenBarrierError):  # the time is up
+            for case in chosen:
+                with VARIANTS[case.variant]():
+                    _time(case, options, device, barrier, parent)
+                gc.collect()
+        is_over = barrier.broken
         dist.destroy_process_group()
+        if is_over:
+            return
 
 
 def _time(case: Case, options: argparse.Namespace, device: torch.device, barrier: Barrier, parent: Connection) -> None:

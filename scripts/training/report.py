@@ -34,14 +34,16 @@ def line(result: Result) -> str:
 
 
 def table(runs: list[Run]) -> str:
-    rows = [_HEADINGS, ("---", *["---:"] * (len(_HEADINGS) - 1)), *(row for run in runs for row in _rows(run))]
-    descriptions = dict.fromkeys(run["description"] for run in runs)
+    """Return the table of runs, of which several may share a placement's cases."""
+    rows = [_HEADINGS, ("---", *["---:"] * (len(_HEADINGS) - 1))]
+    for placement in dict.fromkeys(run["placement"] for run in runs):
+        rows += _rows(placement, [each for run in runs if run["placement"] == placement for each in run["results"]])
+    descriptions = dict.fromkeys(run["description"] for run in runs if any(each["ms"] for each in run["results"]))
     return "\n".join([*descriptions, "", *(f"| {' | '.join(row)} |" for row in rows)])
 
 
-def _rows(run: Run) -> Iterator[tuple[str, ...]]:
-    placement = run["placement"]
-    found = {result["case"]: result for result in reversed(run["results"])}  # the first of a repeated case counts
+def _rows(placement: str, results: list[Result]) -> Iterator[tuple[str, ...]]:
+    found = {result["case"]: result for result in reversed(results)}  # the first of a repeated case counts
 
     def find(*case: str) -> Result | None:
         return found.get(str(Case(*case)))
