@@ -66,7 +66,7 @@ def pytest_terminal_summary(terminalreporter):
 
 @pytest.fixture
 def gpu_node(request):
-    """The `node` for a job that needs one GPU: the real one under --gpu, else a simulated one."""
+    """The `node` for a job that needs one GPU: the first real one under --gpu, else a simulated one."""
     from tests.simnode import Node
 
     return jobs.REAL if request.config.getoption("--gpu") else Node()

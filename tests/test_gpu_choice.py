@@ -181,4 +181,5 @@ def check_jax():
 @pytest.mark.real
 @pytest.mark.skipif(not importlib.util.find_spec("jax"), reason="needs JAX")
 def test_the_way_for_jax_on_real_gpus():
-    jobs.call(check_jax, ranks=2, node=jobs.REAL, env={"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}).check()
+    env = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", **jobs.showing([0, 1])}
+    jobs.call(check_jax, ranks=2, node=jobs.REAL, env=env).check()

@@ -70,3 +70,37 @@ def test_every_pattern_names_a_test():
         for name in re.findall(r"^def (test_\w+)", path.read_text(), re.M)
     ]
     assert [pattern for pattern in (*selection.SAMPLES, *selection.ONCE) if not fnmatch.filter(names, pattern)] == []
+
+
+def test_one_gpu_has_only_worlds_on_it():
+    names = "real-1 real-2 real-3 real-4 real-8 real-5 real-mps-2 real-mps-4 real-nodes-3"
+    assert [world.name for world in worlds.on_gpus(1)] == names.split()
+    assert {(world.gpus, world.visible) for world in worlds.on_gpus(1)} == {(1, None)}
+
+
+@pytest.mark.parametrize("count", [2, 3, 4, 8, 16])
+def test_a_quick_run_uses_every_gpu_in_several_placements(count):
+    table = worlds.on_gpus(count)
+    assert table[: len(worlds.on_gpus(1))] == worlds.on_gpus(1)
+    assert [worlds.BY_NAME[name] for name in dict.fromkeys(world.name for world in table)] == list(table)
+    assert all(len(world.placement) == world.size and max(world.placement) < count for world in table)
+    quick = [world for world in table if world.quick]
+    ordinals = [[*map(world.ordinal, range(count))] for world in quick if world.gpus == world.size == count]
+    assert list(range(count)) in ordinals and [0] * count in ordinals
+    assert any(world.size == 2 * world.gpus > 2 for world in quick)
+
+
+def test_a_real_world_shows_its_ranks_the_runs_own_gpus(monkeypatch):
+    monkeypatch.setattr(jobs, "real_gpus", lambda: ["c", "a", "b"])
+    monkeypatch.setattr(jobs, "start", lambda *_, env, visible, **others: (env["CUDA_VISIBLE_DEVICES"], visible))
+    assert {world.name: world.start([]) for world in worlds.on_gpus(3)[-6:]} == {
+        "real-nodes-3": ("c", None),
+        "real-spread-3": ("c,a,b", None),
+        "real-hidden-3": ("c,a,b", ["c", "a", "b"]),
+        "real-reordered-2": ("c,a", ["c,a", "a,c"]),
+        "real-shared-6": ("c,a,b", None),
+        "real-shared-mps-4": ("c,a", None),
+    }
+    assert jobs.environment(jobs.REAL)["CUDA_VISIBLE_DEVICES"] == "c"
+    monkeypatch.setattr(jobs, "real_gpus", lambda: ["a"])
+    assert jobs.showing([0]) == {}

@@ -8,7 +8,7 @@ import pytest
 
 import mpigpushare as mgs
 from mpigpushare.collectives import repeats
-from tests.support import reference
+from tests.support import kits, reference
 from tests.support.reference import assert_same_bits
 
 
@@ -163,9 +163,8 @@ def test_numba_arrays(group):
 
 
 @pytest.mark.real
-def test_jax_arrays_are_inputs_only(group, world, monkeypatch):
-    monkeypatch.setenv("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-    jax = pytest.importorskip("jax")
+def test_jax_arrays_are_inputs_only(group, world):
+    jax = kits.jax_for(group.device)
     for dtype in ("f4", reference.BFLOAT16):
         arrays = reference.inputs(group.size, [100_003], dtype, exact=world.nodes > 1)
         for device in (jax.devices()[0], jax.devices("cpu")[0]):

@@ -267,9 +267,8 @@ def test_numba_arrays(group):
 
 
 @pytest.mark.real
-def test_jax_arrays_can_only_be_sent(group, monkeypatch):
-    monkeypatch.setenv("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-    jax = pytest.importorskip("jax")
+def test_jax_arrays_can_only_be_sent(group):
+    jax = kits.jax_for(group.device)
     before, after = neighbours(group)
     for device in (jax.devices()[0], jax.devices("cpu")[0]):
         x = jax.device_put(payload(group.rank, LARGE), device)

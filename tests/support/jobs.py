@@ -16,12 +16,14 @@ from tests.simnode.config import VARIABLE, VIOLATION
 
 ROOT = Path(__file__).resolve().parents[2]
 REAL = "the real GPUs"
+_GPUS = "TEST_GPUS"  # passed on to jobs, whose ranks may each see only some
 _LOCAL_RSH = str(Path(__file__).with_name("local-rsh.sh"))
 _NOT_INHERITED = (
     VARIABLE,
     "PYTHONUNBUFFERED",  # ranks would write a line in pieces, and those of different ranks would mix
     "PYTHONDONTWRITEBYTECODE",  # every rank of every job would compile the package and the tests anew
 )
+_UUIDS = "from mpigpushare.cuda import device; print(*(gpu.device.uuid for gpu in device.visible()))"
 _VENDOR = """
 import mpi4py
 mpi4py.rc.initialize = False
@@ -117,6 +119,20 @@ def vendor():
     return name, int(major)
 
 
+@functools.cache
+def real_gpus():
+    """Return the UUIDs of the machine's GPUs that the run may use. This process does not start CUDA for that."""
+    if _GPUS in os.environ:
+        return os.environ[_GPUS].split()
+    return subprocess.check_output([sys.executable, "-c", _UUIDS], cwd=ROOT, text=True, timeout=120).split()
+
+
+def showing(indices):
+    """Return the variables that show a job only some of the real GPUs. Where there is one, it is left as it is."""
+    gpus = real_gpus()
+    return {"CUDA_VISIBLE_DEVICES": ",".join(gpus[int(index)] for index in indices)} if len(gpus) > 1 else {}
+
+
 def is_open_mpi():
     return vendor()[0] == "Open MPI"
 
@@ -126,13 +142,15 @@ def _local_transports():
 
 
 def environment(node=None):
-    """Return the environment for a process with no GPU (None), on a simulated Node, or on REAL GPUs."""
+    """Return the environment for a process with no GPU (None), on a simulated Node, or on the first REAL GPU."""
     variables = {name: value for name, value in os.environ.items() if name not in _NOT_INHERITED}
     variables["PYTHONPATH"] = os.pathsep.join(filter(None, (str(ROOT), os.environ.get("PYTHONPATH"))))
     variables.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1")
     if node is None:
         variables["CUDA_VISIBLE_DEVICES"] = ""
-    elif node is not REAL:
+    elif node is REAL:
+        variables.update({_GPUS: " ".join(real_gpus()), **showing([0])})
+    else:
         variables.pop("CUDA_VISIBLE_DEVICES", None)
         variables.update(node.environment(variables), MPIGPUSHARE_CACHE_DIR=str(ROOT / ".pytest_cache/kernels"))
     if is_open_mpi():

@@ -6,6 +6,7 @@ Every kit works on the current GPU and the library's current stream.
 import contextlib
 import functools
 import gc
+import os
 import time
 
 import ml_dtypes
@@ -235,3 +236,13 @@ class TorchKit(_OnGpu, TorchCpuKit):
 @functools.cache
 def by_name(name):
     return {kit.name: kit for kit in (NumpyKit, CupyKit, TorchCpuKit, TorchKit)}[name]()
+
+
+def jax_for(device):
+    """Import JAX, with only a rank's own GPU and without its reserving most of that; or skip the test."""
+    import pytest
+
+    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+    jax = pytest.importorskip("jax")
+    jax.config.update("jax_cuda_visible_devices", str(device.ordinal))
+    return jax

@@ -14,6 +14,7 @@ from tests.simnode import Node
 from . import jobs
 
 VARIABLE = "TEST_WORLD"
+_MOST_GPUS = 64
 _COLLECTIVES = "tests/mpi/test_collectives.py"
 
 
@@ -60,15 +61,19 @@ class World(NamedTuple):
 
     def start(self, arguments, **options):
         command = ["-m", "pytest", "--with-mpi", "-q", "-p", "no:cacheprovider", "-o", f"testpaths={self.tests}"]
+        visible, env = self.visible, {VARIABLE: self.name}
+        if self.real:
+            env |= jobs.showing(range(max(self.placement) + 1))
+            visible = visible and [jobs.showing(own.split(","))["CUDA_VISIBLE_DEVICES"] for own in visible]
         return jobs.start(
             *command,
             "--color=no",
             *arguments,
             ranks=self.size,
             node=self.node,
-            visible=self.visible,
+            visible=visible,
             hosts=self.hosts,
-            env={VARIABLE: self.name},
+            env=env,
             wrapper=[jobs.ROOT / "launch/with-mps.sh"] * (self.real and self.mps),
             quiet=True,
             **options,
@@ -93,23 +98,42 @@ WITHOUT_GPU = (
     World("uneven-3", 3, Node(gpus=2, atomics=False), (0, 0, 1), visible=("0,1", "1,0", "1")),
     World("nodes-3", 3, Node(gpus=2), (0, 1, 0), hosts=(2, 1)),
 )
-ON_GPU = (
+_ON_FIRST_GPU = (
     *(World(f"real-{size}", size, jobs.REAL, (0,) * size, quick=size == 2) for size in (1, 2, 3, 4, 8)),
     World("real-5", 5, jobs.REAL, (0,) * 5, tests=_COLLECTIVES, quick=False),
     *(World(f"real-mps-{size}", size, jobs.REAL, (0,) * size, mps=True) for size in (2, 4)),
     World("real-nodes-3", 3, jobs.REAL, (0, 0, 0), hosts=(2, 1)),
 )
-BY_NAME = {world.name: world for world in WITHOUT_GPU + ON_GPU}
+
+
+def on_gpus(count):
+    """Return the worlds of a machine with so many real GPUs. A name means the same world on every machine."""
+    if count < 2:
+        return _ON_FIRST_GPU
+    each, pairs = tuple(range(count)), tuple(rank // 2 for rank in range(2 * min(count, 4)))
+    return (
+        *_ON_FIRST_GPU,
+        World(f"real-spread-{count}", count, jobs.REAL, each),
+        World(f"real-hidden-{count}", count, jobs.REAL, each, visible=tuple(map(str, each))),
+        World("real-reordered-2", 2, jobs.REAL, (1, 0), visible=("0,1", "1,0")),  # many tests take at most 4 ranks
+        World(f"real-shared-{len(pairs)}", len(pairs), jobs.REAL, pairs),
+        World("real-shared-mps-4", 4, jobs.REAL, pairs[:4], mps=True, quick=False),
+    )
+
+
+BY_NAME = {world.name: world for count in range(1, _MOST_GPUS + 1) for world in WITHOUT_GPU + on_gpus(count)}
 
 
 def table(gpu, quick):
     """Return the worlds of a run."""
-    return [world for world in (ON_GPU if gpu else WITHOUT_GPU) if world.quick or not quick]
+    return [world for world in (on_gpus(len(jobs.real_gpus())) if gpu else WITHOUT_GPU) if world.quick or not quick]
 
 
 def main(name="", *arguments):
-    if name not in BY_NAME:
-        return f"{__doc__}\nWORLD is one of: {' '.join(BY_NAME)}"
+    if name not in [world.name for world in WITHOUT_GPU]:
+        names = [world.name for gpu in (False, True) for world in table(gpu, quick=False)]
+        if name not in names:
+            return f"{__doc__}\nWORLD is one of: {' '.join(names)}"
     with BY_NAME[name].start(arguments, capture=False) as job:
         return job.wait(1800).returncode
 
