@@ -12,6 +12,7 @@ import pytest
 
 import mpigpushare as mgs
 from mpigpushare import cli
+from mpigpushare.algorithms import choice
 from mpigpushare.cli.bench.cases import COLLECTIVES
 from mpigpushare.cli.doctor import anonymous, findings
 from tests.simnode import Node
@@ -58,7 +59,7 @@ def doctor_with(fault, names, *flags):
 
     calls.NAMES, calls.WITH_PLANS, calls.IN_NCCL = names, (), ("allreduce", "gather", "exchange")
     nccl._connect = lambda rig: (Nccl(rig), ctypes.c_void_p(1))
-    nccl.leave = sys.exit
+    nccl.leave, choice.CHAIN_CHUNK_BYTES = sys.exit, 1024
     scan = mgs.Group.scan
 
     def faulty_scan(group, x, **keywords):
@@ -85,7 +86,8 @@ def test_several_gpus_beside_nccl_with_a_route_that_fails():
         line[0]: [index for index, cell in enumerate(line[3:]) if cell == "-"] for line in lines if line[2:3] == ["KiB"]
     }
     assert gaps == {"allreduce": [], "scan": [3, 6], "send": [3, 6], "exchange": [3]}
-    assert output.count("12 of 12 results right\n") == 4 and "2 of 2 results right\n" in output
+    assert ["default", "13", "of", "13", "results", "right"] in lines  # one is the chained scan
+    assert output.count("12 of 12 results right\n") == 3 and "2 of 2 results right\n" in output
     assert "Problem: MPIGPUSHARE_FLAGS=host: scan of 4 KiB in device memory failed on rank 1: TypeError" in output
     assert "only 3 of the 4 GPUs" in output and "mpiexec -n 4" in output
     assert output.endswith("Collectives work, on host and GPU arrays.\n")

@@ -54,7 +54,8 @@ def preference(choice: object, label: int) -> Preference:
         used = cuda_device.already_used()
         has_moved = bool(used and used.ordinal)
         if used and not has_moved and may_be_mpis and not used.is_retained and not activity.has_library_on_gpu():
-            used, doubtful = None, None if process.gpu else used.device
+            doubtful = None if process.gpu else used.device
+            used = None
         used = used or process.gpu
     elif isinstance(choice, bool) or not isinstance(choice, numbers.Integral):
         raise TypeError(f"device must be 'auto', a GPU's ordinal or None, not {choice!r}")

@@ -18,7 +18,7 @@ FORCED = [
 
 
 @pytest.mark.parametrize(("route", "flags", "wait", "executors"), FORCED)
-def test_forced(monkeypatch, world, route, flags, wait, executors):
+def test_forced(monkeypatch, world, comm, gpu, route, flags, wait, executors):
     for name, value in {"ROUTE": route, "FLAGS": flags, "EXECUTORS": executors}.items():
         monkeypatch.setenv(f"MPIGPUSHARE_{name}", value)
     with sharing.warnings() as warned, mgs.Group(timeout=60, strict=True, wait=wait) as group:
@@ -27,9 +27,9 @@ def test_forced(monkeypatch, world, route, flags, wait, executors):
         assert ("MPIGPUSHARE_ROUTE is host" in str(group.topology)) == (route == "host")
     assert warned == []
     assert placement.mapped == (route == "auto")
-    assert placement.device_flags == (
-        route == flags == "auto" and (world.real or world.node.atomics or placement.in_kernel)
-    )
+    has_atomics = all(comm.allgather(all(map(gpu.has_atomics_to, comm.allgather(gpu.device)))))
+    assert world.real or has_atomics == world.node.atomics
+    assert placement.device_flags == (route == flags == "auto" and (has_atomics or placement.in_kernel))
     assert placement.in_kernel == (wait == "kernel" or (wait == "auto" and world.gpus == world.size))
     if executors != "auto":
         assert len(set(placement.executor_of)) == {"all": world.size, "gpu": world.gpus, "one": 1}[executors]

@@ -48,17 +48,17 @@ class ArenaRig(Rig):
         self.memory = "device" if self.gpu else "host"
         self.arenas: dict[str, tuple[_Arena, _Arena]] = {}
 
-    def allocate(self, count: int) -> None:
-        """Make room for an input and an output of so many elements, in each kind of memory that all ranks have."""
-
-        def pair(kind: str) -> tuple[_Arena, _Arena]:
-            return self.together(lambda: (self._arena(kind, count), self._arena(kind, count)))
-
-        self.arenas = {kind: pair(kind) for kind in (self.memory, PRIVATE)}
+    def allocate(self, kind: str, count: int) -> None:
+        """Make room for an input and an output of so many elements, in a kind of memory."""
+        self.arenas[kind] = self.together(lambda: (self._arena(kind, count), self._arena(kind, count)))
         self.cleanup.callback(self.arenas.clear)
-        if self.gpu:
-            with contextlib.suppress(CudaError, FailedElsewhereError):  # the routes have shown why not
-                self.arenas["vmm"] = pair("vmm")
+
+    def can_allocate(self, kind: str, count: int) -> bool:
+        """Do the same, unless some rank's GPU refuses."""
+        with contextlib.suppress(CudaError, FailedElsewhereError):
+            self.allocate(kind, count)
+            return True
+        return False
 
     def arrays(self, case: Case, *, shared: bool = False) -> tuple[Any, Any]:
         inputs, outputs = self.arenas[self.memory]

@@ -28,7 +28,7 @@ def conclude(report: Report, seconds: float) -> None:
 
 def slower_defaults(routes: list[dict[str, Any]], sizes: list[int]) -> Iterator[dict[str, Any]]:
     """Give each call and size that some setting made faster. A route that has a problem does not compete."""
-    default = next((route["time_us"] for route in routes if route["name"] == DEFAULT), {})
+    default: dict[str, list[float]] = next((route["time_us"] for route in routes if route["name"] == DEFAULT), {})
     rivals = [route for route in routes if "=" in route["name"] and not route["wrong"] and not route["error"]]
     for call, times in default.items():
         for index, own in enumerate(times):

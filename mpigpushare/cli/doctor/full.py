@@ -12,6 +12,9 @@ from typing import Any
 
 from mpi4py import MPI
 
+from ...algorithms import choice
+from ...arrays import dtypes
+from ...collectives.table import kind_of
 from ...errors import summarize
 from ...group import Group
 from ..bench import nccl, timing
@@ -20,7 +23,7 @@ from ..bench.checking import Checker
 from ..bench.rig import FailedElsewhereError, Trial, UnavailableError
 from ..bench.workloads import WARM_UP_CALLS
 from . import calls, findings, trials
-from .arenas import DTYPE, ArenaRig
+from .arenas import DTYPE, PRIVATE, ArenaRig
 from .findings import DEFAULT, HOST_ARRAYS, NCCL
 from .problems import Report
 
@@ -53,8 +56,9 @@ class Examination:
             nccl=arguments.nccl or nccl.installed(),
         )
         self._sizes: list[int] = arguments.sizes
+        self._most_elements = self._sizes[-1] // DTYPE.itemsize + 2 * self._comm.size
         self._routes: list[dict[str, Any]] = []
-        self._placements: dict[str, object] = {}
+        self._placements: dict[str, choice.Placement | None] = {}
         self._doing = ""
         self._alarm: threading.Timer | None = None
         #: NCCL is never torn down, so the process must then leave without its destructors.
@@ -121,6 +125,9 @@ class Examination:
         if rig.gpu and not self._is_new(rig, route):
             return
         checker, mapped = self._equip(rig), rig.memory
+        rig.allocate(PRIVATE, self._most_elements)
+        if rig.gpu:
+            rig.can_allocate("vmm", self._most_elements)  # if not, the routes have shown why
         for name, size in itertools.product(calls.NAMES, self._sizes):
             self._try(rig, checker, route, calls.eager, name, size, timed=True)
         # One element more for each rank, so that pieces are unaligned and have tails.
@@ -131,6 +138,17 @@ class Examination:
             rig.memory = kind
             for name, size in itertools.product(calls.NAMES, odd_sizes):
                 self._try(rig, checker, route, calls.eager, name, size)
+        if route["name"] == DEFAULT:
+            rig.memory = mapped
+            self._try_chain(rig, checker, route)
+
+    def _try_chain(self, rig: ArenaRig, checker: Checker, route: dict[str, Any]) -> None:
+        """Between GPUs a scan has an algorithm of its own, but only for arrays that grow with the ranks."""
+        placement, size = self._placements[DEFAULT], rig.comm.size * self._sizes[-1]
+        kind = kind_of("scan", dtypes.of(DTYPE), "sum", None, rig.comm.size)
+        is_chained = placement and rig.group.node is rig.group and choice.takes_chain(placement, kind, size)
+        if is_chained and rig.can_allocate(rig.memory, size // DTYPE.itemsize):
+            self._try(rig, checker, route, calls.eager, "scan", size)
 
     def _try_nccl(self, rig: ArenaRig, route: dict[str, Any]) -> None:
         library, _ = nccl.connection(rig)
@@ -157,7 +175,7 @@ class Examination:
         return True
 
     def _equip(self, rig: ArenaRig) -> Checker:
-        rig.allocate(self._sizes[-1] // DTYPE.itemsize + 2 * rig.comm.size)
+        rig.allocate(rig.memory, self._most_elements)
         return Checker(rig, pinned=False)  # the driver may refuse to pin
 
     def _try(
