@@ -5,6 +5,7 @@ mapping, staging or a kernel, follows from the records alone. So all ranks set i
 to each other that it worked.
 """
 
+import collections
 import contextlib
 import functools
 import logging
@@ -31,7 +32,7 @@ from ..transport.gpu import GpuTransport
 from ..transport.gpus import Gpus
 from ..transport.internode import InternodeTransport
 from ..transport.parts import NOTHING, Program
-from ..transport.stream_order import StreamOrder
+from ..transport.stream_order import StreamOrder, let_others_queue, unqueued
 from . import dispatch, operands, ragged
 from .agreement import (
     FIELDS,
@@ -99,8 +100,9 @@ class Engine:
         self._accesses = operator.itemgetter(*(at + field for field in (X_ACCESS, OUT_ACCESS) for at in records))
         self._offsets = operator.itemgetter(*(at + field for field in (X_OFFSET, OUT_OFFSET) for at in records), ZERO)
         self._calls, self._version = 0, deferred.version
-        #: Finishes the collectives that have been started, which come before any other.
+        #: Finishes the collectives that have been started and are `pending`, which come before any other.
         self.catch_up: Callable[[], object] = int
+        self.pending: collections.deque[Any] = collections.deque() if self.node is self else self.node.pending
 
     def run(self, name: str, x: Any, out: Any, op: Any, root: Any, stream: Any, counts: Any = None) -> Any:
         """Run a collective, a barrier or a fence. This is `session`, written out for speed."""
@@ -137,6 +139,8 @@ class Engine:
             program(handle)
             for step in call.after:
                 step(handle)
+            if unqueued:
+                let_others_queue()
         except BaseException as error:
             health.report(error)
             raise

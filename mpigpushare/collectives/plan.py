@@ -15,6 +15,7 @@ from ..sharing import deferred
 from ..sharing.peers import PeerMappings
 from ..transport.gpu import GpuTransport
 from ..transport.parts import Program
+from ..transport.stream_order import let_others_queue, unqueued
 from . import dispatch
 from .agreement import Description
 from .call import Arguments, Call
@@ -134,11 +135,14 @@ def _normalized(arguments: Arguments) -> Arguments:
 
 def runner(engine: Engine, step: steps.Step, source: Callable[[], int], result: Any) -> Callable[[Any], Any]:
     gpu, health, order = engine.membership.need_gpu(), engine.membership.control.health, engine.order
-    is_current = gpu.current_test()
+    is_current, pending = gpu.current_test(), engine.pending
 
     def run(stream: Any) -> Any:
         if health.alarm[0]:
             health.check()
+        if pending or unqueued:
+            engine.catch_up()
+            let_others_queue()
         if stream is None:
             handle = source()
         elif (handle := stream if type(stream) is int and stream >= 0 else stream_handle(stream)) != order.known:

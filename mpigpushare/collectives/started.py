@@ -17,7 +17,7 @@ from ..cuda.steps import Step
 from ..node import mpi, waiting
 from ..node.progress import Progress
 from ..sharing import deferred
-from ..transport.stream_order import unqueued
+from ..transport.stream_order import let_others_queue, unqueued
 from .engine import Engine
 
 OVERLAP_BYTES = 4 << 20  # from here on, running beside the program's kernels is worth two more events
@@ -48,7 +48,7 @@ class Queue:
     def __init__(self, engine: Engine, progress: Progress) -> None:
         self._membership, self._order, self._progress = engine.membership, engine.order, progress
         self._control, self._spans_nodes = engine.membership.control, engine.node is not engine
-        self.pending: collections.deque[Started] = collections.deque()
+        self.pending: collections.deque[Started] = engine.pending
         self._turn, self._is_in_background = threading.Lock(), False
         self._events: list[int] = []  # that are free
         self._records: dict[int, Step] = {}  # of every event
@@ -97,6 +97,8 @@ class Queue:
 
     def order(self, started: Started, stream: int) -> None:
         """Put a stream behind a collective that has run."""
+        if unqueued:
+            let_others_queue()
         if not started.event:
             if stream != started.handle or stream == streams.PER_THREAD_DEFAULT:
                 self._order.follow_collectives(stream)
@@ -188,11 +190,11 @@ class Queue:
             self._order.wait_for(started.event)
         results.pool.give_back(started.frees)
         try:
-            unqueued.add(started)
+            unqueued[started] = bool if self._spans_nodes else self._is_under_way
             results.returns = results.held_back.setdefault(handle, collections.deque())
             started.result = started.engine.run(*started.arguments, aside, started.counts)
         finally:
-            unqueued.remove(started)
+            del unqueued[started]
             results.returns = None
         self._record(started.event, aside)
 

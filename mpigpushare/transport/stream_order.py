@@ -7,6 +7,7 @@ been started. The aside in turn follows no message that came after the start. So
 import collections
 import functools
 import threading
+import time
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -21,6 +22,7 @@ from ..node.membership import Membership
 from ..sharing import deferred
 
 _NOTHING = steps.chain([])
+_QUEUEING_SECONDS = 1.0  # a thread that takes longer is compiling, or waiting for a stream
 
 
 class _Thread(threading.local):
@@ -29,8 +31,20 @@ class _Thread(threading.local):
 
 
 _thread = _Thread()
-#: Has a member for each started collective that is running. Its peers may have queued their parts already.
-unqueued: set[object] = set()
+#: The started collectives that are running, whose peers may have queued their parts already. Each has a test of whether
+#: a progress thread is about to queue it, and waits for no rank.
+unqueued: dict[object, Callable[[], bool]] = {}
+
+
+def let_others_queue() -> None:
+    """Wait for the progress threads to queue such collectives, before the program can wait for later work.
+
+    That work may come after them on a peer. And while the program waits in a copy to pageable memory, the driver lets
+    no other thread launch.
+    """
+    if not waiting.thread.is_background:
+        deadline = time.monotonic() + _QUEUEING_SECONDS
+        waiting.until(lambda: time.monotonic() > deadline or not any(f() for f in unqueued.copy().values()), None, str)
 
 
 class StreamOrder:

@@ -1,6 +1,7 @@
 """Calls that do not block: `isend`, `irecv` and `start`, and their requests."""
 
 import random
+import threading
 import time
 
 import numpy as np
@@ -200,6 +201,35 @@ def test_a_started_collective_does_not_wait_for_a_later_message(kit):
             if group.rank == 1:
                 group.send(x, 0)
         check(kit, total, 0)
+
+
+@pytest.mark.gpu
+@pytest.mark.one_node
+@pytest.mark.size(2)
+@pytest.mark.parametrize("later", ["plan", "plan of another", "call of another", "request of another"])
+def test_reading_a_later_result_does_not_hold_up_a_started_collective(kit, later):
+    """While a copy to pageable memory waits, the driver lets no other thread launch. Rank 0's is slow to."""
+    with mgs.Group(timeout=20) as group, mgs.Group(timeout=20) as other:
+        x, total, y = (kit.put(np.ones(SMALL, "i4")) for _ in range(3))
+        with (group if later == "plan" else other).plan("allreduce", x, out=y) as plan:
+            for each in [group, other] * 2:
+                each.start("allreduce", x, out=total).wait()
+            if group.rank == 0:
+                has_agreed = threading.Event()
+                mishaps.inside_next_call(group, lambda: has_agreed.set() or time.sleep(0.1))
+                request = group.start("allreduce", x, out=total)
+                assert later == "plan" or has_agreed.wait(20)
+            else:
+                kit.delay(0.01)
+                group.allreduce(x, out=total)
+            if "plan" in later:
+                plan()
+            elif "call" in later:
+                other.allreduce(x, out=y)
+            else:
+                other.start("allreduce", x, out=y).wait()
+            assert (kit.get(y) == group.size).all()
+            assert group.rank or (kit.get(request.wait()) == group.size).all()
 
 
 def test_many_collectives_may_be_open_at_once(group):

@@ -11,6 +11,8 @@ from .config import VARIABLE, VIOLATION, Node
 
 node = Node(**json.loads(os.environ[VARIABLE]))
 lock = threading.RLock()
+#: Held while a copy to pageable memory waits for its stream. The driver then keeps other threads from launching.
+copying = threading.Lock()
 functions = {}  # name: (function, the bindings' type of its first result)
 counts = collections.Counter()
 violations = []

@@ -7,7 +7,7 @@ import numpy as np
 
 from . import addresses, memory, pages, streams
 from .addresses import Access
-from .state import Refused, api, poll, violation
+from .state import Refused, api, copying, poll, violation
 
 _WAIT, _WRITE = 1, 2
 _UNIFIED = 4  # CUmemorytype
@@ -49,7 +49,8 @@ def cuMemcpyAsync(target, source, size, handle):
         from_ = from_.copy()
     work = stream.submit(lambda: np.copyto(to, from_), access.regions)
     if blocks and work:
-        work.wait()
+        with copying:
+            work.wait()
 
 
 @api()

@@ -5,7 +5,7 @@ import operator
 
 import numpy as np
 
-from tests.simnode import events, residency, streams
+from tests.simnode import events, residency, state, streams
 from tests.simnode.addresses import Access
 
 from . import _dlpack, cuda
@@ -102,7 +102,8 @@ class ndarray:
             access = Access(cuda._context(), "a CuPy copy")
             source = self._memory(access)
             streams.for_work(current.ptr).submit(lambda: np.copyto(*map(_with_padding, (out, source))), access.regions)
-            current.synchronize()
+            with state.copying:
+                current.synchronize()
         return out
 
     def astype(self, dtype, order="C", copy=True):
