@@ -101,7 +101,7 @@ class Engine:
         self._offsets = operator.itemgetter(*(at + field for field in (X_OFFSET, OUT_OFFSET) for at in records), ZERO)
         self._calls, self._version = 0, deferred.version
         #: Finishes the collectives that have been started and are `pending`, which come before any other.
-        self.catch_up: Callable[[], object] = int
+        self.catch_up: Callable[..., object] = int
         self.pending: collections.deque[Any] = collections.deque() if self.node is self else self.node.pending
 
     def run(self, name: str, x: Any, out: Any, op: Any, root: Any, stream: Any, counts: Any = None) -> Any:

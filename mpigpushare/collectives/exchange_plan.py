@@ -66,11 +66,18 @@ def make(engine: Engine, calls: PointToPoint, peers: Peers, sends: Iterable[Entr
         engine.set_up_gpus()
     if bits & ON_GPU and engine.transports.runs_on_gpus(bits):
         with contextlib.ExitStack() as owned:
-            if step := _on_gpus(engine, exchange, operands, names, owned):
+            if found := _on_gpus(engine, exchange, operands, names, owned):
                 held = exchange, [keeper(operand.array) for operand in operands]
                 owned.callback(lambda: held)  # until the plan is closed
-                run = plan.runner(engine, step, exchange.source or (lambda: order.current()), outs)
-                return Plan(membership, lambda stream: run(stream).copy(), True, owned.pop_all())
+                (step, counts), source = found, exchange.source or (lambda: order.current())
+                linked = _linked(rank, [name for listed in sent for name, _ in listed])
+                run = plan.runner(engine, step, source, outs, lambda: all(counts[r] >= counts[rank] for r in linked))
+
+                def counted(stream: Any) -> Any:
+                    counts[rank] += 1
+                    return run(stream).copy()
+
+                return Plan(membership, counted, True, owned.pop_all())
 
     def eager(stream: Any) -> list[Any]:
         calls.exchange("exchange", peers, *given, stream)
@@ -85,7 +92,8 @@ def _on_gpus(
     operands: Sequence[Operand],
     names: Sequence[Hashable],
     owned: contextlib.ExitStack,
-) -> steps.Step | None:
+) -> tuple[steps.Step, memoryview] | None:
+    """Return this rank's work, and the words in which the ranks count their calls."""
     membership, gpus, gpu = engine.membership, engine.transports.gpus, engine.membership.need_gpu()
     assert gpus and gpus.placement
     messages: list[Message] = [*exchange.sends, *exchange.receives]
@@ -112,7 +120,7 @@ def _on_gpus(
         route = "copied once" + ", staged" * neighbours.is_staged
         nbytes = sum(message.nbytes for message in exchange.sends)
         after.append(lambda stream: statistics.count("plan_exchange", route, reason, nbytes))
-    return steps.chain([*before, neighbours.step, *after])
+    return steps.chain([*before, neighbours.step, *after]), neighbours.calls
 
 
 def _access(bits: int, operand: Operand) -> int:
@@ -127,6 +135,14 @@ def _names(envelopes: Iterable[tuple[int, int, int]]) -> list[_Name]:
         names.append((*envelope, seen[envelope]))
         seen[envelope] += 1
     return names
+
+
+def _linked(rank: int, names: Sequence[_Name]) -> set[int]:
+    """Return a rank, its neighbours, theirs, and so on."""
+    linked = {rank}
+    while more := {each for name in names if not linked.isdisjoint(name[:2]) for each in name[:2]} - linked:
+        linked |= more
+    return linked
 
 
 def _check(sent: dict[_Name, tuple[int, str]], expected: dict[_Name, tuple[int, str]], engine: Engine) -> None:

@@ -133,16 +133,27 @@ def _normalized(arguments: Arguments) -> Arguments:
     return Arguments(name, x, out, op, root_number(root) if name in ROOTED else None)
 
 
-def runner(engine: Engine, step: steps.Step, source: Callable[[], int], result: Any) -> Callable[[Any], Any]:
+def runner(
+    engine: Engine,
+    step: steps.Step,
+    source: Callable[[], int],
+    result: Any,
+    all_have_called: Callable[[], bool] | None = None,
+) -> Callable[[Any], Any]:
+    """Return a plan's call. It lets started collectives be queued first, since a peer may put it behind them.
+
+    An exchange need not come in their order. But once its ranks `all_have_called`, none puts it behind another.
+    """
     gpu, health, order = engine.membership.need_gpu(), engine.membership.control.health, engine.order
     is_current, pending = gpu.current_test(), engine.pending
 
     def run(stream: Any) -> Any:
+        if pending:
+            engine.catch_up(all_have_called)
+        if unqueued:
+            let_others_queue()
         if health.alarm[0]:
             health.check()
-        if pending or unqueued:
-            engine.catch_up()
-            let_others_queue()
         if stream is None:
             handle = source()
         elif (handle := stream if type(stream) is int and stream >= 0 else stream_handle(stream)) != order.known:

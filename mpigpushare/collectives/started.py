@@ -78,18 +78,18 @@ class Queue:
             else:
                 self._wait_for_turn(started)
 
-    def catch_up(self) -> None:
-        """Run all that have been started."""
+    def catch_up(self, unless: Callable[[], bool] | None = None) -> None:
+        """Run all that have been started. With `unless` leave that to the progress thread, and wait for either."""
         for started in self.pending.copy():
-            self.run_until(started)
+            if unless:
+                self._wait_unless(started, unless)
+            else:
+                self.run_until(started)
 
     def has_ended(self, started: Started) -> bool:
         """Say whether a collective is complete, on the GPU too, and hurry it if not."""
         if not started.is_done:
-            started.due = 0.0
-            self._progress.hurry()
-            if self._spans_nodes and not mpi.is_thread_multiple():
-                self.run_until(started)
+            self._hurry(started)
             time.sleep(0)  # the progress thread needs the GIL
         return started.is_done and (
             not started.event or streams.has_happened(self._membership.need_gpu(), started.event)
@@ -126,6 +126,18 @@ class Queue:
         self._lingering.clear()
         while self._records:
             streams.destroy_event(self._membership.need_gpu(), self._records.popitem()[0])
+
+    def _hurry(self, started: Started) -> None:
+        started.due = 0.0
+        self._progress.hurry()
+        if self._spans_nodes and not mpi.is_thread_multiple():
+            self.run_until(started)
+
+    def _wait_unless(self, started: Started, unless: Callable[[], bool]) -> None:
+        """The progress thread's own waits have the deadline."""
+        if not unless():
+            self._hurry(started)
+            waiting.until(lambda: started.is_done or unless(), None, str, self._control.health.check, warns=False)
 
     def _run_in_background(self) -> bool:
         if self._spans_nodes and not mpi.is_thread_multiple():

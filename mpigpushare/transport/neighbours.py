@@ -29,6 +29,8 @@ from .notes import Message
 from .pair_flags import SCRATCH_BYTES, Move, PairFlags, Place
 from .replay import Replay
 
+_LINE = 128
+
 
 class End(NamedTuple):
     """This rank's end of a message."""
@@ -58,7 +60,10 @@ class Neighbours:
         self._here: dict[tuple[Hashable, bool], Place] = {}
 
         count = PairFlags.words(control.size)
-        page, claim = scratch.host_memory(membership, 4 * count, self._gpu, "its flags")
+        calls_at = round_up(4 * count, _LINE)
+        page, claim = scratch.host_memory(membership, calls_at + _LINE * control.size, self._gpu, "its flags")
+        #: A word for each rank, in which its CPU may count its calls.
+        self.calls = ndarray_at(page.ptr + calls_at, (control.size,), np.dtype("u8"), (_LINE,), keep=claim).data
         words = ndarray_at(page.ptr, (count,), np.dtype("u4"), keep=claim).data
         self._flags = PairFlags(membership, words, page.kernel_address())
         owned.callback(self._flags.close)

@@ -138,6 +138,8 @@ class StreamOrder:
         if not is_current():
             with gpu.current():
                 return self.run_messages(step, stream)
+        if unqueued:  # of another Group
+            let_others_queue()
         if stream != self.last:
             self.follow(stream)
         step(stream)

@@ -3,11 +3,13 @@
 import random
 import threading
 import time
+from unittest import mock
 
 import numpy as np
 import pytest
 
 import mpigpushare as mgs
+from mpigpushare.transport import standing
 from tests.mpi.test_failed_groups import meet
 from tests.support import messages, mishaps, reference
 from tests.support.layouts import Placed
@@ -206,30 +208,60 @@ def test_a_started_collective_does_not_wait_for_a_later_message(kit):
 @pytest.mark.gpu
 @pytest.mark.one_node
 @pytest.mark.size(2)
-@pytest.mark.parametrize("later", ["plan", "plan of another", "call of another", "request of another"])
+@pytest.mark.parametrize(
+    "later",
+    ["plan", "exchange plan", "plan of another", "call of another", "request of another", "exchange of another"],
+)
 def test_reading_a_later_result_does_not_hold_up_a_started_collective(kit, later):
     """While a copy to pageable memory waits, the driver lets no other thread launch. Rank 0's is slow to."""
     with mgs.Group(timeout=20) as group, mgs.Group(timeout=20) as other:
         x, total, y = (kit.put(np.ones(SMALL, "i4")) for _ in range(3))
-        with (group if later == "plan" else other).plan("allreduce", x, out=y) as plan:
+        (before, after), sizes = neighbours(group), kit.put(np.full(SMALL, group.size, "i4"))
+        ring, is_own = ([(sizes, after)], [(y, before)]), "another" not in later
+        owner = group if is_own else other
+        with owner.plan_exchange(*ring) if "exchange" in later else owner.plan("allreduce", x, out=y) as plan:
             for each in [group, other] * 2:
                 each.start("allreduce", x, out=total).wait()
+            for _ in range(12 * (later == "exchange of another")):  # until it needs no notes
+                other.exchange(*ring)
+            kit.write(y, 0)
             if group.rank == 0:
                 has_agreed = threading.Event()
                 mishaps.inside_next_call(group, lambda: has_agreed.set() or time.sleep(0.1))
                 request = group.start("allreduce", x, out=total)
-                assert later == "plan" or has_agreed.wait(20)
+                assert is_own or has_agreed.wait(20)
             else:
                 kit.delay(0.01)
                 group.allreduce(x, out=total)
             if "plan" in later:
                 plan()
+            elif "exchange" in later:
+                with mock.patch.object(standing, "PATIENCE", 1.0):
+                    other.exchange(*ring)
             elif "call" in later:
                 other.allreduce(x, out=y)
             else:
                 other.start("allreduce", x, out=y).wait()
             assert (kit.get(y) == group.size).all()
             assert group.rank or (kit.get(request.wait()) == group.size).all()
+
+
+@pytest.mark.gpu
+@pytest.mark.one_node
+@pytest.mark.size(2)
+@pytest.mark.parametrize("linked", [2, None], ids=["a pair", "all"])
+def test_a_planned_exchange_goes_on_while_a_collective_waits_for_a_neighbour(kit, linked):
+    """As where ranks start a barrier once they have converged. The others need rank 0's halo to get there."""
+    with mgs.Group(timeout=20) as group:
+        rank, size = group.rank, linked or group.size
+        x, out, takes_part = kit.put(payload(rank, SMALL)), blank(kit, SMALL), rank < size
+        with group.plan_exchange(
+            [(x, (rank + 1) % size)] * takes_part, [(out, (rank - 1) % size)] * takes_part
+        ) as plan:
+            request = group.start("barrier") if rank == 0 else None
+            for _ in range(3 * takes_part):
+                check(kit, plan()[0], (rank - 1) % size)
+            (request or group.start("barrier")).wait()
 
 
 def test_many_collectives_may_be_open_at_once(group):
