@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from .. import kernels
 from ..algorithms import choice, schedule
 from ..algorithms.choice import BLOCK_BYTES, IN_KERNEL, LAST_TO_ARRIVE
-from ..algorithms.moves import OUT, Counts, Kind, X, largest_array, longest_move, moves_of
+from ..algorithms.moves import OUT, Counts, Kind, Pattern, X, largest_array, longest_move, moves_of
 from ..algorithms.schedule import FOR_FIRST_RANK, PACKED, PRIVATE, Executors, Round, Share
 from ..algorithms.tasks import TaskWords, unit_moves
 from ..cuda.steps import Step
@@ -124,30 +124,16 @@ class GpuTransport:
         if not (nbytes := largest_array(pattern, size, sum([part.nbytes for part in parts]), counts)):
             return NOTHING
         waiting, executors = self._executors_for(pattern, bool(access & FOR_FIRST_RANK), kind.root)
-        channel, waits = self._channel or self._open(0), waiting == IN_KERNEL
-        near = set[int]().union(*[schedule.stagers(pattern, executors, *part.accesses) for part in parts])
-        far = set[int]()
-        if detours := choice.detours(placement, nbytes):
-            executors = executors._replace(detours=detours)
-            far = far.union(*[schedule.stagers(pattern, executors, *part.accesses, detours=True) for part in parts])
-        stagers = near | far
-        is_chain = not stagers and choice.takes_chain(placement, kind, nbytes)
-        words = size * waits + choice.task_words(pattern, executors, len(parts))
-        kernel = self._kernel(
-            kind._replace(pattern=pattern._replace(prefix=False)) if is_chain else kind, "slices", words
-        )
-        homes = [home for home, executor in enumerate(executors.of) if executor == rank]
-        shares = [
-            Share(
-                moves_of(kind, size, part.nbytes, counts, *(({rank, *homes}, rank) if rank in stagers else (homes,))),
-                longest_move(pattern, size, part.nbytes, counts),
-                part.accesses,
-                self._addresses(part) if homes else ((), ()),
-            )
-            for part in parts
-        ]
+        executors = executors._replace(detours=choice.detours(placement, nbytes))
+        channel, waits, executes = self._channel or self._open(0), waiting == IN_KERNEL, rank in executors.ranks
+        near, far = _stagers(pattern, executors, parts)
+        shares = self._shares(kind, parts, counts, executors, stages=rank in near or rank in far)
+        if is_chain := not (near or far) and choice.takes_chain(placement, kind, nbytes):
+            kind = kind._replace(pattern=pattern._replace(prefix=False))  # each link is a plain fold
+        kernel = self._kernel(kind, "slices", size * waits + choice.task_words(pattern, executors, len(parts)))
+
         pinned, copier, route = choice.stages_in_host_memory(placement, nbytes), None, waiting
-        if stagers:
+        if near or far:
             half, room = self._staging_size(pinned, schedule.staging_needed(pattern, size, shares), bool(far))
             staging = self._provide_staging(pinned, near, room) if near else {}
             detour = self._provide_staging(True, far, room) if far else None
@@ -158,10 +144,10 @@ class GpuTransport:
             rounds = [Round([], tasks, []) for tasks in schedule.chain_tasks(shares[0], rank, choice.CHAIN_CHUNK_BYTES)]
             route += ", in a chain"
         else:
-            rounds = [Round([], schedule.direct_tasks(shares, executors, rank) if homes else [], [])]
+            rounds = [Round([], schedule.direct_tasks(shares, executors, rank) if executes else [], [])]
 
         def launch(tasks: Sequence[schedule.Task]) -> protocols.Launch | None:
-            if not kernel or not (homes or waits):
+            if not kernel or not (executes or waits):
                 return None
             if waits:
                 blocks = choice.waiting_blocks(placement, pattern, nbytes)
@@ -191,6 +177,23 @@ class GpuTransport:
         if self._channel:
             self._channel.close()
         self._channel, self._protocols = None, {}
+
+    def _shares(
+        self, kind: Kind, parts: Sequence[Part], counts: Counts | None, executors: Executors, stages: bool
+    ) -> list[Share]:
+        """Return each array with the moves that this rank executes and, if it `stages`, those that concern it."""
+        size, rank = self._size, self._rank
+        homes = [home for home, executor in enumerate(executors.of) if executor == rank]
+        receivers, sender = ({rank, *homes}, rank) if stages else (homes, None)
+        return [
+            Share(
+                moves_of(kind, size, part.nbytes, counts, receivers, sender),
+                longest_move(kind.pattern, size, part.nbytes, counts),
+                part.accesses,
+                self._addresses(part) if homes else ((), ()),
+            )
+            for part in parts
+        ]
 
     def _addresses(self, part: Part) -> tuple[list[int], list[int]]:
         """Return where the ranks' arrays lie for an executor. Those that it has not mapped mean nothing."""
@@ -246,6 +249,16 @@ class GpuTransport:
         if pinned:
             return self._staging.in_host_memory(round_up(nbytes, 128), self._gpu)
         return self._staging.on_gpus(nbytes, ranks, self._mapped_ranks)
+
+
+def _stagers(pattern: Pattern, executors: Executors, parts: Sequence[Part]) -> tuple[set[int], set[int]]:
+    """Return the ranks that need the usual staging, and those that need that of detours."""
+    near, far = set[int](), set[int]()
+    for part in parts:
+        near |= schedule.stagers(pattern, executors, *part.accesses)
+        if executors.detours:
+            far |= schedule.stagers(pattern, executors, *part.accesses, detours=True)
+    return near, far
 
 
 def _staged_in(pinned: bool) -> str:
