@@ -92,6 +92,34 @@ def test_flags_that_fail_their_trial_go_to_host_memory_and_are_tried_once():
             assert (run.call_count, warned) == (1, [])
 
 
+@jobs.in_job(ranks=3, node=Node(gpus=3), visible=["0", "1", "2"])
+def test_a_part_of_the_gpus_that_have_passed_makes_no_trial():
+    with (
+        mock.patch.object(flag_trial, "run", wraps=flag_trial.run) as run,
+        mgs.Group(timeout=60) as group,
+        group.split(group.rank // 2) as part,
+    ):
+        for each in (group, part):
+            each.allreduce(each.empty(1, "int8"))
+        assert placement_of(part).device_flags and run.call_count == 1
+
+
+def check_groups_within_the_limit_of_peers(part_is_first):
+    """Rank 0 can map only one of the others at a time. A Group keeps the one that it was given."""
+    with mgs.Group(timeout=60, wait="stream") as group, group.split(group.rank % 2) as part:
+        group.device.use()
+        first, second = (part, group) if part_is_first else (group, part)
+        first.share(first.empty(1, "int8")).close()
+        first.trim()
+        for each in (second, first, second):
+            sharing.check_collectives(each, kits.by_name("cupy"), counts=[5000], memories=["device"])
+
+
+@pytest.mark.parametrize("part_is_first", [False, True])
+def test_a_later_group_takes_no_peer_from_an_earlier_one(part_is_first):
+    jobs.call(check_groups_within_the_limit_of_peers, part_is_first, ranks=3, node=Node(gpus=3, peer_limit=1)).check()
+
+
 def check_detours(cut, wait):
     """Ranks 0 and 2 must go through the host, and the other pairs must not."""
     from mpi4py import MPI

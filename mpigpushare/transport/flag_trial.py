@@ -28,9 +28,13 @@ _verdicts: dict[frozenset[Device | None], bool] = {}
 
 
 def passes(membership: Membership, placement: Placement) -> bool:
-    """Say whether a placement with its flags on the GPUs works. Collective; a process tries a set of GPUs once."""
+    """Say whether a placement with its flags on the GPUs works. Collective.
+
+    A process tries a set of GPUs once, and no part of a set that has passed.
+    """
     control, gpus = membership.control, frozenset(member.device for member in membership.neighbours)
-    if not (known := set(control.gather(_verdicts.get(gpus))) - {None}):
+    own = any(passed and gpus <= tried for tried, passed in _verdicts.copy().items()) or _verdicts.get(gpus)
+    if not (known := set(control.gather(own)) - {None}):
         known = {run(membership, placement)}
         control.confirm(deferred.collect, "unmap what it had tried")
         deferred.collect()
@@ -52,13 +56,15 @@ def run(membership: Membership, placement: Placement) -> bool:
 
     def prepare() -> None:
         nonlocal memory
-        memory, kernel = legacy.allocate(gpu, values.nbytes), kernels.load(gpu, Variant("packets", "float32", "sum"))
+        memory, words = legacy.allocate(gpu, values.nbytes), kernels.words_for(control.size)
+        kernel = kernels.load(gpu, Variant("packets", "float32", "sum", words))
         scratch.upload(membership, memory.ptr, values.tobytes())
         for x in range(memory.ptr, memory.ptr + values.nbytes, 4 * count):
             program.append(
                 kernel.packets(blocks, channel.packets_sync, x, x, count, channel.packet_capacity, channel.packets)
             )
-        program.append(routes.copier(gpu).slices(blocks, [], ENTER | LEAVE, channel.barrier_sync, channel.barriers))
+        barrier = kernels.load(gpu, Variant("slices", "uint32", None, words))
+        program.append(barrier.slices(blocks, [], ENTER | LEAVE, channel.barrier_sync, channel.barriers))
 
     def attempt() -> bool:
         with routes.crossing(membership), streams.private_stream(gpu) as stream:

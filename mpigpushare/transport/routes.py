@@ -48,6 +48,8 @@ class Routes(NamedTuple):
 
 #: The (importer, owner) pairs between which every kind of memory has been found to work.
 _working: set[object] = set()
+#: The (own, peer) pairs of GPUs that some Group may map at any time. A GPU can have only so many peers.
+_peers: set[tuple[Device, Device | None]] = set()
 
 
 def find(membership: Membership) -> Routes:
@@ -135,14 +137,17 @@ def _try_mappings(membership: Membership, kind: str) -> dict[tuple[int, int], st
         if not gpu or rank not in claims:
             return
         own, tasks = claims[rank].map(gpu).ptr, []
-        # All stay open together, since a GPU can have only so many peers.
-        for peer in sorted(set(peers) & set(claims)):
-            process.barred.pop((claims[peer].ticket.process, kind, gpu), None)
+        # All stay open together, and those of earlier Groups come first. One that was too many stays so.
+        links = {peer: (gpu.device, membership.neighbours[peer].device) for peer in peers if peer in claims}
+        for peer in sorted(links, key=lambda peer: links[peer] not in _peers):
+            if "TOO_MANY_PEERS" not in process.barred.get(key := (claims[peer].ticket.process, kind, gpu), ""):
+                process.barred.pop(key, None)
             try:
                 theirs = claims[peer].map(gpu).ptr
             except UnreachableError as error:
                 faults[rank, peer] = str(error)
                 continue
+            _peers.add(links[peer])
             tasks.append((_CELL_BYTES, [own + pattern_at], [theirs + rank * _CELL_BYTES]))
             tasks.append((_CELL_BYTES, [theirs + pattern_at], [own + (size + peer) * _CELL_BYTES]))
         step = copier(gpu).slices(1, tasks)
