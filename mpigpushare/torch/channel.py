@@ -172,7 +172,8 @@ class Channel:
     def await_turn(self, work: Work, timeout: float) -> None:
         """Wait until the agenda's thread has started a Work."""
         self.agenda.hurry()
-        self._wait(lambda: work not in self.agenda.unfinished, timeout, lambda: "earlier calls and their callbacks")
+        awaited = f"rank {seam.label(self.group, self.group.rank)} is waiting for an earlier call, or for its callback"
+        self._wait(lambda: work not in self.agenda.unfinished, timeout, lambda: awaited)
 
     def await_ranks(self, request: Request, is_message: bool, peer: int | None, timeout: float | None) -> None:
         """Wait for a request's ranks, where the Group's own wait will not do.
@@ -186,7 +187,7 @@ class Channel:
         self._wait(
             lambda: self.advance(request, is_message) or (is_message and seam.has_left(self.group, peer)),
             timeout or self.timeout,
-            lambda: seam.describe(request),
+            lambda: seam.awaited(self.group, request),
         )
 
     def synchronize(self) -> None:
@@ -223,12 +224,11 @@ class Channel:
             front_end.leave(self.group)
         self.open.clear()
 
-    def _wait(self, ready: Callable[[], bool], timeout: float | None, what: Callable[[], str]) -> None:
-        group = self.group
+    def _wait(self, ready: Callable[[], bool], timeout: float | None, awaited: Callable[[], str]) -> None:
         try:
-            waiting.until(ready, timeout, lambda: f"rank {seam.label(group, group.rank)} is waiting for its {what()}")
+            waiting.until(ready, timeout, awaited)
         except TimeoutError as error:
-            seam.fail(group, error)
+            seam.fail(self.group, error)
             raise
 
     def _has_company(self) -> bool:

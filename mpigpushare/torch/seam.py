@@ -86,9 +86,12 @@ def set_timeout(group: Group, seconds: float) -> None:
         each.timeout = seconds
 
 
-def describe(request: Request) -> str:
-    """Name a request's call, and a message's other rank."""
-    return str(request._pending)
+def awaited(group: Group, request: Request) -> str:
+    """Say for whom a request is waiting, as far as that is known."""
+    describe = group._membership.control.background_wait
+    if isinstance(request._pending, _Collective) and describe and (wait := describe()):
+        return wait.text
+    return f"rank {label(group, group.rank)} is waiting for its {request._pending}"
 
 
 def is_receive(request: Request) -> bool:

@@ -13,6 +13,7 @@ from torch.distributed import ReduceOp
 
 import mpigpushare as mgs
 from mpigpushare.torch import agenda, arrivals
+from tests.support import torch_streams
 
 
 class Checks:
@@ -33,7 +34,7 @@ class Checks:
         self.orders()
         if self.device.type == "cpu":
             as_on_a_shared_gpu(dist.group.WORLD)
-            self.orders()
+            torch_streams.check(self)
         for check in (self.put_off, self.backward, self.subgroups, self.timeouts, self.abort, self.parting):
             check()
         if self.device.type == "cuda":
@@ -287,6 +288,9 @@ class Checks:
         counts = (2, 3, 4)
         futures = [dist.all_reduce(self.of(self.rank, n), async_op=True).get_future().then(again) for n in counts]
         _same([future.wait() for future in futures], [self.size * self.sum(n) for n in counts])
+        first = dist.all_reduce(self.of(self.rank, 5), async_op=True).get_future().then(again)
+        dist.all_reduce(x := self.of(self.rank, 6))
+        _same([first.wait(), x], [self.size * self.sum(5), self.sum(6)])
 
     def callback_of_a_message(self):
         """It holds up no collective, since the message may be sent only after that."""
@@ -364,7 +368,7 @@ class Checks:
         x, brief = self.zeros(1), timedelta(seconds=0.1)
         calls = {
             "rank 1": lambda group: (group.set_timeout(brief), dist.all_reduce(x, group=group)),
-            "start": lambda group: dist.all_reduce(x, group=group, async_op=True).wait(brief),
+            "for rank 1": lambda group: dist.all_reduce(x, group=group, async_op=True).wait(5 * brief),
             "irecv from rank 1": lambda group: dist.irecv(x, 1, group).wait(brief),
             "monitored_barrier for rank 1": lambda group: dist.monitored_barrier(group, brief),
         }
