@@ -1,4 +1,4 @@
-"""The MPS and mpiexec wrappers in launch/. The sbatch scripts are tested in slurm/."""
+"""The MPS and mpiexec wrappers in launch/. The sbatch scripts are submitted in slurm/."""
 
 import json
 import os
@@ -167,6 +167,22 @@ subprocess.run("nvidia-cuda-mps-control", input=b"client", check=True)
     assert mps.leftovers() == []
 
 
+def test_ranks_that_each_call_their_gpu_0_share_a_daemon_only_if_it_is_the_same(mps, env):
+    step = {**env, "SLURM_JOB_ID": "7", "SLURM_STEP_ID": "0", "CUDA_VISIBLE_DEVICES": "0"}
+    command = [WITH_MPS, "sh", "-c", 'echo "$CUDA_MPS_PIPE_DIRECTORY"; cat']
+    ranks = [
+        subprocess.Popen(command, env={**step, "MOCK_ALLOWED_GPU": gpu}, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+        for gpu in "aab"
+    ]
+    first, second, third = (rank.stdout.readline() for rank in ranks)
+    for rank in ranks:
+        rank.stdin.close()
+        rank.stdout.close()
+    assert [rank.wait(30) for rank in ranks] == [0] * 3
+    assert first == second != third
+    assert (len(mps.daemons()), mps.leftovers()) == (2, [])
+
+
 @pytest.mark.parametrize("script", [WITH_MPS, MPIRUN], ids=lambda path: path.name)
 def test_no_arguments_give_the_usage(script):
     done = run(script, env=environment())
@@ -269,3 +285,25 @@ def test_mpirun_says_when_python_has_no_mpi():
     done = run(MPIRUN, "-n", "2", "true", env=environment(PYTHON="false"))
     assert done.returncode == 1
     assert "set PYTHON" in done.stderr
+
+
+@pytest.mark.parametrize("script", ["gpu-per-rank.sbatch", "shared-gpu.sbatch"])
+def test_a_batch_script_names_the_plugin_unless_the_site_knows_better(tmp_path, script):
+    (tmp_path / "srun").write_text('#!/bin/sh\necho "$1"\n')
+    (tmp_path / "srun").chmod(0o755)
+    (tmp_path / "mpi4py").mkdir()
+    (tmp_path / "mpi4py/__init__.py").touch()
+
+    def first_option(vendor, version, **extra):
+        source = f"get_vendor = lambda: ({vendor!r}, (4, 0, 0))\nGet_library_version = lambda: {version!r}\n"
+        (tmp_path / "mpi4py/MPI.py").write_text(source)
+        env = environment(PATH=f"{tmp_path}:{os.environ['PATH']}", PYTHONPATH=str(tmp_path), **extra)
+        done = run("bash", LAUNCH / script, "x.py", env={**env, "PYTHONDONTWRITEBYTECODE": "1"})
+        assert (done.returncode, done.stderr) == (0, "")
+        return done.stdout.strip()
+
+    cray = "MPICH", "MPI VERSION    : CRAY MPICH version 8.1.25.17 (ANL base 3.4a2)\nMPI BUILD INFO :"
+    assert first_option(*cray) == "--kill-on-bad-exit=1"
+    assert first_option(*cray, SLURM_MPI_TYPE="pmix") == "--mpi=pmix"
+    assert first_option("MPICH", "MPICH Version: 4.0.0") == "--mpi=pmi2"
+    assert first_option("Open MPI", "Open MPI v4.0.0\0") == "--mpi=pmix"
