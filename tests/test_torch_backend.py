@@ -7,8 +7,10 @@ import signal
 import sys
 from datetime import timedelta
 
+import numpy as np
 import pytest
 
+from tests.simnode import Node
 from tests.support import jobs
 
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="needs PyTorch")
@@ -54,6 +56,32 @@ def test_across_nodes():
     checks("cpu").forms()
     checks("cpu").subgroups()
     dist.destroy_process_group()
+
+
+@pytest.mark.simulated
+@jobs.in_job(ranks=2, node=Node())
+def test_a_rank_that_closes_alone_stays_until_its_message_is_read():
+    """The receiver's GPU is slow, and it closes only after the sender has."""
+    import cupy
+    from mpi4py import MPI
+
+    import mpigpushare as mgs
+    from mpigpushare.torch import seam
+    from tests.simnode import control
+
+    group = mgs.Group()
+    x = cupy.asarray(np.full(1 << 20, group.rank + 1, "float32"))
+    group.allreduce(x, out=x)
+    if group.rank == 0:
+        group.send(cupy.asarray(np.full(1 << 20, 7, "float32")), 1)
+        seam.close(group)
+    else:
+        control.delay(1.5)
+        group.recv(x, 0)
+    MPI.COMM_WORLD.Barrier()
+    if group.rank == 1:
+        assert cupy.cuda.get_current_stream().done and (x.get() == 7).all()
+        seam.close(group)
 
 
 @jobs.in_job()

@@ -73,11 +73,24 @@ def close(group: Group) -> None:
         group._requests.hand_over(CLOSED)
         if leftovers := group._requests.leftovers():
             log.info("%s", str(leftovers))
+        _await_readers(group)
     finally:
         group._life.close(waits=False)
     with contextlib.suppress(TimeoutError):
         waiting.until(lambda: health.failed or not health.present(), _PARTING, str)
     deferred.collect()
+
+
+def _await_readers(group: Group) -> None:
+    """Wait until the receivers' GPUs have read this rank's messages, whose memory ends with the process."""
+    outbox, control = group._messages.messages.outbox, group._membership.control
+
+    def are_read() -> bool:
+        outbox.reclaim()
+        return not outbox.draining
+
+    with group._messages:
+        control.wait(are_read, lambda: [rank for rank, _, _ in outbox.draining], "read a message")
 
 
 def set_timeout(group: Group, seconds: float) -> None:

@@ -31,6 +31,7 @@ SAMPLES = {
     "test_models.py::*": 1,
     "test_simnode.py::*": 0,
     "test_soak.py::test_every_result_*": 0,
+    "test_torch_backend.py::test_a_rank_that_closes_*": 0,
     "test_torch_backend.py::test_across_nodes": 0,
     "test_torch_training.py::test_the_benchmark_runs": 0,
     "test_torch_training.py::test_the_example": 0,
