@@ -3,7 +3,7 @@
 import concurrent.futures
 import contextlib
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
 from typing import Any, NoReturn
 
@@ -124,6 +124,15 @@ class Channel:
 
     def is_current(self, stream: Any) -> bool:
         return self._streams.get(torch._C._cuda_getCurrentRawStream(self.ordinal)) is stream
+
+    @contextlib.contextmanager
+    def on(self, stream: Any) -> Iterator[None]:
+        """Make a stream current. Without its GPU, going back would make a context on a new thread's GPU 0."""
+        if stream:
+            with torch.cuda.device(self.ordinal), torch.cuda.stream(stream):
+                yield
+        else:
+            yield
 
     def side_stream(self) -> Any:
         """Return the stream on which futures are completed."""

@@ -95,7 +95,7 @@ class Work(dist.Work):  # type: ignore[misc]
         channel, stream = self._channel, self._stream
         try:
             if stream and not channel.is_current(stream):
-                with torch.cuda.stream(stream):
+                with channel.on(stream):
                     requests = channel.hand_over(self._calls, bool)
             else:
                 requests = channel.hand_over(self._calls, makes)
@@ -130,7 +130,7 @@ class Work(dist.Work):  # type: ignore[misc]
 
     def finish_unasked(self) -> None:
         """Finish on the call's own stream, once the calls have been started."""
-        with _on(stream := self._stream):
+        with self._channel.on(stream := self._stream):
             self._finish(stream, None)
         if self._error:
             self._log_error()
@@ -146,10 +146,10 @@ class Work(dist.Work):  # type: ignore[misc]
 
     def on_stream_of_future(self) -> Any:
         """Return a context in which waiting for this Work holds up none of the program's streams."""
-        if not self._stream:
-            return _on(None)
-        is_done_here = self.is_finished() and self._channel.is_current(self._stream)
-        return _on(None if is_done_here else self._channel.side_stream())
+        channel = self._channel
+        if not self._stream or (self.is_finished() and channel.is_current(self._stream)):
+            return contextlib.nullcontext()
+        return channel.on(channel.side_stream())
 
     def _log_error(self) -> None:
         """The program may never wait."""
@@ -189,10 +189,6 @@ class Work(dist.Work):  # type: ignore[misc]
         if stream:
             self._event, self._stream = stream.record_event(), stream
         self._calls, self._after = [], []
-
-
-def _on(stream: Any) -> Any:
-    return torch.cuda.stream(stream) if stream else contextlib.nullcontext()
 
 
 def _on_gpu(nest: object) -> Iterator[Any]:

@@ -54,6 +54,7 @@ def check(checks):
         patch.setattr(torch.cuda, "is_current_stream_capturing", lambda: current().is_capturing)
         for name, stand_in in {"Stream": Stream, "stream": on, "current_stream": current}.items():
             patch.setattr(torch.cuda, name, stand_in)
+        patch.setattr(torch.cuda, "device", contextlib.nullcontext)
         patch.setattr(dist.group.WORLD._channels[0], "ordinal", 0)
         checks.orders()
         for waits_first in (False, True):
