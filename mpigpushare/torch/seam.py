@@ -73,11 +73,24 @@ def close(group: Group) -> None:
         group._requests.hand_over(CLOSED)
         if leftovers := group._requests.leftovers():
             log.info("%s", str(leftovers))
+        _await_readers(group)
     finally:
         group._life.close(waits=False)
     with contextlib.suppress(TimeoutError):
         waiting.until(lambda: health.failed or not health.present(), _PARTING, str)
     deferred.collect()
+
+
+def _await_readers(group: Group) -> None:
+    """Wait until the receivers' GPUs have read this rank's messages, whose memory ends with the process."""
+    outbox, control = group._messages.messages.outbox, group._membership.control
+
+    def are_read() -> bool:
+        outbox.reclaim()
+        return not outbox.draining
+
+    with group._messages:
+        control.wait(are_read, lambda: [rank for rank, _, _ in outbox.draining], "read a message")
 
 
 def set_timeout(group: Group, seconds: float) -> None:
@@ -86,9 +99,12 @@ def set_timeout(group: Group, seconds: float) -> None:
         each.timeout = seconds
 
 
-def describe(request: Request) -> str:
-    """Name a request's call, and a message's other rank."""
-    return str(request._pending)
+def awaited(group: Group, request: Request) -> str:
+    """Say for whom a request is waiting, as far as that is known."""
+    describe = group._membership.control.background_wait
+    if isinstance(request._pending, _Collective) and describe and (wait := describe()):
+        return wait.text
+    return f"rank {label(group, group.rank)} is waiting for its {request._pending}"
 
 
 def is_receive(request: Request) -> bool:
