@@ -4,10 +4,11 @@ They have no delete function: to call one, mpi4py asks for the communicator's to
 once it has begun to delete the attributes. MPI just drops the last reference to a holder.
 """
 
-import functools
 from typing import Generic, Protocol, TypeVar
 
 from mpi4py import MPI
+
+from .once import once
 
 
 class _Closable(Protocol):
@@ -26,13 +27,12 @@ class _Holder(Generic[_Value]):
 
 
 class Attribute(Generic[_Value]):
-    @functools.cached_property
-    def _keyval(self) -> int:
-        return MPI.Comm.Create_keyval()
+    def __init__(self) -> None:
+        self._keyval = once(MPI.Comm.Create_keyval)
 
     def put(self, comm: MPI.Comm, value: _Value) -> None:
-        comm.Set_attr(self._keyval, _Holder(value))
+        comm.Set_attr(self._keyval(), _Holder(value))
 
     def find(self, comm: MPI.Comm) -> _Value | None:
-        holder = comm.Get_attr(self._keyval)
+        holder = comm.Get_attr(self._keyval())
         return holder.value if isinstance(holder, _Holder) else None

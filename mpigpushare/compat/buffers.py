@@ -174,6 +174,10 @@ def _is_disguised(buffer: Any) -> bool:
     return _is_device_address(address)
 
 
+def _is_disguised_array(array: np.ndarray[Any, Any]) -> bool:
+    return not array.flags.owndata and not owns_host_memory(array) and _is_disguised(array)
+
+
 def _read_pointer(buffer: MPI.buffer) -> GpuArray:
     """Some libraries make one of these for every call."""
     view = View(buffer.address, (buffer.nbytes,), (1,), _BYTE, True, buffer.readonly)
@@ -232,14 +236,14 @@ class _Tests(dict[type, Callable[[Any], bool]]):
 
     def __missing__(self, kind: type) -> Callable[[Any], bool]:
         def test(buffer: Any) -> bool:
-            if issubclass(kind, np.ndarray):
-                return not owns_host_memory(buffer) and _is_disguised(buffer)
             if _says_gpu(buffer):
                 return isinstance(LIBRARIES[kind], Jax | Numba) or not _points_at_host(buffer)
             return _is_disguised(buffer)
 
         if issubclass(kind, _ON_HOST):
             return self.setdefault(kind, lambda buffer: False)
+        if issubclass(kind, np.ndarray):
+            return self.setdefault(kind, _is_disguised_array)
         if kind is MPI.buffer:
             return self.setdefault(kind, lambda buffer: _is_device_address(buffer.address))
         if isinstance(LIBRARIES[kind], CuPy):

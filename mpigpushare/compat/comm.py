@@ -123,6 +123,8 @@ def take_over(direct: bool = False) -> None:
         _serve(owner, into=owner)
     original = Original(MPI.Comm, "__reduce__")
     original.put(_reducing(original), MPI.Comm)
+    if direct:
+        serving.note_direct_flag()
     if direct and MPI.Is_initialized():
         direct_methods.make(MPI.COMM_WORLD, waits=False)
     elif direct:

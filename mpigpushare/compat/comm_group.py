@@ -28,7 +28,8 @@ from .attributes import Attribute
 from .kept_groups import Kept
 from .methods import Arguments
 from .original import Original
-from .pieces import Refusal, Region
+from .pieces import Refusal
+from .regions import Region
 from .translation import Placed, Translation
 
 _DIRECT = 2**63 - 1  # above every digest
@@ -164,8 +165,8 @@ class CommGroup:
         reason = ""
         try:
             for collective, x, out, keywords in calls:
-                region = Region(x, arguments.get(x.parameter))
-                result = region if out is x else out and Region(out, arguments.get(out.parameter))
+                region = Region(x.view, arguments.get(x.parameter), x.key)
+                result = region if out is x else out and Region(out.view, arguments.get(out.parameter), out.key)
                 getattr(group, collective)(region, out=result, stream=stream, **keywords)
         except Exception as error:
             reason = self._excuse(group, collective, error)

@@ -1,6 +1,5 @@
 """The stream on which messages are copied, so that a wait for a request is not also one for kernels queued since."""
 
-import functools
 import threading
 
 from ..cuda import driver, streams
@@ -9,6 +8,7 @@ from ..cuda.steps import Step
 from ..cuda.streams import LEGACY_DEFAULT
 from . import waits
 from .buffers import Source
+from .once import once
 
 _SPINS = range(16)
 
@@ -73,4 +73,4 @@ class CopyStream:
         waits.for_stream(self.gpu, stream)
 
 
-of = functools.cache(CopyStream)
+of = once(CopyStream)

@@ -39,16 +39,25 @@ def of(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Hashable | N
         return None
 
 
+def of_message(spec: Any) -> Hashable | None:
+    """Return something that is equal only for specifications of the same message, or None."""
+    try:
+        return _KEYS[type(spec)](spec)
+    except _NoKeyError:
+        return None
+
+
 def is_sound(arguments: dict[str, Any], parameters: list[str]) -> bool:
     """Say whether only the buffers of a call that has a key are arrays known by address, not by their values."""
     values = [value for name, value in arguments.items() if name not in parameters]
     values += [spec[1:] for spec in map(arguments.get, parameters) if isinstance(spec, list | tuple)]
-    return _is_plain(values)
+    return is_plain(values)
 
 
-def _is_plain(value: Any) -> bool:
+def is_plain(value: Any) -> bool:
+    """Say whether the key of an argument that has one is its value."""
     if isinstance(value, list | tuple):
-        return all(map(_is_plain, value))
+        return all(map(is_plain, value))
     return value is None or isinstance(value, int | str | np.integer | np.ndarray | MPI.Datatype | MPI.Op)
 
 

@@ -3,7 +3,7 @@
 A message that is not one run is packed into the scratch by one launch, or unpacked from it by one.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ..arrays.dtypes import DType
 from ..arrays.frameworks import LIBRARIES
@@ -38,29 +38,6 @@ def piece(parameter: str | None, address: int, shape: Shape, dtype: DType, buffe
     return Piece(parameter, view, view.key())
 
 
-class Region:
-    """A piece as an array for a Group, which maps it or not as it would the user's own array."""
-
-    __slots__ = ("array", "piece")
-
-    def __init__(self, piece: Piece, spec: Any) -> None:
-        self.piece, self.array = piece, spec[0] if isinstance(spec, (list, tuple)) else spec
-
-
-class _Regions(Library):
-    def key(self, array: Region) -> Key:
-        return array.piece.key
-
-    def read(self, array: Region, stream: int) -> View:
-        return array.piece.view
-
-    def root(self, array: Region) -> object | None:
-        return LIBRARIES[type(array.array)].root(array.array)
-
-    def memory(self, array: Region) -> object:
-        return LIBRARIES[type(array.array)].memory(array.array)
-
-
 class Refusal(NamedTuple):
     """Stands for an array that this rank could not pack, so that the Group raises on every rank."""
 
@@ -72,7 +49,7 @@ class _Refusals(Library):
         raise array.error
 
 
-LIBRARIES[Region], LIBRARIES[Refusal] = _Regions(), _Refusals()
+LIBRARIES[Refusal] = _Refusals()
 
 
 class Packing:

@@ -191,10 +191,19 @@ def copy_of(spec: Any, span: spans.Span) -> Packed | None:
 class _Reasons(dict[type, str]):
     """For each class of communicator, why a call that `direct` might keep on the GPUs is staged."""
 
+    is_flag_given = False
+
     def __missing__(self, kind: type) -> str:
         job = launcher.detect()
         reason = "no --direct, or another node" if job and 0 < job.local_size < job.size else statistics.NOT_DIRECT
+        reason = "the communicator is not direct" if self.is_flag_given else reason
         return self.setdefault(kind, "an intercommunicator" if issubclass(kind, MPI.Intercomm) else reason)
 
 
 _REASONS = _Reasons()
+
+
+def note_direct_flag() -> None:
+    """Have no call blame the lack of --direct, as one on COMM_SELF would."""
+    _REASONS.is_flag_given = True
+    _REASONS.clear()

@@ -8,7 +8,8 @@ from mpi4py import MPI
 from ..arrays.frameworks import LIBRARIES
 from ..cuda import steps
 from ..seam import Bytes
-from . import copy_stream, nests, specs, typemaps
+from . import copy_stream, keys, nests, specs
+from .buffers import GpuArray, buffer_of
 from .nests import Nests
 from .specs import Form, Message, Use
 
@@ -33,6 +34,8 @@ class Span:
         self.predefined: MPI.Datatype | None = tail[1] if tail[1].is_predefined else None
         #: All of it as a Group's message, once that has been worked out.
         self.whole: Bytes | None = None
+        #: Whether the last direct receive into it got its bytes from MPI, so that the next had better be pinned.
+        self.comes_through_host = False
         #: Its host copies that are not in use.
         self.idle: list[Any] = []
         self._steps: dict[tuple[int, int, bool], steps.Step] = {}
@@ -66,21 +69,25 @@ _weight = 0
 
 def of(spec: Any, writes: bool, blocks: int = 1) -> Span:
     """Read the specification of a message in a GPU array."""
-    kind = type(spec)
-    key = _key_of_list(spec) if kind is list or kind is tuple else LIBRARIES[kind].key(spec)
+    key = keys.of_message(spec)
     try:
         return _kept[key, writes, blocks]
     except KeyError:
         pass
     message = specs.parse(spec, Use(Form.SIMPLE, blocks, not writes, writes, ()))
     span = Span(message, writes)
-    low, high = nests.span(span.nests)
-    view = message.array.view
-    # What lies outside the array depends on its base, of which the key says nothing.
-    is_inside = low >= 0 and high <= view.nbytes
-    if key and is_inside and view.keep is None and LIBRARIES[type(message.array.array)].has_current_stream:
+    if key and (buffer_of(spec) is spec or keys.is_plain(spec[1:])) and _follows_from_key(span, message.array):
         _keep((key, writes, blocks), span)
     return span
+
+
+def _follows_from_key(span: Span, array: GpuArray) -> bool:
+    if type(array.array) is MPI.buffer:  # a bare pointer names no stream, and its key has its allocation
+        return True
+    low, high = nests.span(span.nests)
+    # What lies outside the array depends on its base, of which the key says nothing.
+    is_inside = low >= 0 and high <= array.view.nbytes
+    return is_inside and array.view.keep is None and LIBRARIES[type(array.array)].has_current_stream
 
 
 def _keep(key: Hashable, span: Span) -> None:
@@ -90,19 +97,3 @@ def _keep(key: Hashable, span: Span) -> None:
         _weight = 0
     _kept[key] = span
     _weight += len(span.nests) + _LEAST_WEIGHT
-
-
-def _key_of_list(spec: Any) -> Hashable:
-    """Return something that is equal only for specifications of the same message, or None."""
-    if not (key := spec and LIBRARIES[type(spec[0])].key(spec[0])):
-        return None
-    found: list[Hashable] = [key]
-    for item in spec[1:]:
-        kind = type(item)
-        if kind is MPI.Datatype and item:
-            found.append((item.handle,) if item.is_predefined else typemaps.of(item))
-        elif kind is int or kind is str or (kind is tuple and all(type(each) is int for each in item)):
-            found.append(("pair", *item) if kind is tuple else item)
-        else:
-            return None
-    return tuple(found)

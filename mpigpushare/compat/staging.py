@@ -102,9 +102,13 @@ def host_copy(spec: Any, use: Use, method: Method) -> "Packed | _Mirror":
     return _Mirror(spec, use, counted, asks_again, least_pinned)
 
 
+def can_pack(span: Span) -> bool:
+    return span.nbytes > 0 and span.tail[0] <= _MOST_COUNT and (span.is_contiguous or _has_kernel(span.stream.gpu))
+
+
 def packed(spec: Any, span: Span, reads: bool, counted: bool = True) -> "Packed | None":
     """Return a message's packed copy, unless it is empty or cannot have one."""
-    if span.nbytes and span.tail[0] <= _MOST_COUNT and (span.is_contiguous or _has_kernel(span.stream.gpu)):
+    if can_pack(span):
         block = pinned.take(span.stream.gpu, span.nbytes)
         return block and Packed(spec, span, block, reads, counted)
     return None

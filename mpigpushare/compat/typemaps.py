@@ -3,7 +3,6 @@
 A datatype is decoded in time that follows its description. Only for one that cannot be is MPI asked to pack it.
 """
 
-import functools
 import math
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
@@ -14,6 +13,7 @@ from numpy.typing import NDArray
 
 from . import nests
 from .nests import Nests, Part
+from .once import once
 
 _MOST_KEPT = 64  # counts of one datatype
 _FEW_BLOCKS = 64  # up to here a loop in Python is quicker than NumPy
@@ -89,7 +89,7 @@ def of(datatype: MPI.Datatype) -> Typemap:
     return typemap
 
 
-@functools.cache
+@once
 def keyval() -> int:
     """Return the key of the attribute in which `of` leaves a derived datatype's Typemap."""
     return MPI.Datatype.Create_keyval()

@@ -13,10 +13,10 @@ from mpi4py import MPI
 from mpi4py.MPI import DOUBLE, IN_PLACE, Request
 
 import mpigpushare as mgs
-from mpigpushare.compat import requests, statistics
-from mpigpushare.compat.direct import channel, hub, lazy_group, operations, regions
+from mpigpushare.compat import pinned, requests, statistics
+from mpigpushare.compat.direct import channel, host_fold, hub, lazy_group, operations, places
 from mpigpushare.transport import outbox, parking
-from tests.support import kits
+from tests.support import kits, reference
 from tests.support.twins import Player, complete_by_testing, each_of
 
 from . import test_comm_messages, test_comm_programs
@@ -272,6 +272,74 @@ def test_reductions_move_to_a_new_group_at_the_same_call_on_every_rank(persisten
     assert len(set(comm.allgather(len(sums)))) == 1
 
 
+@pytest.mark.one_node
+@pytest.mark.parametrize("sliced_bytes", [0, 1 << 20], ids=["sliced", "whole"])
+def test_reductions_have_the_same_bits_with_and_without_a_group(sliced_bytes, comm, direct, kit, monkeypatch):
+    def start(own, name, dtype, op, length, in_place):
+        inputs = reference.inputs(comm.size, (comm.size, length), dtype)
+        expected = reference.result(name, inputs, comm.rank, op, comm.size - 1)
+        x = kit.put(inputs[comm.rank])
+        in_place, out = in_place and expected is not None, None if expected is None else kit.put(expected * 0)
+        method = getattr(own, f"I{name}" + "_block" * (name == "reduce_scatter"))
+        root = [comm.size - 1] * (name == "reduce")
+        request = method(*((IN_PLACE, x) if in_place else (x, out)), getattr(MPI, op.upper()), *root)
+        return request, x if in_place else out, expected
+
+    monkeypatch.setattr(host_fold, "SLICED_BYTES", sliced_bytes)
+    monkeypatch.setattr(lazy_group, "MOST_GROUPS", 0)
+    cases = [("f4", "sum", 33, False), ("f8", "prod", 7, True), ("c8", "sum", 5, False), ("f4", "min", 0, False)]
+    for own in (direct, without := direct.Dup()):
+        started = [start(own, name, *case) for name in reference.REDUCING for case in cases]
+        for request, out, expected in started[:: 1 if comm.rank % 2 else -1]:
+            request.Wait()
+            if expected is not None:
+                assert kit.get(out).tobytes()[: expected.nbytes] == expected.tobytes()
+    assert not channel.channels[without.handle].reductions.group and not host_fold._unfolded
+    with pytest.raises(ValueError, match="count"):
+        without.Iallreduce(kit.put(np.ones(2)), kit.put(np.ones(3)))
+    without.Free()
+
+
+@pytest.mark.size(3)
+@pytest.mark.one_node
+def test_a_rank_in_plain_mpi_folds_its_slice(comm, direct):
+    derived, x = direct.Dup(), np.ones(host_fold.SLICED_BYTES)
+    request = derived.Iallreduce(IN_PLACE, x)
+    if comm.rank:
+        request.Wait()
+    comm.Barrier()
+    request.Wait()
+    derived.Free()
+    assert (x == comm.size).all()
+
+
+@pytest.mark.one_node
+@pytest.mark.parametrize("stride", [1, 2])
+def test_a_receive_is_pinned_only_while_its_messages_come_through_the_host(stride, comm, direct, gpu_kit, monkeypatch):
+    taken, take, length = [], pinned.take, pinned.SMALLEST // 8 + 1
+    monkeypatch.setattr(pinned, "take", lambda *arguments: taken.append(value) or take(*arguments))
+    out, datatype = gpu_kit.put(np.zeros(length * stride)), DOUBLE.Create_vector(length, 1, stride).Commit()
+    for value, put in enumerate((gpu_kit.put, np.array, np.array, gpu_kit.put, gpu_kit.put)):
+        direct.Sendrecv(put(np.full(length, float(value))), comm.rank, 0, [out, 1, datatype], comm.rank)
+        assert gpu_kit.get(out).tolist() == [value, 0][:stride] * length
+    datatype.Free()
+    assert taken == [2, 3]
+
+
+def test_blocking_calls_on_host_buffers_raise_as_mpi4pys(comm, direct):
+    x, out, status = np.arange(4.0), np.zeros(4), MPI.Status()
+    with pytest.raises(MPI.Exception) as truncated:
+        direct.Sendrecv(x, comm.rank, 1, out[:2], comm.rank)
+    assert truncated.value.Get_error_class() == MPI.ERR_TRUNCATE
+    with pytest.raises(ValueError, match="multiple"):
+        direct.Sendrecv(x, comm.rank, 2, [np.zeros(9, "u1"), DOUBLE], comm.rank)
+    with pytest.raises(TypeError, match="status"):
+        direct.Recv(out, comm.rank, status=[])
+    direct.Sendrecv([x, DOUBLE], comm.rank, 3, [out, DOUBLE], comm.rank, status=status)
+    assert (out.tolist(), status.tag, status.Get_count(DOUBLE)) == (x.tolist(), 3, 4)
+    operations.until(lambda: not operations._freed)
+
+
 @pytest.mark.parametrize("persistent", [False, True], ids=["nonblocking", "persistent"])
 def test_data_has_arrived_after_any_form_of_wait_or_test(persistent, comm, direct, gpu_kit):
     after, before, x = (comm.rank + 1) % comm.size, (comm.rank - 1) % comm.size, gpu_kit.put(np.array([1.0, 2.0]))
@@ -420,7 +488,7 @@ def test_bad_arguments_raise_and_leave_the_order_intact(comm, direct, gpu_kit):
 @pytest.mark.simulated
 @pytest.mark.one_node
 def test_a_message_is_staged_if_there_is_no_memory_to_park_it(comm, direct, gpu_kit, sim, routes, monkeypatch):
-    monkeypatch.setattr(regions, "_idle", [])
+    monkeypatch.setattr(places, "_idle", [])
     x, out = gpu_kit.put(np.ones(3)), gpu_kit.put(np.zeros(3))
     with sim.failing("cuMemAlloc"):
         direct.Sendrecv_replace(x, (comm.rank + 1) % comm.size, source=(comm.rank - 1) % comm.size)

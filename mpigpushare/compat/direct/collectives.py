@@ -5,28 +5,32 @@ One that only copies becomes messages on the hub's communicator, whatever its bu
 a Group that has no other calls, since ranks may start those of two communicators in different orders.
 """
 
-import functools
 from typing import Any
 
 from mpi4py import MPI
 
 from ... import seam
+from ...arrays.dtypes import DType
+from ...arrays.view import ndarray_at
 from ...group import Group
+from ...transport.fold import Array
 from .. import spans, staging, statistics, translation
 from ..buffers import buffer_of, is_on_gpu
 from ..copy_stream import CopyStream
 from ..methods import Arguments, Method, is_in_place
+from ..once import once
 from ..original import Original
+from ..regions import Region
 from ..spans import Span
 from ..specs import Form, Use
 from ..staging import Staging
-from . import host, messages, regions
+from . import host, messages, places
 from .channel import Channel
+from .host_fold import HostFold
 from .hub import OTHER_GPU, Hub
 from .lazy_group import LazyGroup
 from .messages import EMPTY
 from .operations import Operation, Several, Started, lock
-from .regions import Region
 
 #: Beyond it, MPI's own trees beat a message from each rank to each other.
 MOST_RANKS = 32
@@ -129,7 +133,7 @@ def _among_neighbours(
     return [each for each in sends if each[1] != MPI.PROC_NULL], [each for each in receives if each[1] != MPI.PROC_NULL]
 
 
-@functools.cache
+@once
 def _carrier(hub: Hub) -> Channel:
     return Channel(hub, 0, hub.comm)
 
@@ -146,32 +150,46 @@ def _set_up(group: Group, stream: CopyStream, x: Region) -> None:
 
 
 def reduce(
-    lazy: LazyGroup, name: str, kind: str, method: Method, channel: Channel, arguments: Arguments
+    lazy: LazyGroup, number: int, name: str, kind: str, method: Method, channel: Channel, arguments: Arguments
 ) -> Operation | str:
-    """Start a reduction, or on every rank return a reason to leave it to MPI."""
-    began, size, x, out = statistics.clock(), channel.size, arguments.get("sendbuf"), arguments.get("recvbuf")
-    root, rows = arguments.get("root", 0), size if kind == "reduce_scatter_block" else 1
-    has_result = kind != "reduce" or root == channel.rank
-    is_within = is_in_place(x)
-    source = _Numbers(out if is_within else x, is_within, rows)
-    if not (found := _arithmetic(source.datatype, arguments.get("op", MPI.SUM))) or root not in range(size):
+    """Start one of the reductions that have this number, or on every rank return a reason to leave it to MPI."""
+    began, root, collective = statistics.clock(), arguments.get("root", 0), REDUCING[kind]
+    source, target = _buffers(kind, channel, arguments)
+    if not (found := _arithmetic(source.datatype, arguments.get("op", MPI.SUM))) or root not in range(channel.size):
         return "a Group has no such reduction"
-    target = source if is_within else _Numbers(out, True, 1) if has_result else None
     gpus = {each.span.stream.gpu for each in (source, target) if each and each.span}
     if gpus and not lazy.gpu:
         lazy.start(next(iter(gpus)))
-    if not (group := lazy.for_next_reduction()):
+    group, staged = lazy.for_next_reduction(), None
+    dtype, op = found
+    # Any order gives the same integers, and mpi4py names what is wrong with buffers that do not fit.
+    if not group and (dtype.kind not in "fc" or (target and not target.fits(source))):
         return lazy.reason
-    staged = None
-    if gpus - {lazy.gpu}:
+    if gpus and (not group or gpus != {lazy.gpu}):
         (staged := Staging(method, channel.comm, arguments := arguments.copy(), False)).load()
-        source = _Numbers(arguments["recvbuf" if is_within else "sendbuf"], is_within, rows)
-        target = source if is_within else target and _Numbers(arguments["recvbuf"], True, 1)
-    started = _Reduction(lazy, group, REDUCING[kind], source, target, *found, root, staged)
+        source, target = _buffers(kind, channel, arguments)
+    started: Operation
+    if group:
+        started = _Reduction(lazy, group, collective, source, target, dtype.name, dtype.itemsize, op, root, staged)
+    else:
+        x, out = source.on_host(dtype), target and target.on_host(dtype)
+        if target is source:
+            x, out = x.copy(), x[: len(x) // source.rows]
+        started = HostFold(channel, number, collective, x, out, found, root, staged)
     if gpus:
-        route, reason = (statistics.STAGED, OTHER_GPU) if staged else (statistics.DIRECT, "")
+        route, reason = (statistics.STAGED, OTHER_GPU if group else lazy.reason) if staged else (statistics.DIRECT, "")
         statistics.record(name, route, source.nbytes + (target.nbytes if target else 0), began, reason)
     return started
+
+
+def _buffers(kind: str, channel: Channel, arguments: Arguments) -> "tuple[_Numbers, _Numbers | None]":
+    """Return what a reduction reads, and what it writes on this rank."""
+    x, out = arguments.get("sendbuf"), arguments.get("recvbuf")
+    rows = channel.size if kind == "reduce_scatter_block" else 1
+    if is_in_place(x):
+        return (both := _Numbers(out, True, rows)), both
+    has_result = kind != "reduce" or arguments.get("root", 0) == channel.rank
+    return _Numbers(x, False, rows), _Numbers(out, True, 1) if has_result else None
 
 
 class _Numbers:
@@ -191,8 +209,14 @@ class _Numbers:
         self.address, self.nbytes = view.ptr + offset, rows * count * datatype.Get_size()
         self.datatype = datatype if datatype.is_predefined else None
 
+    def fits(self, source: "_Numbers") -> bool:
+        return self is source or (self.datatype == source.datatype and self.nbytes * source.rows == source.nbytes)
+
+    def on_host(self, dtype: DType) -> Array:
+        return ndarray_at(self.address, (self.nbytes // dtype.itemsize,), dtype.storage, keep=self.array)
+
     def region(self, dtype: str, shape: tuple[int, ...]) -> Region:
-        return Region(regions.numbers(self.address, shape, dtype, bool(self.span)), self.array)
+        return places.numbers(self.array, self.address, shape, dtype, bool(self.span))
 
 
 class _Reduction(Operation):
@@ -252,14 +276,13 @@ class _Reduction(Operation):
             staging.complete(self._staged, None)
 
 
-_known: dict[tuple[int, int], tuple[str, int, str] | None] = {}
+_known: dict[tuple[int, int], tuple[DType, str] | None] = {}
 
 
-def _arithmetic(datatype: MPI.Datatype | None, op: Any) -> tuple[str, int, str] | None:
-    """Return the dtype's name and size, and the operation, with which a Group reduces as MPI would."""
+def _arithmetic(datatype: MPI.Datatype | None, op: Any) -> tuple[DType, str] | None:
+    """Return the dtype and the operation with which a Group reduces as MPI would."""
     if datatype is None or not isinstance(op, MPI.Op) or not op.is_predefined:
         return None
     if (key := (datatype.handle, op.handle)) not in _known:
-        found = translation.arithmetic(datatype, op)
-        _known[key] = found and (found[0].name, found[0].itemsize, found[1])
+        _known[key] = translation.arithmetic(datatype, op)
     return _known[key]

@@ -18,6 +18,7 @@ from . import operations
 
 _sendrecv = Original(MPI.Comm, "Sendrecv").function
 _BYTE = dtypes.BY_NAME["uint8"]
+_SEQUENCES = (list, tuple)
 _NATIVE = "@=" + ("<" if sys.byteorder == "little" else ">!")  # as the first character of a format
 _MOST_COUNT = 2**31 - 1  # before MPI 4
 
@@ -45,10 +46,17 @@ def blocks(spec: Any, form: Form, count: int) -> tuple[View, list[Block]]:
 
 def nbytes(spec: Any) -> int:
     """Return the length of a point-to-point message."""
-    if not isinstance(spec, list | tuple):
-        return spec.nbytes if type(spec) is np.ndarray else MPI.buffer(spec).nbytes
-    if type(spec) is list and len(spec) >= 3 and type(spec[1]) is int and type(spec[-1]) is MPI.Datatype:
-        return spec[1] * spec[-1].Get_size()
+    if type(spec) is np.ndarray:
+        return spec.nbytes
+    if not isinstance(spec, _SEQUENCES):
+        return MPI.buffer(spec).nbytes
+    if len(spec) >= 2 and type(datatype := spec[-1]) is MPI.Datatype:
+        if len(spec) > 2 and type(spec[1]) is int:
+            return spec[1] * datatype.Get_size()
+        if len(spec) == 2 and type(spec[0]) is np.ndarray and (extent := datatype.extent) > 0:
+            count, rest = divmod(spec[0].nbytes, extent)
+            if not rest:
+                return count * datatype.Get_size()
     _, ((_, length, datatype),) = blocks(spec, Form.SIMPLE, 1)
     return length * datatype.Get_size()
 
@@ -80,10 +88,10 @@ def _long_type(gibibytes: int, rest: int) -> MPI.Datatype:
 
 def hold(spec: Any, held: list[MPI.Datatype]) -> Any:
     """Return a specification that outlives the program's, and note the datatypes that must be freed with it."""
-    if isinstance(spec, MPI.Datatype) and spec and not spec.is_predefined:
-        held.append(spec := spec.Dup())
-    elif isinstance(spec, list | tuple):
+    if isinstance(spec, _SEQUENCES):
         return (tuple if isinstance(spec, tuple) else list)([hold(each, held) for each in spec])
+    if isinstance(spec, MPI.Datatype) and not spec.is_predefined:
+        held.append(spec := spec.Dup())
     return spec
 
 

@@ -1,7 +1,6 @@
 """What the direct communicators of one node share: a communicator of ours, the announcements on it, and a Group."""
 
 import collections
-import functools
 import itertools
 import struct
 from collections.abc import Callable, Sequence
@@ -15,12 +14,13 @@ from ...group import Group
 from ...node import waiting
 from ...settings import log
 from ..copy_stream import CopyStream
+from ..once import once
 from ..original import Original
+from ..regions import Region
 from ..spans import Span
 from . import lazy_group, operations
 from .lazy_group import LazyGroup, Members
 from .operations import Operation
-from .regions import Region
 
 #: A communicator's number, the sender's rank in it, and a tag.
 Envelope = tuple[int, int, int]
@@ -93,6 +93,10 @@ class Hub:
         if len(self._sending) > self._most_sending:
             self._sweep()
 
+    def hurry(self) -> None:
+        """Keep the progress thread from going idle."""
+        _in_use.add(self)
+
     def announce(self, peer: int, envelope: Envelope, nbytes: int, serial: int) -> None:
         request = _isend(self.comm, _RECORD.pack(*envelope, nbytes, serial), peer, _TAG)
         self._sends.append(request)
@@ -151,7 +155,7 @@ class Hub:
         self._stages_small = not group.allreduce(np.array([self.courier.is_time_sliced]), op="lor")[0]
 
 
-@functools.cache
+@once
 def _start_progress() -> None:
     """A rank that has posted a receive may wait in any of MPI's calls, and its sender for it."""
 

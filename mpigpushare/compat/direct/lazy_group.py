@@ -26,9 +26,10 @@ from ...node.mpi import MpiBootstrap
 from ...settings import log
 from ...sharing import legacy
 from ..copy_stream import CopyStream
+from ..once import once
 from ..original import Original
-from . import operations, regions
-from .regions import Region
+from ..regions import Region
+from . import operations, places
 
 MOST_GROUPS = 16
 _SHORTEST_NAP, _LONGEST_NAP = 0.001, 0.05
@@ -187,7 +188,7 @@ class LazyGroup:
     def _allocate(self, gpu: Gpu) -> None:
         """The sample is kept, since other ranks map it, and would unmap it only in a later call."""
         self.stream, memory = CopyStream(gpu), legacy.allocate(gpu, 4)
-        self._sample = Region(regions.numbers(memory.ptr, (4,), "uint8", True), memory)
+        self._sample = places.numbers(memory, memory.ptr, (4,), "uint8", True)
 
 
 def has_room(count: int) -> bool:
@@ -195,7 +196,7 @@ def has_room(count: int) -> bool:
     return len(_started) + count <= MOST_GROUPS
 
 
-@functools.cache
+@once
 def _warn_of_bound() -> None:
     if not MPI.COMM_WORLD.Get_rank():
         log.warning(
@@ -220,7 +221,7 @@ def spawn(target: Callable[[], None], name: str) -> None:
     thread.start()
 
 
-@functools.cache
+@once
 def _install() -> None:
     shutdown.install(MpiBootstrap)  # first, since the last handler to be registered is the first to run
     atexit.register(_end)

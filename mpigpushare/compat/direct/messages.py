@@ -12,13 +12,14 @@ from .. import serving, spans, staging, statistics
 from ..buffers import buffer_of, is_on_gpu
 from ..methods import STAGED
 from ..original import Function, Original
+from ..regions import Region
 from ..spans import Span
 from ..specs import Form, Use
-from . import host, regions
+from . import host, places
 from .channel import Channel
 from .hub import Announcement
-from .operations import Operation, Started, flushes, lock, until
-from .regions import Region
+from .landing import Landing
+from .operations import Operation, Started, active, flushes, lock, until, wait
 
 #: A call's name for the statistics, and 1; or 0 if another of its messages counts as the call.
 Label = tuple[str, int]
@@ -28,7 +29,8 @@ _RECEIVED, _IRECV = Use(Form.SIMPLE, 1, False, True, ()), STAGED[MPI.Comm]["Irec
 _test, _unpickling_test, _cancel = (Original(MPI.Request, name).function for name in ("Test", "test", "Cancel"))
 FROM_HOST = "the sender staged it, or sent host memory"
 _FAR = "on another node, or PROC_NULL"
-_irecv = Original(MPI.Comm, "Irecv")
+_irecv, _recv = Original(MPI.Comm, "Irecv"), Original(MPI.Comm, "Recv").function
+_ONE_LOOK, _LOOKS = range(1), range(128)
 
 
 def send(
@@ -37,11 +39,12 @@ def send(
     """Start a send. If it `copies` the message, the buffer may be received into at once."""
     peer, hub, comm = channel.peers.get(dest), channel.hub, channel.comm
     if not is_on_gpu(buf):
-        nbytes = host.nbytes(buf) if peer is not None else -1
+        if peer is None or host.nbytes(buf):
+            spec = host.packed(buf) if copies and dest != MPI.PROC_NULL else buf
+            return isend.function(comm, spec, dest, tag)  # type: ignore[no-any-return]
         with lock:
-            request = isend.function(comm, host.packed(buf) if copies and dest != MPI.PROC_NULL else buf, dest, tag)
-            if peer is not None and not nbytes:
-                hub.announce(peer, (channel.number, channel.rank, tag), 0, 0)
+            request = isend.function(comm, buf, dest, tag)
+            hub.announce(peer, (channel.number, channel.rank, tag), 0, 0)
         return request  # type: ignore[no-any-return]
     if dest == MPI.PROC_NULL:
         return send(channel, isend, EMPTY, dest, tag, label)
@@ -80,6 +83,24 @@ def receive(channel: Channel, buf: Any, source: int, tag: int, label: Label) -> 
     return request  # type: ignore[no-any-return]
 
 
+def receive_on_host(channel: Channel, buf: Any, source: int, tag: int, status: MPI.Status | None) -> None:
+    """Complete a receive into host memory. A message that comes at once, and is not empty, needs nothing of ours."""
+    is_bad = status is not None and not isinstance(status, MPI.Status)  # for which mpi4py raises
+    if is_bad or (source != MPI.ANY_SOURCE and source not in channel.peers):
+        _recv(channel.comm, buf, source, tag, status)
+        return
+    found = MPI.Status() if status is None else status
+    with lock:  # so that no later receive is posted before this one is known
+        request = _irecv.function(channel.comm, buf, source, tag)
+        for _ in _ONE_LOOK if active else _LOOKS:
+            if _test(request, found):
+                if found.Get_count():
+                    return
+                break
+        started = Receive(channel, buf, ("Recv", 1)).adopt(request, source, tag, found)
+    wait(started, status)
+
+
 class Send(Operation):
     _scratch: Memory | None = None
 
@@ -93,9 +114,9 @@ class Send(Operation):
             if len(span.nests) == 1 and not copies:
                 data = span.whole or _describe(span)
             else:
-                array = self._scratch = regions.take_scratch(span.stream.gpu, span.nbytes)
+                array = self._scratch = places.take_scratch(span.stream.gpu, span.nbytes)
                 span.stream.queue(span.copy(array.ptr, span.nbytes, False), stream)
-                data = regions.flat(array.ptr, span.nbytes, True)
+                data = places.flat(array.ptr, span.nbytes, True)
             serial = next(hub.serials)
             # The note comes last but one: without its announcement it would take the next message's.
             self._transfer = hub.courier.send(data, Region(data[0], array), peer, serial, stream)
@@ -108,7 +129,7 @@ class Send(Operation):
 
     def close(self) -> None:
         if self._scratch and not self.error:
-            regions.give_back(self._scratch)
+            places.give_back(self._scratch)
         self._scratch = self._keep = None
 
 
@@ -130,19 +151,24 @@ class Receive(Operation):
         self._channel, self._label, self._unpickles, self.status = channel, label, unpickles, MPI.Status()
         self._held: list[MPI.Datatype] = []
         if not is_on_gpu(buf):
-            self._spec = host.hold(buf, self._held) if isinstance(buf, list | tuple) else buf
+            self._spec = host.hold(buf, self._held) if isinstance(buf, (list, tuple)) else buf
             return
         began = statistics.clock()
         self._span = span = spans.of(buf, True)
         self._array, self.writes_gpu = buffer_of(buf), True
-        self._reason = channel.hub.why_staged(span)
-        if not (copy := serving.copy_of(buf, span) or staging.packed(buf, span, False)):
+        self._reason = reason = channel.hub.why_staged(span)
+        copy: staging.Packed | Landing | None
+        if reason or span.comes_through_host or not staging.can_pack(span):
+            copy = serving.copy_of(buf, span) or staging.packed(buf, span, False)
+        else:
+            copy = Landing(span)
+        if not copy:
             self._copy = other = staging.host_copy(buf, _RECEIVED, _IRECV)
             self._spec = host.hold(other.spec, self._held)
             span.wait_for_source()
-        elif self._reason:
+        elif reason:
             self._copy, self._spec = copy, copy.spec
-            span.wait_for_source()
+            span.stream.wait_for(span.source)
         else:
             self._copy, self._spec, stream = copy, copy.spec, stream_of(span)
             with lock:
@@ -159,6 +185,14 @@ class Receive(Operation):
                 raise
             self._channel.post(self)
             self._is_posted = True
+        return self
+
+    def adopt(self, request: MPI.Request, source: int, tag: int, status: MPI.Status) -> "Receive":
+        """Take over a receive that has been posted under the lock. If it has completed, this is its status."""
+        self.source, self.tag, self._request, self._is_posted = source, tag, request, True
+        if not request:
+            self._has_message, self.status = True, MPI.Status(status)
+        self._channel.post(self)
         return self
 
     def take(self, irecv: Function, message: MPI.Message, announcement: Announcement) -> "Receive":
@@ -199,7 +233,7 @@ class Receive(Operation):
         if self._copy:
             self._copy.close()
         if self._scratch and not self.error:
-            regions.give_back(self._scratch)
+            places.give_back(self._scratch)
         self._copy = self._scratch = None
         if self._held:
             host.free(self._held)
@@ -209,7 +243,7 @@ class Receive(Operation):
             if not self.match():
                 return False
             if self.error or not self._announcement or not self._announcement[0]:
-                return self._unload()
+                return not self._copy or self._unload()
             self._transfer = self._fetch(*self._announcement)
         if not self._channel.hub.courier.has_ended(self._transfer, flushes):
             return False
@@ -221,6 +255,9 @@ class Receive(Operation):
             self._fetched = self._transfer = self._announcement = None
             return self._unload()
         assert span
+        span.comes_through_host = False
+        if isinstance(self._copy, Landing):
+            self._copy.is_untouched = True
         if self._scratch:
             span.stream.queue(span.copy(self._scratch.ptr, nbytes, True))
             self.streams = (span.stream,)
@@ -237,14 +274,14 @@ class Receive(Operation):
             if nbytes > room:  # it is read all the same, since its sender may be waiting
                 self.error = not_a_pickle() if self._unpickles else MPI.Exception(MPI.ERR_TRUNCATE)
             array = self._fetched = np.empty(nbytes, np.uint8)
-            data = regions.flat(array.ctypes.data, nbytes, False)
+            data = places.flat(array.ctypes.data, nbytes, False)
         elif nbytes == room and len(span.nests) == 1:
             array, data = self._array, span.whole or _describe(span)
         elif len(first := span.first(nbytes)) == 1:
-            array, data = self._array, regions.nested(span.address, first[0])
+            array, data = self._array, places.nested(span.address, first[0])
         else:
-            array = self._scratch = regions.take_scratch(span.stream.gpu, nbytes)
-            data = regions.flat(array.ptr, nbytes, True)
+            array = self._scratch = places.take_scratch(span.stream.gpu, nbytes)
+            data = places.flat(array.ptr, nbytes, True)
         return channel.hub.courier.receive(data, array, channel.peers[self.status.source], serial, self._after)
 
     def _unload(self) -> bool:
@@ -267,7 +304,7 @@ def not_a_pickle() -> Error:
 
 
 def _describe(span: Span) -> Bytes:
-    span.whole = regions.nested(span.address, span.nests[0])
+    span.whole = places.nested(span.address, span.nests[0])
     return span.whole
 
 

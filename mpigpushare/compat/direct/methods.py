@@ -16,6 +16,7 @@ from .messages import EMPTY
 from .operations import Operation, Persistent, Several, Started, request_for
 
 _SENDS = {name: Original(MPI.Comm, f"I{name.lower()}") for name in ("Send", "Bsend", "Ssend", "Rsend")}
+_isend, _wait = _SENDS["Send"].function, Original(MPI.Request, "Wait").function
 _PROBES: dict[str, Function] = {
     **dict.fromkeys(("Probe", "probe"), probes.probe),
     **dict.fromkeys(("Iprobe", "iprobe"), probes.iprobe),
@@ -54,9 +55,11 @@ def served(owner: type, original: Original, otherwise: Function) -> Function:
         return otherwise
     kind = (name[1:] if method.mode is Mode.NONBLOCKING else name.removesuffix("_init")).lower()
     if method.mode is not Mode.PERSISTENT and kind.capitalize() in _SENDS:
-        return _sending(name, _SENDS[kind.capitalize()], otherwise)
+        return _sending(original, _SENDS[kind.capitalize()], otherwise)
     if name in ("Recv", "Irecv"):
         return _receiving(otherwise) if name == "Recv" else _posting(otherwise)
+    if name == "Sendrecv":
+        return _exchanging(_by_name(original, functools.partial(_exchange, original), otherwise), otherwise)
     if method.is_message:
         serve = functools.partial(_exchange if kind.startswith("sendrecv") else _persistent_message, original)
     elif method.mode is Mode.BLOCKING:
@@ -75,13 +78,16 @@ def _by_name(original: Original, serve: _Serve, otherwise: Function) -> Function
     return method
 
 
-def _sending(name: str, isend: Original, otherwise: Function) -> Function:
-    label, finish = (name, 1), request_for if name == isend.name else operations.wait
+def _sending(original: Original, isend: Original, otherwise: Function) -> Function:
+    label, plain = (original.name, 1), original.function
+    finish = request_for if original.name == isend.name else operations.wait
 
     def method(comm: MPI.Comm, buf: Any, dest: int, tag: int = 0) -> Any:
-        if channels and (channel := channels.get(comm.handle)):
-            return finish(messages.send(channel, isend, buf, dest, tag, label))
-        return otherwise(comm, buf, dest, tag)
+        if not channels or not (channel := channels.get(comm.handle)):
+            return otherwise(comm, buf, dest, tag)
+        if not is_on_gpu(buf) and (dest == MPI.PROC_NULL or host.nbytes(buf)):
+            return plain(comm, buf, dest, tag)
+        return finish(messages.send(channel, isend, buf, dest, tag, label))
 
     return method
 
@@ -99,9 +105,42 @@ def _receiving(otherwise: Function) -> Function:
     def method(
         comm: MPI.Comm, buf: Any, source: int = MPI.ANY_SOURCE, tag: int = MPI.ANY_TAG, status: Any = None
     ) -> Any:
-        if channels and (channel := channels.get(comm.handle)):
-            return operations.wait(messages.receive(channel, buf, source, tag, ("Recv", 1)), status)
-        return otherwise(comm, buf, source, tag, status)
+        if not channels or not (channel := channels.get(comm.handle)):
+            return otherwise(comm, buf, source, tag, status)
+        if not is_on_gpu(buf):
+            return messages.receive_on_host(channel, buf, source, tag, status)
+        return operations.wait(messages.receive(channel, buf, source, tag, ("Recv", 1)), status)
+
+    return method
+
+
+def _exchanging(in_general: Function, otherwise: Function) -> Function:
+    """The short way of `Sendrecv`, for host buffers."""
+
+    def method(
+        comm: MPI.Comm,
+        sendbuf: Any,
+        dest: int,
+        sendtag: int = 0,
+        recvbuf: Any = None,
+        source: int = MPI.ANY_SOURCE,
+        recvtag: int = MPI.ANY_TAG,
+        status: Any = None,
+    ) -> Any:
+        if not channels or not (channel := channels.get(comm.handle)):
+            return otherwise(comm, sendbuf, dest, sendtag, recvbuf, source, recvtag, status)
+        if is_on_gpu(sendbuf) or is_on_gpu(recvbuf) or (dest != MPI.PROC_NULL and not host.nbytes(sendbuf)):
+            return in_general(comm, sendbuf, dest, sendtag, recvbuf, source, recvtag, status)
+        if source != MPI.PROC_NULL:  # raise before anything is sent
+            host.nbytes(recvbuf)
+        sending = _isend(comm, sendbuf, dest, sendtag)
+        try:
+            messages.receive_on_host(channel, recvbuf, source, recvtag, status)
+        except BaseException:
+            operations.let_go(operations.Plain(sending))  # which holds its buffer
+            raise
+        _wait(sending)
+        return None
 
     return method
 
@@ -192,20 +231,21 @@ def _collective(
     if is_persistent:
         return _persistent_reduction(original, method, kind, channel, arguments)
     channel.reductions = channel.reductions or collectives.group_for(channel, channel.number)
-    started = collectives.reduce(channel.reductions, name, kind, method, channel, arguments)
+    started = collectives.reduce(channel.reductions, channel.number, name, kind, method, channel, arguments)
     return (
         _leave_to_mpi(original, method, comm, arguments, started) if isinstance(started, str) else request_for(started)
     )
 
 
 def _persistent_reduction(original: Original, method: Method, kind: str, channel: Channel, arguments: Arguments) -> Any:
-    """MPI's own request serves until the Group has been made."""
-    lazy, held = collectives.group_for(channel, channel.next_number("persistent")), list[MPI.Datatype]()
+    """MPI's own request serves for the starts that are left to MPI."""
+    number = channel.next_number("persistent")
+    lazy, held = collectives.group_for(channel, number), list[MPI.Datatype]()
     request = _leave_to_mpi(original, method, channel.comm, arguments.copy(), "it has no Group yet, or can have none")
     arguments = {parameter: host.hold(value, held) for parameter, value in arguments.items()}
 
     def start() -> Operation | None:
-        started = collectives.reduce(lazy, original.name, kind, method, channel, arguments)
+        started = collectives.reduce(lazy, number, original.name, kind, method, channel, arguments)
         return None if isinstance(started, str) else started
 
     def close() -> None:

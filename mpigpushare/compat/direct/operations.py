@@ -7,6 +7,7 @@ and MPI passes over it in a list.
 import ctypes
 import functools
 import itertools
+import operator
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -16,6 +17,7 @@ from mpi4py import MPI
 from ...node import waiting
 from ..completions import Completion, Of
 from ..copy_stream import CopyStream
+from ..once import once
 from ..original import Function, Original, assign, pass_on
 
 #: Guards all state of this package, and the calls on its Groups. Nothing waits for a rank's program under it.
@@ -25,6 +27,7 @@ _yield = ctypes.CDLL(None).sched_yield  # unlike os.sched_yield, it lets other t
 _free, _recv_init, _dup = (
     Original(*each).function for each in ((MPI.Request, "Free"), (MPI.Comm, "Recv_init"), (MPI.Comm, "Dup"))
 )
+_NULL, _OF_SOME, _handle = MPI.Request(), (Of.ANY, Of.SOME), operator.attrgetter("handle")
 _NOTHING = [MPI.BOTTOM, 0, MPI.BYTE]
 
 
@@ -118,7 +121,7 @@ progress: list[Callable[[], None]] = []
 flushes: set[Callable[[], None]] = set()
 
 
-@functools.cache
+@once
 def alone() -> MPI.Intracomm:
     """Return a communicator of ours with this rank alone, whose errors are raised."""
     comm: MPI.Intracomm = _dup(MPI.Intracomm(MPI.COMM_SELF))
@@ -176,22 +179,29 @@ def wait(started: Started, status: MPI.Status | None = None) -> None:
 
 def complete(completion: Completion, others: Function, test: Function, owner: Any, requests: Any, given: Any) -> Any:
     """Serve a wait or a test. `others` serves it for requests that are no tokens, and `test` does without waiting."""
-    found = [active.get(each.handle) if isinstance(each, MPI.Request) else None for each in requests]
+    try:
+        if completion.of in _OF_SOME:
+            found = [next(filter(None, map(active.get, map(_handle, filter(None, requests)))), None)]
+        else:
+            found = [*map(active.get, map(_handle, requests))]
+    except (AttributeError, TypeError):  # mpi4py will say what is wrong
+        found = []
     if not (ours := [*filter(None, found)]):
         return others(owner, requests, given)
-    if completion.of is Of.ANY or completion.of is Of.SOME:
-        return _complete_some(completion, test, owner, requests, found, given)
+    if completion.of in _OF_SOME:
+        return _complete_some(completion, test, owner, requests, given)
     if completion.waits:
         for operation in ours:
             operation.block()
-        until(functools.partial(_advance, ours))
+        if not _advance(ours):
+            until(functools.partial(_advance, ours))
     elif not _advance(ours):
         return (False, None) if completion.unpickles else False
     _finish(ours)
     result: Any = True
     if given is not None or completion.unpickles or len(ours) < len(found):
         statuses: Any = None if given is None else [] if completion.of is Of.ALL else given
-        rest = [MPI.Request() if each else request for each, request in zip(found, requests, strict=True)]
+        rest = [_NULL if each else request for each, request in zip(found, requests)]  # noqa: B905, a keyword is slow
         result = others(rest[0] if completion.of is Of.ONE else owner, rest, statuses)
         if not completion.waits and not (result[0] if completion.unpickles else result):
             return result
@@ -224,12 +234,17 @@ def free(request: MPI.Request) -> bool:
         elif operation.writes_gpu:
             return False
         else:
-            with lock:
-                _freed.append(operation)
+            let_go(operation)
         del active[handle]
     if served := persistent.pop(handle, None):
         served.close()
     return True
+
+
+def let_go(operation: Operation) -> None:
+    """Have a call go on although nobody will wait for it."""
+    with lock:
+        _freed.append(operation)
 
 
 def _advance(operations: list[Operation]) -> bool:
@@ -238,7 +253,8 @@ def _advance(operations: list[Operation]) -> bool:
         for operation in operations:
             if not operation.is_done and not operation.advance():
                 are_done = False
-        _flush()
+        if flushes:
+            _flush()
     return are_done
 
 
@@ -248,23 +264,30 @@ def _flush() -> None:
 
 
 def _finish(operations: list[Operation]) -> None:
-    for stream in {stream for operation in operations for stream in operation.streams}:
-        stream.finish()
+    waited: tuple[CopyStream, ...] = ()
+    for operation in operations:
+        for stream in operation.streams:
+            if stream not in waited:
+                stream.finish()
+                waited += (stream,)
     with lock:
         for operation in operations:
             operation.streams = ()
             operation.close()
 
 
-def _complete_some(
-    completion: Completion, test: Function, owner: Any, requests: Any, found: list[Operation | None], given: Any
-) -> Any:
+def _complete_some(completion: Completion, test: Function, owner: Any, requests: Any, given: Any) -> Any:
+    """A program may pass one long list again and again, so its null requests cost no Python."""
     is_any, results = completion.of is Of.ANY, []
 
     def attempt() -> bool:
+        done: dict[int, Operation] = {}
         with lock:
-            ended = ((index, each) for index, each in enumerate(found) if each and each.advance())
-            done = dict(itertools.islice(ended, 1) if is_any else ended)
+            for index in itertools.compress(itertools.count(), requests):
+                if (operation := active.get(getattr(requests[index], "handle", -1))) and operation.advance():
+                    done[index] = operation
+                    if is_any:
+                        break
             _flush()
         if not done:
             result = test(owner, requests, given)

@@ -1,11 +1,8 @@
-"""Parts of a call's buffers, and scratch memory, as arrays for a Group."""
+"""Where the bytes of a direct call lie: in its buffers, or in scratch memory."""
 
 import functools
-from typing import Any
 
 from ...arrays import dtypes
-from ...arrays.frameworks import LIBRARIES
-from ...arrays.library import Library
 from ...arrays.view import Key, Shape, View, contiguous_view
 from ...cuda.device import Gpu
 from ...kernels import copies
@@ -13,49 +10,23 @@ from ...seam import Bytes
 from ...sharing import legacy
 from ...sharing.memory import Memory
 from ..nests import Nest
+from ..regions import Region
 
 _MOST_IDLE_BYTES = 256 << 20
 _SMALLEST = 1 << 16
 _BYTE = dtypes.BY_NAME["uint8"]
 
 
-class Region:
-    """A Group maps it or not as it would the array in which it lies."""
-
-    __slots__ = ("array", "view")
-
-    def __init__(self, view: View, array: Any) -> None:
-        self.view, self.array = view, array
-
-    @property
-    def nbytes(self) -> int:
-        return self.view.nbytes
-
-
-class _Regions(Library):
-    def key(self, array: Region) -> Key:
-        view = array.view
-        return view.ptr, view.shape, view.strides, view.dtype, view.on_gpu
-
-    def read(self, array: Region, stream: int) -> View:
-        return array.view
-
-    def root(self, array: Region) -> object | None:
-        return LIBRARIES[type(array.array)].root(array.array)
-
-    def memory(self, array: Region) -> object:
-        return LIBRARIES[type(array.array)].memory(array.array)
-
-    def can_lose_memory(self, array: Region) -> bool:
-        return LIBRARIES[type(array.array)].can_lose_memory(array.array)
-
-
-LIBRARIES[Region] = _Regions()
-
-
 @functools.lru_cache(1024)
-def numbers(address: int, shape: Shape, dtype: str, on_gpu: bool) -> View:
-    return contiguous_view(address, shape, dtypes.BY_NAME[dtype], on_gpu)
+def _numbers(address: int, shape: Shape, dtype: str, on_gpu: bool) -> tuple[View, Key]:
+    view = contiguous_view(address, shape, dtypes.BY_NAME[dtype], on_gpu)
+    return view, view.key()
+
+
+def numbers(array: object, address: int, shape: Shape, dtype: str, on_gpu: bool) -> Region:
+    """Return a contiguous part of an array."""
+    view, key = _numbers(address, shape, dtype, on_gpu)
+    return Region(view, array, key)
 
 
 @functools.lru_cache(1024)
