@@ -1,11 +1,13 @@
 """What a front end, such as the mpi4py drop-in, needs of a Group beyond its public methods."""
 
+import collections
 import contextlib
 
 from .collectives.courier import Bytes, Courier, Transfer
 from .errors import Error
 from .group import Group
 from .node import process
+from .sharing.memory import HOST
 
 __all__ = ["Bytes", "Courier", "Transfer"]
 
@@ -33,6 +35,15 @@ def allow_leftovers(group: Group) -> None:
 def courier(group: Group) -> Courier:
     """Return the quickest way to send bytes through a Group that has a GPU, and will have no other calls."""
     return Courier(group._messages)
+
+
+def held_bytes(group: Group) -> int:
+    """Return the most GPU memory of any one rank that an idle Group holds through this rank."""
+    engine, held = group._engine.node, collections.Counter[object]()
+    staging = engine.transports.gpu._staging.claims if engine.transports.gpu else ()
+    for ticket in (*engine.mappings.tickets(), *(claim.ticket for claim in staging)):
+        held[ticket.process] += ticket.size * (ticket.kind != HOST)
+    return max(held.values(), default=0)
 
 
 def leave(group: Group) -> None:

@@ -1,5 +1,9 @@
 """`run --direct` in jobs of their own: how its Group is made behind the program, and how such a job ends."""
 
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 
 from tests.simnode import Node
@@ -61,6 +65,26 @@ def test_a_rank_that_fails_ends_the_job(gpu_node):
     assert result.returncode == 7
 
 
+def test_a_death_is_logged_once_for_all_of_a_ranks_groups(gpu_node):
+    code = """
+import os, time
+from mpigpushare.node import shutdown
+while not comm.allreduce(is_direct("Iallreduce"), MPI.LAND):
+    comm.Iallreduce(x, out).Wait()
+comm.Allreduce(x, out)
+groups = list(shutdown.open_groups)
+assert len(groups) > 1
+if not comm.rank:
+    for health in groups:
+        health._note_gone(1)
+    while not all(health._logged for health in groups):
+        time.sleep(0.01)
+    os._exit(3)
+time.sleep(60)
+"""
+    assert run(code, gpu_node).stderr.count("Results still pending on rank 0") == 1
+
+
 def test_without_threads_calls_are_staged_with_one_warning(gpu_node):
     before = "import mpi4py; mpi4py.rc.thread_level = 'funneled'; from mpi4py import MPI"
     result = run("comm.Sendrecv(x, other, 0, out); assert out.get()[0] == other + 1", gpu_node, before).check()
@@ -118,3 +142,14 @@ np.testing.assert_equal([comm.recv(), comm.bcast(sent), comm.sendrecv(sent, 1 - 
 request.wait()
 """
     jobs.run(*RUN, "-c", code, ranks=2, timeout=60).check()
+
+
+@jobs.in_job(ranks=1)
+def test_threads_that_ask_at_once_get_one_singleton():
+    from mpigpushare.compat.once import once
+
+    made, start = [], threading.Barrier(4)
+    get = once(lambda key: time.sleep(0.02) or made.append(key) or object())
+    with ThreadPoolExecutor(4) as pool:
+        found = set(pool.map(lambda _: (start.wait(), get("a"))[1], range(4)))
+    assert (made, found) == (["a"], {get("a")})

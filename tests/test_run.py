@@ -202,11 +202,13 @@ from mpigpushare.compat import statistics
 comm, x = MPI.COMM_WORLD, cupy.ones(1 << 17)
 while not comm.allreduce(any(route == "direct" for _, route, _ in statistics.totals)):
     comm.Recv(x) if comm.rank else comm.Send(x, 1)
+MPI.COMM_SELF.Sendrecv_replace(x, 0)
 MPI.Finalize()
 """
     stderr = jobs.run(*RUN, "--stats", "--direct", "-c", code, ranks=2, node=gpu_node, timeout=60).check().stderr
     for name in ("Send", "Recv"):
         assert re.search(rf"^  {name} +1 +1,048,576 +[\d.]+  direct$", stderr, re.MULTILINE), stderr
+    assert re.search(r"^  Sendrecv_replace .* staged +the communicator is not direct$", stderr, re.MULTILINE), stderr
 
 
 def test_stats_of_a_program_that_starts_mpi_itself():

@@ -5,14 +5,16 @@ from typing import Any, Self
 
 from mpi4py import MPI
 
-from . import comm_group, deferred_access, request_methods, serving
+from . import comm_group, deferred_access, kept_groups, request_methods, serving
 from .buffers import is_on_gpu
 from .direct import channel
 from .direct import methods as direct_methods
+from .kept_groups import untidy
 from .methods import REFUSED, STAGED
 from .original import Function, Original, assign
 from .translation import FORMS
 
+_barrier = Original(MPI.Comm, "Barrier").function
 _REPLACED = ("COMM_WORLD", "COMM_SELF")
 #: The methods that return a communicator of some of their own one's ranks. It is direct if that is.
 _INHERITING = (
@@ -59,6 +61,8 @@ class Comm(MPI.Intracomm):
         """Free the communicator. It waits for no other rank."""
         self._disband()
         super().Free()
+        if untidy:
+            kept_groups.tidy()
 
     def free(self) -> None:
         """Call `Free` if not null or predefined."""
@@ -69,6 +73,16 @@ class Comm(MPI.Intracomm):
         """Disconnect from the communicator."""
         self._disband()
         super().Disconnect()
+
+    def Barrier(self) -> None:
+        """Wait for all ranks."""
+        _barrier(self)
+        if untidy:  # peers have now let go of what they mapped for communicators that they freed before
+            kept_groups.tidy()
+
+    def barrier(self) -> None:
+        """Wait for all ranks."""
+        Comm.Barrier(self)
 
     def __reduce__(self) -> str | tuple[Any, ...]:
         for name in _REPLACED:

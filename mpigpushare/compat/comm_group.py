@@ -10,7 +10,6 @@ and in no other, and the calls of communicators that share a Group reach it in o
 
 import array
 import functools
-import threading
 from collections.abc import Hashable, Sequence
 from typing import Any
 
@@ -25,7 +24,8 @@ from ..group import Group
 from ..sharing import deferred
 from . import kept_groups, pieces, waits
 from .attributes import Attribute
-from .kept_groups import Kept
+from .buffers import Source
+from .kept_groups import Kept, turn, untidy
 from .methods import Arguments
 from .original import Original
 from .pieces import Refusal
@@ -42,9 +42,6 @@ _NO_GROUP = "the communicator has no Group"
 _allreduce = Original(MPI.Comm, "Allreduce").function
 _predefined: dict[int, "CommGroup"] = {}
 _attribute: "Attribute[CommGroup]" = Attribute()
-#: One thread at a time uses a Group, and the others stage. Calls on two communicators could otherwise be
-#: queued on one stream in a different order on each rank, and wait for each other.
-_turn = threading.Lock()
 
 #: A translation, or the reason why there is none, by the communicator's `place` and the call's key.
 translations: dict[Hashable, Translation | str] = {}
@@ -86,6 +83,8 @@ class CommGroup:
             _allreduce(self._comm, _AGAINST, self._tally, MPI.MAX)
             if self._tally[0] == _DIRECT:
                 raise _not_direct()
+        if untidy:
+            kept_groups.tidy()
 
     def attempt(self, translation: Translation | str, arguments: Arguments, began: float) -> str:
         """Collective. Carry out and count the call, or on every rank return a reason to stage it."""
@@ -95,7 +94,7 @@ class CommGroup:
             reason = _NO_GROUP
         elif self._gpu is not translation.gpu and self._gpu:
             reason = "the communicator's Group is on another GPU"
-        elif not _turn.acquire(False):
+        elif not turn.acquire(False):
             reason = "another thread is in a collective"
         else:
             try:
@@ -103,12 +102,12 @@ class CommGroup:
                     translation, has_any_declined = translation.fallback or translation, not self._tally[1]
                     if has_any_declined or not translation.may_differ or not self._passes(translation.ballot):
                         return "another rank stages, or its arguments differ"
-                group = self.group or self._join(translation.gpu)
+                group = self.group or self._join(translation.gpu, translation.current)
                 if not (reason := self._run(group, translation, arguments) if group else _NO_GROUP):
                     translation.count(arguments, began)
                 return reason
             finally:
-                _turn.release()
+                turn.release()
         self.decline()
         return reason
 
@@ -116,7 +115,7 @@ class CommGroup:
         """Leave the Group to other communicators. It takes no lock, since a finaliser may call it."""
         kept, self._kept, self.group = self._kept, None, None
         if kept:
-            kept.users.discard(self)
+            kept_groups.release(kept, self)
 
     def _passes(self, ballot: "array.array[int]") -> bool:
         if self._alone:
@@ -128,8 +127,8 @@ class CommGroup:
             raise _not_direct()
         return False
 
-    def _join(self, gpu: Gpu) -> Group | None:
-        self._kept, self._gpu = kept_groups.claim(self._comm, _world_ranks(self._comm), gpu, self), gpu
+    def _join(self, gpu: Gpu, current: Source) -> Group | None:
+        self._kept, self._gpu = kept_groups.claim(self._comm, _world_ranks(self._comm), gpu, current, self), gpu
         self.group, self.votes = self._kept.group if self._kept else None, self._kept is not None
         return self.group
 

@@ -97,6 +97,10 @@ def scratch(gpu: Gpu, nbytes: int) -> Memory:
     return _kept[gpu].memory
 
 
+def scratch_bytes(gpu: Gpu) -> int:
+    return holder.memory.size if (holder := _kept.get(gpu)) else 0
+
+
 def drop_scratch(gpu: Gpu) -> None:
     """It is freed once the GPU's work has finished, and peers have unmapped it."""
     _kept.pop(gpu, None)

@@ -10,6 +10,7 @@ from mpi4py import MPI
 
 from ..arrays import dtypes
 from ..arrays.dtypes import DType
+from ..arrays.frameworks import LIBRARIES
 from ..arrays.view import Shape, View, c_strides
 from ..collectives.table import digest_of
 from ..cuda.device import Gpu
@@ -60,6 +61,8 @@ class Translation:
         self._name, self._calls, self.packing = name, calls, packing
         self.gpu: Gpu = messages[0].array.gpu
         self.sources: list[Source] = [message.array.source for message in messages]
+        #: Gives the current stream of the arrays' library, if that has one.
+        self.current = self.sources[0] if LIBRARIES[type(messages[0].array.array)].has_current_stream else None
         self._nbytes = sum([message.nbytes for message in messages])
         large = [each for call in calls for each in (call.x, call.out) if each and each.view.nbytes >= _LARGE_BYTES]
         self._large = {each.parameter for each in large if each.parameter}

@@ -28,6 +28,8 @@ _ALARM_BYTES = 128
 _GAP, _MISSES = 1.0, 10
 _ALERT_FOR = 1.0  # after a release, more queued waits are likely to follow
 _MARGIN = 5.0  # lets the watchdog, which knows who is late, be first to give up
+#: What the watchdog has said of each Group that is still open.
+_logged: "dict[Health, str]" = {}
 
 
 class Queue(Protocol):
@@ -110,6 +112,7 @@ class Health:
         self.refuse(refusal)
         with self._lock:
             process.timeouts.pop(self, None)
+            _logged.pop(self, None)
             self._stopped = True  # the watchdog may be about to look once more
             if self._look in watchdog.looks:
                 watchdog.looks.remove(self._look)
@@ -256,7 +259,10 @@ class Health:
             # Whoever has queues may have had a wait ended, if only by another rank's watchdog.
             if not self._logged and not self.raised and (self.queues or self.someone_died):
                 self._logged, self._alert_until = True, time.monotonic() + _ALERT_FOR
-                log.error("%s. Results still pending on rank %s are not valid", self.failure(), self.labels[self.rank])
+                text = f"{self.failure()}. Results still pending on rank {self.labels[self.rank]} are not valid"
+                if text not in _logged.copy().values():  # one death fails all of a process's Groups
+                    log.error("%s", text)
+                _logged[self] = text
             if self._release():
                 self._alert_until = time.monotonic() + _ALERT_FOR
             return time.monotonic() < self._alert_until

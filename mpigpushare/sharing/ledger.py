@@ -127,6 +127,11 @@ def has_grants() -> bool:
     return bool(_exporter and _exporter.grants)
 
 
+def awaits_peers() -> bool:
+    """Say whether memory is held for a grant that has been revoked."""
+    return bool(_exporter and _exporter.revoked)
+
+
 def held(ticket: Ticket) -> tuple[Any, object]:
     """Return the subject of a grant of this process, and what is kept with it."""
     with deferred.lock:

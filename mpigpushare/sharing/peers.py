@@ -56,6 +56,10 @@ class PeerMappings:
         """Return the address here from which an array's offset counts. Of another rank's, it must be mapped."""
         return self._bases[rank][access >> SERIAL_SHIFT]
 
+    def tickets(self) -> list[Ticket]:
+        """Return those of this rank's grants and claims."""
+        return [*self._grants.values(), *(claim.ticket for claim in self._claims.values())]
+
     def addresses(
         self, accesses: Sequence[Sequence[int]], offsets: Sequence[Sequence[int]], unless: int = 0
     ) -> tuple[list[int], list[int]]:

@@ -70,7 +70,7 @@ class Staging:
     def __init__(self, membership: Membership) -> None:
         self._membership = membership
         self._addresses: dict[tuple[str, int], dict[int, int]] = {}
-        self._claims: list[object] = []
+        self.claims: list[Claim] = []
 
     def in_host_memory(self, nbytes: int, gpu: Gpu | None) -> dict[int, int]:
         """Return every rank's address: for the kernels of `gpu`, or without one for the CPU."""
@@ -79,7 +79,7 @@ class Staging:
             memory, claim = host_memory(self._membership, size * nbytes, gpu, "its staging")
             base = memory.kernel_address() if gpu else memory.ptr
             self._addresses[key] = {rank: base + rank * nbytes for rank in range(size)}
-            self._claims.append(claim)
+            self.claims.append(claim)
         return self._addresses[key]
 
     def on_gpus(self, nbytes: int, ranks: Collection[int], executes: bool) -> dict[int, int]:
@@ -96,9 +96,9 @@ class Staging:
             def make() -> Memory | None:
                 return legacy.allocate(gpu, nbytes) if own in missing else None
 
-            self._claims.append(share(self._membership, make, attach, "its staging"))
+            self.claims += share(self._membership, make, attach, "its staging").values()
             addresses |= found
         return addresses
 
     def drop(self) -> None:
-        self._addresses, self._claims = {}, []
+        self._addresses, self.claims = {}, []

@@ -64,6 +64,44 @@ def test_free_waits_for_nobody_and_ranks_may_free_in_any_order(comm, gpu_kit):
         comm.send("all are freed", comm.rank + 1)
 
 
+@pytest.mark.simulated
+@pytest.mark.one_node
+def test_a_group_that_holds_much_memory_ends_with_its_last_communicator(comm, gpu_kit, sim, none_kept, monkeypatch):
+    def held():
+        gc.collect()
+        gpu_kit.xp.get_default_memory_pool().free_all_blocks()
+        return sim.live_bytes(), sim.open_mappings()
+
+    def use(own):
+        x, every_other = gpu_kit.put(np.ones(1 << 18)), MPI.DOUBLE.Create_vector(1 << 17, 1, 2).Commit()
+        for _ in range(3):
+            own.Allreduce(MPI.IN_PLACE, x)
+            own.Allreduce(MPI.IN_PLACE, x + 0)
+            own.Bcast([x, 1, every_other])
+        every_other.Free()
+        return own._comm_group.group
+
+    monkeypatch.setattr(kept_groups, "MOST_IDLE_BYTES", 1 << 20)
+    found, world = [], mgs.Comm(comm)
+    for _ in range(2):  # the first time, also what earlier tests have left
+        first, last = world.Dup(), world.Dup()
+        group = use(first)
+        assert group_after_sum(last, gpu_kit) is group
+        first.Free()
+        assert use(last) is group
+        using = held()
+        if comm.rank:
+            comm.recv(source=comm.rank - 1)
+        last.Free()
+        if comm.rank + 1 < comm.size:
+            comm.send("it is freed", comm.rank + 1)
+        assert not kept_groups._kept
+        world.barrier()
+        found.append(held())
+        assert found[-1][0] <= using[0] - (2 << 20)
+    assert found[1] == found[0]
+
+
 def test_communicators_that_are_never_freed_cost_no_descriptors_and_little_memory(comm, gpu_kit):
     def split(count):
         made = [mgs.Comm(comm).Split(comm.rank % 2) for _ in range(count)]

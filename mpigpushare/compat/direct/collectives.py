@@ -172,7 +172,7 @@ def reduce(
     if group:
         started = _Reduction(lazy, group, collective, source, target, dtype.name, dtype.itemsize, op, root, staged)
     else:
-        x, out = source.on_host(dtype), target and target.on_host(dtype)
+        x, out = source.on_host(dtype), target.on_host(dtype) if target else None
         if target is source:
             x, out = x.copy(), x[: len(x) // source.rows]
         started = HostFold(channel, number, collective, x, out, found, root, staged)
