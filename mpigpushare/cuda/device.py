@@ -11,6 +11,10 @@ from typing import Any
 from ..errors import CudaError, UnreachableError
 from . import driver
 
+#: Compute modes: no process can use the GPU, or only one, which may be an MPS server.
+PROHIBITED, EXCLUSIVE = "prohibited", "exclusive"
+FOR_EXCLUSIVE = "give each rank a GPU of its own, or run under MPS, as launch/with-mps.sh does"
+
 
 @dataclass(frozen=True)
 class Device:
@@ -41,11 +45,11 @@ class Gpu:
     def __init__(self, ordinal: int) -> None:
         self.ordinal = ordinal
         self.handle = driver.call("cuDeviceGet", ordinal)
-        identity = uuid.UUID(bytes=bytes(driver.call("cuDeviceGetUuid", self.handle).bytes))
-        self.device = Device(f"GPU-{identity}", self._text("cuDeviceGetPCIBusId"), self._text("cuDeviceGetName"))
+        self.device = Device(f"GPU-{self._uuid()}", self._text("cuDeviceGetPCIBusId"), self._text("cuDeviceGetName"))
         self.multiprocessors = self.attribute("MULTIPROCESSOR_COUNT")
         self.architecture = 10 * self.attribute("COMPUTE_CAPABILITY_MAJOR")
         self.architecture += self.attribute("COMPUTE_CAPABILITY_MINOR")
+        self.compute_mode = {2: PROHIBITED, 3: EXCLUSIVE}.get(self.attribute("COMPUTE_MODE"), "default")
         #: Whether a kernel can start before the last has ended, also under graph capture.
         self.launches_early: bool = self.architecture >= 90 and driver.call("cuDriverGetVersion") >= 12030
         #: Whether a kernel's argument can pass 4 KiB.
@@ -71,13 +75,27 @@ class Gpu:
         except CudaError:
             return False
 
+    @property
+    def is_retained(self) -> bool:
+        """Whether this package has used the primary context."""
+        return "context" in vars(self)
+
     def in_use(self) -> bool:
         """Say whether anyone in this process has made the primary context."""
-        return "context" in vars(self) or bool(driver.call("cuDevicePrimaryCtxGetState", self.handle)[1])
+        return self.is_retained or bool(driver.call("cuDevicePrimaryCtxGetState", self.handle)[1])
 
     @functools.cached_property
     def context(self) -> int:
-        return int(driver.call("cuDevicePrimaryCtxRetain", self.handle))
+        try:
+            return int(driver.call("cuDevicePrimaryCtxRetain", self.handle))
+        except CudaError as error:
+            if self.compute_mode == EXCLUSIVE and "DEVICE_UNAVAILABLE" in str(error):
+                reason = f"is in the exclusive compute mode, and another process has it ({error}); {FOR_EXCLUSIVE}"
+            elif self.compute_mode == PROHIBITED:
+                reason = f"is in the prohibited compute mode ({error}); use another, or ask the administrator"
+            else:
+                raise
+            raise CudaError(f"{self.device} {reason}") from None
 
     @contextlib.contextmanager
     def current(self) -> Iterator[None]:
@@ -100,6 +118,12 @@ class Gpu:
         address = ctypes.addressof(found)
         return lambda: not get(address) and found.value == context
 
+    def _uuid(self) -> uuid.UUID:
+        content = ctypes.create_string_buffer(16)
+        if status := driver.entry_point("cuDeviceGetUuid")(ctypes.addressof(content), int(self.handle)):
+            raise driver.failure("cuDeviceGetUuid", status)
+        return uuid.UUID(bytes=content.raw)
+
     def _text(self, name: str) -> str:
         return bytes(driver.call(name, 128, self.handle)).split(b"\0")[0].decode()
 
@@ -115,10 +139,17 @@ def visible() -> tuple[Gpu, ...]:
     return tuple(_gpus.setdefault(ordinal, Gpu(ordinal)) for ordinal in range(driver.call("cuDeviceGetCount")))
 
 
+def current() -> Gpu | None:
+    """Return the GPU of the calling thread's current context."""
+    if not visible() or not int(driver.call("cuCtxGetCurrent")):
+        return None
+    handle = int(driver.call("cuCtxGetDevice"))
+    return next(gpu for gpu in visible() if int(gpu.handle) == handle)
+
+
 def already_used() -> Gpu | None:
     """Return the GPU of the current context, else the only one that has a primary context."""
-    if visible() and int(driver.call("cuCtxGetCurrent")):
-        handle = int(driver.call("cuCtxGetDevice"))
-        return next(gpu for gpu in visible() if int(gpu.handle) == handle)
+    if found := current():
+        return found
     used = [gpu for gpu in visible() if gpu.in_use()]
     return used[0] if len(used) == 1 else None
