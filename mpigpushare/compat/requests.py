@@ -3,7 +3,9 @@
 So a list may mix them with any other requests, and statuses, cancelling and errors stay MPI's.
 """
 
+import itertools
 from collections.abc import Sequence
+from operator import attrgetter, itemgetter
 from threading import get_ident
 from typing import Any
 
@@ -18,6 +20,8 @@ from .staging import StandIn
 
 _get_status, _test, _free = (Original(MPI.Request, name).function for name in ("Get_status", "Test", "Free"))
 _SWEEP_FROM = 8
+_first, _NONES = itemgetter(0), itertools.repeat(None)
+_handle, _request = attrgetter("handle"), attrgetter("request")
 
 #: By the request's handle. An entry is taken out before MPI may free that, and give it to another thread.
 _entries: dict[int, StandIn] = {}
@@ -50,10 +54,13 @@ def _find(request: Any) -> StandIn | None:
 def _take(requests: Sequence[MPI.Request]) -> list[StandIn | None]:
     """Take out the entries of some requests. One whose request has ended out of our sight is not theirs."""
     try:
-        handles = [each.handle for each in requests]
+        handles = [*map(_handle, requests)]
     except (AttributeError, TypeError):  # mpi4py will say what is wrong
         return []
-    return [entry if (entry := _entries.pop(each, None)) and entry.request else None for each in handles]
+    entries = [*map(_entries.pop, handles, _NONES)]
+    if not all(map(_request, filter(None, entries))):
+        return [entry if entry and entry.request else None for entry in entries]
+    return entries
 
 
 def _has_completed(request: MPI.Request, status: MPI.Status) -> bool:
@@ -63,15 +70,13 @@ def _has_completed(request: MPI.Request, status: MPI.Status) -> bool:
         return False
 
 
-def _finish(entries: Sequence[StandIn | None], requests: Sequence[MPI.Request], statuses: Sequence[Any]) -> None:
+def _finish(entries: Sequence[Any], requests: Sequence[MPI.Request], statuses: Sequence[Any]) -> None:
     """Deliver what was received, with one wait for the GPU, and put back the entries that are still needed.
 
     A request without a status has not completed; or it has failed, if it is null.
     """
     streams, ended = set(), []
-    for entry, request, status in zip(entries, requests, statuses):  # noqa: B905, a keyword makes zip slow
-        if not entry:
-            continue
+    for entry, request, status in filter(_first, zip(entries, requests, statuses)):  # noqa: B905, a keyword is slow
         if status is not None and entry.is_active:
             entry.is_active = False
             if entry.receives:

@@ -16,6 +16,7 @@ from .specs import Form, Message, Use
 _MOST_KEPT = 1 << 16  # nests in all, where a span counts as `_LEAST_WEIGHT` more
 _LEAST_WEIGHT = 32
 _MOST_STEPS = 16
+_NOT_ARRAYS = {list, tuple, MPI.buffer}
 
 
 class Span:
@@ -69,7 +70,7 @@ _weight = 0
 
 def of(spec: Any, writes: bool, blocks: int = 1) -> Span:
     """Read the specification of a message in a GPU array."""
-    key = keys.of_message(spec)
+    key = keys.of_message(spec) if (kind := type(spec)) in _NOT_ARRAYS else LIBRARIES[kind].key(spec)
     try:
         return _kept[key, writes, blocks]
     except KeyError:

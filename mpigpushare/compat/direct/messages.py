@@ -37,21 +37,26 @@ def send(
     channel: Channel, isend: Original, buf: Any, dest: int, tag: int, label: Label, copies: bool = False
 ) -> Started:
     """Start a send. If it `copies` the message, the buffer may be received into at once."""
-    peer, hub, comm = channel.peers.get(dest), channel.hub, channel.comm
-    if not is_on_gpu(buf):
-        if peer is None or host.nbytes(buf):
-            spec = host.packed(buf) if copies and dest != MPI.PROC_NULL else buf
-            return isend.function(comm, spec, dest, tag)  # type: ignore[no-any-return]
-        with lock:
-            request = isend.function(comm, buf, dest, tag)
-            hub.announce(peer, (channel.number, channel.rank, tag), 0, 0)
-        return request  # type: ignore[no-any-return]
+    if is_on_gpu(buf):
+        return send_from_gpu(channel, isend, buf, dest, tag, label, copies)
+    if (peer := channel.peers.get(dest)) is None or host.nbytes(buf):
+        spec = host.packed(buf) if copies and dest != MPI.PROC_NULL else buf
+        return isend.function(channel.comm, spec, dest, tag)  # type: ignore[no-any-return]
+    with lock:
+        request = isend.function(channel.comm, buf, dest, tag)
+        channel.hub.announce(peer, (channel.number, channel.rank, tag), 0, 0)
+    return request  # type: ignore[no-any-return]
+
+
+def send_from_gpu(
+    channel: Channel, isend: Original, buf: Any, dest: int, tag: int, label: Label, copies: bool = False
+) -> Started:
     if dest == MPI.PROC_NULL:
         return send(channel, isend, EMPTY, dest, tag, label)
-    began, span = statistics.clock(), spans.of(buf, False)
+    began, span, hub, comm = statistics.clock(), spans.of(buf, False), channel.hub, channel.comm
     if not span.nbytes or not 0 <= tag <= hub.highest_tag:  # for which MPI raises
         return send(channel, isend, EMPTY, dest, tag, label)
-    if peer is None:
+    if dest not in channel.peers:
         reason = _FAR
     elif isend.name == "Ibsend":
         reason = "buffered"

@@ -85,7 +85,9 @@ def _sending(original: Original, isend: Original, otherwise: Function) -> Functi
     def method(comm: MPI.Comm, buf: Any, dest: int, tag: int = 0) -> Any:
         if not channels or not (channel := channels.get(comm.handle)):
             return otherwise(comm, buf, dest, tag)
-        if not is_on_gpu(buf) and (dest == MPI.PROC_NULL or host.nbytes(buf)):
+        if is_on_gpu(buf):
+            return finish(messages.send_from_gpu(channel, isend, buf, dest, tag, label))
+        if dest == MPI.PROC_NULL or host.nbytes(buf):
             return plain(comm, buf, dest, tag)
         return finish(messages.send(channel, isend, buf, dest, tag, label))
 

@@ -198,6 +198,11 @@ def complete(completion: Completion, others: Function, test: Function, owner: An
     elif not _advance(ours):
         return (False, None) if completion.unpickles else False
     _finish(ours)
+    if completion.waits and given is None and not completion.unpickles:
+        if len(ours) < len(found):
+            others(owner, [*itertools.compress(requests, map(operator.not_, found))], None)
+        _retire(completion, zip(itertools.compress(requests, found), ours), None)  # noqa: B905, a keyword is slow
+        return True
     result: Any = True
     if given is not None or completion.unpickles or len(ours) < len(found):
         statuses: Any = None if given is None else [] if completion.of is Of.ALL else given
@@ -211,7 +216,7 @@ def complete(completion: Completion, others: Function, test: Function, owner: An
             pass_on([_status(each) if each else other for each, other in zip(found, statuses, strict=True)], given)
         elif given is not None:
             assign(given, ours[0].status)
-    _retire(completion, zip(requests, found), given)  # noqa: B905, a keyword makes zip slow
+    _retire(completion, zip(itertools.compress(requests, found), ours, strict=True), given)
     return result
 
 
@@ -338,12 +343,9 @@ def _retire(completion: Completion, completed: Any, given: Any) -> None:
     """Free the tokens of completed calls, and raise the first of their errors."""
     error = None
     for request, operation in completed:
-        if operation:
-            error = error or operation.error
-            if completion.frees and (handle := request.handle) in active:
-                del active[handle]
-                if handle not in persistent:
-                    _free(request)
+        error = error or operation.error
+        if completion.frees and active.pop(handle := request.handle, None) and handle not in persistent:
+            _free(request)
     if error:
         is_in_status = given is not None and completion.of in (Of.ALL, Of.SOME) and isinstance(error, MPI.Exception)
         raise MPI.Exception(MPI.ERR_IN_STATUS) if is_in_status else error
