@@ -19,7 +19,9 @@ def none_kept(monkeypatch):
     """Begin without any Group, and close those of the test."""
     monkeypatch.setattr(kept_groups, "_kept", {})
     monkeypatch.setattr(kept_groups, "_warned", set())
+    kept_groups.untidy.clear()
     yield
+    kept_groups.untidy.clear()
     for kept in kept_groups._kept.values():
         seam.leave(kept.group)
 
@@ -100,6 +102,31 @@ def test_a_group_that_holds_much_memory_ends_with_its_last_communicator(comm, gp
         found.append(held())
         assert found[-1][0] <= using[0] - (2 << 20)
     assert found[1] == found[0]
+
+
+@pytest.mark.size(2)
+def test_a_group_that_a_peer_has_closed_makes_way_for_a_new_one(comm, gpu_kit, none_kept, monkeypatch):
+    monkeypatch.setattr(kept_groups, "MOST_IDLE_BYTES", 1 << 40 if comm.rank else -1)
+    groups = []
+    for _ in range(2):
+        groups.append(group_after_sum(own := mgs.Comm(comm).Dup(), gpu_kit))
+        own.Free()
+    assert None not in groups
+    assert [kept.group for kept in kept_groups._kept.values()] == groups[1:] * bool(comm.rank)
+
+
+@pytest.mark.simulated
+def test_a_free_during_a_capture_leaves_the_memory_for_later(comm, gpu_kit, none_kept, monkeypatch):
+    monkeypatch.setattr(kept_groups, "MOST_IDLE_BYTES", -1)
+    own = mgs.Comm(comm).Dup()
+    assert group_after_sum(own, gpu_kit)
+    with gpu_kit.xp.cuda.Stream(non_blocking=True) as stream:
+        stream.begin_capture()
+        own.Free()
+        stream.end_capture()
+    assert kept_groups._kept
+    mgs.Comm(comm).Barrier()
+    assert not kept_groups._kept
 
 
 def test_communicators_that_are_never_freed_cost_no_descriptors_and_little_memory(comm, gpu_kit):
