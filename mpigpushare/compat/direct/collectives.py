@@ -7,11 +7,12 @@ a Group that has no other calls, since ranks may start those of two communicator
 
 from typing import Any
 
+import numpy as np
 from mpi4py import MPI
 
 from ... import seam
 from ...arrays.dtypes import DType
-from ...arrays.view import ndarray_at
+from ...arrays.view import flat_at
 from ...group import Group
 from ...transport.fold import Array
 from .. import spans, staging, statistics, translation
@@ -175,7 +176,7 @@ def reduce(
         x, out = source.on_host(dtype), target.on_host(dtype) if target else None
         if target is source:
             x, out = x.copy(), x[: len(x) // source.rows]
-        started = HostFold(channel, number, collective, x, out, found, root, staged)
+        started = HostFold(channel, number, collective, x, out, found, root, staged, (source, target))
     if gpus:
         route, reason = (statistics.STAGED, OTHER_GPU if group else lazy.reason) if staged else (statistics.DIRECT, "")
         statistics.record(name, route, source.nbytes + (target.nbytes if target else 0), began, reason)
@@ -203,17 +204,21 @@ class _Numbers:
             span = self.span = spans.of(spec, writes, rows)
             self.address, self.nbytes, self.datatype = span.start, span.nbytes, span.predefined
             return
-        view, ((offset, count, datatype), *_) = host.blocks(spec, Form.SIMPLE, rows)
-        if writes and view.readonly:
+        if type(spec) is np.ndarray and rows == 1:
+            raw, datatype = MPI.buffer(spec), host.datatype_of(spec.dtype)
+            self.address, self.nbytes, is_readonly = raw.address, raw.nbytes, raw.readonly
+        else:
+            view, ((offset, count, datatype), *_) = host.blocks(spec, Form.SIMPLE, rows)
+            self.address, self.nbytes, is_readonly = view.ptr + offset, rows * count * datatype.size, view.readonly
+        if writes and is_readonly:
             raise BufferError("the receive buffer is read-only")
-        self.address, self.nbytes = view.ptr + offset, rows * count * datatype.Get_size()
         self.datatype = datatype if datatype.is_predefined else None
 
     def fits(self, source: "_Numbers") -> bool:
         return self is source or (self.datatype == source.datatype and self.nbytes * source.rows == source.nbytes)
 
     def on_host(self, dtype: DType) -> Array:
-        return ndarray_at(self.address, (self.nbytes // dtype.itemsize,), dtype.storage, keep=self.array)
+        return flat_at(self.address, self.nbytes, dtype.storage) if self.nbytes else np.empty(0, dtype.storage)
 
     def region(self, dtype: str, shape: tuple[int, ...]) -> Region:
         return places.numbers(self.array, self.address, shape, dtype, bool(self.span))

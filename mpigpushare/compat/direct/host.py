@@ -44,6 +44,12 @@ def blocks(spec: Any, form: Form, count: int) -> tuple[View, list[Block]]:
     return found.view, specs.blocks_of(start, tail[0], tail[1], count) if form is Form.SIMPLE else parts
 
 
+@functools.lru_cache(64)
+def datatype_of(dtype: np.dtype[Any]) -> MPI.Datatype:
+    """Return the datatype that mpi4py takes for a NumPy array."""
+    return blocks(np.empty(1, dtype), Form.SIMPLE, 1)[1][0].datatype
+
+
 def nbytes(spec: Any) -> int:
     """Return the length of a point-to-point message."""
     if type(spec) is np.ndarray:

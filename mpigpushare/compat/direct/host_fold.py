@@ -24,6 +24,7 @@ from .operations import Operation, lock
 SLICED_BYTES = 64 << 10
 _isend, _irecv = (Original(MPI.Comm, name).function for name in ("Isend", "Irecv"))
 _test_all = functools.partial(Original(MPI.Request, "Testall").function, MPI.Request)
+_scratch = np.empty(2 * CHUNK_BYTES, np.uint8)
 
 #: By the tag of their parts, those that have yet to fold. They do so in order, since their slices have one tag too.
 _unfolded: dict[int, collections.deque["HostFold"]] = {}
@@ -40,9 +41,13 @@ class HostFold(Operation):
         arithmetic: tuple[DType, str],
         root: int,
         staged: Staging | None,
+        keep: object,
     ) -> None:
-        """Calls with one `number` are started in the same order on every rank. `x` and `out` are flat and apart."""
-        self._channel, self._arithmetic, self._staged = channel, arithmetic, staged
+        """Calls with one `number` are started in the same order on every rank.
+
+        `x` and `out` are flat and apart, and `keep` holds their memory.
+        """
+        self._channel, self._arithmetic, self._staged, self._keep = channel, arithmetic, staged, keep
         self.writes_gpu = bool(staged and staged.receives)
         rank, size, hub = channel.rank, channel.size, channel.hub
         tag, self._slice_tag = hub.tag(number + 1, False), hub.tag(number + 2, False)
@@ -96,7 +101,7 @@ class HostFold(Operation):
         results = {r: np.empty_like(own) if self._is_prefix and r != rank else own for r in self._ranks}
         targets = list(results.values()) if self._is_prefix else [own]
         with np.errstate(all="ignore"):
-            Folder(*self._arithmetic, _scratch()).prepare(sources, targets, self._is_prefix)()
+            _folder(*self._arithmetic).prepare(sources, targets, self._is_prefix)()
         if self._is_sliced:
             self._requests += self._post(_isend, results, self._slice_tag)
 
@@ -124,9 +129,9 @@ def _fold_all() -> None:
 
 
 @functools.cache
-def _scratch() -> Array:
-    """It is used under the lock."""
-    return np.empty(2 * CHUNK_BYTES, np.uint8)
+def _folder(dtype: DType, op: str) -> Folder:
+    """All share the scratch, under the lock."""
+    return Folder(dtype, op, _scratch)
 
 
 operations.progress.append(_fold_all)

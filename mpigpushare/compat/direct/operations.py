@@ -344,8 +344,10 @@ def _retire(completion: Completion, completed: Any, given: Any) -> None:
     error = None
     for request, operation in completed:
         error = error or operation.error
-        if completion.frees and active.pop(handle := request.handle, None) and handle not in persistent:
-            _free(request)
+        if completion.frees and (handle := request.handle) in active:
+            del active[handle]
+            if handle not in persistent:
+                _free(request)
     if error:
         is_in_status = given is not None and completion.of in (Of.ALL, Of.SOME) and isinstance(error, MPI.Exception)
         raise MPI.Exception(MPI.ERR_IN_STATUS) if is_in_status else error
