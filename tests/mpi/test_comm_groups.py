@@ -19,7 +19,9 @@ def none_kept(monkeypatch):
     """Begin without any Group, and close those of the test."""
     monkeypatch.setattr(kept_groups, "_kept", {})
     monkeypatch.setattr(kept_groups, "_warned", set())
+    kept_groups.untidy.clear()
     yield
+    kept_groups.untidy.clear()
     for kept in kept_groups._kept.values():
         seam.leave(kept.group)
 
@@ -62,6 +64,69 @@ def test_free_waits_for_nobody_and_ranks_may_free_in_any_order(comm, gpu_kit):
         del owners[comm.rank % len(owners)]
     if comm.rank + 1 < comm.size:
         comm.send("all are freed", comm.rank + 1)
+
+
+@pytest.mark.simulated
+@pytest.mark.one_node
+def test_a_group_that_holds_much_memory_ends_with_its_last_communicator(comm, gpu_kit, sim, none_kept, monkeypatch):
+    def held():
+        gc.collect()
+        gpu_kit.xp.get_default_memory_pool().free_all_blocks()
+        return sim.live_bytes(), sim.open_mappings()
+
+    def use(own):
+        x, every_other = gpu_kit.put(np.ones(1 << 18)), MPI.DOUBLE.Create_vector(1 << 17, 1, 2).Commit()
+        for _ in range(3):
+            own.Allreduce(MPI.IN_PLACE, x)
+            own.Allreduce(MPI.IN_PLACE, x + 0)
+            own.Bcast([x, 1, every_other])
+        every_other.Free()
+        return own._comm_group.group
+
+    monkeypatch.setattr(kept_groups, "MOST_IDLE_BYTES", 1 << 20)
+    found, world = [], mgs.Comm(comm)
+    for _ in range(2):  # the first time, also what earlier tests have left
+        first, last = world.Dup(), world.Dup()
+        group = use(first)
+        assert group_after_sum(last, gpu_kit) is group
+        first.Free()
+        assert use(last) is group
+        using = held()
+        if comm.rank:
+            comm.recv(source=comm.rank - 1)
+        last.Free()
+        if comm.rank + 1 < comm.size:
+            comm.send("it is freed", comm.rank + 1)
+        assert not kept_groups._kept
+        world.barrier()
+        found.append(held())
+        assert found[-1][0] <= using[0] - (2 << 20)
+    assert found[1] == found[0]
+
+
+@pytest.mark.size(2)
+def test_a_group_that_a_peer_has_closed_makes_way_for_a_new_one(comm, gpu_kit, none_kept, monkeypatch):
+    monkeypatch.setattr(kept_groups, "MOST_IDLE_BYTES", 1 << 40 if comm.rank else -1)
+    groups = []
+    for _ in range(2):
+        groups.append(group_after_sum(own := mgs.Comm(comm).Dup(), gpu_kit))
+        own.Free()
+    assert None not in groups
+    assert [kept.group for kept in kept_groups._kept.values()] == groups[1:] * bool(comm.rank)
+
+
+@pytest.mark.simulated
+def test_a_free_during_a_capture_leaves_the_memory_for_later(comm, gpu_kit, none_kept, monkeypatch):
+    monkeypatch.setattr(kept_groups, "MOST_IDLE_BYTES", -1)
+    own = mgs.Comm(comm).Dup()
+    assert group_after_sum(own, gpu_kit)
+    with gpu_kit.xp.cuda.Stream(non_blocking=True) as stream:
+        stream.begin_capture()
+        own.Free()
+        stream.end_capture()
+    assert kept_groups._kept
+    mgs.Comm(comm).Barrier()
+    assert not kept_groups._kept
 
 
 def test_communicators_that_are_never_freed_cost_no_descriptors_and_little_memory(comm, gpu_kit):
