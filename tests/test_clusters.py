@@ -10,7 +10,7 @@ from tests.simnode import Node
 from tests.support import jobs, reference
 
 ROWS = 301
-STAGING_BYTES = 2048  # so that small arrays take several rounds
+WINDOW_BYTES = 512  # so that small arrays take several rounds
 CASES = [("f4", "sum"), ("f2", "max"), ("f8", "avg"), ("i1", "lor")]
 
 # The ranks on each host, and the Group rank of each rank of the job.
@@ -64,7 +64,7 @@ def check_errors(group, put, get):
 def check_cluster(hosts, order, on_gpu):
     from mpi4py import MPI
 
-    internode.STAGING_BYTES = STAGING_BYTES
+    internode.WINDOW_BYTES = WINDOW_BYTES
     own = MPI.COMM_WORLD.Get_rank()
     comm = MPI.COMM_WORLD.Split(0, order[own])
     # Under MPICH the hosts share one name, so the Group must tell them apart by something else.

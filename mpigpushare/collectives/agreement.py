@@ -13,6 +13,7 @@ from typing import Any, NamedTuple, Protocol
 from ..errors import MismatchError, PeerFailedError, agreed, name_ranks
 from ..node.bootstrap import Bootstrap
 from ..node.control import RECORD_BYTES
+from ..node.mpi import MpiBootstrap
 
 KIND, SHAPE, X_ACCESS, X_OFFSET, OUT_ACCESS, OUT_OFFSET, ATTACHED, ZERO = range(FIELDS := RECORD_BYTES // 8)
 RECORD = struct.Struct(f"{ZERO}q8x")
@@ -41,10 +42,17 @@ class AcrossNodes:
 
     def exchange(self, record: bytes) -> bytes:
         self._meet_on_node()
-        return self._world.allgather(record, "make the call")
+        return self.allgather(record)
 
     def attachments(self) -> bytes:
-        return self._world.allgather(self._attached, "make the call")
+        return self.allgather(self._attached)
+
+    def allgather(self, data: bytes) -> bytes:
+        return self._world.allgather(data, "make the call")
+
+    def alltoall(self, data: bytes) -> bytes:
+        assert isinstance(self._world, MpiBootstrap)
+        return self._world.alltoall(data, "make the call")
 
     def gather(self, value: object) -> list[Any]:
         return self._world.gather(value, "make the call")

@@ -88,7 +88,7 @@ class Engine:
         else:
             node, cpu = self.node, self.node.transports.cpu
             self._link = AcrossNodes(membership.world, lambda: node.run(_ACROSS_NODES, None, None, None, None, None))
-            internode = InternodeTransport(membership, on_node, self.order, cpu, node._fold_in_place)
+            internode = InternodeTransport(membership, on_node, self.order, cpu, node._run_for_nodes)
             self.transports = dispatch.Transports(self.order, cpu, internode)
         self.describer = Describer(membership, self.order, cpu if self.node is self else None)
         self.repeats = Repeats(membership, self.order, self.describer, self.mappings)
@@ -277,7 +277,9 @@ class Engine:
             if all(fields[KIND::FIELDS]):
                 raise agreed(MismatchError(f"the ranks' calls of {call.name} differ. Nothing was written"))
             return None, known, given
-        attachments, counts, launcher = self._link.attachments() if call.attachment else b"", None, None
+        attachments, counts, launcher = call.attachment, None, None
+        if attachments and (self.node is self or call.name != "alltoallv"):  # across nodes no rank gets all its counts
+            attachments = self._link.attachments()
         if kind := call.kind:
             bound = call.bound
             if attachments:
@@ -330,7 +332,10 @@ class Engine:
 
     def _settle(self, call: Call, attachments: bytes, scatters: bool) -> Lengths:
         """Return the lengths of a ragged call. If some rank's out has the wrong one, raise on all."""
-        lengths = ragged.settle(attachments, self._rank, self._size, scatters)
+        if scatters and isinstance(link := self._link, AcrossNodes):
+            lengths = ragged.settle_own(attachments, self.membership.ranks, link.alltoall, link.allgather)
+        else:
+            lengths = ragged.settle(attachments, self._rank, self._size, scatters)
         if lengths.wrong:
             kind, row, _, (_, out) = call.items[0]
             is_wrong, shape = self._rank in lengths.wrong, (lengths.rows[self._rank], *row)
@@ -351,5 +356,6 @@ class Engine:
             fallback = "host and GPU arrays meet in one call"
         return self.statistics.counting(call, name, program.route, fallback, run)
 
-    def _fold_in_place(self, name: str, array: SharedArray, op: str, stream: int) -> None:
-        self.run(name, array, array, op if op in OPERATIONS else OwnOperation(op), None, stream)
+    def _run_for_nodes(self, name: str, x: SharedArray, out: SharedArray, op: str | None, *rest: Any) -> None:
+        """Run this node's part in a call across nodes."""
+        self.run(name, x, out, op if not op or op in OPERATIONS else OwnOperation(op), *rest)

@@ -6,12 +6,15 @@ A rank attaches the row at which each segment of its x starts, and their end, an
   3. The row of out at which its x lies, if it hopes that this is its own segment; else -1.
 From these every rank can check every other. If some room is too small, or some hope false, all describe the call
 again, now knowing the lengths.
+
+Across nodes an alltoallv's attachments would come to the square of the ranks. There a rank learns only what it is
+sent, and then tells all others the sum.
 """
 
 import itertools
 import operator
 import struct
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 from ..algorithms.moves import Counts
@@ -51,7 +54,7 @@ def room_for(rows: int) -> int:
 
 def settle(attachments: bytes, rank: int, size: int, scatters: bool) -> Lengths:
     """Work out all lengths, in a number of steps that grows with the ranks."""
-    table = struct.unpack(f"{len(attachments) // 8}q", attachments)
+    table = _numbers(attachments)
     width, own_start = len(table) // size, 0
     last = width - _TRAILER - 1
     fit, sent = True, table[last::width]
@@ -62,9 +65,35 @@ def settle(attachments: bytes, rank: int, size: int, scatters: bool) -> Lengths:
         starts = [0, *itertools.accumulate(sent)]
         rows, own_start = starts[-1:] * size, starts[rank]
         fit = all(hope in (-1, start) for hope, start in zip(table[last + 3 :: width], starts, strict=False))
-    wrong = []
-    if (offered := list(table[last + 2 :: width])) != rows:
-        wrong = [r for r in range(size) if 0 <= offered[r] != rows[r]]
-        fit = fit and all(offer >= 0 or offer <= room_for(needed) for offer, needed in zip(offered, rows, strict=True))
+    wrong, has_room = _check_outs(list(table[last + 2 :: width]), rows)
     counts = Counts(table, width, max(table[last + 1 :: width]), max(*sent, *rows))
-    return Lengths(counts, rows, own_start, wrong, fit)
+    return Lengths(counts, rows, own_start, wrong, fit and has_room)
+
+
+def settle_own(
+    own: bytes, neighbours: Sequence[int], alltoall: Callable[[bytes], bytes], allgather: Callable[[bytes], bytes]
+) -> Lengths:
+    """Work out an alltoallv's lengths across nodes from this rank's attachment. Collective.
+
+    The counts have only two rows: where this rank's segments start in x, and in out. Their longest is between any of
+    the `neighbours`, the ranks of this node.
+    """
+    *starts, _, offer, _ = _numbers(own)
+    sent = list(map(operator.sub, starts[1:], starts))
+    places = list(itertools.accumulate(_numbers(alltoall(struct.pack(f"{len(sent)}q", *sent))), initial=0))
+    table = _numbers(allgather(struct.pack("4q", places[-1], starts[-1], offer, max(sent[r] for r in neighbours))))
+    rows, longest = list(table[::4]), max(table[4 * r + 3] for r in neighbours)
+    counts = Counts([*starts, *places], len(starts), longest, max(*rows, *table[1::4]))
+    return Lengths(counts, rows, 0, *_check_outs(list(table[2::4]), rows))
+
+
+def _check_outs(offered: list[int], rows: list[int]) -> tuple[Sequence[int], bool]:
+    """Return the ranks whose out has the wrong length, and whether all rooms are large enough."""
+    if offered == rows:
+        return [], True
+    wrong = [r for r, offer in enumerate(offered) if 0 <= offer != rows[r]]
+    return wrong, all(offer >= 0 or offer <= room_for(needed) for offer, needed in zip(offered, rows, strict=True))
+
+
+def _numbers(data: bytes) -> tuple[int, ...]:
+    return struct.unpack(f"{len(data) // 8}q", data)

@@ -6,8 +6,8 @@ from mpi4py import MPI
 from mpi4py.MPI import PROC_NULL
 
 from ..errors import Error
-from ..node import launcher
-from . import cuda_aware, deferred_access, keys, requests, spans, staging, statistics, translation
+from ..node import cuda_aware, launcher
+from . import deferred_access, keys, requests, spans, staging, statistics, translation
 from .buffers import is_on_gpu
 from .comm_group import remember, translations
 from .methods import EXPOSING, Arguments, Fill, Method, Mode

@@ -24,7 +24,6 @@ from .specs import Form, Message, Use
 _BYTE = dtypes.BY_NAME["uint8"]
 _LARGE_BYTES = 1 << 20  # of an array that is worth the question whether it was a temporary
 _MISFIT = "the arguments do not fit each other"
-MOST_PAIRWISE_RANKS = 64  # a Group lists every pair of ranks for an all-to-all, and again when the counts change
 #: The kinds of element on which MPI defines each operation as a Group does.
 _OPERATIONS = {
     **dict.fromkeys(("sum", "prod"), "iufc"),
@@ -348,8 +347,6 @@ def _translate(name: str, method: Method, comm: MPI.Intracomm, arguments: Argume
             raise _InexpressibleError("an operation or a datatype that a Group does not reduce")
         call.dtype, call.op["op"] = found
     calls = [each._replace(out=each.x) if each.out == each.x else each for each in FORMS[name](call)]
-    if call.size > MOST_PAIRWISE_RANKS:
-        _require(not calls[-1].collective.startswith("alltoall"), "an all-to-all of many ranks")
 
     # Moves count bytes, so buffers of any shape and datatype match if their type signatures do.
     collective, x = calls[0][:2]

@@ -70,6 +70,12 @@ class MpiBootstrap(Bootstrap):
         self.complete(self.comm.Iallgather(data, joined), what, data, joined)
         return bytes(joined)
 
+    def alltoall(self, data: bytes, what: str) -> bytes:
+        """Send each rank its equal part of some bytes, and join the parts received in rank order."""
+        joined = bytearray(len(data))
+        self.complete(self.comm.Ialltoall(data, joined), what, data, joined)
+        return bytes(joined)
+
     def node(self) -> "MpiBootstrap":
         from mpi4py import MPI
 
@@ -109,6 +115,35 @@ class MpiBootstrap(Bootstrap):
         except BaseException:
             self.abandon(request, buffers)
             raise
+
+    def poster(
+        self, sends: Sequence[tuple[int, int, int]], receives: Sequence[tuple[int, int, int]], tag: int
+    ) -> Callable[[list["MPI.Request"]], None]:
+        """Return what starts some messages and adds their requests to a list. Each is a peer, an address and bytes."""
+        comm, buffer = self.comm, _loaded().buffer.fromaddress
+        sends = sorted(sends, key=lambda send: (send[0] - self.rank) % self.size)  # lest all begin with one receiver
+        calls = [
+            (start, buffer(address, nbytes), peer)
+            for start, messages in ((comm.Irecv, receives), (comm.Isend, sends))
+            for peer, address, nbytes in messages
+        ]
+
+        def post(requests: list["MPI.Request"]) -> None:
+            for start, data, peer in calls:
+                requests.append(start(data, peer, tag))
+
+        return post
+
+    def complete_all(self, requests: list["MPI.Request"], what: str) -> None:
+        """Wait for some requests, and empty their list. If that raises, the caller must `abandon` the rest."""
+
+        def are_done() -> bool:
+            while requests and requests[-1].Test():
+                requests.pop()
+            return not requests
+
+        if not are_done():
+            self.wait(are_done, what)
 
     def receive(self, tag: int) -> tuple[int, bytes] | None:
         """Return a short message that has come from any rank, and its sender."""
@@ -196,6 +231,13 @@ def library() -> str:
     with open("/proc/self/maps") as maps:
         paths = [line.split(maxsplit=5)[-1].strip() for line in maps if "/libmpi." in line or "/libmpich." in line]
     return f"{name} {'.'.join(map(str, version))}" + (f" ({paths[0]})" if paths else "")
+
+
+def functions() -> tuple[ctypes.CDLL, str, tuple[int, ...]]:
+    """Return the MPI's own functions, with its vendor and version."""
+    from mpi4py import MPI
+
+    return ctypes.CDLL(MPI.__file__), *MPI.get_vendor()  # look-ups in the extension reach the library behind it
 
 
 def check_launcher() -> None:

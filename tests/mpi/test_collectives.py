@@ -74,7 +74,7 @@ def test_random_calls_on_layouts_that_differ_by_rank(group, kit, world, seed):
 def test_arrays_larger_than_the_staging(kit, world, monkeypatch, name):
     for constant in ("DEVICE_STAGING_BYTES", "PINNED_STAGING_BYTES"):
         monkeypatch.setattr(gpu, constant, (96 << 10,))
-    monkeypatch.setattr(internode, "STAGING_BYTES", 96 << 10)
+    monkeypatch.setattr(internode, "WINDOW_BYTES", 16 << 10)
     with mgs.Group(timeout=60) as group:
         group._engine.node.transports.cpu.half = 96 << 10
         rows = 7 * (1 if name in reference.BY_RANK else group.size)

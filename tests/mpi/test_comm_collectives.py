@@ -455,17 +455,6 @@ def test_an_array_that_comes_back_is_mapped_until_it_dies(own, gpu_kit):
     assert not grants
 
 
-def test_all_to_alls_of_many_ranks_are_left_to_mpi(own, gpu_kit, monkeypatch):
-    monkeypatch.setattr(translation, "MOST_PAIRWISE_RANKS", own.size - 1)
-    monkeypatch.setattr(serving, "translations", {})
-    monkeypatch.setattr(serving, "remember", lambda key, translated: None)
-    for method in (own.Alltoall, own.Alltoallv):
-        out = gpu_kit.put(np.zeros(own.size))
-        method(gpu_kit.put(np.full(own.size, float(own.rank))), out)
-        assert gpu_kit.get(out).tolist() == list(range(own.size))
-    assert own._comm_group.group is None
-
-
 @each_of(
     {
         "counts differ": lambda p: p.comm.Allreduce(p.data(3), p.blank(4)),

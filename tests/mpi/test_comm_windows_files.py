@@ -9,7 +9,8 @@ from mpi4py import MPI
 from mpi4py.MPI import DOUBLE, Request
 
 import mpigpushare as mgs
-from mpigpushare.compat import cuda_aware, deferred_access, methods, original, requests, serving, statistics
+from mpigpushare.compat import deferred_access, methods, original, requests, serving, statistics
+from mpigpushare.node import cuda_aware
 from tests.support.twins import compare, each_of
 
 

@@ -3,9 +3,8 @@
 import ctypes
 import functools
 
-from mpi4py import MPI
-
 from .. import settings
+from . import mpi
 
 _CUDA = 0  # MPIX_GPU_SUPPORT_CUDA
 
@@ -16,7 +15,7 @@ def is_on() -> bool:
     choice = settings.cuda_aware()
     if choice != "auto":
         return choice == "1"
-    return answer(ctypes.CDLL(MPI.__file__), *MPI.get_vendor())  # look-ups in the extension reach the library behind it
+    return answer(*mpi.functions())
 
 
 def answer(library: ctypes.CDLL, vendor: str, version: tuple[int, ...]) -> bool:

@@ -1,0 +1,155 @@
+"""The terms of a call across nodes: which ranks share a node, where a rank's staging lies, and what a round is."""
+
+import functools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+#: Where a node's ranks pass data to each other, and where the staging that MPI reads and writes lies.
+ON_CPUS = "MPI, through the CPUs"  # in the staging, which is host memory that they share
+THROUGH_HOST = "MPI, through host memory"  # on their GPUs; the staging as before
+ON_DEVICES = "MPI, with device pointers"  # on their GPUs, where each has a staging of its own
+
+#: Beside X and OUT, the memory in which the node's GPUs work together, and the staging.
+WORK, STAGING = 2, 3
+UNIT = 16  # every element type divides it
+_SLOTS = 4  # one round is loaded, one collected, one delivered, and one is still being copied out
+_WORK_WINDOWS = 16
+
+#: One of X, OUT, WORK and STAGING, and an offset in it. That of an array counts its bytes in C order.
+Place = tuple[int, int]
+#: An offset and a length.
+Run = tuple[int, int]
+#: A peer, and an offset and a length in the staging. Two ranks list those between them in one order.
+Message = tuple[int, int, int]
+
+
+class Copy(NamedTuple):
+    nbytes: int
+    source: Place
+    target: Place
+
+
+class Fold(NamedTuple):
+    """Fold the sources in order into a target, or with several targets the first i + 1 into target i."""
+
+    nbytes: int
+    sources: Sequence[Place]
+    targets: Sequence[Place]
+    weights: tuple[int, ...] = ()  # the ranks that each source stands for; none if the sources are a node's ranks
+
+
+class OnNode(NamedTuple):
+    """A collective of the node's GPUs, in WORK or in a staging on devices."""
+
+    name: str
+    space: int
+    x: Run
+    out: Run
+    root: int | None = None  # among the node's ranks
+    counts: tuple[int, ...] | None = None  # in bytes
+
+
+class Meet(NamedTuple):
+    """Wait on the CPU for the node's ranks."""
+
+
+Action = Copy | Fold | OnNode | Meet
+
+
+class Exchange(NamedTuple):
+    sends: Sequence[Message] = ()
+    receives: Sequence[Message] = ()
+
+
+class Round(NamedTuple):
+    """One rank's part in a round, in order. Each field begins when the one before it has ended, on the GPU too."""
+
+    load: Sequence[Action] = ()
+    ready: Sequence[Action] = ()
+    collect: Exchange = Exchange()
+    fold: Sequence[Action] = ()
+    deliver: Exchange = Exchange()
+    unload: Sequence[Action] = ()
+
+
+class Cluster:
+    """Which ranks share a node. Nodes are numbered in the order of their first ranks."""
+
+    def __init__(self, node_of: Sequence[int]) -> None:
+        self.node_of, self.size = node_of, len(node_of)
+        self.ranks_of: list[list[int]] = [[] for _ in range(max(node_of) + 1)]
+        for rank, node in enumerate(node_of):
+            self.ranks_of[node].append(rank)
+        self.weights = tuple(map(len, self.ranks_of))
+        self.node_sizes = sorted(set(self.weights))
+
+    @functools.cached_property
+    def by_node(self) -> list[int]:
+        return [rank for ranks in self.ranks_of for rank in ranks]
+
+
+class Slot(NamedTuple):
+    """Where one round lies in the staging."""
+
+    common: int  # what all of the node's ranks need; each receives a share of it
+    held: int  # what this rank sends
+    terms: int  # what it receives for itself
+    inboxes: Sequence[int]  # by the node's ranks, where they work ON_CPUS
+
+
+class Site:
+    """One rank's place in a cluster, and the sizes of its rounds.
+
+    All sizes follow from `least_window`. It and `is_large` must be equal on all ranks, and the `route` on a node.
+    """
+
+    def __init__(self, cluster: Cluster, rank: int, route: str, least_window: int, is_large: bool) -> None:
+        self.cluster, self.rank, self.route, self.node = cluster, rank, route, cluster.node_of[rank]
+        self.neighbours = cluster.ranks_of[self.node]
+        self.local, self.size = self.neighbours.index(rank), len(self.neighbours)
+        size, nodes, largest = self.size, len(cluster.ranks_of), cluster.node_sizes[-1]
+        #: No message is cut shorter.
+        self.least = round_up(least_window // 1024 or 1)
+        #: The bytes that a node takes in one round. On the CPUs they should stay in the cache.
+        self.window = round_up(least_window * (min(largest, 8) if is_large else 1 + (largest > 4)))
+        self.window = max(self.window, 2 * cluster.size * self.least)
+        #: The most that one rank sends another in a round, and that a reduce_scatter takes of each segment.
+        self.piece, self.segment = (
+            round_down(self.window // largest),
+            round_down(self.window // (cluster.size + largest)),
+        )
+        #: Up to this many bytes from all nodes, latency counts for more than traffic.
+        self.short = self.window // 16
+        #: How many rounds the GPUs fold at once.
+        self.batch = max(_WORK_WINDOWS * least_window // self.window, 1)
+        self.work_bytes = round_up(max(_WORK_WINDOWS * least_window, self.window) + _WORK_WINDOWS * size * UNIT)
+
+        self.held_bytes = held = self.share(self.window, size)
+        cuts = 1 + sum(other // size + 2 for other in cluster.node_sizes if other != size)
+        terms = max(held + cuts * nodes * self.least, nodes * self.segment, self.short + nodes * UNIT)
+        common, inbox = size * held, size * held * (route == ON_CPUS)
+        own, ranks = round_up(held + terms + inbox), 1 if route == ON_DEVICES else size
+        slot = common + ranks * own
+        self.staging_bytes = _SLOTS * slot
+        self.slots = []
+        for start in range(0, self.staging_bytes, slot):
+            inboxes = range(start + common, start + slot, own)
+            first = inboxes[self.local % ranks] + inbox
+            self.slots.append(Slot(start, first, first + held, inboxes))
+
+    def share(self, nbytes: int, count: int) -> int:
+        """Return the length of the parts, but for the last, into which some bytes are cut for so many takers."""
+        return round_up(max(-(-nbytes // count), min(nbytes, self.least), 1))
+
+
+def round_up(nbytes: int) -> int:
+    return -(-nbytes // UNIT) * UNIT
+
+
+def round_down(nbytes: int) -> int:
+    return nbytes // UNIT * UNIT
+
+
+def clipped(run: Run, skip: int, most: int) -> Run:
+    """Return at most so many bytes of a run, after its first few."""
+    return run[0] + skip, max(min(run[1] - skip, most), 0)

@@ -1,0 +1,163 @@
+"""What a node's ranks do among themselves in a call across nodes: on their GPUs, or else in their staging."""
+
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+
+from .cluster import (
+    ON_CPUS,
+    ON_DEVICES,
+    STAGING,
+    WORK,
+    Action,
+    Copy,
+    Fold,
+    Meet,
+    OnNode,
+    Place,
+    Round,
+    Run,
+    Site,
+    Slot,
+    clipped,
+    round_down,
+    round_up,
+)
+from .moves import OUT, Kind, X
+
+#: For each of the node's ranks, the runs of x whose fold it is to hold in a round.
+Rows = Sequence[Sequence[Run]]
+
+
+def folded(site: Site, windows: Iterable[Rows], reaches_x: bool) -> Iterator[tuple[Slot, Round]]:
+    """Give rounds that leave the node's fold of this rank's row in `held`. With `reaches_x` a CPU can fold from x."""
+    slots, local, size = itertools.cycle(site.slots), site.local, site.size
+    if size == 1:
+        for rows, slot in zip(windows, slots, strict=False):
+            yield slot, Round(_packed(rows[0], (STAGING, slot.held)))
+    elif site.route == ON_CPUS:
+        for rows, slot in zip(windows, slots, strict=False):
+            stride, load = _stride(rows), []
+            sources = [(STAGING, inbox + local * stride) for inbox in slot.inboxes]
+            for taker, row in enumerate(rows):
+                if taker == local and reaches_x and len(row) == 1:
+                    sources[local] = X, row[0][0]
+                else:
+                    load += _packed(row, (STAGING, slot.inboxes[local] + taker * stride))
+            yield slot, Round(load, [Meet(), Fold(_length(rows[local]), sources, [(STAGING, slot.held)])])
+    else:
+        windows = iter(windows)
+        while batch := list(itertools.islice(windows, site.batch)):
+            *starts, stride = itertools.accumulate(map(_stride, batch), initial=0)
+            load = []
+            for taker, (start, rows) in itertools.product(range(size), zip(starts, batch, strict=True)):
+                load += _packed(rows[taker], (WORK, taker * stride + start))
+            load.append(OnNode("reduce_scatter", WORK, (0, size * stride), (local * stride, stride)))
+            for start, rows, slot in zip(starts, batch, slots, strict=False):
+                load.append(Copy(_length(rows[local]), (WORK, local * stride + start), (STAGING, slot.held)))
+                yield slot, Round(load)
+                load = []
+
+
+def scanned(site: Site, nbytes: int, window: int) -> Iterator[tuple[Slot, Round]]:
+    """Give rounds that leave in `held` the fold of a window over the node's ranks up to this one."""
+    batch = site.work_bytes // window * window
+    for skip, slot in zip(range(0, nbytes, window), itertools.cycle(site.slots)):
+        length = min(window, nbytes - skip)
+        if site.size == 1:
+            yield slot, Round([Copy(length, (X, skip), (STAGING, slot.held))])
+        elif site.route == ON_CPUS:
+            share, slot = site.share(length, site.size), slot._replace(held=slot.inboxes[site.local])
+            start, own = clipped((0, length), site.local * share, share)
+            places = [(STAGING, inbox + start) for inbox in slot.inboxes]
+            yield (
+                slot,
+                Round([Copy(length, (X, skip), (STAGING, slot.held))], [Meet(), Fold(own, places, places), Meet()]),
+            )
+        else:
+            load: list[Action] = []
+            if not skip % batch:
+                run = 0, min(batch, nbytes - skip)
+                load += Copy(run[1], (X, skip), (WORK, 0)), OnNode("scan", WORK, run, run)
+            yield slot, Round([*load, Copy(length, (WORK, skip % batch), (STAGING, slot.held))])
+
+
+def spread(site: Site, slot: Slot, nbytes: int) -> list[Action]:
+    """Return what gives every rank of the node all of `common`, when each has its share."""
+    if site.size == 1 or (site.route == ON_DEVICES and not nbytes):
+        return []
+    if site.route != ON_DEVICES:
+        return [Meet()]
+    share = site.share(nbytes, site.size)
+    return [OnNode("allgather", STAGING, (slot.common + site.local * share, share), (slot.common, site.size * share))]
+
+
+def from_root(site: Site, slot: Slot, run: Run, root: int) -> Round:
+    """Return a round that gives every rank of the root's node a run of its x in `common`."""
+    load: list[Action] = [Copy(run[1], (X, run[0]), (STAGING, slot.common))] * (root == site.rank)
+    if site.size > 1 and site.route == ON_DEVICES:
+        common = slot.common, run[1]
+        return Round([*load, OnNode("bcast", STAGING, common, common, site.neighbours.index(root))])
+    return Round(load, [Meet()] * (site.size > 1))
+
+
+def copied_on_cpus(
+    site: Site, kind: Kind, sends: Sequence[Run], receives: Sequence[Run], longest: int, slots: Iterator[Slot]
+) -> Iterator[Round]:
+    """Give the rounds that copy between the node's ranks. Both sequences have a run for each of them."""
+    window, scatters = min(round_down(site.window // site.size), longest), kind.pattern.scatters
+    for skip in range(0, longest, window or 1):
+        inboxes = next(slots).inboxes
+        load = [
+            Copy(nbytes, (X, offset), (STAGING, inboxes[site.local] + taker * window))
+            for taker, (offset, nbytes) in enumerate(_windows(sends if scatters else [max(sends)], skip, window))
+        ]
+        unload = [
+            Copy(nbytes, (STAGING, inbox + site.local * window * scatters), (OUT, offset))
+            for inbox, (offset, nbytes) in zip(inboxes, _windows(receives, skip, window), strict=True)
+        ]
+        yield Round(load, unload=[Meet(), *unload])
+
+
+def copied_on_gpus(site: Site, kind: Kind, sends: Sequence[Run], receives: Sequence[Run], longest: int) -> list[Action]:
+    """Return what copies between the node's ranks. Both sequences have a run for each of them."""
+    pattern, size, half = kind.pattern, site.size, round_down(site.work_bytes // 2)
+    window = round_down(half // (size if pattern.scatters or pattern.gathers else 1))
+    root = None if kind.root is None else site.neighbours.index(kind.root)
+    actions: list[Action] = []
+    for skip in range(0, longest, window):
+        sent = _windows(sends if pattern.scatters else [max(sends)], skip, window)
+        received, each = _windows(receives, skip, window), min(window, longest - skip)
+        actions += _packed(sent, (WORK, 0))
+        if pattern.ragged:
+            x, out = _length(sent), _length(received)
+        else:  # also of an array that this rank does not use
+            x, out = each * (size if pattern.scatters else 1), each * (size if pattern.gathers else 1)
+        at = half if size > 1 else 0
+        if size > 1:
+            counts = tuple(nbytes for _, nbytes in sent) if pattern.ragged and pattern.scatters else None
+            actions.append(OnNode(kind.name, WORK, (0, x), (at, out), root, counts))
+        for offset, nbytes in received:
+            actions.append(Copy(nbytes, (WORK, at), (OUT, offset)))
+            at += nbytes
+    return actions
+
+
+def _packed(runs: Iterable[Run], place: Place) -> list[Action]:
+    """Return the copies that put runs of x one after the other."""
+    (space, at), copies = place, list[Action]()
+    for offset, nbytes in runs:
+        copies.append(Copy(nbytes, (X, offset), (space, at)))
+        at += nbytes
+    return copies
+
+
+def _windows(runs: Iterable[Run], skip: int, window: int) -> list[Run]:
+    return [clipped(run, skip, window) for run in runs]
+
+
+def _length(runs: Iterable[Run]) -> int:
+    return sum([nbytes for _, nbytes in runs])
+
+
+def _stride(rows: Rows) -> int:
+    return round_up(max(map(_length, rows)))
