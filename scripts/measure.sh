@@ -6,9 +6,10 @@
 # RANKS are 4, 2 and 8 unless given. A PART narrows the runs; of each kind, all are made unless one is named:
 #   where   sliced, mps, numpy
 #   what    calls (repeated calls), steps (of collectives), messages (halo steps), comm (steps through Comm),
-#           kernel (--wait kernel under MPS), peers (those of calls that need their own launch)
-# All steps and kernel are timed on 4 ranks, and NumPy arrays on 2. Each FLAG goes to every run, after its own.
-# A launch is ended after MEASURE_TIMEOUT seconds, by default 120.
+#           kernel (--wait kernel under MPS), peers (those of calls that need their own launch),
+#           nodes (an allreduce on two hosts on loopback, of two ranks each)
+# All steps and kernel are timed on 4 ranks, and NumPy arrays on one host on 2.
+# Each FLAG goes to every run, after its own. A launch is ended after MEASURE_TIMEOUT seconds, by default 120.
 #
 #   scripts/measure.sh runs steps mps -- --steps repeated,new-length --sizes 4K
 #
@@ -23,14 +24,14 @@ while (($#)) && [[ $1 != -- ]]; do
     case $1 in
     [1-9] | [1-9][0-9]) counts+=("$1") ;;
     sliced | mps | numpy) where+=" $1" ;;
-    calls | steps | messages | comm | kernel | peers) what+=" $1" ;;
+    calls | steps | messages | comm | kernel | peers | nodes) what+=" $1" ;;
     *) echo "measure.sh: $1 is neither a number of ranks nor a part" >&2 && exit 2 ;;
     esac
     shift
 done
 flags=("${@:2}")
 ((${#counts[@]})) || counts=(4 2 8)
-parts="${where:- sliced mps numpy}${what:- calls steps messages comm kernel peers} "
+parts="${where:- sliced mps numpy}${what:- calls steps messages comm kernel peers nodes} "
 launch=$(dirname "$0")/../launch
 mpirun=$launch/mpirun.sh
 bench=("${PYTHON:-python}" -m mpigpushare bench)
@@ -78,8 +79,16 @@ point_to_point() {
     fi
 }
 
+# nodes FLAG...: two hosts on loopback.
+nodes() {
+    local ranks=4
+    wanted nodes && [[ " ${counts[*]} " == *" 4 "* ]] || return 0
+    run nodes "$(dirname "$0")/two-hosts.sh" --steps repeated --sizes 256K,16M --time 0.25 --label loopback "$@"
+}
+
 sliced() {
     local placement=sliced ranks alone=(--modes alone --extras copy)
+    nodes --peers staged,two-level
     for ranks in "${counts[@]}"; do
         ours
         point_to_point
@@ -104,6 +113,7 @@ mps() {
     for ranks in "${counts[@]}"; do
         ours
     done
+    nodes --peers staged,two-level
     for ranks in "${counts[@]}"; do
         point_to_point
         if wanted kernel && ((ranks == 4)); then
@@ -127,6 +137,7 @@ numpy() {
     local placement=host ranks=2 host=(--library numpy --peers mpi)
     wanted calls && run calls "$mpirun" "${host[@]}" --sizes 4K,256K,64M --time 0.3
     wanted steps && run steps "$mpirun" "${host[@]}" --sizes 8K --steps "repeated,new-length,same-counts,new-counts"
+    nodes "${host[@]}"
 }
 
 if [[ ${MEASURE_UNDER_MPS-} ]]; then

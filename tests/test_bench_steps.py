@@ -6,6 +6,7 @@ import dataclasses
 import os
 import shlex
 import subprocess
+import sys
 
 import pytest
 
@@ -270,6 +271,31 @@ def test_a_halo_is_judged_against_the_fastest_peer_of_its_worst_run():
     assert verdicts(run_with_steps(plan)) == {}
 
 
+def test_two_nodes_have_targets_of_their_own():
+    rows = [("repeated", name, 16 * MIB, time) for name, time in ((OURS, 100), ("staged", 150), ("two-level", 90))]
+    run = run_with_steps(*rows, ("new-length", OURS, 16 * MIB, 100))
+    assert list(verdicts(run)) == ["step new-length 16 MiB: time relative to repeated"]
+    assert verdicts(dataclasses.replace(run, machine=dataclasses.replace(run.machine, nodes=2))) == {
+        "step repeated 16 MiB on 2 nodes: speed-up over staged": ("1.50x", "met"),
+        "step repeated 16 MiB on 2 nodes: speed-up over two-level": ("0.90x", "MISSED"),
+    }
+
+
+@pytest.mark.simulated
+def test_the_peers_of_two_hosts_on_loopback(tmp_path):
+    flags = "--steps repeated --variants none --extras none --modes alone --sizes 4K,4100 --peers staged,two-level"
+    command = ["scripts/two-hosts.sh", "-n", "4", sys.executable, "-m", "mpigpushare", "bench", *QUICK, *flags.split()]
+    with jobs.Job(
+        [*command, "--json", tmp_path / "run.json"], jobs.environment(Node()) | {"PYTHON": sys.executable}
+    ) as job:
+        job.wait(120).check()
+    run = results.load(tmp_path / "run.json")
+    assert (run.machine.nodes, run.machine.ranks) == (2, 4)
+    assert [right(run, name) for name in (OURS, "staged", "two-level")] == [["repeated"] * count for count in (2, 2, 1)]
+    assert [(row.size, row.wrong) for row in run.rows if row.name == "two-level"] == [(4 * KIB, 0)]
+    assert [skip.reason for skip in run.skipped] == ["it only sums float32 arrays whose length a node's ranks divide"]
+
+
 def test_a_split_is_judged_by_the_time_that_it_adds():
     run = run_with_steps(("comm-split", OURS, 4 * KIB, 700), ("mpi-split", OURS, 4 * KIB, 250))
     assert verdicts(run) == {"step comm-split 4 KiB: time beyond that of mpi-split": ("0.45", "met")}
@@ -307,6 +333,7 @@ def launches(tmp_path):
     scripts = {
         "scripts/measure.sh": (jobs.ROOT / "scripts/measure.sh").read_text(),
         "launch/mpirun.sh": f'#!/bin/sh\necho "${{WITH_MPS:-sliced}}" "$@" >>{shlex.quote(str(tmp_path))}/log\n',
+        "scripts/two-hosts.sh": '#!/bin/sh\nexec launch/mpirun.sh "$@"\n',
         "launch/with-mps.sh": '#!/bin/sh\nWITH_MPS=mps exec "$@"\n',
     }
     for name, text in scripts.items():
@@ -346,5 +373,10 @@ def test_the_parts_of_measure_sh(launches):
     ]
     assert list(launches("mps", "comm")) == ["mps-4-comm", "mps-4-comm-ucx"]
     assert list(launches("2", "mps")) == ["mps-2-calls", "mps-2-symm", "mps-2-ucc"]
+    assert {name: flags.peers for name, flags in launches("nodes").items()} == {
+        "host-4-nodes": ["mpi"],
+        "sliced-4-nodes": ["staged", "two-level"],
+        "mps-4-nodes": ["staged", "two-level"],
+    }
     narrowed = launches("mps", "steps", "--", "--steps", "list", "--sizes", "4K")
     assert [(name, flags.steps, flags.sizes) for name, flags in narrowed.items()] == [("mps-4-steps", ["list"], [4096])]

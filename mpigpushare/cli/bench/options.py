@@ -14,7 +14,7 @@ from .cases import COLLECTIVES, DTYPES, GIB, IN_PLACE, KIB, MIB, MODES, OPS, RED
 from .steps import SETS, STEPS
 
 VARIANTS = ("shared", "ordinary", "new", "temporary", "plan", "graph", "comm")
-PEERS = ("staged", "mpi", "nccl", "symm-one-shot", "symm-two-shot")
+PEERS = ("staged", "mpi", "nccl", "symm-one-shot", "symm-two-shot", "two-level")
 EXTRAS = ("copy", "table", "memory")
 STANDARD_OUTPUT = "-"
 _UNITS = {"": 1, "k": KIB, "m": MIB, "g": GIB}

@@ -9,7 +9,7 @@ from .cases import format_size
 from .results import Row, Run, StepRow
 from .steps import STEPS
 
-_PEER_NAMES = {"staged": "by hand", "mpi": "MPI", "nccl": "NCCL"}
+_PEER_NAMES = {"staged": "by hand", "mpi": "MPI", "nccl": "NCCL", "two-level": "in two levels"}
 _WORTH_SHOWING = 0.2  # below this share of the copy bandwidth, latency is what counts
 
 

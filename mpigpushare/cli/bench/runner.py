@@ -17,7 +17,20 @@ from ... import __version__
 from ...errors import summarize
 from ...group import Group
 from .. import libraries
-from . import console, machine, mpi_calls, nccl, plot, step_timing, steps, symmetric, targets, timing, variants
+from . import (
+    console,
+    machine,
+    mpi_calls,
+    nccl,
+    plot,
+    step_timing,
+    steps,
+    symmetric,
+    targets,
+    timing,
+    two_level,
+    variants,
+)
 from .cases import IN_PLACE, REDUCTIONS, Case, format_size
 from .checking import Checker
 from .options import PEERS, STANDARD_OUTPUT
@@ -38,6 +51,7 @@ _CONTENDERS: dict[str, Callable[[Rig, Case], contextlib.AbstractContextManager[T
     "nccl": nccl.trial,
     "symm-one-shot": functools.partial(symmetric.trial, algorithm="one_shot"),
     "symm-two-shot": functools.partial(symmetric.trial, algorithm="two_shot"),
+    "two-level": two_level.trial,
 }
 _NEVER_TORN_DOWN = {"nccl", "symm-one-shot", "symm-two-shot"}
 _TEARDOWN_SECONDS = 20

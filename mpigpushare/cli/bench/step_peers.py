@@ -17,6 +17,7 @@ from ...cuda import driver
 from . import mpi_calls, nccl
 from .cases import Case
 from .rig import Rig, UnavailableError
+from .two_level import TwoLevel
 
 _ITEMSIZE = 4
 _FLOAT32, _SUM = nccl.TYPES.index("float32"), nccl.OPS.index("sum")
@@ -171,4 +172,9 @@ class _Nccl(_Peer):
             raise RuntimeError(nccl.explain(library, status))
 
 
-PEERS: dict[str, Callable[[Rig, Case, contextlib.ExitStack], Any]] = {"staged": _Staged, "mpi": _Direct, "nccl": _Nccl}
+PEERS: dict[str, Callable[[Rig, Case, contextlib.ExitStack], Any]] = {
+    "staged": _Staged,
+    "mpi": _Direct,
+    "nccl": _Nccl,
+    "two-level": TwoLevel,
+}

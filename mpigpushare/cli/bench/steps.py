@@ -27,7 +27,7 @@ class Step(NamedTuple):
 
 _COLLECTIVES = {
     "compute": Step("no communication"),
-    "repeated": Step("the same allreduce, in a kept array", _PEERS),
+    "repeated": Step("the same allreduce, in a kept array", (*_PEERS, "two-level")),
     "new-length": Step("a new length each time", _PEERS),
     "temporary": Step("a temporary, in place", _PEERS),
     "allocator": Step("the same with `cupy_allocator`"),

@@ -60,6 +60,7 @@ class StepTarget:
     rival: str | None = None
     ranks: int = 4
     wait: str = "auto"
+    nodes: int = 1
 
 
 _SLICED, _MPS, _ONE_GPU, _HOST = (TIME_SLICED,), (MPS,), (TIME_SLICED, MPS), (HOST,)
@@ -158,6 +159,11 @@ TARGETS: tuple[Target | StepTarget, ...] = (
     StepTarget(_ONE_GPU, "comm-split", GROUP_BYTES, "added time", 0.5, "mpi-split"),
     StepTarget(_HOST, "new-length", 8 * KIB, "relative time", 2, "repeated", ranks=2),
     StepTarget(_HOST, "new-counts", 8 * KIB, "relative time", 2, "same-counts", ranks=2),
+    *(
+        StepTarget(placements, "repeated", size, "speed-up", 1, rival, nodes=2)
+        for placements, rival in ((_ONE_GPU, "staged"), (_ONE_GPU, "two-level"), (_HOST, "mpi"))
+        for size in (_SMALL, _LARGE)
+    ),
 )
 
 
@@ -206,14 +212,17 @@ def judge(runs: list[Run]) -> Iterator[Verdict]:
 
 
 def _applies(target: Target | StepTarget, machine: Machine) -> bool:
-    if (isinstance(target, StepTarget) or target.variant) and (machine.gpus > 1 or machine.nodes > 1):
+    nodes = target.nodes if isinstance(target, StepTarget) else 1
+    if (isinstance(target, StepTarget) or target.variant) and (machine.gpus > 1 or machine.nodes != nodes):
         return False
     return machine.placement in target.placements and target.ranks in (None, machine.ranks)
 
 
 def _describe(target: Target | StepTarget) -> str:
     if isinstance(target, StepTarget):
-        return f"step {target.step} {format_size(target.size)}: {_STEP_WORDING[target.measure].format(target.rival)}"
+        nodes = f" on {target.nodes} nodes" if target.nodes > 1 else ""
+        what = _STEP_WORDING[target.measure].format(target.rival)
+        return f"step {target.step} {format_size(target.size)}{nodes}: {what}"
     if not target.variant:
         return target.measure
     rival = f" over {target.rival or _FASTEST}" if target.measure == "speed-up" else ""
