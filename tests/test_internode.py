@@ -227,8 +227,8 @@ def by_nodes(cluster, name, arrays, rank, root):
     return reference.result(name, arrays, rank, root=root)
 
 
-def random_cluster(rng):
-    node_of = [node for node in range(rng.randint(2, 4)) for _ in range(rng.choice((1, 2, 2, 3, 5)))]
+def random_cluster(rng, most_nodes=4):
+    node_of = [node for node in range(rng.randint(2, most_nodes)) for _ in range(rng.choice((1, 2, 2, 3, 5)))]
     if rng.random() < 0.5:
         rng.shuffle(node_of)
     return Cluster([[*dict.fromkeys(node_of)].index(node) for node in node_of])
@@ -313,6 +313,20 @@ def test_no_node_and_no_rank_carries_more_than_its_share(name, most):
         assert sum(n for pair, n in game.crossed.items() if pair[side] == rank) <= most * nbytes / 2
 
 
+def test_relays_bring_every_record_to_every_rank():
+    for seed in range(40):
+        cluster = random_cluster(random.Random(seed), most_nodes=11)
+        orders, exchanges = zip(*[internode.relays(cluster, rank, 1) for rank in range(cluster.size)], strict=True)
+        held = [(cluster.ranks_of[node] + [None] * cluster.size)[: cluster.size] for node in cluster.node_of]
+        assert 2 ** (len(exchanges[0]) - 1) < len(cluster.ranks_of)
+        for step in zip(*exchanges, strict=True):
+            sent = {(r, peer): held[r][at:][:length] for r, each in enumerate(step) for peer, at, length in each.sends}
+            for rank, (_, ((peer, at, length),)) in enumerate(step):
+                held[rank][at : at + length] = sent.pop((peer, rank))
+            assert not sent
+        assert held == list(orders) and all(sorted(order) == list(range(cluster.size)) for order in orders)
+
+
 def test_every_rank_learns_whose_out_is_wrong_or_too_small():
     cluster, rows = Cluster([0, 1, 0]), [[1, 9, 2], [3, 0, 0], [4, 1, 0]]
     for offers, wrong, fit in (
@@ -362,6 +376,7 @@ def plan(name, node_of, route, total):
         counts = ragged.settle(posted, site.rank, size, False).counts
     is_one_of_many = "gather" in name or name == "scan"  # whose x travels whole, from every rank or node
     assert list(internode.rounds(site, kind, 4 if counts else 4 * rows if is_one_of_many else total, counts))
+    assert internode.relays(site.cluster, site.rank, 64)
     assert sum(map(len, told)) <= 40 * size
 
 

@@ -13,7 +13,7 @@ ON_DEVICES = "MPI, with device pointers"  # on their GPUs, where each has a stag
 WORK, STAGING = 2, 3
 UNIT = 16  # every element type divides it
 _SLOTS = 4  # one round is loaded, one collected, one delivered, and one is still being copied out
-_WORK_WINDOWS = 16
+_MOST_WINDOWS, _WORK_WINDOWS = 8, 16  # of the least size: in the largest window, and in WORK
 
 #: One of X, OUT, WORK and STAGING, and an offset in it. That of an array counts its bytes in C order.
 Place = tuple[int, int]
@@ -108,16 +108,17 @@ class Site:
         self.neighbours = cluster.ranks_of[self.node]
         self.local, self.size = self.neighbours.index(rank), len(self.neighbours)
         size, nodes, largest = self.size, len(cluster.ranks_of), cluster.node_sizes[-1]
+        # A window should stay in the CPUs' cache, give each GPU a long copy, and leave every rank a fair message.
+        least, most = round_up(least_window // 1024 or 1), _MOST_WINDOWS * least_window
+        wanted = max(least_window * (largest if is_large else 1 + (largest > 4)), 2 * cluster.size * least)
+        #: The bytes that a node takes in one round.
+        self.window = round_up(max(min(wanted, most), 2 * cluster.size * UNIT))
         #: No message is cut shorter.
-        self.least = round_up(least_window // 1024 or 1)
-        #: The bytes that a node takes in one round. On the CPUs they should stay in the cache.
-        self.window = round_up(least_window * (min(largest, 8) if is_large else 1 + (largest > 4)))
-        self.window = max(self.window, 2 * cluster.size * self.least)
-        #: The most that one rank sends another in a round, and that a reduce_scatter takes of each segment.
-        self.piece, self.segment = (
-            round_down(self.window // largest),
-            round_down(self.window // (cluster.size + largest)),
-        )
+        self.least = min(least, round_down(self.window // (2 * cluster.size)))
+        #: The most that one rank sends another in a round.
+        self.piece = round_down(self.window // largest)
+        #: What a round of a reduce_scatter takes of each segment.
+        self.segment = round_down(self.window // (cluster.size + largest))
         #: Up to this many bytes from all nodes, latency counts for more than traffic.
         self.short = self.window // 16
         #: How many rounds the GPUs fold at once.

@@ -14,6 +14,7 @@ from .cluster import (
     STAGING,
     THROUGH_HOST,
     Action,
+    Cluster,
     Copy,
     Exchange,
     Fold,
@@ -59,6 +60,22 @@ def rounds(site: Site, kind: Kind, nbytes: int, counts: Counts | None, reaches_x
     first, second = next(between, Round()), next(between, Round())
     load = [*second.load, *on_node.copied_on_gpus(site, kind, *near)]
     return itertools.chain([first, second._replace(load=load)], between)
+
+
+def relays(cluster: Cluster, rank: int, nbytes: int) -> tuple[list[int], list[Exchange]]:
+    """Return how a rank that has some bytes of each rank of its node gets those of all, in steps that double the nodes.
+
+    That is the order in which they will lie, and the exchanges.
+    """
+    here, nodes = cluster.node_of[rank], len(cluster.ranks_of)
+    turned, exchanges = cluster.ranks_of[here:] + cluster.ranks_of[:here], []
+    local, size = turned[0].index(rank), len(turned[0])
+    starts = list(itertools.accumulate((len(ranks) * nbytes for ranks in turned), initial=0))
+    for known in (1 << step for step in range((nodes - 1).bit_length())):
+        many, givers = min(known, nodes - known), turned[known]
+        receive = givers[local % len(givers)], starts[known], starts[known + many] - starts[known]
+        exchanges.append(Exchange([(taker, 0, starts[many]) for taker in turned[-known][local::size]], [receive]))
+    return [r for ranks in turned for r in ranks], exchanges
 
 
 def _segments(site: Site, kind: Kind, nbytes: int, counts: Counts | None) -> tuple[list[Run], list[Run], int]:

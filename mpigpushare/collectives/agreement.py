@@ -7,13 +7,11 @@ the ranks exchange descriptions, from which each words the same error.
 
 import collections
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
 from ..errors import MismatchError, PeerFailedError, agreed, name_ranks
-from ..node.bootstrap import Bootstrap
 from ..node.control import RECORD_BYTES
-from ..node.mpi import MpiBootstrap
 
 KIND, SHAPE, X_ACCESS, X_OFFSET, OUT_ACCESS, OUT_OFFSET, ATTACHED, ZERO = range(FIELDS := RECORD_BYTES // 8)
 RECORD = struct.Struct(f"{ZERO}q8x")
@@ -29,33 +27,6 @@ class Link(Protocol):
     def exchange(self, record: bytes) -> bytes: ...
     def attachments(self) -> bytes: ...
     def gather(self, value: object) -> list[Any]: ...
-
-
-class AcrossNodes:
-    """The link of a Group on several nodes. Each node's ranks meet first, which names a late or dead neighbour."""
-
-    def __init__(self, world: Bootstrap, meet_on_node: Callable[[], object]) -> None:
-        self._world, self._meet_on_node, self._attached = world, meet_on_node, b""
-
-    def attach(self, data: bytes) -> None:
-        self._attached = data
-
-    def exchange(self, record: bytes) -> bytes:
-        self._meet_on_node()
-        return self.allgather(record)
-
-    def attachments(self) -> bytes:
-        return self.allgather(self._attached)
-
-    def allgather(self, data: bytes) -> bytes:
-        return self._world.allgather(data, "make the call")
-
-    def alltoall(self, data: bytes) -> bytes:
-        assert isinstance(self._world, MpiBootstrap)
-        return self._world.alltoall(data, "make the call")
-
-    def gather(self, value: object) -> list[Any]:
-        return self._world.gather(value, "make the call")
 
 
 class Description(NamedTuple):

@@ -33,6 +33,7 @@ from ..transport.internode import InternodeTransport
 from ..transport.parts import NOTHING, Program
 from ..transport.stream_order import StreamOrder
 from . import dispatch, operands, ragged
+from .across_nodes import AcrossNodes
 from .agreement import (
     FIELDS,
     KIND,
@@ -43,7 +44,6 @@ from .agreement import (
     X_ACCESS,
     X_OFFSET,
     ZERO,
-    AcrossNodes,
     Description,
     Link,
     judge,
@@ -87,8 +87,9 @@ class Engine:
             self._link, self.transports = membership.control, dispatch.Transports(self.order, cpu, None)
         else:
             node, cpu = self.node, self.node.transports.cpu
-            self._link = AcrossNodes(membership.world, lambda: node.run(_ACROSS_NODES, None, None, None, None, None))
             internode = InternodeTransport(membership, on_node, self.order, cpu, node._run_for_nodes)
+            meet = functools.partial(node.run, _ACROSS_NODES, None, None, None, None, None)
+            self._link = AcrossNodes(membership, internode.cluster, meet)
             self.transports = dispatch.Transports(self.order, cpu, internode)
         self.describer = Describer(membership, self.order, cpu if self.node is self else None)
         self.repeats = Repeats(membership, self.order, self.describer, self.mappings)

@@ -26,6 +26,8 @@ if TYPE_CHECKING:
 _LAST_WORDS = 0.5
 #: Reserved on a Bootstrap's communicator, for the notice that a rank has given up.
 NOTICE_TAG = 32767
+#: Those of collectives across nodes. MPI keeps the order within each. transport/links.py has 3 and 4.
+RECORDS_TAG, COLLECT_TAG, DELIVER_TAG = 0, 1, 2
 _PROBES = 20  # in a row, since MPI may take several to find a message that has arrived
 _OPERATIONS = ("sum", "prod", "min", "max", "land", "lor", "band", "bor", "bxor")
 
@@ -117,15 +119,18 @@ class MpiBootstrap(Bootstrap):
             raise
 
     def poster(
-        self, sends: Sequence[tuple[int, int, int]], receives: Sequence[tuple[int, int, int]], tag: int
+        self, sends: Sequence[tuple[int, int, int]], receives: Sequence[tuple[int, int, int]], base: int, tag: int
     ) -> Callable[[list["MPI.Request"]], None]:
-        """Return what starts some messages and adds their requests to a list. Each is a peer, an address and bytes."""
+        """Return what starts some messages and adds their requests to a list.
+
+        Each is a peer, an offset from the address `base`, and a length.
+        """
         comm, buffer = self.comm, _loaded().buffer.fromaddress
         sends = sorted(sends, key=lambda send: (send[0] - self.rank) % self.size)  # lest all begin with one receiver
         calls = [
-            (start, buffer(address, nbytes), peer)
+            (start, buffer(base + offset, nbytes), peer)
             for start, messages in ((comm.Irecv, receives), (comm.Isend, sends))
-            for peer, address, nbytes in messages
+            for peer, offset, nbytes in messages
         ]
 
         def post(requests: list["MPI.Request"]) -> None:

@@ -44,7 +44,7 @@ class InternodeTransport:
         assert isinstance(membership.world, MpiBootstrap)
         self._world, self._ranks, self._control = membership.world, membership.ranks, node.control
         self._resources = Resources(membership.world, node, order, cpu, on_node)
-        self._cluster = Cluster([member.node for member in membership.members])
+        self.cluster = Cluster([member.node for member in membership.members])
         sliced = [member.device.uuid for member in node.members if member.device and not member.mps]
         self._is_time_sliced = len(set(sliced)) < len(sliced)
         self._takes_pointers: bool | None = None  # whether every rank's MPI does
@@ -60,7 +60,7 @@ class InternodeTransport:
         is_large = nbytes > PINNED_STAGING_BYTES and not access & ON_HOST
         route = self._route(kind, parts, access, is_large)
         if not (site := self._sites.get((route, is_large))):
-            site = self._sites[route, is_large] = Site(self._cluster, world.rank, route, WINDOW_BYTES, is_large)
+            site = self._sites[route, is_large] = Site(self.cluster, world.rank, route, WINDOW_BYTES, is_large)
         call = _Call(self._resources, site, kind, parts, counts, nbytes)
         # Calls that are alike in these need the same memory and kernels, on every node.
         likeness = hash((kind.digest, bound_of(nbytes), *{tuple(side) for part in parts for side in part.accesses}))
@@ -99,7 +99,7 @@ class InternodeTransport:
         if self._takes_pointers is None:
             self._takes_pointers = all(self._world.confirm(cuda_aware.is_on, "ask MPI about CUDA"))
         # The kernels cannot weigh an average's terms.
-        can_fold = kind.fold != "avg" and len(self._cluster.weights) <= _MOST_NODES_ON_DEVICES
+        can_fold = kind.fold != "avg" and len(self.cluster.weights) <= _MOST_NODES_ON_DEVICES
         if self._takes_pointers and (can_fold or not kind.fold):
             return ON_DEVICES
         # The data goes to the host anyway, and a fold there costs less than a kernel's context switches.
@@ -145,7 +145,7 @@ class _Call:
                 self._overlap(iter(rounds), collecting, delivering, stream)
             except BaseException:
                 self._resources.abandon([*collecting, *delivering])
-                if self._on_gpu:
+                if self._resources.is_copying:
                     with contextlib.suppress(CudaError):  # the program may free out once its own stream is past here
                         streams.order(self._resources.node.need_gpu(), self._resources.copy_stream, stream)
                 raise

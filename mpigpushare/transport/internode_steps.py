@@ -15,7 +15,6 @@ from ..algorithms.cluster import (
     WORK,
     Action,
     Copy,
-    Exchange,
     Fold,
     OnNode,
     Place,
@@ -32,7 +31,7 @@ from ..cuda.steps import Step
 from ..kernels import copies
 from ..node import waiting
 from ..node.membership import Membership
-from ..node.mpi import MpiBootstrap
+from ..node.mpi import COLLECT_TAG, DELIVER_TAG, MpiBootstrap
 from ..sharing import array as arrays
 from ..sharing import deferred, host
 from ..sharing.array import SharedArray
@@ -44,7 +43,6 @@ from .fold import Folder
 from .parts import NOTHING, Part
 from .stream_order import StreamOrder
 
-_COLLECT, _DELIVER = 1, 2  # tags; MPI keeps the order within each
 _MOST_DEVICE_MEMCPYS = 2
 _MOST_TASKS = 512  # that the copier is given at once
 
@@ -149,7 +147,8 @@ class Binder:
         fold = self.step(this.fold)
         if self._on_devices and this.fold and this.deliver.sends:
             fold = steps.chain([fold, self._resources.order.finish])
-        collect, deliver = self._post(this.collect, _COLLECT), self._post(this.deliver, _DELIVER)
+        poster, base = self._resources.world.poster, self._staging.ptr
+        collect, deliver = poster(*this.collect, base, COLLECT_TAG), poster(*this.deliver, base, DELIVER_TAG)
         return Bound(self.step(this.load), self.step(this.ready), collect, fold, deliver, self.step(this.unload))
 
     def step(self, actions: Sequence[Action]) -> Step:
@@ -168,11 +167,6 @@ class Binder:
                 elif action.nbytes:
                     found.append(self._fold_on_gpu(action) if self._on_devices else self._fold_on_cpu(action))
         return steps.chain(found)
-
-    def _post(self, exchange: Exchange, tag: int) -> Post:
-        base = self._staging.ptr
-        sends, receives = ([(peer, base + at, nbytes) for peer, at, nbytes in each] for each in exchange)
-        return self._resources.world.poster(sends, receives, tag)
 
     def _holder(self, space: int) -> Holder:
         return self._resources.on_device(space, self._site.work_bytes if space == WORK else self._site.staging_bytes)

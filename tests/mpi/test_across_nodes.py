@@ -222,7 +222,9 @@ def test_a_call_that_gives_up_leaves_its_staging_to_mpi(kit, comm, monkeypatch):
     with pytest.raises(mgs.TimeoutError), mgs.Group(timeout=60) as group:
         group.allreduce(x)
 
-        def give_up(requests, what):
+        def give_up(requests, what, complete=group._membership.world.complete_all):
+            if "data" not in what:
+                return complete(requests, what)
             posted.extend(requests)
             comm.Barrier()
             raise mgs.TimeoutError("too late")

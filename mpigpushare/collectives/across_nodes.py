@@ -1,0 +1,56 @@
+"""Where the ranks of a Group on several nodes post their records."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from ..algorithms.cluster import Cluster
+from ..algorithms.internode import relays
+from ..node.control import RECORD_BYTES
+from ..node.membership import Membership
+from ..node.mpi import RECORDS_TAG, MpiBootstrap
+
+_WHAT = "make the call"
+
+
+class AcrossNodes:
+    """A Link. Each node's ranks meet first, which names a late or dead neighbour. Then nodes relay their records."""
+
+    def __init__(self, membership: Membership, cluster: Cluster, meet_on_node: Callable[[], object]) -> None:
+        world = membership.world
+        assert isinstance(world, MpiBootstrap)
+        self._world, self._control, self._meet_on_node, self._attached = world, membership.control, meet_on_node, b""
+        order, exchanges = relays(cluster, world.rank, RECORD_BYTES)
+        self._records, self._places = np.zeros(world.size, f"V{RECORD_BYTES}"), np.argsort(order)
+        self._of_node = self._records[: len(membership.ranks)].view(np.uint8).data
+        self._relays = [world.poster(*exchange, self._records.ctypes.data, RECORDS_TAG) for exchange in exchanges]
+
+    def attach(self, data: bytes) -> None:
+        self._attached = data
+
+    def exchange(self, record: bytes) -> bytes:
+        self._meet_on_node()
+        self._of_node[:] = self._control.exchange(record)
+        requests: list[Any] = []
+        try:
+            for post in self._relays:
+                post(requests)
+                self._world.complete_all(requests, _WHAT)
+        except BaseException:
+            for request in requests:
+                self._world.abandon(request, self._records)
+            raise
+        return self._records.take(self._places).tobytes()
+
+    def attachments(self) -> bytes:
+        return self.allgather(self._attached)
+
+    def allgather(self, data: bytes) -> bytes:
+        return self._world.allgather(data, _WHAT)
+
+    def alltoall(self, data: bytes) -> bytes:
+        return self._world.alltoall(data, _WHAT)
+
+    def gather(self, value: object) -> list[Any]:
+        return self._world.gather(value, _WHAT)
