@@ -53,8 +53,12 @@ def describe_node(membership: Membership, gpus: Gpus | None) -> dict[str, Any]:
             for kind in (("device", "vmm", "host") if gpus else ("host",))
         },
         "time_sliced": bool(placement and placement.time_sliced),
-        "algorithms": {name: _algorithm(membership, placement, nbytes) for name, nbytes in SIZES.items()},
+        "algorithms": algorithms(membership, placement),
     }
+
+
+def algorithms(membership: Membership, placement: choice.Placement | None) -> dict[str, Any]:
+    return {name: _algorithm(membership, placement, nbytes) for name, nbytes in SIZES.items()}
 
 
 def _algorithm(membership: Membership, placement: choice.Placement | None, nbytes: int) -> dict[str, Any]:
@@ -67,7 +71,7 @@ def _algorithm(membership: Membership, placement: choice.Placement | None, nbyte
         "name": "packets" if choice.takes_packets(placement, kind, nbytes, all_mapped=True) else "slices",
         "executors": [membership.ranks[rank] for rank in sorted(set(placement.executor_of))],
         "wait": "kernel" if placement.in_kernel else "stream",
-        "memory": "device" if placement.mapped else "host",
+        "memory": "device" if placement.mapped and not placement.broken else "host",
     }
 
 
