@@ -24,7 +24,8 @@ from ..node.membership import Membership
 from ..node.mpi import MpiBootstrap
 from .cpu import CpuTransport
 from .fold import quietly
-from .internode_steps import Binder, Bound, NodeCall, Resources
+from .internode_resources import NodeCall, Resources
+from .internode_steps import Binder, Bound
 from .parts import NOTHING, Part, Program
 from .stream_order import StreamOrder
 
@@ -43,7 +44,7 @@ class InternodeTransport:
     ) -> None:
         assert isinstance(membership.world, MpiBootstrap)
         self._world, self._ranks, self._control = membership.world, membership.ranks, node.control
-        self._resources = Resources(membership.world, node, order, cpu, on_node)
+        self._resources = Resources(membership.world, node, order, cpu.scratch, on_node)
         self.cluster = Cluster([member.node for member in membership.members])
         sliced = [member.device.uuid for member in node.members if member.device and not member.mps]
         self._is_time_sliced = len(set(sliced)) < len(sliced)

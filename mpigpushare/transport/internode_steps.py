@@ -1,4 +1,4 @@
-"""From the rounds of a call across nodes to steps, and the memory and the stream that those use."""
+"""From the rounds of a call across nodes to steps: its places get addresses, and its actions driver calls."""
 
 import bisect
 import functools
@@ -17,7 +17,6 @@ from ..algorithms.cluster import (
     Copy,
     Fold,
     OnNode,
-    Place,
     Round,
     Run,
     Site,
@@ -26,28 +25,22 @@ from ..algorithms.cluster import (
 from ..algorithms.moves import OUT, Kind, X
 from ..arrays import dtypes
 from ..arrays.view import View, contiguous_view, flat_at
-from ..cuda import steps, streams
+from ..cuda import steps
 from ..cuda.steps import Step
 from ..kernels import copies
-from ..node import waiting
-from ..node.membership import Membership
-from ..node.mpi import COLLECT_TAG, DELIVER_TAG, MpiBootstrap
-from ..sharing import array as arrays
-from ..sharing import deferred, host
+from ..node.mpi import COLLECT_TAG, DELIVER_TAG
+from ..sharing import host
 from ..sharing.array import SharedArray
-from ..sharing.imports import Claim
-from ..sharing.memory import DEVICE, Holder, Memory
-from . import one_round, packing, scratch
-from .cpu import CpuTransport
+from ..sharing.memory import Holder
+from . import one_round, packing
 from .fold import Folder
+from .internode_resources import Resources
 from .parts import NOTHING, Part
-from .stream_order import StreamOrder
 
+_BOUNCE = -1  # beside WORK and STAGING, a use of device memory
 _MOST_DEVICE_MEMCPYS = 2
 _MOST_TASKS = 512  # that the copier is given at once
 
-#: Runs a collective of the node's ranks. It takes the name, x, out, op, root, stream and counts.
-NodeCall = Callable[[str, SharedArray, SharedArray, str | None, int | None, int, tuple[int, ...] | None], object]
 #: Posts messages, and adds their requests to a list.
 Post = Callable[[list[Any]], None]
 
@@ -63,64 +56,14 @@ class Bound(NamedTuple):
     unload: Step
 
 
-class Resources:
-    """What a Group's calls across nodes share. Each is made when a call first needs it."""
-
-    def __init__(
-        self, world: MpiBootstrap, node: Membership, order: StreamOrder, cpu: CpuTransport, on_node: NodeCall
-    ) -> None:
-        self.world, self.node, self.order, self.cpu, self.on_node = world, node, order, cpu, on_node
-        self._on_host: dict[int, tuple[Memory, Claim]] = {}
-        self._on_device: dict[tuple[int, int], Holder] = {}
-        self._stream, self._are_copies_done, self.is_copying = 0, bool, False
-        self._cleanup = deferred.Cleanup().follow(self, is_memory=False)
-
-    def on_host(self, nbytes: int) -> Memory:
-        """Return a staging that the node's ranks share. Collective on the node, the first time."""
-        if nbytes not in self._on_host:
-            self._on_host[nbytes] = scratch.host_memory(self.node, nbytes, None, "its staging")
-        return self._on_host[nbytes][0]
-
-    def on_device(self, space: int, nbytes: int) -> Holder:
-        if (space, nbytes) not in self._on_device:
-            self._on_device[space, nbytes] = arrays.allocate(self.node, DEVICE, nbytes)
-        return self._on_device[space, nbytes]
-
-    @functools.cached_property
-    def is_current(self) -> Callable[[], bool]:
-        return self.node.need_gpu().current_test()
-
-    @property
-    def copy_stream(self) -> int:
-        """The stream that copies out of a staging in host memory, while the caller's copies in."""
-        if not self._stream:
-            self._stream = streams.create_stream(gpu := self.node.need_gpu())
-            self._cleanup.callback(streams.destroy_stream, gpu, self._stream)
-            self._are_copies_done = streams.idle_test(self._stream)
-        return self._stream
-
-    def finish_copies(self) -> None:
-        if self.is_copying:
-            control, awaited = self.node.control, f"rank {self.world.label} is waiting for its own copies"
-            waiting.until(self._are_copies_done, control.timeout, lambda: awaited, control.health.check)
-            self.is_copying = False
-
-    def abandon(self, requests: Iterable[Any]) -> None:
-        for request in requests:
-            self.world.abandon(request, (self._on_host, self._on_device))
-
-    def drop(self) -> None:
-        self._cleanup.close()
-        self._on_host, self._on_device, self._stream, self.is_copying = {}, {}, 0, False
-
-
 class _Piece(NamedTuple):
-    """A copy between an array, or WORK, and memory that is contiguous."""
+    """A copy between an array, or WORK, and a place in contiguous memory."""
 
     view: View
     offset: int
     nbytes: int
-    flat: Place
+    space: int
+    at: int
 
 
 class Binder:
@@ -137,11 +80,8 @@ class Binder:
             self._staging = self._holder(STAGING).memory
             return
         self._staging = resources.on_host(site.staging_bytes)
-        views = [view for part in parts for view in part.views if view and view.on_gpu]
-        if views and not self._staging.refusal:  # only for speed
-            host.pin(self._staging, resources.node.need_gpu())
-        if self._staging.refusal and not all(view.contiguous for view in views):
-            resources.cpu.prepare_bounce()
+        if not self._staging.refusal and any(view and view.on_gpu for part in parts for view in part.views):
+            host.pin(self._staging, resources.node.need_gpu())  # only for speed
 
     def bound(self, this: Round) -> Bound:
         fold = self.step(this.fold)
@@ -177,9 +117,8 @@ class Binder:
 
         def array(run: Run, by_rank: bool) -> SharedArray:
             length = run[1] // element.itemsize
-            view = contiguous_view(
-                holder.memory.ptr + run[0], (size, length // size) if by_rank else (length,), element, True
-            )
+            shape = (size, length // size) if by_rank else (length,)
+            view = contiguous_view(holder.memory.ptr + run[0], shape, element, True)
             return SharedArray(view, holder.memory, holder, resources.node.gpu)
 
         x = array(x_run, name in ("reduce_scatter", "scatter", "alltoall"))
@@ -194,84 +133,65 @@ class Binder:
 
     def _fold_on_cpu(self, fold: Fold) -> Step:
         kind, x = self._kind, self._parts[0].views[X]
+        bases = {X: x.ptr if x else 0, STAGING: self._staging.ptr}
         sources, targets = (
-            [
-                flat_at((x if x and space == X else self._staging).ptr + at, fold.nbytes, kind.element.storage)
-                for space, at in places
-            ]
+            [flat_at(bases[space] + at, fold.nbytes, kind.element.storage) for space, at in places]
             for places in (fold.sources, fold.targets)
         )
         op = kind.fold if fold.weights else self._node_op
-        folder = Folder(kind.element, op, self._resources.cpu.scratch, fold.weights)
+        folder = Folder(kind.element, op, self._resources.fold_scratch, fold.weights)
         return _on_cpu(folder.prepare(sources, targets, prefix=len(targets) > 1))
 
     def _fold_on_gpu(self, fold: Fold) -> Step:
         kind, gpu, count = self._kind, self._resources.node.need_gpu(), len(fold.sources)
-        variant = kernels.Variant(
-            "slices", kind.element.name, kind.fold, kernels.words_for(count + 2), pairs=count <= 2
-        )
+        words = kernels.words_for(count + 2)
+        variant = kernels.Variant("slices", kind.element.name, kind.fold, words, pairs=count <= 2)
         sources, targets = ([self._staging.ptr + at for _, at in places] for places in (fold.sources, fold.targets))
         blocks = min(-(-fold.nbytes // BLOCK_BYTES), gpu.multiprocessors)
         launch = kernels.load(gpu, variant).slices(blocks, [(fold.nbytes, sources, targets)])
         return functools.partial(self._resources.order.run, launch)
 
     def _copies(self, actions: Sequence[Copy]) -> Iterator[Step]:
-        """Give the steps of some copies, in their order but for those that commute."""
+        """Give the steps of some copies. Neighbours that have the same spaces at their ends may run in any order."""
         for (source, target), run in itertools.groupby(actions, lambda copy: (copy.source[0], copy.target[0])):
             unpack, on_gpu = target == OUT, list[_Piece]()
             for piece in self._pieces(_joined(run), unpack):
                 if piece.view.on_gpu:
                     on_gpu.append(piece)
                 else:
-                    copy = schedule.Copy(piece.offset, piece.nbytes, self._staging.ptr + piece.flat[1])
+                    copy = schedule.Copy(piece.offset, piece.nbytes, self._staging.ptr + piece.at)
                     yield from map(_on_cpu, packing.host_copies(piece.view, copy, unpack))
             if on_gpu:
                 yield self._gpu_copies(on_gpu, unpack, STAGING in (source, target) and not self._on_devices)
 
     def _pieces(self, actions: Iterable[Copy], unpack: bool) -> Iterator[_Piece]:
+        starts = self._starts
         for nbytes, source, target in actions:
             (space, offset), flat = (target, source) if unpack else (source, target)
             if space == WORK:
                 work = contiguous_view(self._holder(WORK).memory.ptr + offset, (nbytes,), dtypes.BY_NAME["uint8"], True)
-                yield _Piece(work, 0, nbytes, flat)
+                yield _Piece(work, 0, nbytes, *flat)
                 continue
-            for index in range(
-                bisect.bisect(self._starts, offset) - 1, bisect.bisect_left(self._starts, offset + nbytes)
-            ):
-                view, start = self._parts[index].views[space], self._starts[index]
+            for index in range(bisect.bisect(starts, offset) - 1, bisect.bisect_left(starts, offset + nbytes)):
+                view, start = self._parts[index].views[space], starts[index]
                 assert view
                 first, end = max(offset, start), min(offset + nbytes, start + view.nbytes)
                 if first < end:
-                    yield _Piece(view, first - start, end - first, (flat[0], flat[1] + first - offset))
+                    yield _Piece(view, first - start, end - first, flat[0], flat[1] + first - offset)
 
     def _gpu_copies(self, pieces: Sequence[_Piece], unpack: bool, is_of_host: bool) -> Step:
-        resources, gpu, side = self._resources, self._resources.node.need_gpu(), OUT if unpack else X
-        if is_of_host and self._staging.device_ptr is None:
-            runs = [
-                schedule.Copy(offset, nbytes, self._staging.ptr + at, index)
-                for index, (_, offset, nbytes, (_, at)) in enumerate(pieces)
-            ]
-            return resources.cpu.copier([(piece.view, piece.view) for piece in pieces], side, runs)
-        base = self._staging.kernel_address() if is_of_host else self._holder(pieces[0].flat[0]).memory.ptr
-        most = packing.MOST_PINNED_MEMCPYS if is_of_host else _MOST_DEVICE_MEMCPYS
-        if len(pieces) > most or not all(piece.view.contiguous for piece in pieces):
-            tasks = []
-            for view, offset, nbytes, (_, at) in pieces:
-                layout = () if view.contiguous else copies.layout_of(view.axes())
-                if unpack:
-                    tasks.append(copies.task(nbytes, base + at, view.ptr, (), layout, 0, offset))
-                else:
-                    tasks.append(copies.task(nbytes, view.ptr, base + at, layout, (), offset))
-            found = [copies.copier(gpu).step(tasks[at : at + _MOST_TASKS]) for at in range(0, len(tasks), _MOST_TASKS)]
-        elif is_of_host:
-            found = [one_round.stager(gpu, side, base + at, None, None)(v.ptr + o, n) for v, o, n, (_, at) in pieces]
-        else:
-            found = [
-                packing.GpuPacker(v, gpu).step(schedule.Copy(o, n, base + at), unpack) for v, o, n, (_, at) in pieces
-            ]
-        step = steps.chain(found)
-        if not (is_of_host and unpack):
-            return functools.partial(resources.order.run, step)
+        resources, order = self._resources, self._resources.order
+        if not is_of_host:
+            base = self._holder(pieces[0].space).memory.ptr
+            return functools.partial(order.run, self._queued(pieces, unpack, base, False))
+        if self._staging.device_ptr is None:
+            # A copy to pageable memory would wait for the stream out of Ctrl-C's reach.
+            return steps.chain(
+                [order.finish, functools.partial(order.run, self._unpinned(pieces, unpack)), order.finish]
+            )
+        step = self._queued(pieces, unpack, self._staging.device_ptr, True)
+        if not unpack:
+            return functools.partial(order.run, step)
         copy_stream = resources.copy_stream
 
         def copy_out(stream: int) -> None:
@@ -280,6 +200,37 @@ class Binder:
             step(copy_stream)
 
         return copy_out
+
+    def _queued(self, pieces: Sequence[_Piece], unpack: bool, base: int, is_pinned: bool) -> Step:
+        """Return a few memcpys, or else launches that make many copies each."""
+        gpu, found, tasks = self._resources.node.need_gpu(), [], []
+        are_few = len(pieces) <= (packing.MOST_PINNED_MEMCPYS if is_pinned else _MOST_DEVICE_MEMCPYS)
+        for view, offset, nbytes, _, at in pieces:
+            layout = () if view.contiguous else copies.layout_of(view.axes())
+            if layout or not are_few:
+                ends = (
+                    (base + at, view.ptr, (), layout, 0, offset)
+                    if unpack
+                    else (view.ptr, base + at, layout, (), offset, 0)
+                )
+                tasks.append(copies.task(nbytes, *ends))
+            elif is_pinned:
+                found.append(
+                    one_round.stager(gpu, OUT if unpack else X, base + at, None, None)(view.ptr + offset, nbytes)
+                )
+            else:
+                found.append(packing.GpuPacker(view, gpu).step(schedule.Copy(offset, nbytes, base + at), unpack))
+        found += [copies.copier(gpu).step(tasks[at : at + _MOST_TASKS]) for at in range(0, len(tasks), _MOST_TASKS)]
+        return steps.chain(found)
+
+    def _unpinned(self, pieces: Sequence[_Piece], unpack: bool) -> Step:
+        gpu, found = self._resources.node.need_gpu(), []
+        for view, offset, nbytes, _, at in pieces:
+            bounce = None if view.contiguous else self._resources.on_device(_BOUNCE, packing.BOUNCE_BYTES).memory
+            found += packing.unpinned_copies(
+                gpu, view, schedule.Copy(offset, nbytes, self._staging.ptr + at), unpack, bounce
+            )
+        return steps.chain(found)
 
 
 def _joined(actions: Iterable[Copy]) -> list[Copy]:

@@ -170,7 +170,7 @@ def _with_padding(array):
 
 def order_streams(first, then):
     if (first or streams.LEGACY) != (then or streams.LEGACY):
-        event = events.Event(cuda._context())
+        event = events.Event(cuda._context(), timed=False)
         event.record(streams.for_work(first))
         event.hold(streams.for_work(then))
 

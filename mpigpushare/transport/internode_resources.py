@@ -1,0 +1,75 @@
+"""What a Group's calls across nodes share: their staging, the memory in which GPUs work, and a stream."""
+
+import functools
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from ..cuda import streams
+from ..node import waiting
+from ..node.membership import Membership
+from ..node.mpi import MpiBootstrap
+from ..sharing import array as arrays
+from ..sharing import deferred
+from ..sharing.array import SharedArray
+from ..sharing.imports import Claim
+from ..sharing.memory import DEVICE, Holder, Memory
+from . import scratch
+from .fold import Array
+from .stream_order import StreamOrder
+
+#: Runs a collective of the node's ranks. It takes the name, x, out, op, root, stream and counts.
+NodeCall = Callable[[str, SharedArray, SharedArray, str | None, int | None, int, tuple[int, ...] | None], object]
+
+
+class Resources:
+    """Each is made when a call first needs it. `fold_scratch` is a Folder's."""
+
+    def __init__(
+        self, world: MpiBootstrap, node: Membership, order: StreamOrder, fold_scratch: Array, on_node: NodeCall
+    ) -> None:
+        self.world, self.node, self.order = world, node, order
+        self.fold_scratch, self.on_node = fold_scratch, on_node
+        self._on_host: dict[int, tuple[Memory, Claim]] = {}
+        self._on_device: dict[tuple[int, int], Holder] = {}
+        self._stream, self.is_copying = 0, False
+        self._are_copies_done: Callable[[], bool] = bool
+        self._cleanup = deferred.Cleanup().follow(self, is_memory=False)
+
+    def on_host(self, nbytes: int) -> Memory:
+        """Return a staging that the node's ranks share. Collective on the node, the first time."""
+        if nbytes not in self._on_host:
+            self._on_host[nbytes] = scratch.host_memory(self.node, nbytes, None, "its staging")
+        return self._on_host[nbytes][0]
+
+    def on_device(self, use: int, nbytes: int) -> Holder:
+        """Return memory of this rank's GPU, which is the same for every call that has this use for it."""
+        if (use, nbytes) not in self._on_device:
+            self._on_device[use, nbytes] = arrays.allocate(self.node, DEVICE, nbytes)
+        return self._on_device[use, nbytes]
+
+    @functools.cached_property
+    def is_current(self) -> Callable[[], bool]:
+        return self.node.need_gpu().current_test()
+
+    @property
+    def copy_stream(self) -> int:
+        """The stream that copies out of a staging in host memory, while the caller's copies in."""
+        if not self._stream:
+            self._stream = streams.create_stream(gpu := self.node.need_gpu())
+            self._cleanup.callback(streams.destroy_stream, gpu, self._stream)
+            self._are_copies_done = streams.idle_test(self._stream)
+        return self._stream
+
+    def finish_copies(self) -> None:
+        if self.is_copying:
+            control, awaited = self.node.control, f"rank {self.world.label} is waiting for its own copies"
+            waiting.until(self._are_copies_done, control.timeout, lambda: awaited, control.health.check)
+            self.is_copying = False
+
+    def abandon(self, requests: Iterable[Any]) -> None:
+        for request in requests:
+            self.world.abandon(request, (self._on_host, self._on_device))
+
+    def drop(self) -> None:
+        self._cleanup.close()
+        self._on_host, self._on_device, self._stream, self.is_copying = {}, {}, 0, False
