@@ -92,3 +92,23 @@ def test_host_arrays(placement):
 def test_a_host_of_gpu_arrays_a_lone_gpu_and_a_mixed_host():
     hosts, order = [2, 1, 2], [1, 4, 2, 0, 3]
     jobs.call(check_cluster, hosts, order, [0, 1, 2, 3], ranks=5, hosts=hosts, node=Node(gpus=2)).check()
+
+
+def check_small_folds(most):
+    import cupy
+
+    with mgs.Group(timeout=100) as group:
+        calls, node = [], group._engine.transports.internode._resources
+        node.on_node = lambda name, *rest, run=node.on_node: calls.append(name) or run(name, *rest)
+        for nbytes, dtype, is_on_gpus in ((most, "f4", False), (most + 4, "f4", True), (64, "f2", True)):
+            calls.clear()
+            arrays = reference.inputs(group.size, [nbytes // np.dtype(dtype).itemsize], dtype, exact=True)
+            found = group.allreduce(cupy.asarray(arrays[group.rank]))
+            reference.assert_same_bits(cupy.asnumpy(found), reference.fold(arrays))
+            assert bool(calls) == (is_on_gpus and group.node.size > 1)
+
+
+@pytest.mark.simulated
+@pytest.mark.parametrize(("mps", "most"), [(False, 1 << 20), (True, 256 << 10)])
+def test_ranks_that_share_a_gpu_leave_only_small_folds_to_their_cpus(mps, most):
+    jobs.call(check_small_folds, most, ranks=3, hosts=(2, 1), node=Node(mps=mps)).check()

@@ -183,6 +183,11 @@ def has_happened(gpu: Gpu, event: int) -> bool:
         return driver.is_done("cuEventQuery", event)
 
 
+def event_test(event: int) -> Callable[[], bool]:
+    """Return a quick `has_happened`, for use while the event's context is current."""
+    return lambda: driver.is_done("cuEventQuery", event)
+
+
 def order(gpu: Gpu, first: int, then: int) -> None:
     """Put what is queued on one stream before what will be queued on another."""
     if first == then:

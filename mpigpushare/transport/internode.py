@@ -8,6 +8,7 @@ it meets the others to unload the next, and those of the last round before it re
 """
 
 import contextlib
+import functools
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
@@ -22,6 +23,7 @@ from ..errors import CudaError
 from ..node import cuda_aware
 from ..node.membership import Membership
 from ..node.mpi import MpiBootstrap
+from ..node.topology import Member
 from .cpu import CpuTransport
 from .fold import quietly
 from .internode_resources import NodeCall, Resources
@@ -30,6 +32,7 @@ from .parts import NOTHING, Part, Program
 from .stream_order import StreamOrder
 
 WINDOW_BYTES = 1 << 20  # the least that a node takes in a round
+_FOLDED_UNDER_MPS_BYTES = 256 << 10
 _MOST_NODES_ON_DEVICES = 256  # the addresses of a fold must fit in a kernel's argument
 _MOST_REHEARSED = 4096
 _MOST_BOUND = 512  # a heavier call works out each round as it comes to it
@@ -44,10 +47,10 @@ class InternodeTransport:
     ) -> None:
         assert isinstance(membership.world, MpiBootstrap)
         self._world, self._ranks, self._control = membership.world, membership.ranks, node.control
-        self._resources = Resources(membership.world, node, order, cpu.scratch, on_node)
+        self._new_resources = functools.partial(Resources, membership.world, node, order, cpu.scratch, on_node)
+        self._resources = self._new_resources()
         self.cluster = Cluster([member.node for member in membership.members])
-        sliced = [member.device.uuid for member in node.members if member.device and not member.mps]
-        self._is_time_sliced = len(set(sliced)) < len(sliced)
+        self._most_on_cpus = _most_folded_on_cpus(node.members)
         self._takes_pointers: bool | None = None  # whether every rank's MPI does
         self._sites: dict[tuple[str, bool], Site] = {}
         self._rehearsed: set[int] = set()
@@ -59,7 +62,7 @@ class InternodeTransport:
         if not (nbytes := largest_array(kind.pattern, world.size, sum([part.nbytes for part in parts]), counts)):
             return NOTHING
         is_large = nbytes > PINNED_STAGING_BYTES and not access & ON_HOST
-        route = self._route(kind, parts, access, is_large)
+        route = self._route(kind, parts, access, nbytes)
         if not (site := self._sites.get((route, is_large))):
             site = self._sites[route, is_large] = Site(self.cluster, world.rank, route, WINDOW_BYTES, is_large)
         call = _Call(self._resources, site, kind, parts, counts, nbytes)
@@ -89,10 +92,11 @@ class InternodeTransport:
         return Program(quietly(kind, run), route if access & ON_GPU else "MPI", call.weight)
 
     def trim(self) -> None:
-        self._resources.drop()
+        self._resources.close()
+        self._resources = self._new_resources()
         self._takes_pointers, self._sites, self._rehearsed = None, {}, set()
 
-    def _route(self, kind: Kind, parts: Sequence[Part], access: int, is_large: bool) -> str:
+    def _route(self, kind: Kind, parts: Sequence[Part], access: int, nbytes: int) -> str:
         """Return this node's route. Collective, at the first call on GPU arrays alone."""
         if access & ON_HOST:
             is_here = any(side[rank] & ON_HOST for part in parts for side in part.accesses for rank in self._ranks)
@@ -103,9 +107,19 @@ class InternodeTransport:
         can_fold = kind.fold != "avg" and len(self.cluster.weights) <= _MOST_NODES_ON_DEVICES
         if self._takes_pointers and (can_fold or not kind.fold):
             return ON_DEVICES
-        # The data goes to the host anyway, and a fold there costs less than a kernel's context switches.
-        is_quick = kind.fold and not is_large and not (kind.element.kind == "f" and kind.element.itemsize == 2)
-        return ON_CPUS if is_quick and self._is_time_sliced else THROUGH_HOST
+        is_half = kind.element.kind == "f" and kind.element.itemsize == 2  # which NumPy is slow to fold
+        return ON_CPUS if kind.fold and nbytes <= self._most_on_cpus and not is_half else THROUGH_HOST
+
+
+def _most_folded_on_cpus(neighbours: Sequence[Member]) -> int:
+    """Return up to how many bytes the CPUs fold a node's GPU arrays, whose fold goes to the host in any case.
+
+    Where ranks share a GPU, that should cost less than another meeting of their streams, with its context switches.
+    """
+    gpus = [member.device.uuid for member in neighbours if member.device]
+    if len(set(gpus)) == len(gpus):
+        return 0
+    return _FOLDED_UNDER_MPS_BYTES if all(member.mps for member in neighbours) else PINNED_STAGING_BYTES
 
 
 class _Call:
@@ -131,7 +145,7 @@ class _Call:
                     if is_harmless:
                         binder.step(list(actions))(stream)
             if self._on_gpu:
-                self._resources.order.finish(stream)
+                self._resources.finish(stream)
 
     def run(self, stream: int) -> None:
         with self._context():
@@ -159,7 +173,7 @@ class _Call:
         this.load(stream)
         while this:
             if on_gpu:
-                resources.order.finish(stream)
+                resources.finish(stream)
             this.ready(stream)
             this.collect(collecting)
             if following := next(rounds, None):

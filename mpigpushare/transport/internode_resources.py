@@ -4,7 +4,8 @@ import functools
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from ..cuda import streams
+from ..cuda import steps, streams
+from ..cuda.steps import Step
 from ..node import waiting
 from ..node.membership import Membership
 from ..node.mpi import MpiBootstrap
@@ -31,7 +32,7 @@ class Resources:
         self.fold_scratch, self.on_node = fold_scratch, on_node
         self._on_host: dict[int, tuple[Memory, Claim]] = {}
         self._on_device: dict[tuple[int, int], Holder] = {}
-        self._stream, self.is_copying = 0, False
+        self.is_copying = False
         self._are_copies_done: Callable[[], bool] = bool
         self._cleanup = deferred.Cleanup().follow(self, is_memory=False)
 
@@ -51,25 +52,42 @@ class Resources:
     def is_current(self) -> Callable[[], bool]:
         return self.node.need_gpu().current_test()
 
-    @property
+    @functools.cached_property
     def copy_stream(self) -> int:
         """The stream that copies out of a staging in host memory, while the caller's copies in."""
-        if not self._stream:
-            self._stream = streams.create_stream(gpu := self.node.need_gpu())
-            self._cleanup.callback(streams.destroy_stream, gpu, self._stream)
-            self._are_copies_done = streams.idle_test(self._stream)
-        return self._stream
+        stream = streams.create_stream(gpu := self.node.need_gpu())
+        self._cleanup.callback(streams.destroy_stream, gpu, stream)
+        self._are_copies_done = streams.idle_test(stream)
+        return stream
+
+    @functools.cached_property
+    def _marker(self) -> tuple[Step, Callable[[], bool]]:
+        event = streams.create_event(gpu := self.node.need_gpu())
+        self._cleanup.callback(streams.destroy_event, gpu, event)
+        return steps.record(event), streams.event_test(event)
+
+    def finish(self, stream: int) -> None:
+        """Wait for a stream, and for earlier eager calls. The context must be current, which makes this quick."""
+        record, has_happened = self._marker
+        self.order.run(record, stream)
+        self._wait(has_happened)
 
     def finish_copies(self) -> None:
         if self.is_copying:
-            control, awaited = self.node.control, f"rank {self.world.label} is waiting for its own copies"
-            waiting.until(self._are_copies_done, control.timeout, lambda: awaited, control.health.check)
+            self._wait(self._are_copies_done)
             self.is_copying = False
 
     def abandon(self, requests: Iterable[Any]) -> None:
         for request in requests:
             self.world.abandon(request, (self._on_host, self._on_device))
 
-    def drop(self) -> None:
+    def close(self) -> None:
         self._cleanup.close()
-        self._on_host, self._on_device, self._stream, self.is_copying = {}, {}, 0, False
+
+    def _wait(self, ready: Callable[[], bool]) -> None:
+        control = self.node.control
+        waiting.until(ready, control.timeout, self._awaited, control.health.check)
+        control.health.check()  # it may have been the watchdog that let the stream finish
+
+    def _awaited(self) -> str:
+        return f"rank {self.world.label} is waiting for its own stream"

@@ -86,7 +86,7 @@ class Binder:
     def bound(self, this: Round) -> Bound:
         fold = self.step(this.fold)
         if self._on_devices and this.fold and this.deliver.sends:
-            fold = steps.chain([fold, self._resources.order.finish])
+            fold = steps.chain([fold, self._resources.finish])
         poster, base = self._resources.world.poster, self._staging.ptr
         collect, deliver = poster(*this.collect, base, COLLECT_TAG), poster(*this.deliver, base, DELIVER_TAG)
         return Bound(self.step(this.load), self.step(this.ready), collect, fold, deliver, self.step(this.unload))
@@ -187,7 +187,7 @@ class Binder:
         if self._staging.device_ptr is None:
             # A copy to pageable memory would wait for the stream out of Ctrl-C's reach.
             return steps.chain(
-                [order.finish, functools.partial(order.run, self._unpinned(pieces, unpack)), order.finish]
+                [resources.finish, functools.partial(order.run, self._unpinned(pieces, unpack)), resources.finish]
             )
         step = self._queued(pieces, unpack, self._staging.device_ptr, True)
         if not unpack:

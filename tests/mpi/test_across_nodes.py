@@ -157,7 +157,7 @@ def test_what_stays_on_a_node_stays_on_its_gpus(group, gpu_kit, copies, name):
 
 @pytest.mark.parametrize("name", ["allreduce", "allgather", "alltoall"])
 def test_copying_out_and_in_overlap_with_mpi(group, gpu_kit, copies, short_rounds, monkeypatch, name):
-    monkeypatch.setattr(internode, "PINNED_STAGING_BYTES", 0)
+    monkeypatch.setattr(group._engine.transports.internode, "_most_on_cpus", 0)
     with gpu_kit.use(gpu_kit.new_stream()):
         check(group, gpu_kit, name)
         own = gpu_kit.current_stream()
@@ -204,7 +204,8 @@ def test_a_staging_that_cannot_be_pinned(group, gpu_kit, wire, short_rounds, mon
         check(group, gpu_kit, name, kinds, length=9001)
 
 
-def test_a_list_travels_as_one_array(group, kit, wire, short_rounds):
+def test_a_list_travels_as_one_array(group, kit, wire, short_rounds, monkeypatch):
+    monkeypatch.setattr(internode, "_MOST_BOUND", 0)  # as in a long call, each round is worked out when it is due
     shapes = [(3,), (0,), (5001,), (7, 9), (2001,)]
     lists = [reference.inputs(group.size, shape, ("f4", "c8")[n % 2], n, exact=True) for n, shape in enumerate(shapes)]
     for name in ("allreduce", "bcast"):
