@@ -295,7 +295,7 @@ def test_no_more_passes_through_a_ranks_staging_than_crosses_between_nodes(name,
         loaded = sum(game.copied[r, space, STAGING] for r in ranks for space in (X, WORK))
         unloaded = [game.copied[r, STAGING, OUT] for r in ranks]
         if name in reference.REDUCING:  # the node's fold, which meets the others' there
-            assert loaded == nbytes * {"reduce_scatter": 6, "scan": 3}.get(name, 1)
+            assert loaded == nbytes * {"reduce_scatter": 6, "scan": 3 if node else 1}.get(name, 1)
         elif name.startswith("allgather") or name == "bcast":
             is_root = name == "bcast" and not node and route == ON_DEVICES
             assert (loaded, unloaded) == (sent, [sent if is_root else received] * 3)

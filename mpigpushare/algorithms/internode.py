@@ -38,7 +38,7 @@ def rounds(site: Site, kind: Kind, nbytes: int, counts: Counts | None, reaches_x
     """
     pattern = kind.pattern
     if pattern.prefix:
-        return _scan(site, nbytes)
+        return _scan(site, kind, nbytes)
     if pattern.folds:
         return _reduce_scatter(site, nbytes, reaches_x) if pattern.scatters else _reduce(site, kind, nbytes, reaches_x)
     sends, receives, longest = _segments(site, kind, nbytes, counts)
@@ -184,7 +184,7 @@ def _reduce_scatter(site: Site, nbytes: int, reaches_x: bool) -> Iterator[Round]
         )
 
 
-def _scan(site: Site, nbytes: int) -> Iterator[Round]:
+def _scan(site: Site, kind: Kind, nbytes: int) -> Iterator[Round]:
     """A rank's result is the fold of the prefixes, each within its node, of every node's last rank up to it."""
     rank, here, node_of, ranks_of = site.rank, site.node, site.cluster.node_of, site.cluster.ranks_of
     # A node gets those prefixes of other nodes that end a run of ranks and come before its own last rank.
@@ -201,6 +201,8 @@ def _scan(site: Site, nbytes: int) -> Iterator[Round]:
     taken = [source for source in sources if node_of[source] != here and source < site.neighbours[-1]]
     weights = tuple(bisect.bisect(ranks, rank) for ranks in ranks_of if ranks[0] <= rank)
     terms = [ranks[weight - 1] for ranks, weight in zip(ranks_of, weights, strict=False)]
+    # Whether what the GPUs have folded is this rank's result already.
+    is_whole = len(terms) == 1 and site.size > 1 and site.route != ON_CPUS and kind.fold != "avg"
     window = min(round_down(site.window // len(sources)), site.piece)
     for skip, (slot, this) in zip(range(0, nbytes, window), on_node.scanned(site, nbytes, window), strict=True):
         length, collect = min(window, nbytes - skip), _Post()
@@ -208,10 +210,14 @@ def _scan(site: Site, nbytes: int) -> Iterator[Round]:
             run, total = (count(node, rank) * length, length), count(node, ranks_of[node][-1]) * length
             collect.sends += _to_shares(site, slot, node, run, total)
         places, unload = _from_ranks(site, slot, [(source, length) for source in taken], collect)
-        places[rank] = slot.held
-        unload.append(Fold(length, [(STAGING, places[r]) for r in terms], [(STAGING, slot.terms)], weights))
-        unload.append(Copy(length, (STAGING, slot.terms), (OUT, skip)))
-        yield this._replace(collect=collect.exchange(), unload=unload)
+        places[rank], (*load, hold) = slot.held, this.load
+        if is_whole and type(hold) is Copy:
+            load += [hold] * bool(takers) + [hold._replace(target=(OUT, skip))]
+        else:
+            load.append(hold)
+            unload.append(Fold(length, [(STAGING, places[r]) for r in terms], [(STAGING, slot.terms)], weights))
+            unload.append(Copy(length, (STAGING, slot.terms), (OUT, skip)))
+        yield Round(load, this.ready, collect.exchange(), unload=unload)
 
 
 def _allgather(site: Site, segments: Sequence[Run], slots: Iterator[Slot]) -> Iterator[Round]:

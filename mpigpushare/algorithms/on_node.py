@@ -59,7 +59,10 @@ def folded(site: Site, windows: Iterable[Rows], reaches_x: bool) -> Iterator[tup
 
 
 def scanned(site: Site, nbytes: int, window: int) -> Iterator[tuple[Slot, Round]]:
-    """Give rounds that leave in `held` the fold of a window over the node's ranks up to this one."""
+    """Give rounds that leave in `held` the fold of a window over the node's ranks up to this one.
+
+    Each load ends with the copy there.
+    """
     batch = site.work_bytes // window * window
     for skip, slot in zip(range(0, nbytes, window), itertools.cycle(site.slots)):
         length = min(window, nbytes - skip)
