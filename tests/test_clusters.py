@@ -10,7 +10,7 @@ from tests.simnode import Node
 from tests.support import jobs, reference
 
 ROWS = 301
-WINDOW_BYTES = 512  # so that small arrays take several rounds
+WINDOW_BYTES = 1024  # so that small arrays take several rounds
 CASES = [("f4", "sum"), ("f2", "max"), ("f8", "avg"), ("i1", "lor")]
 
 # The ranks on each host, and the Group rank of each rank of the job.
