@@ -30,6 +30,11 @@ from . import forking
 RANKS = 3
 FORK = multiprocessing.get_context("fork")
 _CHOSEN_AS, _SHARES_GPU = "PYTORCH_TESTS_LIKE", "PYTORCH_TESTS_GPU"  # variables, which a spawned rank gets too
+#: The tests that --gpu skips, since no backend can pass them on one GPU.
+UNFIT_FOR_ONE_GPU = {
+    "test_DistributedDataParallel": "it fails with gloo too (pytorch/pytorch#112277), and PyTorch 2.13 skips it",
+    "test_average_parameters": "it makes a group of NCCL's",
+}
 
 
 @functools.cache
@@ -90,6 +95,9 @@ def asks_for_its_gpu(name: str) -> bool:
 
 def run(name: str, parent: Connection) -> None:
     """Run one test, and send its outcome and the reason."""
+    if os.environ[_SHARES_GPU] and name in UNFIT_FOR_ONE_GPU:
+        parent.send(("skipped", UNFIT_FOR_ONE_GPU[name]))
+        return
     os.setpgid(0, 0)  # so that it can be ended with its ranks
     with tempfile.TemporaryFile("w+", errors="replace") as output:
         for stream in (sys.stdout, sys.stderr):
