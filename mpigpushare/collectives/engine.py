@@ -32,7 +32,7 @@ from ..transport.gpu import GpuTransport
 from ..transport.gpus import Gpus
 from ..transport.internode import InternodeTransport
 from ..transport.parts import NOTHING, Program
-from ..transport.stream_order import StreamOrder, let_others_queue, unqueued
+from ..transport.stream_order import StreamOrder, calling, let_others_queue
 from . import dispatch, operands, ragged
 from .across_nodes import AcrossNodes
 from .agreement import (
@@ -75,7 +75,7 @@ class Engine:
     """The engine of a Group on several nodes has that of its `node` beneath it, and shares its lock."""
 
     def __init__(self, membership: Membership) -> None:
-        self.membership, self._health = membership, membership.control.health
+        self.membership, self._control, self._health = membership, membership.control, membership.control.health
         self._rank, self._size = membership.world.rank, membership.world.size
         on_node = membership.on_node()
         self.node: Engine = self if on_node is membership else Engine(on_node)
@@ -107,7 +107,7 @@ class Engine:
 
     def run(self, name: str, x: Any, out: Any, op: Any, root: Any, stream: Any, counts: Any = None) -> Any:
         """Run a collective, a barrier or a fence. This is `session`, written out for speed."""
-        health, link = self._health, self._link
+        health, link, control = self._health, self._link, self._control
         if not self.lock.acquire(False):
             acquire(self.lock)
         try:
@@ -115,6 +115,7 @@ class Engine:
                 health.check()
             registrations.now += 1
             self._calls += 1
+            calling[control] = threading.get_ident(), self._calls
             if registrations.dead or self._version != deferred.version or not self._calls % _TIDY_EVERY:
                 self._tidy(stream, x, out)
             result, known, posts = out, None, 0
@@ -129,6 +130,8 @@ class Engine:
                         step(handle)
                 except Exception as error:
                     self._refuse(error)
+                if not call.uses_stream:
+                    calling.pop(control, None)
                 records = link.exchange(NO_RECORD if self.mappings.has_news else call.record)
                 if program := call.programs.get(records):
                     break
@@ -140,9 +143,11 @@ class Engine:
             program(handle)
             for step in call.after:
                 step(handle)
-            if unqueued:
+            calling.pop(control, None)
+            if calling and call.uses_stream:
                 let_others_queue()
         except BaseException as error:
+            calling.pop(control, None)
             health.report(error)
             raise
         finally:

@@ -15,7 +15,7 @@ from ..sharing import deferred
 from ..sharing.peers import PeerMappings
 from ..transport.gpu import GpuTransport
 from ..transport.parts import Program
-from ..transport.stream_order import let_others_queue, unqueued
+from ..transport.stream_order import calling, let_others_queue
 from . import dispatch
 from .agreement import Description
 from .call import Arguments, Call
@@ -150,7 +150,7 @@ def runner(
     def run(stream: Any) -> Any:
         if pending:
             engine.catch_up(all_have_called)
-        if unqueued:
+        if calling:
             let_others_queue()
         if health.alarm[0]:
             health.check()

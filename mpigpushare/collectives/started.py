@@ -17,7 +17,7 @@ from ..cuda.steps import Step
 from ..node import mpi, waiting
 from ..node.progress import Progress
 from ..sharing import deferred
-from ..transport.stream_order import let_others_queue, unqueued
+from ..transport.stream_order import calling, let_others_queue, unqueued
 from .engine import Engine
 
 OVERLAP_BYTES = 4 << 20  # from here on, running beside the program's kernels is worth two more events
@@ -97,7 +97,7 @@ class Queue:
 
     def order(self, started: Started, stream: int) -> None:
         """Put a stream behind a collective that has run."""
-        if unqueued:
+        if calling:
             let_others_queue()
         if not started.event:
             if stream != started.handle or stream == streams.PER_THREAD_DEFAULT:
@@ -202,11 +202,11 @@ class Queue:
             self._order.wait_for(started.event)
         results.pool.give_back(started.frees)
         try:
-            unqueued[started] = bool if self._spans_nodes else self._is_under_way
+            unqueued.add(started)
             results.returns = results.held_back.setdefault(handle, collections.deque())
             started.result = started.engine.run(*started.arguments, aside, started.counts)
         finally:
-            del unqueued[started]
+            unqueued.remove(started)
             results.returns = None
         self._record(started.event, aside)
 

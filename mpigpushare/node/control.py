@@ -106,6 +106,11 @@ class Control:
         handoff_fence()
         return records.tobytes()
 
+    def have_all_posted(self) -> bool:
+        """Say whether every rank has reached this rank's latest step. Any thread may ask."""
+        step = self.steps
+        return self._slots[step & 1][2].tobytes() == self._all_at[step & 255]
+
     def wait(self, ready: Callable[[], object], late: Callable[[], Sequence[int]], what: str = "make the call") -> None:
         """Wait for other ranks, which `late` names."""
         health, since, is_background = self.health, time.monotonic(), waiting.thread.is_background

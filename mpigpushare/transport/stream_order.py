@@ -18,6 +18,7 @@ from ..cuda import steps, streams
 from ..cuda.device import Gpu
 from ..cuda.steps import Step
 from ..node import process, waiting
+from ..node.control import Control
 from ..node.membership import Membership
 from ..sharing import deferred
 
@@ -31,20 +32,27 @@ class _Thread(threading.local):
 
 
 _thread = _Thread()
-#: The started collectives that are running, whose peers may have queued their parts already. Each has a test of whether
-#: a progress thread is about to queue it, and waits for no rank.
-unqueued: dict[object, Callable[[], bool]] = {}
+#: The started collectives that are running, whose peers may have queued their parts already.
+unqueued: set[object] = set()
+#: By their control pages, the collectives that may yet queue GPU work: the thread of each, and a serial number.
+calling: dict[Control, tuple[int, int]] = {}
 
 
 def let_others_queue() -> None:
-    """Wait for the progress threads to queue such collectives, before the program can wait for later work.
+    """Wait until other threads have queued the collectives that all ranks have called. It waits for no rank.
 
-    That work may come after them on a peer. And while the program waits in a copy to pageable memory, the driver lets
-    no other thread launch.
+    While the program waits in a copy to pageable memory, the driver lets no other thread launch. The work that the copy
+    waits for may be held up on a peer, by one of those collectives or by a copy that waits for one.
     """
-    if not waiting.thread.is_background:
-        deadline = time.monotonic() + _QUEUEING_SECONDS
-        waiting.until(lambda: time.monotonic() > deadline or not any(f() for f in unqueued.copy().values()), None, str)
+    if waiting.thread.is_background:
+        return
+    thread, deadline = threading.get_ident(), time.monotonic() + _QUEUEING_SECONDS
+    others = [(control, call) for control, call in calling.copy().items() if call[0] != thread]
+
+    def is_about_to_queue() -> bool:
+        return any(calling.get(control) is call and control.have_all_posted() for control, call in others)
+
+    waiting.until(lambda: not is_about_to_queue() or time.monotonic() > deadline, None, str)
 
 
 class StreamOrder:
@@ -138,7 +146,7 @@ class StreamOrder:
         if not is_current():
             with gpu.current():
                 return self.run_messages(step, stream)
-        if unqueued:  # of another Group
+        if calling:  # on another Group
             let_others_queue()
         if stream != self.last:
             self.follow(stream)

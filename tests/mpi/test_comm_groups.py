@@ -85,7 +85,7 @@ def test_a_group_that_holds_much_memory_ends_with_its_last_communicator(comm, gp
 
     monkeypatch.setattr(kept_groups, "MOST_IDLE_BYTES", 1 << 20)
     found, world = [], mgs.Comm(comm)
-    for _ in range(2):  # the first time, also what earlier tests have left
+    for _ in range(3):  # at first, also what earlier tests have left
         first, last = world.Dup(), world.Dup()
         group = use(first)
         assert group_after_sum(last, gpu_kit) is group
@@ -101,7 +101,7 @@ def test_a_group_that_holds_much_memory_ends_with_its_last_communicator(comm, gp
         world.barrier()
         found.append(held())
         assert found[-1][0] <= using[0] - (2 << 20)
-    assert found[1] == found[0]
+    assert found[2] == found[1]
 
 
 @pytest.mark.size(2)

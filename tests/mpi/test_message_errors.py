@@ -105,10 +105,10 @@ WRONG = {
 def test_a_mismatched_receive_writes_nothing_and_a_waiting_sender_hears_of_it(group, kit, what):
     (sent, length, dtype, message), last = WRONG[what], group.size - 1
     out = kit.put(np.full(length, -1, dtype))
-    if group.rank == 0:
-        group.send(kit.put(payload(0, sent)), last, tag=77)
     if group.rank in (0, last):
         with pytest.raises(mgs.MismatchError, match=message) as caught:
+            if group.rank == 0:  # the refusal may come while it is still in the send
+                group.send(kit.put(payload(0, sent)), last, tag=77)
             group.recv(out, last - group.rank, tag=77)
         assert f"rank {last - group.rank}" in str(caught.value) and "77" in str(caught.value)
     check_blank(kit, out)

@@ -3,7 +3,9 @@
 import logging
 import re
 import threading
+import time
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -112,27 +114,47 @@ def test_an_idle_group_does_not_hold_a_dropped_array(group, cupy_kit, busy_too):
     assert not is_held
 
 
-def test_threads_with_a_group_each(group, kit):
-    failures = []
+def on_a_thread_each(groups, kit, work):
+    def run(own):
+        own.device.use()
+        with kit.use(kit.new_stream()):
+            work(own)
 
+    with ThreadPoolExecutor(len(groups)) as threads:
+        list(threads.map(run, groups))
+
+
+def test_threads_with_a_group_each(group, kit):
     def work(own):
-        try:
-            own.device.use()
-            with kit.use(kit.new_stream()):
-                for number in range(12):
-                    use(own, kit, ones(kit, LENGTH + number), times=1 + number % 4)
-        except BaseException as error:
-            failures.append(error)
+        for number in range(12):
+            use(own, kit, ones(kit, LENGTH + number), times=1 + number % 4)
 
     with mgs.Group(timeout=30) as other:
         for each in group, other:
             use(each, kit, ones(kit), times=3)
-        threads = [threading.Thread(target=work, args=(each,)) for each in (group, other)]
-        for thread in threads:
-            thread.start()
-        for thread in threads:
-            thread.join()
-        assert not failures
+        on_a_thread_each((group, other), kit, work)
+
+
+def test_a_copy_to_the_host_does_not_keep_another_thread_from_queueing_its_call(group, kit, monkeypatch):
+    """Neighbours are slow to queue different calls, while their other threads would be waiting in the copy."""
+    with mgs.Group(timeout=30) as other:
+        arrays = {group: ones(kit), other: ones(kit)}
+        for each, x in arrays.items():
+            use(each, kit, x, times=4)
+        slow = (group, other)[group.rank % 2]._membership.control
+        exchange, together = slow.exchange, threading.Barrier(2)
+
+        def exchange_and_linger(*arguments):
+            records = exchange(*arguments)
+            time.sleep(0.1)
+            return records
+
+        def work(own):
+            together.wait()
+            use(own, kit, arrays[own])
+
+        monkeypatch.setattr(slow, "exchange", exchange_and_linger)
+        on_a_thread_each((group, other), kit, work)
 
 
 def test_a_thread_that_lets_go_of_an_array_does_not_make_anothers_group_busy(group, kit, monkeypatch):
