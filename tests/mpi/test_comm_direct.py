@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import gc
 import threading
 import time
 import weakref
@@ -499,6 +500,7 @@ def test_a_message_is_staged_if_there_is_no_memory_to_park_it(comm, direct, gpu_
 
 @pytest.mark.one_node
 def test_groups_for_reductions_are_bounded_and_end_with_their_communicators(comm, direct, gpu_kit, monkeypatch):
+    gc.collect()  # the communicators and requests of earlier tests
     operations.until(lambda: not any(each._is_closed.is_set() for each in list(lazy_group._started)))
     before, x = len(lazy_group._started), gpu_kit.put(np.ones(1))
     monkeypatch.setattr(lazy_group, "MOST_GROUPS", before + 1)

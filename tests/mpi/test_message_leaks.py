@@ -19,6 +19,7 @@ def test_trim_frees_an_empty_buffer(comm, kit):
         held = leaks.holdings()
         return comm.allgather([held.get(name) for name in ("grants", "claims", "segments", "mappings")])
 
+    leaks.settle(comm)  # what earlier tests have left
     with mgs.Group(timeout=60) as group:
         before, after = neighbours(group)
         lasting = held_after(3)
