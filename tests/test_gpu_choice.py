@@ -62,6 +62,22 @@ def test_crowding_is_a_complaint_only_beside_an_idle_gpu():
 
 @simulated
 @jobs.in_job(ranks=2, node=Node(gpus=2, mpi_context=True))
+def test_direct_messages_do_not_settle_on_the_context_of_mpi():
+    import cupy
+    from mpi4py import MPI
+
+    from mpigpushare.compat.direct import channel
+
+    comm = mgs.Comm(MPI.COMM_WORLD, direct=True)
+    cupy.cuda.Device(comm.rank).use()
+    x, lazy = cupy.full(3, comm.rank), channel.channels[comm.handle].hub.group
+    comm.Sendrecv_replace(x, 1 - comm.rank)
+    assert lazy.is_settled.wait(60)
+    assert (lazy.group.device.ordinal, x.get().tolist()) == (comm.rank, [1 - comm.rank] * 3)
+
+
+@simulated
+@jobs.in_job(ranks=2, node=Node(gpus=2, mpi_context=True))
 def test_the_context_of_mpi_is_not_the_programs_choice():
     import cupy
 

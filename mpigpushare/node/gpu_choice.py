@@ -42,18 +42,24 @@ def look_before_mpi() -> None:
         _chose_before_mpi = True
 
 
+def programs_gpu() -> Gpu | None:
+    """Return the GPU that the program uses, if that is beyond doubt."""
+    used = cuda_device.already_used()
+    return None if used and len(cuda_device.visible()) > 1 and _may_be_mpis(used) else used
+
+
 def preference(choice: object, label: int) -> Preference:
     """Read a Group's `device` argument."""
     started = launcher.detect()
     first, on_node = (started.local_rank, started.local_size) if started else (0, 0)
     if choice is None:
         return Preference(Wish((), None), on_node)
-    gpus, may_be_mpis = cuda_device.visible(), _first_gpu_came_with_context()
-    doubtful, has_moved = None, False
+    _first_gpu_came_with_context()  # before this Group makes one
+    gpus, doubtful, has_moved = cuda_device.visible(), None, False
     if isinstance(choice, str) and choice == "auto":
         used = cuda_device.already_used()
         has_moved = bool(used and used.ordinal)
-        if used and not has_moved and may_be_mpis and not used.is_retained and not activity.has_library_on_gpu():
+        if used and _may_be_mpis(used):
             doubtful = None if process.gpu else used.device
             used = None
         used = used or process.gpu
@@ -121,6 +127,10 @@ def warn(node: Sequence[Preference], members: Sequence[Member], labels: Sequence
             _has_warned = True
             if not rank:
                 log.warning("%s", complaint)
+
+
+def _may_be_mpis(used: Gpu) -> bool:
+    return not (used.ordinal or used.is_retained or activity.has_library_on_gpu()) and _first_gpu_came_with_context()
 
 
 @functools.cache

@@ -11,9 +11,9 @@ from typing import Any, Protocol
 
 from mpi4py import MPI
 
-from ...cuda import device, driver
+from ...cuda import driver
 from ...errors import MismatchError
-from ...node import process, waiting
+from ...node import gpu_choice, process, waiting
 from ...settings import log
 from .. import comm_group
 from ..attributes import Attribute
@@ -134,7 +134,7 @@ def open_on(comm: MPI.Intracomm, waits: bool) -> Channel | None:
         group.free()
     has_failed = (known := _hubs.get(key)) and known.group.is_settled.is_set() and not known.group.group
     waits = waits and not has_failed and lazy_group.has_room(2) and driver.is_initialized()
-    gpu = device.already_used() if waits else None
+    gpu = gpu_choice.programs_gpu() if waits else None
     facts = can_thread and MPI.UNDEFINED not in key, bool(known), bool(gpu), int.from_bytes(os.urandom(7))
     least = array.array("q", facts)
     _allreduce(comm, MPI.IN_PLACE, least, MPI.MIN)

@@ -16,11 +16,11 @@ from typing import NoReturn
 from mpi4py import MPI
 
 from ... import seam
-from ...cuda import device, driver, streams
+from ...cuda import driver, streams
 from ...cuda.device import Gpu
 from ...errors import summarize
 from ...group import Group
-from ...node import mpi, process, shutdown, waiting
+from ...node import gpu_choice, mpi, process, shutdown, waiting
 from ...node.bootstrap import Bootstrap
 from ...node.mpi import MpiBootstrap
 from ...settings import log
@@ -153,7 +153,7 @@ class LazyGroup:
         members, nap, has_offered = self._members, _SHORTEST_NAP, False
         while (told := members.count_told()) < members.size:
             if told and not self.gpu and driver.is_initialized():
-                self.gpu = device.already_used()
+                self.gpu = gpu_choice.programs_gpu()
             if self.gpu and not has_offered:
                 _sends.extend(members.tell(b"1"))
                 nap, has_offered = _SHORTEST_NAP, True
