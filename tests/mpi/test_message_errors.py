@@ -146,6 +146,7 @@ def test_a_mismatch_in_an_exchange_that_has_often_matched(comm, group, kit):
 
 def refuse(comm, group, kit):
     """Collective. Rank 1 makes a receive that does not fit the message from rank 0."""
+    meet(comm)  # or the send itself might hear of it
     if group.rank == 1:
         with pytest.raises(mgs.MismatchError, match="rank 0"):
             group.irecv(blank(kit, 1), None).wait()
