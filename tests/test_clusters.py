@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import mpigpushare as mgs
+from mpigpushare.cuda import steps
 from mpigpushare.node import process
 from mpigpushare.transport import internode
 from tests.simnode import Node
@@ -112,3 +113,24 @@ def check_small_folds(most):
 @pytest.mark.parametrize(("mps", "most"), [(False, 1 << 20), (True, 256 << 10)])
 def test_ranks_that_share_a_gpu_leave_only_small_folds_to_their_cpus(mps, most):
     jobs.call(check_small_folds, most, ranks=3, hosts=(2, 1), node=Node(mps=mps)).check()
+
+
+def check_small_copies(by_kernel):
+    import cupy
+
+    copied, copy = [], steps.copy
+    steps.copy = lambda target, source, nbytes: copied.append(nbytes) or copy(target, source, nbytes)
+    with mgs.Group(timeout=100) as group:
+        for count, has_memcpys in ((1 << 16, not by_kernel), (1 << 19, True)):
+            copied.clear()
+            arrays = reference.inputs(group.size, [count], "f4", exact=True)
+            found = group.allreduce(cupy.asarray(arrays[group.rank]))
+            reference.assert_same_bits(cupy.asnumpy(found), reference.fold(arrays))
+            assert bool(copied) == has_memcpys
+
+
+@pytest.mark.simulated
+@pytest.mark.parametrize("mps", [False, True])
+def test_only_under_mps_do_kernels_copy_small_arrays(mps):
+    """Time-sliced, a kernel would cost a context switch."""
+    jobs.call(check_small_copies, mps, ranks=3, hosts=(2, 1), node=Node(mps=mps)).check()

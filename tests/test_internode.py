@@ -234,7 +234,7 @@ def random_cluster(rng, most_nodes=4):
     return Cluster([[*dict.fromkeys(node_of)].index(node) for node in node_of])
 
 
-def play(rng, name, cluster, routes, length, least_window, root=0, in_place=False):
+def play(rng, name, cluster, routes, length, scale, root=0, in_place=False):
     """Play a collective on arrays of so many elements for each segment, check all results, and return the Game."""
     size, ranks, kind, counts = cluster.size, range(cluster.size), kind_for(name, root), [None] * cluster.size
     if COLLECTIVES[name].pattern.ragged:
@@ -262,7 +262,7 @@ def play(rng, name, cluster, routes, length, least_window, root=0, in_place=Fals
                 out.reshape(size, -1)[rank], x = x, out.reshape(size, -1)[rank]
             else:
                 out = x if len(out) == len(x) else x.reshape(size, -1)[rank]
-        site = Site(cluster, rank, routes[cluster.node_of[rank]], least_window, is_large)
+        site = Site(cluster, rank, routes[cluster.node_of[rank]], scale, is_large)
         rounds = internode.rounds(site, kind, 4 if counts[rank] else len(x), counts[rank], rng.random() < 0.5)
         players.append(Player(game, site, None if name in ("bcast", "scatter") and rank != root else x, out, rounds))
     with np.errstate(all="ignore"):
@@ -283,6 +283,19 @@ def test_any_placement_length_and_routes_give_the_bits_of_a_fold_by_nodes(name):
         most = 400 if name in reference.BY_RANK or "gather" in name or name == "alltoallv" else 3000
         length = rng.choice((1, 3, rng.randrange(1, 60), rng.randrange(most), rng.randrange(most)))
         play(rng, name, cluster, routes, length, rng.choice((256, 1024)), rng.randrange(cluster.size), seed % 3 == 0)
+
+
+def test_a_rank_that_reaches_a_short_last_round_leaves_a_slow_neighbours_slot_alone(monkeypatch):
+    """A node that gets no common result does not meet in every round."""
+    cluster, complete = Cluster([0, 0, 1, 1, 2, 2]), Player.complete
+
+    def slowly(player, requests):
+        yield from [None] * 3000 * (player.site.rank == 2)
+        yield from complete(player, requests)
+
+    monkeypatch.setattr(Player, "complete", slowly)
+    for seed in range(6):
+        play(random.Random(seed), "reduce_scatter", cluster, [THROUGH_HOST] * 3, 340 + 50 * seed, 1024)
 
 
 @pytest.mark.parametrize("route", [THROUGH_HOST, ON_DEVICES])

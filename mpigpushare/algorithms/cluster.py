@@ -13,7 +13,7 @@ ON_DEVICES = "MPI, with device pointers"  # on their GPUs, where each has a stag
 WORK, STAGING = 2, 3
 UNIT = 16  # every element type divides it
 _SLOTS = 4  # one round is loaded, one collected, one delivered, and one is still being copied out
-_MOST_WINDOWS, _WORK_WINDOWS = 8, 16  # of the least size: in the largest window, and in WORK
+_MOST_SCALES, _WORK_SCALES = 8, 16  # in multiples of a Site's scale: the largest window, and WORK
 
 #: One of X, OUT, WORK and STAGING, and an offset in it. That of an array counts its bytes in C order.
 Place = tuple[int, int]
@@ -100,17 +100,19 @@ class Slot(NamedTuple):
 class Site:
     """One rank's place in a cluster, and the sizes of its rounds.
 
-    All sizes follow from `least_window`. It and `is_large` must be equal on all ranks, and the `route` on a node.
+    All sizes follow from `scale`, a rank's share of a large window. It and `is_large` must be equal on all ranks,
+    and the `route` on a node.
     """
 
-    def __init__(self, cluster: Cluster, rank: int, route: str, least_window: int, is_large: bool) -> None:
+    def __init__(self, cluster: Cluster, rank: int, route: str, scale: int, is_large: bool) -> None:
         self.cluster, self.rank, self.route, self.node = cluster, rank, route, cluster.node_of[rank]
         self.neighbours = cluster.ranks_of[self.node]
         self.local, self.size = self.neighbours.index(rank), len(self.neighbours)
         size, nodes, largest = self.size, len(cluster.ranks_of), cluster.node_sizes[-1]
         # A window should stay in the CPUs' cache, give each GPU a long copy, and leave every rank a fair message.
-        least, most = round_up(least_window // 1024 or 1), _MOST_WINDOWS * least_window
-        wanted = max(least_window * (largest if is_large else 1 + (largest > 4)), 2 * cluster.size * least)
+        least, most = round_up(scale // 1024 or 1), _MOST_SCALES * scale
+        quarters = 4 * largest if is_large else min(max(largest, 2), 8)
+        wanted = max(scale * quarters // 4, 2 * cluster.size * least)
         #: The bytes that a node takes in one round.
         self.window = round_up(max(min(wanted, most), 2 * cluster.size * UNIT))
         #: No message is cut shorter.
@@ -122,8 +124,8 @@ class Site:
         #: Up to this many bytes from all nodes, latency counts for more than traffic.
         self.short = self.window // 16
         #: How many rounds the GPUs fold at once.
-        self.batch = max(_WORK_WINDOWS * least_window // self.window, 1)
-        self.work_bytes = round_up(max(_WORK_WINDOWS * least_window, self.window) + _WORK_WINDOWS * size * UNIT)
+        self.batch = max(_WORK_SCALES * scale // self.window, 1)
+        self.work_bytes = round_up(max(_WORK_SCALES * scale, self.window) + _WORK_SCALES * size * UNIT)
 
         self.held_bytes = held = self.share(self.window, size)
         cuts = 1 + sum(other // size + 2 for other in cluster.node_sizes if other != size)

@@ -113,11 +113,11 @@ def _reduce(site: Site, kind: Kind, nbytes: int, reaches_x: bool) -> Iterator[Ro
     cluster, here, window = site.cluster, site.node, site.window
     nodes = range(len(cluster.ranks_of))
     receivers = nodes if kind.root is None else (cluster.node_of[kind.root],)
-    is_direct = len(nodes) * nbytes <= site.short or (len(nodes) == 2 and (nbytes <= window or len(receivers) == 1))
+    is_direct = len(nodes) * nbytes <= site.short or len(nodes) == 2
     if kind.element.kind == "c" and len(receivers) > 1:  # not all processors round a complex product alike
         is_direct = False
     runs, also = itertools.tee(clipped((0, nbytes), skip, window) for skip in range(0, nbytes, window))
-    loaded = on_node.folded(site, (_shares(site, run) for run in also), reaches_x)
+    loaded = on_node.folded(site, (_shares(site, run) for run in also), reaches_x, here in receivers)
     for (skip, length), (slot, this) in zip(runs, loaded, strict=True):
         collect, deliver, folds = _Post(), _Post(), list[Action]()
         held, term = slot.held - site.local * site.share(length, site.size), slot.terms
@@ -126,12 +126,12 @@ def _reduce(site: Site, kind: Kind, nbytes: int, reaches_x: bool) -> Iterator[Ro
                 if owner != here:
                     collect.sends.append((holders[owner], held + start, part))
                     if not is_direct and here in receivers:
-                        deliver.receives.append((holders[owner], slot.common + start, part))
+                        deliver.receives.append((holders[owner], held + start, part))
                     continue
-                folds.append(_fold_of_nodes(site, holders, (held + start, part), term, slot.common + start, collect))
+                folds.append(_fold_of_nodes(site, holders, (held + start, part), term, collect))
                 term += part * (len(nodes) - 1)
                 if not is_direct:
-                    deliver.sends += [(holders[node], slot.common + start, part) for node in receivers if node != here]
+                    deliver.sends += [(holders[node], held + start, part) for node in receivers if node != here]
         unload = on_node.spread(site, slot, length) if here in receivers else []
         if kind.root in (None, site.rank):
             unload.append(Copy(length, (STAGING, slot.common), (OUT, skip)))
@@ -174,11 +174,11 @@ def _reduce_scatter(site: Site, nbytes: int, reaches_x: bool) -> Iterator[Round]
     holders = [ranks[(place - first) % len(ranks)] for first, ranks in zip(firsts, cluster.ranks_of, strict=False)]
     skips, own = range(0, each, window), hands[site.local]
     rows = ([[(r * each + skip, min(window, each - skip)) for r in hand] for hand in hands] for skip in skips)
-    for skip, (slot, this) in zip(skips, on_node.folded(site, rows, reaches_x), strict=True):
-        length, collect, result = min(window, each - skip), _Post(), slot.common + site.local * site.held_bytes
+    for skip, (slot, this) in zip(skips, on_node.folded(site, rows, reaches_x, False), strict=True):
+        length, collect = min(window, each - skip), _Post()
         collect.sends += [(r, slot.held + index * length, length) for index, r in enumerate(own) if r != site.rank]
-        held = slot.held + own.index(site.rank) * length, length
-        fold = _fold_of_nodes(site, holders, held, slot.terms, result, collect)
+        result = slot.held + own.index(site.rank) * length
+        fold = _fold_of_nodes(site, holders, (result, length), slot.terms, collect)
         yield this._replace(
             collect=collect.exchange(), fold=[fold], unload=[Copy(length, (STAGING, result), (OUT, skip))]
         )
@@ -333,12 +333,12 @@ def _parts(site: Site, run: Run, owners: Sequence[int]) -> list[tuple[int, Run]]
     return [(owner, clipped(run, skip, share)) for owner, skip in zip(owners, range(0, run[1], share), strict=False)]
 
 
-def _fold_of_nodes(site: Site, holders: Sequence[int], held: Run, term: int, result: int, collect: _Post) -> Fold:
-    """Receive from `term` on what the other nodes' holders have, and return its fold with what this rank holds."""
+def _fold_of_nodes(site: Site, holders: Sequence[int], held: Run, term: int, collect: _Post) -> Fold:
+    """Receive from `term` on what the other nodes' holders have, and return its fold into what this rank holds."""
     sources, (own, nbytes) = [], held
     for holder in holders:
         sources.append((STAGING, own if holder == site.rank else term))
         if holder != site.rank:
             collect.receives.append((holder, term, nbytes))
             term += nbytes
-    return Fold(nbytes, sources, [(STAGING, result)], site.cluster.weights)
+    return Fold(nbytes, sources, [(STAGING, own)], site.cluster.weights)

@@ -28,21 +28,31 @@ from .moves import OUT, Kind, X
 Rows = Sequence[Sequence[Run]]
 
 
-def folded(site: Site, windows: Iterable[Rows], reaches_x: bool) -> Iterator[tuple[Slot, Round]]:
-    """Give rounds that leave the node's fold of this rank's row in `held`. With `reaches_x` a CPU can fold from x."""
+def folded(site: Site, windows: Iterable[Rows], reaches_x: bool, joined: bool) -> Iterator[tuple[Slot, Round]]:
+    """Give rounds that leave the node's fold of this rank's row in `held`, which they put in `common`.
+
+    Every fold is then in place, and a round touches little memory. With `reaches_x` a CPU can fold from x. The rows
+    are `joined` only if the node meets in every round, since a shorter last window then moves them.
+    """
     slots, local, size = itertools.cycle(site.slots), site.local, site.size
+
+    def places(rows: Rows) -> tuple[Slot, int]:
+        slot, pitch = next(slots), _stride(rows) if joined else site.held_bytes
+        return slot._replace(held=slot.common + local * pitch, terms=site.slots[0].terms), pitch
+
     if size == 1:
-        for rows, slot in zip(windows, slots, strict=False):
+        for rows in windows:
+            slot, _ = places(rows)
             yield slot, Round(_packed(rows[0], (STAGING, slot.held)))
     elif site.route == ON_CPUS:
-        for rows, slot in zip(windows, slots, strict=False):
-            stride, load = _stride(rows), []
-            sources = [(STAGING, inbox + local * stride) for inbox in slot.inboxes]
+        for rows in windows:
+            (slot, pitch), load = places(rows), []
+            sources = [_inbox(slot, giver, local, pitch) for giver in range(size)]
             for taker, row in enumerate(rows):
                 if taker == local and reaches_x and len(row) == 1:
                     sources[local] = X, row[0][0]
                 else:
-                    load += _packed(row, (STAGING, slot.inboxes[local] + taker * stride))
+                    load += _packed(row, _inbox(slot, local, taker, pitch))
             yield slot, Round(load, [Meet(), Fold(_length(rows[local]), sources, [(STAGING, slot.held)])])
     else:
         windows = iter(windows)
@@ -52,10 +62,17 @@ def folded(site: Site, windows: Iterable[Rows], reaches_x: bool) -> Iterator[tup
             for taker, (start, rows) in itertools.product(range(size), zip(starts, batch, strict=True)):
                 load += _packed(rows[taker], (WORK, taker * stride + start))
             load.append(OnNode("reduce_scatter", WORK, (0, size * stride), (local * stride, stride)))
-            for start, rows, slot in zip(starts, batch, slots, strict=False):
+            for start, rows in zip(starts, batch, strict=True):
+                slot, _ = places(rows)
                 load.append(Copy(_length(rows[local]), (WORK, local * stride + start), (STAGING, slot.held)))
                 yield slot, Round(load)
                 load = []
+
+
+def _inbox(slot: Slot, giver: int, taker: int, pitch: int) -> Place:
+    """Return where one rank puts another's row. The next rank's goes where the fold will be."""
+    is_next = giver == (taker + 1) % len(slot.inboxes)
+    return STAGING, (slot.common if is_next else slot.inboxes[giver]) + taker * pitch
 
 
 def scanned(site: Site, nbytes: int, window: int) -> Iterator[tuple[Slot, Round]]:

@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from ..algorithms.cluster import Cluster
 from ..algorithms.internode import relays
 from ..node.control import RECORD_BYTES
 from ..node.membership import Membership
 from ..node.mpi import RECORDS_TAG, MpiBootstrap
+from ..transport.internode import InternodeTransport
 
 _WHAT = "make the call"
 
@@ -17,11 +17,16 @@ _WHAT = "make the call"
 class AcrossNodes:
     """A Link. Each node's ranks meet first, which names a late or dead neighbour. Then nodes relay their records."""
 
-    def __init__(self, membership: Membership, cluster: Cluster, meet_on_node: Callable[[], object]) -> None:
+    def __init__(
+        self, membership: Membership, transport: InternodeTransport, meet_on_node: Callable[[], object]
+    ) -> None:
         world = membership.world
         assert isinstance(world, MpiBootstrap)
         self._world, self._control, self._meet_on_node, self._attached = world, membership.control, meet_on_node, b""
-        order, exchanges = relays(cluster, world.rank, RECORD_BYTES)
+        self._settle = transport.settle
+        #: Runs in the next exchange, once the node's ranks have left their earlier calls.
+        self.meanwhile: Callable[[], object] | None = None
+        order, exchanges = relays(transport.cluster, world.rank, RECORD_BYTES)
         self._records, self._places = np.zeros(world.size, f"V{RECORD_BYTES}"), np.argsort(order)
         self._of_node = self._records[: len(membership.ranks)].view(np.uint8).data
         self._relays = [world.poster(*exchange, self._records.ctypes.data, RECORDS_TAG) for exchange in exchanges]
@@ -30,7 +35,11 @@ class AcrossNodes:
         self._attached = data
 
     def exchange(self, record: bytes) -> bytes:
+        meanwhile, self.meanwhile = self.meanwhile, None
+        self._settle()
         self._meet_on_node()
+        if meanwhile:
+            meanwhile()
         self._of_node[:] = self._control.exchange(record)
         requests: list[Any] = []
         try:

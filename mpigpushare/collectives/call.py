@@ -64,6 +64,7 @@ class Call:
         self._items: list[Item] = []
         self._flats: tuple[Flat, Flat | None] | None = None
         self.before: list[Step] = []  # to run before the ranks agree
+        self.early: Step | None = None  # while they do, across nodes
         self.first: list[Step] = []  # after that, and before the program
         self.after: list[Step] = []
         #: What must still hold for the call to serve again. A check takes x and out.
@@ -117,7 +118,7 @@ class Call:
             call.pageable = [ptr, out[0]] if out and out[0] and out[0] != ptr else [ptr]
         call.record = RECORD.pack(kind.digest, hash(shape), x_access, x_offset, out_access, out_offset, attached)
         call.extent = unit, nbytes if views[0] else 0, out[2] if out and views[1] else 0
-        call._flats, call.programs, call.has_repeated = (x, out), {}, False
+        call._flats, call.programs, call.has_repeated, call.early = (x, out), {}, False, None
         return call
 
     def starts_at(self, x: int, out: int) -> bool:

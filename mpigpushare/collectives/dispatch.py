@@ -77,8 +77,8 @@ class Transports:
         programs = []
         for kind, access, parts in all_batches:
             if self.runs_on_gpus(access) and self.gpu:
-                run, route, weight = self.gpu.program(kind, parts, counts, access, repeats)
-                programs.append(Program(functools.partial(self._in_order, run), route, weight))
+                found = self.gpu.program(kind, parts, counts, access, repeats)
+                programs.append(found._replace(run=functools.partial(self._in_order, found.run)))
             elif self.internode:
                 programs.append(self.internode.program(kind, parts, counts, access))
             else:

@@ -90,7 +90,7 @@ class Engine:
             node, cpu = self.node, self.node.transports.cpu
             internode = InternodeTransport(membership, on_node, self.order, cpu, node._run_for_nodes)
             meet = functools.partial(node.run, _ACROSS_NODES, None, None, None, None, None)
-            self._link = AcrossNodes(membership, internode.cluster, meet)
+            self._link = AcrossNodes(membership, internode, meet)
             self.transports = dispatch.Transports(self.order, cpu, internode)
         self.describer = Describer(membership, self.order, cpu if self.node is self else None)
         self.repeats = Repeats(membership, self.order, self.describer, self.mappings)
@@ -132,6 +132,8 @@ class Engine:
                     self._refuse(error)
                 if not call.uses_stream:
                     calling.pop(control, None)
+                if call.early and isinstance(link, AcrossNodes):
+                    link.meanwhile = functools.partial(call.early, handle)
                 records = link.exchange(NO_RECORD if self.mappings.has_news else call.record)
                 if program := call.programs.get(records):
                     break
@@ -315,20 +317,17 @@ class Engine:
                 largest = bound if counts else largest_array(kind.pattern, self._size, bound, None)
                 launcher = call.launchers[likeness] = transports.launcher(batches[0], counts, largest)
         if launcher:
-            run, route, weight = (
-                launcher.bind(self._offsets(fields), call.extent, counts, call.has_repeated),
-                launcher.route,
-                1,
-            )
+            run = launcher.bind(self._offsets(fields), call.extent, counts, call.has_repeated)
+            route, weight, early = launcher.route, 1, None
         elif kind or call.is_list:
-            run, route, weight = transports.program(batches, counts, call.has_repeated)
+            run, route, weight, early = transports.program(batches, counts, call.has_repeated)
         else:
-            run, route, weight = self._ordering(call, fields)
+            run, route, weight, early = self._ordering(call, fields)
         if call.first or self.statistics:
             run = self.complete(call, Program(run, route), call.name)
         # Fetching attachments that are not on the control page is collective, so no rank may skip it.
         if call.has_repeated and (not attachments or (self.node is self and len(call.attachment) <= MAILBOX_BYTES)):
-            self.repeats.keep(call, records, run, weight)
+            self.repeats.keep(call, records, run, weight, None if attachments else early)
         return run, known, result
 
     def _ordering(self, call: Call, fields: tuple[int, ...]) -> Program:

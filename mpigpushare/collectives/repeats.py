@@ -90,12 +90,12 @@ class Repeats:
             call.after.append(functools.partial(order.hold, (x, out, call.items)))
         return call, handle, out
 
-    def keep(self, call: Call, records: bytes, program: Step, weight: int) -> None:
+    def keep(self, call: Call, records: bytes, program: Step, weight: int, early: Step | None) -> None:
         """Keep a repeated call's program for the next time that all ranks post these records."""
         if weight <= MOST_KEPT // 4:
             if len(call.programs) >= _MOST_PROGRAMS:
                 call.programs.clear()
-            call.programs[records] = program
+            call.programs[records], call.early = program, early
             self._weigh(weight)
 
     def forget(self) -> None:

@@ -184,8 +184,22 @@ def has_happened(gpu: Gpu, event: int) -> bool:
 
 
 def event_test(event: int) -> Callable[[], bool]:
-    """Return a quick `has_happened`, for use while the event's context is current."""
-    return lambda: driver.is_done("cuEventQuery", event)
+    """Return a quick `has_happened` that spoils no capture, for one thread at a time with the event's context."""
+    ask, exchange = driver.entry_point("cuEventQuery"), driver.entry_point("cuThreadExchangeStreamCaptureMode")
+    mode = ctypes.c_int(int(driver.bindings().CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED))
+
+    def test() -> bool:
+        if status := exchange(address := ctypes.addressof(mode)):
+            raise driver.failure("cuThreadExchangeStreamCaptureMode", status)
+        try:
+            status = ask(event)
+        finally:
+            exchange(address)
+        if status and status != driver.NOT_READY:
+            raise driver.failure("cuEventQuery", status)
+        return not status
+
+    return test
 
 
 def order(gpu: Gpu, first: int, then: int) -> None:

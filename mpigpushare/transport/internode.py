@@ -4,7 +4,11 @@ Rounds overlap. While MPI collects one, the caller's stream loads the next, MPI 
 of our own copies that out. No stream waits for MPI: the CPU queues a copy only when its data is there.
 
 A round's slot in the staging is free again four rounds later. A rank lets its copies out of one round finish before
-it meets the others to unload the next, and those of the last round before it returns.
+it meets the others to unload the next. Those of the last round go on the caller's stream, and it lets them finish
+before it meets the others for the next call.
+
+A repeated call may queue its first load while the nodes agree. That writes only the staging. Whatever program the
+ranks then agree on either begins with the same copies, or uses another staging.
 """
 
 import contextlib
@@ -15,10 +19,11 @@ from typing import Any
 
 from ..algorithms import internode
 from ..algorithms.choice import PINNED_STAGING_BYTES, bound_of
-from ..algorithms.cluster import ON_CPUS, ON_DEVICES, THROUGH_HOST, Action, Cluster, Copy, OnNode, Round, Site
+from ..algorithms.cluster import ON_CPUS, ON_DEVICES, STAGING, THROUGH_HOST, Action, Cluster, Copy, OnNode, Round, Site
 from ..algorithms.moves import OUT, Counts, Kind, X, largest_array
 from ..algorithms.schedule import ON_GPU, ON_HOST
 from ..cuda import streams
+from ..cuda.steps import Step
 from ..errors import CudaError
 from ..node import cuda_aware
 from ..node.membership import Membership
@@ -31,12 +36,11 @@ from .internode_steps import Binder, Bound
 from .parts import NOTHING, Part, Program
 from .stream_order import StreamOrder
 
-WINDOW_BYTES = 1 << 20  # the least that a node takes in a round
-_FOLDED_UNDER_MPS_BYTES = 256 << 10
+WINDOW_BYTES = 1 << 20  # the scale of a round
+_SMALL_UNDER_MPS_BYTES = 256 << 10  # the CPUs fold it, and kernels copy it sooner than memcpys do
 _MOST_NODES_ON_DEVICES = 256  # the addresses of a fold must fit in a kernel's argument
 _MOST_REHEARSED = 4096
 _MOST_BOUND = 512  # a heavier call works out each round as it comes to it
-_AS_IT_IS = contextlib.nullcontext()
 
 
 class InternodeTransport:
@@ -51,6 +55,7 @@ class InternodeTransport:
         self._resources = self._new_resources()
         self.cluster = Cluster([member.node for member in membership.members])
         self._most_on_cpus = _most_folded_on_cpus(node.members)
+        self._is_under_mps = all(member.mps for member in node.members)
         self._takes_pointers: bool | None = None  # whether every rank's MPI does
         self._sites: dict[tuple[str, bool], Site] = {}
         self._rehearsed: set[int] = set()
@@ -65,7 +70,8 @@ class InternodeTransport:
         route = self._route(kind, parts, access, nbytes)
         if not (site := self._sites.get((route, is_large))):
             site = self._sites[route, is_large] = Site(self.cluster, world.rank, route, WINDOW_BYTES, is_large)
-        call = _Call(self._resources, site, kind, parts, counts, nbytes)
+        by_kernel = self._is_under_mps and nbytes <= _SMALL_UNDER_MPS_BYTES
+        call = _Call(self._resources, site, kind, parts, counts, nbytes, by_kernel)
         # Calls that are alike in these need the same memory and kernels, on every node.
         likeness = hash((kind.digest, bound_of(nbytes), *{tuple(side) for part in parts for side in part.accesses}))
 
@@ -78,6 +84,7 @@ class InternodeTransport:
 
         def run(stream: int) -> None:
             if control.steps == self._ended_at:  # an earlier part of a list, which a neighbour may still be copying out
+                self.settle()
                 control.exchange()
             if likeness not in self._rehearsed:  # setting up can fail on one node, before anything is written
                 world.confirm(lambda: rehearse(stream), f"prepare the {kind.name}")
@@ -89,9 +96,14 @@ class InternodeTransport:
                 raise
             self._ended_at = control.steps
 
-        return Program(quietly(kind, run), route if access & ON_GPU else "MPI", call.weight)
+        return Program(quietly(kind, run), route if access & ON_GPU else "MPI", call.weight, call.begin)
+
+    def settle(self) -> None:
+        """Wait until this rank's GPU is done with the staging."""
+        self._resources.settle()
 
     def trim(self) -> None:
+        self.settle()
         self._resources.close()
         self._resources = self._new_resources()
         self._takes_pointers, self._sites, self._rehearsed = None, {}, set()
@@ -119,42 +131,56 @@ def _most_folded_on_cpus(neighbours: Sequence[Member]) -> int:
     gpus = [member.device.uuid for member in neighbours if member.device]
     if len(set(gpus)) == len(gpus):
         return 0
-    return _FOLDED_UNDER_MPS_BYTES if all(member.mps for member in neighbours) else PINNED_STAGING_BYTES
+    return _SMALL_UNDER_MPS_BYTES if all(member.mps for member in neighbours) else PINNED_STAGING_BYTES
 
 
 class _Call:
     """One rank's part in moving an array, or those of a list as one."""
 
     def __init__(
-        self, resources: Resources, site: Site, kind: Kind, parts: Sequence[Part], counts: Counts | None, largest: int
+        self,
+        resources: Resources,
+        site: Site,
+        kind: Kind,
+        parts: Sequence[Part],
+        counts: Counts | None,
+        largest: int,
+        by_kernel: bool,
     ) -> None:
-        self._resources, self._site, self._kind, self._parts, self._counts = resources, site, kind, parts, counts
+        self._resources, self._site, self._kind, self._counts = resources, site, kind, counts
+        self._new_binder = functools.partial(Binder, resources, site, kind, parts, by_kernel)
         self._on_gpu = any(view and view.on_gpu for part in parts for view in part.views)
+        self._reaches_x = bool(len(parts) == 1 and (x := parts[0].views[X]) and not x.on_gpu and x.plain)
         self._what = f"exchange the data of the {kind.name}"
         self._bound: list[Bound] | None = None
+        self._early: Step | None = None
         self.weight = len(parts) + (largest // site.window + 1) * site.cluster.size // 8
 
     def rehearse(self, stream: int) -> None:
         """Set up what the first rounds need, and run those of their steps that write and send nothing."""
-        with self._context():
-            binder, rounds = self._planned()
-            first = list(itertools.islice(rounds, 2))
-            for each in first:
-                binder.bound(each)
+        with self._resources.context(self._on_gpu):
+            binder = self._new_binder()
+            for each, is_last in list(itertools.islice(self._planned(binder), 2)):
+                binder.bound(each, is_last)
                 for is_harmless, actions in itertools.groupby((*each.load, *each.unload), _is_harmless):
                     if is_harmless:
                         binder.step(list(actions))(stream)
             if self._on_gpu:
                 self._resources.finish(stream)
 
+    def begin(self, stream: int) -> None:
+        """Queue the first load, if the call has run before and that only copies a GPU's x to the staging."""
+        if self._early:
+            with self._resources.context():
+                self._early(stream)
+                self._resources.mark(stream)
+            self._resources.begun = self
+
     def run(self, stream: int) -> None:
-        with self._context():
+        with self._resources.context(self._on_gpu):
             rounds: Iterable[Bound] | None = self._bound
             if rounds is None:
-                binder, planned = self._planned()
-                rounds = map(binder.bound, planned)
-                if self.weight <= _MOST_BOUND:
-                    rounds = self._bound = list(rounds)
+                rounds = self._bind()
             collecting, delivering = list[Any](), list[Any]()
             try:
                 self._overlap(iter(rounds), collecting, delivering, stream)
@@ -170,40 +196,53 @@ class _Call:
         complete, earlier = resources.world.complete_all, None
         if not (this := next(rounds, None)):
             return
-        this.load(stream)
-        while this:
+        if resources.begun is not self:
+            this.load(stream)
             if on_gpu:
-                resources.finish(stream)
+                resources.mark(stream)
+        while this:
+            resources.settle()
             this.ready(stream)
             this.collect(collecting)
             if following := next(rounds, None):
                 following.load(stream)
             if earlier:
                 complete(delivering, what)
-                if on_gpu:
-                    resources.finish_copies()
+                resources.finish_copies()
                 earlier.unload(stream)
             complete(collecting, what)
             this.fold(stream)
             this.deliver(delivering)
+            if following and on_gpu:
+                resources.mark(stream)
             earlier, this = this, following
         assert earlier
         complete(delivering, what)
-        if on_gpu:
-            resources.finish_copies()
+        resources.finish_copies()
         earlier.unload(stream)
         if on_gpu:
-            resources.finish_copies()
+            resources.mark(stream)
 
-    def _planned(self) -> tuple[Binder, Iterator[Round]]:
-        binder, x = Binder(self._resources, self._site, self._kind, self._parts), self._parts[0].views[X]
-        reaches_x = bool(len(self._parts) == 1 and x and not x.on_gpu and x.plain)
-        return binder, internode.rounds(self._site, self._kind, binder.nbytes, self._counts, reaches_x)
+    def _bind(self) -> Iterable[Bound]:
+        binder = self._new_binder()
+        if self.weight > _MOST_BOUND:
+            return itertools.starmap(binder.bound, self._planned(binder))
+        planned = list(self._planned(binder))
+        self._bound = list(itertools.starmap(binder.bound, planned))
+        if self._on_gpu and planned and all(map(_is_to_staging, planned[0][0].load)):
+            self._early = self._bound[0].load
+        return self._bound
 
-    def _context(self) -> contextlib.AbstractContextManager[None]:
-        """Make the GPU's context current. An MPI that takes device pointers needs that too."""
-        resources = self._resources
-        return resources.node.need_gpu().current() if self._on_gpu and not resources.is_current() else _AS_IT_IS
+    def _planned(self, binder: Binder) -> Iterator[tuple[Round, bool]]:
+        """Give each round, and whether it is the last."""
+        rounds = internode.rounds(self._site, self._kind, binder.nbytes, self._counts, self._reaches_x)
+        for this, following in itertools.pairwise(itertools.chain(rounds, [None])):
+            assert this
+            yield this, following is None
+
+
+def _is_to_staging(action: Action) -> bool:
+    return type(action) is Copy and action.target[0] == STAGING
 
 
 def _is_harmless(action: Action) -> bool:

@@ -1,9 +1,11 @@
 """What a Group's calls across nodes share: their staging, the memory in which GPUs work, and a stream."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from ..algorithms.cluster import Site
 from ..cuda import steps, streams
 from ..cuda.steps import Step
 from ..node import waiting
@@ -20,6 +22,7 @@ from .stream_order import StreamOrder
 
 #: Runs a collective of the node's ranks. It takes the name, x, out, op, root, stream and counts.
 NodeCall = Callable[[str, SharedArray, SharedArray, str | None, int | None, int, tuple[int, ...] | None], object]
+_AS_IT_IS = contextlib.nullcontext()
 
 
 class Resources:
@@ -30,17 +33,19 @@ class Resources:
     ) -> None:
         self.world, self.node, self.order = world, node, order
         self.fold_scratch, self.on_node = fold_scratch, on_node
-        self._on_host: dict[int, tuple[Memory, Claim]] = {}
+        self._on_host: dict[tuple[str, int], tuple[Memory, Claim]] = {}
         self._on_device: dict[tuple[int, int], Holder] = {}
-        self.is_copying = False
+        #: The call whose first load has been queued ahead of the agreement.
+        self.begun: object = None
+        self.is_copying = self._is_marked = False
         self._are_copies_done: Callable[[], bool] = bool
         self._cleanup = deferred.Cleanup().follow(self, is_memory=False)
 
-    def on_host(self, nbytes: int) -> Memory:
-        """Return a staging that the node's ranks share. Collective on the node, the first time."""
-        if nbytes not in self._on_host:
-            self._on_host[nbytes] = scratch.host_memory(self.node, nbytes, None, "its staging")
-        return self._on_host[nbytes][0]
+    def on_host(self, site: Site) -> Memory:
+        """Return the staging that the node's ranks share, one for each layout. Collective on the node, at first."""
+        if (layout := (site.route, site.window)) not in self._on_host:
+            self._on_host[layout] = scratch.host_memory(self.node, site.staging_bytes, None, "its staging")
+        return self._on_host[layout][0]
 
     def on_device(self, use: int, nbytes: int) -> Holder:
         """Return memory of this rank's GPU, which is the same for every call that has this use for it."""
@@ -48,8 +53,12 @@ class Resources:
             self._on_device[use, nbytes] = arrays.allocate(self.node, DEVICE, nbytes)
         return self._on_device[use, nbytes]
 
+    def context(self, on_gpu: bool = True) -> contextlib.AbstractContextManager[None]:
+        """Make the GPU's context current. An MPI that takes device pointers needs that too."""
+        return self.node.need_gpu().current() if on_gpu and not self._is_current() else _AS_IT_IS
+
     @functools.cached_property
-    def is_current(self) -> Callable[[], bool]:
+    def _is_current(self) -> Callable[[], bool]:
         return self.node.need_gpu().current_test()
 
     @functools.cached_property
@@ -66,11 +75,22 @@ class Resources:
         self._cleanup.callback(streams.destroy_event, gpu, event)
         return steps.record(event), streams.event_test(event)
 
+    def mark(self, stream: int) -> None:
+        """Note that a stream, behind the earlier eager calls, has work to do in the staging."""
+        self._is_marked = True
+        self.order.run(self._marker[0], stream)
+
+    def settle(self) -> None:
+        """Wait for the work that has been marked."""
+        self.begun = None
+        if self._is_marked:
+            with self.context():
+                self._wait(self._marker[1])
+            self._is_marked = False
+
     def finish(self, stream: int) -> None:
-        """Wait for a stream, and for earlier eager calls. The context must be current, which makes this quick."""
-        record, has_happened = self._marker
-        self.order.run(record, stream)
-        self._wait(has_happened)
+        self.mark(stream)
+        self.settle()
 
     def finish_copies(self) -> None:
         if self.is_copying:
@@ -86,7 +106,8 @@ class Resources:
 
     def _wait(self, ready: Callable[[], bool]) -> None:
         control = self.node.control
-        waiting.until(ready, control.timeout, self._awaited, control.health.check)
+        if not ready():
+            waiting.until(ready, control.timeout, self._awaited, control.health.check)
         control.health.check()  # it may have been the watchdog that let the stream finish
 
     def _awaited(self) -> str:

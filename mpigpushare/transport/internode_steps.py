@@ -69,8 +69,10 @@ class _Piece(NamedTuple):
 class Binder:
     """Gives the places of a call addresses. In X and OUT, each array of a list begins at a whole unit."""
 
-    def __init__(self, resources: Resources, site: Site, kind: Kind, parts: Sequence[Part]) -> None:
+    def __init__(self, resources: Resources, site: Site, kind: Kind, parts: Sequence[Part], by_kernel: bool) -> None:
+        """With `by_kernel`, no copy to or from pinned memory is a memcpy."""
         self._resources, self._site, self._kind, self._parts = resources, site, kind, parts
+        self._most_pinned_memcpys = 0 if by_kernel else packing.MOST_PINNED_MEMCPYS
         self._starts = list(itertools.accumulate([round_up(part.nbytes) for part in parts[:-1]], initial=0))
         self.nbytes = self._starts[-1] + parts[-1].nbytes
         self._on_devices = site.route == ON_DEVICES
@@ -79,25 +81,27 @@ class Binder:
         if self._on_devices:
             self._staging = self._holder(STAGING).memory
             return
-        self._staging = resources.on_host(site.staging_bytes)
+        self._staging = resources.on_host(site)
         if not self._staging.refusal and any(view and view.on_gpu for part in parts for view in part.views):
             host.pin(self._staging, resources.node.need_gpu())  # only for speed
 
-    def bound(self, this: Round) -> Bound:
+    def bound(self, this: Round, is_last: bool) -> Bound:
         fold = self.step(this.fold)
         if self._on_devices and this.fold and this.deliver.sends:
             fold = steps.chain([fold, self._resources.finish])
         poster, base = self._resources.world.poster, self._staging.ptr
         collect, deliver = poster(*this.collect, base, COLLECT_TAG), poster(*this.deliver, base, DELIVER_TAG)
-        return Bound(self.step(this.load), self.step(this.ready), collect, fold, deliver, self.step(this.unload))
+        unload = self.step(this.unload, is_beside=not is_last)
+        return Bound(self.step(this.load), self.step(this.ready), collect, fold, deliver, unload)
 
-    def step(self, actions: Sequence[Action]) -> Step:
+    def step(self, actions: Sequence[Action], is_beside: bool = False) -> Step:
+        """With `is_beside`, copies out of pinned memory go on a stream of our own."""
         if not actions:
             return NOTHING.run
         found: list[Step] = []
         for is_copy, run in itertools.groupby(actions, lambda action: type(action) is Copy):
             if is_copy:
-                found += self._copies([action for action in run if type(action) is Copy and action.nbytes])
+                found += self._copies([action for action in run if type(action) is Copy and action.nbytes], is_beside)
                 continue
             for action in run:
                 if type(action) is OnNode:
@@ -151,7 +155,7 @@ class Binder:
         launch = kernels.load(gpu, variant).slices(blocks, [(fold.nbytes, sources, targets)])
         return functools.partial(self._resources.order.run, launch)
 
-    def _copies(self, actions: Sequence[Copy]) -> Iterator[Step]:
+    def _copies(self, actions: Sequence[Copy], is_beside: bool) -> Iterator[Step]:
         """Give the steps of some copies. Neighbours that have the same spaces at their ends may run in any order."""
         for (source, target), run in itertools.groupby(actions, lambda copy: (copy.source[0], copy.target[0])):
             unpack, on_gpu = target == OUT, list[_Piece]()
@@ -162,7 +166,8 @@ class Binder:
                     copy = schedule.Copy(piece.offset, piece.nbytes, self._staging.ptr + piece.at)
                     yield from map(_on_cpu, packing.host_copies(piece.view, copy, unpack))
             if on_gpu:
-                yield self._gpu_copies(on_gpu, unpack, STAGING in (source, target) and not self._on_devices)
+                is_of_host = STAGING in (source, target) and not self._on_devices
+                yield self._gpu_copies(on_gpu, unpack, is_of_host, is_beside)
 
     def _pieces(self, actions: Iterable[Copy], unpack: bool) -> Iterator[_Piece]:
         starts = self._starts
@@ -179,7 +184,7 @@ class Binder:
                 if first < end:
                     yield _Piece(view, first - start, end - first, flat[0], flat[1] + first - offset)
 
-    def _gpu_copies(self, pieces: Sequence[_Piece], unpack: bool, is_of_host: bool) -> Step:
+    def _gpu_copies(self, pieces: Sequence[_Piece], unpack: bool, is_of_host: bool, is_beside: bool) -> Step:
         resources, order = self._resources, self._resources.order
         if not is_of_host:
             base = self._holder(pieces[0].space).memory.ptr
@@ -190,7 +195,7 @@ class Binder:
                 [resources.finish, functools.partial(order.run, self._unpinned(pieces, unpack)), resources.finish]
             )
         step = self._queued(pieces, unpack, self._staging.device_ptr, True)
-        if not unpack:
+        if not is_beside:
             return functools.partial(order.run, step)
         copy_stream = resources.copy_stream
 
@@ -204,7 +209,7 @@ class Binder:
     def _queued(self, pieces: Sequence[_Piece], unpack: bool, base: int, is_pinned: bool) -> Step:
         """Return a few memcpys, or else launches that make many copies each."""
         gpu, found, tasks = self._resources.node.need_gpu(), [], []
-        are_few = len(pieces) <= (packing.MOST_PINNED_MEMCPYS if is_pinned else _MOST_DEVICE_MEMCPYS)
+        are_few = len(pieces) <= (self._most_pinned_memcpys if is_pinned else _MOST_DEVICE_MEMCPYS)
         for view, offset, nbytes, _, at in pieces:
             layout = () if view.contiguous else copies.layout_of(view.axes())
             if layout or not are_few:

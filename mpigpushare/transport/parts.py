@@ -28,6 +28,7 @@ class Program(NamedTuple):
     run: Step
     route: str  # for the statistics
     weight: int = 1  # a measure of the memory that it takes to keep
+    early: Step | None = None  # its beginning, which a repeated call may queue while the nodes agree
 
 
 class Launcher(NamedTuple):

@@ -100,6 +100,12 @@ def short_rounds(monkeypatch):
     monkeypatch.setattr(internode, "WINDOW_BYTES", 16 << 10)
 
 
+@pytest.fixture
+def small_folds_on_cpus(group, wire, monkeypatch):
+    """As where ranks share a GPU."""
+    monkeypatch.setattr(group._engine.transports.internode, "_most_on_cpus", 1 << 20)
+
+
 def check(group, kit, name, kinds=("plain", "plain"), dtype="f4", op="sum", length=LENGTH):
     """Call a collective while the stream is still busy with x, and check the result."""
     rank, size, root = group.rank, group.size, length % group.size
@@ -163,6 +169,71 @@ def test_copying_out_and_in_overlap_with_mpi(group, gpu_kit, copies, short_round
         own = gpu_kit.current_stream()
     beside_mpi = {(way, stream == own) for way, _, stream, in_flight in copies if in_flight}
     assert {(TO_HOST, True), (TO_GPU, False)} <= beside_mpi
+
+
+def test_a_repeated_call_copies_out_while_the_nodes_agree(group, gpu_kit, small_folds_on_cpus, copies, monkeypatch):
+    x, world = gpu_kit.put(np.ones(LENGTH, "f4")), group._membership.world
+
+    def noting(requests, what, complete=world.complete_all):
+        copies.append(("data" if "data" in what else "records", 0, 0, 0))
+        complete(requests, what)
+
+    monkeypatch.setattr(world, "complete_all", noting)
+    for turn in range(4):
+        gpu_kit.write(x, gpu_kit.put(np.full(LENGTH, turn, "f4")))
+        copies.clear()
+        group.allreduce(x, out=x)
+        order = [way for way, *_ in copies]
+        assert (gpu_kit.get(x) == turn * group.size).all()
+    assert TO_HOST in order[: order.index("records")] and TO_HOST not in order[order.index("records") :]
+
+
+@pytest.mark.parametrize("name", ["allreduce", "scan", "allgather", "alltoall"])
+@pytest.mark.parametrize("odd", [1, 2], ids=["neighbour", "other node"])
+def test_a_call_that_has_begun_early_may_turn_out_otherwise(group, gpu_kit, host_kit, small_folds_on_cpus, name, odd):
+    arrays = reference.inputs(group.size, (group.size, 1001), "f4", exact=True)
+    x, call = gpu_kit.put(arrays[group.rank]), getattr(group, name)
+    out = gpu_kit.put(np.zeros_like(reference.result(name, arrays, group.rank)))
+    for turn, how in enumerate(["same"] * 3 + ["on the host", "same", "shorter", "same", "same"]):
+        arrays = reference.inputs(group.size, (group.size, 1001), "f4", turn, exact=True)
+        before, values = gpu_kit.get(out), gpu_kit.put(arrays[group.rank])
+        gpu_kit.delay(0.005)
+        gpu_kit.write(x, values)
+        if how == "shorter":
+            with pytest.raises(mgs.MismatchError):
+                call(x[:, 1:]) if group.rank == odd else call(x, out=out)
+            reference.assert_same_bits(gpu_kit.get(out), before)
+            continue
+        is_odd = how == "on the host" and group.rank == odd
+        found = host_kit.get(call(host_kit.put(arrays[odd]))) if is_odd else gpu_kit.get(call(x, out=out))
+        reference.assert_same_bits(found, reference.result(name, arrays, group.rank), f"turn {turn}")
+
+
+def test_the_next_call_leaves_the_staging_to_a_neighbour_that_is_copying_in(
+    group, gpu_kit, small_folds_on_cpus, monkeypatch
+):
+    def late(target, source, nbytes, copy=steps.copy):
+        is_late, step = (
+            group.rank == 0 and pointers.inspect(target).kind == pointers.PLAIN,
+            copy(target, source, nbytes),
+        )
+        return lambda stream: (is_late and gpu_kit.delay(0.05), step(stream))
+
+    monkeypatch.setattr(steps, "copy", late)
+    arrays = [gpu_kit.put(np.full(LENGTH, turn, "f4")) for turn in range(3)]
+    for _ in range(3):
+        for x in arrays:
+            group.allreduce(x, out=x)
+        mixed = [arrays[0], gpu_kit.put(np.ones(LENGTH, "i4"))]  # two programs in one call
+        group.allreduce(mixed, out=mixed)
+    assert [np.unique(gpu_kit.get(x)).tolist() for x in (*arrays, mixed[1])] == [[0], [27], [54], [3]]
+
+
+def test_a_barrier_spoils_no_capture_after_a_call_on_the_gpus(group, gpu_kit):
+    x, y = (gpu_kit.put(np.full(LENGTH, value, "f4")) for value in (1, 0))
+    group.allreduce(x, out=x)
+    gpu_kit.capture(lambda: (group.barrier(), gpu_kit.write(y, x)))()
+    assert (gpu_kit.get(y) == group.size).all()
 
 
 @pytest.mark.parametrize("name", ALL)

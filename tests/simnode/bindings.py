@@ -25,9 +25,15 @@ def _storing(kind, function):
     return store
 
 
+def _exchange_capture_mode(address):
+    mode = ctypes.c_int.from_address(address)
+    mode.value = streams.cuThreadExchangeStreamCaptureMode(mode.value)
+
+
 _ENTRY_POINTS = {
     "cuCtxGetCurrent": (_storing(_WORD, devices.cuCtxGetCurrent), _WORD),
     "cuDeviceGetUuid": (devices.write_uuid, _WORD, ctypes.c_int),
+    "cuEventQuery": (events.cuEventQuery, _WORD),
     "cuEventRecord": (events.cuEventRecord, _WORD, _WORD),
     "cuGraphLaunch": (streams.cuGraphLaunch, _WORD, _WORD),
     "cuLaunchKernelEx": (modules.launch, _WORD, _WORD, _WORD, _WORD),
@@ -37,6 +43,7 @@ _ENTRY_POINTS = {
     "cuStreamGetFlags": (_storing(_UINT, streams.cuStreamGetFlags), _WORD, _WORD),
     "cuStreamIsCapturing": (_storing(ctypes.c_int, streams.cuStreamIsCapturing), _WORD, _WORD),
     "cuStreamQuery": (streams.cuStreamQuery, _WORD),
+    "cuThreadExchangeStreamCaptureMode": (_exchange_capture_mode, _WORD),
 }
 
 
