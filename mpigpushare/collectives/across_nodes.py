@@ -10,20 +10,26 @@ from ..node.control import RECORD_BYTES
 from ..node.membership import Membership
 from ..node.mpi import RECORDS_TAG, MpiBootstrap
 from ..transport.internode import InternodeTransport
+from ..transport.stream_order import calling
+from .agreement import Description
+from .call import without_arrays
 
 _WHAT = "make the call"
+#: What the node's ranks post, with their records attached. A call of `group.node` uses the same control page.
+_MEETING = without_arrays("a call across nodes")
 
 
 class AcrossNodes:
     """A Link. Each node's ranks meet first, which names a late or dead neighbour. Then nodes relay their records."""
 
     def __init__(
-        self, membership: Membership, transport: InternodeTransport, meet_on_node: Callable[[], object]
+        self, membership: Membership, transport: InternodeTransport, confer_on_node: Callable[[Description], object]
     ) -> None:
         world = membership.world
         assert isinstance(world, MpiBootstrap)
-        self._world, self._control, self._meet_on_node, self._attached = world, membership.control, meet_on_node, b""
-        self._settle = transport.settle
+        self._world, self._control, self._attached = world, membership.control, b""
+        self._settle, self._confer_on_node = transport.settle, confer_on_node
+        self._all_meeting = _MEETING.record * len(membership.ranks)
         #: Runs in the next exchange, once the node's ranks have left their earlier calls.
         self.meanwhile: Callable[[], object] | None = None
         order, exchanges = relays(transport.cluster, world.rank, RECORD_BYTES)
@@ -35,12 +41,15 @@ class AcrossNodes:
         self._attached = data
 
     def exchange(self, record: bytes) -> bytes:
-        meanwhile, self.meanwhile = self.meanwhile, None
+        control, meanwhile, self.meanwhile = self._control, self.meanwhile, None
+        calling.pop(control, None)  # no other thread is to wait for this one while it waits for other nodes
         self._settle()
-        self._meet_on_node()
+        control.attach(record)
+        if control.exchange(_MEETING.record) != self._all_meeting:
+            self._confer_on_node(_MEETING.description())  # which raises
         if meanwhile:
             meanwhile()
-        self._of_node[:] = self._control.exchange(record)
+        self._of_node[:] = control.attachments()
         requests: list[Any] = []
         try:
             for post in self._relays:

@@ -59,7 +59,6 @@ from .table import OPERATIONS, OwnOperation
 _TIDY_EVERY = 256
 _MOST_POSTS = 64  # of one call, which needs a few at most
 _MOST_LAUNCHERS = 32  # of one call
-_ACROSS_NODES = "a call across nodes"
 
 
 def acquire(lock: "threading.RLock") -> None:
@@ -89,8 +88,7 @@ class Engine:
         else:
             node, cpu = self.node, self.node.transports.cpu
             internode = InternodeTransport(membership, on_node, self.order, cpu, node._run_for_nodes)
-            meet = functools.partial(node.run, _ACROSS_NODES, None, None, None, None, None)
-            self._link = AcrossNodes(membership, internode, meet)
+            self._link = AcrossNodes(membership, internode, node._confer)
             self.transports = dispatch.Transports(self.order, cpu, internode)
         self.describer = Describer(membership, self.order, cpu if self.node is self else None)
         self.repeats = Repeats(membership, self.order, self.describer, self.mappings)
@@ -356,7 +354,7 @@ class Engine:
     def complete(self, call: Call, program: Program, name: str) -> Step:
         """Return all that a call queues once the ranks have agreed, counted under `name` if statistics are on."""
         run = steps.chain([*call.first, program.run]) if call.first else program.run
-        if not self.statistics or call.name == _ACROSS_NODES:
+        if not self.statistics:
             return run
         gpus, is_on_gpu = self.transports.gpus, any(view and view.on_gpu for item in call.items for view in item.views)
         fallback = gpus.fallback if gpus and is_on_gpu else None

@@ -76,9 +76,9 @@ class Resources:
         return steps.record(event), streams.event_test(event)
 
     def mark(self, stream: int) -> None:
-        """Note that a stream, behind the earlier eager calls, has work to do in the staging."""
+        """Note that a stream, behind the earlier eager calls, has work to do in the staging. It needs the `context`."""
         self._is_marked = True
-        self.order.run(self._marker[0], stream)
+        self.order.record(self._marker[0], stream)
 
     def settle(self) -> None:
         """Wait for the work that has been marked."""

@@ -140,6 +140,13 @@ class StreamOrder:
                 step(stream)
                 self._record(stream)
 
+    def record(self, record: Step, stream: int) -> None:
+        """Record an event behind a stream and the earlier eager calls. The context must be current."""
+        if stream == self._last_run:
+            record(stream)
+        else:
+            self.run(record, stream)
+
     def run_messages(self, step: Step, stream: int) -> None:
         """Run a step of messages that sets no clock. No collective that has been started may be waiting to run."""
         gpu, is_current, record = self._tools

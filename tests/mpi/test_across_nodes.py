@@ -337,3 +337,11 @@ def test_the_result_is_the_same_on_every_rank(group, kit, comm):
 
 def test_the_node_group_sums_over_the_node_alone(group, world):
     assert group.node.allreduce(np.ones(1)) == group.node.size == world.hosts[group.rank // 2]
+
+
+def test_a_call_of_the_node_group_is_not_taken_for_the_same_call_across_nodes(group, kit):
+    x = kit.put(np.ones(LENGTH, "f4"))
+    if group.rank < 2:
+        with pytest.raises(mgs.MismatchError, match="a call across nodes on rank 0, allreduce on rank 1"):
+            (group.node if group.rank else group).allreduce(x, out=x)
+    assert (kit.get(group.allreduce(x)) == group.size).all()
