@@ -19,6 +19,7 @@ _libc.mmap.argtypes = (
     ctypes.c_int,
     ctypes.c_long,
 )
+_NAME = "mpigpushare"
 _MAP_FIXED = 0x10
 _MAP_FAILED = ctypes.c_void_p(-1).value
 
@@ -47,7 +48,7 @@ def create(nbytes: int, reserved: int | None = None, numa_nodes: Sequence[int | 
     """
     size = round_up(max(nbytes, 1), mmap.PAGESIZE)
     reserved = size if reserved is None else reserved
-    fd = os.memfd_create("mpigpushare")
+    fd = os.memfd_create(_NAME)
     try:
         os.fchmod(fd, 0o600)
         os.ftruncate(fd, size)
@@ -72,6 +73,15 @@ def adopt(fd: int) -> Segment:
         return Segment(fd)
     finally:
         os.close(fd)
+
+
+def reopen(pid: int, fd: int) -> int | None:
+    """Return a new descriptor of a segment that a process has open, if it is one and /proc allows that."""
+    path = f"/proc/{pid}/fd/{fd}"
+    try:
+        return os.open(path, os.O_RDWR) if os.readlink(path).startswith(f"/memfd:{_NAME} ") else None
+    except OSError:
+        return None
 
 
 def round_up(number: int, unit: int) -> int:

@@ -8,6 +8,7 @@ import contextlib
 import ctypes
 import errno
 import os
+import select
 import selectors
 import socket
 import struct
@@ -17,7 +18,7 @@ from collections.abc import Callable
 
 from ..errors import TimeoutError
 from ..settings import log
-from . import process, waiting
+from . import process, segment, waiting
 from .process import Identity
 
 #: Takes a request's argument, and returns a reply and a descriptor (which stays open), or None.
@@ -26,6 +27,7 @@ Service = Callable[[str], tuple[str, int] | None]
 Look = Callable[[], bool]
 
 _INTERVAL, _URGENT_INTERVAL = 0.1, 0.0002
+_PATIENCE = 0.2  # seconds for an answer, before a segment is opened without one
 _SPARES = 2
 _CREDENTIALS = struct.Struct("iII")
 
@@ -69,15 +71,29 @@ def retire() -> None:
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(services.copy()))  # these hold the memory that peers have mapped
 
 
-def request(peer: Identity, service: str, argument: str, timeout: float | None) -> tuple[str, int]:
-    """Fetch a reply and a descriptor. Raise ConnectionError if the peer is gone or has no such thing."""
+def request(
+    peer: Identity, service: str, argument: str, timeout: float | None, peers_fd: int | None = None
+) -> tuple[str, int]:
+    """Fetch a reply and a descriptor. Raise ConnectionError if the peer is gone or has no such thing.
+
+    The peer's thread needs the GIL, which its program may hold while it waits for this process: mpi4py 4.1 does in a
+    communicator's first reduction of objects. So if it is slow, a segment that it has open as `peers_fd` is opened
+    directly, and there is no reply.
+    """
     try:
         with _connect_in_turn(peer, timeout) as connection:
             connection.settimeout(timeout)
             connection.send(f"{service} {argument}".encode())
+            if peers_fd is not None and not _is_answered_soon(connection):
+                fd = segment.reopen(_credentials(connection)[0], peers_fd)
+                if fd is not None:
+                    return "", fd
             reply, fds, flags, _ = socket.recv_fds(connection, 256, 1)
     except socket.timeout:  # noqa: UP041 (TimeoutError is ours here)
-        raise TimeoutError(f"a process on {peer.host} did not hand over its memory within {timeout:g} s") from None
+        raise TimeoutError(
+            f"a process on {peer.host} did not hand over its memory within {timeout:g} s. It may be in a call that "
+            "holds Python's GIL; if that waits for this process, put a barrier before it"
+        ) from None
     if flags & socket.MSG_CTRUNC:
         raise OSError("this process has run out of file descriptors; raise the limit (ulimit -n)")
     if not fds:
@@ -126,10 +142,20 @@ def _address(peer: Identity) -> str:
     return f"\0mpigpushare-{peer.token}"
 
 
+def _is_answered_soon(connection: socket.socket) -> bool:
+    poll = select.poll()
+    poll.register(connection, select.POLLIN)
+    return bool(poll.poll(1000 * _PATIENCE))
+
+
+def _credentials(connection: socket.socket) -> tuple[int, ...]:
+    """Return the other end's process, user and group. A process that this PID namespace does not show is 0."""
+    return _CREDENTIALS.unpack(connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size))
+
+
 def _is_own_user(connection: socket.socket) -> bool:
     """Ask the kernel whether the other end is this user's. An abstract socket has no file permissions."""
-    _, user, _ = _CREDENTIALS.unpack(connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size))
-    return bool(user == os.geteuid())
+    return _credentials(connection)[1] == os.geteuid()
 
 
 def _connect_in_turn(peer: Identity, timeout: float | None) -> socket.socket:

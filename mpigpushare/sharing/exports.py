@@ -75,8 +75,10 @@ def grant(memory: Memory, keep: object = None) -> Ticket:
             token = cuda.export_legacy(memory.gpu, memory.ptr)
         except CudaError as error:  # only an attempt to map it is an error
             refusal = f"{process.name()} could not export it: {error}"
-    row, serial = ledger.grant(memory, keep, memory.fd)
-    return Ticket(process.me, row, serial, memory.kind, memory.identity, memory.size, memory.owner, token, refusal)
+    entry = ledger.grant(memory, keep, memory.fd)
+    return Ticket(
+        process.me, *entry, memory.kind, memory.identity, memory.size, memory.owner, token, refusal, memory.fd
+    )
 
 
 def _check_gpu(ordinal: int, membership: Membership) -> None:

@@ -10,12 +10,14 @@ One of the two sees the other's store, so nothing is freed under a mapping.
 """
 
 import collections
+import fcntl
 import itertools
+import os
 from typing import Any, NamedTuple
 
 from ..cuda.device import Device
 from ..errors import Error, StaleHandleError
-from ..node import process, segment, watchdog
+from ..node import process, segment, waiting, watchdog
 from ..node.process import Identity
 from ..node.segment import fence
 from . import deferred
@@ -32,12 +34,14 @@ class Ticket(NamedTuple):
     process: Identity
     row: int
     serial: int
+    ledger_fd: int  # in the exporter
     kind: str
     identity: int  # of the allocation: several grants may share one mapping
     size: int
     owner: Device | None
     token: bytes = b""  # the driver's IPC handle, for the kinds that have one
     refusal: str | None = None  # why the driver gave none
+    fd: int | None = None  # in the exporter, for the kinds that have one
 
 
 class _Grant(NamedTuple):
@@ -61,21 +65,25 @@ class _Rows:
     def claims(self, row: int) -> memoryview:
         return self._bytes[row * _ROW_BYTES + 8 : (row + 1) * _ROW_BYTES]
 
+    def next_column(self) -> int:
+        """Count one more importer, in the word after the rows. The caller holds the file's lock."""
+        self._words[-1] += 1
+        return self._words[-1] - 1
+
 
 class _Exporter:
     def __init__(self) -> None:
-        pages, self._fd = segment.create(MAX_GRANTS * _ROW_BYTES, reserved=0)
+        pages, self.fd = segment.create(MAX_GRANTS * _ROW_BYTES + 8, reserved=0)
         self.rows = _Rows(pages)
         self.grants: dict[int, _Grant] = {}  # by serial, revoked ones included until they are retired
         self.revoked: set[int] = set()
         self.free_rows: list[int] = []
         self.serials = itertools.count(1)
-        self._columns: dict[str, int] = {}
         watchdog.services.update(ledger=self._serve_ledger, memory=self._serve_memory)
         deferred.sweeps.append(self._retire)
 
-    def _serve_ledger(self, importer: str) -> tuple[str, int]:
-        return str(self._columns.setdefault(importer, len(self._columns))), self._fd
+    def _serve_ledger(self, _: str) -> tuple[str, int]:
+        return "", self.fd
 
     def _serve_memory(self, serial: str) -> tuple[str, int] | None:
         grant = self.grants.get(int(serial)) if serial.isdecimal() else None
@@ -94,8 +102,8 @@ _ledgers: dict[Identity, tuple[_Rows, int]] = {}
 _claims: collections.Counter[tuple[Identity, int]] = collections.Counter()
 
 
-def grant(subject: object, keep: object = None, fd: int | None = None) -> tuple[int, int]:
-    """Hold `subject` and `keep` until the grant is revoked and unclaimed. Return its row and serial."""
+def grant(subject: object, keep: object = None, fd: int | None = None) -> tuple[int, int, int]:
+    """Hold `subject` and `keep` until the grant is revoked and unclaimed. Return its row, serial and ledger's fd."""
     global _exporter
     with deferred.lock:
         _exporter = own = _exporter or _Exporter()
@@ -104,7 +112,7 @@ def grant(subject: object, keep: object = None, fd: int | None = None) -> tuple[
         row, serial = own.free_rows.pop() if own.free_rows else len(own.grants), next(own.serials)
         own.grants[serial] = _Grant(row, subject, keep, fd)
         own.rows.set_serial(row, serial)
-        return row, serial
+        return row, serial, own.fd
 
 
 def revoke(ticket: Ticket) -> None:
@@ -175,22 +183,36 @@ def check_exporter(ticket: Ticket) -> None:
 
 def fetch_descriptor(ticket: Ticket) -> int:
     """Return a new descriptor of a claimed grant's memory."""
-    return _request(ticket, "memory", str(ticket.serial))[1]
+    return _request(ticket, "memory", str(ticket.serial), ticket.fd)
 
 
 def _ledger_of(ticket: Ticket) -> tuple[_Rows, int]:
     if ticket.process not in _ledgers:
-        column, fd = _request(ticket, "ledger", process.me.token)
-        rows = _Rows(segment.adopt(fd))
-        if int(column) >= _MAX_IMPORTERS:
+        fd = _request(ticket, "ledger", "", ticket.ledger_fd)
+        try:
+            rows = _Rows(segment.Segment(fd))
+            awaited = f"{process.name()} is waiting for its turn to map the memory of another"
+            waiting.until(lambda: _lock(fd), process.timeout(), lambda: awaited)
+            column = rows.next_column()
+        finally:
+            os.close(fd)  # which unlocks it
+        if column >= _MAX_IMPORTERS:
             raise Error(f"at most {_MAX_IMPORTERS} processes can map the memory of one")
-        _ledgers[ticket.process] = rows, int(column)
+        _ledgers[ticket.process] = rows, column
     return _ledgers[ticket.process]
 
 
-def _request(ticket: Ticket, service: str, argument: str) -> tuple[str, int]:
+def _lock(fd: int) -> bool:
     try:
-        return watchdog.request(ticket.process, service, argument, process.timeout())
+        fcntl.lockf(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
+
+
+def _request(ticket: Ticket, service: str, argument: str, fd: int | None) -> int:
+    try:
+        return watchdog.request(ticket.process, service, argument, process.timeout(), fd)[1]
     except ConnectionError as error:
         raise _gone(ticket, error) from None
 
