@@ -180,6 +180,43 @@ def test_only_the_pair_without_a_good_link_goes_through_the_host(cut, wait, node
     jobs.call(check_detours, cut, wait, ranks=3, node=node).check()
 
 
+def check_messages_over_a_slow_link(messages_come_first):
+    """A collective has the links timed. From then on only a message's size decides."""
+    from mpi4py import MPI
+
+    kit = kits.by_name("cupy")
+    with mgs.Group(timeout=60) as group:
+        group.device.use()
+        peer = 1 - group.rank
+        arrays = [[kit.put(np.full(count, group.rank, "f4")) for _ in range(2)] for count in (1000, 3 * COUNT)]
+
+        def routes_of(x, out):
+            def by_requests():
+                for request in (group.irecv(out, peer), group.isend(x, peer)):
+                    request.wait()
+
+            found = set()
+            for call in (lambda: group.exchange([(x, peer)], [(out, peer)]), by_requests):
+                for _ in range(6):  # an exchange that repeats takes a shortcut
+                    kit.write(out, x)
+                    moved = traffic_of(MPI.COMM_WORLD, call)
+                    assert set(kit.get(out).tolist()) == {peer}
+                found |= {route for route, nbytes in moved.items() if nbytes >= x.nbytes}
+            return found
+
+        if messages_come_first:
+            assert [routes_of(*each) for each in arrays] == [{(0, 1), (1, 0)}] * 2
+        group.allreduce(kit.put(np.ones(1)))
+        small, large = (routes_of(*each) for each in arrays)
+        assert (small, large) == ({(0, 1), (1, 0)}, {(0, "host"), ("host", 1), (1, "host"), ("host", 0)})
+
+
+@pytest.mark.parametrize("messages_come_first", [False, True])
+def test_only_large_messages_avoid_a_slow_link(messages_come_first):
+    node = Node(gpus=2, atomics=False, slow=[(0, 1), (1, 0)])
+    jobs.call(check_messages_over_a_slow_link, messages_come_first, ranks=2, node=node).check()
+
+
 @jobs.in_job(ranks=2, node=Node(gpus=2, unconnected=[(0, 1), (1, 0)]))
 def test_each_ranks_staging_is_asked_for_near_its_gpu():
     def node_of(device):

@@ -16,7 +16,7 @@ from ..node import waiting
 from ..node.progress import Progress
 from ..sharing import deferred, registrations
 from ..sharing.registrations import Registration
-from ..transport import notes, outbox, parking
+from ..transport import notes, outbox, parking, slow_links
 from ..transport.inbox import Receive
 from ..transport.messages import Messages
 from ..transport.outbox import DONE, Send
@@ -54,7 +54,7 @@ class PointToPoint:
         self._exchanges: dict[Hashable, Exchange] = {}
         self._makers: dict[Hashable, tuple[Maker, Shape]] = {}
         self._weight = self._calls = self._collects = 0
-        self._version = deferred.version
+        self._version, self._links_version = deferred.version, slow_links.version
         #: Called at the first message.
         self.on_use: Callable[[], object] | None = None
         if engine.statistics:
@@ -276,6 +276,9 @@ class PointToPoint:
         self, exchange: Exchange, sends: Sequence[Entry], receives: Sequence[Entry], stream: int
     ) -> tuple[Exchange, Sequence[Entry], Sequence[Entry]]:
         """Queue what can be of a call that repeats, by the shortcut, and return the rest of it."""
+        if self._links_version != slow_links.version:  # large messages may have to take another route
+            self._links_version = slow_links.version
+            self.messages.sides.retire_all()
         if (standing := exchange.standing) and not (
             standing.number and all(map(Registration.use, standing.registrations))
         ):

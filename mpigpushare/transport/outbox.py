@@ -180,7 +180,7 @@ class Outbox:
         message, link, memory, send.registration = send.message, send.link, registration.memory, None
         if not memory or link.local < 0 or (message.layout and memory.kind == HOST):
             return
-        if memory.kind != HOST and (self._routes.reaches(link) is False or not self._clocks.address):
+        if memory.kind != HOST and (self._routes.reaches(link, message.nbytes) is False or not self._clocks.address):
             return
         if (ticket := self._mappings.ticket(registration)) and not ticket.refusal:
             link.tell(ticket)
@@ -203,7 +203,7 @@ class Outbox:
                 if (stream is None or not view.on_gpu) and not clocks.has_passed(self._rank, send.after):
                     continue
                 on_gpu = view.on_gpu and not prefers_host
-                on_gpu = on_gpu and bool(clocks.address and (send.link.reads_ours or self._routes.reaches(send.link)))
+                on_gpu = on_gpu and bool(clocks.address and self._routes.reaches(send.link, message.nbytes))
                 if not (spot := self._take(DEVICE if on_gpu else HOST, nbytes, send.state == CLEARED)):
                     continue
                 memory, nbytes = spot[0].memory, min(nbytes, spot[2] - spot[1])

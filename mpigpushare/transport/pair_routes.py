@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ..algorithms.choice import PINNED_STAGING_BYTES
+from ..algorithms.choice import PINNED_STAGING_BYTES, SLOW_LINK_BYTES
 from ..cuda import steps
 from ..errors import UnreachableError
 from ..kernels import copies
@@ -26,14 +26,13 @@ class PairRoutes:
         self._probed: set[Link] = set()
         self._faults: dict[Link, str] = {}
 
-    def reaches(self, link: Link) -> bool | None:
-        """Say whether a peer can read this rank's GPU memory. If that is not known yet, ask it to try."""
+    def reaches(self, link: Link, nbytes: int) -> bool | None:
+        """Say whether a peer is to read a message from this rank's GPU. If that is not known yet, ask it to try."""
+        if nbytes > SLOW_LINK_BYTES and self._is_slow(link):
+            return False
         if link.reads_ours is None and link not in self._probed:
             membership, peer = self._membership, self._membership.members[link.peer]
-            is_avoided = membership.overrides.route == "host" or slow_links.is_slow(
-                peer.device, membership.member.device
-            )
-            if link.local < 0 or not peer.device or is_avoided:
+            if link.local < 0 or not peer.device or membership.overrides.route == "host":
                 link.reads_ours = False
             elif link.peer == membership.world.rank or routes.works_between(membership.member, peer):
                 link.reads_ours = True
@@ -71,11 +70,16 @@ class PairRoutes:
         route, reason = "parked in host memory" if kind == HOST else "parked on the GPU", ""
         if in_pieces:
             route, reason = f"{route}, in pieces", "the buffer had no room for all of it"
+        elif on_gpu and nbytes > SLOW_LINK_BYTES and self._is_slow(link):
+            reason = "that is faster than the link between the two GPUs"
         elif on_gpu and link.reads_ours is not True and nbytes > PINNED_STAGING_BYTES * self._membership.is_time_sliced:
             reason = f"the receiver {'has not yet tried' if link.reads_ours is None else 'has no'} route to this GPU"
         elif on_gpu and nbytes > PINNED_STAGING_BYTES:
             reason = "it is a send, or x is a temporary or new, or the receiver was late"
         return route, reason
+
+    def _is_slow(self, link: Link) -> bool:
+        return slow_links.is_slow(self._membership.members[link.peer].device, self._membership.member.device)
 
     def _try(self, link: Link, serial: int) -> str | None:
         """Read the pattern with a kernel, as messages are read. An open that succeeds proves little."""

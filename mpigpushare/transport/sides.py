@@ -186,7 +186,7 @@ class Sides:
         return bool(self._clocks.address and len(self._own) < MOST_CALLS) and all(
             message.peer != notes.ANY_SOURCE
             and len(message.layout) <= len(_LONGEST_LAYOUT)
-            and self._routes.reaches(self._links[message.peer]) is not False
+            and self._routes.reaches(self._links[message.peer], message.nbytes) is not False
             for message in messages
         )
 
