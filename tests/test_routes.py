@@ -109,6 +109,33 @@ def test_handles_and_events_of_a_denied_gpu_say_why_and_hold_nothing():
         assert control.live_allocations() == 0
 
 
+def check_warnings_under_device_cgroups(messages_come_first):
+    from mpi4py import MPI
+
+    kit = kits.by_name("cupy")
+
+    def exchange(group):
+        x, others = kit.put(np.ones(5)), [rank for rank in range(group.size) if rank != group.rank]
+        for _ in range(3):
+            group.exchange([(x, rank) for rank in others], [(kit.put(np.zeros(5)), rank) for rank in others])
+
+    with sharing.warnings() as warned, mgs.Group(timeout=60) as group, group.split(group.rank % 2, -group.rank) as part:
+        group.device.use()
+        if messages_come_first:
+            exchange(group)
+        for each in (group, part):
+            each.allreduce(kit.put(np.ones(1)))
+            exchange(each)
+    assert sum("Its messages" in each for each in warned) == messages_come_first
+    assert sum("Collectives" in each for each in MPI.COMM_WORLD.allreduce(warned)) == 1
+
+
+@pytest.mark.parametrize("messages_come_first", [False, True])
+def test_warnings_do_not_multiply_with_peers_and_groups(messages_come_first):
+    options = {"ranks": 4, "node": Node(gpus=4, deny_hidden=True), "visible": list("0123")}
+    jobs.call(check_warnings_under_device_cgroups, messages_come_first, **options).check()
+
+
 @jobs.in_job(ranks=2, node=Node(gpus=2))
 def test_one_rank_cannot_pin():
     from mpi4py import MPI

@@ -40,6 +40,8 @@ on_this_node: dict[Identity, bool] = {me: True}
 users: collections.defaultdict[str, set[Identity]] = collections.defaultdict(set)
 #: Why a process's memory of one kind cannot be mapped on a GPU here, where that was tried and failed.
 barred: dict[tuple[Identity, str, Gpu], str] = {}
+#: The (importer, owner, kind of memory) whose fallback a Group of this process has warned of, on any of its ranks.
+warned_routes: set[tuple[Identity, Identity, str]] = set()
 
 #: Handles and events belong to no Group. They go by the newest one's GPU.
 gpu: Gpu | None = None

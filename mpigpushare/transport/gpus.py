@@ -57,11 +57,20 @@ class Gpus:
         self.fallback = cause
         if membership.options.strict:
             raise agreed(UnreachableError(f"{cause}. The Group is strict, so it takes no slower route"))
-        if not self._warned and membership.control.rank == 0:
+        if self._warned:
+            return
+        self._warned, members = True, membership.neighbours
+        faults = {
+            (members[importer].process, members[owner].process, kind)
+            for kind in broken
+            for importer, owner in self.routes.pairs_without(kind)
+        }
+        is_old = broken and faults <= process.warned_routes  # as in the parts of a Group that has warned
+        process.warned_routes.update(faults)
+        if not is_old and membership.control.rank == 0:
             slower = "staging on the GPU" if broken == [VMM] else "shared host memory" if self.placement else "the CPUs"
             where = " between such ranks" * bool(self.placement and self.placement.broken)
             log.warning("%s. Collectives go through %s%s, which is slower", cause, slower, where)
-        self._warned = True
 
     def _place(self, ranks: list[RankGpu]) -> Placement:
         """Try what the driver does not promise, and decide. Links with native atomics are NVLink, and need no trial."""

@@ -6,16 +6,19 @@ from ..algorithms.choice import PINNED_STAGING_BYTES, SLOW_LINK_BYTES
 from ..cuda import steps
 from ..errors import UnreachableError
 from ..kernels import copies
+from ..node import process
 from ..node.membership import Membership
 from ..settings import log
 from ..sharing import imports
 from ..sharing.ledger import Ticket
-from ..sharing.memory import HOST
+from ..sharing.memory import DEVICE, HOST
 from ..sharing.pairs import PairMappings
 from . import notes, routes, slow_links
 from .clocks import PATTERN, PATTERN_AT, Clocks
 from .links import Link
 from .mover import Mover
+
+_has_warned = False
 
 
 class PairRoutes:
@@ -54,7 +57,7 @@ class PairRoutes:
                 own, peer = self._membership.world.label, self._membership.world.labels[link.peer]
                 self._faults[link] = f"rank {own} cannot map the device memory of rank {peer}: {fault}"
                 if not self.is_strict:
-                    log.warning("%s. Its messages come through shared host memory, which is slower", self._faults[link])
+                    self._warn(link)
             link.post(notes.note(notes.ROUTE, int(not fault)))
         return link not in self._faults
 
@@ -77,6 +80,15 @@ class PairRoutes:
         elif on_gpu and nbytes > PINNED_STAGING_BYTES:
             reason = "it is a send, or x is a temporary or new, or the receiver was late"
         return route, reason
+
+    def _warn(self, link: Link) -> None:
+        """Warn of this process's first such peer, unless a collective has. Under device cgroups every peer is one."""
+        global _has_warned
+        route = process.me, self._membership.members[link.peer].process, DEVICE
+        is_news = not _has_warned and route not in process.warned_routes
+        _has_warned |= is_news
+        say = log.warning if is_news else log.info
+        say("%s. Its messages come through shared host memory, which is slower", self._faults[link])
 
     def _is_slow(self, link: Link) -> bool:
         return slow_links.is_slow(self._membership.members[link.peer].device, self._membership.member.device)
