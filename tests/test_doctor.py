@@ -10,6 +10,7 @@ import pytest
 from mpigpushare import cli
 from mpigpushare.cli import order
 from mpigpushare.cli.doctor import facts, problems
+from mpigpushare.transport import flag_trial
 from tests.simnode import Node
 from tests.simnode.config import gpu_uuid
 from tests.support import jobs
@@ -83,6 +84,33 @@ def test_a_broken_route_as_text():
     assert ["0", "ok", "NO"] in [line.split() for line in output.splitlines()]
     assert "Problem: rank 0 cannot map the device memory of rank 1" in output
     assert "writes did not arrive\n  Remedy: the GPUs need working peer access" in output
+
+
+@simulated
+def test_slow_links_are_shown():
+    options = {"ranks": 3, "node": Node(gpus=3, atomics=False, slow=[(0, 2)])}
+    (node,) = report_of(**options)["nodes"]
+    assert node["slow_links"] == [[0, 2]]
+    assert [(how["memory"], how["flags"], how["detours"]) for how in node["algorithms"].values()] == [
+        ("device", "device", []),
+        ("host", "device", [[0, 2]]),
+    ]
+    output = jobs.run(*DOCTOR, **options).check().stdout
+    assert [line.split() for line in output.splitlines()].count(["0", "ok", "ok", "slow"]) == 2
+    assert "(4,096 KiB): slices over device memory, and between some ranks host memory, by" in output
+    assert "flags in host memory" not in output
+
+
+def doctor_with_a_short_trial_of_flags():
+    flag_trial.SECONDS = 0.3
+    cli.main(["doctor"])
+
+
+@simulated
+def test_flags_that_failed_their_trial_are_shown():
+    node = Node(gpus=2, atomics=False, stale=[(1, 0)])
+    output = jobs.call(doctor_with_a_short_trial_of_flags, ranks=2, node=node).check().stdout
+    assert output.count("ranks wait in the kernel, on flags in host memory") == 2
 
 
 @simulated

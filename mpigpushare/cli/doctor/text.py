@@ -54,11 +54,21 @@ def _node(node: dict[str, Any]) -> Iterator[str]:
     for kind, matrix in node["routes"].items():
         yield f"  {kind:8}" + "".join(f"{owner:>5}" for owner in node["ranks"])
         for importer, row in zip(node["ranks"], matrix, strict=True):
-            yield f"  {importer:<8}" + "".join(f"{_MARKS.get(cell, 'NO'):>5}" for cell in row)
+            marks = (
+                "slow"
+                if cell == OK and kind != "host" and [importer, owner] in node["slow_links"]
+                else _MARKS.get(cell, "NO")
+                for owner, cell in zip(node["ranks"], row, strict=True)
+            )
+            yield f"  {importer:<8}" + "".join(f"{mark:>5}" for mark in marks)
+    if node["slow_links"]:
+        yield "A slow mapping works, but host memory was timed to be faster, so large arrays go through that."
     for size, how in node["algorithms"].items():
         way = "on the CPUs, through shared host memory"
         if how["name"] != "cpu":
-            way = f"{how['name']} over {how['memory']} memory, by {name_ranks(how['executors'])}; {_WAITS[how['wait']]}"
+            memory = "device memory, and between some ranks host" if how["detours"] else how["memory"]
+            way = f"{how['name']} over {memory} memory, by {name_ranks(how['executors'])}; {_WAITS[how['wait']]}"
+            way += ", on flags in host memory" * (how["wait"] == "kernel" and how["flags"] == "host")
         yield f"A {size} allreduce ({how['bytes'] >> 10:,} KiB): {way}"
     if node["time_sliced"]:
         yield "Ranks take turns on a GPU. Under MPS their kernels would overlap: see launch/with-mps.sh."

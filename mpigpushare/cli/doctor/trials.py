@@ -1,5 +1,6 @@
 """What only a Group can find out: the routes, the algorithms, and whether a sum comes out right. All collective."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -53,6 +54,7 @@ def describe_node(membership: Membership, gpus: Gpus | None) -> dict[str, Any]:
             for kind in (("device", "vmm", "host") if gpus else ("host",))
         },
         "time_sliced": bool(placement and placement.time_sliced),
+        "slow_links": _labelled(membership, placement.slow if placement else ()),
         "algorithms": algorithms(membership, placement),
     }
 
@@ -64,15 +66,24 @@ def algorithms(membership: Membership, placement: choice.Placement | None) -> di
 def _algorithm(membership: Membership, placement: choice.Placement | None, nbytes: int) -> dict[str, Any]:
     """Say how the node would run an allreduce of arrays that peers can map."""
     if not placement:
-        return {"bytes": nbytes, "name": "cpu", "executors": membership.ranks, "wait": "cpu", "memory": "host"}
+        how = {"name": "cpu", "executors": membership.ranks, "wait": "cpu", "memory": "host"}
+        return {"bytes": nbytes, **how, "flags": "host", "detours": []}
+    detours = choice.detours(placement, nbytes)
     kind = kind_of("allreduce", dtypes.BY_NAME["float32"], "sum", None, len(membership.ranks))
     return {
         "bytes": nbytes,
         "name": "packets" if choice.takes_packets(placement, kind, nbytes, all_mapped=True) else "slices",
         "executors": [membership.ranks[rank] for rank in sorted(set(placement.executor_of))],
         "wait": "kernel" if placement.in_kernel else "stream",
-        "memory": "device" if placement.mapped and not placement.broken else "host",
+        "memory": "device" if placement.mapped and not detours else "host",
+        "flags": "device" if placement.in_kernel and placement.device_flags else "host",
+        "detours": _labelled(membership, detours),
     }
+
+
+def _labelled(membership: Membership, pairs: Iterable[tuple[int, int]]) -> list[list[int]]:
+    """Give (importer, owner) pairs of a node's ranks by their ranks in the job."""
+    return [[membership.ranks[rank] for rank in pair] for pair in sorted(pairs)]
 
 
 def _input(rank: int, nbytes: int) -> np.ndarray[Any, Any]:
