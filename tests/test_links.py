@@ -228,6 +228,12 @@ def test_each_ranks_staging_is_asked_for_near_its_gpu():
         asked = {tuple(call.args[2]) for call in mocks["spread"].call_args_list} - {()}
         assert asked == (set() if group.rank else {(5, 6)})
 
+        x, out, peer = kits.by_name("cupy").put(np.ones(5)), kits.by_name("cupy").put(np.ones(5)), 1 - group.rank
+        for send in (group.exchange, functools.partial(run_plan, group)):
+            mocks["spread"].reset_mock()
+            send([(x, peer)], [(out, peer)])
+            assert {tuple(call.args[2]) for call in mocks["spread"].call_args_list} - {()} == {(5 + group.rank,)}
+
 
 def test_a_gpus_numa_node_is_what_linux_says(tmp_path, monkeypatch):
     monkeypatch.setattr(numa, "PCI_DEVICES", tmp_path)

@@ -16,6 +16,7 @@ from ..arrays.view import ndarray_at
 from ..cuda import steps
 from ..cuda.steps import Step
 from ..kernels import copies
+from ..node import numa
 from ..node.membership import Membership
 from ..node.segment import round_up
 from ..sharing import host, legacy
@@ -101,7 +102,9 @@ class Neighbours:
                 used[mapped] += round_up(message.nbytes, 256)
         self._scratch = legacy.allocate(self._gpu, round_up(used[True], BLOCK_BYTES))
         scratch.upload(self._membership, self._scratch.ptr, bytes(SCRATCH_BYTES))
-        stand_ins = {True: self._scratch} | ({False: host.allocate(used[False])} if used[False] else {})
+        stand_ins = {True: self._scratch}
+        if used[False]:
+            stand_ins[False] = host.allocate(used[False], [numa.node_of(self._gpu.device)])
         tickets = {mapped: self._mappings.grant(memory) for mapped, memory in stand_ins.items()}
         for (message, name, is_send, _), mapped, offset in replaced:
             places[name, is_send], address = (tickets[mapped], offset, ()), self._address_in(stand_ins[mapped]) + offset

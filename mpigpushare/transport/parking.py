@@ -1,5 +1,6 @@
 """The buffer in which a sender parks messages until their receivers have read them. It is made at first use."""
 
+from ..node import numa
 from ..node.membership import Membership
 from ..sharing import host, legacy
 from ..sharing.ledger import Ticket
@@ -36,7 +37,12 @@ class Parking:
             if not (block := self.blocks.get((kind, number))):
                 if nbytes > (size := (SMALL_BYTES, BUFFER_BYTES, 2 * PIECE_BYTES)[number]):
                     continue
-                memory = host.allocate(size) if kind == HOST else legacy.allocate(self._membership.need_gpu(), size)
+                if kind == HOST:
+                    memory = host.allocate(
+                        size, [numa.node_of(gpu.device)] if (gpu := self._membership.gpu_in_use()) else ()
+                    )
+                else:
+                    memory = legacy.allocate(self._membership.need_gpu(), size)
                 block = self.blocks[kind, number] = Block(memory, self._mappings.grant(memory))
             if (start := block.take(nbytes)) is not None:
                 return block, start, start + nbytes
