@@ -29,6 +29,7 @@ def check_while_the_gil_is_held(library, way, folder):
             x = sharing.shareable(group, kit, values, "device" if group.device else "host")[0]
             if way == "message":
                 group.send(x, 1)
+                kit.synchronize()  # a simulated stream needs the GIL too
             MPI.COMM_WORLD.send(handle := group.export(x), 1)
             os.close(ctypes.PyDLL(None).open(pipe.encode(), os.O_RDONLY))
         else:
