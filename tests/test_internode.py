@@ -326,6 +326,17 @@ def test_no_node_and_no_rank_carries_more_than_its_share(name, most):
         assert sum(n for pair, n in game.crossed.items() if pair[side] == rank) <= most * nbytes / 2
 
 
+@pytest.mark.parametrize("size", [2, 3, 8])
+def test_a_ranks_part_of_the_staging_is_placed_near_its_gpu(size):
+    for rank in range(size):
+        site = Site(Cluster([0] * size + [1] * size), rank, THROUGH_HOST, transport.WINDOW_BYTES, True)
+        users, eighths = site.users(), [site.held_bytes * eighth // 8 for eighth in range(1, 8)]
+        for slot in site.slots:
+            starts = slot.common + rank * site.held_bytes, slot.held, slot.terms
+            found = {users[(start + at) * len(users) // site.staging_bytes] for start in starts for at in eighths[1:-1]}
+            assert found == {rank}
+
+
 def test_relays_bring_every_record_to_every_rank():
     for seed in range(40):
         cluster = random_cluster(random.Random(seed), most_nodes=11)

@@ -13,6 +13,7 @@ ON_DEVICES = "MPI, with device pointers"  # on their GPUs, where each has a stag
 WORK, STAGING = 2, 3
 UNIT = 16  # every element type divides it
 _SLOTS = 4  # one round is loaded, one collected, one delivered, and one is still being copied out
+_PARTS = 12  # of a slot for each rank, to place on NUMA nodes
 _MOST_SCALES, _WORK_SCALES = 8, 16  # in multiples of a Site's scale: the largest window, and WORK
 
 #: One of X, OUT, WORK and STAGING, and an offset in it. That of an array counts its bytes in C order.
@@ -139,6 +140,13 @@ class Site:
             inboxes = range(start + common, start + slot, own)
             first = inboxes[self.local % ranks] + inbox
             self.slots.append(Slot(start, first, first + held, inboxes))
+
+    def users(self) -> list[int]:
+        """Cut a staging in host memory into equal parts, and return which of the node's ranks fills most of each."""
+        common, slot = self.size * self.held_bytes, self.staging_bytes // _SLOTS
+        own, parts = (slot - common) // self.size, _PARTS * self.size
+        middles = [slot * (2 * part + 1) // (2 * parts) for part in range(parts)]
+        return [at // self.held_bytes if at < common else (at - common) // own for at in middles] * _SLOTS
 
     def share(self, nbytes: int, count: int) -> int:
         """Return the length of the parts, but for the last, into which some bytes are cut for so many takers."""

@@ -5,7 +5,7 @@ import functools
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from ..algorithms.cluster import Site
+from ..algorithms.cluster import THROUGH_HOST, Site
 from ..cuda import steps, streams
 from ..cuda.steps import Step
 from ..node import waiting
@@ -44,7 +44,8 @@ class Resources:
     def on_host(self, site: Site) -> Memory:
         """Return the staging that the node's ranks share, one for each layout. Collective on the node, at first."""
         if (layout := (site.route, site.window)) not in self._on_host:
-            self._on_host[layout] = scratch.host_memory(self.node, site.staging_bytes, None, "its staging")
+            users = site.users() if site.route == THROUGH_HOST else ()
+            self._on_host[layout] = scratch.host_memory(self.node, site.staging_bytes, None, "its staging", users)
         return self._on_host[layout][0]
 
     def on_device(self, use: int, nbytes: int) -> Holder:

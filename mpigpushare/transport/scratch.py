@@ -1,6 +1,6 @@
 """Shared scratch: memory that a Group's ranks set up for each other. Collective, and failing on all or on none."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 
 import numpy as np
 
@@ -43,17 +43,18 @@ def share(
 
 
 def host_memory(
-    membership: Membership, nbytes: int, gpu: Gpu | None, what: str, by_rank: bool = False
+    membership: Membership, nbytes: int, gpu: Gpu | None, what: str, users: Sequence[int] = ()
 ) -> tuple[Memory, Claim]:
     """Return one zeroed segment for the whole node, pinned for `gpu`, and what keeps it.
 
-    If it has a part for each rank, `by_rank` puts each on the NUMA node of that rank's GPU.
+    `users` has a rank for each of its equal parts, which then lies on the NUMA node of that rank's GPU.
     """
 
     def make() -> Memory | None:
         if membership.control.rank:
             return None
-        return host.allocate(nbytes, [numa.node_of(each.device) for each in membership.neighbours] if by_rank else ())
+        nodes = {rank: numa.node_of(membership.neighbours[rank].device) for rank in set(users)}
+        return host.allocate(nbytes, [nodes[rank] for rank in users])
 
     def attach(claims: dict[int, Claim]) -> None:
         memory = claims[0].map(None)
@@ -86,7 +87,7 @@ class Staging:
         """Return every rank's address: for the kernels of `gpu`, or without one for the CPU."""
         key, size = ("pinned" if gpu else "host", nbytes), self._membership.control.size
         if key not in self._addresses:
-            memory, claim = host_memory(self._membership, size * nbytes, gpu, "its staging", by_rank=bool(gpu))
+            memory, claim = host_memory(self._membership, size * nbytes, gpu, "its staging", range(size) if gpu else ())
             base = memory.kernel_address() if gpu else memory.ptr
             self._addresses[key] = {rank: base + rank * nbytes for rank in range(size)}
             self.claims.append(claim)

@@ -5,7 +5,7 @@ import pytest
 
 import mpigpushare as mgs
 from mpigpushare.cuda import pointers, steps, streams
-from mpigpushare.node import cuda_aware, mpi, process, waiting
+from mpigpushare.node import cuda_aware, mpi, numa, process, waiting
 from mpigpushare.sharing import imports
 from mpigpushare.transport import internode
 from tests.support import reference
@@ -273,6 +273,14 @@ def test_a_staging_that_cannot_be_pinned(group, gpu_kit, wire, short_rounds, mon
     monkeypatch.setattr("mpigpushare.transport.internode_steps.host", type("host", (), {"pin": refuse}))
     for kinds in (("plain", "strided"), ("strided", "plain")):
         check(group, gpu_kit, name, kinds, length=9001)
+
+
+def test_the_staging_lies_near_the_gpus(group, gpu_kit, wire, monkeypatch):
+    asked, devices = set(), [member.device for member in group._membership.neighbours]
+    monkeypatch.setattr(numa, "node_of", devices.index)
+    monkeypatch.setattr(numa, "spread", lambda address, nbytes, nodes: asked.update(nodes))
+    check(group, gpu_kit, "allgather")
+    assert group.node.rank or asked == set(map(devices.index, devices))
 
 
 def test_a_list_travels_as_one_array(group, kit, wire, short_rounds, monkeypatch):
