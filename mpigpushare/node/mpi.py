@@ -255,7 +255,7 @@ def check_launcher() -> None:
     if started.name == launcher.TORCHRUN:
         remedy = f"Start it with mpiexec -n {started.size} instead, since torchrun does not join processes into MPI"
     elif started.name == launcher.SRUN and "CRAY MPICH" in MPI.Get_library_version():
-        remedy = "Start it with srun and the site's default plugin: no --mpi and no SLURM_MPI_TYPE"
+        remedy = "Start it with srun and the site's default plugin: no --mpi and no SLURM_MPI_TYPE, or cray_shasta"
     elif started.name == launcher.SRUN:
         remedy = f"Start it with srun --mpi={'pmix' if MPI.get_vendor()[0] == 'Open MPI' else 'pmi2'}"
     else:
