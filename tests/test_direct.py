@@ -44,6 +44,22 @@ MPI.Finalize()
     assert "mpigpushare" not in run(code, gpu_node, before).check().stderr
 
 
+def test_a_wait_on_another_thread_needs_no_lock_of_the_direct_calls(gpu_node):
+    """A thread that frees memory waits for the GPU under a lock, which a direct call may need under its own."""
+    code = """
+import threading, time
+from mpigpushare.compat.direct import operations
+from mpigpushare.node import waiting
+end = time.monotonic() + 0.05
+thread = threading.Thread(target=waiting.until, args=(lambda: time.monotonic() > end, None, str))
+with operations.lock:
+    thread.start()
+    thread.join(20)
+    assert not thread.is_alive()
+"""
+    run(code, gpu_node).check()
+
+
 def test_a_rank_that_passes_only_host_buffers_gets_the_data_too(gpu_node):
     code = """
 host = cupy.asnumpy(out)

@@ -10,6 +10,7 @@ MPI makes a communicator of some ranks only by a blocking call. It is made safe 
 
 import ctypes
 import functools
+import inspect
 import sys
 import time
 from collections.abc import Callable, Sequence
@@ -346,7 +347,14 @@ def _world_ranks(comm: "MPI.Intracomm") -> Sequence[int | None]:
 def _progress() -> None:
     """Let MPI move messages: a peer may be late only because it is receiving from this rank."""
     if may_call():
-        _loaded().COMM_WORLD.Iprobe(_loaded().ANY_SOURCE, NOTICE_TAG)
+        _own_iprobe()(_loaded().COMM_WORLD, _loaded().ANY_SOURCE, NOTICE_TAG)
+
+
+@functools.cache
+def _own_iprobe() -> Callable[..., bool]:
+    """Return mpi4py's own. That of `run --direct` takes a lock, whose holder may need one that the waiter has."""
+    iprobe: Callable[..., bool] = inspect.unwrap(_loaded().Comm.Iprobe)
+    return iprobe
 
 
 waiting.progress.append(_progress)

@@ -28,7 +28,8 @@ class _Thread(threading.local):
 
 
 thread = _Thread()
-#: Each is called again and again during a wait, so that messages keep moving.
+#: Each is called again and again during a wait, so that messages keep moving. The waiter may hold `deferred.lock`,
+#: so none may wait for a lock that is taken before that one.
 progress: list[Callable[[], object]] = []
 #: The inbox of each thread that has finished a Background call, and waits for another.
 _idle: "list[queue.SimpleQueue[Background[Any]]]" = []
