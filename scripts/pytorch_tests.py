@@ -34,6 +34,7 @@ _CHOSEN_AS, _SHARES_GPU = "PYTORCH_TESTS_LIKE", "PYTORCH_TESTS_GPU"  # variables
 UNFIT_FOR_ONE_GPU = {
     "test_DistributedDataParallel": "it fails with gloo too (pytorch/pytorch#112277), and PyTorch 2.13 skips it",
     "test_average_parameters": "it makes a group of NCCL's",
+    "test_nccl_high_priority_stream": "it makes a group of NCCL's",
 }
 
 
