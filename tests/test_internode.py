@@ -326,6 +326,18 @@ def test_no_node_and_no_rank_carries_more_than_its_share(name, most):
         assert sum(n for pair, n in game.crossed.items() if pair[side] == rank) <= most * nbytes / 2
 
 
+@pytest.mark.parametrize(
+    ("nbytes", "is_large", "halves"), [(16 << 20, True, True), (2 << 20, True, False), (16 << 20, False, False)]
+)
+def test_two_nodes_each_fold_half_of_a_gpu_array_of_several_rounds(nbytes, is_large, halves):
+    for rank in range(4):
+        site = Site(Cluster([0, 0, 1, 1]), rank, THROUGH_HOST, transport.WINDOW_BYTES, is_large)
+        rounds = list(internode.rounds(site, kind_for("allreduce", 0), nbytes, None))
+        assert sum(fold.nbytes for each in rounds for fold in each.fold) == nbytes // (4 if halves else 2)
+        assert sum(n for each in rounds for *_, n in (*each.collect.sends, *each.deliver.sends)) == nbytes // 2
+        assert any(each.deliver.sends for each in rounds) == halves
+
+
 @pytest.mark.parametrize("size", [2, 3, 8])
 def test_a_ranks_part_of_the_staging_is_placed_near_its_gpu(size):
     for rank in range(size):

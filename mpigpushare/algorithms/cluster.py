@@ -109,6 +109,8 @@ class Site:
         self.cluster, self.rank, self.route, self.node = cluster, rank, route, cluster.node_of[rank]
         self.neighbours = cluster.ranks_of[self.node]
         self.local, self.size = self.neighbours.index(rank), len(self.neighbours)
+        #: Whether the arrays are large, and all on GPUs.
+        self.is_large = is_large
         size, nodes, largest = self.size, len(cluster.ranks_of), cluster.node_sizes[-1]
         # A window should stay in the CPUs' cache, give each GPU a long copy, and leave every rank a fair message.
         least, most = round_up(scale // 1024 or 1), _MOST_SCALES * scale

@@ -108,12 +108,14 @@ def _between(starts: Sequence[int]) -> list[Run]:
 def _reduce(site: Site, kind: Kind, nbytes: int, reaches_x: bool) -> Iterator[Round]:
     """Owners collect a part of every node's fold, fold those in node order, and deliver the result.
 
-    Where that would save little, each node that has a result owns all of it, and nothing is delivered.
+    Where that would save little, each node that has a result owns all of it, and nothing is delivered. Two nodes
+    send as much either way, but owners halve the folding, which counts for GPU arrays of several rounds.
     """
     cluster, here, window = site.cluster, site.node, site.window
     nodes = range(len(cluster.ranks_of))
     receivers = nodes if kind.root is None else (cluster.node_of[kind.root],)
-    is_direct = len(nodes) * nbytes <= site.short or len(nodes) == 2
+    is_worth_halving = site.is_large and nbytes > window and len(receivers) > 1
+    is_direct = len(nodes) * nbytes <= site.short or (len(nodes) == 2 and not is_worth_halving)
     if kind.element.kind == "c" and len(receivers) > 1:  # not all processors round a complex product alike
         is_direct = False
     runs, also = itertools.tee(clipped((0, nbytes), skip, window) for skip in range(0, nbytes, window))
