@@ -14,7 +14,7 @@ from .collectives.plan import Plan
 from .collectives.point_to_point import peers_of
 from .collectives.requests import Request
 from .cuda.device import Device
-from .errors import UnreachableError
+from .errors import Error, UnreachableError
 from .lifecycle import Life
 from .node import membership as memberships
 from .node.topology import Topology
@@ -236,7 +236,11 @@ class Group:
             return None
         _, timeout, strict, wait = membership.options
         options: dict[str, Any] = {"timeout": timeout, "strict": strict, "wait": wait}
-        return Group(part, device=membership.gpu.ordinal if membership.gpu else None, **options)
+        try:
+            return Group(part, device=membership.gpu.ordinal if membership.gpu else None, **options)
+        except Error:
+            membership.control.health.check()  # a rank that gave up on the split has failed this Group, and says why
+            raise
 
     def trim(self) -> None:
         """Let go of cached mappings, staging and pooled memory. Collective."""

@@ -2,6 +2,7 @@
 
 import ast
 import contextlib
+import functools
 import itertools
 import logging
 import os
@@ -107,6 +108,12 @@ def run_at(level, function, *arguments, **options):
     return jobs.call(function, *arguments, ranks=2, env={"MPI4PY_RC_THREAD_LEVEL": level}, **options)
 
 
+def split_within(parent, timeout):
+    parent._membership.world.timeout = timeout
+    parent._membership.options = parent._membership.options._replace(timeout=timeout)
+    return parent.split(0)
+
+
 def be_late_at_each_step(doing, how):
     """Rank 0 stops before one of MPI's calls after another, each time until rank 1 has given up."""
     from mpi4py import MPI
@@ -127,14 +134,7 @@ def be_late_at_each_step(doing, how):
         if doing == "make":
             comm = world.Dup()
             return lambda timeout: mgs.Group(comm, timeout=timeout)
-        parent = mgs.Group(timeout=60)
-
-        def split(timeout):
-            parent._membership.world.timeout = timeout
-            parent._membership.options = parent._membership.options._replace(timeout=timeout)
-            return parent.split(0)
-
-        return split
+        return functools.partial(split_within, mgs.Group(timeout=60))
 
     intercept(before)
     action = prepare()
@@ -170,6 +170,36 @@ def be_late_at_each_step(doing, how):
 @pytest.mark.parametrize(("doing", "how"), [("make", "timeout"), ("make", "Ctrl-C"), ("split", "timeout")])
 def test_a_late_rank_raises_wherever_its_peer_gave_up(doing, how, level):
     assert run_at(level, be_late_at_each_step, doing, how).check().stdout.count("done") == 2
+
+
+def finish_the_split_that_a_peer_gave_up():
+    from mpi4py import MPI
+
+    world, gave_up = MPI.COMM_WORLD, threading.Event()
+    intercept(lambda name: name == "Split" and world.rank == 0 and gave_up.wait(60))
+    parent, wait = mgs.Group(timeout=60), Bootstrap.wait
+
+    def wait_once_the_call_is_over(self, ready, *arguments):
+        if isinstance(getattr(ready, "__self__", None), waiting.Background):
+            world.recv(source=1)
+            gave_up.set()
+            waiting.until(ready, 60, str)
+        wait(self, ready, *arguments)
+
+    if world.rank == 0:
+        Bootstrap.wait = wait_once_the_call_is_over
+    with pytest.raises(mgs.TimeoutError) as caught:
+        split_within(parent, 2)
+    if world.rank == 1:
+        world.send(None, 0)
+    world.Barrier()
+    waiting.until(lambda: not mpi.is_stuck(), 60, str)
+    print(caught.value, flush=True)
+
+
+def test_a_rank_that_finishes_a_split_alone_is_told_why_and_may_exit_cleanly():
+    result = run_at("multiple", finish_the_split_that_a_peer_gave_up).check()
+    assert result.stdout.count("rank 1 is waiting in MPI for the other ranks to split the Group") == 2
 
 
 def stop_just_before_the_blocking_call(timeout):
