@@ -233,10 +233,10 @@ def test_a_signal_leaves_no_file_and_no_socket(node, tmp_path, number):
     with jobs.start("-c", code(GROUP, script), ranks=2, node=node, env=without_mps) as job:
         reports = list(Reports(tmp_path).await_count(2).values())
         assert len(reports) == 2 and {report["socket"] for report in reports} <= _sockets(), job.output()
-        ranks = [os.pidfd_open(report["pid"]) for report in reports]
+        ranks = [jobs.pidfd_open(report["pid"]) for report in reports]
         for rank in ranks:
             with contextlib.suppress(ProcessLookupError):
-                signal.pidfd_send_signal(rank, number)
+                jobs.pidfd_send_signal(rank, number)
         assert job.wait(60).returncode != 0
     for rank, report in zip(ranks, reports, strict=True):
         assert select.select([rank], [], [], 10)[0]  # it has ended

@@ -75,7 +75,7 @@ def test_each_importer_takes_a_column_of_its_own():
 
 
 def test_only_a_segment_is_reopened():
-    (pages, fd), other = segment.create(1), os.memfd_create("other")
+    (pages, fd), other = segment.create(1), segment.memfd("other")
     pages.bytes[0] = 7
     assert segment.adopt(segment.reopen(os.getpid(), fd)).bytes[0] == 7
     assert segment.reopen(os.getpid(), other) is segment.reopen(0, fd) is None

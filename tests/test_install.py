@@ -1,6 +1,8 @@
 """Installing: from a wheel and from git, outside the checkout; and what `make` chooses to install."""
 
+import errno
 import os
+import resource
 import shutil
 import subprocess
 import sys
@@ -10,7 +12,10 @@ from pathlib import Path
 
 import pytest
 
+from mpigpushare.node import segment
 from scripts import environment
+from tests.simnode import Node
+from tests.support import jobs
 
 ROOT = Path(__file__).parents[1]
 KERNELS = Path("mpigpushare/kernels")
@@ -78,6 +83,28 @@ def test_the_demo_runs_from_an_installed_copy(package, tmp_path):
     output = run(ROOT / "launch/mpirun.sh", "-n", "4", "mpigpushare", "demo", env=env, cwd=elsewhere)
     assert output.count("4 ranks, with") == 1
     assert "Correct" in output
+
+
+@pytest.mark.simulated
+def test_the_demo_runs_on_a_python_that_is_built_for_an_old_glibc():
+    code = """
+import os, runpy, signal
+for name in "memfd_create", "MFD_CLOEXEC", "pidfd_open", "pidfd_send_signal", "copy_file_range":
+    vars(os).pop(name, None), vars(signal).pop(name, None)
+runpy.run_module("mpigpushare", run_name="__main__")
+"""
+    assert "Correct" in jobs.run("-c", code, "demo", ranks=2, node=Node()).check().stdout
+
+
+@jobs.in_job()
+def test_a_memfd_is_not_inherited_and_fails_as_pythons_own():
+    assert not os.get_inheritable(segment.memfd("test"))
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (0, limits[1]))
+    with pytest.raises(OSError, match="Too many open files") as caught:
+        segment.memfd("test")
+    resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+    assert caught.value.errno == errno.EMFILE
 
 
 @pytest.mark.parametrize(

@@ -20,6 +20,7 @@ _libc.mmap.argtypes = (
     ctypes.c_long,
 )
 _NAME = "mpigpushare"
+_MFD_CLOEXEC = 1
 _MAP_FIXED = 0x10
 _MAP_FAILED = ctypes.c_void_p(-1).value
 
@@ -40,6 +41,14 @@ class Segment:
         self.bytes = memoryview(content).cast("B")
 
 
+def memfd(name: str) -> int:
+    """Return a new file in memory. A Python that is built for an old glibc, as conda-forge's is, has no such call."""
+    fd: int = _libc.memfd_create(name.encode(), _MFD_CLOEXEC)
+    if fd < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return fd
+
+
 def create(nbytes: int, reserved: int | None = None, numa_nodes: Sequence[int | None] = ()) -> tuple[Segment, int]:
     """Return zeroed whole pages and their descriptor.
 
@@ -48,7 +57,7 @@ def create(nbytes: int, reserved: int | None = None, numa_nodes: Sequence[int | 
     """
     size = round_up(max(nbytes, 1), mmap.PAGESIZE)
     reserved = size if reserved is None else reserved
-    fd = os.memfd_create(_NAME)
+    fd = memfd(_NAME)
     try:
         os.fchmod(fd, 0o600)
         os.ftruncate(fd, size)

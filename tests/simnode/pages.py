@@ -20,7 +20,7 @@ HOST = zlib.crc32(host_name().encode())
 _TOKEN = struct.Struct("<8s7Q")  # mark, host, process, descriptor, offset, size, stamp, GPU
 _NO_RESERVE, _MAY_MOVE, _FAILED = 0x4000, 1, (1 << 64) - 1
 
-_libc = ctypes.CDLL(None)
+_libc = ctypes.CDLL(None, use_errno=True)
 _word, _int = ctypes.c_uint64, ctypes.c_int
 _libc.mmap.restype = _libc.mremap.restype = _word
 _libc.mmap.argtypes = _word, _word, _int, _int, _int, _word
@@ -71,11 +71,18 @@ def is_mapped(address, size):
     return _libc.msync(address - address % PAGE, size + address % PAGE, 1) == 0
 
 
+def memfd(name):
+    """Return a new file in memory. Python from conda-forge has no call for that."""
+    if (fd := _libc.memfd_create(name.encode(), 1)) < 0:  # MFD_CLOEXEC
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return fd
+
+
 class _Arena:
     """One sparse file for the whole process. Offsets are never used again."""
 
     def __init__(self):
-        self.fd, self.end = os.memfd_create("simnode"), 0
+        self.fd, self.end = memfd("simnode"), 0
         self.stamp = int.from_bytes(os.urandom(7)) + 1
 
     def cut(self, size):

@@ -54,7 +54,7 @@ def cuMemCreate(size, properties, flags):
     if size % GRANULE:
         raise Refused("INVALID_VALUE")
     try:
-        fd = os.memfd_create("simnode-vmm")
+        fd = pages.memfd("simnode-vmm")
     except OSError:
         raise Refused("OPERATING_SYSTEM") from None
     os.ftruncate(fd, pages.PAGE + size)

@@ -1,6 +1,7 @@
 """Running Python under the mpiexec that belongs to this interpreter's mpi4py."""
 
 import contextlib
+import ctypes
 import functools
 import os
 import shlex
@@ -87,7 +88,7 @@ class Job:
         family = []
         for pid in descendants(self.process.pid):
             with contextlib.suppress(OSError):
-                family.append(os.pidfd_open(pid))
+                family.append(pidfd_open(pid))
         self.process.terminate()
         with contextlib.suppress(subprocess.TimeoutExpired):
             self.process.wait(5)
@@ -95,8 +96,24 @@ class Job:
         self.process.wait()
         for member in family:
             with contextlib.suppress(ProcessLookupError):
-                signal.pidfd_send_signal(member, signal.SIGKILL)
+                pidfd_send_signal(member, signal.SIGKILL)
             os.close(member)
+
+
+def _system_call(*words):
+    """Python from conda-forge lacks the two calls below. Their numbers are the same on x86-64, Arm and POWER."""
+    result = ctypes.CDLL(None, use_errno=True).syscall(*map(ctypes.c_long, words))
+    if result < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return result
+
+
+def pidfd_open(pid):
+    return _system_call(434, pid, 0)
+
+
+def pidfd_send_signal(fd, number):
+    _system_call(424, fd, number, 0, 0)
 
 
 def descendants(ancestor):

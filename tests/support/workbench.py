@@ -9,6 +9,7 @@ import time
 import numpy as np
 
 from mpigpushare.cuda import memory, steps, streams
+from mpigpushare.node import segment
 
 MIB = 1 << 20
 
@@ -61,7 +62,7 @@ class Workbench(contextlib.ExitStack):
 
     def host_words(self, nbytes=mmap.PAGESIZE, *, shared=False):
         """Return registered host words and their device address. If shared, all ranks get rank 0's."""
-        own = os.memfd_create("test")
+        own = segment.memfd("test")
         self.callback(os.close, own)
         os.ftruncate(own, nbytes)
         path = f"/proc/{os.getpid()}/fd/{own}"
