@@ -1,184 +1,34 @@
-"""The interface of release 0.1.0, as data. Additions pass; whatever is removed or changed fails.
+"""The package has the interface of tests/released/interface.py. Additions pass; whatever is removed or changed fails.
 
-Never edit an entry to make a test pass. Add entries when a release adds to the interface.
+These tests use only public names and commands, so that they hold whatever the package is like inside.
 """
 
 import argparse
 import builtins
+import importlib.util
 import inspect
 import json
+import logging
 import os
 import re
+import time
 import tomllib
 
 import numpy as np
 import pytest
 
 import mpigpushare as mgs
-from mpigpushare import cli
+from tests.released import interface as released
+from tests.released.commands import run_here
 from tests.simnode import Node
 from tests.support import jobs
 
 pytestmark = pytest.mark.simulated
 
-CLASSES = ("Device", "Group", "Handle", "SharedArray", "Table")
-EXCEPTIONS = {  # each with what catches it, besides Exception
-    "Error": "",
-    "CudaError": "Error",
-    "LaunchError": "Error",
-    "MismatchError": "Error",
-    "NotShareableError": "Error",
-    "PeerFailedError": "Error",
-    "StaleHandleError": "Error",
-    "TimeoutError": "Error builtins.TimeoutError",
-    "UnreachableError": "Error",
-}
-CONSTRUCTORS = {
-    "Group": "comm=None, *, device='auto', timeout=1800.0, strict=False, wait='auto'",
-    "Comm": "comm=None",
-}
-ATTRIBUTES = {
-    "Group": "rank size node device topology __enter__ __exit__",
-    "Device": "uuid pci_bus_id name ordinal",
-    "SharedArray": "shape dtype nbytes ptr owner __array__ __cuda_array_interface__",
-    "SharedArray on the host": "shape dtype nbytes ptr owner __array_interface__ __cuda_array_interface__",
-    "Table": "ranks __getitem__ __iter__ __len__ __enter__ __exit__",
-    "plan": "capturable __enter__ __exit__",
-}
-METHODS = {
-    "Group": {
-        "allreduce": "x, *, out=None, op='sum', stream=None",
-        "reduce": "x, *, out=None, op='sum', root=0, stream=None",
-        "reduce_scatter": "x, *, out=None, op='sum', stream=None",
-        "scan": "x, *, out=None, op='sum', stream=None",
-        "allgather": "x, *, out=None, stream=None",
-        "allgatherv": "x, *, out=None, stream=None",
-        "gather": "x, *, out=None, root=0, stream=None",
-        "scatter": "x, *, out=None, root=0, stream=None",
-        "bcast": "x, *, out=None, root=0, stream=None",
-        "alltoall": "x, *, out=None, stream=None",
-        "alltoallv": "x, counts, *, out=None, stream=None",
-        "plan": "collective, x, *, out=None, op='sum', root=0",
-        "barrier": "",
-        "fence": "stream=None",
-        "notify": "rank, stream=None",
-        "wait": "rank, stream=None",
-        "empty": "shape, dtype, *, memory=None",
-        "share": "x",
-        "export": "x",
-        "event": "",
-        "split": "color, key=0",
-        "trim": "",
-        "close": "",
-    },
-    "Device": {"use": ""},
-    "SharedArray": {
-        "__dlpack__": "*, stream=None, max_version=None, dl_device=None, copy=None",
-        "__dlpack_device__": "",
-    },
-    "Table": {"owner": "rank", "is_mapped": "rank", "pointers": "", "close": ""},
-    "Handle": {"open": "", "release": ""},
-    "event": {"record": "stream=None", "wait": "stream=None", "query": "", "synchronize": ""},
-    "plan": {"__call__": "stream=None", "close": ""},
-}
 
-OPS = "sum prod min max avg band bor bxor land lor"
-DTYPES = "bool int8 int16 int32 int64 uint8 uint16 uint32 uint64 float16 bfloat16 float32 float64 complex64 complex128"
-FLAGS = {  # each with its default
-    "demo": {},
-    "doctor": {"--json": False, "--timeout": 60.0},
-    "run": {"-rc": [], "-m": None, "-c": None},
-    "bench": {
-        "--collectives": "allreduce",
-        "--sizes": "4K,256K,16M,256M",
-        "--dtypes": "float32",
-        "--op": "sum",
-        "--places": "out",
-        "--modes": "all",
-        "--variants": "shared,ordinary,plan",
-        "--peers": "staged,mpi",
-        "--extras": "all",
-        "--library": "auto",
-        "--time": 0.1,
-        "--copy-size": "1G",
-        "--cuda-aware": False,
-        "--nccl": "libnccl.so.2",
-        "--label": "",
-        "--json": None,
-        "--plot": None,
-        "--progress": None,
-        "--no-progress": None,
-        "--report": None,
-    },
-}
-BENCH_VALUES = {
-    "--collectives": "all allreduce reduce reduce_scatter scan allgather allgatherv gather scatter bcast alltoall "
-    "alltoallv",
-    "--sizes": "512 4K,1G 4KiB 1K:64M 1K:64M:4",
-    "--dtypes": f"all {DTYPES}",
-    "--op": OPS,
-    "--places": "all out in",
-    "--modes": "all alone queued after-kernel",
-    "--variants": "all none shared ordinary new temporary plan graph comm",
-    "--peers": "all none staged mpi nccl symm-one-shot symm-two-shot",
-    "--extras": "all none copy table memory",
-    "--library": "auto numpy cupy torch",
-}
-COMMAND_LINES = (
-    "doctor --json --timeout 5",
-    "run program.py --its-own-flag",
-    "run -rc threads=False,initialize=True -m module argument",
-    "run -c pass",
-    "run -",
-    "bench --json",
-    "bench --json run.json --plot run.png --label mine --cuda-aware --no-progress --time 1 --copy-size 4M",
-    "bench --report one.json two.json",
-    *(f"bench {flag} {value}" for flag, values in BENCH_VALUES.items() for value in values.split()),
-)
-EXTRAS = "cu12 cu13 openmpi mpich plot test"
-
-SETTINGS = {  # and MPIGPUSHARE_CACHE_DIR, which takes any directory
-    "MPIGPUSHARE_LOG": "debug info warning error",
-    "MPIGPUSHARE_ROUTE": "auto host",
-    "MPIGPUSHARE_EXECUTORS": "auto all gpu one",
-    "MPIGPUSHARE_FLAGS": "auto host",
-}
-SCRIPT_SETTINGS = {
-    "mpirun.sh": "PYTHON MPIEXEC",
-    "shared-gpu.sbatch": "PYTHON SLURM_MPI_TYPE MPS WITH_MPS",
-    "with-mps.sh": "MPS_TMPDIR MPS_TIMEOUT",
-}
-
-# The keys of each object, by its path. A list stands for its entries.
-BENCH_KEYS = {
-    "": "format version command environment label library machine copy_gbps table_ms own_memory_mib kernel_step_us "
-    "rows skipped complete",
-    "machine": "placement ranks nodes gpus mps card driver cuda cpu cores mpi",
-    "rows": "name peer collective dtype op size in_place mode time_us cpu_us algorithm_gbps bus_gbps copy_share "
-    "calls wrong",
-    "skipped": "name reason failed",
-}
-DOCTOR_KEYS = {
-    "": "ok versions mpi launcher ranks nodes allreduce problems",
-    "versions": "mpigpushare python mpi4py numpy cuda-bindings",
-    "mpi": "library size",
-    "launcher": "name size",
-    "ranks": "rank host gpu mps visible_gpus no_gpu driver cuda nvrtc dev_shm environment",
-    "ranks.gpu": "uuid pci_bus_id name ordinal",
-    "ranks.dev_shm": "total_bytes free_bytes",
-    "nodes": "host ranks routes time_sliced algorithms",
-    "nodes.routes": "device vmm host",
-    "nodes.algorithms": "small large",
-    "nodes.algorithms.small": "bytes name executors wait memory",
-    "nodes.algorithms.large": "bytes name executors wait memory",
-    "allreduce": "host gpu",
-    "problems": "fatal what remedy",
-}
-
-
-def breaches(released, function):
+def breaches(pinned, function):
     """Return the parameters by which a call that was once right would now fail, or mean something else."""
-    before = inspect.signature(eval(f"lambda {released}: None")).parameters
+    before = inspect.signature(eval(f"lambda {pinned}: None")).parameters
     now = inspect.signature(function).parameters
     found = [
         name
@@ -215,17 +65,17 @@ def test_only_additions_to_a_signature_pass(function, expected):
 
 
 def test_names():
-    assert {*CLASSES, *EXCEPTIONS} <= set(mgs.__all__)
-    assert all(inspect.isclass(getattr(mgs, name)) for name in CLASSES)
+    assert {*released.CLASSES, *released.FUNCTIONS, *released.EXCEPTIONS} <= set(mgs.__all__)
+    assert all(inspect.isclass(getattr(mgs, name)) for name in released.CLASSES)
     assert re.match(r"\d+\.\d+", mgs.__version__)
 
 
-@pytest.mark.parametrize("name", EXCEPTIONS)
+@pytest.mark.parametrize("name", released.EXCEPTIONS)
 def test_what_catches_an_exception(name):
-    candidates = {each: getattr(mgs, each) for each in EXCEPTIONS if each != name}
+    candidates = {each: getattr(mgs, each) for each in released.EXCEPTIONS if each != name}
     candidates["builtins.TimeoutError"] = builtins.TimeoutError
     catchers = {each for each, kind in candidates.items() if issubclass(getattr(mgs, name), kind)}
-    assert catchers == set(EXCEPTIONS[name].split())
+    assert catchers == set(released.EXCEPTIONS[name].split())
     assert issubclass(getattr(mgs, name), Exception)
 
 
@@ -233,9 +83,10 @@ def test_what_catches_an_exception(name):
 def test_members_and_their_parameters():
     from mpi4py import MPI
 
-    for name, released in CONSTRUCTORS.items():
-        assert not breaches(released, getattr(mgs, name)), name
+    for name, pinned in (released.CONSTRUCTORS | released.FUNCTIONS).items():
+        assert not breaches(pinned, getattr(mgs, name)), name
     assert issubclass(mgs.Comm, MPI.Intracomm)
+    assert repr(mgs.Comm(MPI.COMM_WORLD)).startswith("<mpi4py.MPI.")
     with mgs.Group() as group:
         array = group.empty(4, "f4")
         objects = {
@@ -245,30 +96,69 @@ def test_members_and_their_parameters():
             "SharedArray on the host": group.empty(4, "f4", memory="host"),
             "Table": group.share(array),
             "Handle": group.export(array),
-            "event": group.event(),
-            "plan": group.plan("allreduce", array),
+            "Topology": group.topology,
+            "Event": group.event(),
+            "Plan": group.plan("allreduce", array),
+            "Plan of an exchange": group.plan_exchange([], []),
+            "Request": group.start("barrier"),
+            "Request of a message": group.isend(np.ones(1), 0),
         }
-        for name in CLASSES:
-            assert isinstance(objects[name], getattr(mgs, name)), name
-        for owner, names in ATTRIBUTES.items():
+        group.recv(np.empty(1), 0)
+        objects["Request"].wait()
+        objects["Request of a message"].wait()
+        assert set(released.CLASSES) <= set(objects)
+        for name, each in objects.items():
+            assert isinstance(each, getattr(mgs, name.split()[0])), name
+        for owner, names in released.ATTRIBUTES.items():
             for name in names.split():
                 assert hasattr(objects[owner], name), f"{owner} has lost {name}"
-        for owner, methods in METHODS.items():
-            for name, released in methods.items():
-                changed = breaches(released, getattr(objects[owner], name))
-                assert not changed, f"{owner}.{name}({released}) has changed in {changed}"
+        for owner, methods in released.METHODS.items():
+            for name, pinned in methods.items():
+                changed = breaches(pinned, getattr(objects[owner], name))
+                assert not changed, f"{owner}.{name}({pinned}) has changed in {changed}"
 
 
 @jobs.in_job(node=Node())
 def test_the_words_that_arguments_take():
-    for wait in ("auto", "kernel", "stream"):
+    from mpi4py import MPI
+
+    for wait in released.WAITS.split():
         with mgs.Group(wait=wait) as group:
-            for op in OPS.split():
+            for op in released.OPS.split():
                 assert group.allreduce(np.ones(1, "f4" if op == "avg" else "i4"), op=op) == 1
-            for dtype in DTYPES.split():
+                assert op == "avg" or group.allreduce(np.ones(1, "i4"), op=getattr(MPI, op.upper())) == 1
+            for dtype in released.DTYPES.split():
                 assert group.empty(2, dtype).shape == (2,)
-            for memory in ("device", "vmm", "host"):
+            for memory in released.MEMORIES.split():
                 assert group.empty(2, "f4", memory=memory).owner == (None if memory == "host" else group.device)
+    for device in (None, 0):
+        with mgs.Group(device=device, timeout=None) as group:
+            assert (group.device and group.device.ordinal) == device
+            assert group.split(None) is group.split(MPI.UNDEFINED) is None
+    with mgs.Group() as group:
+        x = np.ones((1, 1))
+        for name in released.PLANNED.split():
+            with group.plan(name, x) as plan:
+                assert plan() == 1
+        for name in released.COLLECTIVES.split():
+            assert group.start(name, x, counts=[1] if name == "alltoallv" else None).wait() == 1
+        for name in ("barrier", "fence"):
+            assert group.start(name).wait() is None
+        for name in released.WITH_LISTS.split():
+            assert getattr(group, name)([x, x]) == getattr(group, name)((x, x)) == [1, 1]
+        assert group.exchange([(x, 0), (2 * x, 0, 7)], [(0 * x, 0, 7), (0 * x, None)]) == [2, 1]
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="needs PyTorch")
+@jobs.in_job(ranks=1)
+def test_the_backend_of_pytorch():
+    import torch.distributed as dist
+
+    importlib.import_module("mpigpushare.torch")
+    assert set(released.BACKEND_DEVICES.split()) <= set(dist.Backend.backend_capability[released.BACKEND])
+    dist.init_process_group(released.BACKEND)
+    assert dist.get_backend() == released.BACKEND
+    dist.destroy_process_group()
 
 
 class _Intercepted(Exception):
@@ -283,7 +173,7 @@ def parser_for(command):
 
     with pytest.MonkeyPatch.context() as patch, pytest.raises(_Intercepted) as caught:
         patch.setattr(argparse.ArgumentParser, "parse_args", intercept)
-        cli.main([command])
+        run_here(command)
     return caught.value.args[0]
 
 
@@ -291,17 +181,17 @@ def defaults(parser):
     return {flag: action.default for action in parser._actions for flag in action.option_strings}
 
 
-@pytest.mark.parametrize("command", FLAGS)
+@pytest.mark.parametrize("command", released.FLAGS)
 def test_flags_and_their_defaults(command):
     parser = parser_for(command)
     assert "--version" in defaults(parser)
     [commands] = (action.choices for action in parser._actions if action.nargs == argparse.PARSER)
     found = defaults(commands[command])
-    assert {flag: found.get(flag, "is gone") for flag in FLAGS[command]} == FLAGS[command]
+    assert {flag: found.get(flag, "is gone") for flag in released.FLAGS[command]} == released.FLAGS[command]
 
 
 def test_command_lines_are_still_understood():
-    for line in (*FLAGS, *COMMAND_LINES):
+    for line in (*released.FLAGS, *released.COMMAND_LINES):
         words = line.split()
         assert parser_for(words[0]).parse_known_args(words)[1] == [], line
 
@@ -309,7 +199,7 @@ def test_command_lines_are_still_understood():
 def test_the_package_has_its_command_and_its_extras():
     project = tomllib.loads((jobs.ROOT / "pyproject.toml").read_text())["project"]
     assert "mpigpushare" in project["scripts"]
-    assert set(EXTRAS.split()) <= set(project["optional-dependencies"])
+    assert set(released.EXTRAS.split()) <= set(project["optional-dependencies"])
 
 
 def try_setting(name, values):
@@ -325,25 +215,61 @@ def try_setting(name, values):
 
 @jobs.in_job(node=Node())
 def test_settings():
-    for name, values in SETTINGS.items():
+    for name, values in released.SETTINGS.items():
         try_setting(name, values)
+    os.environ["MPIGPUSHARE_LOG"] = "info"
+    with mgs.Group():
+        assert logging.getLogger(released.LOGGER).level == logging.INFO
 
 
-@pytest.mark.parametrize(("name", "below"), [("MPIGPUSHARE_CACHE_DIR", ""), ("XDG_CACHE_HOME", "mpigpushare")])
+def send_under_run():
+    import cupy
+    from mpi4py import MPI
+
+    assert isinstance(MPI.COMM_WORLD, mgs.Comm) and isinstance(MPI.COMM_SELF, mgs.Comm)
+    assert {name: os.environ.get(name) for name in released.SET_BY_RUN} == released.SET_BY_RUN
+    MPI.COMM_WORLD.Send(cupy.ones(4), MPI.PROC_NULL)  # so that an MPI that is given the pointer does not follow it
+
+
+def run_with(cuda_aware):
+    code = f"import {__name__}; {__name__}.send_under_run()"
+    env = {"MPIGPUSHARE_CUDA_AWARE": cuda_aware, **dict.fromkeys(released.SET_BY_RUN)}
+    return jobs.run("-m", "mpigpushare", "run", "--stats", "-c", code, ranks=1, node=Node(), env=env)
+
+
+@pytest.mark.parametrize("cuda_aware", released.CUDA_AWARE.split())
+def test_a_program_under_run(cuda_aware):
+    result = run_with(cuda_aware).check()
+    assert re.search(r"^ +Send +1 ", result.stdout + result.stderr, re.M), str(result)
+
+
+def test_cuda_aware_is_read():
+    assert re.search("ValueError: .*MPIGPUSHARE_CUDA_AWARE", run_with("nonsense").stderr)
+
+
+@pytest.mark.parametrize(
+    ("name", "below"),
+    [("MPIGPUSHARE_CACHE_DIR", ""), ("XDG_CACHE_HOME", "mpigpushare"), ("HOME", ".cache/mpigpushare")],
+)
 def test_where_kernels_are_cached(tmp_path, name, below):
     code = "import cupy, mpigpushare as mgs; mgs.Group().allreduce(cupy.ones(4))"
-    jobs.run("-c", code, ranks=2, node=Node(), env={"MPIGPUSHARE_CACHE_DIR": None, name: tmp_path}).check()
+    env = {"MPIGPUSHARE_CACHE_DIR": None, "XDG_CACHE_HOME": None, name: tmp_path}
+    jobs.run("-c", code, ranks=2, node=Node(), env=env).check()
     assert any(path.is_file() for path in (tmp_path / below).rglob("*"))
 
 
-@pytest.mark.parametrize("script", SCRIPT_SETTINGS)
+@pytest.mark.parametrize("script", released.SCRIPT_SETTINGS)
 def test_the_settings_of_a_launch_script(script):
-    expanded = re.findall(r"\$\{?(\w+)", (jobs.ROOT / "launch" / script).read_text())
-    assert set(SCRIPT_SETTINGS[script].split()) <= set(expanded)
+    path = jobs.ROOT / "launch" / script
+    assert os.access(path, os.X_OK)
+    code = re.sub(r"(?m)^\s*#.*", "", path.read_text())
+    for name, default in released.SCRIPT_SETTINGS[script].items():
+        assert re.search(rf"\$\{{?{name}\b", code), name
+        assert default is None or set(re.findall(rf"\$\{{{name}:?[-=](.*?)\}}", code)) == {default}, name
 
 
-def assert_has_keys(report, released):
-    for path, keys in released.items():
+def assert_has_keys(report, pinned):
+    for path, keys in pinned.items():
         objects = [report]
         for step in filter(None, path.split(".")):
             values = [each[step] for each in objects]
@@ -355,12 +281,31 @@ def assert_has_keys(report, released):
 
 def test_the_json_of_bench():
     flags = ("--sizes=4K", "--time=0.001", "--peers=mpi,nccl", "--extras=none")  # NCCL is skipped on host arrays
+    flags += ("--steps=repeated", "--variants=ordinary")
     report = json.loads(jobs.run("-m", "mpigpushare", "bench", *flags, "--json", ranks=2).check().stdout)
     assert report["format"] == 1
-    assert_has_keys(report, BENCH_KEYS)
+    assert_has_keys(report, released.BENCH_KEYS)
 
 
 def test_the_json_of_doctor():
     node = Node(open_refused=True)  # so that there is a problem to report
     report = json.loads(jobs.run("-m", "mpigpushare", "doctor", "--json", ranks=2, node=node).check().stdout)
-    assert_has_keys(report, DOCTOR_KEYS)
+    assert_has_keys(report, released.DOCTOR_KEYS)
+
+
+def doctor_with_a_slow_default():
+    """Slow down the first Group's scans, so that a setting is sure to be faster than the default."""
+    scan, groups = mgs.Group.scan, []
+
+    def slow_scan(group, *arguments, **keywords):
+        groups.append(group)
+        time.sleep(0.05 if group is groups[0] else 0)
+        return scan(group, *arguments, **keywords)
+
+    mgs.Group.scan = slow_scan
+    assert run_here("doctor", "--full", "--json", "--sizes=4K", "--time=0.0001", "--nccl=missing.so") == 0
+
+
+def test_the_json_of_a_full_doctor():
+    report = json.loads(jobs.call(doctor_with_a_slow_default, ranks=2, node=Node(open_refused=True)).check().stdout)
+    assert_has_keys(report, released.FULL_DOCTOR_KEYS)

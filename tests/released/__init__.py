@@ -1,0 +1,1 @@
+"""What has been released: the interface, and files that users may have stored."""
