@@ -1,12 +1,16 @@
-"""A chart of time against size, with a panel for each table of the report."""
+"""A chart of time against size, with a panel for each table of calls in the report, and for each step."""
 
 import itertools
+from collections.abc import Iterator, Mapping
 
 from . import results
 from .cases import format_size
+from .steps import of_peers
 
 _COLUMNS = 3
 _MOST_TICKS = 6
+
+_Lines = Mapping[str, Mapping[int, results.Row | results.StepRow]]
 
 
 def draw(runs: list[results.Run], path: str) -> None:
@@ -16,7 +20,7 @@ def draw(runs: list[results.Run], path: str) -> None:
     panels = [
         (f"{machine}\n{title}", table)
         for machine, its_runs in results.by_machine(runs).items()
-        for title, table in results.tables(its_runs).items()
+        for title, table in _panels(its_runs)
     ]
     names = dict.fromkeys(name for _, table in panels for name in table)
     palette = [colormaps["tab20"](index) for index in range(20)]
@@ -41,3 +45,15 @@ def draw(runs: list[results.Run], path: str) -> None:
     if legend:
         figure.legend(handles=list(legend.values()), loc="outside lower center", ncols=2 * columns)
     figure.savefig(path)
+
+
+def _panels(runs: list[results.Run]) -> Iterator[tuple[str, _Lines]]:
+    """Give one machine's panels. Steps share one only within a run, and only if they share their peers."""
+    yield from results.tables(runs).items()
+    for run in runs:
+        panels: dict[str, dict[str, dict[int, results.StepRow]]] = {}
+        for row in run.steps:
+            step = of_peers(row.step)
+            lines = panels.setdefault(f"step {step} ({run.settings})", {})
+            lines.setdefault(row.name if row.step == step else row.step, {})[row.size] = row
+        yield from panels.items()

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from . import plot, results, targets
 from .cases import format_size
 from .results import Row, Run, StepRow
-from .steps import STEPS
+from .steps import STEPS, described
 
 _PEER_NAMES = {"staged": "by hand", "mpi": "MPI", "nccl": "NCCL", "two-level": "in two levels"}
 _WORTH_SHOWING = 0.2  # below this share of the copy bandwidth, latency is what counts
@@ -31,6 +31,9 @@ def main(arguments: argparse.Namespace) -> int:
                 print(f"### Steps ({run.settings})\n")
                 print("Each cell is *mpigpushare / the fastest peer*, in microseconds. Losses are in bold.\n")
                 print(*_steps(run), sep="\n", end="\n\n")
+            if any(row.peer for row in run.steps):
+                print(f"### Every peer of those steps ({run.settings})\n")
+                print(*_peers_of_steps(run), sep="\n", end="\n\n")
     verdicts = list(targets.judge(runs))
     tally = Counter(verdict.outcome.lower() for verdict in verdicts)
     print("## Targets\n")
@@ -82,7 +85,8 @@ def _steps(run: Run) -> Iterator[str]:
     sizes = sorted({row.size for row in run.steps})
     failed = {skip.name for skip in run.skipped if skip.failed}
     lines = []
-    for name, step in STEPS.items():
+    for name in dict.fromkeys([*STEPS, *(row.step for row in run.steps)]):
+        step = described(name)
         rows, note = [row for row in run.steps if row.step == name], " (FAILED)" * (f"step {name}" in failed)
         if rows or note:
             rows += [row for row in run.steps if row.peer and row.step == step.like]
@@ -91,19 +95,29 @@ def _steps(run: Run) -> Iterator[str]:
     return _markdown(["step", *map(format_size, sizes)], lines, "---:")
 
 
+def _peers_of_steps(run: Run) -> Iterator[str]:
+    table: dict[str, dict[int, str]] = {}
+    for row in run.steps:
+        if row.peer:
+            table.setdefault(f"{row.name}: {described(row.step).title}", {})[row.size] = _step_time(row)
+    sizes = sorted({size for cells in table.values() for size in cells})
+    lines = [[name, *(cells.get(size, "") for size in sizes)] for name, cells in table.items()]
+    return _markdown(["peer and step", *map(format_size, sizes)], lines, "---:")
+
+
+def _step_time(row: StepRow) -> str:
+    text = f"{_number(row.time_us / 1e3)} ms" if row.step == "second-group" else _number(row.time_us)
+    return text + f" ({row.wrong:,} WRONG)" * bool(row.wrong)
+
+
 def _step_cell(rows: list[StepRow]) -> str:
     """Word mpigpushare's time and the fastest peer's, for one step at one size."""
-
-    def time(row: StepRow) -> str:
-        text = f"{_number(row.time_us / 1e3)} ms" if row.step == "second-group" else _number(row.time_us)
-        return text + f" ({row.wrong:,} WRONG)" * bool(row.wrong)
-
     ours = next((row for row in rows if not row.peer), None)
     rival = min((row for row in rows if row.peer), key=lambda row: (bool(row.wrong), row.time_us), default=None)
     if not rival:
-        return time(ours) if ours else ""
-    mine = "-" if not ours else f"**{time(ours)}**" if ours.time_us > rival.time_us else time(ours)
-    return f"{mine} / {time(rival)} {_PEER_NAMES.get(rival.name, rival.name)}"
+        return _step_time(ours) if ours else ""
+    mine = "-" if not ours else f"**{_step_time(ours)}**" if ours.time_us > rival.time_us else _step_time(ours)
+    return f"{mine} / {_step_time(rival)} {_PEER_NAMES.get(rival.name, rival.name)}"
 
 
 def _number(value: float) -> str:

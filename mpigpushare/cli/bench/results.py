@@ -1,6 +1,7 @@
 """A run's results. The fields are the keys of its JSON, which docs/bench.md describes."""
 
 import dataclasses
+import itertools
 import json
 import os
 from dataclasses import dataclass, field
@@ -153,9 +154,18 @@ def by_machine(runs: list[Run]) -> dict[Machine, list[Run]]:
 
 
 def tables(runs: list[Run]) -> dict[str, dict[str, dict[int, Row]]]:
-    """Index one machine's rows by title, name and size, ours first. Of repeats, the last counts."""
+    """Index one machine's rows by title, name and size, ours first.
+
+    Runs share a line, but a run that repeats one of its sizes gets another, named by its place among the runs.
+    """
     indexed: dict[str, dict[str, dict[int, Row]]] = {}
-    named = [(run.name_of(row), row) for run in runs for row in run.rows]
-    for name, row in sorted(named, key=lambda pair: pair[1].peer):
-        indexed.setdefault(row.title, {}).setdefault(name, {})[row.size] = row
+    for peer, (number, run) in itertools.product((False, True), enumerate(runs, 1)):
+        lines: dict[tuple[str, str], dict[int, Row]] = {}
+        for row in run.rows:
+            if row.peer == peer:
+                lines.setdefault((row.title, run.name_of(row)), {})[row.size] = row
+        for (title, name), rows in lines.items():
+            table = indexed.setdefault(title, {})
+            repeats = rows.keys() & table.get(name, {}).keys()
+            table.setdefault(f"{name}, run {number}" if repeats else name, {}).update(rows)
     return indexed

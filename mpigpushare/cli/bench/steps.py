@@ -69,9 +69,14 @@ STEPS = {**_COLLECTIVES, **_MESSAGES, **_COMM}
 SETS = {"collectives": [*_COLLECTIVES], "messages": ["compute", *_MESSAGES, "repeated"], "comm": [*_COMM]}
 
 
+def described(name: str) -> Step:
+    """Return a step of a saved run, which another version may have timed and this one does not."""
+    return STEPS.get(name, Step(name))
+
+
 def of_peers(step: str) -> str:
     """Return the step on which peers are timed, to be compared with this one."""
-    return STEPS[step].like or step
+    return described(step).like or step
 
 
 def schedule(name: str, steps: list[str], sizes: list[int], *, time_sliced: bool) -> list[tuple[str, int]]:
