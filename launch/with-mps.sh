@@ -86,8 +86,11 @@ command -v nvidia-cuda-mps-control >/dev/null ||
 [[ -d $base && -w $base ]] || die "cannot write to $base; set MPS_TMPDIR to a local directory"
 
 # Ranks of one launch that are on one node and see the same GPUs arrive at the same name.
+parent() { echo "$PPID $(cut -d ' ' -f 22 "/proc/$PPID/stat")"; } # The launcher's process on this node.
 if [[ ${OMPI_COMM_WORLD_LOCAL_RANK-}${MPI_LOCALRANKID-} ]]; then
-    launch="$PPID $(cut -d ' ' -f 22 "/proc/$PPID/stat")" # The launcher's process on this node.
+    launch=$(parent)
+elif [[ ${PALS_LOCAL_SIZE-} ]]; then
+    launch=${PALS_APID:-$(parent)}
 elif [[ ${SLURM_STEP_ID-} ]]; then
     launch="${SLURM_JOB_ID-} $SLURM_STEP_ID"
 else

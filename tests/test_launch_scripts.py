@@ -18,7 +18,7 @@ WITH_MPS = LAUNCH / "with-mps.sh"
 MPIRUN = LAUNCH / "mpirun.sh"
 AWKWARD = ["two words", "it's", 'say "hi"', "$HOME `id` *", "", "back\\slash", "-n"]
 # The suite itself may be running under a launcher or a real MPS daemon.
-INHERITED = ("OMPI_COMM_WORLD_", "MPI_LOCAL", "SLURM_", "CUDA_MPS_")
+INHERITED = ("OMPI_COMM_WORLD_", "MPI_LOCAL", "PALS_", "SLURM_", "CUDA_MPS_")
 
 
 def environment(**extra):
@@ -162,6 +162,16 @@ time.sleep(0 if daemon["parent"] == os.getppid() else 1)  # The rank that starte
 subprocess.run("nvidia-cuda-mps-control", input=b"client", check=True)
 """
     done = run(MPIRUN, "-n", "3", WITH_MPS, *python(code), env=env)
+    assert done.returncode == 0, done.stderr
+    assert mps.requests() == ["start", "client", "client", "client", "quit"]
+    assert mps.leftovers() == []
+
+
+@pytest.mark.parametrize("start", ['exec "$@"', 'PALS_APID=c0ffee "$@" || exit'], ids=["children", "grandchildren"])
+def test_ranks_of_crays_mpiexec_share_a_daemon(mps, env, start):
+    swap = "unset OMPI_COMM_WORLD_LOCAL_RANK MPI_LOCALRANKID; export PALS_LOCAL_SIZE=3"
+    code = "import subprocess, mpi4py.MPI; subprocess.run('nvidia-cuda-mps-control', input=b'client', check=True)"
+    done = run(MPIRUN, "-n", "3", "sh", "-c", f"{swap}; {start}", "rank", WITH_MPS, *python(code), env=env)
     assert done.returncode == 0, done.stderr
     assert mps.requests() == ["start", "client", "client", "client", "quit"]
     assert mps.leftovers() == []

@@ -1,12 +1,19 @@
-"""Whether the MPI library takes device pointers. A wrong guess would crash, so only its own answer counts."""
+"""Whether the MPI library takes device pointers. A wrong guess would crash, so only an answer about this run counts.
+
+MPIX_Query_cuda_support is never asked. Open MPI says yes over a UCX without CUDA, and MVAPICH if CUDA is switched off.
+"""
 
 import ctypes
 import functools
+import os
+import re
 
 from .. import settings
 from . import mpi
 
 _CUDA = 0  # MPIX_GPU_SUPPORT_CUDA
+# Over libfabric MPICH handles device memory itself. It leaves that to a UCX, and does not ask whether that can.
+_MPICH_WITHOUT_UCX = r"(?m)^MPICH Device:\s*ch4:ofi(?!.*ucx)"
 
 
 @functools.cache
@@ -18,12 +25,11 @@ def is_on() -> bool:
     return answer(*mpi.functions())
 
 
-def answer(library: ctypes.CDLL, vendor: str, version: tuple[int, ...]) -> bool:
-    """Ask a library whether it takes device pointers in this job."""
-    if vendor == "Open MPI" and version < (5,):
-        return False  # it tells only how it was built, not whether that support is switched on
-    if query := getattr(library, "MPIX_GPU_query_support", None):
-        is_supported = ctypes.c_int()
-        return not query(_CUDA, ctypes.byref(is_supported)) and is_supported.value == 1
-    query = getattr(library, "MPIX_Query_cuda_support", None)
-    return bool(query and query() == 1)
+def answer(library: ctypes.CDLL, description: str) -> bool:
+    """Say whether it is certain that a library takes device pointers in this job."""
+    if "CRAY MPICH" in description:  # with this variable it does not start unless its GPU layer is linked
+        is_trusted = os.environ.get("MPICH_GPU_SUPPORT_ENABLED") == "1"
+    else:
+        is_trusted = bool(re.search(_MPICH_WITHOUT_UCX, description))
+    query, is_supported = getattr(library, "MPIX_GPU_query_support", None), ctypes.c_int()
+    return bool(is_trusted and query and not query(_CUDA, ctypes.byref(is_supported)) and is_supported.value == 1)

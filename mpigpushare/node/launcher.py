@@ -12,7 +12,7 @@ class Launcher(NamedTuple):
 
     name: str
     rank: int
-    size: int
+    size: int  # 0 if the launcher does not say
     local_size: int  # 0 if the launcher does not say
     local_rank: int
 
@@ -38,6 +38,10 @@ def _mpiexec() -> Launcher | None:
     if local_size := _number("MPI_LOCALNRANKS"):
         size = _number("PMI_SIZE") or local_size
         return Launcher("MPICH's mpiexec", _number("PMI_RANK"), size, local_size, _number("MPI_LOCALRANKID"))
+    # Not PALS_RANKID, which srun sets too on a Cray. Only with Cray's own PMI is there a PMI_SIZE.
+    if local_size := _number("PALS_LOCAL_SIZE"):
+        local = local_size, _number("PALS_LOCAL_RANKID")
+        return Launcher("Cray's mpiexec", _number("PALS_RANKID"), _number("PMI_SIZE"), *local)
     return None
 
 

@@ -239,11 +239,11 @@ def library() -> str:
     return f"{name} {'.'.join(map(str, version))}" + (f" ({paths[0]})" if paths else "")
 
 
-def functions() -> tuple[ctypes.CDLL, str, tuple[int, ...]]:
-    """Return the MPI's own functions, with its vendor and version."""
+def functions() -> tuple[ctypes.CDLL, str]:
+    """Return the MPI's own functions, with its description of itself."""
     from mpi4py import MPI
 
-    return ctypes.CDLL(MPI.__file__), *MPI.get_vendor()  # look-ups in the extension reach the library behind it
+    return ctypes.CDLL(MPI.__file__), MPI.Get_library_version()  # look-ups in the extension reach the library behind it
 
 
 def check_launcher() -> None:
@@ -251,7 +251,7 @@ def check_launcher() -> None:
     from mpi4py import MPI
 
     started, seen = launcher.detect(), world_size()
-    if not started or started.size <= seen:
+    if not started or (least := started.size or max(started.local_size, started.rank + 1)) <= seen:
         return
     if started.name == launcher.TORCHRUN:
         remedy = f"Start it with mpiexec -n {started.size} instead, since torchrun does not join processes into MPI"
@@ -261,8 +261,9 @@ def check_launcher() -> None:
         remedy = f"Start it with srun --mpi={'pmix' if MPI.get_vendor()[0] == 'Open MPI' else 'pmi2'}"
     else:
         remedy = "Start it with that library's own mpiexec, or point MPI4PY_LIBMPI at the launcher's libmpi"
+    count = started.size or f"at least {least}"
     raise LaunchError(
-        f"{started.name} started {started.size} ranks, but MPI sees only {seen}. mpi4py loaded {library()}. {remedy}"
+        f"{started.name} started {count} ranks, but MPI sees only {seen}. mpi4py loaded {library()}. {remedy}"
     )
 
 

@@ -94,10 +94,6 @@ def test_files_equal_mpi4pys(comm, gpu_kit, tmp_path):
     assert not deferred_access._begun and not requests._entries
 
 
-def _library(**functions):
-    return types.SimpleNamespace(**functions)
-
-
 def _query(answer, status=0):
     def query(kind, is_supported):
         ctypes.cast(is_supported, ctypes.POINTER(ctypes.c_int))[0] = answer and kind == 0
@@ -106,21 +102,40 @@ def _query(answer, status=0):
     return query
 
 
+_MPICH = "MPICH Version:\t4.3.0\nMPICH Device:\t{}\nMPICH configure:\t--with-cuda --without-ucx\n".format
+_CRAY = "MPI VERSION    : CRAY MPICH version 8.1.25.17 (ANL base 3.4a2)\n"
+
+
 @pytest.mark.parametrize(
-    ("library", "vendor", "version", "expected"),
+    ("description", "query", "crays_switch", "expected"),
     [
-        (_library(), "Intel MPI", (2021, 0, 0), False),
-        (_library(MPIX_Query_cuda_support=lambda: 1), "Open MPI", (5, 0, 0), True),
-        (_library(MPIX_Query_cuda_support=lambda: 0), "Open MPI", (5, 0, 0), False),
-        (_library(MPIX_Query_cuda_support=lambda: 1), "Open MPI", (4, 1, 6), False),
-        (_library(MPIX_GPU_query_support=_query(True)), "MPICH", (4, 1, 0), True),
-        (_library(MPIX_GPU_query_support=_query(False), MPIX_Query_cuda_support=lambda: 1), "MPICH", (4, 1, 0), False),
-        (_library(MPIX_GPU_query_support=_query(True, status=12)), "MPICH", (4, 1, 0), False),
+        ("Open MPI v5.0.8, package: Open MPI", None, "1", False),
+        ("Open MPI v4.1.6, package: Open MPI", None, "", False),
+        ("MVAPICH2 Version      :\t2.3.7\nMVAPICH2 Device       :\tch3:mrail\n", None, "", False),
+        ("MVAPICH Version:\t3.0\nMVAPICH Device:\tch4:ofi\n", _query(True), "", False),
+        ("Intel(R) MPI Library 2021.14 for Linux* OS\n", _query(True), "1", False),
+        (_MPICH("ch4:ofi"), _query(True), "", True),
+        (_MPICH("ch4:ofi"), _query(False), "", False),
+        (_MPICH("ch4:ofi"), _query(True, status=12), "", False),
+        (_MPICH("ch4:ofi"), None, "", False),
+        (_MPICH("ch4:ucx"), _query(True), "1", False),
+        (_MPICH("ch4:ofi ucx"), _query(True), "", False),
+        (_MPICH("ch4:ucx ofi"), _query(True), "", False),
+        (_MPICH("ch3:nemesis"), _query(True), "", False),
+        (_CRAY, _query(True), "1", True),
+        (_CRAY, _query(True), "0", False),
+        (_CRAY, _query(True), "", False),
+        (_CRAY, _query(False), "1", False),
     ],
+    ids=lambda value: "".join(value.split())[:45] if isinstance(value, str) else None,
 )
 @pytest.mark.worlds("host-1")
-def test_only_a_clear_answer_counts(library, vendor, version, expected):
-    assert cuda_aware.answer(library, vendor, version) is expected
+def test_only_an_answer_about_this_run_counts(description, query, crays_switch, expected, monkeypatch):
+    monkeypatch.setenv("MPICH_GPU_SUPPORT_ENABLED", crays_switch)
+    library = types.SimpleNamespace(MPIX_Query_cuda_support=lambda: 1)  # each was built with CUDA
+    if query:
+        library.MPIX_GPU_query_support = query
+    assert cuda_aware.answer(library, description) is expected
 
 
 @pytest.fixture

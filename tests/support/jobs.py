@@ -220,11 +220,24 @@ def _by_rank(settings, quiet):
     return ["sh", "-c", f'case ${{OMPI_COMM_WORLD_RANK:-$PMI_RANK}} in {cases}esac; exec "$@"', "rank"]
 
 
-def start(*arguments, ranks=None, node=None, visible=None, hosts=None, env=None, wrapper=(), quiet=False, **how):
+def _as_under_pals(hosts):
+    """Yield each rank's variables of Cray's mpiexec, in place of the real launcher's. MPICH needs its PMI_SIZE."""
+    hidden = [f"OMPI_COMM_WORLD_{name}" for name in ("RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE")]
+    hidden += ["MPI_LOCALRANKID", "MPI_LOCALNRANKS"]
+    places = [(place, count) for count in hosts for place in range(count)]
+    for rank, (place, count) in enumerate(places):
+        own = {"PALS_RANKID": str(rank), "PALS_LOCAL_RANKID": str(place), "PALS_LOCAL_SIZE": str(count)}
+        yield dict.fromkeys(hidden) | own
+
+
+def start(
+    *arguments, ranks=None, node=None, visible=None, hosts=None, env=None, wrapper=(), quiet=False, pals=False, **how
+):
     """Start `python ARGUMENTS`, on some ranks or (None) with no launcher.
 
     `visible` gives each rank's CUDA_VISIBLE_DEVICES (None: unset), and `hosts` the number of ranks on
     each of several hosts. `wrapper` goes before mpiexec. `quiet` drops all stdout but rank 0's.
+    With `pals` the ranks get the variables of Cray's mpiexec.
     """
     command = [sys.executable, *map(str, arguments)]
     variables = {**environment(node), **(env or {})}
@@ -235,6 +248,9 @@ def start(*arguments, ranks=None, node=None, visible=None, hosts=None, env=None,
     if hosts:
         for own, host in zip(settings, host_of_each(hosts), strict=True):
             own["SIMNODE_HOST"] = str(host)
+    if pals:
+        for own, swapped in zip(settings, _as_under_pals(hosts or [ranks]), strict=True):
+            own.update(swapped)
     if ranks:
         command = [*_launcher(ranks, hosts), *_by_rank(settings, quiet), *command]
     else:

@@ -23,7 +23,7 @@ def examine(timeout: float) -> tuple[Report, Bootstrap | None]:
         "ok": False,
         "versions": facts.versions(),
         "mpi": None,
-        "launcher": started and {"name": started.name, "size": started.size},
+        "launcher": started and {"name": started.name, "size": started.size or None},
         "ranks": [facts.of_this_rank(0)],
         "nodes": [],
         "allreduce": {"host": None, "gpu": None},

@@ -26,7 +26,7 @@ def _software(report: Report) -> Iterator[str]:
     mpi, launcher = report["mpi"], report["launcher"]
     yield ", ".join(f"{name} {version or 'missing'}" for name, version in report["versions"].items())
     yield f"MPI: {mpi['library']}, world size {mpi['size']}" if mpi else "MPI: not loaded"
-    yield f"launcher: {launcher['name']}, job size {launcher['size']}" if launcher else "launcher: none"
+    yield f"launcher: {launcher['name']}, job size {launcher['size'] or 'not told'}" if launcher else "launcher: none"
     alike = collections.defaultdict(list)
     for each in report["ranks"]:
         found = {"driver": each["driver"], "CUDA": each["cuda"], "NVRTC": each["nvrtc"]}
