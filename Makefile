@@ -1,4 +1,5 @@
-# Every target installs the Python packages that it needs. `lint` also needs shellcheck on PATH.
+# Every target installs the Python packages that it needs. `lint` also needs shellcheck on PATH,
+# and `test-newest` micromamba.
 # Override on the command line, as in `make test MPI=mpich VENV=.venv-mpich`.
 
 # The interpreter that makes the virtual environment: Python 3.11 or later.
@@ -16,7 +17,7 @@ install = "$(PYTHON)" scripts/environment.py "$(VENV)" --mpi "$(MPI)"
 python = "$(VENV)/bin/python"
 pytest = $(python) -m pytest -rfEs
 
-.PHONY: demo test test-all test-gpu test-gpu-all lint
+.PHONY: demo test test-all test-gpu test-gpu-all test-newest lint
 .NOTPARALLEL:
 
 demo:
@@ -33,6 +34,12 @@ test test-all:
 test-gpu test-gpu-all:
 	@$(install) --for test-gpu
 	$(pytest) $(scope) --gpu $(ARGS)
+
+# The quick tests with the newest Python and packages, in an environment that each run makes afresh.
+test-newest: override VENV = .venv-newest
+test-newest:
+	@$(install) --for newest
+	$(pytest) --quick -n $(JOBS) --maxschedchunk=1 $(ARGS)
 
 lint:
 	@$(install) --for lint

@@ -10,6 +10,9 @@ import sys
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
+#: What `make test-newest` takes at its newest. Each must have a wheel for the Python that it chooses.
+NEWEST = ["numpy", "mpi4py", "cuda-bindings", "nvidia-cuda-nvrtc", "torch", "jax", "jaxlib", "matplotlib"]
+OLDEST_PYTHON = 11
 
 
 def driver_version():
@@ -66,13 +69,45 @@ def pip_install(python, extras, packages=()):
         sys.exit("pip failed; see above.")
 
 
+def newest_python(prefix):
+    """Install afresh the newest Python from conda-forge for which there are wheels of all of NEWEST."""
+    if not shutil.which("micromamba"):
+        sys.exit("`make test-newest` takes its Python from conda-forge, and needs micromamba on PATH.")
+    python, wanted = prefix / "bin" / "python", "python"
+    create = ["micromamba", "create", "--quiet", "--yes", "--override-channels", "--channel", "conda-forge"]
+    trial = [python, "-m", "pip", "install", "--quiet", "--dry-run", "--no-deps", "--only-binary=:all:", *NEWEST]
+    while True:
+        subprocess.run([*create, "--prefix", prefix, wanted, "pip"], check=True)
+        if not subprocess.run(trial).returncode:
+            return
+        minor = int(subprocess.check_output([python, "-c", "import sys; print(sys.version_info.minor)"]))
+        if minor <= OLDEST_PYTHON:
+            sys.exit("No Python has wheels of all the packages; see above.")
+        print(f"Python 3.{minor} lacks a wheel; trying the one before.", flush=True)
+        wanted = f"python<3.{minor}"
+
+
+def make_newest(prefix, mpi):
+    python = prefix / "bin" / "python"
+    newest_python(prefix)
+    pip_install(python, ["test"], [f"--only-binary={','.join(NEWEST)}", *NEWEST])
+    if wheel := mpi_wheel(python, mpi):
+        pip_install(python, [wheel])
+    subprocess.run([python, "--version"], check=True)
+    for line in subprocess.check_output([python, "-m", "pip", "list", "--format=freeze"], text=True).split():
+        if line.partition("==")[0] in (*NEWEST, wheel):
+            print(line.replace("==", " "))
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("directory", type=Path)
     parser.add_argument("--mpi", choices=["auto", "openmpi", "mpich"], default="auto")
-    parser.add_argument("--for", dest="purpose", choices=["run", "test", "test-gpu", "lint"], default="run")
+    parser.add_argument("--for", dest="purpose", choices=["run", "test", "test-gpu", "lint", "newest"], default="run")
     arguments = parser.parse_args()
     venv = arguments.directory.resolve()
+    if arguments.purpose == "newest":
+        return make_newest(venv, arguments.mpi)
     python = venv / "bin" / "python"
     extras, packages = requirements(arguments.purpose, driver_version())
 
@@ -83,7 +118,7 @@ def main():
         return
 
     if not (venv / "bin" / "pip").exists():
-        if sys.version_info < (3, 11):  # noqa: UP036 - this runs before pip can check the version
+        if sys.version_info < (3, OLDEST_PYTHON):  # this runs before pip can check the version
             sys.exit("mpigpushare needs Python 3.11 or later: run, for instance, `make PYTHON=python3.11`.")
         if subprocess.run([sys.executable, "-m", "venv", venv]).returncode:
             sys.exit(f"Could not create {venv}. On Debian and Ubuntu that needs the package python3-venv.")

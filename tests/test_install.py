@@ -1,5 +1,6 @@
 """Installing: from a wheel and from git, outside the checkout; and what `make` chooses to install."""
 
+import contextlib
 import errno
 import os
 import resource
@@ -139,6 +140,24 @@ def test_an_mpi_wheel_is_added_only_where_there_is_no_mpi(library, launcher, whe
         (tmp_path / name).chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path))
     assert environment.mpi_wheel(tmp_path / "python", "auto") == wheel
+
+
+@pytest.mark.parametrize("has_wheels", [15, 13, 10])
+def test_the_newest_python_that_has_wheels_is_chosen(has_wheels, tmp_path, monkeypatch):
+    """A stand-in for micromamba offers Python 3.15 and older, and one for Python says its version or fails in pip."""
+    (tmp_path / "bin").mkdir()
+    scripts = {
+        "micromamba": "for word; do case $word in python) echo 15;; python*) echo $((${word#*.} - 1));; esac; done >>v",
+        "python": f'minor=$(tail -n 1 v); case $1 in -c) echo "$minor";; *) [ "$minor" -le {has_wheels} ];; esac',
+    }
+    for name, body in scripts.items():
+        (tmp_path / "bin" / name).write_text(f"#!/bin/sh\n{body}\n")
+        (tmp_path / "bin" / name).chmod(0o755)
+    monkeypatch.setenv("PATH", f"{tmp_path / 'bin'}:{os.environ['PATH']}")
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(SystemExit, match="No Python has") if has_wheels < 11 else contextlib.nullcontext():
+        environment.newest_python(tmp_path)
+    assert (tmp_path / "v").read_text().split() == [str(minor) for minor in range(15, max(has_wheels, 11) - 1, -1)]
 
 
 def test_two_mpi_wheels_never_meet_in_one_environment(tmp_path):
