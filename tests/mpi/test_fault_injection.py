@@ -4,7 +4,6 @@ import contextlib
 import errno
 import itertools
 import os
-import types
 
 import numpy as np
 import pytest
@@ -167,7 +166,7 @@ def test_out_of_host_memory(comm, world, monkeypatch, chapter, victim):
 
         with monkeypatch.context() as patch:
             patch.setattr(os, "posix_fallocate", reserve)
-            patch.setattr(segment, "_libc", types.SimpleNamespace(mmap=mmap, munmap=segment._libc.munmap))
+            patch.setattr(segment._libc, "mmap", mmap)
             yield
 
     kit = kits.by_name("cupy" if world.placement else "numpy")
