@@ -99,7 +99,8 @@ def leave(number, frame):
     sys.exit(40 + number)
 signal.signal(int(sys.argv[1]), leave)
 print("running", flush=True)
-time.sleep(60)
+for _ in range(600):  # a signal that comes just before a sleep is handled only after it
+    time.sleep(0.1)
 """
 
     def as_in_a_terminal():  # Under nohup or `&` the suite passes on signals that are ignored.
