@@ -169,3 +169,30 @@ def test_threads_that_ask_at_once_get_one_singleton():
     with ThreadPoolExecutor(4) as pool:
         found = set(pool.map(lambda _: (start.wait(), get("a"))[1], range(4)))
     assert (made, found) == (["a"], {get("a")})
+
+
+def test_a_receive_is_not_complete_while_its_copy_is_being_queued(gpu_node):
+    """The progress thread queues the copy, and the program asks about the message without the lock."""
+    code = """
+import threading
+import mpigpushare as mgs
+from mpigpushare import seam
+from mpigpushare.compat.direct import places
+from mpigpushare.transport.mover import Mover
+with mgs.Group(timeout=30) as group:
+    courier, answers, queue = seam.courier(group), [], Mover.queue
+    data = places.flat(out.data.ptr if comm.rank else x.data.ptr, x.nbytes, True)
+    def ask_and_queue(*arguments):
+        asker = threading.Thread(target=lambda: answers.append(courier.has_ended(transfer, set())))
+        asker.start()
+        asker.join()
+        return queue(*arguments)
+    if comm.rank:
+        Mover.queue, transfer = ask_and_queue, courier.receive(data, out, 0, 5, 0)
+    else:
+        transfer = courier.send(data, x, 1, 5, 0)
+    while not courier.has_ended(transfer, set()):
+        courier.advance()
+    assert not comm.rank or (answers == [False] and out.get().tolist() == [1] * 4), answers
+"""
+    run(code, gpu_node).check()

@@ -132,6 +132,7 @@ class Inbox:
         tasks: list[copies.Task] = []
         waits: list[tuple[int, int]] = []
         queued: list[tuple[Receive, Link, int]] = []
+        finished: list[Receive] = []
         on_host, has_read = True, False
         for receive in receives:
             if not (arrival := receive.arrival) or receive.is_done:
@@ -167,7 +168,7 @@ class Inbox:
                     self._mover.copy_now(view, Copy(start, nbytes, place), bool(memory and memory.kind != HOST), True)
                 link.post(notes.note(notes.TAKEN, number))
             if not pieces and not arrival.missing:
-                receive.is_done = True
+                finished.append(receive)
                 del self.matched[receive]
                 if arrival.offer:
                     del self._incomplete[link.peer, arrival.number]
@@ -178,6 +179,8 @@ class Inbox:
             for receive, link, number in queued:
                 link.post(NOTE.pack(notes.TAKEN, 0, 0, number, 0, 0, 0, 0, 0, mark))
                 receive.marks.append((self._rank, mark))
+        for receive in finished:
+            receive.is_done = True  # last, since other threads read it without the lock, and then the marks
         return has_read
 
     def refuse(self, arrival: Arrival, error: Error) -> None:
