@@ -1,5 +1,6 @@
 """Group: the ranks of a communicator, with their shared memory and collectives. It only wires the floors below."""
 
+import functools
 import operator
 from collections.abc import Iterable
 from types import TracebackType
@@ -8,10 +9,10 @@ from typing import TYPE_CHECKING, Any, Literal
 from .collectives import exchange_plan, exchanges, offers, plan
 from .collectives.agreement import Description
 from .collectives.call import Arguments
+from .collectives.calls import Calls
 from .collectives.engine import Engine
 from .collectives.exchanges import Entry
 from .collectives.plan import Plan
-from .collectives.point_to_point import peers_of
 from .collectives.requests import Request
 from .cuda.device import Device
 from .errors import Error, UnreachableError
@@ -63,7 +64,7 @@ class Group:
         self._engine, self._life = engine, life
         self._membership = membership = engine.membership
         self._requests, self._messages = life.requests, life.requests.point_to_point
-        self._peers, self._exchange = peers_of(engine, life.requests.engine), traced(self._messages.exchange)
+        self._calls = Calls(engine, life.requests)
         if (call := traced(engine.run)) != engine.run:
             engine.call = call
         self._owns_life, self._plans = False, 0
@@ -76,52 +77,56 @@ class Group:
 
     def allreduce(self, x: Any, *, out: Any = None, op: Any = "sum", stream: Any = None) -> Any:
         """Fold x over the ranks, in rank order, and give every rank the result. x may be a list of arrays."""
-        return self._engine.call("allreduce", x, out, op, None, stream)
+        return self._calls.collective("allreduce", x, out, op, None, stream)
 
     def reduce(self, x: Any, *, out: Any = None, op: Any = "sum", root: int = 0, stream: Any = None) -> Any:
         """Fold x, an array or a list of them, over the ranks onto the root. Return None elsewhere."""
-        return self._engine.call("reduce", x, out, op, root, stream)
+        return self._calls.collective("reduce", x, out, op, root, stream)
 
     def reduce_scatter(self, x: Any, *, out: Any = None, op: Any = "sum", stream: Any = None) -> Any:
         """Fold x over the ranks, and give rank r entry r of its leading axis."""
-        return self._engine.call("reduce_scatter", x, out, op, None, stream)
+        return self._calls.collective("reduce_scatter", x, out, op, None, stream)
 
     def scan(self, x: Any, *, out: Any = None, op: Any = "sum", stream: Any = None) -> Any:
         """Give rank r the fold of x over ranks 0 to r."""
-        return self._engine.call("scan", x, out, op, None, stream)
+        return self._calls.collective("scan", x, out, op, None, stream)
 
     def allgather(self, x: Any, *, out: Any = None, stream: Any = None) -> Any:
         """Stack every rank's x along a new leading axis."""
-        return self._engine.call("allgather", x, out, None, None, stream)
+        return self._calls.collective("allgather", x, out, None, None, stream)
 
     def allgatherv(self, x: Any, *, out: Any = None, stream: Any = None) -> Any:
         """Join every rank's x, of any length, along axis 0."""
-        return self._engine.call("allgatherv", x, out, None, None, stream)
+        return self._calls.collective("allgatherv", x, out, None, None, stream)
 
     def gather(self, x: Any, *, out: Any = None, root: int = 0, stream: Any = None) -> Any:
         """Stack every rank's x on the root. Return None elsewhere."""
-        return self._engine.call("gather", x, out, None, root, stream)
+        return self._calls.collective("gather", x, out, None, root, stream)
 
     def scatter(self, x: Any, *, out: Any = None, root: int = 0, stream: Any = None) -> Any:
         """Give rank r entry r of the root's x. Elsewhere x is only a template."""
-        return self._engine.call("scatter", x, out, None, root, stream)
+        return self._calls.collective("scatter", x, out, None, root, stream)
 
     def bcast(self, x: Any, *, out: Any = None, root: int = 0, stream: Any = None) -> Any:
         """Give every rank the root's x, an array or a list of them. Elsewhere x is only a template."""
-        return self._engine.call("bcast", x, out, None, root, stream)
+        return self._calls.collective("bcast", x, out, None, root, stream)
 
     def alltoall(self, x: Any, *, out: Any = None, stream: Any = None) -> Any:
         """Transpose x's leading axis with the ranks."""
-        return self._engine.call("alltoall", x, out, None, None, stream)
+        return self._calls.collective("alltoall", x, out, None, None, stream)
 
     def alltoallv(self, x: Any, counts: Iterable[int], *, out: Any = None, stream: Any = None) -> Any:
         """Send the next counts[r] rows of x to each rank r. Return the rows received, in rank order."""
-        return self._engine.call("alltoallv", x, out, None, None, stream, () if counts is None else counts)
+        return self._calls.collective("alltoallv", x, out, None, None, stream, () if counts is None else counts)
 
     def plan(self, collective: str, x: Any, *, out: Any = None, op: Any = "sum", root: int = 0) -> Plan:
         """Agree on a collective over these arrays once, so that calling the plan only queues it."""
-        with self._engine.session():
+
+        def make(x: Any, out: Any) -> Plan:
             return self._life.keep(plan.make(self._engine, Arguments(collective, x, out, op, root)))
+
+        with self._engine.session():
+            return self._calls.plan(make, collective, x, out, op)
 
     def start(
         self,
@@ -135,47 +140,45 @@ class Group:
         counts: Iterable[int] | None = None,
     ) -> Request:
         """Start a collective, a barrier or a fence, and wait for no rank. `counts` is for alltoallv."""
-        return self._requests.start(collective, self._engine, x, out, op, root, counts, stream)
+        return self._calls.start(collective, x, out, op, root, stream, counts)
 
     def send(self, x: Any, dest: int, *, tag: int = 0, stream: Any = None) -> None:
         """Send x to a rank. This waits for the receiver only when the buffer is full."""
-        self._exchange("send", self._peers, ((x, dest, tag),), (), stream)
+        self._calls.exchange("send", ((x, dest, tag),), (), stream)
 
     def recv(self, out: Any, source: int | None, *, tag: int = 0, stream: Any = None) -> Any:
         """Receive into out from a rank, or with None from any. Return out."""
-        self._exchange("recv", self._peers, (), ((out, source, tag),), stream)
+        self._calls.exchange("recv", (), ((out, source, tag),), stream)
         return out
 
     def sendrecv(
         self, x: Any, dest: int, *, source: int | None, out: Any = None, tag: int = 0, stream: Any = None
     ) -> Any:
         """Send x to one rank and receive from another. Return out, or a new array like x."""
-        if out is None:
-            return self._messages.sendrecv(self._peers, (x, dest, tag), source, stream)
-        self._exchange("sendrecv", self._peers, ((x, dest, tag),), ((out, source, tag),), stream)
-        return out
+        return self._calls.sendrecv(x, out, dest, source, tag, stream)
 
     def exchange(self, sends: Iterable[Entry], receives: Iterable[Entry], *, stream: Any = None) -> list[Any]:
         """Send and receive at once. Each is (array, rank) or (array, rank, tag). Return the arrays received."""
         if type(sends) is not list or type(receives) is not list:
             sends, receives = exchanges.entries(sends, "sends"), exchanges.entries(receives, "receives")
-        self._exchange("exchange", self._peers, sends, receives, stream)
+        self._calls.exchange("exchange", sends, receives, stream)
         return [entry[0] for entry in receives]
 
     def isend(self, x: Any, dest: int, *, tag: int = 0, stream: Any = None) -> Request:
         """Start to send x, which must not change until the request is complete."""
-        return self._requests.message("isend", self._peers, (x, dest, tag), stream)
+        return self._calls.message("isend", (x, dest, tag), stream)
 
     def irecv(self, out: Any, source: int | None, *, tag: int = 0, stream: Any = None) -> Request:
         """Start to receive into out."""
-        return self._requests.message("irecv", self._peers, (out, source, tag), stream)
+        return self._calls.message("irecv", (out, source, tag), stream)
 
     def plan_exchange(self, sends: Iterable[Entry], receives: Iterable[Entry]) -> Plan:
         """Match an exchange over these arrays once, so that calling the plan only queues it. Collective."""
         with self._engine.session():
             self._plans += 1
-            peers = self._peers._replace(context=self._peers.context + 2 * self._plans)
-            return self._life.keep(exchange_plan.make(self._engine, self._messages, peers, sends, receives))
+            peers = self._calls.peers._replace(context=self._calls.peers.context + 2 * self._plans)
+            made, arrays = exchange_plan.make(self._engine, self._messages, peers, sends, receives)
+            return self._calls.ordered(self._life.keep(made), arrays)
 
     def barrier(self) -> None:
         """Wait on the CPU for every rank."""
@@ -183,7 +186,7 @@ class Group:
 
     def fence(self, stream: Any = None) -> None:
         """Put every rank's queued work before whatever any rank queues next."""
-        self._engine.call("fence", None, None, None, None, stream)
+        self._calls.collective("fence", None, None, None, None, stream)
 
     def notify(self, rank: int, stream: Any = None) -> None:
         """Let a rank of this node go past its matching `wait` once the stream has got here."""
@@ -274,4 +277,5 @@ class Group:
             raise ValueError(f"there is no rank {rank} in a Group of {self.size}")
         if rank % self.size not in self._membership.ranks:
             raise UnreachableError(f"rank {rank} is on another node; notify and wait work within one")
-        self._messages.signal(action, self._membership.ranks.index(rank % self.size), stream)
+        peer = self._membership.ranks.index(rank % self.size)
+        self._calls.on_stream(functools.partial(self._messages.signal, action, peer), (), stream)

@@ -15,6 +15,7 @@ _MARKERS = (
     "several_nodes: needs more than one node",
     "one_node: needs all ranks on one node",
     "size(min, max=None): needs a number of ranks",
+    "kits(*names): runs only with these array libraries",
     "worlds(*names): runs only in these worlds",
 )
 

@@ -268,8 +268,9 @@ def test_a_small_dev_shm_is_no_limit(node):
 @pytest.mark.skipif(os.geteuid(), reason="only root can become another user")
 def test_another_user_is_given_nothing():
     script = """
-        import socket
+        import socket, warnings
         from mpigpushare.node import process, watchdog
+        warnings.filterwarnings("ignore", ".*use of fork", DeprecationWarning)  # Python's own, from 3.12 on
         if not (child := os.fork()):
             os.setuid(65534)
             with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as connection:
@@ -290,3 +291,18 @@ def test_a_group_that_is_left_open_still_logs_its_statistics():
     code = "import numpy, mpigpushare; group = mpigpushare.Group(); group.allreduce(numpy.ones(4))"
     log = jobs.run("-c", code, ranks=2, env={"MPIGPUSHARE_LOG": "info"}).check().stderr
     assert log.count("on the Group of ranks 0, 1:") == 2
+
+
+@pytest.mark.parametrize(
+    "printing",
+    [
+        "try: int('x')\nexcept ValueError: sys.excepthook(*sys.exc_info())",
+        "import code; code.InteractiveInterpreter().runsource('int(\"x\")')",
+        "import ctypes; ctypes.pythonapi.PyRun_SimpleString(b'int(\"x\")')",
+    ],
+    ids=["by hand", "by a console", "from C"],
+)
+def test_an_error_that_is_only_printed_fails_nothing(printing):
+    """The last is how Cython reports the error of a destructor."""
+    result = run("group = mgs.Group(timeout=20)", printing, "assert group.allreduce(np.ones(1))[0] == 2").check()
+    assert "ValueError" in result.stderr

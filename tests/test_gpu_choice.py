@@ -145,13 +145,23 @@ def test_a_library_counts_once_it_has_started(monkeypatch, started):
     space = types.SimpleNamespace
     libraries = {
         "torch": space(cuda=space(is_initialized=lambda: started)),
-        "jax._src.xla_bridge": space(backends_are_initialized=lambda: started),
-        "numba.cuda.cudadrv.driver": space(driver=space(is_initialized=started)),
+        "jax": space(),
+        "numba.cuda": space(),
     }
+    monkeypatch.setitem(sys.modules, "jax._src.xla_bridge", space(backends_are_initialized=lambda: started))
+    monkeypatch.setitem(sys.modules, "numba.cuda.cudadrv.driver", space(driver=space(is_initialized=started)))
     for name, module in libraries.items():
         for other in libraries:
             monkeypatch.setitem(sys.modules, other, module if other == name else None)
         assert activity.has_library_on_gpu() == started
+
+
+def test_a_release_of_jax_without_our_hook_is_named(monkeypatch):
+    monkeypatch.setitem(sys.modules, "torch", None)
+    monkeypatch.setitem(sys.modules, "jax", types.SimpleNamespace(__version__="9.1.0"))
+    monkeypatch.setitem(sys.modules, "jax._src.xla_bridge", types.SimpleNamespace())
+    with pytest.raises(mgs.Error, match=r"JAX 9\.1\.0: it has no jax\._src\.xla_bridge\.backends_are_initialized"):
+        activity.has_library_on_gpu()
 
 
 FOR_JAX = re.search(r"^jax\.config.*", (jobs.ROOT / "docs/reference.md").read_text(), re.M)[0]

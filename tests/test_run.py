@@ -368,3 +368,42 @@ if __name__ == "__main__":
     assert "a child of multiprocessing" in spawned
     assert served == spawned
     assert "forked process" in forked
+
+
+@pytest.mark.parametrize("flags", [(), ("--direct",)], ids=["staged", "direct"])
+def test_a_communicator_is_the_same_through_any_object(gpu_node, flags):
+    """Rank 1 has it from a Fortran handle, as from a binding of a library, or as an object of its own class."""
+    code = """
+import cupy, numpy
+from mpi4py import MPI
+class Own(MPI.Intracomm): pass
+world = MPI.COMM_WORLD
+for plain in (MPI.Intracomm.f2py(world.py2f()), MPI.Comm(world), Own(world)):
+    whole = plain if world.rank else world
+    for comm in (whole, whole.Dup(), whole.Split()):
+        for xp in (numpy, cupy) * 2:
+            x, out = xp.ones(1 << 16, "i8"), xp.zeros(1 << 16, "i8")
+            comm.Allreduce(x, out)
+            comm.Sendrecv(out, 1 - comm.rank, 0, x)
+            assert set(x.tolist()) == {2}
+"""
+    jobs.run(*RUN, *flags, "-c", code, ranks=2, node=gpu_node).check()
+
+
+def test_a_rank_that_does_not_vote_never_gets_a_ballot():
+    """Its call is MPI's own, as from C. It stays unmatched, and the rank that waits says why."""
+    code = """
+import os, threading, numpy
+from mpi4py import MPI
+allreduce = MPI.Comm.Allreduce
+import mpigpushare as mgs
+from mpigpushare.node import waiting
+waiting.WARN_AFTER, x = 0.2, numpy.ones(2, "i8")
+threading.Timer(1.5, lambda: (print("still waiting", flush=True), os._exit(0))).start()
+world = MPI.COMM_WORLD
+allreduce(world, MPI.IN_PLACE, x) if world.rank else mgs.Comm(world).Allreduce(MPI.IN_PLACE, x)
+print("returned", x, flush=True)
+"""
+    result = jobs.run("-c", code, ranks=2)
+    assert "still waiting" in result.stdout and "returned" not in result.stdout, str(result)
+    assert "Each must make it from Python" in result.stderr

@@ -4,12 +4,14 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+from . import private
+
 # By module. None of these starts its library. JAX and Numba have no public way to ask.
 _TESTS: dict[str, Callable[[Any], object]] = {
     "cupy": lambda cupy: cupy.get_default_memory_pool().total_bytes(),
     "torch": lambda torch: torch.cuda.is_initialized(),
-    "jax._src.xla_bridge": lambda bridge: getattr(bridge, "backends_are_initialized", bool)(),
-    "numba.cuda.cudadrv.driver": lambda module: getattr(module.driver, "is_initialized", False),
+    "jax": lambda _: private.find("jax._src.xla_bridge", "backends_are_initialized")(),
+    "numba.cuda": lambda _: private.find("numba.cuda.cudadrv.driver", "driver.is_initialized"),
 }
 
 

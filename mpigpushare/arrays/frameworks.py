@@ -1,9 +1,9 @@
 """The libraries known by name. None is imported before one of its arrays has been seen."""
 
+import contextlib
 import functools
 import sys
-import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,10 @@ from ..cuda.device import Gpu, visible
 from . import dlpack, dtypes
 from .dtypes import DType
 from .library import Library, Masked, NumPy
-from .view import Key, Shape, View
+from .view import Key, Loan, Shape, View
+
+#: An attribute of the autograd nodes of our calls.
+HISTORY = "mpigpushare_call"
 
 
 class CuPy(Library):
@@ -66,7 +69,8 @@ class CuPy(Library):
 
 
 class PyTorch(Library):
-    has_current_stream = True
+    has_current_stream = tracks_streams = True
+    pools = False
 
     def __init__(self) -> None:
         self._torch = sys.modules["torch"]
@@ -75,8 +79,10 @@ class PyTorch(Library):
     def key(self, array: Any) -> Key | None:
         if array.is_conj() or array.is_neg() or array.layout is not self._torch.strided:
             return None
+        if (requires_grad := array.requires_grad) and hasattr(array.grad_fn, HISTORY):
+            return None  # unlike others that require grad, it can be an out
         strides = None if array.is_contiguous() else array.stride()
-        return array.data_ptr(), array.shape, strides, array.dtype, (array.get_device(), array.requires_grad)
+        return array.data_ptr(), array.shape, strides, array.dtype, (array.get_device(), requires_grad)
 
     def read(self, array: Any, stream: int) -> View:
         if array.layout is not self._torch.strided or array.device.type not in ("cpu", "cuda"):
@@ -100,6 +106,13 @@ class PyTorch(Library):
             return functools.partial(raw, gpu.ordinal)
         return lambda: self._torch.cuda.current_stream(gpu.ordinal).cuda_stream
 
+    def needs_gradient(self, array: Any) -> bool:
+        return bool(array.requires_grad and self._torch.is_grad_enabled())
+
+    def forget_history(self, array: Any) -> None:
+        if hasattr(array.grad_fn, HISTORY):
+            array.detach_()
+
     def root(self, array: Any) -> object:
         base = array._base
         return array if base is None else base
@@ -112,25 +125,23 @@ class PyTorch(Library):
         device = torch.device("cuda", gpu.ordinal) if gpu else torch.device("cpu")
         return functools.partial(torch.empty, dtype=getattr(torch, dtype.name), device=device)
 
-    def wrapper(self, dtype: DType, gpu: Gpu) -> Callable[[int, Shape, int, object], Any]:
-        torch, has_no_typestr = self._torch, dtype.name == "bfloat16" or dtype.kind == "V"
-        typestr = np.dtype(f"i{dtype.itemsize}").str if has_no_typestr else dtype.storage.str
-        torch_dtype, device = getattr(torch, dtype.name), torch.device("cuda", gpu.ordinal)
-
-        def wrap(address: int, shape: Shape, nbytes: int, keep: object) -> Any:
-            interface = {"version": 2, "data": (address, False), "shape": tuple(shape), "typestr": typestr}
-            carrier = types.SimpleNamespace(__cuda_array_interface__=interface, keep=keep)
-            tensor = torch.as_tensor(carrier, device=device)
-            return tensor.view(torch_dtype) if has_no_typestr else tensor
-
-        return wrap
+    @contextlib.contextmanager
+    def allocating_on(self, stream: int, gpu: Gpu) -> Iterator[None]:
+        cuda, ordinal = self._torch.cuda, gpu.ordinal
+        is_default = stream <= streams.PER_THREAD_DEFAULT
+        chosen = cuda.default_stream(ordinal) if is_default else cuda.ExternalStream(stream, ordinal)
+        with cuda.device(ordinal), cuda.stream(chosen):
+            yield
+        if stream == streams.PER_THREAD_DEFAULT:  # which PyTorch cannot tell from that of another thread
+            streams.order(gpu, streams.LEGACY_DEFAULT, stream)
 
 
 class Jax(Library):
     pools = False
 
     def read(self, array: Any, stream: int) -> View:
-        return super().read(array, stream)._replace(readonly=True)  # its DLPack export cannot say so
+        view = super().read(array, stream)
+        return view._replace(readonly=True, keep=Loan(view.keep))  # its DLPack export cannot say that it is read-only
 
     def adopt(self, result: Any, like: Any, stream: int) -> Any:
         jax = sys.modules["jax"]
@@ -172,15 +183,12 @@ class ArrayApi(Library):
 class Lists(Library):
     """Lists and tuples of arrays, which some collectives take. They are not arrays themselves."""
 
-    has_current_stream = True
-
     def key(self, array: Any) -> Key | None:
         keys = tuple([LIBRARIES[type(each)].key(each) for each in array])
         return (0, (), keys, None, list) if all(keys) else None
 
-    def current_stream(self, array: Any, gpu: Gpu) -> Callable[[], int] | None:
-        sources = (LIBRARIES[type(each)].current_stream(each, gpu) for each in array)
-        return next(filter(None, sources), None)
+    def needs_gradient(self, array: Any) -> bool:
+        return "torch" in sys.modules and any(LIBRARIES[type(each)].needs_gradient(each) for each in array)
 
     def memory(self, array: Any) -> object:
         return [keeper(each) for each in array]
@@ -228,6 +236,17 @@ class _Libraries(dict[type, Library]):
 
 
 LIBRARIES = _Libraries()
+
+
+def flattened(*given: Any) -> list[Any]:
+    """Return the arrays among some arguments, each of which may be a list or None."""
+    arrays: list[Any] = []
+    for each in given:
+        if isinstance(each, (list, tuple)):
+            arrays += each
+        elif each is not None:
+            arrays.append(each)
+    return arrays
 
 
 def keeper(array: Any) -> object:

@@ -1,5 +1,6 @@
 """What mpigpushare needs of an array library, and how any array is read by its protocols."""
 
+import contextlib
 import functools
 import operator
 from collections.abc import Callable, Iterable
@@ -20,6 +21,8 @@ class Library:
     pools = True
     #: Whether the library has a current stream, rather than one for each array.
     has_current_stream = False
+    #: Whether programs tell its allocator of the streams that use an array. A result must then come from that.
+    tracks_streams = False
 
     def key(self, array: Any) -> Key | None:
         """Quickly return something that is equal only for arrays with equal Views, or None."""
@@ -52,6 +55,18 @@ class Library:
         """Say whether the array surely lies in host memory that its library has allocated."""
         return False
 
+    def foreign_address(self, array: Any) -> int:
+        """Return the array's address if its library may have a context of its own that is not current; else 0."""
+        interface = getattr(array, "__cuda_array_interface__", None) if type(self) is Library else None
+        return int(interface["data"][0] or 0) if interface else 0
+
+    def needs_gradient(self, array: Any) -> bool:
+        """Say whether autograd has to record what is done with the array."""
+        return False
+
+    def forget_history(self, array: Any) -> None:
+        """Make an earlier call's result a plain array again, since it is about to be overwritten."""
+
     def root(self, array: Any) -> object | None:
         """Return the array that this one is a view of, if the library's arrays are worth mapping."""
         return None
@@ -68,10 +83,14 @@ class Library:
         """Return a function that makes a new array of any shape on a GPU or the host, if the library can."""
         return None
 
+    def allocating_on(self, stream: int, gpu: Gpu) -> contextlib.AbstractContextManager[object]:
+        """Return a context in which new GPU arrays belong to a stream. Only for a library that `tracks_streams`."""
+        raise NotImplementedError
+
     def wrapper(self, dtype: DType, gpu: Gpu) -> Callable[[int, Shape, int, object], Any]:
         """Return a function that makes a GPU array from its address, shape and bytes, and what keeps them.
 
-        Only for a library that has an `allocator`.
+        Only for a library that `pools` and has an `allocator`.
         """
         raise NotImplementedError
 

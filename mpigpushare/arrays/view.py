@@ -3,7 +3,7 @@
 import ctypes
 import math
 import types
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,6 +17,17 @@ Key = tuple[int, Shape, Hashable, Any, Hashable]
 MAX_DIMENSIONS = 64
 _FIRST_PAGE = 4096
 _ADDRESS_SPACE = memoryview((ctypes.c_ubyte * (1 << 62)).from_address(_FIRST_PAGE))
+
+
+class Loan:
+    """An export that must end when its call is complete: JAX refuses to donate an array that has one."""
+
+    def __init__(self, capsule: object) -> None:
+        self._capsule = capsule
+
+    def end(self) -> None:
+        """Nothing may read the array any more, on the CPU or on a stream."""
+        self._capsule = None
 
 
 class View(NamedTuple):
@@ -83,6 +94,10 @@ class View(NamedTuple):
         """Return the lowest byte's address, and that after the highest."""
         reaches = [(length - 1) * stride for length, stride in self.axes()]
         return self.ptr + sum(min(r, 0) for r in reaches), self.ptr + sum(max(r, 0) for r in reaches) + 1
+
+
+def loans_of(views: Iterable[View | None]) -> list[Loan]:
+    return [view.keep for view in views if view and isinstance(view.keep, Loan)]
 
 
 def c_strides(shape: Shape, itemsize: int) -> Shape:

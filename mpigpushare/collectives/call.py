@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from ..algorithms.moves import Kind
-from ..arrays.view import Shape, View, contiguous_view
+from ..arrays.view import Loan, Shape, View, contiguous_view
 from ..cuda.steps import Step
 from ..sharing.registrations import Registration
 from ..transport.parts import Extent, Launcher
@@ -67,6 +67,7 @@ class Call:
         self.early: Step | None = None  # while they do, across nodes
         self.first: list[Step] = []  # after that, and before the program
         self.after: list[Step] = []
+        self.loans: list[Loan] = []
         #: What must still hold for the call to serve again. A check takes x and out.
         self.registrations: list[Registration] = []
         self.checks: list[Callable[[Any, Any], bool]] = []

@@ -9,7 +9,7 @@ from typing import Any
 from ..algorithms import choice
 from ..algorithms.moves import OUT, Kind, X
 from ..algorithms.schedule import NOT_INLINE, PRIVATE, Copy
-from ..arrays.view import Shape
+from ..arrays.view import Shape, loans_of
 from ..cuda import streams
 from ..cuda.steps import Step
 from ..node.membership import Membership
@@ -143,13 +143,14 @@ class Describer:
 
     def _read(self, call: Call, arguments: Arguments, x: Any, out: Any, stream: int) -> Pair:
         membership, rank = self._membership, self._rank
-        template = operands.read(membership, x, stream)
+        template = (operands.read_out if out is x else operands.read)(membership, x, stream)
+        call.loans += loans_of([template.view])
         kind = kind_of(call.name, template.view.dtype, arguments.op, arguments.root, self._size)
         shape, target = result_shape(kind, template.view.shape, rank, self._size), None
         if isinstance(out, Room):
             call.room, target = out, out.operand()
         elif shape is not None:
-            target = template if out is x else operands.read(membership, out, stream)
+            target = template if out is x else operands.read_out(membership, out, stream)
             if kind.pattern.ragged:  # its rows are checked once they are known
                 shape = *(target.view.shape[:1] or (0,)), *shape[1:]
             operands.check_out(kind, shape, target)

@@ -29,8 +29,10 @@ _MOST_PROBLEMS = 3
 _Name = tuple[int, int, int, int]
 
 
-def make(engine: Engine, calls: PointToPoint, peers: Peers, sends: Iterable[Entry], receives: Iterable[Entry]) -> Plan:
-    """Match all ranks' messages, and set up their copies. Collective, within a session.
+def make(
+    engine: Engine, calls: PointToPoint, peers: Peers, sends: Iterable[Entry], receives: Iterable[Entry]
+) -> tuple[Plan, list[Any]]:
+    """Match all ranks' messages, and set up their copies. Return the plan and its arrays. Collective, in a session.
 
     `peers` has a context of the plan's own. Where the CPUs take part, the plan is an eager exchange in that.
     """
@@ -60,7 +62,7 @@ def make(engine: Engine, calls: PointToPoint, peers: Peers, sends: Iterable[Entr
         dict(each for listed in sent for each in listed), dict(each for listed in expected for each in listed), engine
     )
     given = tuple(map(tuple, sends)), tuple(map(tuple, receives))
-    outs = [entry[0] for entry in given[1]]
+    outs, arrays = [entry[0] for entry in given[1]], [operand.array for operand in operands]
     bits = functools.reduce(int.__or__, accesses)
     if bits & ON_GPU and engine.transports.needs_gpus(bits):
         engine.set_up_gpus()
@@ -77,13 +79,13 @@ def make(engine: Engine, calls: PointToPoint, peers: Peers, sends: Iterable[Entr
                     counts[rank] += 1
                     return run(stream).copy()
 
-                return Plan(membership, counted, True, owned.pop_all())
+                return Plan(membership, counted, True, owned.pop_all()), arrays
 
     def eager(stream: Any) -> list[Any]:
         calls.exchange("exchange", peers, *given, stream)
         return outs.copy()
 
-    return Plan(membership, eager, capturable=False)
+    return Plan(membership, eager, capturable=False), arrays
 
 
 def _on_gpus(

@@ -4,6 +4,7 @@ import operator
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
+from ..arrays.view import Loan, loans_of
 from ..cuda import pointers
 from ..node.membership import Membership
 from ..transport.notes import ANY_SOURCE, Message
@@ -40,6 +41,12 @@ class Exchange:
         self.calls = 0  # since it was described, or last stood
         self.standing: Standing | None = None
         self.checks: list[Callable[[], bool]] = []  # what must still hold for it to serve again
+        self.loans: list[Loan] = []
+
+    def end_loans(self) -> None:
+        """Nothing may read what the call sends any more."""
+        while self.loans:
+            self.loans.pop().end()
 
 
 def entries(given: Iterable[Entry], name: str) -> list[Entry]:
@@ -75,7 +82,7 @@ def describe(
                 peer, tag = _peer(peers, rank, is_receive), _tag(*rest)
                 if array is None or isinstance(array, list | tuple):
                     raise TypeError(f"a {type(array).__name__} is not an array, and a message is one array")
-                operand = operands.read(membership, array, handle)
+                operand = (operands.read_out if is_receive else operands.read)(membership, array, handle)
                 if is_receive:
                     operands.check_writable(operand, "Use sendrecv without it")
             except (TypeError, ValueError) as error:
@@ -97,6 +104,7 @@ def _note(exchange: Exchange, operand: Operand, membership: Membership) -> None:
     view, place = operand.view, operand.place
     exchange.uses_stream |= view.on_gpu or place.pinned
     exchange.has_pinned |= place.pinned
+    exchange.loans += loans_of([view])
     exchange.repeats &= view.keep is None and not view.stream and not place.pinned
     if view.stream and membership.gpu:
         exchange.producers.add(view.stream)

@@ -42,6 +42,12 @@ def read(membership: Membership, array: Any, stream: int) -> Operand:
     return Operand(array, library, view, nbytes, not view.plain, place, registration)
 
 
+def read_out(membership: Membership, array: Any, stream: int) -> Operand:
+    """Read an array that is about to be overwritten."""
+    LIBRARIES[type(array)].forget_history(array)
+    return read(membership, array, stream)
+
+
 def check_out(kind: Kind, shape: Shape, out: Operand) -> None:
     check_writable(out, "Leave it out")
     view = out.view

@@ -31,7 +31,7 @@ from .results import Maker, Results
 _MOST_KEPT = 4096  # arrays of calls that may repeat
 _TIDY_EVERY = 256
 _COLLECTS = 4  # calls after a grant has been revoked, by which its peers have probably unmapped it
-_ARRAY, _ADDRESS = operator.itemgetter(0), operator.itemgetter(slice(1, None))  # of an entry
+_ARRAY = operator.itemgetter(0)  # of an entry
 _PATIENCE = 0.2  # seconds for which a call that is about to raise waits for news of its own sends
 
 
@@ -122,9 +122,10 @@ class PointToPoint:
                 self.messages.complete(*_as_lists(operation), handle)
                 if handle is not None:
                     self._clocks.order_after(operation.marks, handle)
-                    self._hand_back(exchange, (array, exchange), handle)
                     if isinstance(operation, Send) and operation.stream != handle:  # its pool follows that stream
                         self.messages.hold(array, self._clocks.latest)
+                if not exchange.repeats:
+                    self._hand_back(exchange, (array, exchange), handle)
 
     def test(self, operation: Send | Receive) -> bool:
         """Say whether an isend or an irecv is complete, on the GPU too."""
@@ -235,7 +236,7 @@ class PointToPoint:
             try:
                 entries = *sends, *receives
                 keys = [LIBRARIES[type(array)].key(array) for array in map(_ARRAY, entries)]
-                exchange = self._exchanges.get(key := (peers.context, len(sends), *keys, *map(_ADDRESS, entries)))
+                exchange = self._exchanges.get(key := (peers.context, len(sends), *keys, *map(_address, entries)))
             except Exception:  # `describe` will say what is wrong, if anything is
                 exchange, keys = None, [None]
             if exchange and exchange.checks and not all(check() for check in exchange.checks):
@@ -327,11 +328,10 @@ class PointToPoint:
                 errors.append(receive.error)
             elif not receive.arrival:
                 self._inbox.cancel(receive)
-        if stream is not None:
-            if marks := [mark for send in own_sends if send.place[0] for mark in send.marks]:
-                self._clocks.order_after(marks, stream)
-            if not exchange.repeats:
-                self._hand_back(exchange, (sends, receives, exchange), stream)
+        if stream is not None and (marks := [mark for send in own_sends if send.place[0] for mark in send.marks]):
+            self._clocks.order_after(marks, stream)
+        if not exchange.repeats:
+            self._hand_back(exchange, (sends, receives, exchange), stream)
         if errors:
             self._await_answers(own_sends)
         if errors or self._outbox.refused:
@@ -375,12 +375,15 @@ class PointToPoint:
             for operation in operations:
                 operation.after = mark
 
-    def _hand_back(self, exchange: Exchange, arrays: object, stream: int) -> None:
+    def _hand_back(self, exchange: Exchange, arrays: object, stream: int | None) -> None:
         """Keep the arrays of a library that does not free in a stream's order, and put their own streams after ours."""
-        if not exchange.repeats:
+        if stream is not None:
             self.messages.hold(arrays, self._clocks.latest)
             for producer in exchange.producers:
                 streams.order(self._membership.need_gpu(), stream, producer)
+            if exchange.loans:
+                self._clocks.finish(stream)
+        exchange.end_loans()
 
     def _lend(self, send: Send, stream: int | None, may_offer: bool) -> None:
         """Have a large array offered in place, if it is kept. A blocking send must not wait while the buffer lasts."""
@@ -444,6 +447,11 @@ class PointToPoint:
     def _forget(self) -> None:
         self._exchanges, self._makers, self._weight = {}, {}, 0
         self.messages.sides.retire_all()
+
+
+def _address(entry: Entry) -> tuple[Any, ...]:
+    """Return an entry's rank and tag, with their types: 1.0 equals 1, but is no rank."""
+    return *entry[1:], type(entry[1]), type(entry[-1])
 
 
 def _as_lists(operation: Send | Receive) -> tuple[Sequence[Send], Sequence[Receive]]:

@@ -86,6 +86,8 @@ class Repeats:
                 self.calls[key] = call
             if likeness and call.resizes and call.starts_at(x_key[0], out_key[0]):
                 self.calls[likeness] = call.without_room()
+        elif call.loans:
+            call.after.append(functools.partial(order.end_loans, call.loans, call.uses_stream))
         elif call.uses_stream:
             call.after.append(functools.partial(order.hold, (x, out, call.items)))
         return call, handle, out

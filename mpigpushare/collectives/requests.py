@@ -16,11 +16,12 @@ from ..transport.inbox import Receive
 from ..transport.notes import ANY_SOURCE
 from ..transport.outbox import Send
 from . import ragged
+from .crossing import Crossing
 from .engine import Engine
 from .exchanges import Entry, Exchange, Peers
 from .point_to_point import PointToPoint
 from .started import Call, Queue, Started
-from .table import COLLECTIVES, ROOTED
+from .table import COLLECTIVES, ROOTED, root_number
 
 _WITHOUT_ARRAYS = ("barrier", "fence")
 _MOST_LOSSES = 3
@@ -32,6 +33,11 @@ class Request:
     def __init__(self, requests: "Requests", pending: "_Message | _Collective") -> None:
         self._requests, self._pending = requests, pending
         self._watch: _Watch | None = requests.watch(self, pending)
+        #: The other streams of its arrays, and with those the `stream` that it was given.
+        self._crossing: Crossing | None = None
+        self._stream: Any = None
+        #: Gives the result its history for autograd, and returns it.
+        self._record: Callable[[Any], Any] | None = None
 
     @property
     def source(self) -> int | None:
@@ -44,7 +50,11 @@ class Request:
         The stream is by default the one that the call was given, or else the current one.
         """
         if self._watch or not self._requests.is_closed:
-            self._pending.wait(stream)
+            if self._crossing:
+                with self._crossing.around(self._stream if stream is None else stream) as own_stream:
+                    self._pending.wait(own_stream)
+            else:
+                self._pending.wait(stream)
         return self._complete()
 
     def test(self) -> bool:
@@ -61,7 +71,11 @@ class Request:
         if self._watch:
             self._requests.open.discard(self._watch)
             self._watch = None
-        return self._pending.outcome()
+        result = self._pending.outcome()
+        if self._record:
+            result = self._record(result)
+            self._record = lambda _: result
+        return result
 
 
 class _Message:
@@ -91,6 +105,7 @@ class _Message:
             self.operation.has_request = False
 
     def outcome(self) -> Any:
+        self._exchange.end_loans()
         if isinstance(operation := self.operation, Send):
             if operation.has_request:
                 self._calls.answer(operation)
@@ -176,8 +191,6 @@ class Requests:
         self._dropped: collections.deque[_Watch] = collections.deque()  # appending runs no Python code
         self._orphans: list[_Message | _Collective] = []  # dropped, and holding their arrays until they end
         self._first_dropped, self._count_dropped = "", 0
-        self._last_type: type | None = None
-        self._last_source: object = None
         self._misuses: list[str] = []
         self._losses: list[str] = []
 
@@ -192,24 +205,34 @@ class Requests:
         health, order, handle, source = self._membership.control.health, engine.order, None, engine.order.current
         if health.alarm[0]:
             health.check()
-        if self.point_to_point.on_use:
-            self._wrap_calls()
         try:
             arguments, counts = _normalized(name, x, out, op, root, counts)
             if self._membership.gpu_in_use() and name != "barrier":
-                source = self._source(x, out)
+                source = order.source(x, out) or order.current
                 handle = source() if stream is None else stream_handle(stream)
                 order.admit(handle)
                 self.point_to_point.messages.clocks.follow(handle)
             started = Started(engine, arguments, counts, stream, handle)
             started.source = source
         except Exception as error:
-            started = Started(engine, (str(name), None, None, None, None), None, None, None)
-            started.error = error
-        self.queue.add(started)
-        if started.error and name not in (*COLLECTIVES, *_WITHOUT_ARRAYS):
-            raise started.error
+            return self.refuse(name, engine, error)
+        self._add(started)
         return Request(self, _Collective(self.queue, started))
+
+    def refuse(self, name: Any, engine: Engine, error: Exception) -> Request:
+        """Take the place of a collective that this rank cannot start."""
+        self._membership.control.health.check()
+        started = Started(engine, (str(name), None, None, None, None), None, None, None)
+        started.error = error
+        self._add(started)
+        if name not in (*COLLECTIVES, *_WITHOUT_ARRAYS):
+            raise error
+        return Request(self, _Collective(self.queue, started))
+
+    def _add(self, started: Started) -> None:
+        if self.point_to_point.on_use:
+            self._wrap_calls()
+        self.queue.add(started)
 
     def watch(self, request: Request, pending: _Message | _Collective) -> _Watch:
         if self._dropped or self._orphans:
@@ -266,15 +289,6 @@ class Requests:
     def _label(self) -> int:
         return self._membership.world.label
 
-    def _source(self, x: Any, out: Any) -> Callable[[], int]:
-        """Return what gives the stream that a call on these arrays would use."""
-        order = self.engine.order
-        if type(x) is self._last_type and self._last_source is order.current:
-            return order.current
-        source = order.source(x, out)
-        self._last_type, self._last_source = type(x), source
-        return source or order.current
-
     def _wrap_calls(self) -> None:
         """From now on, collectives come after those that have been started, and look after the messages."""
         self.point_to_point.on_use = None
@@ -300,7 +314,7 @@ def _normalized(name: Any, x: Any, out: Any, op: Any, root: Any, counts: Any) ->
         raise ValueError(f"start takes {', '.join((*COLLECTIVES, *_WITHOUT_ARRAYS))}, not {name!r}")
     pattern = collective.pattern
     counts = ragged.counts_of(() if counts is None else counts) if pattern.ragged and pattern.scatters else None
-    return (name, x, out, op if pattern.folds else None, root if name in ROOTED else None), counts
+    return (name, x, out, op if pattern.folds else None, root_number(root) if name in ROOTED else None), counts
 
 
 def _and_more(count: int) -> str:

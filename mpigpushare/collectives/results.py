@@ -40,6 +40,8 @@ class Results:
         #: The runs of dropped results that the pool may not have yet, by stream; and where those of new ones will go.
         self.held_back: dict[int, collections.deque[Any]] = {}
         self.returns: collections.deque[Any] | None = None
+        #: While a started collective runs on another stream, the one on which it was started.
+        self.home: int | None = None
         #: The bytes of the latest ragged result, by those of a row and the rough size that was expected.
         self.last_ragged: dict[tuple[int, int], int] = {}
 
@@ -60,13 +62,21 @@ class Maker:
         self.own = library.allocator(self.dtype, membership.gpu if self.on_gpu else None)
         if not self.on_gpu and not is_shared:
             self.own = self.own or NumPy().allocator(self.dtype, None)
-        self._wrap = library.wrapper(self.dtype, membership.need_gpu()) if self.own and self.on_gpu else None
+        wraps = self.own and self.on_gpu and library.pools
+        self._wrap = library.wrapper(self.dtype, membership.need_gpu()) if wraps else None
         self._prefers_own, self._foreign_stream = not (self.on_gpu and (for_peers or foreign_stream)), foreign_stream
         self.kind = like.place.memory.kind if is_shared and like.place.memory else DEVICE if self.on_gpu else HOST
 
     def __call__(self, shape: Shape, stream: int) -> Any:
         """Return an array that will be written on a stream."""
         own, nbytes = self.own, math.prod(shape) * self.dtype.itemsize
+        if own and self.on_gpu and self._foreign_stream and self.library.tracks_streams:
+            gpu, home = self.results.membership.need_gpu(), self.results.home
+            with self.library.allocating_on(stream if home is None else home, gpu):
+                result = own(shape)
+            if home is not None:  # whose work so far may still use that memory
+                streams.order(gpu, home, stream)
+            return result
         if own and (self._prefers_own or not nbytes):
             return own(shape)
         if lease := self.lease(nbytes, stream):

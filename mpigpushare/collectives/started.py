@@ -203,11 +203,11 @@ class Queue:
         results.pool.give_back(started.frees)
         try:
             unqueued.add(started)
-            results.returns = results.held_back.setdefault(handle, collections.deque())
+            results.returns, results.home = results.held_back.setdefault(handle, collections.deque()), handle
             started.result = started.engine.run(*started.arguments, aside, started.counts)
         finally:
             unqueued.remove(started)
-            results.returns = None
+            results.returns = results.home = None
         self._record(started.event, aside)
 
     def _wait_for_turn(self, started: Started) -> None:

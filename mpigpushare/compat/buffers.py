@@ -2,6 +2,7 @@
 
 import array as stdlib_array
 import ctypes
+import functools
 import itertools
 import mmap
 import os
@@ -16,10 +17,11 @@ from ..arrays import dlpack, dtypes
 from ..arrays.dtypes import DType
 from ..arrays.frameworks import LIBRARIES, CuPy, Jax, Numba, PyTorch
 from ..arrays.view import View, c_strides, contiguous_view
-from ..cuda import driver, pointers, streams
+from ..cuda import contexts, driver, pointers, streams
 from ..cuda import memory as cuda
 from ..cuda.device import Gpu, already_used, visible
 from ..errors import CudaError, Error
+from ..node import waiting
 from ..sharing import memory as memories
 
 #: Gives the stream on which work on an array is queued. None stands for any stream of its GPU.
@@ -38,6 +40,7 @@ class GpuArray(NamedTuple):
     view: View  # contiguous, in C or Fortran order
     gpu: Gpu
     source: Source
+    is_bare: bool = False  # a pointer, of which nothing else is known
 
 
 def buffer_of(spec: Any) -> Any:
@@ -62,8 +65,7 @@ def read(array: Any) -> GpuArray:
         raise CudaError(f"a GPU array was passed to MPI, but {driver.absence()}")
     library = LIBRARIES[type(array)]
     if not isinstance(library, CuPy) and not _says_gpu(array):
-        view = _read_disguised(array)
-        return GpuArray(array, view, _gpu_at(view.ptr), None)
+        return _bare(array, _read_disguised(array))
     view = view_of(array)
     if not view.contiguous and not view._replace(shape=view.shape[::-1], strides=view.strides[::-1]).contiguous:
         raise BufferError("the GPU array is not contiguous; pass a contiguous copy, or its base with a datatype")
@@ -72,7 +74,9 @@ def read(array: Any) -> GpuArray:
     else:
         ordinal = array.__dlpack_device__()[1] if hasattr(array, "__dlpack_device__") else -1
     gpu = visible()[ordinal] if ordinal >= 0 else _gpu_at(view.ptr)
-    return GpuArray(array, view, gpu, library.current_stream(array, gpu) or _legacy_default)
+    owner = (address := library.foreign_address(array)) and contexts.foreign_owner(gpu, address)
+    source = library.current_stream(array, gpu) or _legacy_default
+    return GpuArray(array, view, gpu, functools.partial(_after_foreign_work, gpu, owner, source))
 
 
 def view_of(array: Any) -> View:
@@ -95,7 +99,7 @@ def reach(array: GpuArray) -> tuple[int, int]:
     """
     view = array.view
     start, size = view.ptr, view.nbytes
-    if array.source is None and view.ptr:
+    if array.is_bare and view.ptr:
         found = memories.find(view.ptr)
         start, size = (view.ptr - found[1], found[0].size) if found else cuda.extent(array.gpu, view.ptr)
     elif (root := LIBRARIES[type(array.array)].root(array.array)) is not None:
@@ -180,8 +184,24 @@ def _is_disguised_array(array: np.ndarray[Any, Any]) -> bool:
 
 def _read_pointer(buffer: MPI.buffer) -> GpuArray:
     """Some libraries make one of these for every call."""
-    view = View(buffer.address, (buffer.nbytes,), (1,), _BYTE, True, buffer.readonly)
-    return GpuArray(buffer, view, _gpu_at(view.ptr), None)
+    return _bare(buffer, View(buffer.address, (buffer.nbytes,), (1,), _BYTE, True, buffer.readonly))
+
+
+def _bare(buffer: Any, view: View) -> GpuArray:
+    gpu = _gpu_at(view.ptr)
+    owner = view.ptr and contexts.foreign_owner(gpu, view.ptr)
+    source = functools.partial(_after_foreign_work, gpu, owner, _legacy_default) if owner else None
+    return GpuArray(buffer, view, gpu, source, is_bare=True)
+
+
+def _after_foreign_work(gpu: Gpu, owner: int, source: Callable[[], int]) -> int:
+    """Return an array's stream. Where the program has contexts of its own, wait for those, and return one of ours."""
+    current = contexts.current_foreign(gpu)
+    if not current and not owner:
+        return source()
+    for context in {current, owner} - {0}:
+        waiting.for_context(gpu, context, None)
+    return contexts.primary_stream(gpu, source())
 
 
 def _read_disguised(buffer: Any) -> View:

@@ -1,6 +1,7 @@
 """Comm and the communicators derived from it. Their methods are made from the tables in `methods`."""
 
 import functools
+from collections.abc import Callable
 from typing import Any, Self
 
 from mpi4py import MPI
@@ -10,7 +11,7 @@ from .buffers import is_on_gpu
 from .direct import channel
 from .direct import methods as direct_methods
 from .kept_groups import untidy
-from .methods import REFUSED, STAGED
+from .methods import REFUSED, STAGED, Method
 from .original import Function, Original, assign
 from .translation import FORMS
 
@@ -129,12 +130,16 @@ _SUBCLASSES: dict[type | None, type] = {
 def take_over(direct: bool = False) -> None:
     """Put Comm in place of COMM_WORLD and COMM_SELF.
 
-    Communicators that a program gets in other ways, as from `MPI.Comm.f2py`, stage their GPU buffers.
+    Communicators that a program gets in other ways, as from `MPI.Comm.f2py`, are served as those are.
     """
     for name in _REPLACED:
         setattr(MPI, name, _predefined(name))
     for owner in (MPI.Comm, MPI.Intracomm, MPI.Topocomm):
         _serve(owner, into=owner)
+    for owner in (MPI.Comm, MPI.Intracomm, MPI.Cartcomm):
+        for name in vars(owner).keys() & _INHERITING:
+            original = Original(owner, name)
+            original.put(_inheriting(original), owner)
     original = Original(MPI.Comm, "__reduce__")
     original.put(_reducing(original), MPI.Comm)
     if direct:
@@ -185,11 +190,19 @@ def _deriving(original: Original) -> Function:
         kind = _SUBCLASSES.get(_stock_class(result))
         return kind(result) if kind and result and not isinstance(result, kind) else result
 
+    derive = _inheriting(original) if original.name in _INHERITING else original.function
+
     def method(owner: Any, *args: Any, **kwargs: Any) -> Any:
-        result = original.function(owner, *args, **kwargs)
-        if original.name in _INHERITING:
-            channel.inherit(owner, result, original.name)
-        return wrapped(result)
+        return wrapped(derive(owner, *args, **kwargs))
+
+    return method
+
+
+def _inheriting(original: Original) -> Function:
+    def method(comm: MPI.Comm, *args: Any, **kwargs: Any) -> Any:
+        result = original.function(comm, *args, **kwargs)
+        channel.inherit(comm, result, original.name)
+        return result
 
     return method
 
@@ -197,7 +210,9 @@ def _deriving(original: Original) -> Function:
 def _serve(owner: type, into: type) -> None:
     for name, method in STAGED.get(owner, {}).items():
         original = Original(owner, name)
-        serve = serving.grouped if issubclass(into, Comm) and name in FORMS else serving.staged
+        serve: Callable[[Original, Method], Function] = serving.staged
+        if name in FORMS and issubclass(into, MPI.Comm) and into is not Intercomm:
+            serve = serving.grouped if issubclass(into, Comm) else serving.grouped_if_intra
         original.put(direct_methods.served(owner, original, serve(original, method)), into)
     for name, remedy in REFUSED.get(owner, {}).items():
         original = Original(owner, name)

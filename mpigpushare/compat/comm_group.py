@@ -1,8 +1,11 @@
 """A communicator's Group, and the vote in which its ranks decide whether a blocking collective goes through it.
 
-The vote is one Allreduce of 16 bytes on the communicator itself. A rank offers the digest of its translation
+The vote is one Iallreduce of 16 bytes on the communicator itself. A rank offers the digest of its translation
 and its negative, or zeros. The maxima equal its own only if every rank offered the same. An all-to-all has two
 translations, and a second vote if only some ranks can make the quicker one.
+
+MPI never matches a nonblocking collective with a blocking one. So a rank that does not vote, because it makes the
+program's call from C, cannot take a ballot for its data.
 
 A rank offers a digest only while it has its process's turn. So when a vote passes, all its ranks are in that call
 and in no other, and the calls of communicators that share a Group reach it in one order.
@@ -10,7 +13,7 @@ and in no other, and the calls of communicators that share a Group reach it in o
 
 import array
 import functools
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 from mpi4py import MPI
@@ -21,6 +24,7 @@ from ..cuda.device import Gpu
 from ..cuda.steps import Step
 from ..errors import Error, MismatchError, is_agreed, summarize
 from ..group import Group
+from ..node import waiting
 from ..sharing import deferred
 from . import kept_groups, pieces, waits
 from .attributes import Attribute
@@ -39,7 +43,7 @@ _AGAINST = array.array("q", (0, 0))
 _MOST_TRANSLATIONS = 4096  # counting a long one as many
 _NESTS_PER_TRANSLATION = 32
 _NO_GROUP = "the communicator has no Group"
-_allreduce = Original(MPI.Comm, "Allreduce").function
+_iallreduce, _test = Original(MPI.Comm, "Iallreduce").function, Original(MPI.Request, "Test").function
 _predefined: dict[int, "CommGroup"] = {}
 _attribute: "Attribute[CommGroup]" = Attribute()
 
@@ -80,7 +84,7 @@ class CommGroup:
     def decline(self) -> None:
         """Collective. Have the call go to MPI on every rank."""
         if self.votes and not self._alone:
-            _allreduce(self._comm, _AGAINST, self._tally, MPI.MAX)
+            self._vote(_AGAINST)
             if self._tally[0] == _DIRECT:
                 raise _not_direct()
         if untidy:
@@ -117,10 +121,19 @@ class CommGroup:
         if kept:
             kept_groups.release(kept, self)
 
+    def _vote(self, ballot: "array.array[int]") -> None:
+        waiting.until(start_vote(self._comm, ballot, self._tally), None, self._awaited)
+
+    def _awaited(self) -> str:
+        return (
+            f"rank {self.place[0]} is waiting for the other ranks in a blocking collective. Each must make it from "
+            "Python, under `mpigpushare run` or through mpigpushare.Comm"
+        )
+
     def _passes(self, ballot: "array.array[int]") -> bool:
         if self._alone:
             return True
-        _allreduce(self._comm, ballot, self._tally, MPI.MAX)
+        self._vote(ballot)
         if self._tally == ballot:
             return True
         if self._tally[0] == _DIRECT:
@@ -189,6 +202,11 @@ class CommGroup:
             raise error
         kept_groups.warn(self._comm, f"a call of {collective}", summarize(error))
         return "the Group refused the call"
+
+
+def start_vote(comm: MPI.Intracomm, ballot: "array.array[int]", tally: "array.array[int]") -> Callable[[], bool]:
+    """Offer a ballot, and return a test of whether the tally is complete."""
+    return functools.partial(_test, _iallreduce(comm, ballot, tally, MPI.MAX))
 
 
 def is_predefined(comm: MPI.Comm) -> bool:

@@ -27,7 +27,7 @@ class CopyStream:
 
     def wait_for(self, source: Source) -> None:
         """Wait for the work that may be queued on an array."""
-        if source and (stream := source()) <= LEGACY_DEFAULT and self._thread.is_current():
+        if source and self._thread.is_current() and (stream := source()) <= LEGACY_DEFAULT:
             if self._query(stream):
                 self._wait(stream)
         else:
@@ -35,16 +35,13 @@ class CopyStream:
 
     def run_after(self, source: Source, step: Step) -> None:
         """Queue a step behind the work on an array, and wait for both."""
-        if not self._thread.is_current():
-            with self.gpu.current():
-                return self.run_after(source, step)
         if source:
             stream = source()
         else:
             stream = self.handle
             waits.for_source(self.gpu, source)
-        step(stream)
-        self._wait(stream)
+        self.queue(step, stream)
+        self.finish(stream)
 
     def queue(self, step: Step, stream: int | None = None) -> None:
         """Queue a step on this stream, or on another of its GPU."""

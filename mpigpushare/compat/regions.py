@@ -22,8 +22,8 @@ class Region:
 
 
 class _Regions(Library):
-    def key(self, array: Region) -> Key:
-        return array.key or array.view.key()
+    def key(self, array: Region) -> Key | None:
+        return array.key or array.view.key() if array.view.keep is None else None  # a kept call would keep that too
 
     def read(self, array: Region, stream: int) -> View:
         return array.view

@@ -119,8 +119,9 @@ def _unused(ranks: Sequence[Totals]) -> str | None:
     if not driver.is_initialized() or not any(gpu.in_use() for gpu in visible()):
         return None
     return (
-        "rank 0 used a GPU, but passed no GPU buffer to MPI. If the program copies to the host or pickles for MPI's "
-        "sake, tell it that MPI is CUDA-aware"
+        "rank 0 used a GPU, but passed no GPU buffer to mpi4py. If the program copies to the host or pickles for "
+        "mpi4py's sake, pass the GPU arrays instead. Libraries that call MPI from C or C++, such as mpi4jax, must go "
+        "on copying"
     )
 
 

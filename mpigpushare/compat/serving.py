@@ -1,15 +1,18 @@
 """The three ways to serve a method: through a Group, staged, or not on GPU memory at all."""
 
+import operator
+from collections.abc import Callable
 from typing import Any
 
 from mpi4py import MPI
 from mpi4py.MPI import PROC_NULL
 
 from ..errors import Error
-from ..node import cuda_aware, launcher
+from ..node import cuda_aware, launcher, mpi
+from . import comm_group as comm_groups
 from . import deferred_access, keys, requests, spans, staging, statistics, translation
 from .buffers import is_on_gpu
-from .comm_group import remember, translations
+from .comm_group import CommGroup, remember, translations
 from .methods import EXPOSING, Arguments, Fill, Method, Mode
 from .original import Function, Original
 from .staging import Packed, Staging
@@ -19,13 +22,15 @@ _BUFFERS = ("buf", "recvbuf", "memory")
 _get_status = Original(MPI.Request, "Get_status").function
 
 
-def grouped(original: Original, method: Method) -> Function:
+def grouped(
+    original: Original, method: Method, find: Callable[[Any], CommGroup] = operator.attrgetter("_comm_group")
+) -> Function:
     """For a blocking collective of a Comm. Ranks with host buffers must vote too."""
     name, function, places = original.name, original.function, original.places(method.parameters)
     has_neighbours = name.startswith("Neighbor")
 
     def serve(comm: Any, *args: Any, **kwargs: Any) -> Any:
-        comm_group = comm._comm_group
+        comm_group = find(comm)
         if not _any_on_gpu(places, args, kwargs):
             comm_group.decline()
             return function(comm, *args, **kwargs)
@@ -33,10 +38,21 @@ def grouped(original: Original, method: Method) -> Function:
         place = comm_group.place_among_neighbours(comm) if has_neighbours else comm_group.place
         if not (translated := translations.get((place, key))):
             translated = translation.translate(name, method, comm, arguments)
-            if key is not None and keys.is_sound(arguments, method.parameters):
+            is_general = isinstance(translated, str) or translated.follows_from_key
+            if key is not None and is_general and keys.is_sound(arguments, method.parameters):
                 remember((place, key), translated)
         reason = comm_group.attempt(translated, arguments, began)
         return stage(original, method, comm, arguments, reason) if reason else None
+
+    return serve
+
+
+def grouped_if_intra(original: Original, method: Method) -> Function:
+    """For a blocking collective of mpi4py's own classes, since other ranks may make the call through a Comm."""
+    as_grouped, as_staged = grouped(original, method, comm_groups.of), staged(original, method)
+
+    def serve(comm: Any, *args: Any, **kwargs: Any) -> Any:
+        return (as_grouped if comm and comm.Is_intra() else as_staged)(comm, *args, **kwargs)
 
     return serve
 
@@ -195,7 +211,8 @@ class _Reasons(dict[type, str]):
 
     def __missing__(self, kind: type) -> str:
         job = launcher.detect()
-        reason = "no --direct, or another node" if job and 0 < job.local_size < job.size else statistics.NOT_DIRECT
+        spans_nodes = job and 0 < job.local_size < (job.size or mpi.world_size())
+        reason = "no --direct, or another node" if spans_nodes else statistics.NOT_DIRECT
         reason = "the communicator is not direct" if self.is_flag_given else reason
         return self.setdefault(kind, "an intercommunicator" if issubclass(kind, MPI.Intercomm) else reason)
 

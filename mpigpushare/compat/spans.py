@@ -9,7 +9,7 @@ from ..arrays.frameworks import LIBRARIES
 from ..cuda import steps
 from ..seam import Bytes
 from . import copy_stream, keys, nests, specs
-from .buffers import GpuArray, buffer_of
+from .buffers import buffer_of
 from .nests import Nests
 from .specs import Form, Message, Use
 
@@ -77,18 +77,15 @@ def of(spec: Any, writes: bool, blocks: int = 1) -> Span:
         pass
     message = specs.parse(spec, Use(Form.SIMPLE, blocks, not writes, writes, ()))
     span = Span(message, writes)
-    if key and (buffer_of(spec) is spec or keys.is_plain(spec[1:])) and _follows_from_key(span, message.array):
+    if key and (buffer_of(spec) is spec or keys.is_plain(spec[1:])) and _follows_from_key(message):
         _keep((key, writes, blocks), span)
     return span
 
 
-def _follows_from_key(span: Span, array: GpuArray) -> bool:
-    if type(array.array) is MPI.buffer:  # a bare pointer names no stream, and its key has its allocation
-        return True
-    low, high = nests.span(span.nests)
-    # What lies outside the array depends on its base, of which the key says nothing.
-    is_inside = low >= 0 and high <= array.view.nbytes
-    return is_inside and array.view.keep is None and LIBRARIES[type(array.array)].has_current_stream
+def _follows_from_key(message: Message) -> bool:
+    array = message.array
+    has_stream = array.is_bare or LIBRARIES[type(array.array)].has_current_stream  # else it names its own each time
+    return message.follows_from_key and has_stream and array.view.keep is None
 
 
 def _keep(key: Hashable, span: Span) -> None:

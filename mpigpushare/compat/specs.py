@@ -45,6 +45,8 @@ class Message(NamedTuple):
     tail: tuple[Any, ...]  # what follows that address in a specification that leaves nothing to infer
     unused: tuple[int, ...]
     nbytes: int  # when packed
+    #: Whether its bounds hold for any array with the same key. Outside the array they depend on its base.
+    follows_from_key: bool
 
     @property
     def parts(self) -> list[Part]:
@@ -93,9 +95,10 @@ def parse(spec: Any, use: Use) -> Message:
             low, high = typemap.span(length)
             nbytes += length * typemap.size
             lowest, highest = min(lowest, offset + low), max(highest, offset + high)
-    if lowest < 0 or highest > array.view.nbytes:
+    if is_outside := lowest < 0 or highest > array.view.nbytes:
         _check_bounds(array, lowest, highest)
-    return Message(array, parts, start, tail, unused, nbytes)
+    is_pointer = type(array.array) is MPI.buffer  # whose key names its allocation
+    return Message(array, parts, start, tail, unused, nbytes, is_pointer or not (is_outside or array.is_bare))
 
 
 def blocks_of(start: int, count: int, datatype: MPI.Datatype, blocks: int) -> list[Block]:

@@ -116,7 +116,7 @@ def packed(spec: Any, span: Span, reads: bool, counted: bool = True) -> "Packed 
 
 def reusable(spec: Any, span: Span) -> "Packed | None":
     """Return the packed copy of one send or receive. If it is small, closing it leaves it in `span.idle`."""
-    if (copy := packed(spec, span, not span.writes)) and span.nbytes <= pinned.SMALLEST:
+    if (copy := packed(spec, span, not span.writes)) and span.nbytes <= pinned.SMALLEST and span.keep is None:
         if len(_reusable) >= _MOST_REUSABLE:
             with contextlib.suppress(IndexError):
                 while True:

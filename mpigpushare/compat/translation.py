@@ -52,7 +52,7 @@ class Placed(NamedTuple):
 
 
 class Translation:
-    """It holds neither arrays nor datatypes, so it serves every call with an equal key."""
+    """It holds neither arrays nor datatypes, so if it `follows_from_key` it serves every call with that key."""
 
     def __init__(
         self, name: str, calls: list[GroupCall], packing: Packing, messages: Sequence[Message], terms: object
@@ -62,6 +62,7 @@ class Translation:
         self.sources: list[Source] = [message.array.source for message in messages]
         #: Gives the current stream of the arrays' library, if that has one.
         self.current = self.sources[0] if LIBRARIES[type(messages[0].array.array)].has_current_stream else None
+        self.follows_from_key = all(message.follows_from_key for message in messages)
         self._nbytes = sum([message.nbytes for message in messages])
         large = [each for call in calls for each in (call.x, call.out) if each and each.view.nbytes >= _LARGE_BYTES]
         self._large = {each.parameter for each in large if each.parameter}

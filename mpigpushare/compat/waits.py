@@ -4,7 +4,7 @@ import functools
 import threading
 from collections.abc import Callable
 
-from ..cuda import streams
+from ..cuda import contexts, streams
 from ..cuda.device import Gpu
 from ..node import waiting
 from .buffers import Source
@@ -48,6 +48,8 @@ def _for_all_streams(gpu: Gpu) -> None:
     if not _can_record_all() or not gpu.in_use():
         waiting.for_gpu(gpu, None)
         return
+    if foreign := contexts.current_foreign(gpu):
+        waiting.for_context(gpu, foreign, None)
     idle = _idle_events.setdefault(gpu, [])
     try:
         event = idle.pop()

@@ -3,8 +3,9 @@
 import contextlib
 import ctypes
 import functools
+import sys
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -33,7 +34,12 @@ class Device:
         """Make this the current GPU of the calling thread."""
         if self.ordinal is None:
             raise UnreachableError(f"{self} is hidden from this process; check CUDA_VISIBLE_DEVICES")
-        driver.call("cuCtxSetCurrent", visible()[self.ordinal].context)
+        gpu = visible()[self.ordinal]
+        context = gpu.context
+        if current() is not gpu:  # else the context may be one of the program's own, which stays
+            driver.call("cuCtxSetCurrent", context)
+        if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
+            torch.cuda.set_device(gpu.ordinal)  # it may have noted a GPU of its own, without making that current
 
     def __str__(self) -> str:
         return f"{self.name} at {self.pci_bus_id} ({self.uuid[:12]})"
@@ -84,10 +90,19 @@ class Gpu:
         """Say whether anyone in this process has made the primary context."""
         return self.is_retained or bool(driver.call("cuDevicePrimaryCtxGetState", self.handle)[1])
 
+    def was_reset(self) -> bool:
+        """Say whether the program has destroyed the primary context, and with it all that we had made there."""
+        if not self.is_retained:
+            return False
+        is_active = driver.call("cuDevicePrimaryCtxGetState", self.handle)[1]
+        return not is_active or int(driver.call("cuCtxGetId", self.context)) != self._context_id
+
     @functools.cached_property
     def context(self) -> int:
         try:
-            return int(driver.call("cuDevicePrimaryCtxRetain", self.handle))
+            context = int(driver.call("cuDevicePrimaryCtxRetain", self.handle))
+            self._context_id = int(driver.call("cuCtxGetId", context))
+            return context
         except CudaError as error:
             if self.compute_mode == EXCLUSIVE and "DEVICE_UNAVAILABLE" in str(error):
                 reason = f"is in the exclusive compute mode, and another process has it ({error}); {FOR_EXCLUSIVE}"
@@ -97,19 +112,19 @@ class Gpu:
                 raise
             raise CudaError(f"{self.device} {reason}") from None
 
-    @contextlib.contextmanager
-    def current(self) -> Iterator[None]:
+    def current(self) -> contextlib.AbstractContextManager[None]:
         """Make the primary context current, and put the caller's back afterwards."""
-        driver.call("cuCtxPushCurrent", self.context)
-        try:
-            yield
-        finally:
-            driver.call("cuCtxPopCurrent")
+        return driver.pushed(self.context)
 
     def call(self, name: str, *arguments: Any) -> Any:
         """Call the driver in the primary context."""
         with self.current():
             return driver.call(name, *arguments)
+
+    def release(self, name: str, *arguments: Any) -> None:
+        """Have the driver free or destroy something, unless that has ended with its context."""
+        if not self.was_reset():
+            self.call(name, *arguments)
 
     def current_test(self) -> Callable[[], bool]:
         """Return a quick test, for one thread at a time, of whether the primary context is current."""

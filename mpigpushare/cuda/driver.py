@@ -4,7 +4,8 @@ import contextlib
 import ctypes
 import functools
 import re
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ from ..errors import CudaError
 
 NOT_READY = 600
 _ABI_VERSION = 12000
+_OLDEST_BINDINGS = 12, 9, 1
 _LEGACY_STREAM = 1  # cuGetProcAddress: stream 0 is the legacy default stream
 
 _POINTER, _SIZE, _UINT = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_uint
@@ -54,6 +56,9 @@ def absence() -> str | None:
         return "no NVIDIA driver was found"
     except CudaError as error:
         return f"the driver shows no GPU: {error}; check CUDA_VISIBLE_DEVICES"
+    release = sys.modules["cuda.bindings"].__version__
+    if tuple(map(int, re.findall(r"\d+", release)[:3])) < _OLDEST_BINDINGS:
+        return f"cuda-bindings {release} holds the GIL while it waits for a GPU; install 12.9.1 or later"
     return None
 
 
@@ -77,6 +82,16 @@ def call(name: str, *arguments: Any) -> Any:
     if int(status):
         raise failure(name, int(status))
     return values if len(values) > 1 else next(iter(values), None)
+
+
+@contextlib.contextmanager
+def pushed(context: int) -> Iterator[None]:
+    """Make a context current, and put the caller's back afterwards."""
+    call("cuCtxPushCurrent", context)
+    try:
+        yield
+    finally:
+        call("cuCtxPopCurrent")
 
 
 def is_done(name: str, handle: int) -> bool:

@@ -1,10 +1,10 @@
-"""Allocating, exporting and mapping memory. Every call runs in the given GPU's primary context."""
+"""Allocating, exporting and mapping memory, which we do in the given GPU's primary context."""
 
 import contextlib
 import os
 from typing import Any
 
-from . import driver
+from . import contexts, driver
 from .device import Gpu
 
 _LAZY_PEER_ACCESS = 1
@@ -16,7 +16,7 @@ def allocate(gpu: Gpu, nbytes: int) -> int:
 
 
 def free(gpu: Gpu, address: int) -> None:
-    gpu.call("cuMemFree", address)
+    gpu.release("cuMemFree", address)
 
 
 def free_bytes(gpu: Gpu) -> int:
@@ -29,17 +29,19 @@ def allocate_pinned(gpu: Gpu, nbytes: int) -> int:
 
 
 def free_pinned(gpu: Gpu, address: int) -> None:
-    gpu.call("cuMemFreeHost", address)
+    gpu.release("cuMemFreeHost", address)
 
 
 def extent(gpu: Gpu, address: int) -> tuple[int, int]:
     """Return the start and size of the allocation around an address."""
-    start, size = gpu.call("cuMemGetAddressRange", address)
+    with _in_context_of(gpu, address):
+        start, size = driver.call("cuMemGetAddressRange", address)
     return int(start), int(size)
 
 
 def export_legacy(gpu: Gpu, start: int) -> bytes:
-    return driver.handle_bytes(gpu.call("cuIpcGetMemHandle", start))
+    with _in_context_of(gpu, start):
+        return driver.handle_bytes(driver.call("cuIpcGetMemHandle", start))
 
 
 def open_legacy(gpu: Gpu, token: bytes) -> int:
@@ -48,7 +50,7 @@ def open_legacy(gpu: Gpu, token: bytes) -> int:
 
 
 def close_legacy(gpu: Gpu, start: int) -> None:
-    gpu.call("cuIpcCloseMemHandle", start)
+    gpu.release("cuIpcCloseMemHandle", start)
 
 
 def create_virtual(gpu: Gpu, nbytes: int) -> tuple[int, int, int]:
@@ -83,8 +85,8 @@ def open_virtual(gpu: Gpu, fd: int, size: int) -> int:
 
 
 def close_virtual(gpu: Gpu, address: int, size: int) -> None:
-    gpu.call("cuMemUnmap", address, size)
-    gpu.call("cuMemAddressFree", address, size)
+    gpu.release("cuMemUnmap", address, size)
+    gpu.release("cuMemAddressFree", address, size)
 
 
 def register(gpu: Gpu, address: int, size: int) -> int:
@@ -98,7 +100,11 @@ def register(gpu: Gpu, address: int, size: int) -> int:
 
 
 def unregister(gpu: Gpu, address: int) -> None:
-    gpu.call("cuMemHostUnregister", address)
+    gpu.release("cuMemHostUnregister", address)
+
+
+def _in_context_of(gpu: Gpu, address: int) -> contextlib.AbstractContextManager[None]:
+    return driver.pushed(contexts.foreign_owner(gpu, address) or gpu.context)
 
 
 def _by_descriptor() -> Any:

@@ -9,7 +9,7 @@ from . import driver
 
 # CUpointer_attribute
 _MEMORY_TYPE, _BUFFER_ID, _IS_MANAGED, _DEVICE_ORDINAL, _IS_LEGACY_IPC_CAPABLE, _MEMPOOL = 2, 7, 8, 9, 10, 17
-_HOST_POINTER = 4
+_CONTEXT, _HOST_POINTER = 1, 4
 _HOST, _DEVICE = 1, 2  # CUmemorytype
 
 _ZEROS = bytes(48)
@@ -71,6 +71,13 @@ def host_address(address: int) -> int:
     query = _Query(_HOST_POINTER)
     driver.entry_point("cuPointerGetAttributes")(*query.arguments, address)
     return int(query.values[0]) or address
+
+
+def context_of(address: int) -> int:
+    """Return the context in which some memory was allocated, or 0 if it belongs to none."""
+    query = _Query(_CONTEXT)
+    driver.entry_point("cuPointerGetAttributes")(*query.arguments, address)
+    return int(query.values[0])
 
 
 def is_pageable(address: int) -> bool:

@@ -24,14 +24,20 @@ def private_stream(gpu: Gpu) -> Iterator[int]:
             driver.call("cuStreamDestroy", stream)
 
 
+def context_of(gpu: Gpu, stream: int) -> int:
+    """A default stream is taken to be the primary context's."""
+    return int(gpu.call("cuStreamGetCtx", stream))
+
+
 def belongs_to(gpu: Gpu, stream: int) -> bool:
-    if (context := int(gpu.call("cuStreamGetCtx", stream))) == gpu.context:
+    if (context := context_of(gpu, stream)) == gpu.context:
         return True
-    driver.call("cuCtxPushCurrent", context)  # a green context, or another GPU's
-    try:
+    with driver.pushed(context):  # a green context, or another GPU's
         return int(driver.call("cuCtxGetDevice")) == int(gpu.handle)
-    finally:
-        driver.call("cuCtxPopCurrent")
+
+
+def is_capturing(gpu: Gpu, stream: int) -> bool:
+    return stream > LEGACY_DEFAULT and bool(int(gpu.call("cuStreamIsCapturing", stream)))
 
 
 def is_idle(gpu: Gpu, stream: int) -> bool:
@@ -58,7 +64,7 @@ def create_stream(gpu: Gpu) -> int:
 
 def destroy_stream(gpu: Gpu, stream: int) -> None:
     """Work that is queued still completes."""
-    gpu.call("cuStreamDestroy", stream)
+    gpu.release("cuStreamDestroy", stream)
 
 
 def ignore_captures(gpu: Gpu) -> None:
@@ -125,7 +131,7 @@ def instantiate(gpu: Gpu, queue: Callable[[int], None]) -> int:
 
 def destroy_graph(gpu: Gpu, executable: int) -> None:
     """Launches that are in flight still complete."""
-    gpu.call("cuGraphExecDestroy", executable)
+    gpu.release("cuGraphExecDestroy", executable)
 
 
 def create_event(gpu: Gpu, *, interprocess: bool = False) -> int:
@@ -157,7 +163,7 @@ def open_event(gpu: Gpu, token: bytes) -> int:
 
 
 def destroy_event(gpu: Gpu, event: int) -> None:
-    gpu.call("cuEventDestroy", event)
+    gpu.release("cuEventDestroy", event)
 
 
 def record(gpu: Gpu, event: int, stream: int) -> None:
@@ -202,13 +208,28 @@ def event_test(event: int) -> Callable[[], bool]:
     return test
 
 
+@contextlib.contextmanager
+def event_in(context: int) -> Iterator[int]:
+    """Lend an event of a context. Waits that have been queued for it outlast it."""
+    with driver.pushed(context):
+        event = int(driver.call("cuEventCreate", _DISABLE_TIMING))
+    try:
+        yield event
+    finally:
+        driver.call("cuEventDestroy", event)
+
+
+@contextlib.contextmanager
+def event_behind(gpu: Gpu, stream: int) -> Iterator[int]:
+    """Lend an event that follows what has been queued on a stream, of any context."""
+    with event_in(context := context_of(gpu, stream)) as event:
+        with driver.pushed(context):
+            driver.call("cuEventRecord", event, stream)
+        yield event
+
+
 def order(gpu: Gpu, first: int, then: int) -> None:
     """Put what is queued on one stream before what will be queued on another."""
-    if first == then:
-        return
-    event = create_event(gpu)
-    try:
-        record(gpu, event, first)
-        wait_for(gpu, event, then)
-    finally:
-        destroy_event(gpu, event)
+    if (first or LEGACY_DEFAULT) != (then or LEGACY_DEFAULT):
+        with event_behind(gpu, first) as event, driver.pushed(context_of(gpu, then)):
+            driver.call("cuStreamWaitEvent", then, event, 0)

@@ -94,8 +94,9 @@ class Health:
         return bool(self._page[0])
 
     @property
-    def someone_died(self) -> bool:
-        return any(record[0] == _DIED for record in self._records)
+    def dead(self) -> set[Identity]:
+        """The processes whose death has failed the Group."""
+        return {self._peers[record[1]] for record in self._records if record[0] == _DIED}
 
     @property
     def timed_out(self) -> bool:
@@ -140,7 +141,7 @@ class Health:
         fence()
         # A death explains whatever else was reported.
         record = max(self._records, key=lambda record: record[0])
-        text = bytes(record[1:]).rstrip(b"\0").decode(errors="replace")
+        text = bytes(record[2:]).rstrip(b"\0").decode(errors="replace")
         return (TimeoutError if record[0] == _TIMED_OUT else PeerFailedError)(text)
 
     def report(self, error: BaseException) -> None:
@@ -217,12 +218,13 @@ class Health:
     def _names(self, ranks: Iterable[int]) -> str:
         return name_ranks(self.labels[rank] for rank in ranks)
 
-    def _fail(self, kind: int, message: str) -> None:
+    def _fail(self, kind: int, message: str, dead: int = 0) -> None:
+        """A record is its kind, the rank that has died if one has, and the message."""
         with self._lock:
             if self.failed:
                 return
-            record, text = self._records[self.rank], message.encode(errors="replace")[: _RECORD_BYTES - 1]
-            record[1 : 1 + len(text)] = text
+            record, text = self._records[self.rank], message.encode(errors="replace")[: _RECORD_BYTES - 2]
+            record[1], record[2 : 2 + len(text)] = dead, text
             fence()
             record[0] = kind
             fence()
@@ -239,7 +241,8 @@ class Health:
 
     def _note_gone(self, rank: int) -> None:
         if not self._states[rank]:
-            self._fail(_DIED, f"{self._names([rank])} on {self._peers[rank].host} died; its own output may say why")
+            message = f"{self._names([rank])} on {self._peers[rank].host} died; its own output may say why"
+            self._fail(_DIED, message, rank)
 
     def _look(self) -> bool:
         with self._lock:
@@ -257,7 +260,7 @@ class Health:
             if not self.failed:
                 return False
             # Whoever has queues may have had a wait ended, if only by another rank's watchdog.
-            if not self._logged and not self.raised and (self.queues or self.someone_died):
+            if not self._logged and not self.raised and (self.queues or self.dead):
                 self._logged, self._alert_until = True, time.monotonic() + _ALERT_FOR
                 text = f"{self.failure()}. Results still pending on rank {self.labels[self.rank]} are not valid"
                 if text not in _logged.copy().values():  # one death fails all of a process's Groups

@@ -188,6 +188,8 @@ def _settle_in(options: Options, world: Bootstrap, local: Bootstrap, introductio
     members = list(map(Member, (each.process for each in introductions), map(nodes.__getitem__, leaders), devices, mps))
     world.health = local.health = control.health
     process.gpu, process.timeouts[control.health] = gpu or process.gpu, world.timeout
+    if isinstance(world, MpiBootstrap):
+        process.joined_by_mpi.update(each.process for each in members)
     for other in members:
         process.on_this_node[other.process] = is_near = other.node == nodes[ranks[0]]
         if other.device and is_near:

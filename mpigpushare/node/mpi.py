@@ -64,7 +64,7 @@ class MpiBootstrap(Bootstrap):
 
     def duplicate(self) -> "MpiBootstrap":
         """Return a new Bootstrap of the same ranks."""
-        comm, request = self.comm.Idup()
+        comm, request = inspect.unwrap(type(self.comm).Idup)(self.comm)  # that of `run --direct` would make it direct
         self.complete(request, "make the Group", comm)
         return MpiBootstrap(comm, self.timeout)
 
@@ -174,14 +174,7 @@ class MpiBootstrap(Bootstrap):
         was_clean, self._is_clean = self._is_clean, False
         with blocking.ctrl_c_held() as deliver:
             self._meet(what, deliver)
-            if not is_thread_multiple():
-                with blocking.fatal_deadline(self.timeout, self.awaited(what)):
-                    comm = call()
-            else:
-                _left.append(background := waiting.Background(call))
-                self.wait(background.is_done, what, GRACE, deliver)
-                _left.remove(background)
-                comm = background.result()
+            comm = call_with_deadline(call, self, what, deliver)
         self._is_clean = was_clean
         return comm
 
@@ -216,6 +209,19 @@ class MpiBootstrap(Bootstrap):
         except BaseException:
             _abandoned.append((request, None))
             raise
+
+
+def call_with_deadline(
+    call: Callable[[], "MPI.Comm"], ranks: Bootstrap, what: str, poll: Callable[[], object] = int
+) -> "MPI.Comm":
+    """Make a blocking call that all of some ranks have come to."""
+    if not is_thread_multiple():
+        with blocking.fatal_deadline(ranks.timeout, ranks.awaited(what)):
+            return call()
+    _left.append(background := waiting.Background(call))
+    ranks.wait(background.is_done, what, GRACE, poll)
+    _left.remove(background)
+    return background.result()
 
 
 def op_name(op: Any) -> str:

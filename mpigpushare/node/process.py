@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from ..cuda.device import Gpu
+from . import launcher
 
 DEFAULT_TIMEOUT = 1800.0
 
@@ -21,10 +22,19 @@ class Identity(NamedTuple):
     job: str
 
 
+def named_job() -> str | None:
+    """Return what is equal in all processes of one job, on every node, if its launcher gives such a name."""
+    started = launcher.detect()
+    if started and started.name == launcher.SRUN:  # a step may also be that of another launcher's daemons
+        return f"{os.environ.get('SLURM_JOB_ID')}.{os.environ.get('SLURM_STEP_ID')}"
+    return os.environ.get("PMIX_NAMESPACE") or os.environ.get("PALS_APID")
+
+
 def _job() -> str:
+    """Return what is equal in the processes of one job on this node."""
     if step := os.environ.get("SLURM_STEP_ID"):
         return f"{os.environ.get('SLURM_JOB_ID')}.{step}"
-    return os.environ.get("PMIX_NAMESPACE") or f"parent {os.getppid()}"
+    return named_job() or f"parent {os.getppid()}"
 
 
 me = Identity(secrets.token_hex(12), socket.gethostname(), _job())
@@ -36,6 +46,8 @@ node_token = me.token
 
 #: Whether a process is on this node, for every process that has been in a Group with this one.
 on_this_node: dict[Identity, bool] = {me: True}
+#: The processes that have been in a Group with this one which MPI had joined.
+joined_by_mpi: set[Identity] = set()
 #: The processes known to use each GPU, by UUID.
 users: collections.defaultdict[str, set[Identity]] = collections.defaultdict(set)
 #: Why a process's memory of one kind cannot be mapped on a GPU here, where that was tried and failed.

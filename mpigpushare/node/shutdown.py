@@ -24,13 +24,14 @@ from .health import Health
 PATIENCE = 20
 #: Under `python -m mpi4py`, how long this process may serve its peers at exit: an abort may be pending.
 _BRIEF_STAY = 5.0
+_TOP_LEVELS = ("__main__", "runpy")
 
 #: Each open Group, and how it finishes its queued work and tells its peers that this rank is leaving.
 #: That returns whether they may yet ask for this process's memory.
 open_groups: dict[Health, Callable[[], bool]] = {}
 _timed_out: list[Health] = []  # closed, while some rank had not
 _status = 0
-_saw_death = False  # MPI_Finalize would wait for the dead rank
+_dead: set[process.Identity] = set()  # of the Groups that are closed
 _provider: type[Bootstrap] = mpi.MpiBootstrap  # of the newest Group
 _previous_hook = sys.excepthook
 
@@ -53,10 +54,9 @@ def _install_hooks() -> None:
 
 def note_closed(health: Health) -> None:
     """Forget a Group, but for what bears on how the process must end."""
-    global _saw_death
     del open_groups[health]
     _timed_out[:] = [each for each in (*_timed_out, health) if each.timed_out and each.present()]
-    _saw_death |= health.someone_died
+    _dead.update(health.dead)
 
 
 def status_for(error: BaseException) -> int:
@@ -76,7 +76,19 @@ def _register() -> None:
 
 def _on_uncaught(kind: type[BaseException], error: BaseException, traceback: TracebackType | None) -> None:
     _previous_hook(kind, error, traceback)
-    _note_uncaught(error)
+    if error is _uncaught():  # else someone has only had it printed
+        _note_uncaught(error)
+
+
+def _uncaught() -> BaseException | None:
+    """Return the exception that has ended the program, if one has.
+
+    Python notes that as the last one. So do test runners and C extensions, but not from the program's top level.
+    """
+    traceback = getattr(sys, "last_traceback", None)
+    if not traceback or traceback.tb_frame.f_back or traceback.tb_frame.f_globals.get("__name__") not in _TOP_LEVELS:
+        return None
+    return getattr(sys, "last_value", None)
 
 
 def _on_uncaught_in_thread(previous: Callable[[Any], object], uncaught: Any) -> None:
@@ -135,28 +147,28 @@ def _at_finalize() -> None:
     if process.forked:
         return
     _leave()
-    if _someone_died():
+    if _finalize_would_hang():
         flush()
         mpi.abort_now(_status or 1)
 
 
-def _someone_died() -> bool:
-    return _saw_death or any(health.someone_died for health in open_groups)
+def _finalize_would_hang() -> bool:
+    """Say whether a process has died that MPI_Finalize would wait for."""
+    dead, has_peers = _dead.union(*(health.dead for health in open_groups)), mpi.world_size() > 1
+    return any(each in process.joined_by_mpi or (has_peers and each.job == process.me.job) for each in dead)
 
 
 def _at_exit() -> None:
     if process.forked:
         _end_child()
         return
-    # Someone may have replaced the hook. Test runners set these too, but not from the program's own top level.
-    top = getattr(sys, "last_traceback", None)
-    if top and top.tb_frame.f_globals.get("__name__") in ("__main__", "runpy"):
-        _note_uncaught(sys.last_value or Exception())
+    if error := _uncaught():  # someone may have replaced the hook
+        _note_uncaught(error)
     for health in _leave():
         if not _status:
             _stay(health)
     watchdog.retire()
-    if _someone_died():
+    if _finalize_would_hang():
         fail_at_exit()
     if mpi.is_stuck():
         log.error("a rank never came to make or split a Group, so MPI cannot be finalised")

@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
-from ..cuda import streams
+from ..cuda import contexts, streams
 from ..cuda.device import Gpu
 from ..errors import TimeoutError
 from ..settings import log
@@ -78,11 +78,21 @@ def overdue(awaited: str, timeout: float) -> str:
 
 def for_gpu(gpu: Gpu, timeout: float | None) -> None:
     """Wait for all of this process's work on a GPU. The driver's own wait has no deadline and ignores Ctrl-C."""
+    if gpu.was_reset():
+        return
+    if foreign := contexts.current_foreign(gpu):
+        for_context(gpu, foreign, timeout)
     if not gpu.in_use():
         return
     background = Background(lambda: streams.synchronize_all(gpu))
     until(background.is_done, timeout, lambda: f"this process is waiting for its work on {gpu.device}")
     background.result()
+
+
+def for_context(gpu: Gpu, context: int, timeout: float | None) -> None:
+    """Wait for the work in a context of the program's own."""
+    with contexts.completion_test(context) as is_done:
+        until(is_done, timeout, lambda: f"this process is waiting for its work on {gpu.device}")
 
 
 class Background(Generic[_Result]):

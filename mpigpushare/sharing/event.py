@@ -3,7 +3,7 @@
 from typing import Any
 
 from ..arrays.library import stream_handle
-from ..cuda import streams
+from ..cuda import contexts, streams
 from ..cuda.device import Gpu
 from ..errors import CudaError, UnreachableError
 from ..node import process, waiting
@@ -30,12 +30,20 @@ class Event:
 
     def record(self, stream: Any = None) -> None:
         event = self._open()
-        streams.record(event.gpu, event.handle, _handle(stream))
+        gpu, handle = event.gpu, _handle(stream)
+        if foreign := contexts.current_foreign(gpu):
+            contexts.follow(gpu, foreign, handle := contexts.primary_stream(gpu, handle))
+        streams.record(gpu, event.handle, handle)
 
     def wait(self, stream: Any = None) -> None:
         """Make a stream wait for the latest record."""
         event = self._open()
-        streams.wait_for(event.gpu, event.handle, _handle(stream))
+        gpu, handle = event.gpu, _handle(stream)
+        if foreign := contexts.current_foreign(gpu):
+            handle = contexts.primary_stream(gpu, handle)
+        streams.wait_for(gpu, event.handle, handle)
+        if foreign:
+            contexts.precede(gpu, handle, foreign)
 
     def query(self) -> bool:
         """Say whether the work before the latest record has finished."""

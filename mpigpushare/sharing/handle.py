@@ -50,7 +50,7 @@ class Sealed:
         checksum, content = self._sealed[:4], self._sealed[4:]
         if zlib.crc32(content).to_bytes(4) != checksum:
             raise Error(f"this {what} was damaged on its way; send it whole, as a pickled object")
-        if process.forked:
+        if process.forked and (process.world_rank is not None or not _is_of_multiprocessing()):
             raise Error(f"a {what} cannot be used in a forked process")
         value = pickle.loads(content)
         maker = (value if isinstance(value, Ticket) else value.ticket).process

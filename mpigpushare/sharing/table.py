@@ -46,7 +46,7 @@ class Table:
         if not self._claims:
             raise Error("this table is closed")
         if rank not in self._views:
-            if (health := self._membership.control.health).someone_died:  # its memory may have gone with it
+            if (health := self._membership.control.health).dead:  # its memory may have gone with it
                 health.check()
             try:
                 self._views[rank] = self._offers[rank].open(self._claims[rank], self._membership.gpu)

@@ -189,7 +189,9 @@ class Messages:
 
     def context(self) -> contextlib.AbstractContextManager[None]:
         """Return what makes the GPU's context current, if messages have used it."""
-        return _AS_IT_IS if self.clocks.is_current() else self._membership.need_gpu().current()
+        if self.clocks.is_current() or (gpu := self._membership.need_gpu()).was_reset():
+            return _AS_IT_IS
+        return gpu.current()
 
     def hold(self, arrays: object, mark: int) -> None:
         """Keep arrays until a mark of this rank's, for libraries that do not free in a stream's order."""

@@ -9,11 +9,12 @@ import functools
 import threading
 import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from ..arrays.frameworks import LIBRARIES
+from ..arrays.frameworks import LIBRARIES, flattened
 from ..arrays.library import stream_handle
+from ..arrays.view import Loan
 from ..cuda import steps, streams
 from ..cuda.device import Gpu
 from ..cuda.steps import Step
@@ -79,9 +80,9 @@ class StreamOrder:
         """Return what gives the current stream of the first array whose library has one, and note that library."""
         first = None
         if gpu := self._membership.gpu:
-            for array in arrays:
+            for array in flattened(*arrays):
                 library = LIBRARIES[type(array)]
-                if array is not None and (found := library.current_stream(array, gpu)):
+                if found := library.current_stream(array, gpu):
                     first = first or found
                     if library.has_current_stream:
                         self.see(found)
@@ -238,6 +239,13 @@ class StreamOrder:
         self.let_go()
         self._held.append((done := streams.create_event(gpu), arrays))
         streams.record(gpu, done, stream)
+
+    def end_loans(self, loans: Sequence[Loan], uses_stream: bool, stream: int) -> None:
+        """Wait until a call has read its arrays, since their library may then write over them on any stream."""
+        if uses_stream:
+            self.finish(stream)
+        for loan in loans:
+            loan.end()
 
     def let_go(self) -> None:
         while self._held and streams.has_happened(self._membership.need_gpu(), self._held[0][0]):

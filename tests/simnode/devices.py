@@ -2,6 +2,7 @@
 
 import collections
 import ctypes
+import itertools
 import os
 import threading
 import uuid
@@ -12,12 +13,16 @@ from .state import Refused, api, node, violation
 
 visible = []  # each ordinal's GPU
 contexts = {}  # by handle
-_CONTEXT_HANDLES = 0xC7000
+_CONTEXT_HANDLES, _OWN_CONTEXT_HANDLES = 0xC7000, 0xC8000
+_serials = itertools.count(1)
 
 
 class Context:
-    def __init__(self, ordinal):
-        self.ordinal, self.gpu, self.handle = ordinal, visible[ordinal], _CONTEXT_HANDLES + ordinal
+    def __init__(self, ordinal, handle=None):
+        """Without a handle it is the primary context."""
+        self.ordinal, self.gpu, self.handle = ordinal, visible[ordinal], handle or _CONTEXT_HANDLES + ordinal
+        self.serial = next(_serials)
+        self.awaited = []  # work that all later work in the context follows
         self.peers = collections.Counter()  # mappings of each other GPU
 
     def connect(self, owner, refusal):
@@ -190,6 +195,31 @@ def cuDevicePrimaryCtxGetState(device):
     return 0, int(_CONTEXT_HANDLES + device in contexts)
 
 
+@api()
+def cuDevicePrimaryCtxReset(device):
+    """Whatever was made in it stays here, but any use of that is a violation."""
+    contexts.pop(_CONTEXT_HANDLES + device, None)
+
+
+@api("CUcontext")
+def cuCtxCreate(*arguments):
+    context = Context(arguments[-1], _OWN_CONTEXT_HANDLES + next(_serials))
+    contexts[context.handle] = context
+    _thread.stack.append(context)
+    return context.handle
+
+
+@api()
+def cuCtxDestroy(handle):
+    if current_or_none() is contexts.pop(handle):
+        _thread.stack.pop()
+
+
+@api()
+def cuCtxGetId(handle):
+    return by_handle(handle).serial
+
+
 @api("CUcontext")
 def cuCtxGetCurrent():
     return _thread.stack[-1].handle if _thread.stack else 0
@@ -204,12 +234,12 @@ def cuCtxGetDevice():
 
 @api()
 def cuCtxSetCurrent(handle):
-    _thread.stack[-1:] = [_context(handle)] if handle else []
+    _thread.stack[-1:] = [by_handle(handle)] if handle else []
 
 
 @api()
 def cuCtxPushCurrent(handle):
-    _thread.stack.append(_context(handle))
+    _thread.stack.append(by_handle(handle))
 
 
 @api("CUcontext")
@@ -219,7 +249,7 @@ def cuCtxPopCurrent():
     return handle
 
 
-def _context(handle):
+def by_handle(handle):
     if handle not in contexts:
         raise violation(f"{handle:#x} is not a context", "INVALID_CONTEXT")
     return contexts[handle]

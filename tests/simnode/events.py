@@ -138,7 +138,13 @@ def cuCtxRecordEvent(context, handle):
     for stream in every:
         if stream.capture:
             raise stream.capture.refuse("an event was recorded on the context")
-    event.capture, event.work = None, _All([stream.last for stream in every if stream.last])
+    event.capture, event.work = None, _All([*event.context.awaited, *(each.last for each in every if each.last)])
+
+
+@api()
+def cuCtxWaitEvent(handle, event):
+    context = devices.by_handle(handle)
+    context.awaited = [work for work in (*context.awaited, _find(event).work) if work and not work.done]
 
 
 @api()

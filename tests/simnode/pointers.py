@@ -8,6 +8,7 @@ from .state import Refused, api
 
 # CUpointer_attribute
 _MEMORY_TYPE, _HOST_POINTER, _BUFFER_ID, _IS_MANAGED, _ORDINAL, _LEGACY_IPC, _MEMPOOL = 2, 4, 7, 8, 9, 10, 17
+_CONTEXT = 1
 _NARROW = (_MEMORY_TYPE, _IS_MANAGED, _ORDINAL, _LEGACY_IPC)
 _NO_DEVICE = -2
 
@@ -25,6 +26,7 @@ def _attribute(key, address):
     if region is None:
         return _NO_DEVICE if key == _ORDINAL else 0
     return {
+        _CONTEXT: 0 if region.kind in (VIRTUAL, POOLED) else region.context.handle,
         _MEMORY_TYPE: 1 if region.kind in HOST_KINDS else 2,
         _HOST_POINTER: region.host_start and region.host_start + address - region.start,
         _BUFFER_ID: region.buffer_id,

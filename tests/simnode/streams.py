@@ -85,7 +85,7 @@ class Stream:
             if self.capture:
                 self.capture.operations.append((run, regions, resolve))
                 return None
-            self.last = Work(run, regions, [*after, *_unfinished(self.implied())])
+            self.last = Work(run, regions, [*after, *self.context.awaited, *_unfinished(self.implied())])
             self._queue.put(self.last)
             if self._thread is None:
                 self._thread = threading.Thread(target=self._serve, name=THREAD_NAME, daemon=True)

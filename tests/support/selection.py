@@ -33,6 +33,9 @@ SAMPLES = {
     "test_soak.py::test_every_result_*": 0,
     "test_torch_backend.py::test_a_rank_that_closes_*": 0,
     "test_torch_backend.py::test_across_nodes": 0,
+    "test_torch_backend.py::test_the_backend_starts_under_*": 0,
+    "test_torch_backend.py::test_the_survivors_*": 1,
+    "test_contexts.py::*": 1,
     "test_torch_training.py::test_the_benchmark_runs": 0,
     "test_torch_training.py::test_the_example": 0,
     # Each test starts a job, and a few show that the file's subject works.
@@ -83,6 +86,9 @@ ONCE = (
     "mpi/test_comm_*",
     "mpi/test_conformance*",
     "mpi/test_dtypes.py::*",
+    "mpi/test_earlier_calls.py::*",
+    "mpi/test_gradients.py::*",
+    "mpi/test_two_libraries.py::*",
     "mpi/test_failed_groups.py::*",
     "mpi/test_fault_injection.py::*",
     "mpi/test_handles.py::*",
@@ -122,6 +128,8 @@ def suits(item, world):
         if marker.name == "size" and not _size_suits(world.size, *marker.args, **marker.kwargs):
             return False
         if marker.name == "worlds" and world not in [worlds.BY_NAME[name] for name in marker.args]:
+            return False
+        if marker.name == "kits" and not set(_kits(item)) <= set(marker.args):
             return False
         if not met.get(marker.name, True):
             return False

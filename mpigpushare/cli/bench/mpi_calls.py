@@ -1,7 +1,6 @@
 """A case as a call of an mpi4py communicator, and the two peers that make such calls."""
 
 import contextlib
-import ctypes
 import dataclasses
 import functools
 from collections.abc import Iterator
@@ -9,6 +8,7 @@ from typing import Any
 
 from mpi4py import MPI
 
+from ...node import cuda_aware
 from .cases import ROOT, Case, numpy_type
 from .rig import Call, Rig, Trial, UnavailableError, nothing
 
@@ -75,14 +75,8 @@ def staged(rig: Rig, case: Case) -> Iterator[Trial]:
 
 def need_direct(rig: Rig) -> None:
     """Refuse to give GPU arrays to an MPI that may not take them."""
-    if rig.gpu and not (rig.arguments.cuda_aware or is_cuda_aware()):
-        raise UnavailableError("this MPI does not say that it is CUDA-aware; --cuda-aware overrules it")
-
-
-def is_cuda_aware() -> bool:
-    """Ask the extension that Open MPI and MPICH share."""
-    query = getattr(ctypes.CDLL(MPI.__file__), "MPIX_Query_cuda_support", None)
-    return bool(query and query())
+    if rig.gpu and not (rig.arguments.cuda_aware or cuda_aware.is_on()):
+        raise UnavailableError("this MPI is not certain to be CUDA-aware; --cuda-aware says that it is")
 
 
 def _bind_addresses(rig: Rig, case: Case, source: int, out: int) -> Call:

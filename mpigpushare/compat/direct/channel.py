@@ -127,7 +127,7 @@ def open_on(comm: MPI.Intracomm, waits: bool) -> Channel | None:
         return None
     comm = MPI.Intracomm(comm)
     can_thread = MPI.Query_thread() == MPI.THREAD_MULTIPLE
-    _meet(comm, can_thread)
+    _meet(comm)
     own, world = comm.Get_group(), MPI.COMM_WORLD.Get_group()
     key = tuple(own.Translate_ranks(None, world))
     for group in (own, world):
@@ -182,19 +182,14 @@ def forget(comm: MPI.Comm) -> None:
         channel.close()
 
 
-def _meet(comm: MPI.Intracomm, can_thread: bool) -> None:
+def _meet(comm: MPI.Intracomm) -> None:
     """Wait for every rank to ask for direct calls. One that has not takes this for its next collective's vote."""
     tally = array.array("q", (0, 0))
-    vote = functools.partial(_allreduce, comm, comm_group.DIRECT_BALLOT, tally, MPI.MAX)
-    if can_thread:
-        awaited = f"rank {comm.Get_rank()} is waiting for every rank to give direct=True, or run --direct"
-        background, deadline = waiting.Background(vote), time.monotonic() + WARN_AFTER
-        operations.until(lambda: background.is_done() or time.monotonic() > deadline)
-        if not background.is_done():
-            log.warning("after %.0f s, %s", WARN_AFTER, awaited)
-        waiting.until(background.is_done, process.DEFAULT_TIMEOUT, lambda: awaited)
-        background.result()
-    else:
-        vote()
+    is_complete, deadline = comm_group.start_vote(comm, comm_group.DIRECT_BALLOT, tally), time.monotonic() + WARN_AFTER
+    awaited = f"rank {comm.Get_rank()} is waiting for every rank to give direct=True, or run --direct"
+    operations.until(lambda: is_complete() or time.monotonic() > deadline)
+    if not is_complete():
+        log.warning("after %.0f s, %s", WARN_AFTER, awaited)
+    waiting.until(is_complete, process.DEFAULT_TIMEOUT, lambda: awaited)
     if tally != comm_group.DIRECT_BALLOT:
         raise MismatchError("this rank gave direct=True, or run --direct, and another did not; give it on all or none")
