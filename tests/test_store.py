@@ -1,11 +1,13 @@
 """The Bootstrap over a key-value store, with threads for ranks."""
 
+import pickle
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 import mpigpushare as mgs
-from mpigpushare.node.store import StoreBootstrap
+from mpigpushare.node.store import OpenStoreBootstrap, StoreBootstrap
 
 
 class Store(dict):
@@ -41,3 +43,29 @@ def test_parts_are_ordered_by_key_and_keep_their_world_ranks():
 def test_the_late_ranks_are_named():
     with pytest.raises(mgs.TimeoutError, match="rank 1 is waiting for ranks 0, 2 to meet"):
         StoreBootstrap(Store(), "job", 1, range(3), 0.01).gather(None, "meet")
+
+
+def test_nothing_from_an_open_store_is_unpickled():
+    """Someone who reaches the store's port answers in rank 1's name."""
+
+    class Payload:
+        def __reduce__(self):
+            return pytest.fail, ("it was unpickled",)
+
+    store, forged = Store(), pickle.dumps(Payload())
+    store["job/1/1"] = (len(forged).to_bytes(8, sys.byteorder) + forged).ljust(1024)
+    with pytest.raises(ValueError):
+        OpenStoreBootstrap(store, "job", 0, range(2), 30).private("meet")
+
+
+def test_ranks_leave_an_open_store_for_one_of_their_own():
+    store = Store()
+
+    def program(rank):
+        private = OpenStoreBootstrap(store, "job", rank, range(3), 30).private("meet")
+        return [private.gather({b"x" * length * rank}, "meet") for length in (1, 5000)]
+
+    with ThreadPoolExecutor(3) as pool:
+        found = list(pool.map(program, range(3)))
+    assert found == [[[{b"x" * length * rank} for rank in range(3)] for length in (1, 5000)]] * 3
+    assert not any(b"xx" in value for value in store.values())

@@ -1,11 +1,13 @@
 """The torch.distributed backend. Importing PyTorch takes seconds, so each job checks many things."""
 
+import contextlib
 import importlib.util
 import multiprocessing
 import os
 import signal
 import sys
 from datetime import timedelta
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -27,9 +29,21 @@ def start(**options):
     return dist, Checks
 
 
+def listening_ports():
+    """Return this process's TCP sockets that listen, once MPI has opened its own."""
+    from mpi4py import MPI
+
+    MPI.COMM_WORLD.Barrier()
+    own = {os.path.realpath(path).rpartition("[")[2][:-1] for path in Path("/proc/self/fd").iterdir()}
+    rows = [line.split() for table in Path("/proc/self/net").glob("tcp*") for line in table.read_text().splitlines()]
+    return {row[1] for row in rows if row[3] == "0A" and row[9] in own}
+
+
 @jobs.in_job(ranks=2)
 def test_under_mpiexec():
+    before = listening_ports()
     dist, checks = start()
+    assert listening_ports() == before
     checks("cpu").all()
     checks("cpu").beside_gloo()
     dist.destroy_process_group()
@@ -127,3 +141,79 @@ def rank_of_torchrun(rank, port):
         work.get_future().wait()
     assert work.is_completed() and not work.is_success()
     dist.destroy_process_group()
+
+
+def rank_of_two_jobs(path, first_rank):
+    """The ranks of the process group have different ranks in their own MPI jobs."""
+    from mpi4py import MPI
+
+    if MPI.COMM_WORLD.rank == first_rank:
+        dist, checks = start(init_method=f"file://{path}", rank=first_rank, world_size=2)
+        checks("cpu").reductions(False)
+        dist.destroy_process_group()
+
+
+def test_ranks_of_two_mpi_jobs(tmp_path):
+    code = f"from {__name__} import *; rank_of_two_jobs({str(tmp_path / 'store')!r}, %d)"
+    with jobs.start("-c", code % 0, ranks=2) as first, jobs.start("-c", code % 1, ranks=2) as second:
+        first.wait(120).check()
+        second.wait(120).check()
+
+
+def survivor(path, rank, destroys):
+    import mpigpushare as mgs
+
+    dist, checks = start(init_method=f"file://{path}/all", rank=rank, world_size=3)
+    idle, rest, x = dist.new_group(), dist.new_group([0, 1]), checks("cpu").zeros(1) + 1
+    dist.barrier(idle)
+    if rank == 2:
+        os.kill(os.getpid(), signal.SIGKILL)
+    with pytest.raises(mgs.PeerFailedError, match="rank 2"):
+        dist.all_reduce(x)
+    if destroys:
+        dist.destroy_process_group()
+        rest = start(init_method=f"file://{path}/rest", rank=rank, world_size=2)[0].group.WORLD
+    dist.all_reduce(x, group=rest)
+    assert x == 2
+
+
+@pytest.mark.parametrize("destroys", [True, False], ids=["in a new world", "in a subgroup"])
+def test_the_survivors_of_a_death_can_finish(tmp_path, destroys):
+    code = f"from {__name__} import *; survivor({str(tmp_path)!r}, %d, {destroys})"
+    with contextlib.ExitStack() as stack:
+        ranks = [stack.enter_context(jobs.start("-c", code % rank)) for rank in range(3)]
+        results = [rank.wait(120) for rank in ranks]
+    assert [each.returncode for each in results] == [0, 0, -signal.SIGKILL], str(results[0])
+
+
+@jobs.in_job(ranks=2, pals=True)
+def test_the_backend_starts_under_crays_mpiexec():
+    """It does not say how many ranks the job has."""
+    dist, checks = start()
+    assert dist.get_world_size() == 2
+    checks("cpu").reductions(False)
+
+
+@jobs.in_job()
+def test_a_release_that_differs_is_named():
+    import torch
+    import torch.distributed as dist
+
+    import mpigpushare as mgs
+
+    def refused(match):
+        for name in [name for name in sys.modules if name.startswith("mpigpushare.torch")]:
+            del sys.modules[name]
+        vars(mgs).pop("torch", None)
+        return pytest.raises(mgs.Error, match=match)
+
+    with pytest.MonkeyPatch.context() as patch, refused(r"PyTorch 2\.9\.1: the backend needs 2\.11"):
+        patch.setattr(torch, "__version__", "2.9.1")
+        start()
+    torch.__version__ = "3.1.0a0+git"
+    with pytest.MonkeyPatch.context() as patch, refused(r"PyTorch 3\.1\.0.* no torch\..*_resolve_process_group"):
+        patch.delattr(dist.distributed_c10d, "_resolve_process_group")
+        start()
+    with refused(r"PyTorch 3\.1\.0.* could not make a process group"):
+        dist.distributed_c10d.BackendConfig = None
+        start(store=dist.HashStore(), rank=0, world_size=1)

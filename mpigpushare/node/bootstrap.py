@@ -65,16 +65,25 @@ class Bootstrap(abc.ABC):
         """End the whole job with a status. The process is exiting, and has flushed its output."""
         os._exit(status)
 
+    @staticmethod
+    def encode(value: object) -> bytes:
+        return pickle.dumps(value)
+
+    @staticmethod
+    def decode(data: bytes) -> Any:
+        """The data may be padded with spaces."""
+        return pickle.loads(data)
+
     def gather(self, value: object, what: str) -> list[Any]:
         """Return every rank's value. It takes one round, or two if some value is long."""
-        mine = pickle.dumps(value)
+        mine = self.encode(value)
         mine = _LENGTH.pack(len(mine)) + mine
         slot = min(max(_FIRST_ROUND_BYTES // self.size, _LEAST_SLOT), _MOST_SLOT)
         parts = self._allgather_padded(mine[:slot], slot, what)
         rest = _LENGTH.size + max(_LENGTH.unpack_from(part)[0] for part in parts) - slot
         if rest > 0:
             parts = list(map(bytes.__add__, parts, self._allgather_padded(mine[slot:], rest, what)))
-        return [pickle.loads(part[_LENGTH.size :]) for part in parts]  # unpickling ignores the padding
+        return [self.decode(part[_LENGTH.size :]) for part in parts]
 
     def confirm(self, action: Callable[[], Any], what: str) -> list[Any]:
         """Run an action on every rank and return all results. If it fails on one rank, raise on all."""

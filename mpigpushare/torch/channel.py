@@ -22,6 +22,9 @@ from .futures import Future
 from .work import Work
 
 _OURS = "mpigpushare"  # begins the names of the library's threads
+#: Those that are open.
+channels: "list[Channel]" = []
+_known_deaths: set[object] = set()
 
 
 class Channel:
@@ -41,14 +44,16 @@ class Channel:
         self._crowd = 1
         self._done = Work(self, None, Translation(group.rank, group.size))
         front_end.allow_leftovers(group)
+        channels.append(self)
 
     def run(self, translation: Translation, stream: Any, timeout: timedelta | None = None) -> Work:
         """Carry out a blocking collective. As with NCCL, there is nothing left to wait for."""
         if self.agenda.unfinished:
             self.agenda.catch_up(self.may_block)
-        if requests := self.hand_over(translation.calls, bool if timeout else self.may_block):
+        if requests := self.hand_over(translation.calls, translation.returned, bool if timeout else self.may_block):
             Work(self, stream, translation).follow(requests).wait(timeout)
         else:
+            self.finish_before(None)
             for step in translation.after:
                 step()
         return self._done
@@ -60,7 +65,7 @@ class Channel:
             agenda.add(work)
             if not self.arrivals:
                 agenda.hurry()
-        elif requests := self.hand_over(translation.calls, bool):
+        elif requests := self.hand_over(translation.calls, translation.returned, bool):
             self.keep(work.follow(requests))
         return work
 
@@ -83,8 +88,8 @@ class Channel:
             request = start(movable(writable(tensor)), peer, tag=tag)
         return self.keep(Work(self, stream, translation).follow_message(request, peer))
 
-    def hand_over(self, calls: Sequence[Call], makes: Choice) -> Sequence[Request]:
-        """Make a collective's calls, or start them and return their requests."""
+    def hand_over(self, calls: Sequence[Call], returned: list[Any], makes: Choice) -> Sequence[Request]:
+        """Make a collective's calls and note what they have returned, or start them and return their requests."""
         group = self.group
         with self.lock:
             if self.arrivals:
@@ -95,8 +100,14 @@ class Channel:
                 if x is None:
                     group.barrier()
                 else:
-                    getattr(group, name)(x, out=out, **keywords)
+                    returned.append(getattr(group, name)(x, out=out, **keywords))
         return ()
+
+    def finish_before(self, last: Work | None) -> None:
+        """Finish the open collectives before one that has run, since NCCL runs all on one stream."""
+        for work in self.open.copy():
+            if not work.is_message and (not last or work.number < last.number) and work.is_ready():
+                work.finish_here()
 
     def may_block(self) -> bool:
         """Say whether to make a call that is waited for. That keeps other threads out, whose calls a rank may need."""
@@ -216,10 +227,8 @@ class Channel:
                 if not work.is_message or work.is_ready() or not work.is_receive():
                     work.finish_unasked()
         finally:
-            self._futures.shutdown(wait=False)
-            with self.lock:
+            with self._ending():
                 seam.close(self.group)
-            self.open.clear()
 
     def abort(self) -> None:
         """Fail the Group, which ends every wait on it, and leave it."""
@@ -228,9 +237,16 @@ class Channel:
 
     def leave(self) -> None:
         """Close the Group without waiting for any rank."""
-        self._futures.shutdown(wait=False)
-        with self.lock:
+        with self._ending():
             front_end.leave(self.group)
+
+    @contextlib.contextmanager
+    def _ending(self) -> Iterator[None]:
+        self._futures.shutdown(wait=False)
+        if self in channels:
+            channels.remove(self)
+        with self.lock:
+            yield
         self.open.clear()
 
     def _wait(self, ready: Callable[[], bool], timeout: float | None, awaited: Callable[[], str]) -> None:
@@ -245,3 +261,13 @@ class Channel:
         own = threading.get_ident()
         others = (each for each in threading.enumerate() if each.ident != own and not each.name.startswith(_OURS))
         return bool(self.agenda.unfinished) or any(others)
+
+
+def excuse_known_deaths() -> None:
+    """A rank's death fails each of its Groups. Once one has raised it, the others need not at their end."""
+    for channel in channels:
+        if seam.has_raised(channel.group):
+            _known_deaths.update(seam.dead(channel.group))
+    for channel in channels:
+        if (dead := seam.dead(channel.group)) and dead <= _known_deaths:
+            seam.excuse(channel.group)

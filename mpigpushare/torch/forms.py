@@ -39,9 +39,14 @@ class Translation:
         self.calls: list[Call] = []
         #: What is left to do once the calls are complete, such as to fill a list's tensors.
         self.after: list[Callable[[], object]] = []
+        #: By then, what each call has returned.
+        self.returned: list[Any] = []
         self.result: list[Tensor] = []
 
     def allreduce(self, tensors: Sequence[Tensor], op: Any) -> None:
+        if len(tensors) == 1 and tensors[0].is_sparse:
+            self._allreduce_sparse(tensors[0], op)
+            return
         outs = list(map(self._in_place, tensors))
         xs, name = self._fold(outs, outs, op)
         self.calls.append(("allreduce", _one_or_all(xs), _one_or_all(outs), {"op": name}))
@@ -68,6 +73,7 @@ class Translation:
             room = self._joined_room(outs, x)
             if len({each.numel() for each in outs}) == 1:
                 self._add("allgather", _flat(x), room.view(self._size, outs[0].numel()))
+                self.result[-self._size :] = [room.view(self._size, *outs[0].shape)]  # as with NCCL
             else:
                 self._add("allgatherv", _flat(x), room)
 
@@ -82,6 +88,9 @@ class Translation:
             self._check_alike(lists[0], x)
             room = self._joined_room(lists[0], x).view(self._size, x.numel())
         self._add("gather", _flat(x), room, root=root)
+
+    def gather_single(self, out: Tensor, x: Tensor, root: int) -> None:
+        self._add("gather", _flat(x), self._room(out, self._size, x.numel()) if root == self._rank else None, root=root)
 
     def scatter(self, outs: Sequence[Tensor], lists: Sequence[Sequence[Tensor]], root: int) -> None:
         (out,) = outs
@@ -120,6 +129,24 @@ class Translation:
     def barrier(self, stream: Any) -> None:
         self.calls.append(("barrier", None, None, {}))
         self.after += [stream.synchronize] if stream else []
+
+    def _allreduce_sparse(self, tensor: Tensor, op: Any) -> None:
+        """Every rank gathers all entries, and adds up those of equal indices."""
+        if (name := _OPS.get(getattr(op, "op", op))) not in ("sum", "avg"):
+            raise ValueError(f"sparse tensors can be summed or averaged, but not reduced with {op}")
+        own, returned = tensor.detach().coalesce(), self.returned
+        self._add("allgather", own.values().new_empty(0, *own.shape), None)  # raises unless the shapes are equal
+        self._add("allgatherv", own.indices().t().contiguous(), None)
+        self._add("allgatherv", own.values(), None)
+
+        def add_up() -> None:
+            _, indices, values = returned
+            with torch.inference_mode(tensor.is_inference()), torch.no_grad():
+                total = torch.sparse_coo_tensor(indices.t(), values, own.shape, check_invariants=False).coalesce()
+                tensor.copy_(total / self._size if name == "avg" else total)
+
+        self.after.append(add_up)
+        self.result.append(tensor)
 
     def _add(self, name: str, x: Tensor, out: Tensor | None, **keywords: Any) -> None:
         """Add a call that only copies."""

@@ -1,5 +1,6 @@
-"""ProcessGroup: the methods that PyTorch calls, under their names in 2.11 and 2.13. It only wires the other files."""
+"""ProcessGroup: the methods that PyTorch calls, under their names from 2.11 on. It only wires the other files."""
 
+import atexit
 import contextlib
 from collections.abc import Callable, Sequence
 from datetime import timedelta
@@ -9,9 +10,9 @@ import torch
 import torch.distributed as dist
 
 from .. import seam as front_end
-from . import barriers, joining, operators, seam
+from . import barriers, completion, joining, operators, seam
 from .arrivals import Arrivals
-from .channel import Channel
+from .channel import Channel, excuse_known_deaths
 from .forms import Tensor, Translation
 from .work import Work, Works
 
@@ -35,6 +36,8 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         if on_gpu:
             self._channels.append(Channel(on_gpu, timeout, Arrivals(on_cpu) if seam.shares_gpu(on_gpu) else None))
         operators.amend(ProcessGroup)
+        atexit.unregister(excuse_known_deaths)
+        atexit.register(excuse_known_deaths)  # after the Groups' own, so that it runs first
 
     def allreduce(self, tensors: Any, opts: Any = None, timeout: object = None, *, op: Any = None) -> Work:
         tensors = _listed(tensors)
@@ -69,6 +72,9 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
             outs, xs = [outs], [xs]
         return self._collective(Translation.gather, xs, opts, outs, xs, _root(opts, root))
 
+    def gather_single(self, out: Tensor, x: Tensor, opts: Any = None) -> Work:
+        return self._collective(Translation.gather_single, [x], opts, out, x, _root(opts, None))
+
     def scatter(self, outs: Any, xs: Any, opts: Any = None, *, root: int | None = None) -> Work:
         if torch.is_tensor(outs):
             outs, xs = [outs], [xs]
@@ -97,11 +103,11 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
 
     def send(self, tensors: Tensors, dstRank: int, tag: int = 0) -> Work:
         (tensor,), channel = tensors, self._channel(tensors)
-        return self._note(channel.message(channel.group.isend, tensor, dstRank, tag))
+        return self._note(completion.note_message(channel.message(channel.group.isend, tensor, dstRank, tag), channel))
 
     def recv(self, tensors: Tensors, srcRank: int | None, tag: int = 0) -> Work:
         (tensor,), channel = tensors, self._channel(tensors)
-        return self._note(channel.message(channel.group.irecv, tensor, srcRank, tag))
+        return self._note(completion.note_message(channel.message(channel.group.irecv, tensor, srcRank, tag), channel))
 
     def recv_anysource(self, tensors: Tensors, tag: int = 0) -> Work:
         return self.recv(tensors, None, tag)
@@ -121,6 +127,7 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
 
     def shutdown(self) -> None:
         """Close the channels. After a failure wait for no rank, and raise it if no call has yet."""
+        excuse_known_deaths()
         failed = [channel for channel in self._channels if front_end.has_failed(channel.group)]
         is_known = any(seam.has_raised(channel.group) for channel in failed)
         with contextlib.ExitStack() as each:
@@ -158,10 +165,15 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
 
     @property
     def _device_types(self) -> list[Any]:
+        """None while PyTorch makes the group: it would attach its flight recorder, which needs a Backend in C++."""
+        if self not in dist.distributed_c10d._world.pg_map:
+            return []
         return [torch.device("cpu"), torch.device("cuda")][: len(self._channels)]
 
     def _get_backend(self, device: object) -> "ProcessGroup":
         return self
+
+    get_backend = _get_backend
 
     def _get_backend_name(self) -> str:
         return NAME

@@ -8,6 +8,7 @@ from ..errors import TimeoutError
 from ..group import Group
 from ..node import waiting
 from ..node.health import CLOSED
+from ..node.process import Identity
 from ..settings import log
 from ..sharing import deferred
 from ..transport.outbox import DONE, Send
@@ -26,6 +27,15 @@ def has_raised(group: Group) -> bool:
     """Say whether a Group has failed, and the program has been told."""
     health = group._membership.control.health
     return health.failed and health.raised
+
+
+def dead(group: Group) -> set[Identity]:
+    return group._membership.control.health.dead
+
+
+def excuse(group: Group) -> None:
+    """Take it that the program has been told of a Group's failure."""
+    group._membership.control.health.raised = True
 
 
 def has_run(request: Request) -> bool:

@@ -5,6 +5,7 @@ it first waits on the CPU until the other ranks have called.
 """
 
 import contextlib
+import itertools
 import threading
 from collections.abc import Iterator, Sequence
 from datetime import timedelta
@@ -24,11 +25,15 @@ from .futures import Future
 if TYPE_CHECKING:
     from .channel import Channel
 
+_numbers = itertools.count()
+
 
 class Work(dist.Work):  # type: ignore[misc]
     """A Work is on its channel's agenda, then has requests, and then is finished. It may skip either state."""
 
     is_message = False
+    #: The messages that end together with this one.
+    batch: Sequence["Work"] = ()
     _peer: int | None = None
     _requests: Sequence[Request] = ()
     _error: BaseException | None = None
@@ -38,10 +43,20 @@ class Work(dist.Work):  # type: ignore[misc]
     def __init__(self, channel: "Channel", stream: Any, translation: Translation) -> None:
         """`stream` is that of the call, or None on the CPU."""
         super().__init__()
+        self.number = next(_numbers)
         self._channel, self._stream, self._result = channel, stream, translation.result
-        self._calls, self._after = translation.calls, translation.after
+        self._calls, self._returned, self._after = translation.calls, translation.returned, translation.after
 
     def wait(self, timeout: timedelta | None = None) -> bool:
+        for work in self.batch or (self,):
+            work._wait(timeout)
+        for work in self.batch:
+            work.batch = ()  # or they would keep each other's tensors
+        if self._channel.open and not self.is_message:
+            self._channel.finish_before(self)
+        return True
+
+    def _wait(self, timeout: timedelta | None) -> None:
         channel, seconds = self._channel, timeout.total_seconds() if timeout else None
         stream = self._stream and channel.stream()
         if seconds:
@@ -53,7 +68,6 @@ class Work(dist.Work):  # type: ignore[misc]
             raise self._error
         if stream is not self._stream:
             stream.wait_event(self._event)
-        return True
 
     def synchronize(self) -> None:
         self.wait()
@@ -62,6 +76,9 @@ class Work(dist.Work):  # type: ignore[misc]
         self.wait()
 
     def is_completed(self) -> bool:
+        return all([work._has_ended() for work in self.batch or (self,)])  # noqa: C419 (each is advanced)
+
+    def _has_ended(self) -> bool:
         if self in self._channel.agenda.unfinished:
             self._channel.agenda.hurry()
             return False
@@ -96,9 +113,9 @@ class Work(dist.Work):  # type: ignore[misc]
         try:
             if stream and not channel.is_current(stream):
                 with channel.on(stream):
-                    requests = channel.hand_over(self._calls, bool)
+                    requests = channel.hand_over(self._calls, self._returned, bool)
             else:
-                requests = channel.hand_over(self._calls, makes)
+                requests = channel.hand_over(self._calls, self._returned, makes)
             if requests:
                 channel.keep(self.follow(requests))
             else:
@@ -135,6 +152,13 @@ class Work(dist.Work):  # type: ignore[misc]
         if self._error:
             self._log_error()
 
+    def finish_here(self) -> None:
+        """Finish on the current stream, unless another thread is finishing it."""
+        if not self._finishing.locked():
+            self._finish(self._stream and self._channel.stream(), None)
+            if self._error:
+                self._log_error()
+
     def finish_if_ended(self) -> None:
         """Finish if that holds up neither this thread nor a stream."""
         if self._finishing.locked() or not all(map(self._channel.is_settled, requests := self._requests)):
@@ -165,13 +189,13 @@ class Work(dist.Work):  # type: ignore[misc]
                 try:
                     channel.await_ranks(request, self.is_message, self._peer, timeout)
                     with channel.lock if self.is_message else contextlib.nullcontext():
-                        request.wait()
+                        self._returned.append(request.wait())
                 except Exception as error:
                     self._error = self._error or error
             if self._peer is None:
                 self._peer = request.source
             if stream is not self._stream:  # else the allocator could reuse their memory on the call's stream
-                for tensor in _on_gpu((self._calls, self._result)):
+                for tensor in _on_gpu((self._calls, self._returned, self._result)):
                     tensor.record_stream(stream)
             self._conclude(stream)
             self._requests = ()
@@ -188,7 +212,7 @@ class Work(dist.Work):  # type: ignore[misc]
                 self._error = error
         if stream:
             self._event, self._stream = stream.record_event(), stream
-        self._calls, self._after = [], []
+        self._calls, self._returned, self._after = [], [], []
 
 
 def _on_gpu(nest: object) -> Iterator[Any]:

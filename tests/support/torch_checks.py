@@ -26,6 +26,7 @@ class Checks:
         for is_async in (False, True):
             for check in (self.reductions, self.gathers, self.scatters, self.transposes, self.shapes, self.float8):
                 check(is_async)
+            self.sparse(is_async)
         for check in (self.coalesced, self.objects, self.functional, self.messages):
             check()
 
@@ -39,13 +40,15 @@ class Checks:
             check()
         if self.device.type == "cuda":
             self.streams()
+            self.completions(torch.cuda.synchronize)
+            self.completions(torch.accelerator.synchronize)
             self.lifetimes()
             self.capture()
 
     def orders(self):
         for check in (self.forms, self.late_rank, self.callbacks, self.callback_of_a_message, self.dropped_work):
             check()
-        for check in (self.inference, self.threads, self.bad_calls):
+        for check in (self.inference, self.threads, self.bad_calls, self.earlier_works):
             check()
 
     def of(self, rank, *shape, dtype=torch.float32):
@@ -95,6 +98,11 @@ class Checks:
         outs = [self.zeros(2, 3) for _ in self.ranks] if self.rank == 1 else None
         call(dist.gather, parts[self.rank], outs, 1)
         _same(outs or parts, parts)
+        future = dist.all_gather([self.zeros(2, 3) for _ in self.ranks], parts[self.rank], async_op=True).get_future()
+        _same(future.wait(), [torch.stack(parts)])
+        if hasattr(dist, "gather_single"):
+            call(dist.gather_single, parts[self.rank], out := self.zeros(2 * self.size, 3), 1, None)
+            _same(out, torch.cat(parts) * (self.rank == 1))
 
     def scatters(self, is_async):
         call, rank = _caller(is_async), self.rank
@@ -139,6 +147,51 @@ class Checks:
         dist.recv(received := torch.empty_like(x), self.previous)
         expected = torch.cat([each.float() for each in (*parts, parts[1], parts[self.previous])])
         _same(torch.cat([out.float(), x.float(), received.float()]), expected)
+
+    def sparse(self, is_async):
+        """Rank 0 has no entries, and the others have one row in common."""
+        dense = [self.zeros(self.size, 2) for _ in self.ranks]
+        for rank in self.ranks[1:]:
+            dense[rank][[0, rank]] = self.of(rank, 2, 2)
+        for op, terms in ((ReduceOp.SUM, 1), (ReduceOp.AVG, self.size)):
+            _caller(is_async)(dist.all_reduce, x := dense[self.rank].to_sparse(1), op)
+            _same(x.to_dense(), sum(dense) / terms)
+
+    def earlier_works(self):
+        """As on NCCL's one stream, the end of a collective is that of those before it."""
+        for is_async in (False, True):
+            outs = [self.zeros(3) for _ in self.ranks]
+            first = dist.all_gather(outs, self.of(self.rank, 3), async_op=True)
+            time.sleep(2 * agenda.DELAY)
+            _caller(is_async)(dist.all_reduce, self.zeros(1))
+            _same(outs, [self.of(rank, 3) for rank in self.ranks])
+            first.wait()
+
+    def completions(self, synchronize):
+        """A synchronize of the whole GPU completes every call, and a wait for any message of a batch the batch."""
+
+        def batch(out):
+            time.sleep(0.03 * (self.rank == 1))
+            x = self.of(self.rank, len(out))
+            return dist.batch_isend_irecv(
+                [dist.P2POp(dist.isend, x, self.next), dist.P2POp(dist.irecv, out, self.previous)]
+            )
+
+        for delay in (0, 2 * agenda.DELAY):
+            outs = [self.zeros(3) for _ in self.ranks]
+            works = [dist.all_reduce(x := self.of(self.rank, 3), async_op=True)]
+            works += [dist.all_gather(outs, self.of(self.rank, 3), async_op=True), *batch(out := self.zeros(3))]
+            time.sleep(delay)
+            synchronize()
+            _same([x, outs, out], [self.sum(3), [self.of(rank, 3) for rank in self.ranks], self.of(self.previous, 3)])
+            x.zero_()
+            assert all(work.wait() for work in works) and not x.any()
+        batch(out := self.zeros(1 << 19))[0].wait()
+        _same(out, self.of(self.previous, 1 << 19))
+        future = dist.all_reduce(x := self.of(self.rank, 3), async_op=True).get_future().then(lambda _: synchronize())
+        synchronize()
+        future.wait()
+        _same(x, self.sum(3))
 
     def coalesced(self):
         xs = [self.of(self.rank, 3), self.of(self.rank, 2, 2)]
@@ -353,7 +406,9 @@ class Checks:
         with pytest.raises(ValueError if self.rank == 1 else mgs.PeerFailedError, match="output must have"):
             dist.all_gather_into_tensor(self.zeros(self.size + (self.rank == 1)), self.zeros(1))
         with pytest.raises(TypeError, match="only dense"):
-            dist.all_reduce(self.zeros(3, 2).to_sparse())
+            dist.broadcast(self.zeros(3, 2).to_sparse(), 0)
+        with pytest.raises(mgs.MismatchError, match="rank 1"):
+            dist.all_reduce(self.zeros(3 + (self.rank == 1), 2).to_sparse(1))
         with pytest.raises(IndexError if self.rank == 1 else mgs.PeerFailedError):
             xs = [self.zeros(1) for _ in self.ranks]
             dist.all_to_all([] if self.rank == 1 else list(map(torch.clone, xs)), xs)
@@ -363,6 +418,22 @@ class Checks:
         model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2, device=self.device))
         with pytest.raises((RuntimeError, mgs.MismatchError), match="rank 1"):
             dist.all_reduce(self.zeros(1)) if self.rank == 1 else model(self.zeros(2)).sum().backward()
+
+    def unusual_ddp(self):
+        """Sparse gradients, and PyTorch's hooks that gather."""
+        from torch.distributed.algorithms.ddp_comm_hooks import quantization_hooks
+
+        table = torch.nn.Embedding(self.size + 1, 2, sparse=True, device=self.device)
+        model = torch.nn.parallel.DistributedDataParallel(table)
+        for _ in range(2):
+            model.zero_grad()
+            model(torch.tensor([self.rank, self.size], device=self.device)).sum().backward()
+            assert table.weight.grad.to_dense()[:, 0].tolist() == [1 / self.size] * self.size + [1]
+        for hook in (quantization_hooks.quantization_pertensor_hook, quantization_hooks.quantization_perchannel_hook):
+            layer = torch.nn.Linear(4, 1, bias=False, device=self.device)
+            (model := torch.nn.parallel.DistributedDataParallel(layer)).register_comm_hook(None, hook)
+            model(self.of(self.rank, 4)).sum().backward()
+            assert torch.allclose(layer.weight.grad[0], self.sum(4) / self.size, atol=0.05)
 
     def timeouts(self):
         x, brief = self.zeros(1), timedelta(seconds=0.1)

@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 
 import mpigpushare as mgs
+from mpigpushare.torch import completion
 
 _thread = threading.local()
 
@@ -57,6 +58,7 @@ def check(checks):
         patch.setattr(torch.cuda, "device", contextlib.nullcontext)
         patch.setattr(dist.group.WORLD._channels[0], "ordinal", 0)
         checks.orders()
+        checks.completions(lambda: completion.complete_all(0))
         for waits_first in (False, True):
             _follow(checks, waits_first)
         with on(Stream()), pytest.raises(mgs.Error, match="cannot be captured"):

@@ -91,7 +91,8 @@ def load_and_train(device, folder, **rendezvous):
         )
         runs.train(name, trainer, range(SAVED_AFTER, STEPS))
     runs.report()
-    checks().Checks(device).failure_in_ddp()  # here, since DDP's imports take seconds
+    checks().Checks(device).unusual_ddp()  # here, since DDP's imports take seconds
+    checks().Checks(device).failure_in_ddp()
     dist.destroy_process_group()
 
 
