@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Make the runs behind docs/performance.md on a machine with one GPU, and print the steps and the targets.
+# Make the runs behind docs/performance.md on a machine with one GPU, and print the steps.
 #
 #   scripts/measure.sh FOLDER [RANKS...] [PART...] [-- FLAG...]
 #
@@ -148,4 +148,4 @@ wanted numpy && numpy
 wanted sliced && sliced
 wanted mps && MEASURE_UNDER_MPS=1 "$launch/with-mps.sh" "$BASH" "$0" "${arguments[@]}"
 "${bench[@]}" --report "$folder"/*.json >"$folder/report.md" || exit
-awk '/^#/ { shown = /^## / || /^### Steps/ } /^- `/ { next } shown && !/\| not measured \|$/' "$folder/report.md"
+awk '/^#/ { shown = /^## / || /^### Steps/ } /^- `/ { next } shown' "$folder/report.md"

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from mpigpushare import cli
-from mpigpushare.cli.bench import reference, results, targets
+from mpigpushare.cli.bench import reference, results
 from mpigpushare.cli.bench.cases import COLLECTIVES, IN_PLACE, KIB, MIB, MODES, REDUCTIONS, Case
 from mpigpushare.cli.bench.options import VARIANTS
 from tests.simnode import Node
@@ -200,38 +200,17 @@ def test_a_failing_call_is_reported_and_the_run_goes_on(tmp_path):
     assert [row.name for row in run.rows] == ["ordinary", "mpi", "mpi"]
 
 
-def made_up_run(times, *, placement="time-sliced", label="", size=4 * KIB, wrong=0):
+def made_up_run(times, *, placement="time-sliced", label=""):
     machine = results.Machine(placement, 4, 1, 1, placement == "mps", "Card", "1.0", "13.0", "CPU", 8, "MPI")
-    row = results.Row("", False, "allreduce", "float32", "sum", size, False, "alone", 0, None, 1, 1, None, 9, wrong)
+    row = results.Row("", False, "allreduce", "float32", "sum", 4 * KIB, False, "alone", 0, None, 1, 1, None, 9, 0)
     rows = [
         dataclasses.replace(row, name=name, peer=name not in VARIANTS, time_us=time) for name, time in times.items()
     ]
     return results.Run("0", "mpigpushare bench", {}, label, "cupy", machine, rows=rows, complete=True)
 
 
-def outcomes(*runs):
-    return {each.what.split()[0]: each.outcome for each in targets.judge(list(runs)) if each.reached}
-
-
-def test_targets_are_judged_against_the_fastest_peer_of_the_same_placement():
-    ours = made_up_run({"shared": 40, "plan": 20, "staged": 600})
-    assert outcomes(ours) == {"shared": "met", "plan": "met"}
-    assert outcomes(ours, made_up_run({"mpi": 200})) == {"shared": "met", "plan": "MISSED"}
-    assert outcomes(ours, made_up_run({"mpi": 20}, placement="mps")) == outcomes(ours)
-    assert outcomes(ours, made_up_run({"mpi": 20}, size=KIB)) == outcomes(ours)
-    assert outcomes(ours, made_up_run({"plan": 90}))["plan"] == "MISSED"
-    assert outcomes(made_up_run({"plan": 20})) == {}
-    assert outcomes(made_up_run({"plan": 20, "staged": 600}, wrong=1)) == {"plan": "MISSED"}
-
-
-def test_waiting_in_kernels_has_targets_of_its_own():
-    default = made_up_run({"plan": 100, "nccl": 145}, placement="mps", size=16 * MIB)
-    kernel = dataclasses.replace(made_up_run({"plan": 99}, placement="mps", size=16 * MIB), wait="kernel")
-    judged = [each for each in targets.judge([default, kernel]) if each.reached]
-    assert [("wait=kernel" in each.what, each.needs, each.outcome) for each in judged] == [
-        (False, "at least 1.40x", "met"),
-        (True, "at least 1.50x", "MISSED"),
-    ]
+def test_a_line_names_a_wait_that_is_not_the_default():
+    kernel = dataclasses.replace(made_up_run({"plan": 99}), wait="kernel")
     assert kernel.name_of(kernel.rows[0]) == "plan (cupy, wait=kernel)"
 
 
@@ -261,8 +240,6 @@ def test_report(tmp_path, capsys):
     assert "## 4 ranks on 1 x Card, time-sliced" in report
     assert "| plan (cupy) | 20.0 (10.0x) |" in report
     assert "| peer: mpi (UCC) | 200 |" in report
-    assert "| at least 15.00x | 10.00x (20.0 us; mpi (UCC) 200.0) | MISSED |" in report
-    assert f"1 met, 1 missed, {len(targets.TARGETS) - 2} not measured" in report
 
     pytest.importorskip("matplotlib")
     assert cli.main(["bench", "--report", *paths, "--plot", str(tmp_path / "chart.svg")]) == 0

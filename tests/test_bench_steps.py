@@ -1,4 +1,4 @@
-"""`mpigpushare bench --steps`: its steps, their peers, their failures, their targets and their report."""
+"""`mpigpushare bench --steps`: its steps, their peers, their failures and their report."""
 
 import argparse
 import ctypes
@@ -11,7 +11,7 @@ import sys
 import pytest
 
 from mpigpushare import cli
-from mpigpushare.cli.bench import options, results, steps, targets
+from mpigpushare.cli.bench import options, results, steps
 from mpigpushare.cli.bench.cases import KIB, MIB
 from mpigpushare.cli.bench.steps import CUBE_BYTES, OURS, SETS, STEPS
 from tests.simnode import Node
@@ -236,49 +236,9 @@ def test_slow_peers_are_spared():
     assert direct == [("halo", KIB), ("comm-transpose", KIB), ("halo", MIB)]
 
 
-def run_with_steps(*rows, placement="mps", wrong=0):
-    made = [results.StepRow(step, name, name != OURS, size, time, 9, wrong) for step, name, size, time in rows]
-    return dataclasses.replace(made_up_run({}, placement=placement), steps=made)
-
-
-def verdicts(*runs):
-    return {each.what: (each.reached.split()[0], each.outcome) for each in targets.judge(list(runs)) if each.reached}
-
-
-def test_a_step_is_judged_within_its_run():
-    new, repeated = ("new-length", OURS, 4 * KIB, 60), ("repeated", OURS, 4 * KIB, 50)
-    nccl = ("new-length", "nccl", 4 * KIB, 57)
-    relative = "step new-length 4 KiB: time relative to repeated"
-    assert verdicts(run_with_steps(new, repeated, nccl)) == {
-        relative: ("1.20x", "met"),
-        "step new-length 4 KiB: speed-up over nccl": ("0.95x", "MISSED"),
-    }
-    assert verdicts(run_with_steps(new, repeated, nccl, placement="time-sliced")) == {relative: ("1.20x", "MISSED")}
-    assert verdicts(run_with_steps(new, repeated, wrong=1)) == {relative: ("1.20x", "MISSED")}
-    assert verdicts(run_with_steps(new), run_with_steps(repeated, nccl)) == {}
-    assert verdicts(dataclasses.replace(run_with_steps(new, repeated), wait="kernel")) == {}
-    assert verdicts(run_with_steps(("second-group", OURS, 4 * KIB, 10_500))) == {
-        "step second-group 4 KiB: time": ("10.50", "MISSED")
-    }
-
-
-def test_a_halo_is_judged_against_the_fastest_peer_of_its_worst_run():
-    plan, what = ("halo-plan", OURS, 4 * KIB, 40), "step halo-plan 4 KiB: speed-up over the fastest peer"
-    peers = ("halo", "staged", 4 * KIB, 90), ("halo", "nccl", 4 * KIB, 68), ("repeated", "nccl", 4 * KIB, 10)
-    run = run_with_steps(plan, *peers)
-    assert verdicts(run) == {what: ("1.70x", "met")}
-    assert verdicts(run, run_with_steps(plan, ("halo", "mpi", 4 * KIB, 56))) == {what: ("1.40x", "MISSED")}
-    assert verdicts(run_with_steps(plan)) == {}
-
-
-def test_two_nodes_have_targets_of_their_own():
-    rows = [("repeated", name, 16 * MIB, time) for name, time in ((OURS, 100), ("staged", 150), ("two-level", 90))]
-    run = run_with_steps(*rows, ("new-length", OURS, 16 * MIB, 100))
-    assert list(verdicts(run)) == ["step new-length 16 MiB: time relative to repeated"]
-    assert verdicts(dataclasses.replace(run, machine=dataclasses.replace(run.machine, nodes=2))) == {
-        "step repeated 16 MiB on 2 nodes: speed-up over staged": ("1.50x", "met"),
-        "step repeated 16 MiB on 2 nodes: speed-up over two-level": ("0.90x", "MISSED"),
-    }
+def run_with_steps(*rows):
+    made = [results.StepRow(step, name, name != OURS, size, time, 9, 0) for step, name, size, time in rows]
+    return dataclasses.replace(made_up_run({}, placement="mps"), steps=made)
 
 
 @pytest.mark.simulated
@@ -294,11 +254,6 @@ def test_the_peers_of_two_hosts_on_loopback(tmp_path):
     assert [right(run, name) for name in (OURS, "staged", "two-level")] == [["repeated"] * count for count in (2, 2, 1)]
     assert [(row.size, row.wrong) for row in run.rows if row.name == "two-level"] == [(4 * KIB, 0)]
     assert [skip.reason for skip in run.skipped] == ["it only sums float32 arrays whose length a node's ranks divide"]
-
-
-def test_a_split_is_judged_by_the_time_that_it_adds():
-    run = run_with_steps(("comm-split", OURS, 4 * KIB, 700), ("mpi-split", OURS, 4 * KIB, 250))
-    assert verdicts(run) == {"step comm-split 4 KiB: time beyond that of mpi-split": ("0.45", "met")}
 
 
 def test_report_of_steps(tmp_path, capsys):

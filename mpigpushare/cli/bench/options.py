@@ -75,7 +75,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--json", nargs="?", const=STANDARD_OUTPUT, metavar="FILE", help="write JSON (no FILE: print it)")
     add("--plot", metavar="FILE", help="draw a chart, as .png, .svg or .pdf")
     add("--progress", action=argparse.BooleanOptionalAction, help="show a bar (default: on a terminal)")
-    add("--report", nargs="+", metavar="FILE", help="merge JSON files into tables and check the targets")
+    add("--report", nargs="+", metavar="FILE", help="merge JSON files into tables")
 
 
 def settle(arguments: argparse.Namespace) -> None:

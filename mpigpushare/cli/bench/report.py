@@ -1,10 +1,9 @@
 """Saved runs as Markdown. This needs neither MPI nor a GPU."""
 
 import argparse
-from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
-from . import plot, results, targets
+from . import plot, results
 from .cases import format_size
 from .results import Row, Run, StepRow
 from .steps import STEPS, described
@@ -34,11 +33,6 @@ def main(arguments: argparse.Namespace) -> int:
             if any(row.peer for row in run.steps):
                 print(f"### Every peer of those steps ({run.settings})\n")
                 print(*_peers_of_steps(run), sep="\n", end="\n\n")
-    verdicts = list(targets.judge(runs))
-    tally = Counter(verdict.outcome.lower() for verdict in verdicts)
-    print("## Targets\n")
-    print(", ".join(f"{tally[name]} {name}" for name in ("met", "missed", "not measured")) + ".\n")
-    print(*_markdown(("where", "what", "needs", "reached", "outcome"), verdicts, "---"), sep="\n")
     if arguments.plot:
         plot.draw(runs, arguments.plot)
     return 0

@@ -26,7 +26,6 @@ from . import (
     step_timing,
     steps,
     symmetric,
-    targets,
     timing,
     two_level,
     variants,
@@ -117,9 +116,6 @@ class _Runner:
         run.complete = True
         self._save()
         if self._rig.rank == 0:
-            for verdict in targets.judge([run]):
-                if verdict.reached:
-                    say(f"# {verdict.outcome}: {verdict.what}: {verdict.reached}; needs {verdict.needs}")
             if arguments.json == STANDARD_OUTPUT:
                 print(run.to_json(), flush=True)
             if arguments.plot:

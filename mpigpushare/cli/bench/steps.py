@@ -65,7 +65,7 @@ _COMM = {
     "comm-split": Step("`Split` and a first `Allreduce`", size=GROUP_BYTES, comm=True),
 }
 STEPS = {**_COLLECTIVES, **_MESSAGES, **_COMM}
-#: Names for several steps. Each set has the steps that its targets compare with.
+#: Names for several steps. `messages` also has two to compare with.
 SETS = {"collectives": [*_COLLECTIVES], "messages": ["compute", *_MESSAGES, "repeated"], "comm": [*_COMM]}
 
 
