@@ -18,7 +18,14 @@ _UNSPLIT = ("allreduce", "reduce", "scan", "bcast")
 
 INEXACT = ("float16", "bfloat16", "float32", "float64", "complex64", "complex128")
 DTYPES = ("bool", *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)), *INEXACT)
-OPS = ("sum", "prod", "min", "max", "avg", "band", "bor", "bxor", "land", "lor")
+#: Each reduction, with the kinds of dtype that it takes.
+OPS = {
+    **dict.fromkeys(("sum", "prod"), "biufc"),
+    **dict.fromkeys(("min", "max"), "biuf"),
+    "avg": "fc",
+    **dict.fromkeys(("band", "bor", "bxor"), "biu"),
+    **dict.fromkeys(("land", "lor"), "biuf"),
+}
 MODES = ("alone", "queued", "after-kernel")
 
 

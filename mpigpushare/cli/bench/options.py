@@ -8,7 +8,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from ...arrays import dtypes
-from ...collectives.table import OPERATIONS
 from .. import values
 from .cases import COLLECTIVES, DTYPES, GIB, IN_PLACE, KIB, MIB, MODES, OPS, REDUCTIONS
 from .steps import SETS, STEPS
@@ -45,7 +44,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="bytes per rank, each a size or a sweep FROM:TO[:FACTOR] (default %(default)s)",
     )
     add_list("--dtypes", DTYPES, "float32", "element types", may_be_empty=False)
-    add("--op", choices=OPS, default="sum", help="the reduction (default sum)")
+    add("--op", choices=tuple(OPS), default="sum", help="the reduction (default sum)")
     add_list("--places", ("out", "in"), "out", "out of place or in place", may_be_empty=False)
     add_list("--modes", MODES, "all", "modes, of which host arrays have only alone", may_be_empty=False)
     add_list("--variants", VARIANTS, "shared,ordinary,plan", "ways to call mpigpushare", may_be_empty=True)
@@ -119,7 +118,7 @@ def _input_problem(arguments: argparse.Namespace) -> str | None:
         return f"only {', '.join(IN_PLACE)} are measured in place"
     if set(arguments.collectives) & set(REDUCTIONS):
         for dtype in arguments.dtypes:
-            if dtypes.BY_NAME[dtype].kind not in OPERATIONS[arguments.op]:
+            if dtypes.BY_NAME[dtype].kind not in OPS[arguments.op]:
                 return f"--op {arguments.op} does not apply to {dtype}"
     return None
 

@@ -5,7 +5,7 @@ import functools
 from collections.abc import Iterator
 from typing import Any
 
-from ...collectives.plan import Plan
+from ... import Plan
 from ...cuda import driver, streams
 from . import mpi_calls
 from .cases import OF_ANY_LENGTH, Case
