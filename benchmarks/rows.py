@@ -1,0 +1,52 @@
+"""What the harness writes and the judge reads."""
+
+import dataclasses
+import json
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from mpigpushare.cli.bench.cases import format_size
+from mpigpushare.cli.bench.results import Machine
+
+OURS = "ours"
+
+
+@dataclass
+class Row:
+    """One step at one size. Its contenders are mpigpushare, called `OURS`, and the rivals that were timed with it."""
+
+    step: str
+    size: int
+    machine: Machine
+    package: str  # the folder of the mpigpushare that ran
+    time_us: dict[str, float] = field(default_factory=dict)
+    wrong: list[str] = field(default_factory=list)  # the contenders whose result was wrong
+    error: str | None = None
+
+    @property
+    def where(self) -> str:
+        return self.machine.placement + f", {self.machine.nodes} hosts" * (self.machine.nodes > 1)
+
+    @property
+    def failure(self) -> str | None:
+        return self.error or (f"wrong result from {', '.join(self.wrong)}" if self.wrong else None)
+
+    def __str__(self) -> str:
+        cells = [f"{self.step:<15} {format_size(self.size):>8}"]
+        for name, time_us in self.time_us.items():
+            ratio = self.time_us[OURS] / time_us
+            cells.append(f"{time_us:9.1f} us" if name == OURS else f"{name} {time_us:.1f} ({ratio:.2f}x)")
+        if self.failure:
+            cells.append(f"FAILED: {self.failure}")
+        return "   ".join(cells)
+
+
+def save(rows: list[Row], path: Path) -> None:
+    """Replace the file in one step, so that a job that is killed leaves a whole one."""
+    draft = Path(f"{path}.part")
+    draft.write_text(json.dumps([dataclasses.asdict(row) for row in rows], indent=1) + "\n")
+    draft.replace(path)
+
+
+def load(path: Path) -> list[Row]:
+    return [Row(**{**fields, "machine": Machine(**fields["machine"])}) for fields in json.loads(path.read_text())]
