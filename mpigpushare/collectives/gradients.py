@@ -73,7 +73,8 @@ def record(rule: Rule, x: Any, result: Any) -> None:
             if each is not target:
                 target.detach_()  # a plan's still has the history of its last call
         is_in_place = [each is target for each, target in pairs]
-        with sys.modules["torch"].enable_grad():  # as it was when the call was started
+        torch = sys.modules["torch"]
+        with torch.inference_mode(False), torch.enable_grad():  # as it was when the call was started
             _function().apply(rule, isinstance(x, list | tuple), is_in_place, *(each for _, each in pairs), *sources)
 
 
@@ -85,10 +86,18 @@ def _pairs(x: Any, out: Any) -> list[tuple[Any, Any]]:
 
 
 def _takes_history(x: Any, out: Any) -> bool:
-    """An out that is another name for x's memory, such as `x.data`, asks to bypass autograd."""
+    """An out that is another name for x's memory or a part of it, such as `x.data`, asks to bypass autograd."""
     if not getattr(x, "requires_grad", False) or not isinstance(out, sys.modules["torch"].Tensor):
         return False
-    return out is x or not x.numel() or out.data_ptr() != x.data_ptr()
+    return out is x or not _lies_in(out, x)
+
+
+def _lies_in(out: Any, x: Any) -> bool:
+    """In an in-place form all ranks get one answer, although the two begin at one address only on rank 0."""
+    if not x.numel() or out.numel() > x.numel() or out.dim() > x.dim():
+        return False
+    last = sum((length - 1) * stride for length, stride in zip(x.shape, x.stride(), strict=True))
+    return bool(0 <= out.data_ptr() - x.data_ptr() <= last * x.element_size())
 
 
 @functools.cache

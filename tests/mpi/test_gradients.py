@@ -101,3 +101,25 @@ def test_an_out_that_cannot_take_the_history_is_refused(group, kit):
     x, flat = leaf(kit, 4), kit.put(np.zeros(8, "f4"))
     assert_refused(group, lambda: group.allreduce(x, out=flat[:4]), ValueError, "view of another tensor")
     assert_refused(group, lambda: group.allreduce(x, out=x), ValueError, "out cannot be written")
+
+
+@pytest.mark.parametrize("mode", ["no_grad", "inference_mode"])
+def test_the_mode_of_the_start_counts_and_not_that_of_the_wait(group, kit, mode):
+    request = group.start("allreduce", x := leaf(kit, 2), out=kit.put(np.zeros(2, "f4")))
+    with getattr(kit.xp, mode)():
+        result = request.wait()
+    (result.sum() + x.sum()).backward()
+    assert x.grad.tolist() == [1 + group.size] * 2
+
+
+def test_the_in_place_forms_are_alike_on_every_rank(group, kit):
+    """Only on rank 0 do x and out begin at one address."""
+    rank, size = group.rank, group.size
+    whole = kit.put(np.ones((size, 2), "f4"))
+    shard = whole[rank].detach().requires_grad_()
+    assert group.allgather(group.allgather(shard, out=whole).new_tensor(whole.requires_grad)).all()
+    whole.sum().backward()
+    assert shard.grad.tolist() == [size] * 2
+    x = leaf(kit, size, 2)
+    own = group.reduce_scatter(x, out=x.data[rank])
+    assert own.tolist() == [size] * 2 and not own.requires_grad
