@@ -407,3 +407,18 @@ print("returned", x, flush=True)
     result = jobs.run("-c", code, ranks=2)
     assert "still waiting" in result.stdout and "returned" not in result.stdout, str(result)
     assert "Each must make it from Python" in result.stderr
+
+
+def test_a_direct_communicator_is_forgotten_whichever_object_frees_it():
+    """MPI gives its handle to a later communicator, which need not be direct."""
+    code = """
+from mpi4py import MPI
+from mpigpushare.compat.direct.channel import channels
+for name in ("Free", "free"):
+    comm, request = MPI.Intracomm.f2py(MPI.COMM_WORLD.py2f()).Idup()
+    request.Wait()
+    assert comm.handle in channels
+    getattr(comm, name)()
+    assert list(channels) == [MPI.COMM_WORLD.handle], name
+"""
+    jobs.run(*RUN, "--direct", "-c", code, ranks=2).check()

@@ -140,6 +140,9 @@ def take_over(direct: bool = False) -> None:
         for name in vars(owner).keys() & _INHERITING:
             original = Original(owner, name)
             original.put(_inheriting(original), owner)
+    for name in ("Free", "Disconnect"):
+        original = Original(MPI.Comm, name)
+        original.put(_forgetting(original), MPI.Comm)
     original = Original(MPI.Comm, "__reduce__")
     original.put(_reducing(original), MPI.Comm)
     if direct:
@@ -203,6 +206,17 @@ def _inheriting(original: Original) -> Function:
         result = original.function(comm, *args, **kwargs)
         channel.inherit(comm, result, original.name)
         return result
+
+    return method
+
+
+def _forgetting(original: Original) -> Function:
+    """The result of Idup cannot be given an attribute at once, so MPI may not tell its channel of the end."""
+
+    def method(comm: MPI.Comm) -> Any:
+        if not comm_group.is_predefined(comm):
+            channel.forget(comm)
+        return original.function(comm)
 
     return method
 
