@@ -8,6 +8,7 @@ import signal
 import sys
 from datetime import timedelta
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -217,3 +218,43 @@ def test_a_release_that_differs_is_named():
     with refused(r"PyTorch 3\.1\.0.* could not make a process group"):
         dist.distributed_c10d.BackendConfig = None
         start(store=dist.HashStore(), rank=0, world_size=1)
+
+
+def start_with_batches_as_on_a_gpu():
+    dist, checks = start()
+    from mpigpushare.torch import completion
+
+    note = completion.note_message
+    completion.note_message = lambda work, channel: note(work, SimpleNamespace(ordinal=0))
+
+    def batch(x, out, group=None):
+        peer = 1 - dist.get_rank()
+        return dist.batch_isend_irecv(
+            [dist.P2POp(dist.isend, x, peer, group), dist.P2POp(dist.irecv, out, peer, group)]
+        )
+
+    return dist, checks("cpu").zeros, batch
+
+
+@jobs.in_job(ranks=2)
+def test_later_messages_join_no_batch_of_gloos_nor_one_that_has_failed():
+    dist, zeros, batch = start_with_batches_as_on_a_gpu()
+
+    def ping_pong():
+        """In one batch, rank 0 would wait for an answer to what it has yet to send."""
+        if dist.get_rank():
+            dist.recv(zeros(1), 0, tag=1)
+            dist.recv(zeros(1), 0, tag=2)
+            dist.send(zeros(1), 0)
+        else:
+            answer = dist.irecv(zeros(1), 1)
+            dist.isend(zeros(1), 1, tag=1).wait(timedelta(seconds=10))
+            dist.send(zeros(1), 1, tag=2)
+            answer.wait()
+
+    for work in batch(zeros(1), zeros(1), dist.new_group(backend="gloo")):
+        work.wait()
+    ping_pong()
+    with pytest.raises(TypeError, match="only dense"):
+        batch(zeros(1).to_sparse(), zeros(1))
+    ping_pong()

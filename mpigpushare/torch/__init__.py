@@ -15,4 +15,4 @@ dist.Backend.register_backend(NAME, ProcessGroup, extended_api=True, devices=["c
 hooks.blame_newer_release(NAME)
 joining.amend_rendezvous()
 barriers.amend_monitored_barrier(NAME)
-completion.amend()
+completion.amend(NAME)

@@ -1,10 +1,12 @@
 """The ways to complete a call that NCCL has without a word to its Work, since its calls are kernels on the GPU."""
 
+import functools
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+import torch.distributed as dist
 
 from . import hooks
 from .channel import Channel, channels
@@ -22,9 +24,9 @@ class _Thread(threading.local):
 _thread = _Thread()
 
 
-def amend() -> None:
+def amend(backend: str) -> None:
     """Have a synchronize of the whole GPU complete all calls, and a wait for one message of a batch the whole batch."""
-    hooks.wrap(hooks.C10D, "_check_p2p_op_list", _begin_batch)
+    hooks.wrap(hooks.C10D, "_check_p2p_op_list", functools.partial(_begin_batch, backend))
     if torch.backends.cuda.is_built():
         hooks.wrap("torch._C", "_cuda_synchronize", _synchronize)
         hooks.wrap("torch._C", "_accelerator_synchronizeDevice", _synchronize)
@@ -38,8 +40,12 @@ def note_message(work: Work, channel: Channel) -> Work:
             _thread.batch.append(work)
             work.batch = _thread.batch
         if not _thread.missing:
-            _thread.batch = []
+            end_batch()
     return work
+
+
+def end_batch() -> None:
+    _thread.batch, _thread.missing = [], 0
 
 
 def complete_all(ordinal: int) -> None:
@@ -55,9 +61,13 @@ def complete_all(ordinal: int) -> None:
             work.batch = ()
 
 
-def _begin_batch(check: Callable[[Sequence[object]], None], operations: Sequence[object]) -> None:
+def _begin_batch(backend: str, check: Callable[[Sequence[Any]], None], operations: Sequence[Any]) -> None:
+    """Only a batch whose messages will all come here is counted. Else later ones would take their places."""
     check(operations)
-    _thread.batch, _thread.missing = [], len(operations)
+    group = operations[0].group
+    end_batch()
+    if isinstance(group, dist.ProcessGroup) and group.name() == backend:
+        _thread.missing = len(operations)
 
 
 def _synchronize(stock: Callable[..., None], *device: Any) -> None:

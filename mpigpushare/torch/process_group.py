@@ -102,12 +102,10 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         return self._collective(Translation.alltoall, xs, opts, outs, xs)
 
     def send(self, tensors: Tensors, dstRank: int, tag: int = 0) -> Work:
-        (tensor,), channel = tensors, self._channel(tensors)
-        return self._note(completion.note_message(channel.message(channel.group.isend, tensor, dstRank, tag), channel))
+        return self._message("isend", tensors, dstRank, tag)
 
     def recv(self, tensors: Tensors, srcRank: int | None, tag: int = 0) -> Work:
-        (tensor,), channel = tensors, self._channel(tensors)
-        return self._note(completion.note_message(channel.message(channel.group.irecv, tensor, srcRank, tag), channel))
+        return self._message("irecv", tensors, srcRank, tag)
 
     def recv_anysource(self, tensors: Tensors, tag: int = 0) -> Work:
         return self.recv(tensors, None, tag)
@@ -197,6 +195,15 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
             channel.refuse(error)
         call = channel.start if getattr(opts, "asyncOp", True) else channel.run
         return self._note(call(translation, channel.stream()))
+
+    def _message(self, name: str, tensors: Tensors, peer: int | None, tag: int) -> Work:
+        try:
+            (tensor,), channel = tensors, self._channel(tensors)
+            work = channel.message(getattr(channel.group, name), tensor, peer, tag)
+        except BaseException:
+            completion.end_batch()
+            raise
+        return self._note(completion.note_message(work, channel))
 
     def _channel(self, tensors: Tensors) -> Channel:
         if not tensors or not tensors[0].is_cuda:
