@@ -1,11 +1,13 @@
 """The torch.distributed backend. Importing PyTorch takes seconds, so each job checks many things."""
 
 import contextlib
+import gc
 import importlib.util
 import multiprocessing
 import os
 import signal
 import sys
+import weakref
 from datetime import timedelta
 from pathlib import Path
 from types import SimpleNamespace
@@ -258,3 +260,15 @@ def test_later_messages_join_no_batch_of_gloos_nor_one_that_has_failed():
     with pytest.raises(TypeError, match="only dense"):
         batch(zeros(1).to_sparse(), zeros(1))
     ping_pong()
+
+
+@jobs.in_job(ranks=2)
+def test_a_batch_that_is_only_polled_lets_go_of_its_tensors():
+    _, zeros, batch = start_with_batches_as_on_a_gpu()
+    gc.disable()
+    works = batch(x := zeros(1), out := zeros(1))
+    tensors = weakref.ref(x), weakref.ref(out)
+    while not works[0].is_completed():
+        pass
+    del works, x, out
+    assert not any(each() is not None for each in tensors)

@@ -58,7 +58,6 @@ def complete_all(ordinal: int) -> None:
     for channel in on_gpu:
         for work in channel.open.copy():
             work.finish_unasked()
-            work.batch = ()
 
 
 def _begin_batch(backend: str, check: Callable[[Sequence[Any]], None], operations: Sequence[Any]) -> None:

@@ -33,7 +33,7 @@ class Work(dist.Work):  # type: ignore[misc]
 
     is_message = False
     #: The messages that end together with this one.
-    batch: Sequence["Work"] = ()
+    batch: list["Work"] | None = None
     _peer: int | None = None
     _requests: Sequence[Request] = ()
     _error: BaseException | None = None
@@ -50,8 +50,6 @@ class Work(dist.Work):  # type: ignore[misc]
     def wait(self, timeout: timedelta | None = None) -> bool:
         for work in self.batch or (self,):
             work._wait(timeout)
-        for work in self.batch:
-            work.batch = ()  # or they would keep each other's tensors
         if self._channel.open and not self.is_message:
             self._channel.finish_before(self)
         return True
@@ -200,6 +198,14 @@ class Work(dist.Work):  # type: ignore[misc]
             self._conclude(stream)
             self._requests = ()
             channel.open.pop(self, None)
+            if self.batch:  # or its Works would keep each other's tensors until a garbage collection
+                self.batch[self.batch.index(self)] = self._end()
+
+    def _end(self) -> "Work":
+        """Return a Work that has ended as this one has, and holds no tensor."""
+        end = Work(self._channel, self._stream, Translation(self._channel.group.rank, self._channel.group.size))
+        end._event, end._error = self._event, self._error
+        return end
 
     def _conclude(self, stream: Any) -> None:
         """Do what follows the calls on the current stream, which is `stream`, and let go of their tensors."""
