@@ -142,7 +142,8 @@ class Translation:
         def add_up() -> None:
             _, indices, values = returned
             with torch.inference_mode(tensor.is_inference()), torch.no_grad():
-                total = torch.sparse_coo_tensor(indices.t(), values, own.shape, check_invariants=False).coalesce()
+                # In 2.11 torch.sparse_coo_tensor warns of unchecked indices, whatever it is told.
+                total = torch.ops.aten._sparse_coo_tensor_unsafe(indices.t(), values, own.shape).coalesce()
                 tensor.copy_(total / self._size if name == "avg" else total)
 
         self.after.append(add_up)

@@ -4,6 +4,7 @@ import concurrent.futures
 import contextlib
 import itertools
 import time
+import warnings
 from datetime import timedelta
 
 import pytest
@@ -154,7 +155,9 @@ class Checks:
         for rank in self.ranks[1:]:
             dense[rank][[0, rank]] = self.of(rank, 2, 2)
         for op, terms in ((ReduceOp.SUM, 1), (ReduceOp.AVG, self.size)):
-            _caller(is_async)(dist.all_reduce, x := dense[self.rank].to_sparse(1), op)
+            with warnings.catch_warnings():
+                warnings.simplefilter("error")
+                _caller(is_async)(dist.all_reduce, x := dense[self.rank].to_sparse(1), op)
             _same(x.to_dense(), sum(dense) / terms)
 
     def earlier_works(self):
