@@ -314,6 +314,64 @@ def test_jobs_on_a_named_node_share_a_gpu_and_a_killed_one_gives_its_room_back()
         assert other.wait(30).check().stdout == "full\n[1.]\n"
 
 
+@pytest.mark.parametrize("wait", ["word", "event", "kernel"])
+@in_job(ranks=1, node=Node(queues=2))
+def test_a_wait_holds_up_later_work_in_its_hardware_queue_only(wait):
+    with on_gpu() as (sim, bench):
+        words, address = bench.host_words()
+        with sim.changed(queues=None):
+            steps.batch([steps.wait_for_bit(address, 1)])(outside := bench.new_stream())
+        if wait == "kernel":
+            grid = start_waiting(bench, 1)
+        else:
+            waiting = bench.new_stream()
+        apart, behind = bench.new_stream(), bench.new_stream()
+        if wait == "word":
+            steps.batch([steps.wait_for_bit(address, 1)])(waiting)
+        elif wait == "event":
+            streams.order(bench.gpu, outside, waiting)
+        sim.delay(0, behind)
+        sim.delay(0, apart)
+        streams.synchronize(bench.gpu, apart)
+        was_held = bench.stays_busy(behind)
+        words[0] = 1
+        if wait == "kernel":
+            grid.abort()
+        streams.synchronize(bench.gpu, behind)
+        assert was_held
+
+
+@pytest.mark.parametrize("call", ["free", "close", "unregister", "copy"])
+@in_job(ranks=2, node=Node())
+def test_a_call_that_waits_for_the_gpu_keeps_other_threads_from_launching(call):
+    with on_gpu(0) as (sim, bench), ThreadPoolExecutor() as pool:
+        gpu, (words, address), own = bench.gpu, bench.host_words(), bench.allocate(MIB)
+        if call == "free":
+            blocked = memory.free, gpu, memory.allocate(gpu, MIB)
+        elif call == "close":
+            blocked = memory.close_legacy, gpu, memory.open_legacy(gpu, bench.exchange(memory.export_legacy(gpu, own)))
+        elif call == "unregister":
+            memory.register(gpu, (pages := np.zeros(MIB, np.uint8)).ctypes.data, pages.nbytes)
+            blocked = memory.unregister, gpu, pages.ctypes.data
+        else:
+            blocked = bench.get, own
+
+        def in_context(function, *arguments):
+            with gpu.current():
+                function(*arguments)
+
+        steps.batch([steps.wait_for_bit(address, 1)])(bench.stream)
+        calls = []
+        for each in (blocked, (sim.delay, 0, bench.new_stream())):
+            calls.append(pool.submit(in_context, *each))
+            time.sleep(0.2)
+        returned = [each.done() for each in calls]
+        words[0] = 1
+        for each in calls:
+            each.result()
+        assert returned == [False, False]
+
+
 @in_job(ranks=1, node=Node())
 def test_unmapping_with_work_pending_is_caught():
     with on_gpu() as (sim, bench):

@@ -44,7 +44,7 @@ def test_a_temporary_lasts_when_its_request_is_waited_for_on_another_stream(grou
     assert (kit.get(out) == 2 * group.size).all()
 
 
-@pytest.mark.simulated  # a real GPU may put two streams in one queue, where the gate would hold both
+@pytest.mark.worlds("sliced-3", "spread-4", "uneven-3")  # where streams share a queue, the gate would hold both
 def test_a_message_does_not_wait_for_an_open_collective(comm, group, gpu_kit):
     kit, gate, slow = gpu_kit, sharing.Gate(group), gpu_kit.new_stream()
     x, total = kit.put(payload(group.rank, SMALL)), blank(kit, SMALL)

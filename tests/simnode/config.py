@@ -27,6 +27,7 @@ class Node:
     prohibited: Sequence[int] = ()  # GPUs in the compute mode that takes none
     architecture: int = 90
     multiprocessors: int = 132
+    queues: int | None = None  # hardware queues that a context's streams take in turn; None gives each its own
     memory: int = 16 << 30  # what one process may allocate on one GPU
     atomics: bool = True  # native atomics between peers
     unconnected: Sequence[Sequence[int]] = ()  # (accessor, owner) pairs with no peer access

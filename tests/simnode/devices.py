@@ -23,6 +23,8 @@ class Context:
         self.ordinal, self.gpu, self.handle = ordinal, visible[ordinal], handle or _CONTEXT_HANDLES + ordinal
         self.serial = next(_serials)
         self.awaited = []  # work that all later work in the context follows
+        self.stream_numbers = itertools.count()
+        self.last_waits = {}  # by hardware queue
         self.peers = collections.Counter()  # mappings of each other GPU
 
     def connect(self, owner, refusal):

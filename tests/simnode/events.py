@@ -4,7 +4,7 @@ import ctypes
 
 from . import devices, links, streams
 from .pages import Block
-from .state import Refused, api, poll, violation
+from .state import Refused, api, as_wait, poll, violation
 
 _DISABLE_TIMING, _INTERPROCESS = 2, 4
 _MARK = b"simevent"
@@ -75,7 +75,7 @@ class SharedEvent:
 
     def hold(self, stream):
         happened = self.test()
-        stream.submit(lambda: poll(happened))
+        stream.submit(as_wait(lambda: poll(happened)))
 
     def test(self):
         header, block = self._header(), self.block

@@ -93,11 +93,10 @@ def cuMemHostAlloc(size, flags):
 
 @api()
 def cuMemFree(address):
-    """Like the driver's, it waits for all of the context's work, and so can deadlock."""
     devices.current()
     streams.forbid_in_capture("memory was freed")
     region = addresses.starting_at(address, PLAIN, MANAGED, POOLED)
-    streams.drain(region.context)
+    streams.drain_to_free(region.context)
     _free(region)
 
 
@@ -105,7 +104,7 @@ def cuMemFree(address):
 def cuMemFreeHost(address):
     streams.forbid_in_capture("memory was freed")
     region = addresses.starting_at(address, PINNED)
-    streams.drain(region.context)
+    streams.drain_to_free(region.context)
     _free(region)
 
 
@@ -163,7 +162,8 @@ def cuIpcCloseMemHandle(address):
             return
         del _imports[context, region.token]
         context.disconnect(region.gpu)
-    addresses.unmap(region)
+    addresses.unmap(region)  # the driver does not promise the wait below, so work on this memory must have ended
+    streams.drain_to_free(context)
     region.block.header[region.slot] = 0
 
 
@@ -185,7 +185,7 @@ def cuMemHostRegister(address, size, flags):
 
 @api()
 def cuMemHostUnregister(address):
-    devices.current()
+    context = devices.current()
     streams.forbid_in_capture("memory was unregistered")
     registration = addresses.registrations.find(address)
     if registration is None or registration.start != address:
@@ -194,6 +194,7 @@ def cuMemHostUnregister(address):
         violation("host memory was unmapped while it was registered")
     addresses.registrations.remove(registration)
     addresses.unmap(registration.region)
+    streams.drain_to_free(context)
 
 
 @api("CUdeviceptr")

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from . import arithmetic, copies, devices, kernels, streams
 from .addresses import Access
-from .state import Refused, api, copying, counts, node, violation
+from .state import Refused, api, counts, node, violation
 
 _ARCHITECTURES = [75, 80, 86, 89, 90, 100, 120]
 _NVRTC = 13
@@ -153,7 +153,6 @@ def launch(config, function, parameters, extra):
         access = Access(context, variant.name)
         return kernels.BY_NAME[variant.name](variant, blocks, ctypes.addressof(argument), access), access.regions
 
-    with copying:
-        stream.submit(*resolve(), resolve=resolve)
+    stream.submit(*resolve(), resolve=resolve)
     counts["launches"] += 1
     counts[f"launches of {variant.name}"] += 1

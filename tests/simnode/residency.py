@@ -7,7 +7,7 @@ its blocks at once is counted. Any other runs in waves on whatever is free, and 
 import collections
 
 from . import locks
-from .state import node, poll
+from .state import as_wait, node, poll
 
 _held = collections.Counter()  # this process's blocks, by GPU
 
@@ -17,7 +17,10 @@ def free(gpu):
 
 
 def kernel(gpu, run, resident=0):
-    """Return `run`, made to wait for room. It holds `resident` blocks from its start to its end."""
+    """Return `run`, made to wait for room. It holds `resident` blocks from its start to its end.
+
+    A kernel with resident blocks may spin, so it also holds up its hardware queue.
+    """
     resident = min(resident, node.multiprocessors)
 
     def in_waves():
@@ -31,7 +34,7 @@ def kernel(gpu, run, resident=0):
         finally:
             _change(gpu, -resident)
 
-    return all_at_once if resident else in_waves
+    return as_wait(all_at_once) if resident else in_waves
 
 
 def _change(gpu, blocks):

@@ -11,8 +11,9 @@ from .config import VARIABLE, VIOLATION, Node
 
 node = Node(**json.loads(os.environ[VARIABLE]))
 lock = threading.RLock()
-#: Held while a copy to pageable memory waits for its stream. The driver then keeps other threads from launching.
-copying = threading.Lock()
+#: Held while a free, an unmap or a copy to pageable memory waits for the GPU. No other thread can then queue work.
+#: A finaliser or a signal handler may run in the thread that holds it.
+blocking_call = threading.RLock()
 functions = {}  # name: (function, the bindings' type of its first result)
 counts = collections.Counter()
 violations = []
@@ -45,6 +46,12 @@ def violation(what, status="ILLEGAL_ADDRESS"):
         violations.append(what)
         print(f"{VIOLATION} in process {os.getpid()}: {what}", file=sys.stderr, flush=True)
     return Refused(status, what)
+
+
+def as_wait(run):
+    """Mark a stream's operation as one that waits, and so holds up its hardware queue."""
+    run.waits = True
+    return run
 
 
 def poll(test):

@@ -1,4 +1,7 @@
-"""Streams, each run by a thread of its own, and their capture into graphs."""
+"""Streams, each run by a thread of its own, and their capture into graphs.
+
+Streams may share a hardware queue. Their work still overlaps, but none passes a wait that was queued before it.
+"""
 
 import gc
 import itertools
@@ -7,7 +10,7 @@ import threading
 import traceback
 
 from . import devices
-from .state import Refused, api, lock, violation
+from .state import Refused, api, blocking_call, lock, node, violation
 
 LEGACY, PER_THREAD = 1, 2
 THREAD_NAME = "simnode stream"
@@ -67,7 +70,7 @@ class Stream:
     def __init__(self, context, *, blocking=True, legacy=False):
         self.context, self.blocking, self.legacy = context, blocking, legacy
         self.last = self.capture = self._thread = None
-        self._queue = queue.SimpleQueue()
+        self._queue, self._number = queue.SimpleQueue(), next(context.stream_numbers)
 
     def implied(self):
         """Return the other streams that this one waits for without being told."""
@@ -85,7 +88,10 @@ class Stream:
             if self.capture:
                 self.capture.operations.append((run, regions, resolve))
                 return None
-            self.last = Work(run, regions, [*after, *self.context.awaited, *_unfinished(self.implied())])
+            after = [*after, *self.context.awaited, *_unfinished(self.implied())]
+            self.last = Work(run, regions, after)
+            if node.queues:
+                self._share_queue(self.last, waits=bool(after) or hasattr(run, "waits"))
             self._queue.put(self.last)
             if self._thread is None:
                 self._thread = threading.Thread(target=self._serve, name=THREAD_NAME, daemon=True)
@@ -108,6 +114,13 @@ class Stream:
 
     def end(self):
         self._queue.put(None)
+
+    def _share_queue(self, work, waits):
+        last_waits, number = self.context.last_waits, self._number % node.queues
+        if number in last_waits:
+            work.after.append(last_waits[number])
+        if waits:
+            last_waits[number] = work
 
     def _serve(self):
         for work in iter(self._queue.get, None):
@@ -134,9 +147,11 @@ def find(handle):
 
 
 def for_work(handle):
+    """Return a stream to queue work on, once no other thread is in a blocking call."""
     stream = find(handle)
     devices.current(stream.context)
-    return stream
+    with blocking_call:
+        return stream
 
 
 def forbid_in_capture(what):
@@ -151,6 +166,12 @@ def forbid_in_capture(what):
 def drain(context):
     for work in _unfinished(of(context)):
         work.wait()
+
+
+def drain_to_free(context):
+    """Wait for all of a context's work, as a free or an unmap does. That can deadlock."""
+    with blocking_call:
+        drain(context)
 
 
 @api("CUstream")

@@ -7,7 +7,7 @@ import numpy as np
 
 from . import addresses, memory, pages, streams
 from .addresses import Access
-from .state import Refused, api, copying, poll, violation
+from .state import Refused, api, as_wait, blocking_call, poll, violation
 
 _WAIT, _WRITE = 1, 2
 _UNIFIED = 4  # CUmemorytype
@@ -49,7 +49,7 @@ def cuMemcpyAsync(target, source, size, handle):
         from_ = from_.copy()
     work = stream.submit(lambda: np.copyto(to, from_), access.regions)
     if blocks and work:
-        with copying:
+        with blocking_call:
             work.wait()
 
 
@@ -67,7 +67,8 @@ def cuMemcpy2DAsync(rows, handle):
         kinds.append(kind)
     work = stream.submit(lambda: np.copyto(*sides), access.regions)
     if "pageable" in kinds and work:
-        work.wait()
+        with blocking_call:
+            work.wait()
 
 
 @api()
@@ -98,7 +99,7 @@ def queue_batch(handle, count, packed, flags):
             else:
                 word[0] = value
 
-    stream.submit(run, access.regions)
+    stream.submit(as_wait(run) if any(condition for *_, condition in ready) else run, access.regions)
 
 
 def _await(word, value, condition):

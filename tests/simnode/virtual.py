@@ -136,4 +136,6 @@ def cuMemUnmap(address, size):
     region = _whole(address, size)
     addresses.unmap(region)
     for gpu in region.accessors:
-        devices.primary(devices.visible.index(gpu)).disconnect(region.gpu)
+        context = devices.primary(devices.visible.index(gpu))
+        streams.drain_to_free(context)
+        context.disconnect(region.gpu)

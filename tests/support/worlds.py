@@ -93,7 +93,7 @@ WITHOUT_GPU = (
     World("alone-1", 1, Node(), (0,)),
     World("sliced-3", 3, Node(), (0, 0, 0)),
     World("sliced-5", 5, Node(), (0,) * 5, tests=_COLLECTIVES, quick=False),
-    World("mps-2", 2, Node(mps=True), (0, 0), mps=True),
+    World("mps-2", 2, Node(mps=True, queues=1), (0, 0), mps=True),
     World("spread-4", 4, Node(gpus=4), (0, 1, 2, 3)),
     World("uneven-3", 3, Node(gpus=2, atomics=False), (0, 0, 1), visible=("0,1", "1,0", "1")),
     World("nodes-3", 3, Node(gpus=2), (0, 1, 0), hosts=(2, 1)),

@@ -102,7 +102,7 @@ class ndarray:
             access = Access(cuda._context(), "a CuPy copy")
             source = self._memory(access)
             streams.for_work(current.ptr).submit(lambda: np.copyto(*map(_with_padding, (out, source))), access.regions)
-            with state.copying:
+            with state.blocking_call:
                 current.synchronize()
         return out
 

@@ -102,6 +102,7 @@ class MemoryPool:
         self._allocator = allocator
         self._arenas = collections.defaultdict(Arena)  # by device and stream
         self._used = collections.Counter()  # by device
+        self._limits = collections.Counter()  # by device; 0 is none
         self._dropped = collections.deque()  # a finaliser may run while the lock is held
         self._lock = threading.RLock()
 
@@ -127,6 +128,9 @@ class MemoryPool:
             chunks = [chunk for arena in self._own_arenas(stream) for chunk in arena.take_whole()]
         for chunk in chunks:
             chunk.mem = None  # outside the lock, because freeing waits for the GPU
+
+    def set_limit(self, size):
+        self._limits[getDevice()] = size
 
     def used_bytes(self):
         with self._up_to_date():
@@ -162,6 +166,8 @@ class MemoryPool:
                 gc.collect()
             if attempt:
                 self.free_all_blocks()
+            if (limit := self._limits[getDevice()]) and self.total_bytes() + size > limit:
+                continue
             try:
                 return (self._allocator or _malloc)(size).mem
             except CUDARuntimeError as error:
