@@ -81,6 +81,7 @@ SAMPLES = {
     "test_message_failures.py::*": 1,
     "test_placements.py::test_a_handle_*": 0,
     "test_placements.py::*": 1,
+    "test_random_programs.py::*": 1,
     "test_routes.py::*": 1,
     "test_run.py::*": 1,
 }
