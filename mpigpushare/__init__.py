@@ -21,8 +21,8 @@ from .errors import (
 from .node import shutdown as _shutdown  # noqa: F401 (from here on, an uncaught exception ends the job)
 
 if TYPE_CHECKING:
+    from .calls.request import Request
     from .collectives.plan import Plan
-    from .collectives.requests import Request
     from .compat import Comm as Comm
     from .group import Group
     from .node.topology import Topology
@@ -65,7 +65,7 @@ _MODULES = {
     "Group": ".group",
     "Handle": ".sharing.handle",
     "Plan": ".collectives.plan",
-    "Request": ".collectives.requests",
+    "Request": ".calls.request",
     "SharedArray": ".sharing.array",
     "Table": ".sharing.table",
     "Topology": ".node.topology",

@@ -6,17 +6,18 @@ from collections.abc import Iterable
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Literal
 
-from .collectives import exchange_plan, exchanges, offers, plan
+from .calls.request import Request
+from .collectives import offers, plan
 from .collectives.agreement import Description
-from .collectives.call import Arguments
-from .collectives.calls import Calls
 from .collectives.engine import Engine
-from .collectives.exchanges import Entry
 from .collectives.plan import Plan
-from .collectives.requests import Request
 from .cuda.device import Device
 from .errors import Error, UnreachableError
+from .front import Front
 from .lifecycle import Life
+from .messages import entries
+from .messages import plan as exchange_plan
+from .messages.entries import Entry
 from .node import membership as memberships
 from .node.topology import Topology
 from .sharing import array, deferred, event
@@ -24,7 +25,6 @@ from .sharing.array import SharedArray
 from .sharing.event import Event
 from .sharing.handle import Handle
 from .sharing.table import Table
-from .tracing import traced
 
 if TYPE_CHECKING:
     from mpi4py import MPI
@@ -50,11 +50,12 @@ class Group:
     ) -> None:
         membership = memberships.join(comm, memberships.Options(device, timeout, strict, wait))
         try:
-            life = Life(engine := Engine(membership))
+            life = Life(membership)
         except BaseException as error:  # the other ranks have their Group already
             membership.control.health.abandon(error)
             membership.control.health.stop("the Group could not be made")
             raise
+        engine = life.engine
         node = self if engine.node is engine else object.__new__(Group)
         node._wire(engine.node, life, node)
         self._wire(engine, life, node)
@@ -63,10 +64,7 @@ class Group:
     def _wire(self, engine: Engine, life: Life, node: "Group") -> None:
         self._engine, self._life = engine, life
         self._membership = membership = engine.membership
-        self._requests, self._messages = life.requests, life.requests.point_to_point
-        self._calls = Calls(engine, life.requests)
-        if (call := traced(engine.run)) != engine.run:
-            engine.call = call
+        self._messages, self._calls = life.messages, Front(engine, life.engine, life.messages, life.requests)
         self._owns_life, self._plans = False, 0
         self.rank: int = membership.world.rank
         self.size: int = membership.world.size
@@ -123,7 +121,7 @@ class Group:
         """Agree on a collective over these arrays once, so that calling the plan only queues it."""
 
         def make(x: Any, out: Any) -> Plan:
-            return self._life.keep(plan.make(self._engine, Arguments(collective, x, out, op, root)))
+            return self._life.keep(plan.make(self._engine, collective, x, out, op, root))
 
         with self._engine.session():
             return self._calls.plan(make, collective, x, out, op)
@@ -159,18 +157,17 @@ class Group:
 
     def exchange(self, sends: Iterable[Entry], receives: Iterable[Entry], *, stream: Any = None) -> list[Any]:
         """Send and receive at once. Each is (array, rank) or (array, rank, tag). Return the arrays received."""
-        if type(sends) is not list or type(receives) is not list:
-            sends, receives = exchanges.entries(sends, "sends"), exchanges.entries(receives, "receives")
+        sends, receives = entries.checked(sends, "sends"), entries.checked(receives, "receives")
         self._calls.exchange("exchange", sends, receives, stream)
         return [entry[0] for entry in receives]
 
     def isend(self, x: Any, dest: int, *, tag: int = 0, stream: Any = None) -> Request:
         """Start to send x, which must not change until the request is complete."""
-        return self._calls.message("isend", (x, dest, tag), stream)
+        return self._calls.message(True, (x, dest, tag), stream)
 
     def irecv(self, out: Any, source: int | None, *, tag: int = 0, stream: Any = None) -> Request:
         """Start to receive into out."""
-        return self._calls.message("irecv", (out, source, tag), stream)
+        return self._calls.message(False, (out, source, tag), stream)
 
     def plan_exchange(self, sends: Iterable[Entry], receives: Iterable[Entry]) -> Plan:
         """Match an exchange over these arrays once, so that calling the plan only queues it. Collective."""
@@ -182,7 +179,7 @@ class Group:
 
     def barrier(self) -> None:
         """Wait on the CPU for every rank."""
-        self._engine.call("barrier", None, None, None, None, None)
+        self._calls.collective("barrier", None, None, None, None, None)
 
     def fence(self, stream: Any = None) -> None:
         """Put every rank's queued work before whatever any rank queues next."""
@@ -249,8 +246,7 @@ class Group:
         """Let go of cached mappings, staging and pooled memory. Collective."""
         with self._engine.session():
             self._engine.meet(lambda: Description("trim"))
-            self._messages.trim()
-            self._engine.trim()
+            self._life.trim()
 
     def close(self) -> None:
         """Finish this rank's GPU work, and wait for the node's ranks so that all memory can be freed.

@@ -1,33 +1,44 @@
 """What a Group owns, and how it ends: by `close`, by an exception, or with the process."""
 
 import contextlib
+import threading
 import weakref
+from collections.abc import Iterator
 
-from .collectives.engine import Engine, acquire
+from .calls.request import Requests, and_more
+from .calls.worker import Worker
+from .collectives.engine import Engine
 from .collectives.plan import Plan
-from .collectives.requests import Requests
-from .errors import CudaError, Error, summarize
+from .collectives.started import Queue
+from .errors import CudaError, Error, MismatchError, TimeoutError, summarize
+from .messages import leaving
+from .messages.calls import Messages
 from .node import process, shutdown, waiting
 from .node.health import CLOSED, EXITED
+from .node.membership import Membership
 from .settings import log
-from .sharing import deferred, ledger
+from .sharing import allocator, deferred, ledger, registrations
 from .sharing.table import Table
 
 _IS_CLOSED = "this Group is closed"
-_PATIENCE = 0.5  # seconds by which a rank's exception may delay its peers' errors
+_PATIENCE = 0.5  # seconds for which a rank that leaves by an exception waits for the others to call its plans
+_MOST_LOSSES = 3
 
 
 class Life:
     """Owns what a Group has made, and ends it. A Group and its `node` have one between them."""
 
-    def __init__(self, engine: Engine) -> None:
-        self._engine, self._membership, self._health = engine, engine.membership, engine.membership.control.health
-        self.requests = Requests(engine)
+    def __init__(self, membership: Membership) -> None:
+        self._membership, self._health, self.worker = membership, membership.control.health, Worker(membership)
+        self.engine = Engine(membership, self.worker, Queue(self.worker))
+        self.messages, self.requests = Messages(self.worker), Requests(self.worker)
         self._plans: set[Plan] = set()
         self._tables: set[weakref.ref[Table]] = set()  # a WeakSet would run Python code when one dies
         self._tickets: list[ledger.Ticket] = []
         #: Whether messages and requests that are left at exit are an error. A front end may have rules of its own.
         self.minds_leftovers = True
+        self._misuses: list[str] = []
+        self._losses: list[str] = []
         self._closed = self._has_raised = self._has_left = False
         shutdown.open_groups[self._health] = self._leave
 
@@ -47,6 +58,25 @@ class Life:
         """Have a table dropped when the Group closes, if it is still alive then."""
         self._tables.add(weakref.ref(table, self._tables.discard))
 
+    def trim(self) -> None:
+        """Let go of all that is cached, and free it. Collective on the node, within a session."""
+        worker, control = self.worker, self._membership.control
+        if worker.counters.is_prepared:
+            self._health.drain(worker.counters.gpu)
+        control.exchange()  # every rank has told of the messages that it has read
+        with self.messages:
+            self.messages.endpoint.trim()
+        worker.mappings.trim()
+        self.engine.trim()
+        worker.results.pool.trim()
+        allocator.trim()
+        registrations.forget_temporaries()
+        registrations.sweep()
+        control.exchange()
+        worker.mappings.forget_revoked()
+        control.confirm(lambda: deferred.collect(surely=True), "let go of its mappings")
+        deferred.collect(surely=True)
+
     def close(self, cause: BaseException | None = None, *, waits: bool = True) -> None:
         """End the Group. `cause` is the exception with which this rank leaves, if there is one.
 
@@ -55,72 +85,107 @@ class Life:
         health = self._health
         if self._closed or process.forked:
             return
-        if cause and not isinstance(cause, GeneratorExit) and not (isinstance(cause, SystemExit) and not cause.code):
-            self._note_exception(cause)
-        self._catch_up()
-        acquire(self._engine.lock)
-        try:
+        if isinstance(cause, GeneratorExit) or (isinstance(cause, SystemExit) and not cause.code):
+            cause = None
+        with self._admitted():
+            is_at_risk = cause is not None and self._note_exception(cause)
+            self._catch_up()
             leftovers, is_orderly = None, self._hand_over(CLOSED, waits)
             self._drain()  # if this raises, work may still be waiting: the watchdog goes on, and nothing is freed
+            if cause and is_at_risk and health.failed:
+                self._note_loss(cause)
             self._closed = True
             try:
                 self._let_go()
                 self._part(waits)
-                leftovers = self.requests.leftovers() if is_orderly and not health.failed else None
+                leftovers = self.leftovers() if is_orderly and not health.failed else None
             except BaseException as error:
                 health.abandon(error)
                 raise
             finally:
                 self._end()
-        finally:
-            self._engine.lock.release()
-        if not health.raised and (failure := health.failure()):
+        if not health.raised and not cause and (failure := health.failure()):
             health.raised = True
             raise failure
         if leftovers:
             raise leftovers
 
+    def hand_over(self, how: int) -> None:
+        """Deliver what can be, as the Group ends, and note what the program has left undone. This needs the lock."""
+        self.worker.stop()
+        self._misuses = self.requests.misuses()
+        with self.messages:
+            self._losses = leaving.hand_over(self.messages.endpoint, self._membership, how)
+
+    def leftovers(self) -> Error | None:
+        """Return the error for what the program has left undone, once the node's ranks have handed over."""
+        losses = list(dict.fromkeys((*self._losses, *leaving.unreceived(self.messages.endpoint, self._membership))))
+        text = ". ".join((*self._misuses, *losses[:_MOST_LOSSES])) + and_more(len(losses) - _MOST_LOSSES + 1)
+        return (MismatchError if losses else Error)(text) if text else None
+
+    @contextlib.contextmanager
+    def _admitted(self) -> Iterator[None]:
+        """Admit this thread, even to a Group that has failed. A call of its own that was cut short fails the Group."""
+        if threading.get_ident() in self.worker.callers:
+            self._health.abandon(Error("the Group was closed from within one of its own calls"))
+            yield
+            return
+        self.worker.admit()
+        try:
+            yield
+        finally:
+            self.worker.__exit__(None, None, None)
+
     def _catch_up(self) -> None:
         """Run the collectives that have been started. Their errors go to requests that nobody will wait for."""
         was_raised = self._health.raised
-        self.requests.queue.catch_up()
+        self.engine.queue.catch_up()
         self._health.raised = was_raised
 
     def _hand_over(self, how: int, waits: bool = True) -> bool:
         """Deliver this rank's messages, unless it leaves by an exception or the Group fails. Say whether it has."""
         health = self._health
         if not waits or self._has_raised or self._has_left or health.alarm[0]:
-            self.requests.progress.stop()
+            self.worker.stop()
             return False
         try:
-            self.requests.hand_over(how)
-        except Error:  # the Group has failed, which is raised when it is closed
+            self.hand_over(how)
+        except Error as error:  # the Group has failed, which is raised when it is closed
+            health.report(error)
             health.raised = False
         return not health.failed
 
-    def _note_exception(self, cause: BaseException) -> None:
-        """Fail the Group for an exception, unless all ranks leave by one.
+    def _note_exception(self, cause: BaseException) -> bool:
+        """Tell the other ranks that this one leaves by an exception. Say whether results may yet be lost by that.
 
-        Failing it cancels its queued work, although the user may catch the exception and go on. If all ranks leave
-        like this, none needs to be told, and the work can finish.
+        The work of its calls finishes whatever the others do, so the Group fails only if one of them waits for it.
+        That does not hold for a started collective, nor for a plan that another rank has yet to call.
         """
         health, self._has_raised = self._health, True
-        if health.raised or self.requests.queue.pending:
+        if health.raised or self.engine.queue.pending:
             health.abandon(cause)
-            return
-        is_orderly = False
+            return False
+        was_finished = self._finishes_at_once()  # ask first: a rank that is told may fail the Group
+        health.begin_raising(cause)
+
+        def will_finish() -> bool:
+            return (
+                health.failed or health.are_all_raising() or not any(plan._may_wait_in_vain() for plan in self._plans)
+            )
+
         try:
-            # Ask first: while this rank waits, another that has raised may lose patience and fail the Group.
+            waiting.until(lambda: was_finished or will_finish(), _PATIENCE, str)
+        except TimeoutError:
             was_finished = self._finishes_at_once()
-            is_orderly = health.all_raise(_PATIENCE)
-            if not (is_orderly or was_finished or self._finishes_at_once()):
-                warning = f"Results that were still pending on rank {self._membership.world.label} are not valid"
-                log.error("the Group was left by %s. %s", summarize(cause), warning)
-                cause.add_note(f"mpigpushare: {warning}")
-                shutdown.fail_at_exit(shutdown.status_for(cause))
-        finally:
-            if not is_orderly:
-                health.abandon(cause)
+            health.abandon(cause)
+        health.raised = True  # a failure from now on is this exception's doing
+        return not was_finished
+
+    def _note_loss(self, cause: BaseException) -> None:
+        warning = f"Results that were still pending on rank {self._membership.world.label} are not valid"
+        log.error("the Group was left by %s. %s", summarize(cause), warning)
+        cause.add_note(f"mpigpushare: {warning}")
+        shutdown.fail_at_exit(shutdown.status_for(cause))
 
     def _finishes_at_once(self) -> bool:
         """Say whether this rank's GPU work ends in a moment, and not because a failure has released it."""
@@ -140,7 +205,9 @@ class Life:
         """Release all that the Group holds. A step that fails does not keep the others from running."""
         with contextlib.ExitStack() as last_first:
             last_first.callback(deferred.collect)
-            last_first.callback(self._engine.close)
+            last_first.callback(self.worker.close)
+            last_first.callback(self.engine.close)
+            last_first.callback(self.messages.endpoint.close)
             last_first.callback(self.requests.close)
             for plan in list(self._plans):
                 plan._drop()
@@ -159,9 +226,11 @@ class Life:
         health = self._health
         health.depart(CLOSED)
         if waits and not health.failed and not self._has_raised:
-            self._membership.control.wait(
-                lambda: health.failed or not health.present(), health.present, "close the Group"
-            )
+            control = self._membership.control
+            awaited = control.awaited(health.present, "close the Group")
+            control.wait_for(lambda: health.failed or not health.present(), awaited, None)
+            if raising := health.raising():
+                health.report_departure(raising)
         try:
             deferred.collect()
         except CudaError as error:  # too late to tell the others, and it stays due
@@ -169,29 +238,34 @@ class Life:
 
     def _end(self) -> None:
         membership, health = self._membership, self._health
+        self.messages.endpoint.links.part()
         health.depart(CLOSED)
         health.stop(_IS_CLOSED)
-        self.requests.point_to_point.messages.links.close()
+        self.messages.endpoint.links.close()
         shutdown.note_closed(health)
         # Another node may have sent to this rank in vain, and a new communicator could be given those messages.
-        if not ((health.failed or self._has_raised) and self._engine.node is not self._engine):
+        if not ((health.failed or self._has_raised) and self.engine.node is not self.engine):
             membership.world.close()
         membership.local.close()
 
     def _leave(self) -> bool:
         """Leave as the process exits or MPI is finalised. Return whether peers may yet ask for its memory."""
-        if not self._has_left:
-            self._catch_up()
-        if self._hand_over(EXITED) and (leftovers := self.requests.leftovers()) and self.minds_leftovers:
+        leftovers = None
+        with contextlib.suppress(Error), self._admitted():  # else another thread is still in a call
+            if not self._has_left:
+                self._catch_up()
+            leftovers = self._hand_over(EXITED) and self.leftovers()
+        self.worker.stop()
+        if leftovers and self.minds_leftovers:
             log.error("%s", leftovers)
             shutdown.fail_at_exit()
         self._has_left = True
         self._health.refuse("this Group cannot be used after MPI_Finalize, or while the process exits")
-        for engine in (self._engine, self._engine.node):
-            if engine.statistics:
-                engine.statistics.report()
+        if self.worker.statistics:
+            self.worker.statistics.report()
         try:
             self._drain()
         finally:
             self._health.depart(EXITED)
+            self.messages.endpoint.links.part()
         return ledger.has_grants()

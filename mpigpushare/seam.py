@@ -3,9 +3,10 @@
 import collections
 import contextlib
 
-from .collectives.courier import Bytes, Courier, Transfer
 from .errors import Error
 from .group import Group
+from .messages.courier import Bytes, Courier
+from .messages.transfer import Transfer
 from .node import process
 from .sharing.memory import HOST
 
@@ -34,14 +35,13 @@ def allow_leftovers(group: Group) -> None:
 
 def courier(group: Group) -> Courier:
     """Return the quickest way to send bytes through a Group that has a GPU, and will have no other calls."""
-    return Courier(group._messages)
+    return Courier(group._life.worker, group._messages)
 
 
 def held_bytes(group: Group) -> int:
     """Return the most GPU memory of any one rank that an idle Group holds through this rank."""
-    engine, held = group._engine.node, collections.Counter[object]()
-    staging = engine.transports.gpu._staging.claims if engine.transports.gpu else ()
-    for ticket in (*engine.mappings.tickets(), *(claim.ticket for claim in staging)):
+    held = collections.Counter[object]()
+    for ticket in group._life.worker.mappings.tickets():
         held[ticket.process] += ticket.size * (ticket.kind != HOST)
     return max(held.values(), default=0)
 

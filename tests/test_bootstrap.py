@@ -241,12 +241,12 @@ def count_rounds(nodes):
         comm = MPI.COMM_WORLD.Split(first.node.allgather(np.array(first.rank))[0], -first.rank)
         steps.clear()
         with mgs.Group(comm, timeout=60) as second:
-            assert steps == ["Idup", *["Iallgather"] * 3]
+            assert steps == ["Idup", *["Ibarrier"] * 2, *["Iallgather"] * 3]
             assert second.node is second
 
 
 @pytest.mark.parametrize("hosts", [None, (2, 2)])
-def test_ranks_that_have_met_on_a_node_join_in_three_rounds(hosts):
+def test_ranks_that_have_met_on_a_node_join_without_a_split(hosts):
     jobs.call(count_rounds, 2 if hosts else 1, ranks=4, hosts=hosts).check()
 
 

@@ -1,7 +1,6 @@
 """The choice of executors, waiting, algorithm and grid."""
 
 import itertools
-import types
 
 import numpy as np
 import pytest
@@ -10,7 +9,6 @@ from mpigpushare.algorithms import choice
 from mpigpushare.algorithms.choice import IN_KERNEL, LAST_TO_ARRIVE, STREAM_FLAGS, RankGpu
 from mpigpushare.algorithms.moves import OUT, X
 from mpigpushare.arrays import dtypes
-from mpigpushare.collectives.access import Access
 from mpigpushare.collectives.table import COLLECTIVES, kind_of
 from mpigpushare.settings import Overrides
 
@@ -59,14 +57,9 @@ def test_by_default_no_kernel_waits_on_a_shared_gpu(gpus, outsiders):
     flags = [(True, False)] * 3
     for mps, atomics, mapped, executors in itertools.product(*flags, ("auto", "all", "gpu", "one")):
         placement = place(gpus, "auto", mps, atomics, mapped, outsiders, AUTO._replace(executors=executors))
-        assert not choice.takes_packets(placement, kind(), 4096, mapped)
-        for (pattern, _), first_only in itertools.product(COLLECTIVES.values(), (False, True)):
-            assert choice.executors_for(placement, 1, pattern, first_only)[0] != IN_KERNEL
-
-
-def test_under_mps_the_first_rank_executes_what_only_it_has_mapped():
-    waiting, executors = choice.executors_for(place("aaa", mps=True), 2, kind().pattern, first_only=True)
-    assert (waiting, list(executors.of), list(executors.ranks)) == (STREAM_FLAGS, [0, 0, 0], [0])
+        assert not choice.takes_packets(placement, kind(), 4096)
+        for pattern, _ in COLLECTIVES.values():
+            assert choice.executors_of_plan(placement, 1, pattern, None)[0] != IN_KERNEL
 
 
 @pytest.mark.parametrize("gpus", ["ab", "abcdefgh"])
@@ -87,26 +80,14 @@ def test_waiting_grids_under_mps_fit_together_and_fill_the_gpu(ranks):
 
 
 def test_packets_need_flags_in_peer_memory():
-    def packets(placement, nbytes=4096, mapped=True):
-        return choice.takes_packets(placement, kind(), nbytes, mapped)
+    def packets(placement, nbytes=4096):
+        return choice.takes_packets(placement, kind(), nbytes)
 
-    assert packets(place("ab")) and packets(place("ab"), choice.PACKETS_BYTES, False)
+    assert packets(place("ab"))
     assert not packets(place("ab"), choice.LINKED_PACKETS_BYTES + 1)
     assert not packets(place("ab", atomics=False)) and not packets(place("ab", mapped=False))
     assert not packets(place("aa"))
     assert packets(place("aa", wait="kernel", mps=True), choice.PACKETS_BYTES)
-
-
-def test_only_ranks_that_run_on_one_gpu_at_once_share_their_tiles():
-    def together(placement, name="allreduce"):
-        return choice.shares_tiles(placement, kind(name).pattern, 16 << 20)
-
-    assert together(place("aa", "kernel", mps=True))
-    assert not together(place("aa", "kernel", mps=True, mapped=False))
-    assert not together(place("aa", "kernel", mps=True), "alltoall")
-    assert not together(place("aabb", "kernel", mps=True))
-    assert not together(place("aa", "kernel"))
-    assert not together(place("aa", mps=True))
 
 
 @pytest.mark.parametrize(
@@ -115,9 +96,9 @@ def test_only_ranks_that_run_on_one_gpu_at_once_share_their_tiles():
 )
 def test_the_gpu_of_a_root_executes_nothing_if_two_others_can(gpus, root, executors):
     for name in ("bcast", "reduce"):
-        found = choice.executors_for(place(gpus), 0, COLLECTIVES[name].pattern, root=root)[1]
+        found = choice.executors_for(place(gpus), COLLECTIVES[name].pattern, root)
         assert list(found.ranks) == sorted(set(found.of)) == executors
-    assert len(choice.executors_for(place(gpus), 0, COLLECTIVES["gather"].pattern, root=root)[1].ranks) == len({*gpus})
+    assert len(choice.executors_for(place(gpus), COLLECTIVES["gather"].pattern, root).ranks) == len({*gpus})
 
 
 def test_only_an_all_to_all_between_gpus_takes_stripes():
@@ -156,24 +137,19 @@ def test_how_many_of_eight_processes_are_taken_to_be_on_a_gpu(known, visible, hi
 
 
 def test_only_arrays_that_another_rank_would_touch_are_mapped():
-    def mapped(placement, rank, nbytes):
-        control = types.SimpleNamespace(rank=rank, size=len(placement.executor_of))
-        access = Access(types.SimpleNamespace(control=control), None, None)
-        access.gpus = types.SimpleNamespace(
-            placement=placement, executors_for=lambda pattern: choice.executors_for(placement, rank, pattern)
-        )
-        (answer,) = {access.gains_from_mapping(kind(), side, True, nbytes, False) for side in (X, OUT)}
-        return answer
+    def local(placement, name):
+        executors, pattern = choice.executors_for(placement, kind(name).pattern, None), kind(name).pattern
+        return [[executors.is_local(pattern, side, rank) for side in (X, OUT)] for rank in range(2)]
 
-    assert [mapped(place("aaa"), rank, 8) for rank in range(3)] == [False, True, True]
-    assert [mapped(place("aaa", mps=True), rank, 8) for rank in range(3)] == [True, True, True]
-    assert not mapped(place("ab"), 0, choice.LINKED_PACKETS_BYTES)
-    assert not mapped(place("ab", mapped=False), 0, 1 << 30)
+    assert (
+        local(place("aa"), "allreduce") == local(place("aa", mps=True), "allreduce") == [[True, True], [False, False]]
+    )
+    assert local(place("aa", mps=True), "alltoall") == local(place("ab"), "alltoall") == [[False, True]] * 2
 
 
-def test_only_a_large_allreduce_or_scan_goes_through_out():
-    """Which ranks' arrays do is in tests/mpi/test_registrations.py."""
-    assert choice.goes_through_out(kind(), 16 << 20) and choice.goes_through_out(kind("scan"), 16 << 20)
-    assert not choice.goes_through_out(kind("alltoall"), 16 << 20)
-    assert not choice.goes_through_out(kind(), 4096)
-    assert not choice.goes_through_out(kind(), choice.PINNED_STAGING_BYTES)
+def test_only_ranks_under_mps_on_one_gpu_have_an_eager_buffer_and_many_have_a_smaller_limit():
+    def limit(gpus, **options):
+        return choice.eager_bytes(place(gpus, **options), kind().pattern)
+
+    assert limit("aaaa", mps=True) == choice.EAGER_BYTES > limit("a" * 32, mps=True) > 0
+    assert max(limit("aa"), limit("ab"), limit("aabb", mps=True), limit("aa", mps=True, wait="kernel")) < 0

@@ -75,11 +75,8 @@ def repeat_a_call_on_host_arrays():
     import mpigpushare as mgs
 
     with mgs.Group() as group:
-        x, repeats = np.ones(4), group._engine.repeats
+        x = np.ones(4)
         group.allreduce(x, out=x)
-        kept = list(map(id, first := list(repeats.calls.values())))
-        group.allreduce(x, out=x)
-        assert first[0].pageable and kept == list(map(id, repeats.calls.values()))
         assert not group._membership.gpu.in_use()
 
 

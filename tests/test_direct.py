@@ -178,9 +178,9 @@ import threading
 import mpigpushare as mgs
 from mpigpushare import seam
 from mpigpushare.compat.direct import places
-from mpigpushare.transport.mover import Mover
+from mpigpushare.transport.counters import Counter
 with mgs.Group(timeout=30) as group:
-    courier, answers, queue = seam.courier(group), [], Mover.queue
+    courier, answers, queue = seam.courier(group), [], Counter.copy
     data = places.flat(out.data.ptr if comm.rank else x.data.ptr, x.nbytes, True)
     def ask_and_queue(*arguments):
         asker = threading.Thread(target=lambda: answers.append(courier.has_ended(transfer, set())))
@@ -188,7 +188,7 @@ with mgs.Group(timeout=30) as group:
         asker.join()
         return queue(*arguments)
     if comm.rank:
-        Mover.queue, transfer = ask_and_queue, courier.receive(data, out, 0, 5, 0)
+        Counter.copy, transfer = ask_and_queue, courier.receive(data, out, 0, 5, 0)
     else:
         transfer = courier.send(data, x, 1, 5, 0)
     while not courier.has_ended(transfer, set()):

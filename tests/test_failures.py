@@ -199,14 +199,13 @@ def leave_with_work_queued(how):
             group.device.use()
             work = mishaps.Workload(group, "eager")
             work.kit.write(work.out, 0)
-            work.kit.delay(4 if how == "one raises" else 1 + group.rank)
+            work.kit.delay(1 + group.rank)
             work.call()
             try:
                 yield group, work
             finally:
                 group.barrier()
 
-    lifecycle._PATIENCE *= 1 if how == "one raises" else 20  # the machine may be busy
     generator = steps()
     group, work = next(generator)
     if how == "break":
@@ -214,20 +213,37 @@ def leave_with_work_queued(how):
     elif how == "all raise" or group.rank == 0:
         with pytest.raises(KeyError) as caught:
             generator.throw(KeyError)
-        print(*getattr(caught.value, "__notes__", ()), flush=True)
+        assert not hasattr(caught.value, "__notes__")
     else:
         with pytest.raises(mgs.PeerFailedError, match="rank 0 raised KeyError"):
             next(generator)
-    assert how == "one raises" or (work.kit.get(work.out) == group.size).all()
+    assert (work.kit.get(work.out) == group.size).all()
 
 
-@pytest.mark.parametrize("how", ["break", "all raise"])
-def test_queued_work_finishes_if_all_ranks_leave_the_group_alike(gpu_node, how):
+@pytest.mark.parametrize("how", ["break", "all raise", "one raises"])
+def test_queued_work_finishes_however_the_ranks_leave_the_group(gpu_node, how):
     assert not jobs.call(leave_with_work_queued, how, ranks=2, node=gpu_node).check().stderr
 
 
+def raise_ahead_of_a_plans_other_ranks():
+    from mpi4py import MPI
+
+    group = mgs.Group(timeout=60)
+    group.device.use()
+    work = mishaps.Workload(group, "plan")
+    if group.rank == 0:
+        with pytest.raises(KeyError) as caught, group:
+            work.call()
+            raise KeyError
+        print(*caught.value.__notes__, flush=True)
+    MPI.COMM_WORLD.Barrier()
+    if group.rank:
+        with pytest.raises(mgs.PeerFailedError, match="rank 0 raised KeyError"):
+            group.close()
+
+
 def test_a_handled_exception_that_cancels_queued_work_is_not_silent(gpu_node):
-    result = jobs.call(leave_with_work_queued, "one raises", ranks=2, node=gpu_node, abort=False)
+    result = jobs.call(raise_ahead_of_a_plans_other_ranks, ranks=2, node=gpu_node, abort=False)
     assert result.returncode != 0 and "Traceback" not in result.stderr, str(result)
     assert all("still pending on rank 0 are not valid" in each for each in (result.stdout, result.stderr)), str(result)
 

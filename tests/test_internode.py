@@ -4,7 +4,6 @@ import collections
 import functools
 import itertools
 import random
-import struct
 import sys
 import threading
 
@@ -44,10 +43,6 @@ def kind_for(name, root):
         root if name in ROOTED else None,
         root + 1,
     )
-
-
-def packed(numbers):
-    return struct.pack(f"{len(numbers)}q", *numbers)
 
 
 class Player:
@@ -201,9 +196,9 @@ def settle_own(cluster, rows, offers=None):
             barrier.wait(10)
             return b"".join(each[part] for each in boxes[step])
 
-        own = ragged.attachment(tuple(rows[rank]), size, sum(rows[rank]), offers[rank] if offers else -9999, -1)
+        own = ragged.attachment(tuple(rows[rank]), size, sum(rows[rank]), offers[rank] if offers else -1)
         found[rank] = ragged.settle_own(
-            packed(own),
+            own,
             cluster.ranks_of[cluster.node_of[rank]],
             lambda data: exchange(0, data, slice(8 * rank, 8 * rank + 8)),
             lambda data: exchange(1, data, slice(None)),
@@ -245,7 +240,7 @@ def play(rng, name, cluster, routes, length, scale, root=0, in_place=False):
             parts = [np.split(array, np.cumsum(each)[:-1]) for array, each in zip(arrays, rows, strict=True)]
             expected = [np.concatenate([each[r] for each in parts]) for r in ranks]
         else:
-            posted = b"".join(packed(ragged.attachment(None, size, len(array), -1, -1)) for array in arrays)
+            posted = b"".join(ragged.attachment(None, size, len(array), -1) for array in arrays)
             counts, expected = (
                 [ragged.settle(posted, r, size, False).counts for r in ranks],
                 [np.concatenate(arrays)] * size,
@@ -363,17 +358,11 @@ def test_relays_bring_every_record_to_every_rank():
         assert held == list(orders) and all(sorted(order) == list(range(cluster.size)) for order in orders)
 
 
-def test_every_rank_learns_whose_out_is_wrong_or_too_small():
+def test_every_rank_learns_whose_out_is_wrong():
     cluster, rows = Cluster([0, 1, 0]), [[1, 9, 2], [3, 0, 0], [4, 1, 0]]
-    for offers, wrong, fit in (
-        ([8, 10, 2], [], True),
-        ([8, 11, -9], [1], True),
-        ([8, ragged.room_for(9), 2], [], False),
-    ):
+    for offers, wrong in ([8, 10, 2], []), ([8, 11, -1], [1]), ([8, -1, 2], []):
         found = settle_own(cluster, rows, offers)
-        assert [(each.rows, each.wrong, each.fit, each.counts.most) for each in found] == [
-            ([8, 10, 2], wrong, fit, 12)
-        ] * 3
+        assert [(each.rows, list(each.wrong), each.counts.most) for each in found] == [([8, 10, 2], wrong, 12)] * 3
         assert [each.counts.longest for each in found] == [4, 0, 4]
 
 
@@ -405,10 +394,10 @@ def plan(name, node_of, route, total):
         return data
 
     if name == "alltoallv":
-        own = packed(ragged.attachment((rows,) * size, size, rows * size, rows * size, -1))
+        own = ragged.attachment((rows,) * size, size, rows * size, rows * size)
         counts = ragged.settle_own(own, site.neighbours, tell, lambda data: tell(data * size)).counts
     elif name == "allgatherv":
-        posted = tell(packed(ragged.attachment(None, size, rows, rows * size, -1)) * size)
+        posted = tell(ragged.attachment(None, size, rows, rows * size) * size)
         counts = ragged.settle(posted, site.rank, size, False).counts
     is_one_of_many = "gather" in name or name == "scan"  # whose x travels whole, from every rank or node
     assert list(internode.rounds(site, kind, 4 if counts else 4 * rows if is_one_of_many else total, counts))

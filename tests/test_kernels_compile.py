@@ -35,6 +35,7 @@ ARITHMETIC = (
     ("int32", "band"),
     ("int64", "sum"),
 )
+DRAWING_TILES = "atom.global.inc.u32"
 WITHIN_GRID = {"ld.acquire.gpu.global.u32", "st.release.gpu.global.u32", "atom.acq_rel.gpu.global.inc.u32"}
 UNITS = ("uint8", "uint16", "uint32", "uint64")
 KERNELS = {
@@ -128,12 +129,13 @@ def test_every_flag_fence_and_atomic_has_system_scope_unless_it_stays_in_a_grid(
         for each in instructions
         if re.search(r"^(atom|red|fence|membar)\.|\.(relaxed|acquire|release|volatile)", each)
     }
-    assert {each for each in strong if "sys" not in each.split(".")} == (set() if kernel == "packets" else WITHIN_GRID)
+    within_grid = {"packets": set(), "copies": WITHIN_GRID}.get(kernel, {*WITHIN_GRID, DRAWING_TILES})
+    assert {each for each in strong if "sys" not in each.split(".")} == within_grid
     needed = ["ld.relaxed.sys", "st.relaxed.sys"]
     if kernel == "copies":
         needed += ["fence.acq_rel.sys", "atom.acquire.sys.global.add.u32"]
     elif kernel != "packets":
-        needed += ["ld.acquire.sys", "st.release.sys", "fence.acq_rel.sys", "atom.global.sys"]
+        needed += ["ld.acquire.sys", "st.release.sys", "fence.acq_rel.sys"]
         needed += ["atom.acquire.sys.global.xor.b64"]
     assert [start for start in needed if not any(each.startswith(start) for each in strong)] == []
     assert [each for each in instructions if "nc" in each.split(".")] == []  # outside the memory model

@@ -157,16 +157,16 @@ def test_the_kernel_finds_the_alignment_of_every_address(machine):
 
 
 def check_spare_tiles(machine, spare=9 * BLOCK_BYTES, draws=True):
-    """The launcher is told of `spare` bytes too many. Empty tasks have null addresses, and a stray task follows."""
+    """The tiles are counted for `spare` bytes too many. Empty tasks have null addresses, and a stray task follows."""
     kernel, ranks = machine.load(SUM), Ranks(machine, 1, 3)
 
     def stream(counts):
         sums, stray = [Sums(machine, 2, count) for count in counts], Sums(machine, 2, 8)
         tasks = [each.tasks(1)[0] if count else (0, [0, 0], [0, 0]) for each, count in zip(sums, counts, strict=True)]
         words = [word for length, reads, writes in tasks + stray.tasks(1) for word in (length, *reads, *writes)]
-        launch, sync = kernel.launcher(len(tasks), 2, 2), ranks.sync(0) if draws else kernels.ALONE
         grids = []
-        launch(3, words[:-5], 4 * sum(counts) + spare, None, 0, sync)(grids)
+        padded = [(tasks[0][0] + spare, *tasks[0][1:]), *tasks[1:]]
+        kernel.slices(3, padded, 0, ranks.sync(0) if draws else kernels.ALONE)(grids)
         *grid, argument = grids[0]
         argument = argument[: -8 * kernel.words] + np.uint64(words).tobytes().ljust(8 * kernel.words, b"\0")
         yield from machine.launch(lambda grids: grids.append((*grid, argument)))
@@ -251,16 +251,13 @@ def test_many_tasks(machine, count, launches, words, in_place):
 # Ranks that wait in the kernel
 
 
-def check_barrier(machine, size, pieces=1, shared=False, epoch=LAST_EPOCH - 2):
+def check_barrier(machine, size, pieces=1, epoch=LAST_EPOCH - 2):
     kernel, ranks = machine.load(SUM), Ranks(machine, size, 2, epoch)
     sums = Sums(machine, size, (4 * size + 3) * TILE + 9, rounds=3)
-    tasks = sums.tasks(pieces if shared else pieces * size)
+    tasks = sums.tasks(pieces * size)
 
     def stream(rank):
-        if shared:
-            step = kernel.slices(2, tasks, ENTER | LEAVE, ranks.sync(rank, counters_of=0), ranks.barriers, 2 * rank)
-        else:
-            step = kernel.slices(2, tasks[rank::size], ENTER | LEAVE, ranks.sync(rank), ranks.barriers)
+        step = kernel.slices(2, tasks[rank::size], ENTER | LEAVE, ranks.sync(rank), ranks.barriers)
         for _ in sums.rounds(rank):
             yield from machine.launch(step)
 
@@ -270,9 +267,9 @@ def check_barrier(machine, size, pieces=1, shared=False, epoch=LAST_EPOCH - 2):
 
 
 @pytest.mark.parametrize("size", [2, 3])
-@pytest.mark.parametrize(("pieces", "shared"), [(1, False), (40, False), (1, True), (9, True)])
-def test_the_barrier_with_own_and_shared_tiles(machine, size, pieces, shared):
-    check_barrier(machine, size, pieces, shared)
+@pytest.mark.parametrize("pieces", [1, 40])
+def test_the_barrier(machine, size, pieces):
+    check_barrier(machine, size, pieces)
 
 
 def check_packets(machine, element, op, size=3, counts=(1, 700, 531), offset=0, epoch=LAST_EPOCH - 1):
@@ -569,7 +566,6 @@ FAULTS = [
     fault("slices.cu", "stripe * work.tasks :", "work.tiles :", check_stripes, [4] * 4 + [2 * BLOCK_BYTES]),
     fault("slices.cu", "task = tasks, first = 0, left = work.tasks;", "(void)0;", check_stripes),
     fault("slices.cu", "      __syncthreads();\n", "", check_tasks, 11, 1),
-    fault("slices.cu", "work.first_block + blockIdx.x", "blockIdx.x", check_barrier, 2, shared=True),
     fault("slices.cu", "int32(load_acquire(mine) - epoch) >= 0", "load_acquire(mine) >= epoch", check_barrier, 3),
     fault("slices.cu", "!meet<true>(work, ++state.epoch)", "(++state.epoch, 0)", check_barrier, 3),
     fault("packets.cu", "(epoch & 1) * work.peers.size + ", "", check_packets, "float32", "sum", 3, range(9, 21)),

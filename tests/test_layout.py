@@ -8,8 +8,21 @@ from tests.support import jobs
 
 PACKAGE = jobs.ROOT / "mpigpushare"
 FLOORS = [
-    *("__main__", "cli", "__init__", "torch", "compat", "seam", "group", "lifecycle", "collectives", "transport"),
-    *("kernels", "algorithms", "sharing", "node", "arrays", "cuda", "tracing", "settings", "errors"),
+    *("__main__", "cli", "__init__", "torch", "compat", "seam", "group", "lifecycle", "front", "messages"),
+    *(
+        "collectives",
+        "calls",
+        "transport",
+        "kernels",
+        "algorithms",
+        "sharing",
+        "node",
+        "arrays",
+        "cuda",
+        "tracing",
+        "settings",
+        "errors",
+    ),
 ]
 
 

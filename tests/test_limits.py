@@ -12,7 +12,7 @@ from mpigpushare.node import control, membership
 from mpigpushare.sharing import ledger, registrations
 from mpigpushare.transport import gpus
 from tests.simnode import Node
-from tests.support import jobs, kits, leaks
+from tests.support import counting, jobs, kits, leaks
 from tests.support.jobs import in_job
 
 pytestmark = pytest.mark.simulated
@@ -27,8 +27,9 @@ def test_the_manual_has_the_limits():
         "dimensions of an array": f"{MAX_DIMENSIONS:,}",
         "live handles, table entries, events and mapped arrays that a process offers": f"{ledger.MAX_GRANTS:,}",
         "processes that ever map one process's memory": f"{ledger._MAX_IMPORTERS:,}",
-        "allocations that a process keeps mapped for eager calls": (
-            f"{registrations.MAX_REGISTRATIONS:,}, and {registrations.MAX_ORDINARY_BYTES >> 30} GiB of ordinary ones"
+        "allocations that a process keeps mapped for ordinary calls": (
+            f"{registrations.MAX_REGISTRATIONS:,}, "
+            f"and {registrations.MAX_ORDINARY_BYTES >> 30} GiB of other libraries' arrays"
         ),
     }.items():
         assert f"| {label} | {limit} |" in manual
@@ -91,9 +92,9 @@ def test_arrays_beyond_those_kept_mapped_are_staged():
             staged = []
             for x in arrays:
                 kit.write(x, turn + group.rank)
-                copies = simulated.counts["cuMemcpyAsync"]
+                copies = sum(simulated.counts[name] for name in counting.COPIES)
                 group.allreduce(x, out=x)
-                staged.append(simulated.counts["cuMemcpyAsync"] > copies)
+                staged.append(sum(simulated.counts[name] for name in counting.COPIES) > copies)
                 assert (kit.get(x) == 2 * turn + 1).all()
         assert staged == [False, False, True]
 

@@ -45,7 +45,7 @@ def traffic_of(comm, call):
 
 
 def placement_of(group):
-    return group._engine.node.transports.gpus.placement
+    return group._engine.node.runner.gpus.placement
 
 
 @jobs.in_job(ranks=8, node=Node(gpus=8), visible=[str(gpu) for gpu in range(8)], timeout=300)
@@ -226,7 +226,7 @@ def test_each_ranks_staging_is_asked_for_near_its_gpu():
         group.device.use()
         sharing.check_collectives(group, kits.by_name("cupy"), counts=[5], memories=[])
         asked = {tuple(call.args[2]) for call in mocks["spread"].call_args_list} - {()}
-        assert asked == (set() if group.rank else {(5, 6)})
+        assert asked == {(5 + group.rank,)}, asked
 
         x, out, peer = kits.by_name("cupy").put(np.ones(5)), kits.by_name("cupy").put(np.ones(5)), 1 - group.rank
         for send in (group.exchange, functools.partial(run_plan, group)):

@@ -44,7 +44,7 @@ def check_fallback(broken, message):
                         assert kit.get(kit.wrap(table[rank])).tolist() == [rank] * 3
             sharing.settle(group)
         sharing.check_collectives(group, kit, memories=kinds)
-        placement, is_partial = group._engine.node.transports.gpus.placement, group.size > 2
+        placement, is_partial = group._engine.node.runner.gpus.placement, group.size > 2
         assert (placement.mapped, placement.broken) == (is_partial, set(broken if is_partial else ()))
         assert is_partial or control.open_mappings() == 0
         assert len(set(comm.allgather(str(group.topology)))) == 1
@@ -95,6 +95,9 @@ def test_handles_and_events_of_a_denied_gpu_say_why_and_hold_nothing():
     from tests.simnode import control
 
     with mgs.Group(timeout=60) as group:
+        group.device.use()
+        group.fence()
+        own = control.live_allocations()
         handles = [group.export(group.empty(1, "int8", memory=memory)) for memory in ("device", "vmm")]
         *theirs, event = MPI.COMM_WORLD.allgather([*handles, group.event()])[1 - group.rank]
         for use in (*(handle.open for handle in theirs), event.wait):
@@ -106,7 +109,7 @@ def test_handles_and_events_of_a_denied_gpu_say_why_and_hold_nothing():
         for handle in handles:
             handle.release()
         sharing.settle(group)
-        assert control.live_allocations() == 0
+        assert control.live_allocations() == own
 
 
 def check_warnings_under_device_cgroups(messages_come_first):
@@ -165,7 +168,7 @@ def test_only_vmm_is_broken():
         sharing.check_collectives(group, kits.by_name("cupy"), memories=["device"])
         assert warned == []
         sharing.check_collectives(group, kits.by_name("cupy"), memories=["vmm"])
-        assert group._engine.node.transports.gpus.placement.mapped
+        assert group._engine.node.runner.gpus.placement.mapped
     (warning,) = MPI.COMM_WORLD.allreduce(warned)
     assert re.search("cannot map the vmm memory of rank 1.*staging on the GPU", warning), warning
 
@@ -176,7 +179,7 @@ def test_a_part_that_is_connected_keeps_its_mappings():
         group.device.use()
         for each in (group, part):
             sharing.check_collectives(each, kits.by_name("cupy"), counts=[5])
-        assert [each._engine.node.transports.gpus.placement.broken for each in (group, part)] == [
+        assert [each._engine.node.runner.gpus.placement.broken for each in (group, part)] == [
             {(0, 2), (2, 0)},
             set(),
         ]

@@ -1,25 +1,28 @@
 """Who executes a call on GPUs, how the others wait, and by which kernel and grid. One answer on every rank."""
 
 import collections
+import operator
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from ..settings import Overrides
 from . import schedule
 from .moves import Kind, Pattern
-from .schedule import Executors, Pairs
+from .schedule import Executors, Pairs, Task
 
 THREADS = 512
 BLOCK_BYTES = 16 * THREADS  # what a block moves with one access a thread
 
-#: How ranks wait: in kernels, or on their streams, for fixed executors or for the last rank to arrive.
+#: How ranks wait in a plan: in kernels, or on their streams, for fixed executors or for the last rank to arrive.
 IN_KERNEL, STREAM_FLAGS, LAST_TO_ARRIVE = "in kernels", "stream flags", "last to arrive"
 
 # docs/performance.md says which of these were measured.
-PACKETS_BYTES = 256 << 10  # up to here packets beat slices on one GPU, and staging anywhere
-LINKED_PACKETS_BYTES = 64 << 10  # between GPUs their extra traffic should lose to slices of mapped arrays sooner
+PACKETS_BYTES = 256 << 10  # up to here packets beat slices on one GPU
+LINKED_PACKETS_BYTES = 64 << 10  # between GPUs their extra traffic should lose to slices sooner
 PINNED_STAGING_BYTES = 1 << 20  # up to here a copy over PCIe costs less than a context switch
-MAP_AT_ONCE_BYTES = 64 << 20  # beyond it mapping a temporary for one call costs less than staging it
+EAGER_BYTES = 256 << 10  # up to here a second meeting costs more than each rank reading every x
+EAGER_SLOT_BYTES = 1 << 20  # likewise, where each reads only its segments
+_EAGER_TRAFFIC_BYTES = 32 << 20  # that all ranks read together
 SLOW_LINK_BYTES = 1 << 20  # up to here a slow link still beats two more copies
 CHAIN_CHUNK_BYTES = 16 << 20  # takes several times as long over NVLink as a launch and its barriers
 _CHAIN_CHUNKS_PER_RANK = 4  # with fewer, filling and draining the chain cost what it saves
@@ -28,6 +31,7 @@ _HOST_FLAG_BLOCKS = 32  # each block polls over PCIe, one after another
 _BLOCKS_PER_MULTIPROCESSOR = 1  # of a grid that waits for no other process
 _MOST_ARRIVALS = 64  # the bits of a mask
 _MOST_RANKS_FOR_ALL_MOVES = 8  # beyond it no rank prepares every rank's moves, whose addresses grow as the square
+_NBYTES = operator.itemgetter(0)
 
 
 class RankGpu(NamedTuple):
@@ -48,7 +52,7 @@ class Placement(NamedTuple):
     time_sliced: bool
     blocks: int  # the largest grid
     packet_blocks: int
-    shares_tiles: bool  # whether the ranks' waiting grids run on one GPU at once, and can draw from one counter
+    is_concurrent: bool  # whether all ranks' kernels run on one GPU at once
     gpu_of: tuple[int, ...]  # by the first rank on it
     broken: Pairs  # if `mapped`, those that are not
     slow: Pairs = frozenset()  # those for which host memory is faster
@@ -56,6 +60,11 @@ class Placement(NamedTuple):
     @property
     def in_kernel(self) -> bool:
         return self.waiting == IN_KERNEL
+
+    @property
+    def pulls(self) -> bool:
+        """Whether in an ordinary call each rank may work out its own result: all map all, and launches cost little."""
+        return self.waiting == LAST_TO_ARRIVE
 
     @property
     def spans_gpus(self) -> bool:
@@ -92,7 +101,7 @@ def place(ranks: Sequence[RankGpu], wait: str, overrides: Overrides, broken: Pai
     device_flags = not broken and overrides.flags == "auto" and all(each.atomics for each in ranks)
     if waiting != IN_KERNEL:
         blocks = _BLOCKS_PER_MULTIPROCESSOR * min(each.multiprocessors for each in ranks)
-        return Placement(executor_of, waiting, mapped, device_flags, time_sliced, blocks, 0, False, *links)
+        return Placement(executor_of, waiting, mapped, device_flags, time_sliced, blocks, 0, concurrent, *links)
 
     # Grids that wait must all be resident at once. On a GPU of its own a rank leaves half for its other work.
     blocks = min(max(each.multiprocessors // max(each.users, 2), 1) for each in ranks)
@@ -100,30 +109,44 @@ def place(ranks: Sequence[RankGpu], wait: str, overrides: Overrides, broken: Pai
         blocks = min(blocks, _HOST_FLAG_BLOCKS)
     packet_bytes = min(PACKETS_BYTES, _PACKET_SCRATCH_BYTES // (4 * size))
     packet_blocks = min(blocks, packet_bytes // BLOCK_BYTES) if device_flags else 0
-    shares_tiles = concurrent and device_flags
-    return Placement(
-        executor_of, waiting, mapped, device_flags, time_sliced, blocks, packet_blocks, shares_tiles, *links
-    )
+    return Placement(executor_of, waiting, mapped, device_flags, time_sliced, blocks, packet_blocks, concurrent, *links)
 
 
-def executors_for(
-    placement: Placement, rank: int, pattern: Pattern, first_only: bool = False, root: int | None = None
-) -> tuple[str, Executors]:
-    """Return how ranks wait in a collective, and who executes it. With `first_only` no other has mapped some array."""
-    size, waiting = len(placement.executor_of), placement.waiting
-    if first_only:
-        return STREAM_FLAGS, Executors((0,) * size, (0,))
-    if waiting == LAST_TO_ARRIVE:
-        if size <= _MOST_RANKS_FOR_ALL_MOVES or not (pattern.scatters or pattern.gathers):
-            return waiting, schedule.anyone(rank, size)
-        waiting = STREAM_FLAGS
-    executor_of, gpu_of = placement.executor_of, placement.gpu_of
+def executors_for(placement: Placement, pattern: Pattern, root: int | None) -> Executors:
+    """Return who executes an ordinary call."""
+    size, executor_of, gpu_of = len(placement.executor_of), placement.executor_of, placement.gpu_of
+    if placement.pulls and not pattern.scatters:
+        executor_of = (0,) * size
     if root is not None and not (pattern.scatters or pattern.gathers):
         # The whole array crosses the root's link anyway. A slice of its own would cross it once more for each peer.
         others = [each for each in executor_of if gpu_of[each] != gpu_of[root]]
         if len({gpu_of[each] for each in others}) > 1:
             executor_of = tuple(each if each in others else others[0] for each in executor_of)
-    return waiting, Executors(executor_of, sorted(set(executor_of)))
+    return Executors(executor_of, sorted(set(executor_of)))
+
+
+def executors_of_plan(placement: Placement, rank: int, pattern: Pattern, root: int | None) -> tuple[str, Executors]:
+    """Return how ranks wait in a plan, and who executes it."""
+    size = len(placement.executor_of)
+    if placement.waiting != LAST_TO_ARRIVE:
+        return placement.waiting, executors_for(placement, pattern, root)
+    if size <= _MOST_RANKS_FOR_ALL_MOVES or not (pattern.scatters or pattern.gathers):
+        return LAST_TO_ARRIVE, schedule.anyone(rank, size)
+    return STREAM_FLAGS, schedule.everyone(size)
+
+
+def blocks_for(tasks: Sequence[Task], most: int) -> int:
+    """Return the size of a grid that waits for no other process."""
+    return max(min((sum(map(_NBYTES, tasks)) - 1) // BLOCK_BYTES + len(tasks), most), 1)
+
+
+def eager_bytes(placement: Placement, pattern: Pattern) -> int:
+    """Return up to how many bytes an x is pushed to the eager buffer, from which every rank pulls; or -1."""
+    if not placement.pulls:
+        return -1
+    return (
+        EAGER_SLOT_BYTES if pattern.scatters else min(EAGER_BYTES, _EAGER_TRAFFIC_BYTES // len(placement.gpu_of) ** 2)
+    )
 
 
 def detours(placement: Placement, nbytes: int) -> Pairs:
@@ -150,8 +173,8 @@ def takes_chain(placement: Placement, kind: Kind, nbytes: int) -> bool:
     )
 
 
-def takes_packets(placement: Placement, kind: Kind, nbytes: int, all_mapped: bool) -> bool:
-    limit = LINKED_PACKETS_BYTES if all_mapped and not placement.shares_tiles else PACKETS_BYTES
+def takes_packets(placement: Placement, kind: Kind, nbytes: int) -> bool:
+    limit = PACKETS_BYTES if placement.is_concurrent else LINKED_PACKETS_BYTES
     return kind.name == "allreduce" and 0 < nbytes <= min(limit, placement.packet_blocks * BLOCK_BYTES)
 
 
@@ -168,12 +191,6 @@ def waiting_blocks(placement: Placement, pattern: Pattern, nbytes: int) -> int:
     return min(-(-nbytes // (BLOCK_BYTES * slices)), placement.blocks) or 1
 
 
-def shares_tiles(placement: Placement, pattern: Pattern, nbytes: int) -> bool:
-    """Say whether the ranks' waiting grids share a mapped array's tiles, so that none finishes before the others."""
-    is_large = nbytes > BLOCK_BYTES * placement.blocks * len(placement.executor_of)
-    return placement.shares_tiles and is_large and not (pattern.scatters or pattern.gathers)
-
-
 def task_words(pattern: Pattern, executors: Executors, arrays: int) -> int:
     """Return the most words that any executor's tasks take in a kernel's argument."""
     size = len(executors.of)
@@ -181,18 +198,3 @@ def task_words(pattern: Pattern, executors: Executors, arrays: int) -> int:
         return arrays * (1 + 2 * size)
     homes = max(collections.Counter(executors.of).values())
     return homes * (3 * size if pattern.scatters and pattern.gathers else 2 + size)
-
-
-def traffic(pattern: Pattern, size: int, nbytes: int) -> int:
-    """Return about how many bytes all ranks' moves read and write."""
-    return nbytes * (2 * size if pattern.scatters == pattern.gathers else size + 1)
-
-
-def bound_of(nbytes: int) -> int:
-    """Round up to a power of two. Every choice is made for that, so that it serves many lengths."""
-    return 1 << (nbytes - 1).bit_length() if nbytes else 0
-
-
-def goes_through_out(kind: Kind, nbytes: int) -> bool:
-    """Say whether an x that would be staged is better copied to an out that would not: one copy, and no rounds."""
-    return nbytes > PINNED_STAGING_BYTES and kind.name in ("allreduce", "scan")

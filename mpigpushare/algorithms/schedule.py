@@ -1,9 +1,9 @@
 """One rank's share of a call's moves, in addresses, for the CPU and the GPU alike.
 
-If every executor can reach the arrays where they lie, the share is a list of tasks. Otherwise it is rounds, each of
-which takes a window of every move. A rank copies into its staging the runs that their executor cannot reach, the
-executors run their tasks, and it copies out what they left for it. Consecutive rounds use different halves of the
-staging. The arrays of a list follow each other through the windows. What an executor cannot reach on a rank's GPU
+If every executor can reach the arrays where they lie, the share is a list of tasks (tasks.py). Otherwise it is rounds,
+each of which takes a window of every move. A rank copies into its staging the runs that their executor cannot reach,
+the executors run their tasks, and it copies out what they left for it. Consecutive rounds use different halves of
+the staging. The arrays of a list follow each other through the windows. What an executor cannot reach on a rank's GPU
 at all takes a detour, through a second staging in host memory.
 """
 
@@ -12,13 +12,12 @@ from typing import NamedTuple
 
 from .moves import OUT, Move, Pattern, X
 
-# An array's access: these bits, and above them the serial of its grant. Zero stands for no array.
+# An array's access: these bits, and above them its region. Zero stands for no array.
 ON_HOST, ON_GPU = 1, 2
 PRIVATE = 4  # no peer has it mapped
 PACKED = 8 | PRIVATE  # even its own rank cannot use it where it lies
-NOT_INLINE = 16  # a host array whose x has not come along with its record
-IN_VMM = 32
-FOR_FIRST_RANK = 64  # no other has mapped it, so the first rank executes
+IN_VMM = 16
+REGION_SHIFT = 8
 
 _STRIDED = PACKED & ~PRIVATE
 _SLICE_UNIT = 512
@@ -85,21 +84,6 @@ class Round(NamedTuple):
     copy_in: list[Copy]
     tasks: list[Task]
     copy_out: list[Copy]
-
-
-def direct_tasks(shares: Sequence[Share], executors: Executors, rank: int) -> list[Task]:
-    """Return an executor's tasks where nothing is staged."""
-    return [
-        (
-            nbytes,
-            [x[r] + move.source_offset + start for r in move.sources],
-            [out[r] + move.target_offset + start for r in move.targets],
-        )
-        for moves, _, _, (x, out) in shares
-        for move in moves
-        for _, executor, start, nbytes in _pieces(move, executors, 0, move.nbytes)
-        if executor == rank
-    ]
 
 
 def chain_tasks(share: Share, rank: int, chunk: int) -> list[list[Task]]:

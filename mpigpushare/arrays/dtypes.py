@@ -50,7 +50,6 @@ BY_NAME = {
         *(DType(f"complex{8 * size}", "c", size, 5) for size in (8, 16)),
     )
 }
-_BY_NUMPY = {dtype.storage: dtype for dtype in BY_NAME.values() if dtype.name != "bfloat16"}
 # DLPack's codes from 7 on.
 _FLOAT8 = ("e3m4", "e4m3", "e4m3b11fnuz", "e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e8m0fnu")
 _DLPACK_CODES = {f"float8_{name}": code for code, name in enumerate(_FLOAT8, 7)}
@@ -59,9 +58,9 @@ _DLPACK_CODES = {f"float8_{name}": code for code, name in enumerate(_FLOAT8, 7)}
 def of(dtype: Any) -> DType:
     """Return the type for a name, a NumPy or PyTorch dtype, or anything that NumPy takes for one."""
     if isinstance(dtype, np.dtype):
-        return _BY_NUMPY.get(dtype) or _of_numpy(dtype)  # asking for its name takes microseconds
+        return of_numpy(dtype)
     if type(dtype).__module__ == "torch":
-        return _of_torch(dtype)
+        return of_torch(dtype)
     return BY_NAME[dtype] if isinstance(dtype, str) and dtype in BY_NAME else of(np.dtype(dtype))
 
 
@@ -72,6 +71,7 @@ def known(dtype: DType) -> DType:
     return dtype
 
 
+@functools.cache
 def from_dlpack(code: int, bits: int, lanes: int) -> DType:
     eights = (DType(name, "V", 1, number) for name, number in _DLPACK_CODES.items())
     for dtype in (*BY_NAME.values(), *eights):
@@ -81,7 +81,8 @@ def from_dlpack(code: int, bits: int, lanes: int) -> DType:
 
 
 @functools.lru_cache(256)
-def _of_numpy(dtype: np.dtype[Any]) -> DType:
+def of_numpy(dtype: np.dtype[Any]) -> DType:
+    """Asking NumPy for a name takes microseconds."""
     if dtype.hasobject or dtype.kind == "T" or not dtype.itemsize:
         raise TypeError(f"dtype {dtype} is not supported: its elements are not bytes of a fixed size")
     name = _spelling(dtype)
@@ -99,7 +100,7 @@ def _spelling(dtype: np.dtype[Any]) -> str:
 
 
 @functools.cache
-def _of_torch(dtype: Any) -> DType:
+def of_torch(dtype: Any) -> DType:
     if (name := str(dtype).removeprefix("torch.")).startswith("q"):
         raise TypeError(f"dtype {dtype} is not supported: a quantized tensor is more than its bytes")
     return BY_NAME.get(name) or DType(name, "V", dtype.itemsize, _DLPACK_CODES.get(name, -1))

@@ -2,33 +2,42 @@
 
 import contextlib
 import functools
+import math
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 
-from ..cuda import streams
+from ..cuda import pointers, streams
 from ..cuda.device import Gpu, visible
 from . import dlpack, dtypes
 from .dtypes import DType
 from .library import Library, Masked, NumPy
-from .view import Key, Loan, Shape, View
+from .view import Glance, Key, Loan, Shape, View
 
 #: An attribute of the autograd nodes of our calls.
 HISTORY = "mpigpushare_call"
 
 
 class CuPy(Library):
-    has_current_stream = True
+    is_known = has_current_stream = frees_in_order = allocates = True
 
     def __init__(self) -> None:
         self._cupy = cupy = sys.modules["cupy"]
         get = cupy.cuda.get_current_stream
         self._sources = functools.cache(lambda ordinal: lambda: get(ordinal).ptr)
+        self._unowned = cupy.cuda.UnownedMemory
+
+    def glance(self, array: Any, ordinal: int) -> Glance | None:
+        data = array.data
+        if data.device_id != ordinal or type(data.mem) is self._unowned or not (nbytes := array.nbytes):
+            return None
+        strides = None if array._c_contiguous else array.strides  # `flags` would take as long as all the rest
+        return data.ptr, array.shape, strides, dtypes.of_numpy(array.dtype), nbytes, True, False
 
     def key(self, array: Any) -> Key:
-        data = array.data  # `flags` would take as long as all the rest
+        data = array.data
         return data.ptr, array.shape, None if array._c_contiguous else array.strides, array.dtype, data.device_id
 
     def read(self, array: Any, stream: int) -> View:
@@ -44,45 +53,43 @@ class CuPy(Library):
     def memory(self, array: Any) -> object:
         return array.data
 
+    def bytes_held(self, array: Any) -> int:
+        return max(int(array.data.mem.size), int(array.nbytes))
+
     def can_lose_memory(self, array: Any) -> bool:
-        return isinstance(array.data.mem, self._cupy.cuda.UnownedMemory)
+        return isinstance(array.data.mem, self._unowned)
 
-    def allocator(self, dtype: DType, gpu: Gpu | None) -> Callable[[Shape], Any] | None:
-        if gpu is None:  # x is over pinned memory
-            return functools.partial(np.empty, dtype=dtype.numpy)
-        cupy, numpy_dtype, is_current = self._cupy, dtype.numpy, gpu.current_test()
+    def empty(self, shape: Shape, dtype: DType, gpu: Gpu | None) -> Any:
+        return self._cupy.ndarray(shape, dtype.numpy) if gpu else np.empty(shape, dtype.numpy)
 
-        def allocate(shape: Shape) -> Any:
-            if is_current():
-                return cupy.ndarray(shape, numpy_dtype)
-            with gpu.current():
-                return cupy.ndarray(shape, numpy_dtype)
-
-        return allocate
-
-    def wrapper(self, dtype: DType, gpu: Gpu) -> Callable[[int, Shape, int, object], Any]:
-        array, pointer, memory = self._cupy.ndarray, self._cupy.cuda.MemoryPointer, self._cupy.cuda.UnownedMemory
-        numpy_dtype, ordinal = dtype.numpy, gpu.ordinal
-        return lambda ptr, shape, nbytes, keep: array(
-            shape, numpy_dtype, pointer(memory(ptr, nbytes, keep, ordinal), 0)
-        )
+    def wrap(self, ptr: int, shape: Shape, dtype: DType, gpu: Gpu, keep: object) -> Any:
+        memory = self._unowned(ptr, math.prod(shape) * dtype.itemsize, keep, gpu.ordinal)
+        return self._cupy.ndarray(shape, dtype.numpy, self._cupy.cuda.MemoryPointer(memory, 0))
 
 
 class PyTorch(Library):
-    has_current_stream = tracks_streams = True
-    pools = False
+    is_known = has_current_stream = has_gradients = frees_in_order = tracks_streams = allocates = True
 
     def __init__(self) -> None:
         self._torch = sys.modules["torch"]
         self._sources = functools.cache(self._source)
 
+    def glance(self, array: Any, ordinal: int) -> Glance | None:
+        on_gpu = array.is_cuda
+        is_here = array.get_device() == ordinal if on_gpu else array.is_cpu
+        if not is_here or array.layout is not self._torch.strided or array.is_conj() or array.is_neg():
+            return None
+        ptr, nbytes, dtype = array.data_ptr(), array.nbytes, dtypes.of_torch(array.dtype)
+        if not ptr or not nbytes or not (on_gpu or ordinal < 0 or pointers.is_pageable(ptr)):
+            return None
+        strides = None if array.is_contiguous() else tuple([stride * dtype.itemsize for stride in array.stride()])
+        return ptr, tuple(array.shape), strides, dtype, nbytes, on_gpu, array.requires_grad
+
     def key(self, array: Any) -> Key | None:
         if array.is_conj() or array.is_neg() or array.layout is not self._torch.strided:
             return None
-        if (requires_grad := array.requires_grad) and hasattr(array.grad_fn, HISTORY):
-            return None  # unlike others that require grad, it can be an out
         strides = None if array.is_contiguous() else array.stride()
-        return array.data_ptr(), array.shape, strides, array.dtype, (array.get_device(), requires_grad)
+        return array.data_ptr(), array.shape, strides, array.dtype, (array.get_device(), array.requires_grad)
 
     def read(self, array: Any, stream: int) -> View:
         if array.layout is not self._torch.strided or array.device.type not in ("cpu", "cuda"):
@@ -109,8 +116,11 @@ class PyTorch(Library):
     def needs_gradient(self, array: Any) -> bool:
         return bool(array.requires_grad and self._torch.is_grad_enabled())
 
+    def is_result_with_history(self, array: Any) -> bool:
+        return hasattr(array.grad_fn, HISTORY) and not array.is_conj() and not array.is_neg()
+
     def forget_history(self, array: Any) -> None:
-        if hasattr(array.grad_fn, HISTORY):
+        if self._torch.is_grad_enabled():  # else it stays, as after PyTorch's own writes
             array.detach_()
 
     def root(self, array: Any) -> object:
@@ -120,24 +130,34 @@ class PyTorch(Library):
     def memory(self, array: Any) -> object:
         return array.untyped_storage()
 
-    def allocator(self, dtype: DType, gpu: Gpu | None) -> Callable[[Shape], Any]:
+    def bytes_held(self, array: Any) -> int:
+        return int(array.untyped_storage().nbytes())
+
+    def empty(self, shape: Shape, dtype: DType, gpu: Gpu | None) -> Any:
         torch = self._torch
-        device = torch.device("cuda", gpu.ordinal) if gpu else torch.device("cpu")
-        return functools.partial(torch.empty, dtype=getattr(torch, dtype.name), device=device)
+        return torch.empty(shape, dtype=getattr(torch, dtype.name), device=gpu.ordinal if gpu else "cpu")
 
     @contextlib.contextmanager
     def allocating_on(self, stream: int, gpu: Gpu) -> Iterator[None]:
-        cuda, ordinal = self._torch.cuda, gpu.ordinal
-        is_default = stream <= streams.PER_THREAD_DEFAULT
-        chosen = cuda.default_stream(ordinal) if is_default else cuda.ExternalStream(stream, ordinal)
-        with cuda.device(ordinal), cuda.stream(chosen):
+        with self._torch.cuda.device(gpu.ordinal), self._torch.cuda.stream(self._stream(stream, gpu)):
             yield
         if stream == streams.PER_THREAD_DEFAULT:  # which PyTorch cannot tell from that of another thread
             streams.order(gpu, streams.LEGACY_DEFAULT, stream)
 
+    def record_stream(self, array: Any, stream: int, gpu: Gpu) -> None:
+        if array.is_cuda:
+            array.record_stream(self._stream(stream, gpu))
+
+    def _stream(self, handle: int, gpu: Gpu) -> Any:
+        cuda, is_default = self._torch.cuda, handle <= streams.PER_THREAD_DEFAULT
+        return cuda.default_stream(gpu.ordinal) if is_default else cuda.ExternalStream(handle, gpu.ordinal)
+
 
 class Jax(Library):
-    pools = False
+    is_known, stays_on_stream = True, False
+
+    def current_stream(self, array: Any, gpu: Gpu) -> None:
+        return None
 
     def read(self, array: Any, stream: int) -> View:
         view = super().read(array, stream)
@@ -151,6 +171,9 @@ class Jax(Library):
 
 
 class Numba(Library):
+    is_known = frees_in_order = True  # as far as for its own kernels, which hold no array either
+    orders_streams = False
+
     def root(self, array: Any) -> object:
         return array
 
@@ -158,7 +181,10 @@ class Numba(Library):
         return getattr(array, "gpu_data", array)
 
     def current_stream(self, array: Any, gpu: Gpu) -> Callable[[], int]:
-        return super().current_stream(array, gpu) or (lambda: streams.LEGACY_DEFAULT)
+        handle = (
+            int(getattr(array, "stream", 0) or 0) or streams.LEGACY_DEFAULT
+        )  # its interface takes ten times as long
+        return lambda: handle
 
     def adopt(self, result: Any, like: Any, stream: int) -> Any:
         if isinstance(result, np.ndarray):
@@ -173,7 +199,7 @@ class Numba(Library):
 class ArrayApi(Library):
     """Any other library that follows the array API standard."""
 
-    pools = False
+    stays_on_stream = False
 
     def adopt(self, result: Any, like: Any, stream: int) -> Any:
         pending = result if isinstance(result, np.ndarray) else _Pending(result, stream)
@@ -183,12 +209,11 @@ class ArrayApi(Library):
 class Lists(Library):
     """Lists and tuples of arrays, which some collectives take. They are not arrays themselves."""
 
-    def key(self, array: Any) -> Key | None:
-        keys = tuple([LIBRARIES[type(each)].key(each) for each in array])
-        return (0, (), keys, None, list) if all(keys) else None
+    has_gradients = True
 
     def needs_gradient(self, array: Any) -> bool:
-        return "torch" in sys.modules and any(LIBRARIES[type(each)].needs_gradient(each) for each in array)
+        kinds = {kind for kind in set(map(type, array)) if LIBRARIES[kind].has_gradients}
+        return bool(kinds) and any(LIBRARIES[type(each)].needs_gradient(each) for each in array)
 
     def memory(self, array: Any) -> object:
         return [keeper(each) for each in array]

@@ -1,28 +1,43 @@
 """What mpigpushare needs of an array library, and how any array is read by its protocols."""
 
 import contextlib
-import functools
+import ctypes
 import operator
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
 
+from ..cuda import pointers
 from ..cuda.device import Gpu
 from . import dlpack, dtypes
 from .dtypes import DType
-from .view import Key, Shape, View, c_strides
+from .view import Glance, Key, Shape, View, c_strides
 
 
 class Library:
     """Arrays of no known library. Subclasses add the short cuts that their library allows."""
 
-    #: Whether a result is used on its call's stream, so that its memory can go back to a pool when it is dropped.
-    pools = True
     #: Whether the library has a current stream, rather than one for each array.
     has_current_stream = False
+    #: Whether an array may be freed while work on it is queued. Else it is held until that has finished.
+    frees_in_order = False
+    #: Whether a result is used only on its call's stream, or on streams that the program has put behind that.
+    stays_on_stream = True
     #: Whether programs tell its allocator of the streams that use an array. A result must then come from that.
     tracks_streams = False
+    #: Whether its arrays always lie in a primary context, and share one stream in a call.
+    is_known = False
+    #: Whether `read` may queue work on its stream.
+    orders_streams = True
+    #: Whether it has `needs_gradient`.
+    has_gradients = False
+    #: Whether it has `empty`.
+    allocates = False
+
+    def glance(self, array: Any, ordinal: int) -> Glance | None:
+        """Describe an array that has memory, surely pageable or on this GPU, unless it takes `read` to do so."""
+        return None
 
     def key(self, array: Any) -> Key | None:
         """Quickly return something that is equal only for arrays with equal Views, or None."""
@@ -64,8 +79,12 @@ class Library:
         """Say whether autograd has to record what is done with the array."""
         return False
 
+    def is_result_with_history(self, array: Any) -> bool:
+        """Say whether the array is read-only just because autograd has recorded that a call made it."""
+        return False
+
     def forget_history(self, array: Any) -> None:
-        """Make an earlier call's result a plain array again, since it is about to be overwritten."""
+        """Make such an array a plain one again, since it has been overwritten."""
 
     def root(self, array: Any) -> object | None:
         """Return the array that this one is a view of, if the library's arrays are worth mapping."""
@@ -75,24 +94,28 @@ class Library:
         """Return what keeps the array's memory, but not its root, alive."""
         return array
 
+    def bytes_held(self, array: Any) -> int:
+        """Return how much `memory` keeps. Only if the array has a `root`."""
+        return int(array.nbytes)
+
     def can_lose_memory(self, array: Any) -> bool:
         """Say whether the memory can be freed although what `memory` returned is held."""
         return True
 
-    def allocator(self, dtype: DType, gpu: Gpu | None) -> Callable[[Shape], Any] | None:
-        """Return a function that makes a new array of any shape on a GPU or the host, if the library can."""
-        return None
+    def empty(self, shape: Shape, dtype: DType, gpu: Gpu | None) -> Any:
+        """Return a new array on the host, or on a GPU whose context is current."""
+        raise NotImplementedError
 
     def allocating_on(self, stream: int, gpu: Gpu) -> contextlib.AbstractContextManager[object]:
-        """Return a context in which new GPU arrays belong to a stream. Only for a library that `tracks_streams`."""
+        """Return a context in which the arrays of `empty` belong to a stream. Only if it `tracks_streams`."""
         raise NotImplementedError
 
-    def wrapper(self, dtype: DType, gpu: Gpu) -> Callable[[int, Shape, int, object], Any]:
-        """Return a function that makes a GPU array from its address, shape and bytes, and what keeps them.
+    def record_stream(self, array: Any, stream: int, gpu: Gpu) -> None:
+        """Tell the allocator that an array is used on another stream than its own, if it `tracks_streams`."""
 
-        Only for a library that `pools` and has an `allocator`.
-        """
-        raise NotImplementedError
+    def wrap(self, ptr: int, shape: Shape, dtype: DType, gpu: Gpu, keep: object) -> Any:
+        """Return a GPU array over memory that `keep` keeps, or None if it takes `adopt` to make one."""
+        return None
 
     def adopt(self, result: Any, like: Any, stream: int) -> Any:
         """Convert a NumPy array or SharedArray, which `stream` completes, to the library's type."""
@@ -100,10 +123,25 @@ class Library:
 
 
 class NumPy(Library):
+    is_known = frees_in_order = allocates = True
+    orders_streams = False
+
+    def glance(self, array: Any, ordinal: int) -> Glance | None:
+        try:
+            ptr = ctypes.addressof(ctypes.c_char.from_buffer(array))  # a fifth of the time of `__array_interface__`
+        except (TypeError, ValueError):  # it is strided, read-only or empty
+            return None
+        if ordinal >= 0 and not pointers.is_pageable(ptr):
+            return None
+        return ptr, array.shape, None, dtypes.of_numpy(array.dtype), array.nbytes, False, False
+
     def key(self, array: Any) -> Key:
         interface = array.__array_interface__
         ptr, readonly = interface["data"]
         return ptr, array.shape, interface["strides"], array.dtype, "read-only" if readonly else None  # no GPU's number
+
+    def current_stream(self, array: Any, gpu: Gpu) -> None:
+        return None
 
     def is_on_heap(self, array: Any) -> bool:
         base = array.base
@@ -113,8 +151,8 @@ class NumPy(Library):
         ptr, readonly = array.__array_interface__["data"]
         return View(ptr, array.shape, array.strides, dtypes.of(array.dtype), False, readonly)
 
-    def allocator(self, dtype: DType, gpu: Gpu | None) -> Callable[[Shape], Any]:
-        return functools.partial(np.empty, dtype=dtype.numpy)
+    def empty(self, shape: Shape, dtype: DType, gpu: Gpu | None) -> Any:
+        return np.empty(shape, dtype.numpy)
 
 
 class Masked(Library):

@@ -3,7 +3,7 @@
 import ctypes
 import math
 import types
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,8 +12,11 @@ from numpy.typing import NDArray
 from .dtypes import DType
 
 Shape = tuple[int, ...]
-#: An array at a glance: its address, shape, strides or None if it is contiguous, dtype, and whatever else counts.
+#: Equal only for equal arrays: the address, shape, strides or None, dtype, and whatever else counts.
 Key = tuple[int, Shape, Hashable, Any, Hashable]
+#: What a library tells of an array at little cost: its address, shape, strides or None if it is contiguous, dtype and
+#: bytes, and whether it is on the GPU, and read-only.
+Glance = tuple[int, Shape, Shape | None, DType, int, bool, bool]
 MAX_DIMENSIONS = 64
 _FIRST_PAGE = 4096
 _ADDRESS_SPACE = memoryview((ctypes.c_ubyte * (1 << 62)).from_address(_FIRST_PAGE))
@@ -57,9 +60,6 @@ class View(NamedTuple):
         """Whether kernels and ufuncs can take it as it lies."""
         return self.contiguous and self.ptr % self.dtype.alignment == 0
 
-    def key(self) -> Key:
-        return self.ptr, self.shape, None if self.contiguous else self.strides, self.dtype, (self.on_gpu, self.readonly)
-
     def axes(self) -> list[tuple[int, int]]:
         """Return (length, stride) of the bytes in C order, innermost first, merged where they can be."""
         axes = [(self.dtype.itemsize, 1)]
@@ -94,10 +94,6 @@ class View(NamedTuple):
         """Return the lowest byte's address, and that after the highest."""
         reaches = [(length - 1) * stride for length, stride in self.axes()]
         return self.ptr + sum(min(r, 0) for r in reaches), self.ptr + sum(max(r, 0) for r in reaches) + 1
-
-
-def loans_of(views: Iterable[View | None]) -> list[Loan]:
-    return [view.keep for view in views if view and isinstance(view.keep, Loan)]
 
 
 def c_strides(shape: Shape, itemsize: int) -> Shape:

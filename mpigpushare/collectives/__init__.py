@@ -1,1 +1,1 @@
-"""What a call means: the table of collectives, checking arguments, agreeing, results and plans."""
+"""Collectives: their table, checking arguments, agreeing on a call, and plans."""

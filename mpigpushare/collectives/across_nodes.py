@@ -10,13 +10,13 @@ from ..node.control import RECORD_BYTES
 from ..node.membership import Membership
 from ..node.mpi import RECORDS_TAG, MpiBootstrap
 from ..transport.internode import InternodeTransport
-from ..transport.stream_order import calling
-from .agreement import Description
-from .call import without_arrays
+from .agreement import RECORD, Description
+from .table import digest_of
 
 _WHAT = "make the call"
 #: What the node's ranks post, with their records attached. A call of `group.node` uses the same control page.
-_MEETING = without_arrays("a call across nodes")
+_MEETING = Description("a call across nodes")
+_RECORD = RECORD.pack(digest_of(_MEETING.name), *[0] * 6)
 
 
 class AcrossNodes:
@@ -29,9 +29,7 @@ class AcrossNodes:
         assert isinstance(world, MpiBootstrap)
         self._world, self._control, self._attached = world, membership.control, b""
         self._settle, self._confer_on_node = transport.settle, confer_on_node
-        self._all_meeting = _MEETING.record * len(membership.ranks)
-        #: Runs in the next exchange, once the node's ranks have left their earlier calls.
-        self.meanwhile: Callable[[], object] | None = None
+        self._all_meeting = _RECORD * len(membership.ranks)
         order, exchanges = relays(transport.cluster, world.rank, RECORD_BYTES)
         self._records, self._places = np.zeros(world.size, f"V{RECORD_BYTES}"), np.argsort(order)
         self._of_node = self._records[: len(membership.ranks)].view(np.uint8).data
@@ -41,14 +39,11 @@ class AcrossNodes:
         self._attached = data
 
     def exchange(self, record: bytes) -> bytes:
-        control, meanwhile, self.meanwhile = self._control, self.meanwhile, None
-        calling.pop(control, None)  # no other thread is to wait for this one while it waits for other nodes
+        control = self._control
         self._settle()
         control.attach(record)
-        if control.exchange(_MEETING.record) != self._all_meeting:
-            self._confer_on_node(_MEETING.description())  # which raises
-        if meanwhile:
-            meanwhile()
+        if control.exchange(_RECORD) != self._all_meeting:
+            self._confer_on_node(_MEETING)  # which raises
         self._of_node[:] = control.attachments()
         requests: list[Any] = []
         try:

@@ -1,8 +1,8 @@
 """How ranks agree on a call: each posts a record, and all compare the bytes.
 
-A record has what must be equal, as two digests, and what may differ: the access and offset of x and of out. Counts,
-and the places of a list's arrays, are attached to it, and it has their digest too. Only if the records disagree do
-the ranks exchange descriptions, from which each words the same error.
+A record has a digest of all that must be equal; the *way* in which its rank offers to carry the call out; the places of
+x and of out, at two words each; and the mark from which those are ready. Counts, and the places of a list's arrays, are
+attached to it. Only if the digests differ do the ranks exchange descriptions, from which each words the same error.
 """
 
 import collections
@@ -13,8 +13,22 @@ from typing import Any, NamedTuple, Protocol
 from ..errors import MismatchError, PeerFailedError, agreed, name_ranks
 from ..node.control import RECORD_BYTES
 
-KIND, SHAPE, X_ACCESS, X_OFFSET, OUT_ACCESS, OUT_OFFSET, ATTACHED, ZERO = range(FIELDS := RECORD_BYTES // 8)
-RECORD = struct.Struct(f"{ZERO}q8x")
+FIELDS, SIGNATURE, WAY, PLACES, MARK = RECORD_BYTES // 8, 0, 1, 2, 6
+PLACES_BYTES = 32  # of one x and its out
+HEAD = "16s48x"  # the digest and the way
+RECORD = struct.Struct("7q8x")  # the last word is for an answer
+
+#: The ways. Those after ROUNDS are in on_gpus.py, and a place is then a region and an offset in it.
+ORDERING, INLINE, ROUNDS, SLICED, PULL, AHEAD, PACKETS = range(1, 8)
+WAY_BITS = 7
+#: With a way: some array is staged; is in VMM memory.
+STAGED, VMM_ARRAY = 8, 16
+#: With a way, what has to be seen to first: memory to map, and a ragged call's lengths.
+NEWS, COUNTS = 32, 64
+#: Why there is no way yet: it depends on those lengths; the GPUs' routes have not been tried; there is a bad argument.
+UNSIZED, SET_UP, REFUSED = 128, 256, 512
+IRREGULAR = NEWS | COUNTS | UNSIZED | SET_UP | REFUSED
+
 #: Agrees with no record. A rank posts it to make all exchange descriptions.
 NO_RECORD = bytes(RECORD_BYTES)
 _MOST_DIFFERENCES = 4
@@ -38,10 +52,8 @@ class Description(NamedTuple):
     problem: str | None = None  # why this rank cannot make the call
 
 
-def judge(descriptions: Sequence[Description], labels: Sequence[int], own_error: Exception | None = None) -> None:
+def judge(descriptions: Sequence[Description], labels: Sequence[int]) -> None:
     """Raise, on every rank alike, unless all are making the same call with good arguments."""
-    if own_error:
-        raise agreed(own_error)
     if problems := {labels[rank]: each.problem for rank, each in enumerate(descriptions) if each.problem}:
         first = next(iter(problems.values()))
         raise agreed(PeerFailedError(f"{name_ranks(problems)} could not make the call: {first}"))

@@ -1,163 +1,136 @@
-"""Call: one rank's side of a collective, as far as it can know it alone."""
+"""Call: one rank's side of a collective."""
 
-import copy
-import functools
-import math
-import struct
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
 
-from ..algorithms.moves import Kind
-from ..arrays.view import Loan, Shape, View, contiguous_view
-from ..cuda.steps import Step
-from ..sharing.registrations import Registration
-from ..transport.parts import Extent, Launcher
-from . import ragged
-from .agreement import RECORD, Description
-from .results import Room
-from .table import digest_of, result_shape
+from ..algorithms.moves import Counts, Kind
+from ..algorithms.schedule import ON_GPU, ON_HOST
+from ..arrays.frameworks import LIBRARIES
+from ..calls.operands import Operand, Snapshot
+from ..calls.operation import Operation
+from ..calls.results import Moment
+from ..errors import is_agreed
+from ..kernels import copies
+from .agreement import Description
+from .pauses import Pause, Steps
+from .table import COLLECTIVES
 
-#: A contiguous array's address, shape and bytes.
-Flat = tuple[int, Shape, int]
-
-
-class Arguments(NamedTuple):
-    """A call as the user made it. `op` and `root` are None where the collective has none."""
-
-    name: str
-    x: Any
-    out: Any
-    op: Any = None
-    root: Any = None
-    counts: tuple[int, ...] | None = None
+if TYPE_CHECKING:
+    from .on_gpus import Algorithm
+    from .started import Queue
 
 
-class Item(NamedTuple):
-    """One x and its out."""
-
+class Call(Operation):
+    # A call begins with these.
+    #: The arrays given as x; the same if this rank reads them, or copies; and their outs, once it has any.
+    likes: Sequence[Operand] = ()
+    xs: Sequence[Operand] = ()
+    outs: Sequence[Operand] = ()
+    #: The bytes of each x, or in a ragged call of one row.
+    units: Sequence[int] = ()
+    #: The kind of its first array; and those of all, if they differ.
     kind: Kind
-    shape: Shape  # of x, or in a ragged call of one row
-    nbytes: int  # likewise
-    views: tuple[View | None, View | None]  # None where this rank reads or writes nothing
+    mixed_kinds: Sequence[Kind] = ()
+    is_list = is_ragged = is_planned = has_result = False
+    given: Any = None  # the program's out
+    signature = 0  # a digest of all that must be equal on every rank
+    memories = 0  # ON_HOST and ON_GPU, if it has such arrays
+    nbytes = 0  # of its xs; in a list each is rounded up, as in the staging
+    has_pinned = needs_care = False
+    snapshots: Sequence[Snapshot] = ()
+    #: Why this rank cannot make it.
+    problem: Exception | None = None
+    #: Why this rank's arrays are not used where they lie.
+    reason = ""
+    #: Of a ragged call: the rows for each rank, as the program gave them; and all ranks' rows, once they are known.
+    own_counts: tuple[int, ...] | None = None
+    counts: Counts | None = None
+    #: Whether it takes those to say if x is its own segment of out.
+    needs_counts = False
+    #: Whether `home` is the current stream, which a library's allocator follows.
+    is_home_current = True
 
+    # How it is being carried out.
+    steps: Steps[None]
+    pause: Pause | None = None
+    queue: "Queue | None" = None  # if it has been started
+    after = 0  # the mark of its start
+    moment: Moment | None = None  # of its start, if its result is made later
+    stream = 0  # for the work that it queues next
+    may_wait = True  # whether that may wait for work that has not finished
+    way = 0  # see agreement.py
+    most_direct = 0  # way, after the ranks have offered different ones
+    attachment = b""
+    algorithm: "Algorithm"
+    is_eager = is_over_pcie = False
+    copies_out: Sequence[copies.Task] = ()
 
-class Call:
-    """One that `repeats` can serve the next call on the same arrays, and holds none of them.
+    def __init__(self, name: str) -> None:
+        self.name = name
 
-    One that `resizes` can also serve contiguous arrays of other shapes in the same memory.
-    """
+    def add(self, arrays: Sequence[Operand]) -> None:
+        """Note arrays that it reads or writes."""
+        for each in arrays:
+            self.memories |= ON_GPU if each.on_gpu else ON_HOST
+            if each.place:
+                self.needs_care |= each.needs_care
+                self.has_pinned |= each.is_pinned
 
-    # These, and `kind` and `send`, are of a call on one array.
-    extent: Extent
-    bound: int  # the most bytes of x for which the choices hold
-    places: tuple[int, int, int, int]  # the access and offset of x and of out
+    def kinds(self) -> Sequence[Kind]:
+        return self.mixed_kinds or [self.kind for _ in self.likes]
 
-    def __init__(self, name: str, rank: int = 0, size: int = 0) -> None:
-        self.name, self.record, self._rank, self._size = name, b"", rank, size
-        self.is_list = self.has_result = self.uses_stream = self.has_repeated = self.resizes = False
-        self.repeats, self.attachment = True, b""
-        self.kind: Kind | None = None
-        self.send: Callable[[int, int, int], None] | None = None  # takes an inline x's address and bytes, and a stream
-        self.room: Room | None = None  # for a ragged result, whose length is not known yet
-        self.source: Callable[[], int] | None = None  # gives the current stream of the arrays' library
-        self.reason: str | None = None  # why this rank's arrays are not used where they lie
-        self._items: list[Item] = []
-        self._flats: tuple[Flat, Flat | None] | None = None
-        self.before: list[Step] = []  # to run before the ranks agree
-        self.early: Step | None = None  # while they do, across nodes
-        self.first: list[Step] = []  # after that, and before the program
-        self.after: list[Step] = []
-        self.loans: list[Loan] = []
-        #: What must still hold for the call to serve again. A check takes x and out.
-        self.registrations: list[Registration] = []
-        self.checks: list[Callable[[Any, Any], bool]] = []
-        self.pageable: list[int] = []  # addresses; once one is pinned, a stream may be at work on it
-        #: By the accesses of all ranks and the bound, and shared with the calls that this one is resized to.
-        self.launchers: dict[object, Launcher | None] = {}
-        #: By the records of all ranks.
-        self.programs: dict[bytes, Step] = {}
-
-    @property
-    def items(self) -> list[Item]:
-        if self._flats:  # most resized calls never need them
-            kind, _, _, views = self._items[0]
-            x, out = (
-                view and flat and contiguous_view(flat[0], tuple(flat[1]), kind.dtype, view.on_gpu)
-                for view, flat in zip(views, self._flats, strict=True)
-            )
-            shape = tuple(self._flats[0][1][kind.pattern.ragged :])
-            self._items, self._flats = [Item(kind, shape, self.extent[0], (x, out))], None
-        return self._items
-
-    def resized(self, x: Flat, out: Flat | None, counts: tuple[int, ...] | None, room: Room | None) -> "Call | None":
-        """Return the same call on other arrays; None if their shapes do not suit each other. This is a hot path."""
-        kind, (ptr, shape, nbytes), (x_access, x_offset, out_access, out_offset) = self.kind, x, self.places
-        assert kind
-        views, pattern, attached, unit = self._items[0].views, kind.pattern, 0, nbytes
-        call = object.__new__(Call)
-        call.__dict__ = self.__dict__.copy()
-        if pattern.ragged:
-            if not out or not shape or not out[1] or out[1][1:] != (row := shape[1:]):
-                return None
-            numbers = ragged.attachment(
-                counts, self._size, shape[0], ragged.room_for(room.rows) if room else out[1][0], -1
-            )
-            call.attachment, call.room, attached = struct.pack(f"{len(numbers)}q", *numbers), room, hash(numbers)
-            shape, unit = row, math.prod(row) * kind.dtype.itemsize
-        elif pattern.scatters or pattern.gathers:
-            if result_shape(kind, tuple(shape), self._rank, self._size) != (out[1] if out and views[1] else None):
-                return None
-        elif views[1] and (not out or out[1] != shape):
-            return None
-        if views[0]:
-            x_offset += ptr - views[0].ptr
-            if self.send:
-                call.before = [functools.partial(self.send, ptr, nbytes)]
-        if views[1] and out:
-            out_offset += out[0] - views[1].ptr
-        if self.pageable:
-            call.pageable = [ptr, out[0]] if out and out[0] and out[0] != ptr else [ptr]
-        call.record = RECORD.pack(kind.digest, hash(shape), x_access, x_offset, out_access, out_offset, attached)
-        call.extent = unit, nbytes if views[0] else 0, out[2] if out and views[1] else 0
-        call._flats, call.programs, call.has_repeated, call.early = (x, out), {}, False, None
-        return call
-
-    def starts_at(self, x: int, out: int) -> bool:
-        """Say whether the arrays are used at the addresses that their library gives, as pinned memory may not be."""
-        return all(not view or view.ptr == ptr for view, ptr in zip(self._items[0].views, (x, out), strict=True))
-
-    def without_room(self) -> "Call":
-        call = copy.copy(self)
-        call.room = None
-        return call
-
-    def fill_room(self, out: Flat) -> None:
-        """Take for out the result that has been made in the room."""
-        self.extent = *self.extent[:2], out[2]
-        if self._flats:
-            self._flats = self._flats[0], out
-            return
-        item = self._items[0]
-        x, room = item.views
-        assert room
-        self._items = [item._replace(views=(x, contiguous_view(*out[:2], item.kind.dtype, room.on_gpu)))]
+    def arrays(self) -> list[Operand]:
+        """Return those that it uses, or that need care."""
+        likes = [each for each in self.likes if self.xs or each.needs_care]
+        return list(dict.fromkeys((*self.outs, *self.xs, *likes)))
 
     def description(self) -> Description:
-        if not self.kind and not self.is_list:
+        if self.name not in COLLECTIVES:
             return Description(self.name)
-        terms: list[tuple[str, object]] = [("x", f"a list of {len(self.items)}" if self.is_list else "one array")]
-        for index, (kind, shape, _, _) in enumerate(self.items):
+        terms: list[tuple[str, object]] = [("x", f"a list of {len(self.likes)}" if self.is_list else "one array")]
+        for index, like in enumerate(self.likes):
             of = f" of x[{index}]" if self.is_list else ""
-            terms += (
-                (f"dtype{of}", kind.dtype.name),
-                ("a row's shape" if kind.pattern.ragged else f"shape{of}", shape),
-            )
-        terms += [(term, getattr(item.kind, term)) for item in self.items[:1] for term in ("op", "root")]
+            shape = ("a row's shape", like.shape[1:]) if self.is_ragged else (f"shape{of}", like.shape)
+            terms += (f"dtype{of}", like.dtype.name), shape
+        if self.likes:
+            terms += ("op", self.kind.op), ("root", self.kind.root)
         return Description(self.name, tuple(terms))
 
+    def release(self, is_home: bool) -> Sequence[Operand]:
+        if not is_home:
+            return self.arrays()
+        return [each for each in self.arrays() if each.needs_care] if self.needs_care else ()
 
-def without_arrays(name: str, access: int = 0) -> Call:
-    """Return a call such as a barrier."""
-    call = Call(name)
-    call.record = RECORD.pack(digest_of(name), 0, access, 0, 0, 0, 0)
-    return call
+    def wait(self, stream: int | None) -> None:
+        assert self.queue
+        self.queue.wait(self, stream)
+
+    def hurry(self) -> None:
+        assert self.queue
+        self.queue.hurry(self)
+
+    def outcome(self, stream: int | None) -> Any:
+        queue = self.queue
+        assert queue
+        try:
+            if self.error:
+                queue.health.raised |= not is_agreed(self.error)
+                raise self.error
+            if self.moment and self.home is not None:
+                array = self.outs[0].array
+                LIBRARIES[type(array)].record_stream(array, self.source() if stream is None else stream, queue.gpu())
+            return self.result(stream)
+        finally:  # its request may outlive the arrays
+            self.likes, self.xs, self.outs, self.given = (), (), (), None
+
+    def result(self, stream: int | None) -> Any:
+        if not self.has_result:
+            return None
+        if (given := self.given) is not None:
+            return list(given) if self.is_list and type(given) is not list else given
+        made = zip(self.outs, self.likes, strict=True)
+        results = [LIBRARIES[type(like.array)].adopt(out.array, like.array, stream or 0) for out, like in made]
+        return results if self.is_list else results[0]
+
+    def __str__(self) -> str:
+        return f"start({self.name!r})"

@@ -14,7 +14,7 @@ from .engine import Engine
 
 def make(engine: Engine, x: Any) -> Offer:
     library = LIBRARIES[type(x)]
-    place = exports.locate(library.read(x, engine.order.resolve(None, x)), engine.membership)
+    place = exports.locate(library.read(x, engine.worker.streams.resolve(None, x)), engine.membership)
     dtypes.known(place.view.dtype)
     if (root := library.root(x)) is not None:  # collectives need not wait to see it twice
         registrations.has_come_back(root, place.view.ptr)

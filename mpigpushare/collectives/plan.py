@@ -1,25 +1,41 @@
 """Plan: a collective on fixed arrays, agreed and mapped once."""
 
 import contextlib
-from collections.abc import Callable
+import functools
+import operator
+from collections.abc import Callable, Sequence
 from types import TracebackType
 from typing import Any
 
+from .. import kernels
+from ..algorithms import choice
+from ..algorithms.choice import BLOCK_BYTES, IN_KERNEL, LAST_TO_ARRIVE, Placement
 from ..algorithms.moves import largest_array
-from ..arrays.frameworks import keeper
+from ..algorithms.schedule import IN_VMM, ON_GPU
+from ..arrays.frameworks import LIBRARIES, keeper
 from ..arrays.library import stream_handle
-from ..cuda import steps
+from ..calls import crossing
+from ..calls.operands import Operand
+from ..cuda import driver, streams
+from ..cuda.steps import Step
 from ..errors import Error
+from ..kernels import Variant, copies
+from ..node import callers
 from ..node.membership import Membership
-from ..sharing import deferred
-from ..sharing.peers import PeerMappings
-from ..transport.gpu import GpuTransport
-from ..transport.parts import Program
-from ..transport.stream_order import calling, let_others_queue
-from . import dispatch
+from ..sharing import deferred, legacy
+from ..sharing.mappings import Mappings
+from ..transport import copying, protocols
+from ..transport.channel import Channel
+from ..transport.gpus import Gpus
+from ..transport.program import Program
+from ..transport.protocols import Phase, Steps
+from ..transport.rounds import Schedule, Scheduler
+from ..transport.staging import Staging
+from .access import Access
 from .agreement import Description
-from .call import Arguments, Call
+from .call import Call
 from .engine import Engine
+from .in_rounds import batches, runs_on_gpus
 from .table import COLLECTIVES, ROOTED, op_name, root_number
 
 
@@ -30,12 +46,16 @@ class Plan:
         self,
         membership: Membership,
         run: Callable[[Any], Any],
-        capturable: bool,
+        program: Program | None = None,
         owned: contextlib.ExitStack | None = None,
     ) -> None:
         #: Whether a call can be captured in a CUDA graph.
-        self.capturable = capturable
-        self._membership, self._run, self._owned = membership, run, owned or contextlib.ExitStack()
+        self.capturable = program is not None
+        self._membership, self._run, self._program = membership, run, program
+        self._owned = owned or contextlib.ExitStack()
+        if program:
+            deferred.plans.add(program)
+            self._owned.callback(deferred.plans.discard, program)
 
     def __call__(self, stream: Any = None) -> Any:
         return self._run(stream)
@@ -58,8 +78,12 @@ class Plan:
         if not error:  # else peers may never come, and the Group closes it
             self.close()
 
+    def _may_wait_in_vain(self) -> bool:
+        """Say whether its work may be waiting for a call that another rank has yet to make."""
+        return bool(self._program and (self._program.was_captured or not self._program.is_answered()))
+
     def _drop(self) -> None:
-        self._run = _closed
+        self._run, self._program = _closed, None
         self._owned.close()
 
 
@@ -67,106 +91,204 @@ def _closed(stream: Any) -> Any:
     raise Error("this plan is closed")
 
 
-def make(engine: Engine, arguments: Arguments) -> Plan:
-    """Describe, agree and set up as for an eager call, but with grants, flags and staging of the plan's own.
-
-    Collective, within a session. Where the CPUs take part, a plan is the eager call.
-    """
-    membership, order, transports = engine.membership, engine.order, engine.transports
-    with contextlib.ExitStack() as owned:
-        mappings = PeerMappings(engine.node.membership, engine.lock)
-        owned.callback(mappings.drop)
-        call: Call
-
-        def describe() -> Description:
-            nonlocal arguments, call
-            arguments = _normalized(arguments)
-            stream = order.resolve(None, arguments.x, arguments.out)
-            order.admit(stream)
-            if arguments.out is None:
-                make_out, shape = engine.describer.maker(arguments, stream, False)
-                arguments = _normalized(arguments._replace(out=make_out(shape, stream, None)))
-            call = engine.describer.describe(arguments, stream, mappings, planned=True)
-            return call.description()._replace(name=f"plan({arguments.name!r})")
-
-        engine.meet(describe)
-        batches = engine.post(call)
-        if any(transports.needs_gpus(access) for _, access, _ in batches):
-            engine.set_up_gpus()
-            engine.meet(describe)
-            batches = engine.post(call)
-        if not batches or not all([transports.runs_on_gpus(access) for _, access, _ in batches]):  # noqa: C419
-            return Plan(membership, lambda stream: engine.call(*arguments[:5], stream), capturable=False)
-        assert transports.gpus
-        mappings.update(transports.gpus.mapped_ranks, may_free=False)
-        transport = GpuTransport(membership, transports.gpus, mappings, planned=True)
-        owned.callback(transport.close)
-        program = dispatch.joined([_program(transport, call, batch, membership.world.size) for batch in batches])
-        step = steps.chain([*call.before, engine.complete(call, program, f"plan({call.name!r})"), *call.after])
-        held = call, keeper(arguments.x), keeper(arguments.out)
-        owned.callback(lambda: held)  # until the plan is closed
-        deferred.plans.add(transport)
-        owned.callback(deferred.plans.discard, transport)
-        source = order.source(arguments.x, arguments.out) or (lambda: order.current())
-        run = runner(engine, step, source, arguments.out if call.has_result else None)
-        as_list = call.is_list and call.has_result
-        return Plan(membership, (lambda stream: list(run(stream))) if as_list else run, True, owned.pop_all())
-
-
-def _program(transport: GpuTransport, call: Call, batch: dispatch.Batch, size: int) -> Program:
-    kind, access, parts = batch
-    largest = largest_array(kind.pattern, size, parts[0].nbytes, None)
-    if call.kind and largest and (launcher := transport.launcher(kind, parts[0], None, access, largest)):
-        x_offsets, out_offsets = parts[0].offsets
-        return Program(launcher.bind((*x_offsets, *out_offsets, 0), call.extent, None, True), launcher.route)
-    return transport.program(kind, parts, None, access, repeats=True)
-
-
-def _normalized(arguments: Arguments) -> Arguments:
-    """Check the collective's name, drop an op or a root that it does not have, and freeze lists."""
-    name, x, out, op, root, _ = arguments
-    names = [name for name, collective in COLLECTIVES.items() if not collective.pattern.ragged]
-    if not isinstance(name, str) or name not in names:
-        raise ValueError(f"a plan can be made for {', '.join(names)}, not {name!r}")
-    x, out = (tuple(each) if isinstance(each, list) else each for each in (x, out))
-    op = op_name(op) if COLLECTIVES[name].pattern.folds else None
-    return Arguments(name, x, out, op, root_number(root) if name in ROOTED else None)
-
-
-def runner(
-    engine: Engine,
-    step: steps.Step,
-    source: Callable[[], int],
-    result: Any,
-    all_have_called: Callable[[], bool] | None = None,
+def queueing(
+    engine: Engine, program: Program, source: Callable[[], int], arrays: Sequence[Operand], then: Callable[[], Any]
 ) -> Callable[[Any], Any]:
-    """Return a plan's call. It lets started collectives be queued first, since a peer may put it behind them.
+    """Return a plan's call, which returns what `then` does. It takes no lock."""
+    gpu, meanwhile = engine.membership.need_gpu(), engine.queue.keep_going
+    health, choice_of_stream = engine.worker.health, engine.worker.streams
+    producers = {each.place.view.stream for each in arrays if each.place and each.place.view.stream}
+    distinct = crossing.distinct(gpu, [each.array for each in arrays])
+    is_plain = not producers and len(distinct) <= 1 and all(LIBRARIES[type(each)].is_known for each in distinct)
 
-    An exchange need not come in their order. But once its ranks `all_have_called`, none puts it behind another.
-    """
-    gpu, health, order = engine.membership.need_gpu(), engine.membership.control.health, engine.order
-    is_current, pending = gpu.current_test(), engine.pending
+    def queue_with_care(stream: Any) -> None:
+        found = crossing.find(gpu, distinct, stream, source)
+        with found._replace(default=source).around(stream) if found else contextlib.nullcontext(stream) as own_stream:
+            handle = handle_of(own_stream)
+            for producer in producers:
+                streams.order(gpu, producer, handle)
+            with gpu.current():
+                queue(handle)
+            for producer in producers:
+                streams.order(gpu, handle, producer)
 
-    def run(stream: Any) -> Any:
-        if pending:
-            engine.catch_up(all_have_called)
-        if calling:
-            let_others_queue()
-        if health.alarm[0]:
-            health.check()
+    def handle_of(stream: Any) -> int:
         if stream is None:
-            handle = source()
-        elif (handle := stream if type(stream) is int and stream >= 0 else stream_handle(stream)) != order.known:
-            order.check_gpu(handle)
+            return source()
+        if (handle := stream_handle(stream)) != choice_of_stream.known:
+            choice_of_stream.check_gpu(handle)
+        return handle
+
+    def queue(stream: int) -> None:
         try:
-            if is_current():
-                step(handle)
-            else:
-                with gpu.current():
-                    step(handle)
+            program.queue(stream, meanwhile)
         except BaseException as error:
             health.report(error)
             raise
-        return result
+
+    def run(stream: Any) -> Any:
+        if health.alarm[0]:
+            health.check()
+        if not callers.thread.token:
+            callers.note_thread()
+        if is_plain and driver.current_context() == gpu.context:
+            queue(handle_of(stream))
+        else:
+            queue_with_care(stream)
+        return then()
 
     return run
+
+
+def check_own_memory(x: Operand) -> None:
+    if x.on_gpu and x.place and x.place.view.is_copy:
+        raise ValueError("a plan needs x's own memory, and can read this only as a copy; try x.resolve_conj()")
+
+
+def source_of(engine: Engine, source: Callable[[], int], arrays: Sequence[Operand]) -> Callable[[], int]:
+    """Return what gives a plan's default stream. If its arrays name none, that follows the Group's later calls."""
+    gpu, choice_of_stream = engine.membership.need_gpu(), engine.worker.streams
+    has_own = any(LIBRARIES[type(each.array)].current_stream(each.array, gpu) for each in arrays)
+    return source if has_own else lambda: choice_of_stream.current()
+
+
+def make(engine: Engine, name: Any, x: Any, out: Any, op: Any, root: Any) -> Plan:
+    """Agree and set up as for an ordinary call, but with grants, flags and staging of the plan's own.
+
+    Collective, within a session. Where the CPUs take part, a plan is the ordinary call.
+    """
+    membership, call = engine.membership, Call(name)
+    x, out = (tuple(each) if isinstance(each, list) else each for each in (x, out))
+
+    def describe() -> Description:
+        nonlocal op, root
+        names = [name for name, collective in COLLECTIVES.items() if not collective.pattern.ragged]
+        if not isinstance(name, str) or name not in names:
+            raise ValueError(f"a plan can be made for {', '.join(names)}, not {name!r}")
+        op, root = (
+            op_name(op) if COLLECTIVES[name].pattern.folds else None,
+            root_number(root) if name in ROOTED else None,
+        )
+        call.is_planned = True
+        engine.reader.read(call, x, out, op, root, None, None)
+        for like in call.likes if call.xs else ():
+            check_own_memory(like)
+        return call.description()._replace(name=f"plan({name!r})", extra=call.memories)
+
+    memories = functools.reduce(operator.or_, [each.extra for each in engine.meet(describe)])
+    if out is None and call.has_result:
+        outs = tuple(each.array for each in call.outs)
+        out = outs if call.is_list else outs[0]
+    if memories == ON_GPU and engine.node is engine and runs_on_gpus(gpus := engine.set_up_gpus(), False):
+        return _on_gpus(engine, gpus, call, out if call.has_result else None)
+    return Plan(membership, lambda stream: engine.call(name, x, out, op, root, stream))
+
+
+def _on_gpus(engine: Engine, gpus: Gpus, call: Call, out: Any) -> Plan:
+    membership = engine.membership
+    assert gpus.placement
+    with contextlib.ExitStack() as owned:
+        held = call, [keeper(each.array) for each in call.arrays()]
+        owned.callback(lambda: held)  # until the plan is closed
+        if not call.is_list and choice.takes_packets(gpus.placement, call.kind, call.nbytes):
+            program, route = _by_packets(membership, gpus.placement, call, owned), "packets"
+        else:
+            program, route = _in_rounds(membership, gpus, call, owned)
+        for each in call.arrays():
+            if each.has_history:
+                LIBRARIES[type(each.array)].forget_history(each.array)
+
+        def then() -> Any:
+            if engine.worker.statistics:
+                engine.runner.count(call, f"plan({call.name!r})", route)
+            return list(out) if call.is_list and out is not None else out
+
+        run = queueing(engine, program, source_of(engine, call.source, call.arrays()), call.arrays(), then)
+        return Plan(membership, run, program, owned.pop_all())
+
+
+def _by_packets(membership: Membership, placement: Placement, call: Call, owned: contextlib.ExitStack) -> Program:
+    gpu, control, (x,), (out,) = membership.need_gpu(), membership.control, call.xs, call.outs
+    blocks, kind = -(-x.nbytes // BLOCK_BYTES), call.kind
+    channel = Channel(membership, placement, blocks)
+    owned.callback(channel.close)
+    work: list[Step] = []
+
+    def prepare() -> None:
+        kernel = kernels.load(gpu, Variant("packets", kind.element.name, kind.fold, kernels.words_for(control.size)))
+        spare = legacy.allocate(gpu, x.nbytes) if x.is_packed or out.is_packed else None
+        owned.callback(lambda: spare)
+        source, target = (spare.ptr if spare and each.is_packed else each.ptr for each in (x, out))
+        work.extend(_snapshots(membership, call))
+        if x.is_packed:
+            work.append(copying.step(gpu, [copies.task(x.nbytes, x.ptr, source, x.layout)]))
+        count = x.nbytes // kind.element.itemsize
+        work.append(
+            kernel.packets(
+                blocks, channel.packets_sync, source, target, count, channel.packet_capacity, channel.packets
+            )
+        )
+        if out.is_packed:
+            work.append(copying.step(gpu, [copies.task(x.nbytes, target, out.ptr, (), out.layout)]))
+
+    control.confirm(prepare, "load a kernel")
+    return Program(membership, [[], work], (), channel.counts, range(control.size))
+
+
+def _in_rounds(membership: Membership, gpus: Gpus, call: Call, owned: contextlib.ExitStack) -> tuple[Program, str]:
+    control, placement, kind = membership.control, gpus.placement, call.kind
+    assert placement
+    mappings = Mappings(membership)
+    owned.callback(mappings.drop)
+    access, staging = Access(membership, mappings, gpus, is_planned=True), Staging(membership, mappings, is_exact=True)
+    waiting, executors = choice.executors_of_plan(placement, control.rank, kind.pattern, kind.root)
+    rows = control.confirm(lambda: access.for_rounds(call, None, executors), "export its arrays")
+    mappings.update(gpus.mapped_ranks, gpus.executes)
+    channel = Channel(membership, placement, 0)
+    owned.callback(channel.close)
+    scheduler, all_rounds, remarks = Scheduler(membership, gpus, mappings, staging), [], []
+    for batch in batches(call, [word for row in rows for word in row], control.size):
+        runs_on_gpus(gpus, batch.access & IN_VMM)
+        work = scheduler.build(batch.kind, batch.parts, None, executors)
+        nbytes = largest_array(kind.pattern, control.size, sum(part.nbytes for part in batch.parts), None)
+        blocks = choice.waiting_blocks(placement, kind.pattern, nbytes) if waiting == IN_KERNEL else 0
+        all_rounds.append(_steps_of(membership, placement, channel, work, blocks))
+        remarks.append(work.remark)
+
+    def phases(parity: int | None = None) -> list[Phase]:
+        found: list[Phase] = []
+        for rounds in all_rounds:
+            if waiting == IN_KERNEL:
+                found += protocols.in_kernels(channel, rounds)
+            elif waiting == LAST_TO_ARRIVE:
+                found += protocols.last_to_arrive(channel, rounds, parity)
+            else:
+                found += protocols.stream_flags(channel, rounds, executors.ranks)
+        return [[*_snapshots(membership, call), *found[0]], *found[1:]] if found else []
+
+    in_turn = [phases(0), phases(1)] if waiting == LAST_TO_ARRIVE and sum(map(len, all_rounds)) == 1 else []
+    program = Program(membership, phases(), in_turn, channel.counts, range(control.size))
+    return program, " and ".join(dict.fromkeys(waiting + remark for remark in remarks))
+
+
+def _steps_of(
+    membership: Membership, placement: Placement, channel: Channel, work: Schedule, waiting_blocks: int
+) -> list[Steps]:
+    """Grids that wait have `waiting_blocks` on every rank."""
+
+    def copy(tasks: Sequence[copies.Task]) -> list[Step]:
+        return [copying.step(membership.need_gpu(), tasks, work.over_pcie)] if tasks else []
+
+    def launch(tasks: Sequence[Any], duties: int, sync: bytes) -> list[Step]:
+        blocks, barriers = waiting_blocks or choice.blocks_for(tasks, placement.blocks), channel.barriers
+        return (
+            [work.kernel.slices(blocks, tasks, duties, sync, barriers if waiting_blocks else ())] if work.kernel else []
+        )
+
+    return [
+        Steps(copy(each.copy_in), functools.partial(launch, each.tasks), copy(each.copy_out)) for each in work.rounds
+    ]
+
+
+def _snapshots(membership: Membership, call: Call) -> list[Step]:
+    return [copying.step(membership.need_gpu(), [each.task()]) for each in call.snapshots]

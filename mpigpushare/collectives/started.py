@@ -1,247 +1,220 @@
-"""Collectives that have been started, and run later, in their order.
+"""The collectives that have been started, which are carried out in their order.
 
-Starting one only marks its place on the stream. It runs as any call does, on whichever thread comes to it first: the
-program's, in a wait or a later collective, or after a moment the progress thread. So a rank never holds up a collective
-that it has started, whatever it does meanwhile. It runs on a stream of our own, unless that would gain nothing.
+They take the steps of a blocking call, on whichever thread comes first. In a `wait` or a later collective the program's
+thread goes on at once, and leaves the waiting to streams. Any other thread goes on only when the marks have passed.
+Their work goes on a communication stream, but that of a small call on the stream that waits for it.
 """
 
 import collections
-import threading
+import contextlib
 import time
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable
 
-from ..arrays.frameworks import LIBRARIES
-from ..cuda import steps, streams
-from ..cuda.steps import Step
-from ..node import mpi, waiting
-from ..node.progress import Progress
-from ..sharing import deferred
-from ..transport.stream_order import calling, let_others_queue, unqueued
-from .engine import Engine
+from ..calls.worker import Worker
+from ..cuda import streams
+from ..errors import Error, TimeoutError
+from ..node import mpi, progress, waiting
+from ..node.cycles import Wait
+from .call import Call
+from .pauses import ForMarks, Pause, Section
 
-OVERLAP_BYTES = 4 << 20  # from here on, running beside the program's kernels is worth two more events
-_HEAD_START = 0.0003  # seconds for which the progress thread leaves a collective to a wait that may follow at once
-
-#: The name, x, out, op and root.
-Call = tuple[str, Any, Any, Any, Any]
-
-
-class Started:
-    # Until it has run.
-    is_done = False
-    source: Callable[[], int]  # gives the current stream of its arrays' library
-    result: Any = None
-    error: BaseException | None = None
-    frees: Sequence[Any] = ()  # the pool's runs of results that were dropped before the start
-    event = 0  # at first of the start, and then of the end; 0 if it has none, or no longer
-
-    def __init__(self, engine: Engine, arguments: Call, counts: Any, stream: Any, handle: int | None) -> None:
-        """`handle` is that of `stream`, or of the current one; None if no GPU is in use."""
-        self.engine, self.arguments, self.counts, self.stream, self.handle = engine, arguments, counts, stream, handle
-        self.due = time.monotonic() + _HEAD_START
+OVERLAP_BYTES = 4 << 20  # from here on, running beside the program's kernels is worth another wait
 
 
 class Queue:
-    """A Group and its `node` have one between them."""
+    """A Group and its `node` have one between them. It is a Job of their Worker."""
 
-    def __init__(self, engine: Engine, progress: Progress) -> None:
-        self._membership, self._order, self._progress = engine.membership, engine.order, progress
-        self._control, self._spans_nodes = engine.membership.control, engine.node is not engine
-        self.pending: collections.deque[Started] = engine.pending
-        self._turn, self._is_in_background = threading.Lock(), False
-        self._events: list[int] = []  # that are free
-        self._records: dict[int, Step] = {}  # of every event
-        self._lingering: list[Started] = []  # whose arrays a library could reuse before they have been read
-        progress.jobs.append(self._run_in_background)
-        self._control.cycles.under_way.append(self._is_under_way)
+    def __init__(self, worker: Worker) -> None:
+        self._worker, self._counters, self.health = worker, worker.counters, worker.health
+        self._membership, self._control = worker.membership, worker.membership.control
+        self.gpu = worker.membership.need_gpu
+        self.pending: collections.deque[Call] = collections.deque()
+        self.moves, self._since = 0, 0.0
+        self._is_stepping = False
+        worker.jobs.append(self)
 
-    def add(self, started: Started) -> None:
-        if started.handle is not None:
-            started.event = self._events.pop() if self._events else self._new_event()
-            self._record(started.event, started.handle)
-            if dropped := started.engine.describer.results.held_back.get(started.handle):
-                started.frees = [dropped.popleft() for _ in range(len(dropped))]
-            self.let_go()
-        self.pending.append(started)
-        self._progress.need()
+    def start(self, call: Call) -> None:
+        """Add a call, within the worker's admission. Post it, if that holds up no other stream."""
+        foreground, home = self._counters.foreground, call.home
+        before = foreground.latest
+        self.pending.append(call)
+        if len(self.pending) == 1 and home in (None, foreground.stream):
+            self._step(call, home, True)
+        if home is not None and not call.is_done:
+            call.after = foreground.latest if foreground.latest != before else self._counters.mark_start(home)
+        self._worker.note_pending()
 
-    def run_until(self, started: Started, stream: int | None = None) -> None:
-        """Return when a collective has run. The program is about to wait for it on `stream`."""
-        while not started.is_done:
-            if self._turn.acquire(False):
-                try:
-                    if not started.is_done:
-                        self._run(first := self.pending[0], stream, first is started)
-                finally:
-                    self._turn.release()
-            else:
-                self._wait_for_turn(started)
+    def wait(self, call: Call, stream: int | None) -> None:
+        """Carry out the calls up to one, and put a stream behind that. Other threads may make calls meanwhile."""
+        worker = self._worker
+        caller = worker.note_caller()
+        try:
+            if self.health.alarm[0] and not call.error and call.is_done:
+                self.health.check()
+            with worker.context():
+                self._complete(call, stream)
+                if stream is not None and not call.error:
+                    self._counters.wait(call.marks, stream)
+        except BaseException as error:
+            self.health.report(error)
+            raise
+        finally:
+            worker.forget_caller(caller)
 
-    def catch_up(self, unless: Callable[[], bool] | None = None) -> None:
-        """Run all that have been started. With `unless` leave that to the progress thread, and wait for either."""
-        for started in self.pending.copy():
-            if unless:
-                self._wait_unless(started, unless)
-            else:
-                self.run_until(started)
+    def catch_up(self) -> None:
+        """Carry out all that have been started. Their errors are for their requests."""
+        if self.pending:
+            with self._worker.context():
+                self._complete(self.pending[-1], None)
 
-    def has_ended(self, started: Started) -> bool:
-        """Say whether a collective is complete, on the GPU too, and hurry it if not."""
-        if not started.is_done:
-            self._hurry(started)
-            time.sleep(0)  # the progress thread needs the GIL
-        return started.is_done and (
-            not started.event or streams.has_happened(self._membership.need_gpu(), started.event)
-        )
+    def hurry(self, call: Call) -> None:
+        self._worker.advance()
+        if not call.is_done:
+            if self._needs_this_thread():
+                self._complete(call, None)
+            progress.hurry()
+            time.sleep(0)  # a section needs the GIL
 
-    def order(self, started: Started, stream: int) -> None:
-        """Put a stream behind a collective that has run."""
-        if calling:
-            let_others_queue()
-        if not started.event:
-            if stream != started.handle or stream == streams.PER_THREAD_DEFAULT:
-                self._order.follow_collectives(stream)
-            return
-        streams.wait_for(self._membership.need_gpu(), started.event, stream)
-        if stream == started.handle:
-            self.release(started)
-        elif started not in self._lingering:
-            self._lingering.append(started)
+    def keep_going(self) -> None:
+        """Go on with the calls that no other thread can, in a wait for a plan's ranks."""
+        if self.pending and self._needs_this_thread():
+            self.catch_up()
 
-    def let_go(self) -> None:
-        """Stop holding the arrays of collectives that were waited for on other streams, once they have ended."""
-        for started in [each for each in self._lingering if self.has_ended(each)] if self._lingering else ():
-            self._lingering.remove(started)
-            self.release(started)
-
-    def release(self, started: Started) -> None:
-        if started.event and started not in self._lingering:
-            self._events.append(started.event)
-            started.event, started.handle = 0, -1
-
-    def close(self) -> None:
-        """Let go of everything, once the progress thread has stopped."""
-        self.pending.clear()
-        self._lingering.clear()
-        while self._records:
-            streams.destroy_event(self._membership.need_gpu(), self._records.popitem()[0])
-
-    def _hurry(self, started: Started) -> None:
-        started.due = 0.0
-        self._progress.hurry()
-        if self._spans_nodes and not mpi.is_thread_multiple():
-            self.run_until(started)
-
-    def _wait_unless(self, started: Started, unless: Callable[[], bool]) -> None:
-        """The progress thread's own waits have the deadline."""
-        if not unless():
-            self._hurry(started)
-            waiting.until(lambda: started.is_done or unless(), None, str, self._control.health.check, warns=False)
-
-    def _run_in_background(self) -> bool:
-        if self._spans_nodes and not mpi.is_thread_multiple():
-            return False
-        if self._turn.acquire(False):
-            try:
-                self._is_in_background = True
-                while self.pending and self.pending[0].due < time.monotonic():
-                    self._progress.hurry()
-                    self._run(self.pending[0], None, False)
-            finally:
-                self._is_in_background = False
-                self._turn.release()
+    def is_pending(self) -> bool:
         return bool(self.pending)
 
-    def _run(self, started: Started, waiter: int | None, is_awaited: bool) -> None:
-        """Run the first collective. `waiter` is a stream that may be used, if it is the collective's own."""
-        engine, stream = started.engine, started.handle
-        try:
-            if isinstance(started.error, Exception):  # it could not even be started
-                engine.refuse(started.error)
-            elif stream is None:
-                started.result = engine.run(*started.arguments, started.stream, started.counts)
-            elif stream == waiter and self._gains_nothing_aside(started):
-                if started.frees:  # they are the aside's, which will follow this call
-                    engine.describer.results.pool.give_back(started.frees)
-                started.result = engine.run(*started.arguments, started.stream, started.counts)
-                if is_awaited:
-                    self._events.append(started.event)
-                    started.event = 0
-                else:
-                    self._record(started.event, stream)
+    def advance(self) -> None:
+        while self.pending and not self._is_stepping:
+            if pause := self._go_on(first := self.pending[0], None, False):
+                self._look_at(first, pause)
+                return
+
+    def is_waiting_for_gpu(self) -> bool:
+        pause = self.pending[0].pause if self.pending else None
+        if isinstance(pause, Section):
+            return not ((awaited := self._control.background_wait) and awaited().ranks)
+        return isinstance(pause, ForMarks)
+
+    def awaited(self) -> Wait | None:
+        """Say for whom the first call is waiting, if that is known."""
+        with contextlib.suppress(IndexError):
+            pause = self.pending[0].pause
+            describe = self._control.background_wait if isinstance(pause, Section) else pause and pause.awaited
+            return describe() if describe else None
+        return None
+
+    def _complete(self, call: Call, stream: int | None) -> None:
+        """Wait without the lock, unless this thread has it for a call of its own."""
+        lock = self._worker.lock
+        while not call.is_done:
+            if not lock.acquire(False):
+                self._await_other_thread(lambda: call.is_done or self._worker.is_free())
+                continue
+            try:
+                if call.is_done:
+                    return
+                first = self.pending[0]
+                pause = self._go_on(first, stream if first is call and self._suits(call, stream) else None, True)
+                if not self.pending:
+                    self._worker.note_pending()
+            finally:
+                lock.release()
+            if pause:
+                self._wait_in(first, pause)
+
+    def _go_on(self, call: Call, stream: int | None, may_wait: bool) -> Pause | None:
+        """Take the steps of the first call that need no wait on the CPU. Return its pause, unless it is done."""
+        while not call.is_done:
+            pause = call.pause
+            if (
+                self.health.alarm[0]
+                and not (isinstance(pause, Section) and pause.has_begun())
+                and not (pause and pause.ready())
+            ):
+                self._fail(call)
+            elif pause and not (may_wait and pause.is_optional) and not pause.ready():
+                return pause
             else:
-                self._run_aside(started, stream)
+                self._step(call, stream, may_wait)
+        return None
+
+    def _step(self, call: Call, stream: int | None, may_wait: bool) -> None:
+        self._is_stepping, self.moves, self._since = True, self.moves + 1, time.monotonic()
+        try:
+            if call.home is not None:
+                call.stream, call.may_wait = self._counters.collectives_stream if stream is None else stream, may_wait
+            call.pause = next(call.steps, None)
+            if isinstance(call.pause, Section) and call.home is not None:  # it runs without the lock
+                call.stream, call.may_wait = self._counters.collectives_stream, True
+            if not call.pause:
+                self._end(call, None)
         except BaseException as error:
-            started.error = error
-            self._control.health.report(error)
+            self._end(call, error)
             if not isinstance(error, Exception):
                 raise
         finally:
-            self.pending.popleft()
-            started.is_done = True
+            self._is_stepping = False
 
-    def _gains_nothing_aside(self, started: Started) -> bool:
-        """A plan that has been called since may wait for a rank that first waits for this collective."""
-        x = started.arguments[1]
-        if deferred.plans or started.handle == streams.PER_THREAD_DEFAULT:
-            return False
-        if started.stream is None and started.handle != started.source():
-            return False
-        return getattr(x, "nbytes", 0) < OVERLAP_BYTES or self._membership.is_time_sliced
-
-    def _run_aside(self, started: Started, handle: int) -> None:
-        """Run a collective on the aside.
-
-        A new result is made now, but the aside follows only the work before the start. So the results that the program
-        drops are held back, until a start on their stream has put the aside behind their readers.
-        """
-        x, aside, results = started.arguments[1], self._order.aside, started.engine.describer.results
-        streams.wait_for(self._membership.need_gpu(), started.event, aside)
-        if x is not None and not LIBRARIES[type(x)].key(x):  # its library may work on it as it is read, on any stream
-            self._order.wait_for(started.event)
-        results.pool.give_back(started.frees)
+    def _fail(self, call: Call) -> None:
         try:
-            unqueued.add(started)
-            results.returns, results.home = results.held_back.setdefault(handle, collections.deque()), handle
-            started.result = started.engine.run(*started.arguments, aside, started.counts)
-        finally:
-            unqueued.remove(started)
-            results.returns = results.home = None
-        self._record(started.event, aside)
+            self.health.check()
+        except Exception as error:
+            self._end(call, error)
 
-    def _wait_for_turn(self, started: Started) -> None:
-        """Wait for the progress thread, whose own waits have the deadline."""
-        control, since = self._control, time.monotonic()
+    def _end(self, call: Call, error: BaseException | None) -> None:
+        if error:
+            call.error = error
+            self.health.report(error)
+            call.steps.close()
+        elif call.home is not None:
+            call.marks = [self._counters.last_collective]
+        self.pending.popleft()
+        call.pause, call.is_done = None, True
 
-        def describe() -> Any:
-            return (wait := control.background_wait) and wait()
+    def _wait_in(self, call: Call, pause: Pause) -> None:
+        """Wait for a pause to end. If that fails, so has the Group, and the call ends with its next step."""
+        if isinstance(pause, Section):
+            pause.wait()
+            self._await_other_thread(lambda: call.pause is not pause or pause.ready())
+            return
+        if not self._control.spin(pause.ready):
+            with contextlib.suppress(Error):
+                self._control.wait_for(
+                    lambda: call.pause is not pause or pause.ready(), pause.awaited, self.health.makes_no_calls
+                )
 
+    def _await_other_thread(self, ready: Callable[[], object]) -> None:
+        """The other thread's own waits have the deadline."""
+        if ready():
+            return
+        cycles, since = self._control.cycles, time.monotonic()
         try:
             waiting.until(
-                lambda: started.is_done or not self._turn.locked(),
-                None,
-                str,
-                lambda: control.cycles.look(since, describe),
-                warns=False,
+                ready, None, str, lambda: cycles.look(since, lambda: self.awaited() or Wait((), "")), warns=False
             )
-        except BaseException as error:
-            control.health.report(error)
-            raise
         finally:
-            control.cycles.leave()
+            cycles.leave()
 
-    def _is_under_way(self) -> bool:
-        wait = self._control.background_wait
-        return self._is_in_background and not (wait and wait())
+    def _look_at(self, call: Call, pause: Pause) -> None:
+        """See to a pause at which no thread waits: run it if it is a section, and fail the Group if it cannot end."""
+        if isinstance(pause, Section):
+            if not self._needs_this_thread():
+                pause.begin()
+            return
+        timeout = self._control.timeout
+        try:
+            self._control.check(pause.ready, pause.awaited, self.health.makes_no_calls)
+            if timeout is not None and time.monotonic() > self._since + timeout:
+                raise TimeoutError(waiting.overdue(pause.awaited().text, timeout))
+        except Exception as error:
+            self._end(call, error)
 
-    def _new_event(self) -> int:
-        event = streams.create_event(gpu := self._membership.need_gpu())
-        self._records[event], self._is_current = steps.record(event), gpu.current_test()
-        return event
+    def _needs_this_thread(self) -> bool:
+        """Say whether calls may use an MPI that lets no thread of ours call it."""
+        return len(self._membership.ranks) < self._membership.world.size and not mpi.is_thread_multiple()
 
-    def _record(self, event: int, stream: int) -> None:
-        if not waiting.thread.is_background and self._is_current():
-            self._records[event](stream)
-        else:
-            streams.record(self._membership.need_gpu(), event, stream)
+    def _suits(self, call: Call, stream: int | None) -> bool:
+        """Say whether a call gains nothing from the communication stream."""
+        if stream != call.home or stream == streams.PER_THREAD_DEFAULT:
+            return False
+        return call.nbytes < OVERLAP_BYTES or self._membership.is_time_sliced

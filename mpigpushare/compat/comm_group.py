@@ -177,8 +177,8 @@ class CommGroup:
         reason = ""
         try:
             for collective, x, out, keywords in calls:
-                region = Region(x.view, arguments.get(x.parameter), x.key)
-                result = region if out is x else out and Region(out.view, arguments.get(out.parameter), out.key)
+                region = Region(x.view, arguments.get(x.parameter))
+                result = region if out is x else out and Region(out.view, arguments.get(out.parameter))
                 getattr(group, collective)(region, out=result, stream=stream, **keywords)
         except Exception as error:
             reason = self._excuse(group, collective, error)

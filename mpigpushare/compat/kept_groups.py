@@ -119,7 +119,7 @@ def _scratch_bytes(kept: Kept) -> int:
 def _is_capturing(kept: Kept) -> bool:
     try:
         with kept.purpose[1].current():
-            return streams.capture_test()((kept.current and kept.current()) or streams.LEGACY_DEFAULT)
+            return streams.is_captured((kept.current and kept.current()) or streams.LEGACY_DEFAULT)
     except CudaError:  # as for the legacy stream while a blocking one is captured
         return True
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from ..arrays.dtypes import DType
 from ..arrays.frameworks import LIBRARIES
 from ..arrays.library import Library
-from ..arrays.view import Key, Shape, View, contiguous_view
+from ..arrays.view import Shape, View, contiguous_view
 from ..cuda.device import Gpu
 from ..cuda.steps import Step
 from ..node.segment import round_up
@@ -28,14 +28,13 @@ class Piece(NamedTuple):
 
     parameter: str | None
     view: View
-    key: Key
 
 
 def piece(parameter: str | None, address: int, shape: Shape, dtype: DType, buffer: View | None = None) -> Piece:
     view = contiguous_view(address, shape, dtype, True)
     if buffer:
         view = view._replace(readonly=buffer.readonly, keep=buffer.keep)
-    return Piece(parameter, view, view.key())
+    return Piece(parameter, view)
 
 
 class Refusal(NamedTuple):

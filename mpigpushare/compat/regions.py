@@ -4,17 +4,17 @@ from typing import Any
 
 from ..arrays.frameworks import LIBRARIES
 from ..arrays.library import Library
-from ..arrays.view import Key, View
+from ..arrays.view import View
 
 
 class Region:
     """A Group maps it or not as it would the array in which it lies."""
 
-    __slots__ = ("array", "key", "view")
+    __slots__ = ("array", "view")
 
-    def __init__(self, view: View, spec: Any, key: Key | None = None) -> None:
-        """`spec` is the array, or a specification with it. A caller that keeps the view's key saves working it out."""
-        self.view, self.key, self.array = view, key, spec[0] if isinstance(spec, (list, tuple)) else spec
+    def __init__(self, view: View, spec: Any) -> None:
+        """`spec` is the array, or a specification with it."""
+        self.view, self.array = view, spec[0] if isinstance(spec, (list, tuple)) else spec
 
     @property
     def nbytes(self) -> int:
@@ -22,8 +22,7 @@ class Region:
 
 
 class _Regions(Library):
-    def key(self, array: Region) -> Key | None:
-        return array.key or array.view.key() if array.view.keep is None else None  # a kept call would keep that too
+    frees_in_order = True  # the calls that make one wait for their work
 
     def read(self, array: Region, stream: int) -> View:
         return array.view
@@ -33,6 +32,9 @@ class _Regions(Library):
 
     def memory(self, array: Region) -> object:
         return LIBRARIES[type(array.array)].memory(array.array)
+
+    def bytes_held(self, array: Region) -> int:
+        return LIBRARIES[type(array.array)].bytes_held(array.array)
 
     def can_lose_memory(self, array: Region) -> bool:
         return LIBRARIES[type(array.array)].can_lose_memory(array.array)

@@ -385,7 +385,7 @@ def _strided_alltoall(send: _Blocks, receive: _Blocks) -> GroupCall | None:
         view = View(
             address, (len(parts), *shape), (distance, *strides), _BYTE, True, buffer.readonly, None, buffer.keep
         )
-        found.append(Piece(parameter, view, view.key()))
+        found.append(Piece(parameter, view))
     x, out = found
     return None if x.view.overlaps(out.view) or out.view.overlaps_itself() else GroupCall("alltoall", x, out, {})
 

@@ -4,8 +4,6 @@ The two share their addresses but no streams, so work in one is put behind the o
 """
 
 import contextlib
-import ctypes
-import threading
 from collections.abc import Callable, Iterator
 
 from ..errors import CudaError
@@ -13,21 +11,15 @@ from . import driver, pointers, streams
 from .device import Gpu
 
 
-class _Thread(threading.local):
-    def __init__(self) -> None:
-        self.found = ctypes.c_void_p()
-        self.address = ctypes.addressof(self.found)
-
-
-_thread = _Thread()
+def is_current(gpu: Gpu) -> bool:
+    """Say whether the calling thread's context is the GPU's primary one, which this makes if need be."""
+    return driver.current_context() == gpu.context
 
 
 def current_foreign(gpu: Gpu) -> int:
     """Return the calling thread's context if it is on this GPU but not the primary one; else 0."""
-    thread = _thread
-    if driver.entry_point("cuCtxGetCurrent")(thread.address) or not (context := thread.found.value):
-        return 0
-    return context if is_foreign(gpu, context) else 0
+    context = driver.current_context()
+    return context if context != gpu.retained and context and is_foreign(gpu, context) else 0
 
 
 def foreign_owner(gpu: Gpu, address: int) -> int:

@@ -56,8 +56,8 @@ class Gpu:
         self.architecture = 10 * self.attribute("COMPUTE_CAPABILITY_MAJOR")
         self.architecture += self.attribute("COMPUTE_CAPABILITY_MINOR")
         self.compute_mode = {2: PROHIBITED, 3: EXCLUSIVE}.get(self.attribute("COMPUTE_MODE"), "default")
-        #: Whether a kernel can start before the last has ended, also under graph capture.
-        self.launches_early: bool = self.architecture >= 90 and driver.call("cuDriverGetVersion") >= 12030
+        #: The primary context, once this package has used it.
+        self.retained = 0
         #: Whether a kernel's argument can pass 4 KiB.
         self.takes_long_arguments: bool = driver.call("cuDriverGetVersion") >= 12010
 
@@ -84,7 +84,7 @@ class Gpu:
     @property
     def is_retained(self) -> bool:
         """Whether this package has used the primary context."""
-        return "context" in vars(self)
+        return bool(self.retained)
 
     def in_use(self) -> bool:
         """Say whether anyone in this process has made the primary context."""
@@ -102,6 +102,7 @@ class Gpu:
         try:
             context = int(driver.call("cuDevicePrimaryCtxRetain", self.handle))
             self._context_id = int(driver.call("cuCtxGetId", context))
+            self.retained = context
             return context
         except CudaError as error:
             if self.compute_mode == EXCLUSIVE and "DEVICE_UNAVAILABLE" in str(error):

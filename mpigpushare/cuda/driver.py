@@ -5,6 +5,7 @@ import ctypes
 import functools
 import re
 import sys
+import threading
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -23,7 +24,6 @@ _POINTER, _SIZE, _UINT = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_uint
 _ENTRY_POINTS: dict[str, tuple[Any, ...]] = {
     "cuCtxGetCurrent": (_POINTER,),
     "cuDeviceGetUuid": (_POINTER, ctypes.c_int),
-    "cuEventQuery": (_POINTER,),
     "cuEventRecord": (_POINTER, _POINTER),
     "cuGraphLaunch": (_POINTER, _POINTER),
     "cuLaunchKernelEx": (ctypes.c_char_p, _POINTER, _POINTER, _POINTER),
@@ -31,10 +31,20 @@ _ENTRY_POINTS: dict[str, tuple[Any, ...]] = {
     "cuPointerGetAttributes": (_UINT, _POINTER, _POINTER, _POINTER),
     "cuStreamBatchMemOp": (_POINTER, _UINT, _POINTER, _UINT),
     "cuStreamGetFlags": (_POINTER, _POINTER),
+    "cuStreamGetId": (_POINTER, _POINTER),
     "cuStreamIsCapturing": (_POINTER, _POINTER),
     "cuStreamQuery": (_POINTER,),
-    "cuThreadExchangeStreamCaptureMode": (_POINTER,),
 }
+_AS_IT_IS = contextlib.nullcontext()
+
+
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.context = ctypes.c_void_p()
+        self.address = ctypes.addressof(self.context)
+
+
+_thread = _Thread()
 
 
 @functools.cache
@@ -84,9 +94,19 @@ def call(name: str, *arguments: Any) -> Any:
     return values if len(values) > 1 else next(iter(values), None)
 
 
-@contextlib.contextmanager
-def pushed(context: int) -> Iterator[None]:
+def current_context() -> int:
+    """Return the calling thread's context, or 0."""
+    thread = _thread
+    return 0 if entry_point("cuCtxGetCurrent")(thread.address) else thread.context.value or 0
+
+
+def pushed(context: int) -> contextlib.AbstractContextManager[None]:
     """Make a context current, and put the caller's back afterwards."""
+    return _AS_IT_IS if current_context() == context else _pushed(context)
+
+
+@contextlib.contextmanager
+def _pushed(context: int) -> Iterator[None]:
     call("cuCtxPushCurrent", context)
     try:
         yield

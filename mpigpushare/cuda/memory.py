@@ -19,10 +19,6 @@ def free(gpu: Gpu, address: int) -> None:
     gpu.release("cuMemFree", address)
 
 
-def free_bytes(gpu: Gpu) -> int:
-    return int(gpu.call("cuMemGetInfo")[0])
-
-
 def allocate_pinned(gpu: Gpu, nbytes: int) -> int:
     """Allocate private host memory that every GPU can copy to and from."""
     return int(gpu.call("cuMemHostAlloc", nbytes, _PORTABLE_AND_MAPPED))

@@ -4,49 +4,42 @@ A step takes a stream handle. Its GPU's context must be current, and it serves o
 """
 
 import ctypes
+import functools
 import struct
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
 
 from . import driver
 
 Step = Callable[[int], None]
+#: A write or a wait, for `batch`.
+WordOperation = bytes
 
 _WAIT, _WRITE = 1, 2  # CUstreamBatchMemOpType, on 32-bit words
 _AT_LEAST, _ANY_BIT = 0, 2  # CUstreamWaitValue_flags
 _OPERATION = struct.Struct("<I4xQQI20x")  # CUstreamBatchMemOpParams
 _BATCH_LIMIT = 255
-_EARLY = (ctypes.c_uint64 * 9)(6, 1)  # CUlaunchAttribute: programmatic stream serialization
-_LAUNCH = struct.Struct("<7I4x2QI4x")  # CUlaunchConfig
+_LAUNCH = struct.Struct("<7I4xQ16x")  # CUlaunchConfig, with no attributes
 _LONGEST_PITCH = 2**31 - 1
-
-
-class WordOperation(NamedTuple):
-    kind: int
-    address: int
-    value: int
-    flags: int
 
 
 def write(address: int, value: int) -> WordOperation:
     """Store a word, after a system-wide fence over the stream's earlier work."""
-    return WordOperation(_WRITE, address, value, 0)
+    return _OPERATION.pack(_WRITE, address, value, 0)
 
 
 def wait_for_bit(address: int, bit: int) -> WordOperation:
-    return WordOperation(_WAIT, address, bit, _ANY_BIT)
+    return _OPERATION.pack(_WAIT, address, bit, _ANY_BIT)
 
 
 def wait_for_count(address: int, count: int) -> WordOperation:
     """Wait until a counter has reached a value; it may wrap."""
-    return WordOperation(_WAIT, address, count, _AT_LEAST)
+    return _OPERATION.pack(_WAIT, address, count, _AT_LEAST)
 
 
 def batch(operations: Sequence[WordOperation]) -> Step:
     if len(operations) > _BATCH_LIMIT:
         return chain([batch(operations[:_BATCH_LIMIT]), batch(operations[_BATCH_LIMIT:])])
-    submit, count = driver.entry_point("cuStreamBatchMemOp"), len(operations)
-    packed = b"".join(_OPERATION.pack(*operation) for operation in operations)
+    submit, count, packed = driver.entry_point("cuStreamBatchMemOp"), len(operations), b"".join(operations)
 
     def step(stream: int) -> None:
         if status := submit(stream, count, packed, 0):
@@ -55,20 +48,15 @@ def batch(operations: Sequence[WordOperation]) -> Step:
     return step
 
 
-def launch(function: int, blocks: int, threads: int, argument: bytes, early: bool = False) -> Step:
-    """Launch a kernel that takes one structure by value.
+def launch(function: int, blocks: int, threads: int, argument: bytes) -> Step:
+    """Launch a kernel that takes one structure by value."""
+    return functools.partial(_launch, function, blocks, threads, ctypes.byref(ctypes.c_char_p(argument)))
 
-    An `early` one, from sm_90 on, may start while the kernel before it runs, and must wait for that itself.
-    """
-    submit = driver.entry_point("cuLaunchKernelEx")
-    parameters, attributes = ctypes.byref(ctypes.c_char_p(argument)), ctypes.addressof(_EARLY) if early else 0
 
-    def step(stream: int) -> None:
-        config = _LAUNCH.pack(blocks, 1, 1, threads, 1, 1, 0, stream, attributes, early)
-        if status := submit(config, function, parameters, None):
-            raise driver.failure("cuLaunchKernelEx", status)
-
-    return step
+def _launch(function: int, blocks: int, threads: int, parameters: object, stream: int) -> None:
+    config = _LAUNCH.pack(blocks, 1, 1, threads, 1, 1, 0, stream)
+    if status := driver.entry_point("cuLaunchKernelEx")(config, function, parameters, None):
+        raise driver.failure("cuLaunchKernelEx", status)
 
 
 def copy(target: int, source: int, nbytes: int) -> Step:

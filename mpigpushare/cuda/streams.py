@@ -37,7 +37,26 @@ def belongs_to(gpu: Gpu, stream: int) -> bool:
 
 
 def is_capturing(gpu: Gpu, stream: int) -> bool:
-    return stream > LEGACY_DEFAULT and bool(int(gpu.call("cuStreamIsCapturing", stream)))
+    if stream != PER_THREAD_DEFAULT:
+        return stream > LEGACY_DEFAULT and is_captured(stream)
+    with gpu.current():
+        return is_captured(stream)
+
+
+def is_captured(stream: int) -> bool:
+    """Like `is_capturing`, but a default stream is that of the current context."""
+    found = ctypes.c_int()
+    if status := driver.entry_point("cuStreamIsCapturing")(stream, ctypes.addressof(found)):
+        raise driver.failure("cuStreamIsCapturing", status)
+    return found.value != 0
+
+
+def identity(stream: int) -> int:
+    """Return a number that, unlike its handle, no later stream gets. It must not be a default stream."""
+    found = ctypes.c_ulonglong()
+    if status := driver.entry_point("cuStreamGetId")(stream, ctypes.addressof(found)):
+        raise driver.failure("cuStreamGetId", status)
+    return found.value
 
 
 def is_idle(gpu: Gpu, stream: int) -> bool:
@@ -78,19 +97,6 @@ def synchronize(gpu: Gpu, stream: int) -> None:
 
 def synchronize_all(gpu: Gpu) -> None:
     gpu.call("cuCtxSynchronize")
-
-
-def capture_test() -> Callable[[int], bool]:
-    """Return a quick test, for one thread at a time, of whether a stream is being captured."""
-    ask, found = driver.entry_point("cuStreamIsCapturing"), ctypes.c_int()
-    address = ctypes.addressof(found)
-
-    def is_capturing(stream: int) -> bool:
-        if status := ask(stream, address):
-            raise driver.failure("cuStreamIsCapturing", status)
-        return found.value != 0
-
-    return is_capturing
 
 
 def readiness_test() -> Callable[[int], bool]:
@@ -187,25 +193,6 @@ def wait_for(gpu: Gpu, event: int, stream: int) -> None:
 def has_happened(gpu: Gpu, event: int) -> bool:
     with gpu.current():
         return driver.is_done("cuEventQuery", event)
-
-
-def event_test(event: int) -> Callable[[], bool]:
-    """Return a quick `has_happened` that spoils no capture, for one thread at a time with the event's context."""
-    ask, exchange = driver.entry_point("cuEventQuery"), driver.entry_point("cuThreadExchangeStreamCaptureMode")
-    mode = ctypes.c_int(int(driver.bindings().CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED))
-
-    def test() -> bool:
-        if status := exchange(address := ctypes.addressof(mode)):
-            raise driver.failure("cuThreadExchangeStreamCaptureMode", status)
-        try:
-            status = ask(event)
-        finally:
-            exchange(address)
-        if status and status != driver.NOT_READY:
-            raise driver.failure("cuEventQuery", status)
-        return not status
-
-    return test
 
 
 @contextlib.contextmanager

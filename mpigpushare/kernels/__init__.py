@@ -2,7 +2,7 @@
 
 import functools
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from importlib import resources
 from typing import NamedTuple
 
@@ -20,7 +20,7 @@ FLAG_BYTES = 64
 
 _HEADERS = ("element.cuh", "waiting.cuh", "stream_flags.cuh")
 _SYNC = struct.Struct("<3Q2I4Q")
-_SLICES = "<64s4I4H"
+_SLICES = "<64s3I4x4H"
 _PACKETS = "<32s2Q2I"
 _SMALLEST_TILE = BLOCK_BYTES.bit_length() - 1
 
@@ -85,64 +85,39 @@ class Kernel(NamedTuple):
         duties: int = 0,
         sync: bytes = ALONE,
         barriers: Sequence[int] = (),
-        first_block: int | None = None,
+        tick: int = 0,
     ) -> steps.Step:
         """Run tasks that are alike in their numbers of sources and targets, in as few launches as hold them.
 
-        `barriers` has each rank's flags for ENTER and LEAVE. With `first_block`, all ranks' grids share the
-        tiles: they pass the same tasks, which must fit one launch, and the same counters.
+        `barriers` has each rank's flags for ENTER and LEAVE. Without peers, RELEASE sets a counter to `tick`.
         """
         sources, targets = (len(tasks[0][1]), len(tasks[0][2])) if tasks else (0, 0)
-        width = 1 + sources + targets
-        if len(barriers) + width * len(tasks) > self.words:
-            if sources > 1 and all(task[1] == task[2] for task in tasks):
-                duties, width = duties | IN_PLACE, 1 + targets
-            if (room := (self.words - len(barriers)) // width) < len(tasks):
-                starts = range(0, len(tasks), room)
-                shares = zip(starts, spread(duties & ~IN_PLACE, len(starts)), strict=True)
-                return steps.chain([self.slices(blocks, tasks[i : i + room], due, sync, barriers) for i, due in shares])
-        words = [word for task in tasks for word in (task[0], *(() if duties & IN_PLACE else task[1]), *task[2])]
-        launch = self.launcher(len(tasks), sources, targets, barriers, in_place=bool(duties & IN_PLACE))
-        return launch(blocks, words, sum([task[0] for task in tasks]), first_block, duties, sync)
-
-    def launcher(
-        self, tasks: int, sources: int, targets: int, barriers: Sequence[int] = (), in_place: bool = False
-    ) -> Callable[[int, Sequence[int], int, int | None, int, bytes], steps.Step]:
-        """Return what makes one launch of `slices` from the words of so many tasks, of any lengths and addresses.
-
-        It takes the blocks, the words, the tasks' bytes or more, and the rest as `slices` does.
-        """
-        used = tasks * (1 + sources * (not in_place) + targets)
-        with_barriers = _layout(_SLICES, len(barriers) + used, self.words).pack
-        without, function, largest = _layout(_SLICES, used, self.words).pack, self.function, 2 if sources <= 2 else 1
-
-        def launch(
-            blocks: int, words: Sequence[int], nbytes: int, first_block: int | None, duties: int, sync: bytes
-        ) -> steps.Step:
-            all_blocks = blocks if first_block is None else blocks * len(barriers)
-            # About eight loads a thread make a tile, if every block still gets one.
-            each = nbytes // (all_blocks * BLOCK_BYTES)
-            shift = _SMALLEST_TILE + (0 if each < 2 else 1 if each < 4 else largest)
-            tiles = tasks - 1 - (-nbytes >> shift) if nbytes else 0
-            head = sync, duties, tiles, first_block or 0, all_blocks, shift, tasks, sources, targets
-            argument = with_barriers(*head, *barriers, *words) if duties & (ENTER | LEAVE) else without(*head, *words)
-            return steps.launch(function, blocks, THREADS, argument)
-
-        return launch
+        words, nbytes = [*barriers] if duties & (ENTER | LEAVE) else [], 0
+        for length, reads, writes in tasks:
+            words += (length, *writes) if duties & IN_PLACE else (length, *reads, *writes)
+            nbytes += length
+        if len(words) > self.words:
+            if sources > 1 and not duties & IN_PLACE and all(task[1] == task[2] for task in tasks):
+                return self.slices(blocks, tasks, duties | IN_PLACE, sync, barriers, tick)
+            room = (self.words - len(barriers)) // (1 + targets + (0 if duties & IN_PLACE else sources))
+            starts = range(0, len(tasks), room)
+            shares = zip(starts, spread(duties & ~IN_PLACE, len(starts)), strict=True)
+            return steps.chain(
+                [self.slices(blocks, tasks[i : i + room], due, sync, barriers, tick) for i, due in shares]
+            )
+        # About eight loads a thread make a tile, if every block still gets one.
+        each = nbytes // (blocks * BLOCK_BYTES)
+        shift = _SMALLEST_TILE + (0 if each < 2 else 1 if each < 4 or sources > 2 else 2)
+        tiles = len(tasks) - 1 - (-nbytes >> shift) if nbytes else 0
+        pack = _layout(_SLICES, len(words), self.words).pack
+        argument = pack(sync, duties, tiles, tick & 0xFFFFFFFF, shift, len(tasks), sources, targets, *words)
+        return steps.launch(self.function, blocks, THREADS, argument)
 
     def packets(
-        self,
-        blocks: int,
-        sync: bytes,
-        x: int,
-        out: int,
-        count: int,
-        capacity: int,
-        scratch: Sequence[int],
-        early: bool = False,
+        self, blocks: int, sync: bytes, x: int, out: int, count: int, capacity: int, scratch: Sequence[int]
     ) -> steps.Step:
         argument = _layout(_PACKETS, len(scratch), self.words).pack(sync, x, out, count, capacity, *scratch)
-        return steps.launch(self.function, blocks, THREADS, argument, early)
+        return steps.launch(self.function, blocks, THREADS, argument)
 
 
 def spread(duties: int, launches: int) -> list[int]:

@@ -9,8 +9,8 @@
 //   1. For each pair, the first block clears a flag of this rank's, and counts the rank's arrival. Of the two ranks
 //      the second to arrive runs the pair's tasks. A pair without a count always runs, as do the tasks of no pair.
 //   2. Run the tasks.
-//   3. The last block to finish sets the flags of the pairs that have run, and the clock.
-// In steps 1 and 3, thread i deals with pair i, and thread 0 with the tasks of no pair and the clock.
+//   3. The last block to finish sets the flags of the pairs that have run, and the counter.
+// In steps 1 and 3, thread i deals with pair i, and thread 0 with the tasks of no pair and the counter.
 // No kernel waits for another process: the ranks' streams wait for the flags.
 
 constexpr uint32 kPairVerdicts = 6;  // the counters from here on, from pair 1
@@ -29,7 +29,7 @@ struct Pair {
 struct Work {
   uint32* abort;
   uint32* counters;  // on this GPU
-  uint32* clock;     // host word: it gets `tick`, or with pairs the time
+  uint32* counter;   // host word: it gets `tick`, or with pairs the time
   uint32 tick, tiles;  // at least as many as the tasks have
   uint16 tile_shift, tasks, pairs;
   uint16 spreads;  // whether neighbouring tiles go to different blocks, so that all share a slow task
@@ -167,7 +167,7 @@ __device__ void release(const Work& work, bool has_run) {
   if (gridDim.x > 1 && !__syncthreads_or(threadIdx.x == 0 && is_last_block(work.counters + kFinished))) return;
   if (has_run) {
     if (threadIdx.x || !work.pairs) fence_system();
-    if (threadIdx.x == 0) store_relaxed(work.clock, work.pairs ? uint32(nanoseconds()) : work.tick);
+    if (threadIdx.x == 0) store_relaxed(work.counter, work.pairs ? uint32(nanoseconds()) : work.tick);
     else for (uint32* flag : own_pair(work).set) store_relaxed(flag, 1);
   }
   if (gridDim.x > 1 && threadIdx.x <= work.pairs) *own_verdict(work) = 0;

@@ -1,6 +1,5 @@
 """Packing the argument of copies.cu."""
 
-import bisect
 import functools
 import itertools
 import operator
@@ -36,11 +35,11 @@ Task = tuple[int, ...]
 
 
 class Guard(NamedTuple):
-    """The addresses of a launch that heeds the abort word and sets a clock."""
+    """The addresses of a launch that heeds the abort word and sets a counter."""
 
     abort: int = 0
     counters: int = 0
-    clock: int = 0
+    counter: int = 0
 
 
 class Pair(NamedTuple):
@@ -94,7 +93,7 @@ class Copier:
     def step(
         self, tasks: Sequence[Task], guard: Guard = UNGUARDED, tick: int = 0, pairs: Sequence[Pair] = ()
     ) -> steps.Step:
-        """Return the step that runs tasks, and then sets the guard's clock. With `pairs` they must fit one launch."""
+        """Return the step that runs tasks, and then sets the guard's counter. With `pairs` they must fit one launch."""
         if len(tasks) == 1 and not pairs:
             words = tasks[0]
             function, blocks, pack, grid = self._grids(words[0], len(words), 1, 0)
@@ -111,9 +110,14 @@ class Copier:
         return pairs < THREADS and sum(map(len, tasks)) + _PAIR_WORDS * pairs <= self.room
 
     def _in_turn(self, tasks: Sequence[Task], guard: Guard, tick: int) -> steps.Step:
-        """Return a step of several launches. Until the last, the clock gets the tick before."""
-        count = bisect.bisect(list(itertools.accumulate(map(len, tasks))), self.room)
-        return steps.chain([self.step(tasks[:count], guard, tick - 1), self.step(tasks[count:], guard, tick)])
+        """Return a step of several launches. Until the last, the counter gets the tick before."""
+        launches, words = [list[Task]()], 0
+        for each in tasks:
+            if (words := words + len(each)) > self.room:
+                launches.append([])
+                words = len(each)
+            launches[-1].append(each)
+        return steps.chain([self.step(some, guard, tick - (some is not launches[-1])) for some in launches])
 
     def _grid(self, nbytes: int, words: int, tasks: int, pairs: int) -> tuple[int, int, Callable[..., bytes], bytes]:
         """Return the kernel, its blocks, what packs its argument, and the part of that which describes the tiles."""

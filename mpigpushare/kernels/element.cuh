@@ -1,4 +1,4 @@
-// The arithmetic of one element type and one operation. It must match transport/fold.py bit for bit.
+// The arithmetic of one element type and one operation. It must match transport/reducer.py bit for bit.
 //
 // ELEMENT is the stored type and OPERATION one of the names below. No header is included, so NVRTC
 // needs no toolkit beside it.

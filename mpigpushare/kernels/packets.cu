@@ -85,11 +85,6 @@ __device__ bool exchange(const Work& work, Vector& value, uint32 epoch) {
 extern "C" __global__ void __launch_bounds__(kThreads, 1) packets(const __grid_constant__ Work work) {
   const uint32 first = (blockIdx.x * kThreads + threadIdx.x) * kPerVector;
   const bool whole = first + kPerVector <= work.count && (uint64(work.x) | uint64(work.out)) % 16 == 0;
-#if __CUDA_ARCH__ >= 900
-  // An early launch has started before the stream's earlier work has ended. Let the next one start early too.
-  asm volatile("griddepcontrol.wait;" ::: "memory");
-  asm volatile("griddepcontrol.launch_dependents;");
-#endif
   const BlockState state = work.peers.state[blockIdx.x];
   const uint32 epoch = state.epoch + 1;
 

@@ -13,7 +13,7 @@
 //   1. GUARD, on a fixed executor, or ARRIVE, on every rank: decide whether to execute. If the tasks take
 //      several launches, the others FOLLOW.
 //   2. Run the tasks.
-//   3. RELEASE the ranks' streams.
+//   3. RELEASE the ranks' streams: by their flags, or in an ordinary call, which has no peers, by a counter.
 
 constexpr uint32 kEnter = 1, kLeave = 2, kGuard = 4, kRelease = 8, kArrive = 16, kFollow = 32;
 constexpr uint32 kInPlace = 64;  // of a fold: every task's targets are its sources, listed once
@@ -23,7 +23,7 @@ struct Work {
   Peers peers;
   Flags flags;
   uint32 duties, tiles;  // at least as many as the tasks have
-  uint32 first_block, all_blocks;  // of the grids that share the tiles; on one GPU several ranks' can
+  uint32 tick, unused;
   uint16 tile_shift, tasks, sources, targets;
   uint64 words[WORDS];  // with ENTER or LEAVE, each rank's flags; then the tasks
 };
@@ -117,15 +117,15 @@ __device__ void run_tile(const Work& work, const uint64* task, uint64 start) {
 // With STRIPES the tiles form as many equal runs as there are tasks, and are drawn from each run in turn.
 __device__ void run_tasks(const Work& work, const uint64* const tasks) {
   __shared__ uint32 drawn[2];
-  const bool draws = work.flags.counters && work.tiles > work.all_blocks;
+  const bool draws = work.flags.counters && work.tiles > gridDim.x;
   const uint32 stripe = STRIPES && work.tiles ? (work.tiles - 1) / work.tasks + 1 : 0;
   const uint32 tiles = STRIPES ? stripe * work.tasks : work.tiles;
   const uint64* task = tasks;
   uint32 left = work.tasks;
-  for (uint32 tile = work.first_block + blockIdx.x, first = 0, turn = 0; tile < tiles; turn ^= 1) {
+  for (uint32 tile = blockIdx.x, first = 0, turn = 0; tile < tiles; turn ^= 1) {
     // There are as many draws as tiles, so the last one wraps the counter to zero for the next launch.
     uint32 next = tile;
-    if (draws && threadIdx.x == 0) next = atomicInc_system(work.flags.counters + kDraws, tiles - 1);
+    if (draws && threadIdx.x == 0) next = atomicInc(work.flags.counters + kDraws, tiles - 1);
     if (STRIPES) tile = tile % work.tasks * stripe + tile / work.tasks, task = tasks, first = 0, left = work.tasks;
     for (uint32 count; left && tile - first >= (count = -(-int64(task[0]) >> work.tile_shift)); first += count, left--)
       task += 1 + listed_sources(work) + work.targets;
@@ -135,7 +135,7 @@ __device__ void run_tasks(const Work& work, const uint64* const tasks) {
       __syncthreads();
       next = drawn[turn];
     }
-    tile = next + work.all_blocks;
+    tile = next + gridDim.x;
   }
 }
 
@@ -177,5 +177,5 @@ extern "C" __global__ void __launch_bounds__(kThreads, kLeastBlocks) slices(cons
   if (work.duties & kLeave && runs) state.aborted = !meet<true>(work, ++state.epoch);
 
   if (meets && threadIdx.x == 0) work.peers.state[blockIdx.x] = state;
-  if (work.duties & kRelease) finish_round(work.peers, work.flags, verdict);
+  if (work.duties & kRelease) finish_round(work.peers, work.flags, verdict, work.tick);
 }

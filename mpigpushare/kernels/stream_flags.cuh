@@ -18,7 +18,7 @@ constexpr uint32 kSkip = 4;  // a verdict is this, or what to write to the flags
 
 struct Flags {
   uint32* flags;     // host words, one per rank
-  uint32* progress;  // host word that tells the watchdog that rounds complete
+  uint32* progress;  // host word: it tells the watchdog that rounds complete, or with no peers is a counter
   uint32* counters;  // on this GPU
   uint64* arrivals;  // the mask: on this GPU, and shared by its ranks
 };
@@ -88,13 +88,13 @@ __device__ uint32 find_verdict(const Peers& peers, const Flags& flags, bool deci
 }
 
 // Step 4. Every block has read the verdict by the time that it is counted, so the last may clear it.
-__device__ void finish_round(const Peers& peers, const Flags& flags, uint32 verdict) {
+__device__ void finish_round(const Peers& peers, const Flags& flags, uint32 verdict, uint32 tick) {
   __syncthreads();  // one thread's release then covers the whole block's writes
   if (threadIdx.x || (gridDim.x > 1 && !is_last_block(flags.counters + kFinished))) return;
   if (verdict != kSkip) {
     fence_system();
     for (uint32 r = 0; r < peers.size; r++) store_relaxed(flags.flags + r * kFlagStride, verdict);
-    store_relaxed(flags.progress, uint32(nanoseconds()));
+    store_relaxed(flags.progress, peers.size ? uint32(nanoseconds()) : tick);
   }
   flags.counters[kVerdict] = 0;
 }

@@ -5,7 +5,7 @@ Each word has one writer, but for the alarm, to which all write the same value. 
   2. Fence, then write the step's tag.
   3. Wait for every rank's tag, fence, then read.
 A rank can begin step n + 2, which reuses the slots of n, only after all have posted n + 1, which they do
-after they have read n.
+after they have read n. Until then it may also write an *answer* to the last word of its record.
 """
 
 import mmap
@@ -14,11 +14,11 @@ import pickle
 import struct
 import time
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..errors import TimeoutError, name_ranks
 from . import bootstrap, waiting
-from .cycles import Cycles, Wait
+from .cycles import Awaited, Cycles, Wait
 from .health import Health
 from .process import Identity
 from .rings import Rings
@@ -31,6 +31,21 @@ RECORD_BYTES = 64
 _LINE = 128
 _LENGTH = struct.Struct("Q")
 _PAYLOAD_BYTES = MAILBOX_BYTES - _LENGTH.size
+
+
+class _Slots(NamedTuple):
+    """The part of the page for the steps of one parity."""
+
+    own: memoryview
+    records: memoryview
+    answers: memoryview
+    tags: memoryview
+
+    @classmethod
+    def of(cls, part: memoryview, rank: int, size: int) -> "_Slots":
+        records, words = part[: RECORD_BYTES * size], RECORD_BYTES // 8
+        own = records[rank * RECORD_BYTES :][:RECORD_BYTES]
+        return cls(own, records, records.cast("q")[words - 1 :: words], part[len(records) :][:size])
 
 
 class Control:
@@ -49,12 +64,12 @@ class Control:
         for length in _layout(size):
             parts.append(page.bytes[start : start + length])
             start += length
-        #: `stream_words` are whole pages, for clocks and counters that streams write.
+        #: `stream_words` are whole pages, for the counters that streams write.
         self.stream_words, mail, even, odd, counts, waits, records, rings = parts
         self.page, self.health = page, Health(records, rank, labels, peers, timeout)
         self.rings, self.cycles = Rings(counts, rings, rank, size), Cycles(waits, rank, size, self.health)
-        #: What the progress thread is waiting for, while it is.
-        self.background_wait: Callable[[], Wait | None] | None = None
+        #: What a started collective is waiting for, while it is.
+        self.background_wait: Awaited | None = None
         self.mailboxes = [
             [mail[(parity * size + r) * MAILBOX_BYTES :][:MAILBOX_BYTES] for r in range(size)] for parity in (0, 1)
         ]
@@ -62,15 +77,13 @@ class Control:
         self.inline_addresses = [
             [first + (parity * size + r) * MAILBOX_BYTES for r in range(size)] for parity in (0, 1)
         ]
-        end = RECORD_BYTES * size
-        self._slots = [
-            (slot[rank * RECORD_BYTES :][:RECORD_BYTES], slot[:end], slot[end : end + size]) for slot in (even, odd)
-        ]
+        slots = [_Slots.of(part, rank, size) for part in (even, odd)]
+        #: For each tag: the slots, and what their tags are once all have posted. Then those of the latest step.
+        self._turns = [(slots[tag & 1], bytes([tag]) * size) for tag in range(256)]
+        self._turn = self._turns[0]
         self._attached = b""
-        self._spins = range(
-            1000 if size <= (os.cpu_count() or 1) else 10
-        )  # a spinner must not keep a peer off its core
-        self._all_at = [bytes([tag]) * size for tag in range(256)]
+        # A spinner must not keep a peer off its core.
+        self._spins = 500 if size <= (os.cpu_count() or 1) else 10
 
     @staticmethod
     def page_bytes(size: int) -> tuple[int, int]:
@@ -91,59 +104,99 @@ class Control:
 
     def exchange(self, record: bytes = b"") -> bytes:
         """Take one step, and return every rank's record."""
-        self.steps = step = self.steps + 1
-        own, records, tags = self._slots[step & 1]
+        self.post(record)
+        self.wait(self.have_all_posted, self.late)
+        return self.records()
+
+    def post(self, record: bytes = b"") -> None:
+        """Begin a step."""
+        self.steps += 1
+        self._turn = slots, tags = self._turns[self.steps & 255]
         if record:
-            own[:] = record
+            slots.own[:] = record
         handoff_fence()
-        tags[self.rank] = tag = step & 255
-        read, expected = tags.tobytes, self._all_at[tag]
-        for _ in self._spins:
-            if read() == expected:
-                break
-        else:
-            self.wait(lambda: read() == expected, lambda: [r for r, seen in enumerate(read()) if seen != tag])
-        handoff_fence()
-        return records.tobytes()
+        slots.tags[self.rank] = tags[0]
 
     def have_all_posted(self) -> bool:
         """Say whether every rank has reached this rank's latest step. Any thread may ask."""
-        step = self.steps
-        return self._slots[step & 1][2].tobytes() == self._all_at[step & 255]
+        slots, tags = self._turn
+        return slots.tags.tobytes() == tags
+
+    def late(self) -> list[int]:
+        """Return the ranks that have not."""
+        slots, tags = self._turn
+        return [rank for rank, tag in enumerate(slots.tags) if tag != tags[0]]
+
+    def records(self) -> bytes:
+        """Return every rank's record, once all have posted."""
+        handoff_fence()
+        return self._turn[0].records.tobytes()
+
+    def answers(self) -> memoryview:
+        """Return every rank's answer in the latest step, once all have posted."""
+        return self._turn[0].answers
+
+    def awaited(self, late: Callable[[], Sequence[int]], what: str = "make the call") -> Awaited:
+        """Return what describes a wait for the ranks that `late` names."""
+        labels = self.health.labels
+
+        def describe() -> Wait:
+            who = name_ranks(labels[rank] for rank in ranks) if (ranks := late()) else "other ranks"
+            return Wait(ranks, f"rank {labels[self.rank]} is waiting for {who} to {what}")
+
+        return describe
 
     def wait(self, ready: Callable[[], object], late: Callable[[], Sequence[int]], what: str = "make the call") -> None:
         """Wait for other ranks, which `late` names."""
-        health, since, is_background = self.health, time.monotonic(), waiting.thread.is_background
+        if not self.spin(ready):
+            self.wait_for(ready, self.awaited(late, what), self.health.makes_no_calls)
+
+    def spin(self, ready: Callable[[], object], cost: int = 1) -> bool:
+        """Say whether a wait ends in a moment. Asking `ready` takes as long as `cost` looks at a word."""
+        for _ in range(self._spins // cost + 1):  # noqa: SIM110 (a generator would take twice as long)
+            if ready():
+                return True
+        return False
+
+    def wait_for(self, ready: Callable[[], object], awaited: Awaited, has_left: Callable[[int], bool] | None) -> None:
+        """Wait until `ready`. Raise at the deadline, in a cycle of waits, or as `check` does."""
+        since, is_background = time.monotonic(), waiting.thread.is_background
 
         def check() -> None:
-            # Ask `ready` last: what a rank did before it left or failed still counts.
-            gone = health.departed(late()) if health.anyone_departed() else []
-            if (health.alarm[0] or gone) and not ready():
-                if gone and set(gone) & set(late()):
-                    health.report_departure(gone)
-                health.check()
+            self.check(ready, awaited, has_left)
             if not is_background:
-                self.cycles.look(since, describe)
-
-        def describe() -> Wait | None:
-            return Wait(ranks, awaited()) if (ranks := late()) else None
-
-        def awaited() -> str:
-            names = name_ranks(health.labels[r] for r in late())
-            return f"rank {health.labels[self.rank]} is waiting for {names} to {what}"
+                self.cycles.look(since, awaited)
 
         if is_background:
-            self.background_wait = describe
+            self.background_wait = awaited
         try:
-            waiting.until(ready, self.timeout, awaited, check)
+            waiting.until(ready, self.timeout, lambda: awaited().text, check)
         except TimeoutError as error:  # final, even if a caller takes it for a step that can be agreed to have failed
-            health.abandon(error)
+            self.health.abandon(error)
             raise
         finally:
             if is_background:
                 self.background_wait = None
             else:
                 self.cycles.leave()
+
+    def check(self, ready: Callable[[], object], awaited: Awaited, has_left: Callable[[int], bool] | None) -> None:
+        """Raise if a wait can never end, because the Group has failed, or a rank that it needs `has_left`."""
+        health = self.health
+
+        def gone() -> list[int]:
+            if not has_left or not health.is_anyone_leaving():
+                return []
+            ranks, _, for_any = awaited()
+            others = [rank for rank in ranks if rank != self.rank]
+            left = list(filter(has_left, others))
+            return left if left == others or not for_any else []
+
+        # Ask `ready` last: what a rank did before it left or failed still counts.
+        if ((before := gone()) or health.alarm[0]) and not ready():
+            if left := [rank for rank in gone() if rank in before]:
+                health.report_departure(left)
+            health.check()
 
     def gather(self, value: object) -> list[Any]:
         """Return every rank's value, of any size."""
@@ -165,8 +218,8 @@ class Control:
 
 
 def _layout(size: int) -> tuple[int, ...]:
-    """Return the bytes of each part. The stream words have four lines a rank, and ten words a pair."""
-    stream_words = round_up(256 * (size + 2) + 40 * size * size, mmap.PAGESIZE)
+    """Return the bytes of each part. The stream words have four lines a rank, and two words a pair."""
+    stream_words = round_up(256 * (size + 1) + 8 * size * size, mmap.PAGESIZE)
     slots, health = round_up((RECORD_BYTES + 1) * size, _LINE), round_up(Health.nbytes(size), _LINE)
     counts, rings = Rings.counts_bytes(size), Rings.rings_bytes(size)
     return stream_words, 2 * size * MAILBOX_BYTES, slots, slots, counts, Cycles.nbytes(size), health, rings

@@ -27,6 +27,10 @@ class Wait(NamedTuple):
     for_any: bool = False  # one of the ranks would do
 
 
+#: Describes a wait as it stands. It names no ranks if it is for a GPU, or may be ended from another node.
+Awaited = Callable[[], Wait]
+
+
 class Cycles:
     def __init__(self, page: memoryview, rank: int, size: int, health: Health) -> None:
         self._rows = [page[r * _ROW_BYTES :][:_ROW_BYTES] for r in range(size)]
@@ -42,7 +46,7 @@ class Cycles:
     def nbytes(size: int) -> int:
         return size * _ROW_BYTES
 
-    def look(self, since: float, describe: Callable[[], Wait | None]) -> None:
+    def look(self, since: float, describe: Awaited) -> None:
         """Publish a wait that began at `since`, and raise if it is in a cycle. Call `leave` when it ends."""
         if (now := time.monotonic()) < self._due or now < since + PATIENCE:
             return
@@ -50,7 +54,7 @@ class Cycles:
         wait = None if any([each() for each in self.under_way]) else describe()  # noqa: C419 (each keeps count)
         if wait != self._wait:
             self.leave()
-        if not wait:
+        if not wait or not wait.ranks:
             return
         if not self._wait:
             self._wait, self._number = wait, self._number + 1

@@ -27,6 +27,7 @@ _ALARM_BYTES = 128
 #: missed for this many seconds, and at this many looks.
 _GAP, _MISSES = 1.0, 10
 _ALERT_FOR = 1.0  # after a release, more queued waits are likely to follow
+_TIME_TO_RAISE = 0.5  # in which other ranks that raise alike can still see that their work has finished
 _MARGIN = 5.0  # lets the watchdog, which knows who is late, be first to give up
 #: What the watchdog has said of each Group that is still open.
 _logged: "dict[Health, str]" = {}
@@ -75,7 +76,7 @@ class Health:
         self._raising = page[_ALARM_BYTES + size :][:size]
         #: Which ranks will receive no more messages, but may still be handing over their own.
         self.closing = page[_ALARM_BYTES + 2 * size :][:size]
-        self._nobody = bytes(size)
+        self._partings, self._nobody = page[_ALARM_BYTES:][: 3 * size], bytes(3 * size)
         self._records = [page[_ALARM_BYTES + 3 * size + r * _RECORD_BYTES :][:_RECORD_BYTES] for r in range(size)]
         self._refusal: str | None = None
         self._logged = self._stopped = False
@@ -83,7 +84,7 @@ class Health:
         self._watched = rank
         self._watch: watchdog.Watch | None = None
         self._stalls: dict[tuple[int, Hashable], _Stall] = {}
-        self._alert_until = 0.0
+        self._alert_until = self._saw_raising = 0.0
 
     @staticmethod
     def nbytes(size: int) -> int:
@@ -141,8 +142,7 @@ class Health:
         fence()
         # A death explains whatever else was reported.
         record = max(self._records, key=lambda record: record[0])
-        text = bytes(record[2:]).rstrip(b"\0").decode(errors="replace")
-        return (TimeoutError if record[0] == _TIMED_OUT else PeerFailedError)(text)
+        return (TimeoutError if record[0] == _TIMED_OUT else PeerFailedError)(_text_of(record))
 
     def report(self, error: BaseException) -> None:
         """Fail the Group for an exception that has left this rank out of step with the others."""
@@ -164,12 +164,18 @@ class Health:
         else:
             self._fail(_FAILED, f"rank {self.labels[self.rank]} raised {summarize(error)}")
 
-    def all_raise(self, patience: float) -> bool:
-        """Say that this rank is leaving by an exception, and return whether all others do so within a moment."""
+    def begin_raising(self, error: BaseException) -> None:
+        """Say that this rank is leaving by an exception. That fails the Group only if another rank waits for it."""
+        with self._lock:
+            if not self.failed:
+                self._write_record(f"rank {self.labels[self.rank]} raised {summarize(error)}")
         self._raising[self.rank] = 1
-        with contextlib.suppress(TimeoutError):
-            waiting.until(lambda: self.failed or all(self._raising), patience, str)
-        return all(self._raising) and not self.failed
+
+    def raising(self) -> list[int]:
+        return [rank for rank, is_raising in enumerate(self._raising) if is_raising]
+
+    def are_all_raising(self) -> bool:
+        return all(self._raising)
 
     def depart(self, how: int) -> None:
         fence()
@@ -179,8 +185,17 @@ class Health:
         fence()
         self.closing[self.rank] = how
 
-    def anyone_departed(self) -> bool:
-        return self._states != self._nobody
+    def is_anyone_leaving(self) -> bool:
+        return self._partings != self._nobody
+
+    def makes_no_calls(self, rank: int) -> bool:
+        """Say whether a rank has left, or has for a moment been known to be leaving by an exception."""
+        found = bool(self._states[rank])
+        if self._raising[rank]:
+            self._saw_raising = self._saw_raising or time.monotonic()
+            found = time.monotonic() > self._saw_raising + _TIME_TO_RAISE
+        fence()
+        return found
 
     def departed(self, ranks: Iterable[int]) -> list[int]:
         gone = [rank for rank in ranks if self._states[rank]]
@@ -191,6 +206,9 @@ class Health:
         return [rank for rank, state in enumerate(self._states) if not state]
 
     def report_departure(self, ranks: Sequence[int]) -> None:
+        if raising := [rank for rank in ranks if self._raising[rank]]:
+            self._fail(_FAILED, _text_of(self._records[raising[0]]))
+            return
         how = _DEPARTURES[self._states[ranks[0]] or self.closing[ranks[0]]]
         self._fail(
             _FAILED,
@@ -223,13 +241,18 @@ class Health:
         with self._lock:
             if self.failed:
                 return
-            record, text = self._records[self.rank], message.encode(errors="replace")[: _RECORD_BYTES - 2]
-            record[1], record[2 : 2 + len(text)] = dead, text
-            fence()
-            record[0] = kind
+            self._records[self.rank][1] = dead
+            self._write_record(message)
+            self._records[self.rank][0] = kind
             fence()
             self._page[0] = 1
             fence()
+
+    def _write_record(self, message: str) -> None:
+        self._records[self.rank][2:] = message.encode(errors="replace")[: _RECORD_BYTES - 2].ljust(
+            _RECORD_BYTES - 2, b"\0"
+        )
+        fence()
 
     def _watch_next(self) -> None:
         while not self._watch and (rank := (self._watched + 1) % len(self._peers)) != self.rank:
@@ -303,3 +326,7 @@ class Health:
             for each in self._stalls.values():  # work that waits at several positions is warned of once
                 each.warned |= each.since < stall.since + _GAP
             log.warning("after %.0f s, %s", waited, awaited)
+
+
+def _text_of(record: memoryview) -> str:
+    return bytes(record[2:]).rstrip(b"\0").decode(errors="replace")

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import numbers
 import os
 from typing import Any, NamedTuple
@@ -60,6 +61,11 @@ class Membership:
         device = self.member.device
         return bool(device and not self.member.mps and len(process.users[device.uuid]) > 1)
 
+    @functools.cached_property
+    def ordinal(self) -> int:
+        """That of this rank's GPU, or -1."""
+        return self.gpu.ordinal if self.gpu else -1
+
     def on_node(self) -> "Membership":
         """Return this rank's place in the Group of its node's ranks."""
         if self.local.size == self.world.size:
@@ -102,7 +108,8 @@ def join(comm: Any, options: Options) -> Membership:
         gpu_choice.look_before_mpi()
         stock = MpiBootstrap.of(comm, timeout)
         shutdown.install(MpiBootstrap)
-        world = stock.duplicate()
+        world = duplicate = stock.duplicate()
+        duplicate.prime(stock)
     process.world_rank, local = world.world_rank, world
     try:
         introductions: list[_Introduction] = world.confirm(lambda: _introduce(options, world.label), _WHAT)
@@ -112,6 +119,8 @@ def join(comm: Any, options: Options) -> Membership:
             if local.size == world.size:
                 local.close()
                 local = world
+        if local is not world and isinstance(world, MpiBootstrap):
+            world.prepare_parting()
         return _settle_in(options, world, local, introductions)
     except Exception as error:
         if is_agreed(error) or isinstance(error, MismatchError):  # else peers' messages may be on their way

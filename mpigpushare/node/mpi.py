@@ -8,6 +8,8 @@ MPI makes a communicator of some ranks only by a blocking call. It is made safe 
      which this one can leave. Below that level nothing can leave it, and the deadline ends the process.
 """
 
+import collections
+import contextlib
 import ctypes
 import functools
 import inspect
@@ -27,7 +29,7 @@ if TYPE_CHECKING:
 _LAST_WORDS = 0.5
 #: Reserved on a Bootstrap's communicator, for the notice that a rank has given up.
 NOTICE_TAG = 32767
-#: Those of collectives across nodes. MPI keeps the order within each. transport/links.py has 3 and 4.
+#: Those of collectives across nodes. MPI keeps the order within each. messages/links.py has 3 and 4.
 RECORDS_TAG, COLLECT_TAG, DELIVER_TAG = 0, 1, 2
 _PROBES = 20  # in a row, since MPI may take several to find a message that has arrived
 _OPERATIONS = ("sum", "prod", "min", "max", "land", "lor", "band", "bor", "bxor")
@@ -35,6 +37,8 @@ _OPERATIONS = ("sum", "prod", "min", "max", "land", "lor", "band", "bor", "bxor"
 #: MPI may write to the buffers of a request that was given up until MPI_Finalize, so they are never freed.
 _abandoned: list[tuple["MPI.Request", object]] = []
 ctypes.pythonapi.Py_IncRef(ctypes.py_object(_abandoned))
+#: The barriers of Groups that have ended, until every rank has come to them.
+_partings: collections.deque[tuple["MPI.Request", "MpiBootstrap"]] = collections.deque()
 #: Blocking calls that were left to their threads.
 _left: "list[waiting.Background[MPI.Comm]]" = []
 
@@ -43,6 +47,8 @@ class MpiBootstrap(Bootstrap):
     """The ranks of a communicator, which nothing else uses."""
 
     medium = "MPI"
+    _parting: "MpiBootstrap | None" = None
+    _all_parted: Callable[[], bool] | None = None
 
     def __init__(self, comm: "MPI.Intracomm", timeout: float | None) -> None:
         super().__init__(comm.Get_rank(), _world_ranks(comm), timeout)
@@ -67,6 +73,13 @@ class MpiBootstrap(Bootstrap):
         comm, request = inspect.unwrap(type(self.comm).Idup)(self.comm)  # that of `run --direct` would make it direct
         self.complete(request, "make the Group", comm)
         return MpiBootstrap(comm, self.timeout)
+
+    def prime(self, users: "MpiBootstrap") -> None:
+        """Make the first reduction of objects on the user's communicator, which has the same ranks.
+
+        mpi4py 4.1 holds the GIL in that while it waits for the other ranks, so later it could stop our requests.
+        """
+        self._call_together(functools.partial(users.comm.allreduce, 0), "make the Group")
 
     def allgather(self, data: bytes, what: str) -> bytes:
         joined = bytearray(self.size * len(data))
@@ -94,7 +107,28 @@ class MpiBootstrap(Bootstrap):
         comm = self._call_together(call, "split the Group")
         return None if comm == MPI.COMM_NULL else MpiBootstrap(MPI.Intracomm(comm), self.timeout)
 
+    def prepare_parting(self) -> None:
+        """Make `part` possible. Collective. It has a communicator of its own, since it may meet any other call."""
+        self._parting = self.duplicate()
+
+    def part(self) -> None:
+        """Tell the other ranks that this one takes no more messages. This waits for none of them."""
+        parting, self._parting = self._parting, None
+        if not parting or not may_call():
+            return
+        _partings.append((request := parting.comm.Ibarrier(), parting))
+        self._all_parted = request.Test
+        for _ in range(len(_partings)):
+            with contextlib.suppress(IndexError):  # another thread may be at this too
+                request, parting = _partings.popleft()
+                parting.close() if request.Test() else _partings.append((request, parting))
+
+    def have_all_parted(self) -> bool:
+        return bool(self._all_parted and self._all_parted())
+
     def close(self) -> None:
+        if self._parting:
+            self._parting.close()
         if self._is_clean and self.comm and is_running():
             self.comm.Free()
 
@@ -167,7 +201,7 @@ class MpiBootstrap(Bootstrap):
             _abandoned.append((request, buffers))
         self._is_clean = False
 
-    def _call_together(self, call: Callable[[], "MPI.Comm"], what: str) -> "MPI.Comm":
+    def _call_together(self, call: Callable[[], Any], what: str) -> Any:
         """Make a blocking collective call on every rank, or on none."""
         if self.size == 1:
             return call()

@@ -6,83 +6,83 @@
 A rank's heads lie side by side, so one comparison says whether anything has come from anyone.
 """
 
+import itertools
+import operator
+
 from .segment import handoff_fence, round_up
 
 RING_BYTES = 64 << 10  # a power of two, so that the counts can wrap
 _ALL_RINGS_BYTES = 256 << 20
-_MASK, _TRAFFIC = (1 << 32) - 1, (1 << 20) - 1
+_MASK = (1 << 32) - 1
+
+
+class Writer:
+    """The writing end of one ring."""
+
+    def __init__(self, ring: memoryview, head: memoryview, tail: memoryview) -> None:
+        self._ring, self._head, self._tail = ring, head, tail
+        #: Where the next bytes go, and up to where there is surely room from there.
+        self._at = self._limit = 0
+
+    def write(self, data: bytes) -> bool:
+        """Append all of the data, or return False if there is no room for it."""
+        if (end := self._at + len(data)) < self._limit:
+            self._ring[self._at : end], self._at = data, end
+        elif not self._write_beyond_limit(data):
+            return False
+        handoff_fence()
+        self._head[0] = self._head[0] + len(data) & _MASK
+        return True
+
+    def _write_beyond_limit(self, data: bytes) -> bool:
+        capacity, at = len(self._ring), self._at
+        if (room := capacity - (self._head[0] - self._tail[0] & _MASK) - len(data)) < 0:
+            return False
+        handoff_fence()
+        first, second = data[: capacity - at], data[capacity - at :]
+        self._ring[at : at + len(first)], self._ring[: len(second)] = first, second
+        self._at = (at + len(data)) % capacity
+        self._limit = min(self._at + room, capacity)
+        return True
 
 
 class Rings:
     """One rank's ends of the rings. Only the pages of rings that are used take memory."""
 
     def __init__(self, counts: memoryview, rings: memoryview, rank: int, size: int) -> None:
-        words, row = counts.cast("I"), _row_bytes(size) // 4
-        self._rank, self._size, self._rings, self.capacity = rank, size, rings, _capacity(size)
-        self._heads = [words[reader * row :][:size] for reader in range(size)]  # by reader, and then by writer
-        self._tails = [words[(size + reader) * row :][:size] for reader in range(size)]
-        #: Counts this rank's writes and reads.
-        self.moves = 0
-        self._tokens = counts[2 * size * _row_bytes(size) :].cast("q")
-        self._own_heads, self._own_tails = self._heads[rank], self._tails[rank]
+        words, row, self.capacity = counts.cast("I"), _row_bytes(size) // 4, _capacity(size)
+
+        def ring(reader: int, writer: int) -> memoryview:
+            return rings[(reader * size + writer) * self.capacity :][: self.capacity]
+
+        #: By reader. The counts lie by reader and then by writer: first all heads, then all tails.
+        self.writers = [
+            Writer(ring(reader, rank), words[reader * row + rank :], words[(size + reader) * row + rank :])
+            for reader in range(size)
+        ]
+        self._rings = [ring(rank, writer) for writer in range(size)]
+        self._heads, self._tails = words[rank * row :][:size], words[(size + rank) * row :][:size]
 
     @staticmethod
     def counts_bytes(size: int) -> int:
-        return 2 * size * _row_bytes(size) + round_up(16 * size * size, 128)
+        return 2 * size * _row_bytes(size)
 
     @staticmethod
     def rings_bytes(size: int) -> int:
         return size * size * _capacity(size)
 
-    def write(self, reader: int, data: bytes) -> bool:
-        """Append all of the data, or return False if there is no room for it."""
-        rank, capacity, heads = self._rank, self.capacity, self._heads[reader]
-        end = (head := heads[rank]) + len(data)
-        if (end - self._tails[reader][rank]) & _MASK > capacity:
-            return False
-        handoff_fence()
-        ring = (reader * self._size + rank) * capacity
-        at = ring + head % capacity
-        if (room := ring + capacity - at) >= len(data):
-            self._rings[at : at + len(data)] = data
-        else:
-            self._rings[at : at + room], self._rings[ring : ring + len(data) - room] = data[:room], data[room:]
-        handoff_fence()
-        heads[rank] = end & _MASK
-        self.moves += 1
-        return True
-
-    def traffic(self, peer: int) -> int:
-        """Return 40 bits that are equal on this rank and a peer only if each has read all that the other wrote."""
-        written, read = self._heads[peer][self._rank] & _TRAFFIC, self._own_tails[peer] & _TRAFFIC
-        return written << 20 | read if self._rank < peer else read << 20 | written
-
-    def tokens(self, peer: int) -> tuple[memoryview, memoryview]:
-        """Return two words that this rank writes for a peer, and two that the peer writes."""
-        return self._tokens[2 * (self._rank * self._size + peer) :][:2], self._tokens[
-            2 * (peer * self._size + self._rank) :
-        ][:2]
-
     def has_news(self) -> bool:
-        return self._own_heads.tobytes() != self._own_tails.tobytes()
+        return self._heads.tobytes() != self._tails.tobytes()
 
     def read(self) -> list[tuple[int, bytes]]:
         """Take all that has come, and return it by writer."""
-        found: list[tuple[int, bytes]] = []
-        if (heads := self._own_heads.tolist()) == (tails := self._own_tails.tolist()):
-            return found
+        found, heads, tails = [], self._heads.tolist(), self._tails.tolist()
         handoff_fence()
-        capacity, rings, self.moves = self.capacity, self._rings, self.moves + 1
-        for writer, head in enumerate(heads):
-            if head != (tail := tails[writer]):
-                ring = (self._rank * self._size + writer) * capacity
-                start, end = ring + tail % capacity, ring + head % capacity
-                if start < end:
-                    found.append((writer, rings[start:end].tobytes()))
-                else:
-                    found.append((writer, b"".join((rings[start : ring + capacity], rings[ring:end]))))
-                handoff_fence()
-                self._own_tails[writer] = head
+        for writer in itertools.compress(itertools.count(), map(operator.ne, heads, tails)):
+            ring, start, end = self._rings[writer], tails[writer] % self.capacity, heads[writer] % self.capacity
+            found.append((writer, ring[start:end].tobytes() if start < end else b"".join((ring[start:], ring[:end]))))
+            handoff_fence()
+            self._tails[writer] = heads[writer]
         return found
 
 

@@ -25,10 +25,11 @@ _Result = TypeVar("_Result")
 class _Thread(threading.local):
     #: Whether it works beside the program's own threads, and should leave them the CPU and the GIL.
     is_background = False
+    spares_captures = False
 
 
 thread = _Thread()
-#: Each is called again and again during a wait, so that messages keep moving. The waiter may hold `deferred.lock`,
+#: Each is called again and again during a wait, so that requests keep moving. The waiter may hold `deferred.lock`,
 #: so none may wait for a lock that is taken before that one.
 progress: list[Callable[[], object]] = []
 #: The inbox of each thread that has finished a Background call, and waits for another.
@@ -74,6 +75,13 @@ def until(
 def overdue(awaited: str, timeout: float) -> str:
     """Word a timeout. Its cause is not known: a rank may be slow, stuck in other work, or in another call."""
     return f"after {timeout:g} s, {awaited}. Find out what is holding that up, or give Group a longer timeout"
+
+
+def spare_captures(gpu: Gpu) -> None:
+    """Keep the driver calls of a thread of ours from spoiling the graphs that the program is capturing."""
+    if thread.is_background and not thread.spares_captures:
+        streams.ignore_captures(gpu)
+        thread.spares_captures = True
 
 
 def for_gpu(gpu: Gpu, timeout: float | None) -> None:
@@ -139,7 +147,7 @@ def _take_thread() -> "queue.SimpleQueue[Background[Any]]":
 
 def _serve(inbox: "queue.SimpleQueue[Background[Any]]") -> None:
     """Run the calls that arrive, until some other thread is idle already."""
-    is_kept = True
+    thread.is_background = is_kept = True
     while is_kept:
         background = inbox.get()
         background._run()

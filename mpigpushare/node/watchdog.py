@@ -102,6 +102,12 @@ def request(
     return reply.decode(), fds[0]
 
 
+def tell(peer: Identity, service: str) -> None:
+    """Have a peer run a service, if it is there and has room for the request. This waits for nothing."""
+    with contextlib.suppress(OSError), _connect(peer) as connection:
+        connection.send(service.encode())
+
+
 class Watch:
     """A connection that stays silent until the peer's process ends."""
 
@@ -224,7 +230,7 @@ def _answer(connection: socket.socket) -> None:
 
 
 def _run() -> None:
-    due = 0.0
+    waiting.thread.is_background, due = True, 0.0
     while True:
         for key, _ in _selector.select(max(due - time.monotonic(), 0)):
             key.data(key.fileobj)

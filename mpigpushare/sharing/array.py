@@ -1,7 +1,6 @@
 """SharedArray: memory that other processes can map, or that was mapped from one."""
 
 import contextlib
-import functools
 import operator
 import sys
 from collections.abc import Callable, Iterable
@@ -12,7 +11,7 @@ import numpy as np
 from ..arrays import dlpack, dtypes
 from ..arrays.frameworks import LIBRARIES
 from ..arrays.library import Library
-from ..arrays.view import MAX_DIMENSIONS, Key, Shape, View, contiguous_view
+from ..arrays.view import MAX_DIMENSIONS, Shape, View, contiguous_view
 from ..cuda.device import Device, Gpu, current, visible
 from ..errors import CudaError
 from ..node import process
@@ -108,10 +107,6 @@ class SharedArray:
     def __repr__(self) -> str:
         return f"<SharedArray {self._view.dtype.name}{list(self.shape)} in {self.owner or 'host memory'}>"
 
-    @functools.cached_property
-    def _key(self) -> Key:
-        return self._view.key()
-
     def _would_be_copied(self) -> bool:
         """The CUDA array interface names no GPU, so CuPy and PyTorch ask the driver, and copy from any but their own.
 
@@ -156,8 +151,8 @@ class SharedArray:
 
 
 class SharedArrays(Library):
-    def key(self, array: SharedArray) -> Key:
-        return array._key
+    is_known, orders_streams = True, False
+    frees_in_order = True  # its memory is released only after the GPU's work
 
     def read(self, array: SharedArray, stream: int) -> View:
         return array._view

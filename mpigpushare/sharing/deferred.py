@@ -10,6 +10,7 @@ import itertools
 import threading
 import weakref
 from collections.abc import Callable
+from typing import Protocol
 
 from ..cuda.device import Gpu
 from ..errors import CudaError, TimeoutError
@@ -20,20 +21,24 @@ _BRIEF_WAIT = 0.5
 
 #: Guards every table of this floor. Never taken by the watchdog.
 lock = threading.RLock()
-#: Held around the lock of a Group by a thread that is not in a call on it. Its holder waits for nothing.
-visiting = threading.RLock()
 #: Changes whenever memory falls due, so that a call need compare only this.
 version = 0
 #: Each is run at every `collect`, and may let go of more.
 sweeps: list[Callable[[], None]] = []
-#: Has a member for each open plan on GPU arrays.
-plans: set[object] = set()
+#: The open plans on GPU arrays.
+plans: set["QueuedPlan"] = set()
 #: Give `version` a new value. It ignores one argument, and is all built-ins, so it can be a weak reference's callback.
 _note_change: Callable[..., object] = functools.partial(
     next, map(functools.partial(globals().__setitem__, "version"), itertools.count(1))
 )
 _followers: dict[int, "_Follower"] = {}  # a weak reference that dies first calls nothing
 _due: collections.deque["_Follower"] = collections.deque()
+_is_collecting = False
+
+
+class QueuedPlan(Protocol):
+    def is_answered(self) -> bool:
+        """Say whether the other ranks have queued all that this rank's calls of the plan wait for."""
 
 
 class Cleanup(contextlib.ExitStack):
@@ -59,6 +64,10 @@ class _Follower(weakref.ref[object]):
     cleanup: Cleanup
 
 
+def is_locked_here() -> bool:
+    return bool(lock._is_owned())  # type: ignore[attr-defined]
+
+
 def is_behind() -> bool:
     """Say whether anything is due."""
     return bool(_due)
@@ -70,24 +79,34 @@ def collect(*, surely: bool = False) -> None:
     A plan's work may be waiting for a rank that is waiting for this one. So while there are plans it waits
     only briefly, and else leaves all for later, unless it must `surely` be done now.
     """
+    global _is_collecting
     if process.forked:
         return
     with lock:
-        while True:
-            for sweep in sweeps:
-                sweep()
-            if not (count := len(_due)):
+        if _is_collecting:  # its wait is advancing a request
+            return
+        try:
+            _is_collecting = True
+            _collect(is_brief=bool(plans) and not surely)
+        finally:
+            _is_collecting = False
+
+
+def _collect(is_brief: bool) -> None:
+    while True:
+        for sweep in sweeps:
+            sweep()
+        if not (count := len(_due)):
+            return
+        try:
+            for gpu in set().union(*(_due[i].cleanup.gpus for i in range(count))):
+                waiting.for_gpu(gpu, _BRIEF_WAIT if is_brief else process.timeout())
+        except TimeoutError:
+            if is_brief:
                 return
-            is_brief = bool(plans) and not surely
+            raise
+        for _ in range(count):
             try:
-                for gpu in set().union(*(_due[i].cleanup.gpus for i in range(count))):
-                    waiting.for_gpu(gpu, _BRIEF_WAIT if is_brief else process.timeout())
-            except TimeoutError:
-                if is_brief:
-                    return
-                raise
-            for _ in range(count):
-                try:
-                    _followers.pop(id(_due.popleft())).cleanup.close()
-                except CudaError as error:
-                    log.warning("could not release shared memory: %s", error)
+                _followers.pop(id(_due.popleft())).cleanup.close()
+            except CudaError as error:
+                log.warning("could not release shared memory: %s", error)

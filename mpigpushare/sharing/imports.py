@@ -44,6 +44,12 @@ class Claim:
                 self._cleanup.callback(_unmap, key)
             return self.memory
 
+    def end(self) -> None:
+        """End the claim now. No queued work may use the memory through it."""
+        with deferred.lock:
+            self.memory, self._cleanup.gpus = None, set()
+            self._cleanup.close()
+
 
 def explain(ticket: Ticket, gpu: Gpu, cause: object) -> str:
     """Say why a peer's device memory could not be mapped, and what may help."""

@@ -80,7 +80,7 @@ class _Exporter:
         self.free_rows: list[int] = []
         self.serials = itertools.count(1)
         watchdog.services.update(ledger=self._serve_ledger, memory=self._serve_memory)
-        deferred.sweeps.append(self._retire)
+        deferred.sweeps.append(self.retire)
 
     def _serve_ledger(self, _: str) -> tuple[str, int]:
         return "", self.fd
@@ -89,12 +89,14 @@ class _Exporter:
         grant = self.grants.get(int(serial)) if serial.isdecimal() else None
         return ("", grant.fd) if grant and grant.fd is not None else None
 
-    def _retire(self) -> None:
+    def retire(self) -> None:
         for serial in list(self.revoked):
-            if self.rows.claims(self.grants[serial].row).tobytes() == _NO_CLAIMS:
+            if self.rows.claims(row := self.grants[serial].row).tobytes() == _NO_CLAIMS:
                 fence()
                 self.revoked.remove(serial)
-                self.free_rows.append(self.grants.pop(serial).row)
+                self.grants[serial] = _Grant(row, None, None, None)  # first: whoever finds it retired may allocate
+                del self.grants[serial]
+                self.free_rows.append(row)
 
 
 _exporter: _Exporter | None = None
@@ -127,8 +129,21 @@ def is_own_and_valid(ticket: Ticket) -> bool:
 
 
 def is_valid(ticket: Ticket) -> bool:
-    """Say whether another process's grant, which this one has claimed, has not been revoked."""
+    """Say whether a grant that this process has claimed has not been revoked."""
+    if ticket.process == process.me:
+        return is_own_and_valid(ticket)
     return _ledgers[ticket.process][0].serial(ticket.row) == ticket.serial
+
+
+def retire() -> None:
+    """Let go of what is held for the revoked grants that no peer claims any more."""
+    if _exporter:
+        with deferred.lock:
+            _exporter.retire()
+
+
+def is_retired(ticket: Ticket) -> bool:
+    return not _exporter or ticket.serial not in _exporter.grants
 
 
 def has_grants() -> bool:

@@ -2,19 +2,17 @@
 
 import bisect
 import collections
+import threading
 import weakref
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable
 
 from ..errors import CudaError
 from ..node.segment import round_up
 from .memory import Holder
 
-MAX_BLOCKS = 256
-IDLE_BYTES = 32 << 20  # of idle blocks, besides those of the last few results
+MOST_BYTES = 128 << 20  # of all blocks together
 BLOCK_BYTES = 2 << 20  # every block is a multiple, so that exporting one exposes nothing else
 _GROWTH_BYTES = 32 << 20
-_SMALL_BYTES = 1 << 20  # a smaller result, if it is kept, must not keep the block of larger ones
-_RECENT = 4
 _ALIGNMENT = 512
 
 
@@ -30,7 +28,7 @@ class Runs:
     def take(self, nbytes: int) -> int | None:
         for index, (start, end) in enumerate(self.free):
             if end - start >= nbytes:
-                self.free[index : index + 1] = [(start + nbytes, end)] * (end - start > nbytes)
+                self.free[index : index + 1] = [(start + nbytes, end)] if end - start > nbytes else []
                 return start
         return None
 
@@ -48,33 +46,20 @@ class _Block(Runs):
     def __init__(self, holder: Holder, arena: Hashable, size: int) -> None:
         super().__init__(size)
         self.holder, self.arena = holder, arena
-        self.leased = 0  # the number of its latest lease
 
 
 class Lease:
     """A run of a block, which is the holder's until this is gone."""
 
-    __slots__ = ("__weakref__", "holder", "ptr", "run")
-    holder: Holder
-    ptr: int
-    run: "_Run"
-
-    def shrink(self, nbytes: int) -> None:
-        """Give back all but the first bytes. Nothing may have been queued on the rest."""
-        run, nbytes = self.run, round_up(nbytes or 1, _ALIGNMENT)
-        if nbytes < run.nbytes:
-            run.block.give_back(run.start + nbytes, run.start + run.nbytes)
-            run.nbytes = nbytes
+    def __init__(self, holder: Holder, start: int) -> None:
+        self.holder, self.ptr = holder, holder.memory.ptr + start
 
 
 class _Run(weakref.ref[Lease]):
-    __slots__ = ("block", "nbytes", "start")
+    __slots__ = ("block", "end", "start")
     block: _Block
     start: int
-    nbytes: int
-
-
-Returns = collections.deque[_Run]
+    end: int
 
 
 class Pool:
@@ -82,70 +67,47 @@ class Pool:
 
     def __init__(self) -> None:
         self.blocks: list[_Block] = []
+        self._lock = threading.RLock()  # a started call may make its result on a thread of ours
         self._leased: dict[int, _Run] = {}
+        self._taken_back = 0
         self._returned: collections.deque[_Run] = collections.deque()
-        self._leases = self._leases_at_last_look = 0
+
+    def count_returns(self) -> int:
+        """Return how many runs have come back so far."""
+        with self._lock:
+            return self._taken_back + len(self._returned)
 
     def lease(
-        self, arena: Hashable, nbytes: int, allocate: Callable[[int], Holder], returns: Returns | None = None
+        self, arena: Hashable, nbytes: int, allocate: Callable[[int], Holder], returns: int | None = None
     ) -> Lease | None:
-        """Return a run, from a new block if need be. Return None if there can be no more blocks.
+        """Return a run, from a new block if need be; None if the pool has no room for it.
 
-        With `returns`, the run goes there when its lease is gone, and is not used again before `give_back`.
+        Given an earlier count of `returns`, the run has been free since then.
         """
-        returns = self._returned if returns is None else returns
-        nbytes = -(-(nbytes or 1) // _ALIGNMENT) * _ALIGNMENT
-        self._leases, arena = self._leases + 1, (arena, nbytes < _SMALL_BYTES)
-        last = self._returned[-1] if self._returned else None
-        if last is not None and last.nbytes == nbytes and last.block.arena == arena:  # as in a loop
-            del self._leased[id(last := self._returned.pop())]
-            if last.nbytes == nbytes and last.block.arena == arena:  # unless another has just been returned
-                return self._lease(last.block, last.start, nbytes, returns)
-            last.block.give_back(last.start, last.start + last.nbytes)
-        self._take_back()
-        for block in self.blocks:
-            # A small result would keep a large block from being freed.
-            suits = (
-                block.free
-                and block.arena == arena
-                and (block.size <= max(4 * nbytes, _GROWTH_BYTES) or not block.is_idle())
-            )
-            if suits and (start := block.take(nbytes)) is not None:
-                return self._lease(block, start, nbytes, returns)
-        self.shrink(everything=len(self.blocks) >= MAX_BLOCKS)
-        if len(self.blocks) >= MAX_BLOCKS:
+        nbytes = round_up(nbytes or 1, _ALIGNMENT)
+        with self._lock:
+            if returns is not None and returns < self._taken_back:
+                return None
+            self._take_back(returns)
+            for block in self.blocks:
+                if block.arena == arena and (start := block.take(nbytes)) is not None:
+                    return self._lease(block, start, nbytes)
+            size = self._make_room(arena, nbytes)
+        if not size:
             return None
-        # Blocks grow with what is in use, so that many results lie in few. Similar sizes fit each other's.
-        in_use = sum(run.nbytes for run in self._leased.values() if run.block.arena == arena)
-        factor = 16 if nbytes < _SMALL_BYTES else 1  # mapping a block takes as long as a hundred small calls
-        spare = min(factor * in_use, max(_GROWTH_BYTES, min(factor * in_use // 4, 4 * _GROWTH_BYTES), in_use // 8))
-        size = round_up(max(nbytes, spare // nbytes * nbytes), max(BLOCK_BYTES, 1 << max(nbytes.bit_length() - 4, 0)))
         try:
             block = _Block(allocate(size), arena, size)
         except CudaError:  # the array's library may have room in its own pool
             return None
-        self.blocks.append(block)
-        return self._lease(block, block.take(nbytes) or 0, nbytes, returns)
+        with self._lock:
+            self.blocks.append(block)
+            return self._lease(block, block.take(nbytes) or 0, nbytes)
 
-    def give_back(self, runs: Iterable[_Run]) -> None:
-        self._returned.extend(runs)
-
-    def age(self) -> None:
-        """Free idle blocks, now and then. If the pool has not been used since, none counts as recent any more."""
-        if self._leases == self._leases_at_last_look:
-            self._leases += _RECENT
-        self._leases_at_last_look = self._leases
-        self.shrink()
-
-    def shrink(self, everything: bool = False) -> None:
-        """Free the idle blocks beyond those that the pool keeps."""
-        self._take_back()
-        kept = 0
-        for block in sorted(filter(_Block.is_idle, self.blocks), key=lambda block: -block.leased):
-            if everything or self._leases - block.leased >= _RECENT:
-                kept += block.size
-                if everything or kept > IDLE_BYTES:
-                    self.blocks.remove(block)
+    def trim(self) -> None:
+        """Let go of the idle blocks."""
+        with self._lock:
+            self._take_back()
+            self.blocks = [block for block in self.blocks if not block.is_idle()]
 
     def close(self) -> None:
         """Let go of every block. Each lasts until the results in it are gone."""
@@ -153,14 +115,27 @@ class Pool:
             del run.block
         self.blocks, self._leased, self._returned = [], {}, collections.deque()
 
-    def _lease(self, block: _Block, start: int, nbytes: int, returns: Returns) -> Lease:
-        lease = Lease()
-        run = lease.run = _Run(lease, returns.append)  # no Python code, which could swallow a Ctrl-C
-        run.block, run.start, run.nbytes, block.leased = block, start, nbytes, self._leases
-        lease.holder, lease.ptr, self._leased[id(run)] = block.holder, block.holder.memory.ptr + start, run
+    def _make_room(self, arena: Hashable, nbytes: int) -> int:
+        """Return the size for a new block, or 0. Blocks grow with their arena, so that many results lie in few."""
+        in_use = [block for block in self.blocks if not block.is_idle()]
+        spare = min(sum(block.size for block in in_use if block.arena == arena), _GROWTH_BYTES)
+        least, room = round_up(nbytes, BLOCK_BYTES), MOST_BYTES - sum(block.size for block in in_use)
+        if least > min(room, MOST_BYTES // 2):  # a loop has two results alive at once
+            return 0
+        size = min(max(least, spare), room)
+        if sum(block.size for block in self.blocks) + size > MOST_BYTES:
+            self.blocks = in_use
+        return size
+
+    def _lease(self, block: _Block, start: int, nbytes: int) -> Lease:
+        lease = Lease(block.holder, start)
+        run = _Run(lease, self._returned.append)  # no Python code, which could swallow a Ctrl-C
+        run.block, run.start, run.end = block, start, start + nbytes
+        self._leased[id(run)] = run
         return lease
 
-    def _take_back(self) -> None:
-        while self._returned:
+    def _take_back(self, returns: int | None = None) -> None:
+        while self._returned and self._taken_back != returns:
+            self._taken_back += 1
             run = self._leased.pop(id(self._returned.popleft()))
-            run.block.give_back(run.start, run.start + run.nbytes)
+            run.block.give_back(run.start, run.end)

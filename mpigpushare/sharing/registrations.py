@@ -1,25 +1,38 @@
-"""The registration cache: which of this process's allocations its peers may keep mapped between eager calls.
+"""The registration cache: which of this process's allocations its peers may keep mapped between ordinary calls.
 
 An array in a registered allocation costs a look-up, whatever its shape and whether or not it was seen before.
 Memory of ours is registered at once. Another library's is registered when an array in it comes back while still
-alive, since mapping a temporary costs more than staging it. That array is the anchor: the registration holds its
-memory, so that the allocation cannot be freed under a mapping, and closes when the user lets go of it.
+alive, since as a rule mapping a temporary costs more than staging it. That array is the anchor: the registration holds
+its memory, so that the allocation cannot be freed under a mapping, and closes when the user lets go of it.
+
+The progress thread does that (mappings.py). The thread in which the anchor dies waits for it, so that its next
+allocation finds the memory free, unless the anchor is one of the first few small ones.
 """
 
+import _thread
 import bisect
 import collections
 import functools
+import sys
+import time
 import weakref
 from collections.abc import Callable
 from typing import Any, Protocol
 
-from . import deferred
+from ..node import process, progress, waiting
+from . import deferred, ledger
+from .ledger import Ticket
 from .memory import Memory
 
 MAX_REGISTRATIONS = 4096
 MAX_ORDINARY_BYTES = 32 << 30
 IDLE_CALLS = 8192  # a registration that has not been used for this many calls closes
 SHORT_LIFE = 64  # calls in which mapping and unmapping have not paid
+UNAWAITED_BYTES = 32 << 20  # of all the anchors whose deaths do not wait
+RELEASE_SECONDS = (
+    2.0  # for which a death waits at most: a peer first finishes its queued work, which may wait for this rank
+)
+_NAP = 0.0001
 _MOST_REMEMBERED = 1024
 
 
@@ -30,44 +43,28 @@ class User(Protocol):
 class Registration:
     """An allocation, and what keeps it. Each Group that uses it grants it to its own ranks."""
 
-    __slots__ = (
-        "address",
-        "anchor",
-        "calls",
-        "held",
-        "is_for_first_rank",
-        "is_intact",
-        "keep",
-        "memory",
-        "used",
-        "users",
-    )
-
     def __init__(self, memory: Memory, keep: object, is_intact: Callable[[], bool] | None = None) -> None:
         self.memory: Memory | None = memory  # None once it is closed
         self.keep = keep
         #: Says whether the allocation is still there, if `keep` cannot make sure of that.
         self.is_intact = is_intact
-        #: Whether it is of a large temporary, which only one rank maps. If that keeps coming back, all should.
-        self.is_for_first_rank = False
+        self.is_staging = False
+        self.is_lent = False  # whether it has ever had an anchor
         self.users: set[User] = set()
         self.anchor: _Anchor | None = None
         self.address = self.held = self.calls = 0  # of the anchor, if that is another library's array
         self.used = now
-
-    def use(self) -> bool:
-        """Note a call, and say whether the registration still holds."""
-        if self.used != now:  # one call may look it up many times
-            self.used, self.calls = now, self.calls + 1
-        if (self.is_intact and not self.is_intact()) or (self.is_for_first_rank and self.calls > SHORT_LIFE):
-            close(self)
-        return self.memory is not None
+        self.has_died = self.is_closed = False
+        #: The grants that the anchor's death has revoked.
+        self.revoked: list[Ticket] = []
 
 
 class _Anchor(weakref.ref[Any]):
-    __slots__ = ("key", "registration")
+    __slots__ = ("key", "registration", "unawaited", "waker")
     key: int
     registration: Registration
+    unawaited: int  # bytes
+    waker: weakref.ref[Any]
 
 
 class _Sighting(weakref.ref[Any]):
@@ -85,7 +82,7 @@ _index: tuple[list[int], list[tuple[int, Registration]]] = ([], [])
 _by_anchor: dict[int, Registration] = {}
 _sightings: dict[int, _Sighting] = {}
 _patience: dict[int, int] = {}  # by address: how many calls an array lasted there, where that was few
-_swept = 0
+_swept = _unawaited = 0
 
 
 def find(address: int) -> Registration | None:
@@ -93,8 +90,13 @@ def find(address: int) -> Registration | None:
     starts, entries = _index
     if position := bisect.bisect_right(starts, address):
         end, registration = entries[position - 1]
-        if address < end and registration.use():
-            return registration
+        if address < end:
+            if registration.used != now:  # one call may look it up many times
+                registration.used, registration.calls = now, registration.calls + 1
+            if (is_intact := registration.is_intact) and not is_intact():
+                close(registration)
+            elif registration.memory:
+                return registration
     return None
 
 
@@ -113,7 +115,7 @@ def has_come_back(root: object, address: int) -> bool:
 
 def add(registration: Registration, anchor: object, address: int = 0, held: int = 0) -> Registration | None:
     """Enter a registration that lasts as long as `anchor`, an array of `held` bytes. None means no room."""
-    global _index
+    global _index, _unawaited
     memory = registration.memory
     assert memory
     with deferred.lock:
@@ -124,8 +126,14 @@ def add(registration: Registration, anchor: object, address: int = 0, held: int 
         starts, entries = _index
         if len(starts) >= MAX_REGISTRATIONS or held + sum(each.held for _, each in entries) > MAX_ORDINARY_BYTES:
             return None
+        nbytes = held or memory.size
+        is_small = _unawaited + nbytes <= UNAWAITED_BYTES
+        # The newer reference is called first, so the thread that is woken finds the anchor among the dead.
+        waker = weakref.ref(anchor, progress.wake if is_small else functools.partial(_await_release, registration))
         registration.anchor = watch = _Anchor(anchor, dead.append)
-        watch.key, watch.registration = id(anchor), registration
+        watch.key, watch.registration, watch.waker, watch.unawaited = id(anchor), registration, waker, nbytes * is_small
+        registration.is_lent, _unawaited = True, _unawaited + watch.unawaited
+        progress.start()
         seen = _sightings.get(id(anchor))
         registration.address, registration.held, registration.calls = address, held, seen.calls if seen else 0
         _by_anchor[id(anchor)], at = registration, bisect.bisect(starts, memory.ptr)
@@ -136,21 +144,23 @@ def add(registration: Registration, anchor: object, address: int = 0, held: int 
 
 def close(registration: Registration) -> None:
     """End a registration. Its grants hold the memory until every peer has unmapped it."""
-    global _index
+    global _index, _unawaited
     with deferred.lock:
         anchor, registration.anchor = registration.anchor, None
         registration.memory = registration.keep = registration.is_intact = None
         if anchor is not None:
             del _by_anchor[anchor.key]
+            registration.has_died, _unawaited = anchor() is None, _unawaited - anchor.unawaited
             kept = [at for at, (_, each) in enumerate(_index[1]) if each is not registration]
             _index = [_index[0][at] for at in kept], [_index[1][at] for at in kept]
-            if registration.held and anchor() is None and registration.calls < SHORT_LIFE:
+            if registration.held and registration.has_died and registration.calls < SHORT_LIFE:
                 if len(_patience) >= _MOST_REMEMBERED:
                     _patience.clear()
                 _patience[registration.address] = max(registration.calls, _patience.get(registration.address, 1))
             del anchor.registration
         for user in list(registration.users):
             user.withdraw(registration)
+        registration.is_closed = True
 
 
 def sweep() -> None:
@@ -170,3 +180,18 @@ def sweep() -> None:
 def forget_temporaries() -> None:
     """Map every array when it first comes back again, whatever was at its address before."""
     _patience.clear()
+
+
+def _await_release(registration: Registration, reference: object) -> None:
+    """Wait, as an anchor dies, until the progress thread has let go of its memory. This takes no lock."""
+    try:
+        progress.wake(reference)
+        if process.forked or sys.is_finalizing() or waiting.thread.is_background or deferred.is_locked_here():
+            return
+        deadline = time.monotonic() + RELEASE_SECONDS
+        while not (registration.is_closed and all(map(ledger.is_retired, registration.revoked))):
+            if time.monotonic() > deadline:
+                return
+            time.sleep(_NAP)
+    except KeyboardInterrupt:  # Python would swallow it here, so have it raised again in a moment
+        progress.need(_thread.interrupt_main)  # type: ignore[arg-type]

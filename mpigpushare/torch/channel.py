@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 import torch
 
 from .. import seam as front_end
-from ..collectives.requests import Request
+from ..calls.request import Request
 from ..errors import Error, TimeoutError
 from ..group import Group
 from ..node import waiting

@@ -3,15 +3,16 @@
 import contextlib
 from typing import NoReturn
 
-from ..collectives.requests import Request, _Collective
+from ..calls.request import Request
+from ..collectives.call import Call
 from ..errors import TimeoutError
 from ..group import Group
+from ..messages.transfer import Receive
 from ..node import waiting
 from ..node.health import CLOSED
 from ..node.process import Identity
 from ..settings import log
 from ..sharing import deferred
-from ..transport.outbox import DONE, Send
 
 _PARTING = 0.5  # seconds for which a rank that has closed waits for the others
 
@@ -40,10 +41,7 @@ def excuse(group: Group) -> None:
 
 def has_run(request: Request) -> bool:
     """Say whether waiting for a request would wait for no rank. Unlike `test`, this does not ask the GPU."""
-    if isinstance(pending := request._pending, _Collective):
-        return pending._started.is_done
-    operation = pending.operation
-    return operation.state == DONE if isinstance(operation, Send) else operation.is_done
+    return request._operation.is_done
 
 
 def has_left(group: Group, rank: int | None) -> bool:
@@ -60,8 +58,8 @@ def label(group: Group, rank: int) -> int:
 
 def refuse(group: Group, error: Exception) -> NoReturn:
     """Take the place of a collective that this rank cannot call, so that all ranks raise."""
-    group._engine.catch_up()
-    group._engine.refuse(error)
+    with group._engine.session():
+        group._engine.refuse(error)
 
 
 def fail(group: Group, error: Exception) -> None:
@@ -79,11 +77,11 @@ def close(group: Group) -> None:
         group.close()
         return
     try:
-        group._engine.catch_up()
-        group._requests.hand_over(CLOSED)
-        if leftovers := group._requests.leftovers():
-            log.info("%s", str(leftovers))
-        _await_readers(group)
+        with group._engine.session():
+            group._life.hand_over(CLOSED)
+            if leftovers := group._life.leftovers():
+                log.info("%s", str(leftovers))
+            _await_readers(group)
     finally:
         group._life.close(waits=False)
     with contextlib.suppress(TimeoutError):
@@ -93,14 +91,7 @@ def close(group: Group) -> None:
 
 def _await_readers(group: Group) -> None:
     """Wait until the receivers' GPUs have read this rank's messages, whose memory ends with the process."""
-    outbox, control = group._messages.messages.outbox, group._membership.control
-
-    def are_read() -> bool:
-        outbox.reclaim()
-        return not outbox.draining
-
-    with group._messages:
-        control.wait(are_read, lambda: [rank for rank, _, _ in outbox.draining], "read a message")
+    group._life.worker.counters.wait_on_cpu([mark for mark, _ in group._messages.endpoint.outbox.draining])
 
 
 def set_timeout(group: Group, seconds: float) -> None:
@@ -111,11 +102,10 @@ def set_timeout(group: Group, seconds: float) -> None:
 
 def awaited(group: Group, request: Request) -> str:
     """Say for whom a request is waiting, as far as that is known."""
-    describe = group._membership.control.background_wait
-    if isinstance(request._pending, _Collective) and describe and (wait := describe()):
+    if isinstance(request._operation, Call) and (wait := group._engine.queue.awaited()):
         return wait.text
-    return f"rank {label(group, group.rank)} is waiting for its {request._pending}"
+    return f"rank {label(group, group.rank)} is waiting for its {request._operation}"
 
 
 def is_receive(request: Request) -> bool:
-    return not isinstance(pending := request._pending, _Collective) and not isinstance(pending.operation, Send)
+    return isinstance(request._operation, Receive)

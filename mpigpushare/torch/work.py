@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 import torch.distributed as dist
 
-from ..collectives.requests import Request
+from ..calls.request import Request
 from ..errors import summarize
 from ..settings import log
 from . import seam

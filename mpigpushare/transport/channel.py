@@ -1,6 +1,6 @@
-"""The flags and scratch through which calls on GPUs meet, and the watchdog's view of them.
+"""The flags and scratch through which work that waits ahead meets, and the watchdog's view of them.
 
-A Group's eager calls share one channel, and each plan has its own.
+Each plan has a channel of its own, and a Group's ordinary calls that wait in kernels share one.
 """
 
 import time
@@ -39,21 +39,21 @@ class Channel:
         self._stall_seen = -1.0
         barrier_bytes = round_up(4 * size * placement.blocks, _LINE) if placement.in_kernel else 0
 
-        # In host memory: the abort word, each rank's progress, who is stalled on whom, whose stream is busy,
+        # In host memory: the abort word, each rank's progress, who is stalled on whom, each rank's count of phases,
         # the stream flags, and perhaps the kernels' barriers.
         progress_at, stalled_at = _LINE, _LINE * (1 + size)
-        busy_at = stalled_at + round_up(4 * size * size, _LINE)
-        flags_at = busy_at + round_up(size, _LINE)
+        counts_at = stalled_at + round_up(4 * size * size, _LINE)
+        flags_at = counts_at + _LINE * size
         barriers_at = flags_at + (2 * size + 1) * size * FLAG_BYTES
         nbytes = barriers_at + (0 if placement.device_flags else size * barrier_bytes)
         page, self._page_claim = scratch.host_memory(membership, nbytes, self._gpu, "its flags")
         words, base = ndarray_at(page.ptr, (nbytes // 4,), np.dtype("u4"), keep=self._page_claim), page.kernel_address()
         self._abort, self._progress = Abort(words), words[progress_at // 4 : stalled_at // 4 : _LINE // 4]
         self._stalled = words[stalled_at // 4 + rank * size :][:size]
-        self.busy = words.view(np.uint8)[busy_at:][:size].data
+        self.counts = words[counts_at // 4 : flags_at // 4].view(np.uint64)[:: _LINE // 8].data
         self.flags = words[flags_at // 4 : barriers_at // 4 : FLAG_BYTES // 4].reshape(-1, size)
         self._awaited = words[flags_at // 4 + 1 : barriers_at // 4 : FLAG_BYTES // 4][-size:]  # beside the last row
-        self._flags_at, self.progress_address = base + flags_at, base + progress_at + rank * _LINE
+        self._flags_at, progress = base + flags_at, base + progress_at + rank * _LINE
         if rank == 0:
             words[barriers_at // 4 :] = FIRST_EPOCH
 
@@ -77,13 +77,9 @@ class Channel:
             membership, lambda: self._upload(content) if is_used and owner == rank else None, attach, "its scratch"
         )
         own, stalled = addresses.get(owner, 0), base + stalled_at + 4 * rank * size
-        self._sync = Sync(
-            base, stalled, 0, rank, size, 0, self.progress_address, own + rank * _LINE, own + size * _LINE
-        )
+        self._sync = Sync(base, stalled, 0, rank, size, 0, progress, own + rank * _LINE, own + size * _LINE)
         waits = self._sync._replace(state=own + states_at)
         self.barrier_sync, self.packets_sync = waits.pack(), waits._replace(state=own + states_at + state_bytes).pack()
-        #: With the first rank's counters, for grids that share their tiles.
-        self.common_sync = waits._replace(counters=addresses.get(0, 0)).pack()
         self.packets = [address + shared_at + barrier_bytes for address in addresses.values()]
         self.barriers = [address + shared_at for address in addresses.values()]
         if not maps_peers:

@@ -1,6 +1,6 @@
-"""Calls that this node's CPUs carry out: on host arrays, on a mix, or where the GPUs cannot use shared memory.
+"""Calls that this node's CPUs carry out in rounds: on host arrays, on a mix, or where the GPUs have no route.
 
-Unless the call is inline, every rank executes its slices, and the ranks meet on the control page between rounds.
+Every rank executes its slices, and the ranks meet on the control page between rounds.
 """
 
 import functools
@@ -9,139 +9,105 @@ from collections.abc import Sequence
 import numpy as np
 
 from ..algorithms import schedule
-from ..algorithms.moves import OUT, Counts, Kind, X, longest_move, moves_of
-from ..algorithms.schedule import NOT_INLINE, ON_GPU, PACKED, Copy, Round, Share
-from ..arrays.view import View, flat_at
+from ..algorithms.moves import OUT, Counts, Kind, X
+from ..algorithms.schedule import ON_GPU, PACKED, Copy, Round
+from ..arrays.view import flat_at
 from ..cuda import steps
 from ..cuda.steps import Step
 from ..node.membership import Membership
 from ..sharing import legacy
+from ..sharing.imports import Claim
+from ..sharing.mappings import Mappings
 from ..sharing.memory import Memory
-from ..sharing.peers import PeerMappings
-from . import inline, packing
-from .fold import CHUNK_BYTES, Action, Folder, quietly
-from .parts import NOTHING, Launcher, Part, Program
-from .scratch import Staging
-from .stream_order import StreamOrder
-
-_MOST_PREPARED = 256  # rounds times ranks: a longer program prepares each round as it comes to it
+from . import copying, scratch
+from .counters import Counters
+from .parts import Part, shares_of, unstaged_tasks
+from .reducer import CHUNK_BYTES, Reducer
 
 
 class CpuTransport:
-    """Builds one rank's programs. All ranks ask for the same calls, so they set up what one needs together."""
+    """All ranks make the same calls, so they set up what one needs together."""
 
-    def __init__(self, membership: Membership, order: StreamOrder, mappings: PeerMappings) -> None:
-        self._membership, self._order, self._mappings = membership, order, mappings
+    def __init__(self, membership: Membership, counters: Counters, mappings: Mappings) -> None:
+        self._membership, self._counters, self._mappings = membership, counters, mappings
         self._control = control = membership.control
         self.half = (1 << 20) * (1 if control.size <= 4 else 2)
         self.executors = schedule.everyone(control.size, ON_GPU)
         self.scratch = np.empty(2 * CHUNK_BYTES, np.uint8)
-        self._folder = functools.cache(functools.partial(Folder, scratch=self.scratch))
-        self._staging = Staging(membership)
+        #: Takes a Kind's element and operation.
+        self.reducer = functools.cache(functools.partial(Reducer, scratch=self.scratch))
+        self._staging: tuple[Memory, Claim] | None = None
         self._bounce: Memory | None = None
         self._bouncers: set[int] = set()
 
-    def launcher(self, kind: Kind, part: Part, counts: Counts | None, access: int) -> Launcher | None:
-        """Return this rank's work in an inline call; None for any other. `access` has the bits of all ranks' arrays."""
-        if access & (ON_GPU | NOT_INLINE):
-            return None
-        receiver = inline.Receiver(self._control, kind, part, counts, self._folder(kind.element, kind.fold))
-        return Launcher(receiver.bind, "the CPUs, inline")
-
-    def program(self, kind: Kind, parts: Sequence[Part], counts: Counts | None) -> Program:
-        """Return this rank's work in a call that is not inline."""
-        pattern, rank, size, executors = kind.pattern, self._control.rank, self._control.size, self.executors
+    def run(self, kind: Kind, parts: Sequence[Part], counts: Counts | None, stream: int) -> str:
+        """Carry out this rank's work, and return its route."""
+        pattern, rank, executors = kind.pattern, self._control.rank, self.executors
         stagers = set[int]().union(*[schedule.stagers(pattern, executors, *part.accesses) for part in parts])
-        shares = [
-            Share(
-                moves_of(kind, size, part.nbytes, counts, (rank,), rank if rank in stagers else None),
-                longest_move(pattern, size, part.nbytes, counts),
-                part.accesses,
-                self._mappings.addresses(part.accesses, part.offsets, unless=ON_GPU),
-            )
-            for part in parts
-        ]
+        shares = shares_of(kind, parts, counts, self._mappings, (rank,), rank if rank in stagers else None)
         if not any(share.longest for share in shares):
-            return NOTHING
+            return "nothing to move"
         if stagers:
             self._provide_bounce(parts)
-            staging = self._staging.in_host_memory(2 * self.half, None)
-            rounds = schedule.rounds(pattern, shares, executors, rank, staging, self.half)
+            rounds = schedule.rounds(pattern, shares, executors, rank, self._provide_staging(), self.half)
         else:
-            rounds = [Round([], schedule.direct_tasks(shares, executors, rank), [])]
-        route = "the CPUs" + ", staged" * bool(stagers)
-        return Program(self._in_rounds(kind, parts, rounds, bool(stagers)), route, size * (len(rounds) + len(parts)))
-
-    def copier(self, views: Sequence[tuple[View | None, View | None]], side: int, runs: Sequence[Copy]) -> Step:
-        """Return the step that copies runs of X to host memory, or of OUT from it, and waits for that."""
-        actions: list[Action] = []
-        queued: list[Step] = []
-        for run in runs:
-            view = views[run.array][side]
-            assert view
-            if view.on_gpu:
-                queued += packing.unpinned_copies(self._membership.need_gpu(), view, run, side == OUT, self._bounce)
-            else:
-                actions += packing.host_copies(view, run, unpack=side == OUT)
-        order = self._order
-
-        def copy(stream: int) -> None:
-            for action in actions:
-                action()
-            if queued:
-                order.finish(stream)  # a copy to pageable memory would wait for it out of Ctrl-C's reach
-                order.run(steps.chain(queued), stream)
-                order.finish(stream)
-
-        return copy
-
-    def prepare_bounce(self) -> None:
-        """Allocate what `copier` needs for a strided GPU array: kernels cannot use host memory that is not pinned."""
-        self._bounce = self._bounce or legacy.allocate(self._membership.need_gpu(), packing.BOUNCE_BYTES)
+            rounds = [Round([], unstaged_tasks(kind, rank, parts, shares, counts, executors), [])]
+        with np.errstate(all="ignore"):
+            self._in_rounds(kind, parts, rounds, bool(stagers), stream)
+        return "the CPUs" + ", staged" * bool(stagers)
 
     def trim(self) -> None:
-        """Let go of the staging. No program that was built before may run again."""
-        self._staging.drop()
-        self._bounce, self._bouncers = None, set()
+        self._staging, self._bounce, self._bouncers = None, None, set()
+
+    def _provide_staging(self) -> dict[int, int]:
+        size = self._control.size
+        if not self._staging:
+            self._staging = scratch.host_memory(self._membership, 2 * self.half * size, None, "its staging")
+        return {rank: self._staging[0].ptr + 2 * self.half * rank for rank in range(size)}
 
     def _provide_bounce(self, parts: Sequence[Part]) -> None:
+        """Allocate what strided GPU arrays pass through: kernels cannot use host memory that is not pinned."""
         strided, control = ON_GPU | PACKED, self._control
         ranks = {
             r for part in parts for side in part.accesses for r, bits in enumerate(side) if bits & strided == strided
         }
+
+        def allocate() -> None:
+            if control.rank in ranks and not self._bounce:
+                self._bounce = legacy.allocate(self._membership.need_gpu(), copying.BOUNCE_BYTES)
+
         if ranks - self._bouncers:
-            control.confirm(lambda: self.prepare_bounce() if control.rank in ranks else None, "allocate its staging")
+            control.confirm(allocate, "allocate its staging")
             self._bouncers |= ranks
 
-    def _in_rounds(self, kind: Kind, parts: Sequence[Part], rounds: Sequence[Round], is_staged: bool) -> Step:
-        control, views = self._control, [part.views for part in parts]
-        storage, folder = kind.element.storage, self._folder(kind.element, kind.fold)
+    def _in_rounds(
+        self, kind: Kind, parts: Sequence[Part], rounds: Sequence[Round], is_staged: bool, stream: int
+    ) -> None:
+        """One meeting says both that a round is staged and that the round before it is done."""
+        reducer, copy_out = self.reducer(kind.element, kind.fold), list[Copy]()
+        for this in rounds:
+            if is_staged:
+                self._copy(parts, X, this.copy_in, stream)
+                self._control.exchange()
+            self._copy(parts, OUT, copy_out, stream)
+            for nbytes, *ends in this.tasks:
+                sources, targets = ([flat_at(each, nbytes, reducer.storage) for each in side] for side in ends)
+                reducer.run(sources, targets, kind.pattern.prefix)
+            copy_out = this.copy_out
+        self._control.exchange()
+        self._copy(parts, OUT, copy_out, stream)
 
-        def prepare(this: Round) -> tuple[Step, list[Action], Step]:
-            folds = [
-                folder.prepare(
-                    [flat_at(address, nbytes, storage) for address in sources],
-                    [flat_at(address, nbytes, storage) for address in targets],
-                    kind.pattern.prefix,
-                )
-                for nbytes, sources, targets in this.tasks
-            ]
-            return self.copier(views, X, this.copy_in), folds, self.copier(views, OUT, this.copy_out)
-
-        prepared = list(map(prepare, rounds)) if len(rounds) * control.size <= _MOST_PREPARED else None
-
-        def run(stream: int) -> None:
-            # One meeting says both that a round is staged and that the round before it is done.
-            copy_out = NOTHING.run
-            for copy_in, folds, next_copy_out in prepared or map(prepare, rounds):
-                if is_staged:
-                    copy_in(stream)
-                    control.exchange()
-                copy_out(stream)
-                for fold in folds:
-                    fold()
-                copy_out = next_copy_out
-            control.exchange()
-            copy_out(stream)
-
-        return quietly(kind, run)
+    def _copy(self, parts: Sequence[Part], side: int, runs: Sequence[Copy], stream: int) -> None:
+        """Copy runs of X to host memory, or of OUT from it, and wait for that."""
+        queued: list[Step] = []
+        for run in runs:
+            view = parts[run.array].views[side]
+            assert view
+            if view.on_gpu:
+                queued += copying.unpinned_copies(self._membership.need_gpu(), view, run, side == OUT, self._bounce)
+            else:
+                copying.on_host(view, run, unpack=side == OUT)
+        if queued:
+            self._counters.finish(stream)  # a copy to pageable memory would wait for it out of Ctrl-C's reach
+            steps.chain(queued)(stream)
+            self._counters.finish(stream)

@@ -29,20 +29,19 @@ class Gpus:
         self.placement: Placement | None = None
         #: The ranks whose GPU memory this one maps, to execute their calls.
         self.mapped_ranks: frozenset[int] = frozenset()
+        #: Whether this rank may execute, and the kinds of memory that can be mapped by all the pairs that map any.
+        self.executes, self.mappable = False, set[str]()
         if all(ranks) and self.routes.works(HOST) and len(ranks) <= MAX_RANKS:
             self.placement = placement = self._place(ranks)
             rank = membership.control.rank
-            self.executors_for = functools.cache(functools.partial(choice.executors_for, placement, rank))
-            if placement.mapped and rank in placement.executor_of:
+            self.executes = rank in placement.executor_of
+            if placement.mapped:
+                self.mappable = {kind for kind in (DEVICE, VMM) if self.routes.pairs_without(kind) <= placement.broken}
+            if placement.mapped and self.executes:
                 self.mapped_ranks = frozenset(r for r in range(len(ranks)) if (rank, r) not in placement.broken)
         self.has_faults = any(self.routes.faults.values()) or len(ranks) > MAX_RANKS
         self._record(membership.verdicts)
         log.debug("rank %d: %s", membership.world.rank, self.placement)
-
-    def maps(self, kind: str) -> bool:
-        """Say whether memory of a kind can be mapped by all the pairs that map any."""
-        placement = self.placement
-        return bool(placement and placement.mapped and self.routes.pairs_without(kind) <= placement.broken)
 
     def note_fallback(self, *kinds: str) -> None:
         """Warn once, or if the Group is strict raise, where a call takes a slower route. All ranks do so together."""

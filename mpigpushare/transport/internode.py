@@ -6,52 +6,46 @@ of our own copies that out. No stream waits for MPI: the CPU queues a copy only 
 A round's slot in the staging is free again four rounds later. A rank lets its copies out of one round finish before
 it meets the others to unload the next. Those of the last round go on the caller's stream, and it lets them finish
 before it meets the others for the next call.
-
-A repeated call may queue its first load while the nodes agree. That writes only the staging. Whatever program the
-ranks then agree on either begins with the same copies, or uses another staging.
 """
 
 import contextlib
 import functools
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
+import numpy as np
+
 from ..algorithms import internode
-from ..algorithms.choice import PINNED_STAGING_BYTES, bound_of
-from ..algorithms.cluster import ON_CPUS, ON_DEVICES, STAGING, THROUGH_HOST, Action, Cluster, Copy, OnNode, Round, Site
+from ..algorithms.choice import PINNED_STAGING_BYTES
+from ..algorithms.cluster import ON_CPUS, ON_DEVICES, THROUGH_HOST, Action, Cluster, Copy, OnNode, Round, Site
 from ..algorithms.moves import OUT, Counts, Kind, X, largest_array
 from ..algorithms.schedule import ON_GPU, ON_HOST
 from ..cuda import streams
-from ..cuda.steps import Step
 from ..errors import CudaError
 from ..node import cuda_aware
 from ..node.membership import Membership
 from ..node.mpi import MpiBootstrap
 from ..node.topology import Member
+from .counters import Counters
 from .cpu import CpuTransport
-from .fold import quietly
 from .internode_resources import NodeCall, Resources
 from .internode_steps import Binder, Bound
-from .parts import NOTHING, Part, Program
-from .stream_order import StreamOrder
+from .parts import Part
 
 WINDOW_BYTES = 1 << 20  # the scale of a round
 _SMALL_UNDER_MPS_BYTES = 256 << 10  # the CPUs fold it, and kernels copy it sooner than memcpys do
 _MOST_NODES_ON_DEVICES = 256  # the addresses of a fold must fit in a kernel's argument
 _MOST_REHEARSED = 4096
-_MOST_BOUND = 512  # a heavier call works out each round as it comes to it
 
 
 class InternodeTransport:
-    """Builds one rank's programs."""
-
     def __init__(
-        self, membership: Membership, node: Membership, order: StreamOrder, cpu: CpuTransport, on_node: NodeCall
+        self, membership: Membership, node: Membership, counters: Counters, cpu: CpuTransport, on_node: NodeCall
     ) -> None:
         assert isinstance(membership.world, MpiBootstrap)
         self._world, self._ranks, self._control = membership.world, membership.ranks, node.control
-        self._new_resources = functools.partial(Resources, membership.world, node, order, cpu.scratch, on_node)
+        self._new_resources = functools.partial(Resources, membership.world, node, counters, cpu.scratch, on_node)
         self._resources = self._new_resources()
         self.cluster = Cluster([member.node for member in membership.members])
         self._most_on_cpus = _most_folded_on_cpus(node.members)
@@ -61,42 +55,43 @@ class InternodeTransport:
         self._rehearsed: set[int] = set()
         self._ended_at = -1  # the control page's step
 
-    def program(self, kind: Kind, parts: Sequence[Part], counts: Counts | None, access: int) -> Program:
-        """Return this rank's work. `access` has the bits of all ranks' arrays."""
+    def run(self, kind: Kind, parts: Sequence[Part], counts: Counts | None, access: int, stream: int) -> str:
+        """Carry out this rank's work, and return its route. `access` has the bits of all ranks' arrays."""
         world, control, health = self._world, self._control, self._control.health
         if not (nbytes := largest_array(kind.pattern, world.size, sum([part.nbytes for part in parts]), counts)):
-            return NOTHING
+            return "nothing to move"
         is_large = nbytes > PINNED_STAGING_BYTES and not access & ON_HOST
         route = self._route(kind, parts, access, nbytes)
         if not (site := self._sites.get((route, is_large))):
             site = self._sites[route, is_large] = Site(self.cluster, world.rank, route, WINDOW_BYTES, is_large)
         by_kernel = self._is_under_mps and nbytes <= _SMALL_UNDER_MPS_BYTES
-        call = _Call(self._resources, site, kind, parts, counts, nbytes, by_kernel)
+        call = _Call(self._resources, site, kind, parts, counts, by_kernel)
         # Calls that are alike in these need the same memory and kernels, on every node.
-        likeness = hash((kind.digest, bound_of(nbytes), *{tuple(side) for part in parts for side in part.accesses}))
+        likeness = hash(
+            (kind.digest, (nbytes - 1).bit_length(), *{tuple(side) for part in parts for side in part.accesses})
+        )
 
-        def rehearse(stream: int) -> None:
+        def rehearse() -> None:
             try:
                 call.rehearse(stream)
             except BaseException as error:
                 health.report(error)  # neighbours may be waiting for this rank on the control page
                 raise
 
-        def run(stream: int) -> None:
-            if control.steps == self._ended_at:  # an earlier part of a list, which a neighbour may still be copying out
-                self.settle()
-                control.exchange()
+        if control.steps == self._ended_at:  # an earlier part of a list, which a neighbour may still be copying out
+            self.settle()
+            control.exchange()
+        with np.errstate(all="ignore"):
             if likeness not in self._rehearsed:  # setting up can fail on one node, before anything is written
-                world.confirm(lambda: rehearse(stream), f"prepare the {kind.name}")
+                world.confirm(rehearse, f"prepare the {kind.name}")
                 self._rehearsed = (self._rehearsed if len(self._rehearsed) < _MOST_REHEARSED else set()) | {likeness}
             try:
                 call.run(stream)
             except Exception as error:  # even if this node's ranks agree on it, the other nodes' do not
                 health.abandon(error)
                 raise
-            self._ended_at = control.steps
-
-        return Program(quietly(kind, run), route if access & ON_GPU else "MPI", call.weight, call.begin)
+        self._ended_at = control.steps
+        return route if access & ON_GPU else "MPI"
 
     def settle(self) -> None:
         """Wait until this rank's GPU is done with the staging."""
@@ -144,7 +139,6 @@ class _Call:
         kind: Kind,
         parts: Sequence[Part],
         counts: Counts | None,
-        largest: int,
         by_kernel: bool,
     ) -> None:
         self._resources, self._site, self._kind, self._counts = resources, site, kind, counts
@@ -152,60 +146,40 @@ class _Call:
         self._on_gpu = any(view and view.on_gpu for part in parts for view in part.views)
         self._reaches_x = bool(len(parts) == 1 and (x := parts[0].views[X]) and not x.on_gpu and x.plain)
         self._what = f"exchange the data of the {kind.name}"
-        self._bound: list[Bound] | None = None
-        self._early: Step | None = None
-        self.weight = len(parts) + (largest // site.window + 1) * site.cluster.size // 8
 
     def rehearse(self, stream: int) -> None:
         """Set up what the first rounds need, and run those of their steps that write and send nothing."""
-        with self._resources.context(self._on_gpu):
-            binder = self._new_binder()
-            for each, is_last in list(itertools.islice(self._planned(binder), 2)):
-                binder.bound(each, is_last)
-                for is_harmless, actions in itertools.groupby((*each.load, *each.unload), _is_harmless):
-                    if is_harmless:
-                        binder.step(list(actions))(stream)
-            if self._on_gpu:
-                self._resources.finish(stream)
-
-    def begin(self, stream: int) -> None:
-        """Queue the first load, if the call has run before and that only copies a GPU's x to the staging."""
-        if self._early:
-            with self._resources.context():
-                self._early(stream)
-                self._resources.mark(stream)
-            self._resources.begun = self
+        binder = self._new_binder()
+        for each, is_last in list(itertools.islice(self._planned(binder), 2)):
+            binder.step(each.load)
+            binder.bound(each, is_last)
+            for is_harmless, actions in itertools.groupby((*each.load, *each.unload), _is_harmless):
+                if is_harmless:
+                    binder.step(list(actions))(stream)
+        if self._on_gpu:
+            self._resources.finish(stream)
 
     def run(self, stream: int) -> None:
-        with self._resources.context(self._on_gpu):
-            rounds: Iterable[Bound] | None = self._bound
-            if rounds is None:
-                rounds = self._bind()
-            collecting, delivering = list[Any](), list[Any]()
-            try:
-                self._overlap(iter(rounds), collecting, delivering, stream)
-            except BaseException:
-                self._resources.abandon([*collecting, *delivering])
-                if self._resources.is_copying:
-                    with contextlib.suppress(CudaError):  # the program may free out once its own stream is past here
-                        streams.order(self._resources.node.need_gpu(), self._resources.copy_stream, stream)
-                raise
+        binder, collecting, delivering = self._new_binder(), list[Any](), list[Any]()
+        try:
+            self._overlap(self._loaded(binder, stream), collecting, delivering, stream)
+        except BaseException:
+            self._resources.abandon([*collecting, *delivering])
+            if self._resources.is_copying:
+                with contextlib.suppress(CudaError):  # the program may free out once its own stream is past here
+                    streams.order(self._resources.node.need_gpu(), self._resources.copy_stream, stream)
+            raise
 
     def _overlap(self, rounds: Iterator[Bound], collecting: list[Any], delivering: list[Any], stream: int) -> None:
         resources, what, on_gpu = self._resources, self._what, self._on_gpu
         complete, earlier = resources.world.complete_all, None
         if not (this := next(rounds, None)):
             return
-        if resources.begun is not self:
-            this.load(stream)
-            if on_gpu:
-                resources.mark(stream)
         while this:
             resources.settle()
             this.ready(stream)
             this.collect(collecting)
-            if following := next(rounds, None):
-                following.load(stream)
+            following = next(rounds, None)
             if earlier:
                 complete(delivering, what)
                 resources.finish_copies()
@@ -223,15 +197,13 @@ class _Call:
         if on_gpu:
             resources.mark(stream)
 
-    def _bind(self) -> Iterable[Bound]:
-        binder = self._new_binder()
-        if self.weight > _MOST_BOUND:
-            return itertools.starmap(binder.bound, self._planned(binder))
-        planned = list(self._planned(binder))
-        self._bound = list(itertools.starmap(binder.bound, planned))
-        if self._on_gpu and planned and all(map(_is_to_staging, planned[0][0].load)):
-            self._early = self._bound[0].load
-        return self._bound
+    def _loaded(self, binder: Binder, stream: int) -> Iterator[Bound]:
+        """Begin to load each round, and meanwhile make the rest of it ready."""
+        for number, (each, is_last) in enumerate(self._planned(binder)):
+            binder.step(each.load)(stream)
+            if self._on_gpu and not number:
+                self._resources.mark(stream)
+            yield binder.bound(each, is_last)
 
     def _planned(self, binder: Binder) -> Iterator[tuple[Round, bool]]:
         """Give each round, and whether it is the last."""
@@ -239,10 +211,6 @@ class _Call:
         for this, following in itertools.pairwise(itertools.chain(rounds, [None])):
             assert this
             yield this, following is None
-
-
-def _is_to_staging(action: Action) -> bool:
-    return type(action) is Copy and action.target[0] == STAGING
 
 
 def _is_harmless(action: Action) -> bool:

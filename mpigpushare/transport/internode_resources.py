@@ -1,13 +1,11 @@
 """What a Group's calls across nodes share: their staging, the memory in which GPUs work, and a stream."""
 
-import contextlib
 import functools
 from collections.abc import Callable, Iterable
 from typing import Any
 
 from ..algorithms.cluster import THROUGH_HOST, Site
-from ..cuda import steps, streams
-from ..cuda.steps import Step
+from ..cuda import streams
 from ..node import waiting
 from ..node.membership import Membership
 from ..node.mpi import MpiBootstrap
@@ -17,27 +15,25 @@ from ..sharing.array import SharedArray
 from ..sharing.imports import Claim
 from ..sharing.memory import DEVICE, Holder, Memory
 from . import scratch
-from .fold import Array
-from .stream_order import StreamOrder
+from .counters import Counters
+from .reducer import Array
 
 #: Runs a collective of the node's ranks. It takes the name, x, out, op, root, stream and counts.
 NodeCall = Callable[[str, SharedArray, SharedArray, str | None, int | None, int, tuple[int, ...] | None], object]
-_AS_IT_IS = contextlib.nullcontext()
 
 
 class Resources:
-    """Each is made when a call first needs it. `fold_scratch` is a Folder's."""
+    """Each is made when a call first needs it. `fold_scratch` is a Reducer's."""
 
     def __init__(
-        self, world: MpiBootstrap, node: Membership, order: StreamOrder, fold_scratch: Array, on_node: NodeCall
+        self, world: MpiBootstrap, node: Membership, counters: Counters, fold_scratch: Array, on_node: NodeCall
     ) -> None:
-        self.world, self.node, self.order = world, node, order
+        self.world, self.node, self.counters = world, node, counters
         self.fold_scratch, self.on_node = fold_scratch, on_node
         self._on_host: dict[tuple[str, int], tuple[Memory, Claim]] = {}
         self._on_device: dict[tuple[int, int], Holder] = {}
-        #: The call whose first load has been queued ahead of the agreement.
-        self.begun: object = None
-        self.is_copying = self._is_marked = False
+        self._mark = 0
+        self.is_copying = False
         self._are_copies_done: Callable[[], bool] = bool
         self._cleanup = deferred.Cleanup().follow(self, is_memory=False)
 
@@ -54,14 +50,6 @@ class Resources:
             self._on_device[use, nbytes] = arrays.allocate(self.node, DEVICE, nbytes)
         return self._on_device[use, nbytes]
 
-    def context(self, on_gpu: bool = True) -> contextlib.AbstractContextManager[None]:
-        """Make the GPU's context current. An MPI that takes device pointers needs that too."""
-        return self.node.need_gpu().current() if on_gpu and not self._is_current() else _AS_IT_IS
-
-    @functools.cached_property
-    def _is_current(self) -> Callable[[], bool]:
-        return self.node.need_gpu().current_test()
-
     @functools.cached_property
     def copy_stream(self) -> int:
         """The stream that copies out of a staging in host memory, while the caller's copies in."""
@@ -70,24 +58,15 @@ class Resources:
         self._are_copies_done = streams.idle_test(stream)
         return stream
 
-    @functools.cached_property
-    def _marker(self) -> tuple[Step, Callable[[], bool]]:
-        event = streams.create_event(gpu := self.node.need_gpu())
-        self._cleanup.callback(streams.destroy_event, gpu, event)
-        return steps.record(event), streams.event_test(event)
-
     def mark(self, stream: int) -> None:
-        """Note that a stream, behind the earlier eager calls, has work to do in the staging. It needs the `context`."""
-        self._is_marked = True
-        self.order.record(self._marker[0], stream)
+        """Note that a stream has work to do in the staging."""
+        self._mark = self.counters.enter(stream).mark(stream)
 
     def settle(self) -> None:
         """Wait for the work that has been marked."""
-        self.begun = None
-        if self._is_marked:
-            with self.context():
-                self._wait(self._marker[1])
-            self._is_marked = False
+        if mark := self._mark:
+            self._wait(lambda: self.counters.has_passed(mark))
+            self._mark = 0
 
     def finish(self, stream: int) -> None:
         self.mark(stream)

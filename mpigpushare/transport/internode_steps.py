@@ -27,28 +27,24 @@ from ..arrays import dtypes
 from ..arrays.view import View, contiguous_view, flat_at
 from ..cuda import steps
 from ..cuda.steps import Step
-from ..kernels import copies
 from ..node.mpi import COLLECT_TAG, DELIVER_TAG
 from ..sharing import host
 from ..sharing.array import SharedArray
 from ..sharing.memory import Holder
-from . import one_round, packing
-from .fold import Folder
+from . import copying
 from .internode_resources import Resources
-from .parts import NOTHING, Part
+from .parts import Part
+from .reducer import Reducer
 
 _BOUNCE = -1  # beside WORK and STAGING, a use of device memory
-_MOST_DEVICE_MEMCPYS = 2
-_MOST_TASKS = 512  # that the copier is given at once
 
 #: Posts messages, and adds their requests to a list.
 Post = Callable[[list[Any]], None]
 
 
 class Bound(NamedTuple):
-    """A Round, ready to run."""
+    """A Round that has been loaded, ready to run."""
 
-    load: Step
     ready: Step
     collect: Post
     fold: Step
@@ -72,7 +68,7 @@ class Binder:
     def __init__(self, resources: Resources, site: Site, kind: Kind, parts: Sequence[Part], by_kernel: bool) -> None:
         """With `by_kernel`, no copy to or from pinned memory is a memcpy."""
         self._resources, self._site, self._kind, self._parts = resources, site, kind, parts
-        self._most_pinned_memcpys = 0 if by_kernel else packing.MOST_PINNED_MEMCPYS
+        self._by_kernel = by_kernel
         self._starts = list(itertools.accumulate([round_up(part.nbytes) for part in parts[:-1]], initial=0))
         self.nbytes = self._starts[-1] + parts[-1].nbytes
         self._on_devices = site.route == ON_DEVICES
@@ -92,12 +88,10 @@ class Binder:
         poster, base = self._resources.world.poster, self._staging.ptr
         collect, deliver = poster(*this.collect, base, COLLECT_TAG), poster(*this.deliver, base, DELIVER_TAG)
         unload = self.step(this.unload, is_beside=not is_last)
-        return Bound(self.step(this.load), self.step(this.ready), collect, fold, deliver, unload)
+        return Bound(self.step(this.ready), collect, fold, deliver, unload)
 
     def step(self, actions: Sequence[Action], is_beside: bool = False) -> Step:
         """With `is_beside`, copies out of pinned memory go on a stream of our own."""
-        if not actions:
-            return NOTHING.run
         found: list[Step] = []
         for is_copy, run in itertools.groupby(actions, lambda action: type(action) is Copy):
             if is_copy:
@@ -143,8 +137,8 @@ class Binder:
             for places in (fold.sources, fold.targets)
         )
         op = kind.fold if fold.weights else self._node_op
-        folder = Folder(kind.element, op, self._resources.fold_scratch, fold.weights)
-        return _on_cpu(folder.prepare(sources, targets, prefix=len(targets) > 1))
+        reducer = Reducer(kind.element, op, self._resources.fold_scratch, fold.weights)
+        return lambda stream: reducer.run(sources, targets, prefix=len(targets) > 1)
 
     def _fold_on_gpu(self, fold: Fold) -> Step:
         kind, gpu, count = self._kind, self._resources.node.need_gpu(), len(fold.sources)
@@ -152,8 +146,7 @@ class Binder:
         variant = kernels.Variant("slices", kind.element.name, kind.fold, words, pairs=count <= 2)
         sources, targets = ([self._staging.ptr + at for _, at in places] for places in (fold.sources, fold.targets))
         blocks = min(-(-fold.nbytes // BLOCK_BYTES), gpu.multiprocessors)
-        launch = kernels.load(gpu, variant).slices(blocks, [(fold.nbytes, sources, targets)])
-        return functools.partial(self._resources.order.run, launch)
+        return kernels.load(gpu, variant).slices(blocks, [(fold.nbytes, sources, targets)])
 
     def _copies(self, actions: Sequence[Copy], is_beside: bool) -> Iterator[Step]:
         """Give the steps of some copies. Neighbours that have the same spaces at their ends may run in any order."""
@@ -164,7 +157,7 @@ class Binder:
                     on_gpu.append(piece)
                 else:
                     copy = schedule.Copy(piece.offset, piece.nbytes, self._staging.ptr + piece.at)
-                    yield from map(_on_cpu, packing.host_copies(piece.view, copy, unpack))
+                    yield _on_cpu(functools.partial(copying.on_host, piece.view, copy, unpack))
             if on_gpu:
                 is_of_host = STAGING in (source, target) and not self._on_devices
                 yield self._gpu_copies(on_gpu, unpack, is_of_host, is_beside)
@@ -185,18 +178,16 @@ class Binder:
                     yield _Piece(view, first - start, end - first, flat[0], flat[1] + first - offset)
 
     def _gpu_copies(self, pieces: Sequence[_Piece], unpack: bool, is_of_host: bool, is_beside: bool) -> Step:
-        resources, order = self._resources, self._resources.order
+        resources = self._resources
         if not is_of_host:
             base = self._holder(pieces[0].space).memory.ptr
-            return functools.partial(order.run, self._queued(pieces, unpack, base, False))
+            return self._queued(pieces, unpack, base, False)
         if self._staging.device_ptr is None:
             # A copy to pageable memory would wait for the stream out of Ctrl-C's reach.
-            return steps.chain(
-                [resources.finish, functools.partial(order.run, self._unpinned(pieces, unpack)), resources.finish]
-            )
+            return steps.chain([resources.finish, self._unpinned(pieces, unpack), resources.finish])
         step = self._queued(pieces, unpack, self._staging.device_ptr, True)
         if not is_beside:
-            return functools.partial(order.run, step)
+            return step
         copy_stream = resources.copy_stream
 
         def copy_out(stream: int) -> None:
@@ -207,32 +198,14 @@ class Binder:
         return copy_out
 
     def _queued(self, pieces: Sequence[_Piece], unpack: bool, base: int, is_pinned: bool) -> Step:
-        """Return a few memcpys, or else launches that make many copies each."""
-        gpu, found, tasks = self._resources.node.need_gpu(), [], []
-        are_few = len(pieces) <= (self._most_pinned_memcpys if is_pinned else _MOST_DEVICE_MEMCPYS)
-        for view, offset, nbytes, _, at in pieces:
-            layout = () if view.contiguous else copies.layout_of(view.axes())
-            if layout or not are_few:
-                ends = (
-                    (base + at, view.ptr, (), layout, 0, offset)
-                    if unpack
-                    else (view.ptr, base + at, layout, (), offset, 0)
-                )
-                tasks.append(copies.task(nbytes, *ends))
-            elif is_pinned:
-                found.append(
-                    one_round.stager(gpu, OUT if unpack else X, base + at, None, None)(view.ptr + offset, nbytes)
-                )
-            else:
-                found.append(packing.GpuPacker(view, gpu).step(schedule.Copy(offset, nbytes, base + at), unpack))
-        found += [copies.copier(gpu).step(tasks[at : at + _MOST_TASKS]) for at in range(0, len(tasks), _MOST_TASKS)]
-        return steps.chain(found)
+        tasks = [copying.task(view, schedule.Copy(offset, n, base + at), unpack) for view, offset, n, _, at in pieces]
+        return copying.step(self._resources.node.need_gpu(), tasks, is_pinned and not self._by_kernel)
 
     def _unpinned(self, pieces: Sequence[_Piece], unpack: bool) -> Step:
         gpu, found = self._resources.node.need_gpu(), []
         for view, offset, nbytes, _, at in pieces:
-            bounce = None if view.contiguous else self._resources.on_device(_BOUNCE, packing.BOUNCE_BYTES).memory
-            found += packing.unpinned_copies(
+            bounce = None if view.contiguous else self._resources.on_device(_BOUNCE, copying.BOUNCE_BYTES).memory
+            found += copying.unpinned_copies(
                 gpu, view, schedule.Copy(offset, nbytes, self._staging.ptr + at), unpack, bounce
             )
         return steps.chain(found)

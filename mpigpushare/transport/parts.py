@@ -1,16 +1,13 @@
-"""What a transport is given, and what it returns."""
+"""What a transport that works in rounds is given."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
-from ..algorithms.moves import Counts
-from ..algorithms.tasks import Offsets
+from ..algorithms.moves import Counts, Kind, longest_move, moves_of
+from ..algorithms.schedule import REGION_SHIFT, Executors, Share, Task
+from ..algorithms.tasks import sliced
 from ..arrays.view import View
-from ..cuda import steps
-from ..cuda.steps import Step
-
-#: The bytes of x, or in a ragged call of one row; and those of this rank's x and out.
-Extent = tuple[int, int, int]
+from ..sharing.mappings import Mappings
 
 
 class Part(NamedTuple):
@@ -19,24 +16,35 @@ class Part(NamedTuple):
     nbytes: int  # of x, or in a ragged call of one row
     views: tuple[View | None, View | None]  # this rank's; None where it reads or writes nothing
     accesses: tuple[Sequence[int], Sequence[int]]  # every rank's
-    offsets: tuple[Sequence[int], Sequence[int]]  # every rank's: in its registration, or else its address
+    offsets: tuple[Sequence[int], Sequence[int]]  # every rank's: in its region, or else its address
 
 
-class Program(NamedTuple):
-    """One rank's work in a call."""
+def shares_of(
+    kind: Kind,
+    parts: Sequence[Part],
+    counts: Counts | None,
+    mappings: Mappings,
+    homes: Collection[int],
+    sender: int | None,
+) -> list[Share]:
+    """Return what a schedule needs of each part. `homes` and `sender` are as for `moves_of`."""
+    size = len(parts[0].accesses[0])
+    return [
+        Share(
+            moves_of(kind, size, part.nbytes, counts, homes, sender),
+            longest_move(kind.pattern, size, part.nbytes, counts),
+            part.accesses,
+            mappings.addresses(part.accesses, part.offsets, REGION_SHIFT),
+        )
+        for part in parts
+    ]
 
-    run: Step
-    route: str  # for the statistics
-    weight: int = 1  # a measure of the memory that it takes to keep
-    early: Step | None = None  # its beginning, which a repeated call may queue while the nodes agree
 
-
-class Launcher(NamedTuple):
-    """One rank's work in any call of one round that has the same kind and accesses, and a similar size."""
-
-    #: Takes the call's offsets, extent and counts, and whether the step will be repeated.
-    bind: Callable[[Offsets, Extent, Counts | None, bool], Step]
-    route: str
-
-
-NOTHING = Program(steps.chain([]), "nothing to move")
+def unstaged_tasks(
+    kind: Kind, rank: int, parts: Sequence[Part], shares: Sequence[Share], counts: Counts | None, executors: Executors
+) -> list[Task]:
+    """Return an executor's tasks, if it can reach every array where that lies."""
+    own = zip(parts, shares, strict=True)
+    return [
+        task for part, share in own for task in sliced(kind, rank, *share.addresses, part.nbytes, counts, executors)
+    ]

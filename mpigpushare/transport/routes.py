@@ -48,6 +48,8 @@ class Routes(NamedTuple):
 
 #: The (importer, owner) pairs between which every kind of memory has been found to work.
 _working: set[object] = set()
+#: Those of which it is known only that the importer can read the owner's GPU memory, as messages need.
+_readable: set[object] = set()
 #: The (own, peer) pairs of GPUs that some Group may map at any time. A GPU can have only so many peers.
 _peers: set[tuple[Device, Device | None]] = set()
 
@@ -68,14 +70,19 @@ def find(membership: Membership) -> Routes:
     routes = _try_all(membership)
     if any(routes.faults.values()):
         _working.difference_update(pairs)
+        _readable.clear()
     else:
         _working.update(pairs)
     return routes
 
 
-def works_between(own: Member, other: Member) -> bool:
-    """Say whether some Group has found all routes to work, both ways, between this rank and another."""
-    return (_key(own), _key(other)) in _working
+def is_read_by(own: Member, other: Member) -> bool:
+    """Say whether some Group has found that another rank can read this one's GPU memory."""
+    return (_key(own), _key(other)) in _working or (_key(other), _key(own)) in _readable
+
+
+def note_read_by(own: Member, other: Member) -> None:
+    _readable.add((_key(other), _key(own)))
 
 
 def _can_still_pin(gpu: Gpu) -> bool:

@@ -1,6 +1,6 @@
 """Shared scratch: memory that a Group's ranks set up for each other. Collective, and failing on all or on none."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -8,7 +8,7 @@ from ..cuda import steps, streams
 from ..cuda.device import Gpu
 from ..node import numa, waiting
 from ..node.membership import Membership
-from ..sharing import exports, host, ledger, legacy
+from ..sharing import exports, host, ledger
 from ..sharing.imports import Claim
 from ..sharing.ledger import Ticket
 from ..sharing.memory import Memory
@@ -73,43 +73,3 @@ def upload(membership: Membership, address: int, content: bytes) -> None:
         steps.copy(address, array.ctypes.data, array.nbytes)(stream)
         awaited = f"rank {control.health.labels[control.rank]} is waiting for its GPU to clear some flags"
         waiting.until(streams.idle_test(stream), control.timeout, lambda: awaited)
-
-
-class Staging:
-    """The ranks' staging, in a few sizes, each made when a call first needs it. Each method is collective."""
-
-    def __init__(self, membership: Membership) -> None:
-        self._membership = membership
-        self._addresses: dict[tuple[str, int], dict[int, int]] = {}
-        self.claims: list[Claim] = []
-
-    def in_host_memory(self, nbytes: int, gpu: Gpu | None) -> dict[int, int]:
-        """Return every rank's address: for the kernels of `gpu`, or without one for the CPU."""
-        key, size = ("pinned" if gpu else "host", nbytes), self._membership.control.size
-        if key not in self._addresses:
-            memory, claim = host_memory(self._membership, size * nbytes, gpu, "its staging", range(size) if gpu else ())
-            base = memory.kernel_address() if gpu else memory.ptr
-            self._addresses[key] = {rank: base + rank * nbytes for rank in range(size)}
-            self.claims.append(claim)
-        return self._addresses[key]
-
-    def on_gpus(self, nbytes: int, ranks: Collection[int], mapped: Collection[int]) -> dict[int, int]:
-        """Return the addresses of these ranks. Only this rank's own and the `mapped` ones mean anything."""
-        addresses = self._addresses.setdefault(("device", nbytes), {})
-        if missing := [rank for rank in ranks if rank not in addresses]:
-            gpu, own = self._membership.need_gpu(), self._membership.control.rank
-            found: dict[int, int] = {}
-
-            def attach(claims: dict[int, Claim]) -> None:
-                for rank, claim in claims.items():
-                    found[rank] = claim.map(gpu).ptr if rank in mapped or rank == own else 0
-
-            def make() -> Memory | None:
-                return legacy.allocate(gpu, nbytes) if own in missing else None
-
-            self.claims += share(self._membership, make, attach, "its staging").values()
-            addresses |= found
-        return addresses
-
-    def drop(self) -> None:
-        self._addresses, self.claims = {}, []

@@ -19,13 +19,10 @@ _TRIES = 3
 
 #: Whether the link is slow, for each (importer, owner) pair of GPUs that a Group of this process has timed.
 _verdicts: dict[tuple[Device | None, Device | None], bool] = {}
-#: Changes when a link is found to be slow.
-version = 0
 
 
 def find(membership: Membership, broken: Pairs) -> Pairs:
     """Return the slow pairs of ranks, the same on every rank. Collective."""
-    global version
     control, devices = membership.control, [member.device for member in membership.neighbours]
     firsts = sorted(set(map(devices.index, devices)))
     links = {pair: (devices[pair[0]], devices[pair[1]]) for pair in itertools.permutations(firsts, 2)}
@@ -35,9 +32,7 @@ def find(membership: Membership, broken: Pairs) -> Pairs:
     if untimed := {pair for pair, link in links.items() if link not in verdicts} - broken:
         for timed in control.gather(_time(membership, firsts, untimed)):
             verdicts.update({links[pair]: verdict for pair, verdict in timed.items()})
-    is_news = any(verdict and not _verdicts.get(link) for link, verdict in verdicts.items())
     _verdicts.update(verdicts)
-    version += is_news
     pairs = itertools.permutations(range(len(devices)), 2)
     return frozenset(
         (importer, owner) for importer, owner in pairs if verdicts.get((devices[importer], devices[owner]))

@@ -36,8 +36,6 @@ PTX = {
     "st.relaxed.sys.global.v2.u64 [%0], {%1, %2};": "shim::store_pair(%0, %1, %2)",
     "mov.u64 %0, %%globaltimer;": "%0 = shim::steps << 20 | 1",
     "fence.acq_rel.sys;": "shim::yield()",
-    "griddepcontrol.wait;": "shim::yield()",  # no launch starts early here
-    "griddepcontrol.launch_dependents;": "shim::yield()",
 }
 _ASM = re.compile(r'\basm\b\s*(?:volatile)?\s*\(\s*"([^"]*)"([^;]*)\);')
 _OPERAND = re.compile(r'"[=+]?[a-z]"\s*(\((?:[^()]|\([^()]*\))*\))')

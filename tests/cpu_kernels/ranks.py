@@ -30,7 +30,7 @@ class Ranks:
         shape = 2, self.size, 2, self.capacity, _PAIR_WORDS
         return [self._machine.words(shape, self._epoch) for _ in range(self.size)]
 
-    def sync(self, rank, counters_of=None):
+    def sync(self, rank):
         return kernels.Sync(
             abort=address(self.abort),
             stalled=address(self.stalled[rank]),
@@ -39,7 +39,7 @@ class Ranks:
             size=self.size,
             flags=address(self.flags),
             progress=address(self.progress[rank]),
-            counters=address(self.counters[rank if counters_of is None else counters_of]),
+            counters=address(self.counters[rank]),
             arrivals=address(self.arrivals),
         ).pack()
 

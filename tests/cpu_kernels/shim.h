@@ -49,7 +49,7 @@ struct alignas(16) uint4 { unsigned x, y, z, w; };
 inline void __syncthreads() { shim::barrier(true); }
 inline int __syncthreads_and(int vote) { return !!(shim::barrier(vote) & shim::kAll); }
 inline int __syncthreads_or(int vote) { return !!(shim::barrier(vote) & shim::kAny); }
-inline unsigned atomicInc_system(unsigned* word, unsigned last) { return shim::increment(word, last); }
+inline unsigned atomicInc(unsigned* word, unsigned last) { return shim::increment(word, last); }
 inline long clock() { return shim::steps << 20; }
 inline int __clz(int x) { return x ? __builtin_clz(x) : 32; }
 inline unsigned __umulhi(unsigned a, unsigned b) { return shim::u64(a) * b >> 32; }

@@ -199,6 +199,15 @@ def _no_violations(world):
 
 
 @pytest.fixture(autouse=True)
+def _one_calling_thread():
+    """Autograd's thread outlives the test in which it made a call."""
+    from mpigpushare.node import callers
+
+    own = callers.thread.token
+    callers.threads.intersection_update([each for each in callers.threads if each() is own])
+
+
+@pytest.fixture(autouse=True)
 def _no_failure_at_exit():
     """Else the world would end with status 1 after its last test, and nothing would say which one was the cause."""
     from mpigpushare.node import shutdown

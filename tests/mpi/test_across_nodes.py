@@ -103,7 +103,7 @@ def short_rounds(monkeypatch):
 @pytest.fixture
 def small_folds_on_cpus(group, wire, monkeypatch):
     """As where ranks share a GPU."""
-    monkeypatch.setattr(group._engine.transports.internode, "_most_on_cpus", 1 << 20)
+    monkeypatch.setattr(group._engine.rounds.internode, "_most_on_cpus", 1 << 20)
 
 
 def check(group, kit, name, kinds=("plain", "plain"), dtype="f4", op="sum", length=LENGTH):
@@ -163,50 +163,12 @@ def test_what_stays_on_a_node_stays_on_its_gpus(group, gpu_kit, copies, name):
 
 @pytest.mark.parametrize("name", ["allreduce", "allgather", "alltoall"])
 def test_copying_out_and_in_overlap_with_mpi(group, gpu_kit, copies, short_rounds, monkeypatch, name):
-    monkeypatch.setattr(group._engine.transports.internode, "_most_on_cpus", 0)
+    monkeypatch.setattr(group._engine.rounds.internode, "_most_on_cpus", 0)
     with gpu_kit.use(gpu_kit.new_stream()):
         check(group, gpu_kit, name)
         own = gpu_kit.current_stream()
     beside_mpi = {(way, stream == own) for way, _, stream, in_flight in copies if in_flight}
     assert {(TO_HOST, True), (TO_GPU, False)} <= beside_mpi
-
-
-def test_a_repeated_call_copies_out_while_the_nodes_agree(group, gpu_kit, small_folds_on_cpus, copies, monkeypatch):
-    x, world = gpu_kit.put(np.ones(LENGTH, "f4")), group._membership.world
-
-    def noting(requests, what, complete=world.complete_all):
-        copies.append(("data" if "data" in what else "records", 0, 0, 0))
-        complete(requests, what)
-
-    monkeypatch.setattr(world, "complete_all", noting)
-    for turn in range(4):
-        gpu_kit.write(x, gpu_kit.put(np.full(LENGTH, turn, "f4")))
-        copies.clear()
-        group.allreduce(x, out=x)
-        order = [way for way, *_ in copies]
-        assert (gpu_kit.get(x) == turn * group.size).all()
-    assert TO_HOST in order[: order.index("records")] and TO_HOST not in order[order.index("records") :]
-
-
-@pytest.mark.parametrize("name", ["allreduce", "scan", "allgather", "alltoall"])
-@pytest.mark.parametrize("odd", [1, 2], ids=["neighbour", "other node"])
-def test_a_call_that_has_begun_early_may_turn_out_otherwise(group, gpu_kit, host_kit, small_folds_on_cpus, name, odd):
-    arrays = reference.inputs(group.size, (group.size, 1001), "f4", exact=True)
-    x, call = gpu_kit.put(arrays[group.rank]), getattr(group, name)
-    out = gpu_kit.put(np.zeros_like(reference.result(name, arrays, group.rank)))
-    for turn, how in enumerate(["same"] * 3 + ["on the host", "same", "shorter", "same", "same"]):
-        arrays = reference.inputs(group.size, (group.size, 1001), "f4", turn, exact=True)
-        before, values = gpu_kit.get(out), gpu_kit.put(arrays[group.rank])
-        gpu_kit.delay(0.005)
-        gpu_kit.write(x, values)
-        if how == "shorter":
-            with pytest.raises(mgs.MismatchError):
-                call(x[:, 1:]) if group.rank == odd else call(x, out=out)
-            reference.assert_same_bits(gpu_kit.get(out), before)
-            continue
-        is_odd = how == "on the host" and group.rank == odd
-        found = host_kit.get(call(host_kit.put(arrays[odd]))) if is_odd else gpu_kit.get(call(x, out=out))
-        reference.assert_same_bits(found, reference.result(name, arrays, group.rank), f"turn {turn}")
 
 
 def test_the_next_call_leaves_the_staging_to_a_neighbour_that_is_copying_in(
@@ -243,7 +205,7 @@ def test_an_mpi_that_knows_cuda_gets_device_pointers(group, gpu_kit, wire, knows
     check(group, gpu_kit, name, [KINDS[(group.rank + side) % len(KINDS)] for side in (1, 2)], length=9001)
     if name in reference.REDUCING:
         check(group, gpu_kit, name, dtype="f2", length=50_001)
-    assert False not in wire.on_device and not group._engine.transports.internode._resources._on_host
+    assert False not in wire.on_device and not group._engine.rounds.internode._resources._on_host
     assert any(wire._comm.allgather(wire.on_device))
 
 
@@ -283,8 +245,7 @@ def test_the_staging_lies_near_the_gpus(group, gpu_kit, wire, monkeypatch):
     assert group.node.rank or asked == set(map(devices.index, devices))
 
 
-def test_a_list_travels_as_one_array(group, kit, wire, short_rounds, monkeypatch):
-    monkeypatch.setattr(internode, "_MOST_BOUND", 0)  # as in a long call, each round is worked out when it is due
+def test_a_list_travels_as_one_array(group, kit, wire, short_rounds):
     shapes = [(3,), (0,), (5001,), (7, 9), (2001,)]
     lists = [reference.inputs(group.size, shape, ("f4", "c8")[n % 2], n, exact=True) for n, shape in enumerate(shapes)]
     for name in ("allreduce", "bcast"):

@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 
 import mpigpushare as mgs
-from mpigpushare.collectives import repeats
 from tests.support import kits, reference
 from tests.support.reference import assert_same_bits
 
@@ -174,14 +173,3 @@ def test_jax_arrays_are_inputs_only(group, world):
             assert found.device == device
             assert_same_bits(found, reference.fold(arrays))
             assert_refused(group, lambda x=x: group.allreduce(x, out=x), ValueError, "out cannot be written")
-
-
-@pytest.mark.size(2)
-def test_a_refusal_when_the_cache_of_calls_is_full(monkeypatch):
-    monkeypatch.setattr(repeats, "MOST_KEPT", 2)
-    with mgs.Group(timeout=60) as group:
-        for length in (1, 2):
-            group.allgatherv(np.ones(length))
-        with pytest.raises(mgs.PeerFailedError if group.rank else TypeError):
-            group.allgatherv(np.ones(3) if group.rank else None)
-        assert len(group.allgatherv(np.ones(2))) == 2 * group.size

@@ -6,7 +6,7 @@ import pytest
 import mpigpushare as mgs
 from mpigpushare.algorithms import choice
 from mpigpushare.sharing import host, legacy
-from mpigpushare.transport import flag_trial, gpu, gpus, slow_links
+from mpigpushare.transport import flag_trial, gpus, slow_links, staging
 from tests.support import every_collective, kits, sharing
 
 pytestmark = pytest.mark.worlds("sliced-3", "real-3", "real-mps-4")
@@ -20,7 +20,7 @@ def apart(monkeypatch, comm, world):
     monkeypatch.setattr(flag_trial, "_verdicts", {})
     monkeypatch.setattr(choice, "CHAIN_CHUNK_BYTES", 16 << 10)
     monkeypatch.setattr(choice, "SLOW_LINK_BYTES", 1 << 10)
-    monkeypatch.setattr(gpu, "HOST_ROUTE_STAGING_BYTES", (128 << 10,))
+    monkeypatch.setattr(staging, "PINNED_BYTES", (256 << 10,))
     return kits.by_name(world.gpu_kits()[0])
 
 
@@ -32,7 +32,7 @@ def test_every_collective(monkeypatch, apart, wait, slow):
         for name in every_collective.NAMES:
             for memory in ("device", None):
                 every_collective.check(group, apart, name, 70_001, memory)
-        placement = group._engine.node.transports.gpus.placement
+        placement = group._engine.node.runner.gpus.placement
         assert (placement.spans_gpus, placement.slow) == (True, set(slow))
         assert placement.device_flags == (wait == "kernel")
 

@@ -7,7 +7,7 @@ import pytest
 
 import mpigpushare as mgs
 from mpigpushare.algorithms import choice
-from mpigpushare.transport import gpu, internode
+from mpigpushare.transport import internode, staging
 from tests.support import reference
 from tests.support.layouts import KINDS, Placed
 from tests.support.reference import assert_same_bits
@@ -72,11 +72,11 @@ def test_random_calls_on_layouts_that_differ_by_rank(group, kit, world, seed):
 
 @pytest.mark.parametrize("name", reference.FIXED_SIZE)
 def test_arrays_larger_than_the_staging(kit, world, monkeypatch, name):
-    for constant in ("DEVICE_STAGING_BYTES", "PINNED_STAGING_BYTES"):
-        monkeypatch.setattr(gpu, constant, (96 << 10,))
+    for constant in ("DEVICE_BYTES", "PINNED_BYTES"):
+        monkeypatch.setattr(staging, constant, (192 << 10,))
     monkeypatch.setattr(internode, "WINDOW_BYTES", 16 << 10)
     with mgs.Group(timeout=60) as group:
-        group._engine.node.transports.cpu.half = 96 << 10
+        group._engine.rounds.cpu.half = 96 << 10
         rows = 7 * (1 if name in reference.BY_RANK else group.size)
         arrays = reference.inputs(group.size, shape_for(name, group.size, rows, 9001), "f4", exact=world.nodes > 1)
         for shift, pinned_up_to in ((0, 1 << 30), (3, 0)):

@@ -447,12 +447,16 @@ def test_an_array_that_comes_back_is_mapped_until_it_dies(own, gpu_kit):
     for _ in range(3):
         gpu_kit.write(x, 1)
         own.Allreduce(IN_PLACE, x[1:])
-    grants = own._comm_group.group._engine.mappings._grants
+    mappings = own._comm_group.group._engine.worker.mappings
+
+    def lent():
+        return [each for each in mappings._grants.copy() if each.is_lent]
+
     assert (gpu_kit.get(x)[1:] == own.size).all()
-    assert len(grants) == 1 or own.rank == 0
+    assert len(lent()) == 1 or own.rank == 0
     del x
     own.Allreduce(IN_PLACE, gpu_kit.put(np.zeros(1)))
-    assert not grants
+    assert not lent()
 
 
 @each_of(

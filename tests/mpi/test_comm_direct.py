@@ -16,7 +16,7 @@ from mpi4py.MPI import DOUBLE, IN_PLACE, Request
 import mpigpushare as mgs
 from mpigpushare.compat import pinned, requests, statistics
 from mpigpushare.compat.direct import channel, host_fold, hub, lazy_group, operations, places
-from mpigpushare.transport import outbox, parking
+from mpigpushare.messages import buffer
 from tests.support import kits, reference
 from tests.support.twins import Player, complete_by_testing, each_of
 
@@ -390,10 +390,8 @@ def test_a_truncated_receive_raises_and_writes_nothing(comm, direct, kit, gpu_ki
 
 @pytest.mark.size(2)
 @pytest.mark.one_node
-@pytest.mark.parametrize("is_kept", [False, True], ids=["in pieces", "in place"])
-def test_a_send_ends_while_its_receiver_is_in_plain_mpi(is_kept, comm, direct, gpu_kit, monkeypatch):
-    monkeypatch.setattr(parking, "BUFFER_BYTES", 1 << 20)
-    monkeypatch.setattr(outbox, "IN_PLACE_BYTES", outbox.IN_PLACE_BYTES if is_kept else 1 << 40)
+def test_a_send_ends_while_its_receiver_is_in_plain_mpi(comm, direct, gpu_kit, monkeypatch):
+    monkeypatch.setattr(buffer, "BUFFER_BYTES", 1 << 20)
     x = gpu_kit.put(np.zeros(3 << 17))
     for value in (1, 2, 3):
         if comm.rank:

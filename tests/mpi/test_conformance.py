@@ -264,7 +264,7 @@ def test_an_event_orders_streams_of_two_processes(bench, gpu, comm):
 
 
 def test_a_graph_replays_waits_writes_and_copies(bench, gpu):
-    (words, address), target, is_capturing = bench.host_words(), bench.zeros(4), streams.capture_test()
+    (words, address), target, is_capturing = bench.host_words(), bench.zeros(4), streams.is_captured
     gpu.call("cuStreamBeginCapture", bench.stream, driver.bindings().CUstreamCaptureMode(0))
     steps.batch([steps.write(address, 1), steps.wait_for_bit(address, 2)])(bench.stream)
     steps.copy(target, address + 64, 4)(bench.stream)

@@ -67,10 +67,10 @@ def test_the_clock_is_set_after_a_full_argument_or_several(bench, words):
 
 
 @alone
-def test_a_stream_waits_for_a_clock_that_wraps(bench, gpu):
+def test_a_stream_waits_for_a_counter_that_wraps(bench, gpu):
     (_, guard), other = guarded(bench), bench.new_stream()
     bench.run(copies.copier(gpu).step([], guard, 2**32 - 2))
-    steps.batch([steps.wait_for_count(guard.clock, 1)])(other)
+    steps.batch([steps.wait_for_count(guard.counter, 1)])(other)
     bench.run(copies.copier(gpu).step([], guard, 2**32 - 1))
     was_busy = bench.stays_busy(other)
     bench.run(copies.copier(gpu).step([], guard, 2**32 + 2))

@@ -103,17 +103,16 @@ def test_slices_finds_the_one_address_that_takes_no_vectors(bench, gpu, variant)
 
 @alone
 @pytest.mark.parametrize("draws", [False, True], ids=["fixed shares", "drawn"])
-@pytest.mark.parametrize("spare", [0, 4 * MIB], ids=["exact bytes", "spare tiles"])
-def test_one_launcher_takes_any_lengths_and_skips_empty_tasks(bench, gpu, spare, draws):
+def test_one_launch_takes_any_lengths_and_skips_empty_tasks(bench, gpu, draws):
     """An empty task's addresses are null. The sum is in place, so it shows a tile that runs twice."""
-    launch, counters = kernels.load(gpu, SUM).launcher(5, 2, 1), bench.zeros(24)
+    kernel, counters = kernels.load(gpu, SUM), bench.zeros(24)
     terms, sync = [sample("float32", 50_000, seed) for seed in range(2)], Sync(counters=counters * draws).pack()
     for counts in ([0, 30_001, 0, 3, 0], [2048, 0, 0, 4096, 2049], [1] * 5, [0] * 5):
-        (x, y), words, total = map(bench.put, terms), [], 0
+        (x, y), tasks, total = map(bench.put, terms), [], 0
         for count in counts:
-            words += [4 * count, x + 4 * total, y + 4 * total, x + 4 * total] if count else [0] * 4
+            tasks.append((4 * count, [x + 4 * total, y + 4 * total], [x + 4 * total]) if count else (0, [0, 0], [0]))
             total += count
-        bench.run(launch(3, words, 4 * total + spare, None, 0, sync))
+        bench.run(kernel.slices(3, tasks, 0, sync))
         assert np.array_equal(bench.get(x, 50_000, np.float32), np.r_[fold(terms)[:total], terms[0][total:]])
         assert not bench.get(counters, 3).any()
 
@@ -229,20 +228,6 @@ def test_slices_allreduces_in_place_between_its_own_barriers(bench, gpu, comm, e
     for result in results:
         assert np.array_equal(bench.get(result, terms[0].size, np.float32), fold(terms))
     assert list(bench.get(meeting.peers.state, 2 * BLOCKS)) == [(epoch + 6) % 2**32, 0] * BLOCKS
-
-
-@on_one_gpu
-def test_the_grids_of_several_ranks_share_the_tiles_of_several_tasks(bench, gpu, comm):
-    cuts = [0, 0, 100_000, 100_001, 100_001, 100_004, 300_000]
-    terms = [sample("float32", cuts[-1], rank) for rank in range(comm.size)]
-    table = bench.table(bench.put(terms[comm.rank], bench.allocate(2 * MIB)))
-    counters, meeting = bench.table(bench.zeros(2 * MIB))[0], Meeting(bench)
-    parts = [(4 * (end - start), [array + 4 * start for array in table]) for start, end in itertools.pairwise(cuts)]
-    tasks, sync = [(length, places, places) for length, places in parts], meeting.peers._replace(counters=counters)
-    step = kernels.load(gpu, SUM).slices(BLOCKS, tasks, ENTER | LEAVE, sync.pack(), meeting.places, BLOCKS * comm.rank)
-    bench.run(step, step)
-    assert np.array_equal(bench.get(table[comm.rank], cuts[-1], np.float32), fold([fold(terms)] * comm.size))
-    assert not bench.get(counters, 3).any()
 
 
 @pytest.mark.parametrize("epoch", [0, 2**32 - 3])

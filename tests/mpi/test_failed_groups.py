@@ -16,14 +16,13 @@ pytestmark = [
     pytest.mark.size(2),
     pytest.mark.worlds("host-3", "sliced-3", "mps-2", "uneven-3", "real-2", "real-mps-2"),
 ]
+#: The calls whose work may wait for work that is not queued yet.
 ON_GPU = [
-    ("eager", "stream", LARGE),
     ("eager", "kernel", SMALL),
     ("plan", "stream", SMALL),
     ("plan", "kernel", LARGE),
     ("graph", "stream", LARGE),
     ("graph", "kernel", SMALL),
-    ("fence", "stream", SMALL),
 ]
 
 

@@ -90,6 +90,28 @@ def test_a_result_can_be_an_out_again(group, kit):
     assert not group.recv(out, (group.send(x, group.rank), group.rank)[1]).requires_grad
 
 
+def test_each_call_of_a_plan_decides_whether_it_has_a_gradient(group, kit):
+    import torch
+
+    x = leaf(kit, 4)
+    with torch.no_grad():
+        plan = group.plan("allreduce", x)
+        assert not plan().requires_grad
+    with plan:
+        plan().sum().backward()
+    assert x.grad.tolist() == [group.size] * 4
+
+
+@pytest.mark.size(2)
+def test_an_out_keeps_its_history_if_the_call_is_refused(group, kit):
+    x = leaf(kit, 4)
+    out = group.allreduce(x)
+    with pytest.raises(mgs.MismatchError):
+        group.allreduce(x.detach(), out=out, op="max" if group.rank else "min")
+    out.sum().backward()
+    assert x.grad.tolist() == [group.size] * 4
+
+
 def test_where_autograd_is_bypassed_nothing_is_recorded(group, kit):
     x = leaf(kit, 2)
     assert not group.bcast(x, out=x.data).requires_grad

@@ -163,7 +163,7 @@ def test_64_arrays_are_one_agreement_and_few_launches(group, gpu_kit, sim, kept)
     for _ in range(4):
         xs = xs if xs and kept else [gpu_kit.put(np.ones(100 + at, "i4")) for at in range(64)]
         before = counting.meetings(group)
-        with counting.driver_calls(sim, "launches", *counting.COPIES) as work:
+        with counting.driver_calls(sim, "launches", "cuMemcpyAsync") as work:
             group.allreduce(xs, out=xs, op="max")
             gpu_kit.synchronize()
     assert counting.meetings(group) - before == 1

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 import mpigpushare as mgs
-from mpigpushare.transport import parking, standing
+from mpigpushare.messages import buffer
 from tests.mpi.test_failed_groups import meet
-from tests.support import counting, kits, messages, sharing
+from tests.support import counting, kits, messages
 from tests.support.messages import MEDIUM, blank, check, check_ring, neighbours, payload
 
 BUFFER_BYTES = 64 << 20  # as the manual has it
@@ -82,7 +82,7 @@ def test_the_buffer_is_made_at_first_use_and_is_bounded(gpu_kit, sim):
             for _ in range(7):
                 group.send(x, after)
             assert (
-                0 < sim.live_bytes() - start <= BUFFER_BYTES + parking.SMALL_BYTES + 2 * parking.PIECE_BYTES + (2 << 20)
+                0 < sim.live_bytes() - start <= BUFFER_BYTES + buffer.SMALL_BYTES + 2 * buffer.PIECE_BYTES + (2 << 20)
             )
         elif group.rank == 1:
             start = sim.live_bytes()
@@ -103,7 +103,7 @@ def faces_of(group, x, out, first_tag=0):
 @pytest.mark.one_node
 @pytest.mark.parametrize("step", [1, 3], ids=["contiguous", "strided"])
 def test_launches_do_not_grow_with_the_number_of_faces(comm, group, gpu_kit, sim, step, monkeypatch):
-    monkeypatch.setattr("mpigpushare.transport.messages.GATHER_SECONDS", 5)  # the machine may be busy
+    monkeypatch.setattr("mpigpushare.messages.endpoint.GATHER_SECONDS", 5)  # the machine may be busy
     x, out = (gpu_kit.put(np.full((26, 100 * step), group.rank, "i4"))[:, ::step] for _ in range(2))
     group.exchange(*faces_of(group, x, out))
     for number in range(1, 9):
@@ -111,20 +111,4 @@ def test_launches_do_not_grow_with_the_number_of_faces(comm, group, gpu_kit, sim
         with counting.driver_calls(sim, *WORK) as work:
             group.exchange(*lists)
         assert 0 < max(comm.allgather(work.total())) <= 2  # one to pack, and one to unpack
-    assert (gpu_kit.get(out) == np.resize(neighbours(group)[::-1], (26, 1))).all()
-
-
-@pytest.mark.one_node
-def test_an_exchange_that_repeats_comes_to_one_launch(group, gpu_kit, sim, monkeypatch):
-    monkeypatch.setattr(standing, "PATIENCE", 0.5)  # the machine may be busy
-    x, out = (gpu_kit.wrap(group.empty((26, 300), "i4"))[:, ::3] for _ in range(2))
-    gpu_kit.write(x, group.rank)
-    lists = faces_of(group, x, out)
-    for _ in range(8):
-        group.exchange(*lists)
-    gpu_kit.write(out, -1)
-    sharing.meet(group, gpu_kit)
-    with counting.driver_calls(sim, *WORK, *counting.SET_UP) as work:
-        group.exchange(*lists)
-    assert work in ({"launches": 1}, {"cuGraphLaunch": 1})
     assert (gpu_kit.get(out) == np.resize(neighbours(group)[::-1], (26, 1))).all()

@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 
 import mpigpushare as mgs
-from mpigpushare.collectives import results
 from tests.support import counting, kits, leaks, programs, reference
 from tests.support.reference import assert_same_bits
 
@@ -41,13 +40,11 @@ def test_new_counts_are_agreed_once(group, kit, name, given):
         found = getattr(group, name)(source[: len(x)], *counts, out=target[: len(expected)] if given else None)
         meetings.append(counting.meetings(group) - before)
         assert_same_bits(kit.get(found), expected)
-    assert meetings[10:] == [1] * 10
+    assert set(meetings[10:]) <= ({1} if given else {1, 2})  # peers may have to be told where a new result lies
 
 
 @pytest.mark.parametrize("name", RAGGED)
-def test_results_that_outgrow_their_room_and_are_kept(group, kit, monkeypatch, name):
-    monkeypatch.setattr(results, "_LEAST_ROOM", 64)
-    monkeypatch.setattr(results, "_MOST_ROOM", 4096)
+def test_results_of_very_different_lengths_that_are_kept(group, kit, name):
     rng, kept = random.Random(2), []
     for most in (1, 300, 2, 0, 40, 40, 3000, 1, 9):
         x, counts, expected = ragged_case(group, name, rng, most)
@@ -153,7 +150,7 @@ def test_new_lengths_and_offsets_cost_no_set_up(group, gpu_kit, sim, name):
     for length in [10, 38_000] * 3:
         call(length)
     before, lengths = counting.meetings(group), range(11, 38_000, 2001)
-    with counting.driver_calls(sim, *counting.SET_UP, *counting.COPIES) as work:
+    with counting.driver_calls(sim, *counting.SET_UP) as work:
         for length in lengths:
             call(length)
     assert (counting.meetings(group) - before, work) == (len(lengths), {})
@@ -180,10 +177,9 @@ def test_host_memory_does_not_grow_with_the_number_of_shapes(group, world):
     def run(count):
         for rows, columns in itertools.islice(shapes, count):
             x = whole[: rows * columns].reshape(rows, columns)
-            for _ in range(2):  # the second time it is remembered
-                group.allreduce(x, out=x)
+            group.allreduce(x, out=x)
         kit.synchronize()
         return leaks.resident_bytes()
 
-    most = max(run(250) for _ in range(6))  # the calls that are remembered come and go
+    most = max(run(250) for _ in range(6))
     assert max(run(500) for _ in range(6)) - most < 2 << 20

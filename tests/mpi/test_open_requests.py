@@ -1,6 +1,8 @@
 """What an open request must not do to the rest of the program: to its memory, its streams, and its errors."""
 
+import gc
 import time
+import weakref
 
 import numpy as np
 import pytest
@@ -9,7 +11,7 @@ import mpigpushare as mgs
 from mpigpushare.node import cycles
 from tests.mpi.test_failed_groups import meet
 from tests.mpi.test_requests import poll
-from tests.support import messages, sharing
+from tests.support import kits, messages, sharing
 from tests.support.messages import MEDIUM, SMALL, blank, check, check_ring, payload
 
 pytestmark = [pytest.mark.one_node, pytest.mark.size(2)]
@@ -28,6 +30,83 @@ def test_a_new_result_is_not_written_over_one_that_is_still_to_be_read(group, gp
         current = following
     current.wait()
     assert kit.get(seen)[:, 0].tolist() == list(range(steps))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("others", ["numpy", "cupy"])
+def test_a_ragged_result_is_not_written_over_one_that_was_dropped_after_the_start(group, others):
+    kit = kits.by_name(others if group.rank else "cupy")
+    ones, sevens = (kit.put(np.full(100_000, value, "i4")) for value in (1, 7))
+    seen = blank(kit, 100_000 * group.size)
+    for _ in range(4):
+        earlier = group.start("allgatherv", ones).wait()
+        time.sleep(0.03 * bool(group.rank))
+        request = group.start("allgatherv", sevens)
+        kit.delay(0.1 * (kit.on_gpu and not group.rank))
+        kit.write(seen, earlier)
+        del earlier
+        assert (kit.get(request.wait()) == 7).all() and (kit.get(seen) == 1).all()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["allgather", "allgatherv"])
+@pytest.mark.parametrize("fate", ["destroyed", "captured"])
+def test_the_stream_of_a_start_is_left_alone_afterwards(group, name, fate):
+    stream = (kit := kits.by_name("cupy")).new_stream()
+    x, other = kit.put(np.ones(100, "i4")), kit.put(np.ones(100, "i4"))
+    group.start(name, x).wait()
+    kit.synchronize()
+    time.sleep(0.05 * bool(group.rank))
+    with stream:
+        request = group.start(name, x)
+        if fate == "captured":
+            stream.begin_capture()
+            other.fill(2)
+            time.sleep(0.15)
+            stream.end_capture()
+    del stream
+    time.sleep(0.15)
+    assert kit.get(request.wait()).sum() == 100 * group.size
+
+
+def test_a_result_can_be_made_while_a_call_waits_to_free_memory(group, gpu_kit):
+    x, (before, after) = gpu_kit.put(np.ones(100, "i4")), messages.neighbours(group)
+    for _ in range(4):
+        group.trim()
+        dropped = group.empty(100, "i4")
+        time.sleep(0.002 * group.rank)
+        request = group.start("allgatherv", x)
+        gpu_kit.delay(0.02)
+        del dropped
+        group.sendrecv(x, after, source=before)
+        assert gpu_kit.get(request.wait()).sum() == 100 * group.size
+
+
+@pytest.mark.parametrize("fault", ["argument", "mismatch"])
+@pytest.mark.parametrize("is_started", [False, True])
+def test_a_failed_call_leaves_no_cycle_that_keeps_an_array(group, host_kit, fault, is_started):
+    def fail():
+        x = host_kit.put(np.ones(100 + group.rank, "i4"))
+        given = [x, None] if fault == "argument" else x
+        try:
+            group.start("allreduce", given).wait() if is_started else group.allreduce(given)
+        except (TypeError, mgs.MismatchError):
+            return weakref.ref(x)
+
+    gc.disable()
+    try:
+        assert fail()() is None
+    finally:
+        gc.enable()
+
+
+def test_a_request_that_has_failed_keeps_no_array(group, kit):
+    x = kit.put(np.ones(100 + group.rank, "i4"))
+    watch, request = weakref.ref(x), group.start("allreduce", x)
+    with pytest.raises(mgs.MismatchError):
+        request.wait()
+    del x
+    assert watch() is None
 
 
 def test_a_temporary_lasts_when_its_request_is_waited_for_on_another_stream(group, gpu_kit):
@@ -63,8 +142,7 @@ def test_a_message_does_not_wait_for_an_open_collective(comm, group, gpu_kit):
             handle = kit.current_stream()
         with gate.holding(handle):
             request = group.start("allreduce", x, out=total, op="min", stream=slow)
-            while group._requests.queue.pending:
-                time.sleep(0.005)
+            time.sleep(0.05)  # the progress thread takes it as far as it can
             group.send(x, group.rank)
             check(kit, group.recv(out, group.rank), group.rank)
             meet(comm)
@@ -80,8 +158,7 @@ def test_test_does_not_take_released_work_for_complete(comm, gpu_kit):
         group.allreduce(x, out=x)
     gpu_kit.delay(0.3 * (group.rank == 1))
     request = group.start("allreduce", x, out=x)
-    while group._requests.queue.pending:
-        time.sleep(0.005)
+    time.sleep(0.05)  # the progress thread takes it as far as it can
     meet(comm)
     group._membership.control.health.fail(RuntimeError("a test"))
     with pytest.raises(mgs.PeerFailedError, match="a test"):

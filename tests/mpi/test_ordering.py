@@ -133,7 +133,7 @@ def test_the_counters_wrap(kit_group, comm, kit):
     group, signals, start = kit_group, kit_group._messages.signals, (1 << 32) - 2
     signals._awaited[:] = [start] * group.node.size
     if group.node.rank == 0:
-        np.asarray(signals._words)[signals._clocks.first_signal_word : signals._clocks.first_pair_word] = start
+        np.asarray(signals._words)[signals._counters.first_pair_word :] = start
     mine, theirs = ring(group, kit)
     for turn in range(1, 5):
         kit.delay(0.005 * (group.rank == 0))

@@ -7,7 +7,7 @@ import pytest
 
 import mpigpushare as mgs
 from mpigpushare.algorithms import choice
-from mpigpushare.transport import channel, gpu, protocols, replay
+from mpigpushare.transport import channel, staging
 from tests.support import reference
 from tests.support.layouts import Placed
 from tests.support.reference import assert_same_bits
@@ -34,7 +34,7 @@ def test_a_plan_of_every_collective(group, kit, world, name):
 @pytest.mark.parametrize(("length", "kind"), [(300, "plain"), (100_000, "plain"), (100_000, "strided")])
 def test_replays_with_new_inputs_a_slow_rank_and_an_epoch_that_wraps(group, gpu_kit, monkeypatch, length, kind):
     monkeypatch.setattr(channel, "FIRST_EPOCH", 2**32 - 21)
-    monkeypatch.setattr(gpu, "DEVICE_STAGING_BYTES", (160 << 10,))
+    monkeypatch.setattr(staging, "DEVICE_BYTES", (320 << 10,))
     monkeypatch.setattr(choice, "PINNED_STAGING_BYTES", 0)
     kit, replays = gpu_kit, 100
     x, out = (Placed(kit, group, np.zeros(length, "i4"), kind).array for _ in range(2))
@@ -50,7 +50,7 @@ def test_replays_with_new_inputs_a_slow_rank_and_an_epoch_that_wraps(group, gpu_
     assert (found == np.arange(replays)[:, None] * group.size + sum(range(group.size))).all()
 
 
-def test_a_plan_keeps_its_arrays_through_trim_and_eager_calls(group, kit):
+def test_a_plan_keeps_its_arrays_through_trim_and_ordinary_calls(group, kit):
     arrays = reference.inputs(group.size, [100_001], "i4")
     plan, stream = group.plan("allreduce", kit.put(arrays[group.rank]), op="max"), kit.new_stream()
     gc.collect()
@@ -67,7 +67,7 @@ def test_a_plan_keeps_its_arrays_through_trim_and_eager_calls(group, kit):
 def test_the_same_bits_on_both_sides_of_every_threshold(group, kit):
     limits = {32 << 10, (128 << 10) // group.size, 8 << 10}  # the mailbox, a fold of mail, one block
     limits |= {132 // group.size * group.size << 13}  # a full grid
-    limits |= {choice.PACKETS_BYTES, choice.LINKED_PACKETS_BYTES, choice.PINNED_STAGING_BYTES}
+    limits |= {choice.PACKETS_BYTES, choice.LINKED_PACKETS_BYTES, choice.PINNED_STAGING_BYTES, choice.EAGER_BYTES}
     arrays = reference.inputs(group.size, [max(limits) // 4 + 1], "f4")
     expected, x = reference.fold(arrays), kit.put(arrays[group.rank])
     for length in sorted({limit // 4 + more for limit in limits for more in (0, 1)}):
@@ -77,30 +77,8 @@ def test_the_same_bits_on_both_sides_of_every_threshold(group, kit):
             assert_same_bits(kit.get(plan()), expected[:length], "planned")
 
 
-@pytest.mark.worlds("sliced-3", "real-2", "real-3", "real-4", "real-8")
-@pytest.mark.parametrize("beyond", [0, 1], ids=["short", "long"])
-def test_the_same_bits_on_both_sides_of_a_short_round(group, gpu_kit, monkeypatch, beyond):
-    through_cpu, lingers = protocols.StreamFlags.through_cpu, set()
-
-    def noted(*arguments):
-        lingers.add(arguments[-2])
-        return through_cpu(*arguments)
-
-    monkeypatch.setattr(protocols.StreamFlags, "through_cpu", noted)
-    length = protocols.SHORT_ROUND_BYTES // (2 * group.size) // 4 + beyond  # it reads and writes each rank's array
-    x = gpu_kit.put(np.zeros(length, "f4"))
-    with group.plan("allreduce", x) as plan:
-        for seed in range(protocols._IDLE_CALLS_BEFORE_SPIN + 1):
-            arrays = reference.inputs(group.size, [length], "f4", seed)
-            gpu_kit.write(x, gpu_kit.put(arrays[group.rank]))
-            gpu_kit.synchronize()  # only calls on an idle stream count
-            assert_same_bits(gpu_kit.get(plan()), reference.fold(arrays), f"call {seed}")
-    assert lingers == {not beyond}
-
-
 @pytest.mark.one_node
-def test_a_burst_of_plans_in_which_each_reads_what_the_last_wrote(group, gpu_kit, monkeypatch):
-    monkeypatch.setattr(replay, "_BURST_GAP_SECONDS", 1)
+def test_a_burst_of_plans_in_which_each_reads_what_the_last_wrote(group, gpu_kit):
     x, y = (gpu_kit.put(np.full(3001, 1, "i8")) for _ in range(2))
     with group.plan("allreduce", x, out=y) as there, group.plan("allreduce", y, out=x, op="max") as back:
         for _ in range(20):

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import mpigpushare as mgs
+from mpigpushare.messages import buffer, outbox
 from mpigpushare.node import rings
-from mpigpushare.transport import outbox, parking, standing
 from tests.support import kits, messages, traffic
 from tests.support.reference import assert_same_bits
 
@@ -149,14 +149,12 @@ def test_with_a_buffer_and_a_ring_that_are_often_full(kit, world, monkeypatch, s
 
 
 def test_with_the_real_thresholds(kit):
-    play(kit, 2, 4, [parking.SMALL_BYTES, outbox.IN_PLACE_BYTES])
+    play(kit, 2, 4, [buffer.SMALL_BYTES, outbox.PINNED_STAGING_BYTES])
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("seed", "patience"), [(0, standing.PATIENCE), (1, 0.02)])
-def test_exchanges_that_repeat_among_other_calls(group, kit, world, monkeypatch, seed, patience):
+def test_exchanges_that_repeat_among_other_calls(group, kit, world, seed=0):
     """Each rank sends 0, 1, 2 and so on to the next. Whatever the calls, the receives must get them in that order."""
-    monkeypatch.setattr(standing, "PATIENCE", patience)
     (before, after), shared, own = messages.neighbours(group), random.Random(seed), random.Random(f"{group.rank}")
     steps, length = 600 if world.real else 80, 1000
     kept = [[messages.blank(kit, step * length)[::step] for _ in range(4)] for step in (1, 2)]

@@ -11,9 +11,9 @@ import numpy as np
 import pytest
 
 import mpigpushare as mgs
-from mpigpushare.algorithms import choice
-from mpigpushare.collectives.engine import Engine
+from mpigpushare.node import waiting
 from mpigpushare.sharing import ledger, registrations
+from mpigpushare.transport import staging
 from tests.support import counting, kits
 
 pytestmark = [pytest.mark.gpu, pytest.mark.one_node, pytest.mark.size(2)]
@@ -55,6 +55,14 @@ def test_a_temporary_that_goes_to_two_collectives_is_not_mapped_each_time(group,
     assert meetings[6:] == [2] * 6
 
 
+@pytest.mark.worlds("sliced-3", "mps-2", "real-2", "real-mps-2")
+def test_a_temporary_beyond_the_staging_is_mapped_only_where_ranks_time_slice(group, cupy_kit, world, monkeypatch):
+    monkeypatch.setattr(staging, "DEVICE_BYTES", (2 * LENGTH,))
+    with cupy_kit.allocator("unpooled"):
+        use(group, cupy_kit, ones(cupy_kit))
+    assert counting.is_staged(group) == world.mps
+
+
 def test_an_array_never_seen_in_a_registered_allocation_is_not_copied(group, cupy_kit):
     kit = cupy_kit
     with kit.allocator("unpooled"):
@@ -63,18 +71,19 @@ def test_an_array_never_seen_in_a_registered_allocation_is_not_copied(group, cup
     counting.routes(group)
     before = counting.meetings(group)
     for start in range(1, 4):
-        use(group, kit, kit.xp.ndarray((start, 25_000), "i4", whole.data + 4 * start * LENGTH))
+        use(group, kit, kit.xp.ndarray((LENGTH - start,), "i4", whole.data + 4 * start * LENGTH))
     assert (counting.meetings(group) - before, counting.is_staged(group)) == (3, False)
 
 
-def test_one_groups_new_allocations_do_not_disturb_anothers_calls(group, kit, monkeypatch):
+def test_one_groups_new_allocations_do_not_disturb_anothers_calls(group, kit):
     x = ones(kit)
     with mgs.Group(timeout=30) as other:
         use(group, kit, x, times=5)
-        monkeypatch.setattr(group._engine, "_resolve", None)  # a repeated call has its program already
+        before = counting.meetings(group)
         for _ in range(3):
             use(other, kit, kit.wrap(other.empty(LENGTH, "i4")), times=2)
             use(group, kit, x)
+        assert counting.meetings(group) - before == 3
 
 
 def test_a_second_group_tries_no_routes_and_opens_no_array_again(group, kit, sim):
@@ -108,10 +117,9 @@ def test_an_idle_group_does_not_hold_a_dropped_array(group, cupy_kit, busy_too):
         for each in [idle, group][: 1 + busy_too]:
             use(each, kit, x, times=3)
         del x, memory, owner
-        for _ in range(600):
-            group.barrier()
-        is_held = alive() is not None
-    assert not is_held
+        waiting.until(lambda: alive() is None, 10, lambda: "the array is still held")
+        assert alive() is None
+        group.barrier()
 
 
 def on_a_thread_each(groups, kit, work):
@@ -142,18 +150,17 @@ def test_a_copy_to_the_host_does_not_keep_another_thread_from_queueing_its_call(
         for each, x in arrays.items():
             use(each, kit, x, times=4)
         slow = (group, other)[group.rank % 2]._membership.control
-        exchange, together = slow.exchange, threading.Barrier(2)
+        records, together = slow.records, threading.Barrier(2)
 
-        def exchange_and_linger(*arguments):
-            records = exchange(*arguments)
+        def linger():
             time.sleep(0.1)
-            return records
+            return records()
 
         def work(own):
             together.wait()
             use(own, kit, arrays[own])
 
-        monkeypatch.setattr(slow, "exchange", exchange_and_linger)
+        monkeypatch.setattr(slow, "records", linger)
         on_a_thread_each((group, other), kit, work)
 
 
@@ -191,85 +198,14 @@ def test_a_thread_that_lets_go_of_an_array_does_not_make_anothers_group_busy(gro
 
 
 @UNDER_MPS
-def test_a_large_temporary_is_mapped_for_one_call_by_the_first_rank_only(group, cupy_kit, monkeypatch):
-    kit = cupy_kit
-    monkeypatch.setattr(choice, "MAP_AT_ONCE_BYTES", LENGTH)
-    use(group, kit, ones(kit, 10))
-    counting.routes(group)
-    claims = len(ledger._claims)
-    for _ in range(3):
-        with kit.allocator("unpooled"):
-            x = ones(kit)
-        use(group, kit, x)
-        assert len(ledger._claims) - claims == (0 if group.rank else group.size - 1)
-        del x
-    assert counting.routes(group) == {choice.STREAM_FLAGS: 3}
-    group.barrier()
-    assert len(ledger._claims) == claims
-
-
-@UNDER_MPS
-def test_a_large_array_that_keeps_coming_back_is_mapped_by_all(group, cupy_kit, monkeypatch):
-    monkeypatch.setattr(choice, "MAP_AT_ONCE_BYTES", LENGTH)
-    with cupy_kit.allocator("unpooled"):
-        x = ones(cupy_kit)
-    use(group, cupy_kit, x, times=registrations.SHORT_LIFE + 3)
-    counting.routes(group)
-    use(group, cupy_kit, x)
-    assert counting.routes(group) == {choice.LAST_TO_ARRIVE: 1}
-
-
-@UNDER_MPS
-def test_many_small_views_and_a_large_one_of_a_new_array(group, cupy_kit, monkeypatch):
+def test_many_small_views_and_a_large_one_of_a_new_array(group, cupy_kit):
     """As the gradients of a model whose last layer is large, in one flat buffer."""
-    kit, confer, rounds = cupy_kit, Engine._confer, []
-
-    def counted(*arguments):
-        rounds.append(None)
-        if len(rounds) == 20:
-            raise mgs.errors.agreed(mgs.Error("the ranks map and unmap for ever"))
-        return confer(*arguments)
-
-    monkeypatch.setattr(choice, "MAP_AT_ONCE_BYTES", LENGTH)
-    monkeypatch.setattr(Engine, "_confer", counted)
+    kit = cupy_kit
     with kit.allocator("unpooled"):
         flat = ones(kit)
     views = [*(flat[at : at + 10] for at in range(0, 1000, 10)), flat[1000:]]
     group.allreduce(views, out=views)
     assert (kit.get(flat) == group.size).all()
-
-
-@pytest.mark.worlds("sliced-3", "mps-2", "spread-4")
-@pytest.mark.parametrize(
-    ("x_is", "out_is", "copies"),
-    [
-        ("private", "shared", True),
-        ("strided", "shared", True),
-        ("shared", "shared", False),
-        ("private", "private", None),
-        ("private", "strided", None),
-        ("strided", "private", "on a lone executor"),
-    ],
-)
-def test_an_x_that_would_be_staged_is_copied_to_an_out_that_would_not(group, kit, sim, world, x_is, out_is, copies):
-    def make(how, length=choice.PINNED_STAGING_BYTES // 4 + 1):
-        if how == "shared":
-            return kit.wrap(group.empty(length, "i4"))
-        with kit.allocator("async"):
-            return kit.xp.zeros(2 * length, "i4")[::2] if how == "strided" else kit.xp.zeros(length, "i4")
-
-    x, out, is_alone = make(x_is), make(out_is), world.name == "sliced-3" and not group.rank
-    kit.write(x, 1)
-    for name in "allreduce", "scan":
-        getattr(group, name)(x, out=out)
-        with counting.driver_calls(sim, *counting.COPIES) as work:
-            getattr(group, name)(x, out=out)
-        assert (kit.get(out) == (group.size if name == "allreduce" else group.rank + 1)).all()
-        assert counting.is_staged(group) == (out_is != "shared")
-        if out_is == "shared":  # the only executor reads its own x where it lies
-            assert work.total() == (copies and not (is_alone and x_is == "private"))
-        elif copies and is_alone:
-            assert work == {"launches of copies": 1}
 
 
 def test_a_gpu_librarys_view_of_shared_host_memory_stays_a_host_array(group, cupy_kit):
@@ -328,7 +264,7 @@ def test_a_thousand_kept_results_lie_in_few_blocks(group, kit, world):
     before = len(ledger._claims)
     kept = [group.allreduce(x) for _ in range(1000)]
     assert len({kit.address(each) for each in kept}) == 1000
-    assert len(group._engine.describer.results.pool.blocks) <= 16
+    assert len(group._engine.worker.results.pool.blocks) <= 16
     assert len(ledger._claims) - before <= 16 * (group.size - 1)
     assert all((kit.get(each) == group.size * (group.size - 1)).all() for each in kept[::111])
 
@@ -341,14 +277,15 @@ def test_the_statistics_at_close(kit, caplog, monkeypatch, level):
     with mgs.Group(timeout=30) as group:
         use(group, kit, kit.wrap(group.empty(LENGTH, "i4")), times=5)
         for _ in range(2):
-            group.bcast(ones(kit, 2000)[::2])
+            group.bcast(ones(kit, 2 * LENGTH)[::2])
         assert not caplog.text
     if not level:
-        assert not caplog.text and not group._engine.statistics
+        assert not caplog.text and not group._engine.worker.statistics
         return
-    assert re.search(r"allreduce +5 +2,000,000 +(in kernels|stream flags|last to arrive)\n", caplog.text)
-    reason = "another rank's array is not mapped" if group.rank else "x is strided"
-    assert re.search(rf"bcast +2 +8,000 +.*staged.* {reason}", caplog.text)
+    assert re.search(r"allreduce +5 +2,000,000 +(in kernels|executors)\n", caplog.text)
+    elsewhere = "out is a temporary" if kit.name == "torch" else "another rank's array is not mapped"
+    reason = elsewhere if group.rank else "x is strided"
+    assert re.search(rf"bcast +2 +800,000 +.*staged.* {reason}", caplog.text)
 
 
 @pytest.mark.parametrize("step", [1, 2], ids=["mapped", "staged"])

@@ -3,13 +3,11 @@
 import random
 import threading
 import time
-from unittest import mock
 
 import numpy as np
 import pytest
 
 import mpigpushare as mgs
-from mpigpushare.transport import standing
 from tests.mpi.test_failed_groups import meet
 from tests.support import messages, mishaps, reference
 from tests.support.layouts import Placed
@@ -222,8 +220,6 @@ def test_reading_a_later_result_does_not_hold_up_a_started_collective(kit, later
         with owner.plan_exchange(*ring) if "exchange" in later else owner.plan("allreduce", x, out=y) as plan:
             for each in [group, other] * 2:
                 each.start("allreduce", x, out=total).wait()
-            for _ in range(12 * (later == "exchange of another")):  # until it needs no notes
-                other.exchange(*ring)
             kit.write(y, 0)
             if group.rank == 0:
                 has_agreed = threading.Event()
@@ -236,8 +232,7 @@ def test_reading_a_later_result_does_not_hold_up_a_started_collective(kit, later
             if "plan" in later:
                 plan()
             elif "exchange" in later:
-                with mock.patch.object(standing, "PATIENCE", 1.0):
-                    other.exchange(*ring)
+                other.exchange(*ring)
             elif "call" in later:
                 other.allreduce(x, out=y)
             else:

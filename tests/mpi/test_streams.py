@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import mpigpushare as mgs
-from mpigpushare.collectives import engine
+from mpigpushare.calls import worker
 from mpigpushare.cuda import driver, memory, steps, streams
 from tests.support.kits import by_name
 
@@ -90,6 +90,20 @@ def test_calls_run_in_call_order_whatever_their_streams(group, kit, length):
     assert (kit.get(x) == group.size**6).all()
 
 
+def test_a_stream_that_has_the_handle_of_one_that_is_gone_runs_after_that(group):
+    kit = by_name("cupy")
+    x = kit.put(np.ones(100, "i4"))
+    group.allreduce(x, out=x, op="max")
+    kit.synchronize()
+    with kit.new_stream():
+        kit.delay(0.05)
+        kit.write(x, 2)
+        group.allreduce(x, out=x)
+    with kit.new_stream():
+        group.allreduce(x, out=x)
+        assert (kit.get(x) == 2 * group.size**2).all()
+
+
 def test_a_new_result_on_another_stream_than_the_current(group, kit):
     x, side = kit.put(np.ones(100, "i4")), kit.new_stream()
     kit.synchronize()
@@ -115,7 +129,7 @@ def test_an_eager_call_cannot_be_captured(group, kit, monkeypatch):
     x, mapped = kit.put(np.ones(4, "i4")), [group.empty(1 << 20, "i4")]
     group.allreduce(mapped[0], out=mapped[0])
     group.allreduce(x, out=x)
-    monkeypatch.setattr(engine, "_TIDY_EVERY", 1)
+    monkeypatch.setattr(worker, "_TIDY_EVERY", 1)
 
     def queue():
         mapped.clear()  # so that there is something to free, which would spoil the capture

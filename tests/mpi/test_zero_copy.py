@@ -1,6 +1,5 @@
 """Which arrays are mapped, which are staged, and that neither keeps memory for long."""
 
-import functools
 import gc
 import random
 import types
@@ -11,7 +10,6 @@ import pytest
 import mpigpushare as mgs
 from mpigpushare.algorithms import choice
 from mpigpushare.sharing import deferred, pool, registrations
-from mpigpushare.transport import gpu
 from tests.support import reference
 
 pytestmark = [pytest.mark.gpu, pytest.mark.one_node]
@@ -56,23 +54,12 @@ def test_temporaries_are_never_mapped(group, kit, sim):
 @pytest.mark.parametrize("step", [1, 2], ids=["contiguous", "strided"])
 def test_a_temporary_and_a_new_result(group, kit, name, step):
     length = choice.PINNED_STAGING_BYTES // 4 + 1001
-    for seed in range(12):  # enough for a program to become a graph
+    for seed in range(3):
         arrays = reference.inputs(group.size, [step * length], "f4", seed)
         whole = kit.put(arrays[group.rank])
         found = getattr(group, name)(whole[::step])
         reference.assert_same_bits(kit.get(found), reference.result(name, [a[::step] for a in arrays], group.rank))
         reference.assert_same_bits(kit.get(whole), arrays[group.rank])
-
-
-@pytest.mark.size(2)
-def test_a_temporary_is_copied_only_once_into_a_new_result(kit, sim, monkeypatch):
-    monkeypatch.setattr(gpu, "DEVICE_STAGING_BYTES", (64 << 10,))  # staging would take many rounds
-    work = []
-    with mgs.Group(timeout=60) as group:
-        for _ in range(4):
-            x = kit.put(np.ones(choice.PINNED_STAGING_BYTES // 4 + 1, "i4"))
-            work.append(work_of(sim, functools.partial(group.allreduce, x)))
-    assert work[-1] <= 1
 
 
 @pytest.mark.parametrize("everywhere", [True, False])
@@ -130,21 +117,8 @@ def test_results_that_outlive_their_group_are_freed_block_by_block(kit, sim):
     assert sim.live_allocations() == before - 3
 
 
-def test_small_results_that_are_kept_do_not_keep_the_blocks_of_large_ones(kit):
-    with mgs.Group(timeout=60) as group:
-        x, small, kept = group.empty(6 << 20, "u1"), group.empty(10, "u1"), []
-        for rows in (1 << 20, 2 << 20, 4 << 20):
-            each = rows // group.size
-            large = group.alltoallv(kit.wrap(x)[: each * group.size], kit.put(np.full(group.size, each)))
-            kept.append(group.allgatherv(small))
-            assert len(large) == each * group.size
-        del large
-        group.trim()
-        assert [block.size for block in group._engine.describer.results.pool.blocks] == [pool.BLOCK_BYTES]
-
-
 def test_results_that_the_user_keeps_stay_as_they_are(group, kit, monkeypatch):
-    monkeypatch.setattr(pool, "MAX_BLOCKS", 5)
+    monkeypatch.setattr(pool, "MOST_BYTES", 2 * pool.BLOCK_BYTES)
     x, kept = kit.put(np.zeros(LENGTH, "i4")), []
     for number in range(12):
         kit.write(x, number)
@@ -153,17 +127,17 @@ def test_results_that_the_user_keeps_stay_as_they_are(group, kit, monkeypatch):
     assert [kit.get(each)[0] for each in kept] == [number * group.size for number in range(12)]
 
 
-def test_the_pool_lets_go_of_sizes_that_are_no_longer_used(group, kit, sim, monkeypatch):
-    monkeypatch.setattr(pool, "IDLE_BYTES", 0)
-    x = kit.put(np.zeros(4 * LENGTH, "i4"))
+def test_the_pool_is_bounded_whatever_is_kept(group, kit, monkeypatch):
+    monkeypatch.setattr(pool, "MOST_BYTES", 4 * pool.BLOCK_BYTES)
+    x, kept, results = kit.put(np.ones(16 * LENGTH, "i4")), [], group._engine.worker.results
     group.trim()
-    for length in range(LENGTH, 4 * LENGTH, LENGTH // 5):
-        group.allreduce(x[:length])
-    during = sim.live_allocations()
-    for _ in range(600):
-        group.barrier()
-    assert during - sim.live_allocations() <= 5
-    assert not group._engine.describer.results.pool.blocks
+    for number, length in enumerate(range(LENGTH, 16 * LENGTH, LENGTH)):
+        kept[number % 3 :] = [group.allreduce(x[:length])]
+        assert sum(block.size for block in results.pool.blocks) <= pool.MOST_BYTES
+    assert all((kit.get(each) == group.size).all() for each in kept)
+    kept.clear()
+    group.trim()
+    assert not results.pool.blocks
 
 
 @pytest.mark.size(2)
@@ -176,11 +150,12 @@ def test_registrations_are_bounded_and_end_when_idle(group, kit, sim, monkeypatc
         arrays = [kit.put(np.ones(LENGTH, "i4")) for _ in range(4)]
     for x in arrays * 3:
         group.allreduce(x, out=x, op="max")
-    held = group._engine.mappings._grants
+    grants = group._engine.worker.mappings._grants
+    held = [each for each in grants if each.is_lent]
     assert len(held) == (2 if group.rank == group.size - 1 else len(held)) <= 2
     for _ in range(600):
         group.barrier()
-    assert not held
+    assert not any(each.is_lent for each in grants)
 
 
 def test_own_memory_is_bounded_whatever_the_size(group, kit, sim):
@@ -225,17 +200,6 @@ def test_results_for_an_unknown_library_come_from_the_pool(group, kit, sim):
     loop()
     assert sim.counts["cuMemAlloc"] == before
     assert (kit.get(kit.wrap(kept[0])) == group.size).all()
-
-
-def test_two_groups_leave_each_others_graphs_alone(group, kit, sim):
-    x, made = kit.put(np.ones(100, "i4")), []
-    with mgs.Group(timeout=60) as other:
-        for _ in range(5):
-            for each in [group] * 20 + [other] * 20:
-                each.allreduce(x, out=x, op="max")
-                kit.synchronize()
-            made.append(sim.counts["cuGraphInstantiate"])
-    assert made[-1] == made[2]
 
 
 @pytest.mark.parametrize("length", [1000, 400_000])

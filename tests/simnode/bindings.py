@@ -41,6 +41,7 @@ _ENTRY_POINTS = {
     "cuPointerGetAttributes": (pointers.write_attributes, _UINT, _WORD, _WORD, _WORD),
     "cuStreamBatchMemOp": (transfers.queue_batch, _WORD, _UINT, _WORD, _UINT),
     "cuStreamGetFlags": (_storing(_UINT, streams.cuStreamGetFlags), _WORD, _WORD),
+    "cuStreamGetId": (_storing(ctypes.c_ulonglong, streams.cuStreamGetId), _WORD, _WORD),
     "cuStreamIsCapturing": (_storing(ctypes.c_int, streams.cuStreamIsCapturing), _WORD, _WORD),
     "cuStreamQuery": (streams.cuStreamQuery, _WORD),
     "cuThreadExchangeStreamCaptureMode": (_exchange_capture_mode, _WORD),

@@ -62,17 +62,13 @@ class _Peers:
 def slices(variant, blocks, argument, access):
     head, words = _read(argument, "3Q2I4Q4I4H", variant.words)
     sync, state, size = head[:9], head[2], head[4]
-    duties, tiles, first_block, all_blocks, shift, count, sources, targets = head[9:]
+    duties, tiles, tick, _, shift, count, sources, targets = head[9:]
     meets = duties & (_ENTER | _LEAVE)
     tasks = _unpack(variant, words[size if meets else 0 :], count, sources, targets, duties & _IN_PLACE)
     tasks = [task for task in tasks if task[0]]
     if tiles < sum(-(-task[0] >> shift) for task in tasks):
         raise violation("slices has tiles that do not cover its tasks")
-    if first_block + blocks > all_blocks:
-        raise violation(f"slices runs as blocks {first_block} to {first_block + blocks - 1} of {all_blocks}")
     _check_races(tasks, sources)
-    if all_blocks != blocks:  # several ranks' grids share the tiles; here each takes a run of them
-        tasks = _tiles_of(tasks, shift, *(tiles * block // all_blocks for block in (first_block, first_block + blocks)))
     tasks = [_task(variant, access, task, sources) for task in tasks]
     if meets:
         peers = _Peers(access, blocks, head[:5], words)
@@ -81,7 +77,7 @@ def slices(variant, blocks, argument, access):
             for r in range(size)
         ]
     aborted = access.words(state, 2 * blocks if state else 0, alignment=8)[1::2]
-    this = Round(access, duties, sync, draws=sync[7] and tiles > all_blocks)
+    this = Round(access, duties, sync, draws=sync[7] and tiles > blocks)
 
     def run():
         this.begin()
@@ -94,7 +90,7 @@ def slices(variant, blocks, argument, access):
         if duties & _LEAVE and (runs or not duties & DECIDING):
             _meet(peers, flags)
         if duties & RELEASE:
-            this.finish()
+            this.finish(tick)
 
     return residency.kernel(access.gpu, run, blocks if meets else 0)
 
@@ -108,17 +104,6 @@ def _unpack(variant, words, count, sources, targets, in_place):
         raise violation("slices has more tasks than its argument holds")
     tasks = [words[t * width : (t + 1) * width] for t in range(count)]
     return [task + task[1:] for task in tasks] if in_place else tasks
-
-
-def _tiles_of(tasks, shift, first, last):
-    """Return the parts of tasks that lie in a run of their tiles."""
-    parts = []
-    for length, *places in tasks:
-        start, end = (min(max(tile, 0) << shift, length) for tile in (first, last))
-        if end > start:
-            parts.append([end - start, *(place + start for place in places)])
-        first, last = (tile + (-length >> shift) for tile in (first, last))
-    return parts
 
 
 def _task(variant, access, task, sources):

@@ -38,7 +38,7 @@ class Round:
             self.counters = on_own_gpu(access, counters, 6, "counters")[:3]
         if duties & (GUARD | ARRIVE):
             self.abort = access.flags(abort, 1)
-        if duties & (ARRIVE | RELEASE):
+        if duties & ARRIVE or (duties & RELEASE and self.size):
             if not self.size or (duties & ARRIVE and not self.rank < self.size <= _MASK_BITS):
                 raise violation(f"slices runs as rank {self.rank} of {self.size}")
             self.flags = access.flags(flags, (self.size - 1) * _STRIDE + 1, write=True)[::_STRIDE]
@@ -65,10 +65,11 @@ class Round:
             self.counters[_VERDICT] = _SKIP if aborted else verdict
         return self.counters[_VERDICT] != _SKIP
 
-    def finish(self):
+    def finish(self, tick):
         if (verdict := self.counters[_VERDICT]) != _SKIP:
-            self.flags[:] = verdict
-            self.progress[0] = time.monotonic_ns() % (1 << 32)
+            if self.size:
+                self.flags[:] = verdict
+            self.progress[0] = time.monotonic_ns() % (1 << 32) if self.size else tick
         self.counters[_VERDICT] = 0
 
     def _arrive(self):

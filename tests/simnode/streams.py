@@ -17,6 +17,7 @@ THREAD_NAME = "simnode stream"
 GLOBAL, THREAD_LOCAL, RELAXED = range(3)
 
 handles = itertools.count(0x5000, 16)
+_free_handles = []
 streams = {}  # by handle; default streams by context and thread
 _graphs = {}
 _captures = []
@@ -176,8 +177,12 @@ def drain_to_free(context):
 
 @api("CUstream")
 def cuStreamCreate(flags):
-    handle = next(handles)
-    streams[handle] = Stream(devices.current(), blocking=not flags & 1)
+    """As on a GPU, it gets the handle of the last that was destroyed."""
+    stream = Stream(devices.current(), blocking=not flags & 1)
+    with lock:
+        stream.identity = next(handles)
+        handle = _free_handles.pop() if _free_handles else stream.identity
+        streams[handle] = stream
     return handle
 
 
@@ -187,6 +192,7 @@ def cuStreamDestroy(handle):
     stream = find(handle)
     with lock:
         del streams[handle]
+        _free_handles.append(handle)
         if _unfinished([stream]):
             streams[stream] = stream
             stream.submit(lambda: streams.pop(stream))
@@ -196,6 +202,11 @@ def cuStreamDestroy(handle):
 @api("CUcontext")
 def cuStreamGetCtx(handle):
     return find(handle).context.handle
+
+
+@api()
+def cuStreamGetId(handle):
+    return find(handle).identity
 
 
 @api()

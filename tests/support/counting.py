@@ -23,7 +23,7 @@ def driver_calls(sim, *names):
 def routes(group):
     """Return the calls by route since the last time, of a Group that was made while the logger took INFO."""
     found = collections.Counter()
-    for (_, route, _), row in group._engine.statistics.rows.items():
+    for (_, route, _), row in group._engine.worker.statistics.rows.items():
         found[route] += row[0]
         row[0] = 0
     return +found

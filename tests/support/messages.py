@@ -4,14 +4,13 @@ import numpy as np
 
 from .reference import assert_same_bits
 
-#: Lengths of int32 arrays: within a small block, beyond it, and large enough to be offered in place.
+#: Lengths of int32 arrays: within a small block, beyond it, and too large for the host memory of time-sliced ranks.
 SMALL, MEDIUM, LARGE = 5, 70_001, 300_001
 #: In bytes, for a Group that is made after `shrink`.
 SHRUNK = {
-    "parking.BUFFER_BYTES": 128 << 10,
-    "parking.SMALL_BYTES": 4 << 10,
-    "parking.PIECE_BYTES": 32 << 10,
-    "outbox.IN_PLACE_BYTES": 16 << 10,
+    "buffer.BUFFER_BYTES": 128 << 10,
+    "buffer.SMALL_BYTES": 4 << 10,
+    "buffer.PIECE_BYTES": 32 << 10,
     "outbox.PINNED_STAGING_BYTES": 8 << 10,
 }
 
@@ -19,7 +18,7 @@ SHRUNK = {
 def shrink(monkeypatch):
     """Give the next Group a buffer that MEDIUM elements overfill."""
     for name, value in SHRUNK.items():
-        monkeypatch.setattr(f"mpigpushare.transport.{name}", value)
+        monkeypatch.setattr(f"mpigpushare.messages.{name}", value)
 
 
 def neighbours(group):
@@ -51,7 +50,7 @@ def check_ring(group, kit, lengths=(SMALL,)):
     for length in lengths:
         check(kit, group.sendrecv(kit.put(payload(group.rank, length)), after, source=before), before)
         x, out = blank(kit, length), blank(kit, length)
-        for number in range(3):  # arrays that come back are mapped
+        for number in range(3):
             kit.write(x, kit.put(payload(group.rank, length, number)))
             group.exchange([(x, after)], [(out, before)])
             check(kit, out, before, number)

@@ -44,16 +44,19 @@ def shorten(group, seconds):
 
 def inside_next_call(group, action):
     """Run an action once the ranks have agreed on the next call, before this rank has done its part."""
+    from mpigpushare.collectives import agreement  # not before `hide_death_from_launcher`
+
     control = group._membership.control
 
-    def exchange(record=b""):
-        records = type(control).exchange(control, record)
-        if record and all(records[at : at + 8] != bytes(8) for at in range(0, len(records), len(record))):
-            del control.exchange  # no rank has asked to map or unmap something first
+    def records():
+        found = type(control).records(control)
+        ways = memoryview(found).cast("q")[agreement.WAY :: agreement.FIELDS].tolist()
+        if len(set(ways)) == 1 and ways[0] and not ways[0] & agreement.IRREGULAR:
+            del control.records  # no rank has asked to map something first
             action()
-        return records
+        return found
 
-    control.exchange = exchange
+    control.records = records
 
 
 def hide_death_from_launcher():

@@ -70,10 +70,13 @@ def _algorithm(membership: Membership, placement: choice.Placement | None, nbyte
         return {"bytes": nbytes, **how, "flags": "host", "detours": []}
     detours = choice.detours(placement, nbytes)
     kind = kind_of("allreduce", dtypes.BY_NAME["float32"], "sum", None, len(membership.ranks))
+    executors = choice.executors_for(placement, kind.pattern, None).ranks
+    if nbytes <= choice.eager_bytes(placement, kind.pattern):
+        executors = range(len(membership.ranks))
     return {
         "bytes": nbytes,
-        "name": "packets" if choice.takes_packets(placement, kind, nbytes, all_mapped=True) else "slices",
-        "executors": [membership.ranks[rank] for rank in sorted(set(placement.executor_of))],
+        "name": "packets" if choice.takes_packets(placement, kind, nbytes) else "slices",
+        "executors": [membership.ranks[rank] for rank in executors],
         "wait": "kernel" if placement.in_kernel else "stream",
         "memory": "device" if placement.mapped and not detours else "host",
         "flags": "device" if placement.in_kernel and placement.device_flags else "host",

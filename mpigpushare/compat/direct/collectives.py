@@ -14,7 +14,7 @@ from ... import seam
 from ...arrays.dtypes import DType
 from ...arrays.view import flat_at
 from ...group import Group
-from ...transport.fold import Array
+from ...transport.reducer import Array
 from .. import spans, staging, statistics, translation
 from ..buffers import buffer_of, is_on_gpu
 from ..copy_stream import CopyStream

@@ -12,7 +12,7 @@ import numpy as np
 from mpi4py import MPI
 
 from ...arrays.dtypes import DType
-from ...transport.fold import CHUNK_BYTES, Array, Folder
+from ...transport.reducer import CHUNK_BYTES, Array, Reducer
 from .. import staging
 from ..original import Function, Original
 from ..staging import Staging
@@ -101,7 +101,7 @@ class HostFold(Operation):
         results = {r: np.empty_like(own) if self._is_prefix and r != rank else own for r in self._ranks}
         targets = list(results.values()) if self._is_prefix else [own]
         with np.errstate(all="ignore"):
-            _folder(*self._arithmetic).prepare(sources, targets, self._is_prefix)()
+            _reducer(*self._arithmetic).run(sources, targets, self._is_prefix)
         if self._is_sliced:
             self._requests += self._post(_isend, results, self._slice_tag)
 
@@ -129,9 +129,9 @@ def _fold_all() -> None:
 
 
 @functools.cache
-def _folder(dtype: DType, op: str) -> Folder:
+def _reducer(dtype: DType, op: str) -> Reducer:
     """All share the scratch, under the lock."""
-    return Folder(dtype, op, _scratch)
+    return Reducer(dtype, op, _scratch)
 
 
 operations.progress.append(_fold_all)

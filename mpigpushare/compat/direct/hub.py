@@ -9,7 +9,6 @@ import numpy as np
 from mpi4py import MPI
 
 from ... import seam
-from ...cuda import streams
 from ...group import Group
 from ...node import waiting
 from ...settings import log
@@ -61,7 +60,6 @@ class Hub:
         self._sending: list[Operation] = []
         self._most_sending = _LEAST_SWEPT
         self._sends: list[MPI.Request] = []
-        self._ignores_captures = False  # the progress thread
         self.serials = itertools.count(1)
         operations.progress.append(self._advance)
         _start_progress()
@@ -132,9 +130,8 @@ class Hub:
 
     def _advance(self) -> None:
         """Fetch the messages whose senders may be waiting, although the program has not asked for them."""
-        if waiting.thread.is_background and self.group.gpu and not self._ignores_captures:
-            streams.ignore_captures(self.group.gpu)
-            self._ignores_captures = True
+        if self.group.gpu:
+            waiting.spare_captures(self.group.gpu)
         while self._read():
             pass
         for number in {envelope[0] for envelope in self.announced} & self.receiving.keys():

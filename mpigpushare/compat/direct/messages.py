@@ -12,7 +12,6 @@ from .. import serving, spans, staging, statistics
 from ..buffers import buffer_of, is_on_gpu
 from ..methods import STAGED
 from ..original import Function, Original
-from ..regions import Region
 from ..spans import Span
 from ..specs import Form, Use
 from . import host, places
@@ -124,7 +123,7 @@ class Send(Operation):
                 data = places.flat(array.ptr, span.nbytes, True)
             serial = next(hub.serials)
             # The note comes last but one: without its announcement it would take the next message's.
-            self._transfer = hub.courier.send(data, Region(data[0], array), peer, serial, stream)
+            self._transfer = hub.courier.send(data, array, peer, serial, stream)
             self._note = isend(channel.comm, EMPTY, dest, tag)
             hub.announce(peer, (channel.number, channel.rank, tag), span.nbytes, serial)
             hub.watch(self)
@@ -252,7 +251,7 @@ class Receive(Operation):
             self._transfer = self._fetch(*self._announcement)
         if not self._channel.hub.courier.has_ended(self._transfer, flushes):
             return False
-        span, nbytes = self._span, self._transfer.message.nbytes
+        span, nbytes = self._span, self._transfer.nbytes
         self.error = self.error or self._transfer.error
         if self._fetched is not None:
             if not self.error:

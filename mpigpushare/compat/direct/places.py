@@ -3,7 +3,7 @@
 import functools
 
 from ...arrays import dtypes
-from ...arrays.view import Key, Shape, View, contiguous_view
+from ...arrays.view import Shape, View, contiguous_view
 from ...cuda.device import Gpu
 from ...kernels import copies
 from ...seam import Bytes
@@ -17,16 +17,9 @@ _SMALLEST = 1 << 16
 _BYTE = dtypes.BY_NAME["uint8"]
 
 
-@functools.lru_cache(1024)
-def _numbers(address: int, shape: Shape, dtype: str, on_gpu: bool) -> tuple[View, Key]:
-    view = contiguous_view(address, shape, dtypes.BY_NAME[dtype], on_gpu)
-    return view, view.key()
-
-
 def numbers(array: object, address: int, shape: Shape, dtype: str, on_gpu: bool) -> Region:
     """Return a contiguous part of an array."""
-    view, key = _numbers(address, shape, dtype, on_gpu)
-    return Region(view, array, key)
+    return Region(contiguous_view(address, shape, dtypes.BY_NAME[dtype], on_gpu), array)
 
 
 @functools.lru_cache(1024)

@@ -1,0 +1,245 @@
+"""Worker: what a Group's collectives and messages share, and who may work on them when.
+
+The locks, in the order in which they are taken:
+  1. The admission: of the one thread of the program's that is in a call. Nobody waits for it.
+  2. `Worker.lock`: of the requests' state and the counters. A call holds it throughout. A thread that only advances
+     requests never waits for it, and waits for no rank while it has it.
+  3. `deferred.lock`: of the process's tables of memory.
+"""
+
+import collections
+import contextlib
+import logging
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
+
+from ..arrays.frameworks import LIBRARIES
+from ..arrays.view import Loan
+from ..cuda import driver, streams
+from ..errors import Error
+from ..node import callers, progress, waiting
+from ..node.membership import Membership
+from ..settings import log
+from ..sharing import deferred, registrations
+from ..sharing.mappings import Mappings
+from ..transport.counters import Counters
+from .operands import Operand
+from .results import Results
+from .statistics import Statistics
+from .streams import Streams
+
+_TIDY_EVERY = 256
+_AS_IT_IS = contextlib.nullcontext()
+
+
+class Job(Protocol):
+    """The started collectives, or the messages. The holder of `Worker.lock` may use it."""
+
+    #: Counts what it has done.
+    moves: int
+
+    def is_pending(self) -> bool: ...
+
+    def advance(self) -> None:
+        """Do what can be done at once, on a communication stream, unless this thread is at work on it already."""
+
+    def is_waiting_for_gpu(self) -> bool:
+        """Say whether it will go on without any other rank's call."""
+
+
+class Worker:
+    """A Group and its `node` have one between them. Entering it admits a thread to a Group that still works."""
+
+    def __init__(self, membership: Membership) -> None:
+        self.membership, self.health = membership, membership.control.health
+        self.counters, self.results = Counters(membership), Results(membership)
+        self.streams = Streams(membership, self.counters)
+        self.mappings = Mappings(membership.on_node())
+        self.statistics = Statistics(membership.world) if log.isEnabledFor(logging.INFO) else None
+        self.jobs: list[Job] = []
+        #: Set once the Group has had messages.
+        self.after_collective: Callable[[], None] | None = None
+        self.lock, self._admission = threading.RLock(), threading.Lock()
+        #: The threads that are in a call, or wait for a started collective.
+        self.callers: set[int] = set()
+        self._held: collections.deque[tuple[Sequence[int], object]] = collections.deque()
+        self._version, self._moves_seen, self._is_stopped = deferred.version, 0, False
+        self._has_news = membership.control.rings.has_news
+        waiting.progress.append(self.advance)
+        membership.control.cycles.under_way.append(self._is_under_way)
+
+    def __enter__(self) -> None:
+        self.admit()
+        if self.health.alarm[0]:
+            self.__exit__(None, None, None)
+            self.health.check()
+        registrations.now += 1
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        """Fail the Group if this rank has fallen out of step."""
+        if error:
+            self.health.report(error)
+        self.lock.release()
+        self._admission.release()
+        self.callers.discard(caller := threading.get_ident())
+        callers.unfinished.discard(caller)
+
+    def admit(self) -> None:
+        """Enter, even if the Group has failed."""
+        if self.callers or not callers.thread.token:
+            self._check_caller()
+        if not self._admission.acquire(False):
+            callers.unfinished.discard(threading.get_ident())
+            raise Error(
+                "another thread is in a call on this Group; use it from one thread at a time, or give each its own"
+            )
+        self.callers.add(threading.get_ident())
+        self.lock.acquire()
+
+    def note_caller(self) -> int:
+        """Add this thread to the `callers` without admitting it, and return it."""
+        if self.callers or not callers.thread.token:
+            self._check_caller()
+        self.callers.add(caller := threading.get_ident())
+        return caller
+
+    def forget_caller(self, caller: int) -> None:
+        self.callers.discard(caller)
+        callers.unfinished.discard(caller)
+
+    def is_free(self) -> bool:
+        """Say whether no other thread has the lock."""
+        if is_free := self.lock.acquire(False):
+            self.lock.release()
+        return is_free
+
+    def context(self) -> contextlib.AbstractContextManager[None]:
+        """Return what makes the GPU's context current, if the Group has used it."""
+        if (
+            not self.counters.is_prepared
+            or driver.current_context() == (gpu := self.counters.gpu).context
+            or gpu.was_reset()
+        ):
+            return _AS_IT_IS
+        waiting.spare_captures(gpu)
+        return gpu.current()
+
+    def tidy(self, stream: Any, *arguments: Any) -> None:
+        """Free what the user has let go of, unless a call with these arguments is being captured in a graph."""
+        if self._version != deferred.version or registrations.dead or not registrations.now % _TIDY_EVERY:
+            registrations.sweep()
+            if not self.streams.is_captured(stream, *arguments):
+                self._version = deferred.version
+                deferred.collect()
+
+    def follow_producers(self, operands: Sequence[Operand], stream: int) -> None:
+        """Put a stream behind those that the arrays name as their own."""
+        for each in operands:
+            if each.place and (producer := each.place.view.stream):
+                streams.order(self.counters.gpu, producer, stream)
+
+    def hand_back(
+        self, operands: Sequence[Operand], marks: Sequence[int], stream: int | None, is_written: bool
+    ) -> None:
+        """Give arrays back to their libraries, once a stream is behind the marks of their call."""
+        views = [each.place.view for each in operands if each.place]
+        loans = [view.keep for view in views if isinstance(view.keep, Loan)]
+        if stream is not None:
+            for producer in {view.stream for view in views if view.stream}:
+                streams.order(self.counters.gpu, stream, producer)
+            if loans:  # their library may then write over them on any stream
+                self.counters.finish(stream)
+            elif not self.counters.have_passed(marks):
+                self._held.append((marks, operands))
+                progress.need(self._let_go)
+        for loan in loans:
+            loan.end()
+        for each in operands:
+            if each.has_history and is_written:
+                LIBRARIES[type(each.array)].forget_history(each.array)
+
+    def note_pending(self) -> bool:
+        """Have the progress thread advance what is under way, and say whether anything is. This needs the lock."""
+        for job in self.jobs:
+            if job.is_pending() and not self._is_stopped:
+                callers.unfinished.add(self)
+                progress.need(self.advance)
+                return True
+        callers.unfinished.discard(self)
+        return False
+
+    def advance(self) -> bool:
+        """Advance the requests, unless another thread is at work on them. Say whether there is more to do."""
+        if self not in callers.unfinished and not self._has_news():
+            return False
+        if not self.lock.acquire(False):
+            return True
+        was_raised, moves = self.health.raised, self._count_moves()
+        try:
+            if not self._is_stopped:
+                with self.context():
+                    for job in self.jobs:
+                        job.advance()
+        except BaseException as error:
+            self.health.fail(error)
+            if not isinstance(error, Exception):
+                raise
+        finally:
+            if not waiting.thread.is_background:
+                self.health.raised = was_raised  # the program has seen nothing
+            if (is_pending := self.note_pending()) and self._count_moves() != moves:
+                progress.hurry()
+            self.lock.release()
+        return is_pending and not self.health.alarm[0]
+
+    def stop(self) -> None:
+        """Advance nothing in the background any more."""
+        self._is_stopped = True
+        if self.lock.acquire(timeout=1):  # else another thread of the program's is in a call
+            self.lock.release()
+        callers.unfinished.discard(self)
+
+    def close(self) -> None:
+        """Let go of everything, once this rank's GPU work has finished."""
+        self.stop()
+        if self.statistics:
+            self.statistics.report()
+        waiting.progress.remove(self.advance)
+        self.membership.control.cycles.under_way.clear()
+        self.jobs.clear()
+        self.after_collective = None
+        self._held.clear()
+        self.mappings.drop()
+        self.results.pool.close()
+        self.counters.close()
+
+    def _check_caller(self) -> None:
+        if (caller := threading.get_ident()) in self.callers:
+            raise Error(
+                "this Group was called from within one of its own calls, as by a signal handler; have the handler set "
+                "a flag, and make the call afterwards"
+            )
+        if waiting.thread.is_background:
+            callers.unfinished.add(caller)
+        elif not callers.thread.token:
+            callers.note_thread()
+
+    def _let_go(self) -> bool:
+        with contextlib.suppress(IndexError):  # the Group may be closed meanwhile
+            while self.counters.have_passed(self._held[0][0]):
+                self._held.popleft()
+        return bool(self._held)
+
+    def _count_moves(self) -> int:
+        return sum([job.moves for job in self.jobs])
+
+    def _is_under_way(self) -> bool:
+        """Say whether something has moved since the last time, or will as soon as a GPU has caught up."""
+        if not self.lock.acquire(False):
+            return True
+        try:
+            moves, self._moves_seen = self._moves_seen, self._count_moves()
+            return moves != self._moves_seen or any(job.is_waiting_for_gpu() for job in self.jobs)
+        finally:
+            self.lock.release()

@@ -1,0 +1,84 @@
+"""Any call, in rounds: on the GPUs, on the CPUs, or across nodes. Each takes several meetings."""
+
+import functools
+import operator
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from ..algorithms import choice
+from ..algorithms.moves import Kind
+from ..algorithms.schedule import IN_VMM, ON_HOST
+from ..calls.worker import Worker
+from ..node.membership import Membership
+from ..sharing.memory import VMM
+from ..transport.cpu import CpuTransport
+from ..transport.gpus import Gpus
+from ..transport.internode import InternodeTransport
+from ..transport.parts import Part
+from ..transport.rounds import Scheduler
+from ..transport.staging import Staging
+from .call import Call
+
+
+class Batch(NamedTuple):
+    """Arrays of one call that are carried together."""
+
+    kind: Kind
+    access: int  # the bits of all ranks' arrays
+    parts: list[Part]
+
+
+def batches(call: Call, table: Sequence[int], size: int) -> list[Batch]:
+    """Group a call's arrays by their arithmetic, and by whether the GPUs can carry them alone.
+
+    `table` has every rank's accesses and offsets in turn.
+    """
+    width, found = len(table) // size, dict[object, Batch]()
+    for index, (kind, unit) in enumerate(zip(call.kinds(), call.units, strict=True)):
+        x_at, out_at = 2 * index, 2 * index + width // 2
+        accesses, offsets = ((table[x_at + at :: width], table[out_at + at :: width]) for at in (0, 1))
+        bits = functools.reduce(operator.or_, (*accesses[0], *accesses[1]))
+        key = kind.element.name, kind.fold, bits & ON_HOST
+        first_kind, earlier, parts = found.get(key) or (kind, 0, [])
+        views = call.xs[index].view if call.xs else None, call.outs[index].view if call.outs else None
+        parts.append(Part(unit, views, accesses, offsets))
+        found[key] = Batch(first_kind, earlier | bits, parts)
+    return list(found.values())
+
+
+def runs_on_gpus(gpus: Gpus, is_in_vmm: object) -> bool:
+    """Say whether the GPUs carry a call on their arrays. A strict Group raises here, on all ranks."""
+    if gpus.has_faults:
+        gpus.note_fallback(*[VMM] * bool(is_in_vmm))
+    return gpus.placement is not None
+
+
+class InRounds:
+    """With `internode` the Group spans nodes."""
+
+    def __init__(
+        self, membership: Membership, worker: Worker, cpu: CpuTransport, internode: InternodeTransport | None
+    ) -> None:
+        self._membership, self._counters, self._mappings = membership, worker.counters, worker.mappings
+        self.cpu, self.internode = cpu, internode
+
+    def run(self, call: Call, table: Sequence[int], set_up: Callable[[], tuple[Gpus, Staging | None]]) -> str:
+        """Carry out a call on which the ranks have agreed, and return its route."""
+        counters, stream, routes = self._counters, call.stream, []
+        if call.home is not None:
+            counters.enter_collective(stream, call.after)
+        for kind, access, parts in batches(call, table, self._membership.world.size):
+            if self.internode:
+                routes.append(self.internode.run(kind, parts, call.counts, access, stream))
+                continue
+            gpus, staging = (None, None) if access & ON_HOST else set_up()
+            if gpus and runs_on_gpus(gpus, access & IN_VMM) and gpus.placement and staging:
+                scheduler = Scheduler(self._membership, gpus, self._mappings, staging)
+                executors = choice.executors_for(gpus.placement, kind.pattern, kind.root)
+                scheduler.run(work := scheduler.build(kind, parts, call.counts, executors), counters, stream)
+                routes.append("executors, in rounds" + work.remark)
+            else:
+                routes.append(self.cpu.run(kind, parts, call.counts, stream))
+        if call.home is not None:
+            counters.last_collective = counters.enter(stream).mark(stream)
+        return " and ".join(dict.fromkeys(routes)) or "nothing to move"

@@ -1,0 +1,192 @@
+"""What a program's call needs around the communication itself: autograd's record, and an order with other streams."""
+
+import contextlib
+import functools
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from .arrays.frameworks import LIBRARIES, flattened
+from .calls import crossing, gradients
+from .calls.crossing import Crossing
+from .calls.gradients import Rule
+from .calls.request import Request, Requests
+from .collectives import ragged
+from .collectives.call import Call
+from .collectives.engine import Engine
+from .collectives.plan import Plan
+from .collectives.reader import WITHOUT_ARRAYS
+from .collectives.table import COLLECTIVES, ROOTED, op_name, root_number
+from .cuda import driver
+from .messages import headers
+from .messages.calls import Messages
+from .messages.entries import Entry
+from .messages.transfer import Peers
+from .tracing import traced
+
+_ARRAY = operator.itemgetter(0)
+
+
+class Front:
+    """Each method does little more than pass the call on, unless it has a gradient or a Crossing."""
+
+    def __init__(self, engine: Engine, whole: Engine, messages: Messages, requests: Requests) -> None:
+        """`whole` is the engine of the Group that the user made."""
+        self._engine, self._messages, self._requests = engine, messages, requests
+        self._gpu, self._streams = engine.membership.gpu, engine.worker.streams
+        self._call, self._exchange = traced(engine.call), traced(messages.exchange)
+        self._sendrecv = traced(messages.sendrecv)
+        self.peers = Peers(range(whole.membership.world.size), headers.IN_GROUP)
+        if engine is not whole:
+            self.peers = Peers(whole.membership.ranks, headers.ON_NODE)
+
+    def collective(self, name: str, x: Any, out: Any, op: Any, root: Any, stream: Any, counts: Any = None) -> Any:
+        if self._requests.dropped:
+            self._requests.note_dropped()
+        if self._is_plain(x, out):
+            return self._call(name, x, out, op, root, stream, counts)
+        try:
+            found = name != "barrier" and self._crossing(flattened(x, out), stream)
+            has_gradient = LIBRARIES[type(x)].needs_gradient(x)
+        except Exception:  # the call will say what is wrong with its arguments, on every rank
+            found, has_gradient = None, False
+        if not found and not has_gradient:
+            return self._call(name, x, out, op, root, stream, counts)
+        with contextlib.ExitStack() as ordered:
+            try:
+                own_x, own_out = gradients.detached(x, out) if has_gradient else (x, out)
+                stream = ordered.enter_context(found.around(stream)) if found else stream
+            except Exception as error:
+                with self._engine.session():
+                    self._engine.refuse(error)
+            result = self._call(name, own_x, own_out, op, root, stream, counts)
+        return self._recorded(name, op, x, out, result) if has_gradient else result
+
+    def start(self, name: Any, x: Any, out: Any, op: Any, root: Any, stream: Any, counts: Any) -> Request:
+        call = Call(str(name))
+        try:
+            x, out, op, root, counts = _arguments_of(name, x, out, op, root, counts)
+        except Exception as error:
+            call.problem = error
+            self._engine.start(call, x, out, op, root, stream, counts)
+            if name not in (*COLLECTIVES, *WITHOUT_ARRAYS):
+                raise
+            return Request(self._requests, call, stream)
+        if self._is_plain(x, out):
+            self._engine.start(call, x, out, op, root, stream, counts)
+            return Request(self._requests, call, stream)
+        return self._start_with_care(call, _copied(x), _copied(out), op, root, stream, counts)
+
+    def _start_with_care(self, call: Call, x: Any, out: Any, op: Any, root: Any, stream: Any, counts: Any) -> Request:
+        found, has_gradient, own_x, own_out, own_stream = None, False, x, out, stream
+        with contextlib.ExitStack() as ordered:
+            try:
+                found = None if call.name == "barrier" else self._crossing(flattened(x, out), stream)
+                if has_gradient := gradients.are_needed(x):
+                    own_x, own_out = gradients.detached(x, out)
+                if found:
+                    own_stream = ordered.enter_context(found.around(stream))
+            except Exception as error:
+                call.problem, found = error, None
+            self._engine.start(call, own_x, own_out, op, root, own_stream, counts)
+        request = Request(self._requests, call, stream)
+        request._crossing = found
+        if has_gradient:
+            request._record = functools.partial(self._recorded, call.name, op, x, out)
+        return request
+
+    def plan(self, make: Callable[[Any, Any], Plan], name: Any, x: Any, out: Any, op: Any) -> Plan:
+        """`make` takes the x and the out of the plan itself. Each call has a gradient if x then needs one."""
+        x, out = _copied(x), _copied(out)
+        try:
+            is_followed = gradients.can_be_needed(x)
+            own_x, own_out = gradients.detached(x, out) if gradients.are_needed(x) else (x, out)
+        except Exception as error:
+            self._engine.refuse(error)
+        plan = self.ordered(make(own_x, own_out), flattened(x, out))
+        if is_followed:
+            run = plan._run
+            plan._run = lambda stream: self._recorded(name, op, x, out, run(stream), gradients.are_needed(x))
+        return plan
+
+    def ordered(self, plan: Plan, arrays: Sequence[Any]) -> Plan:
+        """Have each call of a plan ordered with all the streams of its arrays. One that is queued does that itself."""
+        if not plan.capturable:
+            plan._run = functools.partial(self.on_stream, plan._run, crossing.distinct(self._gpu, arrays))
+        return plan
+
+    def on_stream(self, call: Callable[[Any], Any], arrays: Sequence[Any], stream: Any) -> Any:
+        """Make a call on some arrays, which takes only its `stream`."""
+        if not (found := self._crossing(arrays, stream)):
+            return call(stream)
+        with found.around(stream) as own_stream:
+            return call(own_stream)
+
+    def exchange(self, name: str, sends: Sequence[Entry], receives: Sequence[Entry], stream: Any) -> None:
+        if not (found := self._crossing([*map(_ARRAY, sends), *map(_ARRAY, receives)], stream)):
+            self._exchange(name, self.peers, sends, receives, stream)
+            return
+        with found.around(stream) as own_stream:
+            self._exchange(name, self.peers, sends, receives, own_stream)
+
+    def sendrecv(self, x: Any, out: Any, dest: Any, source: Any, tag: Any, stream: Any) -> Any:
+        has_gradient = gradients.are_needed(x)
+        own_x, own_out = gradients.detached(x, out) if has_gradient else (x, out)
+        if out is None:
+            call = functools.partial(self._sendrecv, "sendrecv", self.peers, (own_x, dest, tag), source)
+            own_out = self.on_stream(call, [own_x], stream)
+        else:
+            self.exchange("sendrecv", ((own_x, dest, tag),), ((own_out, source, tag),), stream)
+        return self._recorded("sendrecv", None, x, out, own_out) if has_gradient else own_out
+
+    def message(self, is_send: bool, entry: Entry, stream: Any) -> Request:
+        """Start an isend or an irecv."""
+        if self._is_plain(entry[0], None) or not (found := self._crossing(entry[:1], stream)):
+            return Request(self._requests, self._messages.begin(self.peers, entry, is_send, stream), stream)
+        with found.around(stream) as own_stream:
+            request = Request(self._requests, self._messages.begin(self.peers, entry, is_send, own_stream), stream)
+        request._crossing = found
+        return request
+
+    def _is_plain(self, x: Any, out: Any) -> bool:
+        """Say quickly whether a call has neither a gradient nor a Crossing. It may have neither all the same."""
+        library = LIBRARIES[type(x)]
+        if not library.is_known or (out is not None and type(out) is not type(x)):
+            return False
+        if library.has_gradients and library.needs_gradient(x):
+            return False
+        return not self._gpu or driver.current_context() in (self._gpu.retained, 0)
+
+    def _crossing(self, arrays: Sequence[Any], stream: Any) -> Crossing | None:
+        return crossing.find(self._gpu, arrays, stream, self._streams.current)
+
+    def _recorded(self, name: str, op: Any, x: Any, out: Any, result: Any, is_needed: bool = True) -> Any:
+        """Return a call's result, or the program's own out in its place, with autograd's record."""
+        if result is None:
+            return None
+        if out is not None:
+            result = list(out) if isinstance(out, tuple) else out
+        if is_needed:
+            folds = name in COLLECTIVES and COLLECTIVES[name].pattern.folds
+            rule = Rule(name, op_name(op) if folds else None, self._engine.membership.world.size, self._backward)
+            gradients.record(rule, x, result)
+        return result
+
+    def _backward(self, name: str, x: Any, op: Any) -> Any:
+        return self.collective(name, x, None, op, None, None)
+
+
+def _arguments_of(name: Any, x: Any, out: Any, op: Any, root: Any, counts: Any) -> tuple[Any, Any, Any, Any, Any]:
+    """Check a collective's name, and drop the arguments that it does not have."""
+    if not isinstance(name, str) or not (name in COLLECTIVES or name in WITHOUT_ARRAYS):
+        raise ValueError(f"start takes {', '.join((*COLLECTIVES, *WITHOUT_ARRAYS))}, not {name!r}")
+    if name in WITHOUT_ARRAYS:
+        return None, None, None, None, None
+    pattern = COLLECTIVES[name].pattern
+    counts = ragged.counts_of(() if counts is None else counts) if pattern.ragged and pattern.scatters else None
+    return x, out, op if pattern.folds else None, root_number(root) if name in ROOTED else None, counts
+
+
+def _copied(arrays: Any) -> Any:
+    """The program may change its list as soon as the call has returned."""
+    return list(arrays) if isinstance(arrays, list) else arrays

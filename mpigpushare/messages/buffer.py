@@ -1,0 +1,61 @@
+"""The eager buffer, in which a sender keeps messages until their receivers have read them. It is made at first use."""
+
+from ..node import numa
+from ..node.membership import Membership
+from ..sharing import host, legacy
+from ..sharing.mappings import Mappings
+from ..sharing.memory import Memory
+from ..sharing.pool import Runs
+from ..sharing.registrations import Registration
+
+#: Of the two blocks for any message. Most programs need only the first.
+SMALL_BYTES, BUFFER_BYTES = 2 << 20, 64 << 20
+#: A third block is kept for messages whose receives are waiting, and holds two pieces.
+PIECE_BYTES = 8 << 20
+SMALL, LARGE, RESERVE = range(3)
+#: Headers name the blocks in host memory from 1, those on the GPU after them, and then this.
+PROBE_BLOCK = 7
+_ALIGNMENT = 256
+
+
+class Block(Runs):
+    def __init__(self, number: int, memory: Memory, mappings: Mappings) -> None:
+        super().__init__(memory.size)
+        self.number, self.memory, self.registration = number, memory, Registration(memory, None)
+        self.ticket = mappings.ticket(self.registration)
+
+
+#: A run of a block: its start and its end.
+Spot = tuple[Block, int, int]
+
+
+class Buffer:
+    def __init__(self, membership: Membership, mappings: Mappings) -> None:
+        self._membership, self._mappings = membership, mappings
+        self.blocks: dict[int, Block] = {}  # by number
+
+    def take(self, on_gpu: bool, which: int, nbytes: int) -> Spot | None:
+        """Return room in a block, if it has that."""
+        nbytes = -(-nbytes // _ALIGNMENT) * _ALIGNMENT
+        if not (block := self.blocks.get(number := 1 + 3 * on_gpu + which)):
+            if nbytes > (size := (SMALL_BYTES, BUFFER_BYTES, 2 * PIECE_BYTES)[which]):
+                return None
+            block = self.blocks[number] = Block(number, self._allocate(on_gpu, size), self._mappings)
+        start = block.take(nbytes)
+        return None if start is None else (block, start, start + nbytes)
+
+    def take_part(self, on_gpu: bool, nbytes: int) -> Spot | None:
+        """Return the longest free run of the large block, if all its runs together hold the bytes."""
+        block = self.blocks.get(1 + 3 * on_gpu + LARGE)
+        lengths = [end - start for start, end in block.free] if block else []
+        return self.take(on_gpu, LARGE, max(lengths)) if lengths and sum(lengths) >= nbytes else None
+
+    def trim(self) -> None:
+        """Let go of the blocks in which nothing lies."""
+        for number in [number for number, block in self.blocks.items() if block.is_idle()]:
+            self._mappings.revoke(self.blocks.pop(number).registration)
+
+    def _allocate(self, on_gpu: bool, size: int) -> Memory:
+        if on_gpu:
+            return legacy.allocate(self._membership.need_gpu(), size)
+        return host.allocate(size, [numa.node_of(gpu.device)] if (gpu := self._membership.gpu_in_use()) else ())

@@ -1,0 +1,111 @@
+"""Send and Receive: one rank's end of a message."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+
+from ..calls.operands import Operand
+from ..calls.operation import Operation
+from ..errors import agreed
+from ..transport.reducer import Array
+from .headers import ANY_SOURCE, with_tag
+from .links import Link
+
+if TYPE_CHECKING:
+    from .buffer import Spot
+
+
+class Peers(NamedTuple):
+    """The ranks that a call can name."""
+
+    ranks: Sequence[int]  # of each, in the Group that the user made
+    context: int
+
+
+class Owner(Protocol):
+    """Completes the transfers that have requests."""
+
+    def wait(self, transfer: "Transfer", stream: int | None) -> None: ...
+    def hurry(self, transfer: "Transfer") -> None: ...
+    def answer(self, send: "Send") -> bool: ...
+
+
+class Transfer(Operation):
+    owner: Owner
+    error: Exception | None
+    held: Operand | None = None  # its array, while it has a request
+    after = 0  # this rank's mark from which the array may be used
+    is_awaited = False  # whether a call is waiting for it, and will queue its copies on its own stream
+
+    def __init__(self, array: Operand, rank: int, tag: int, peers: Peers) -> None:
+        """`rank` is the peer's in the Group that the user made."""
+        self.array, self.nbytes, self.rank, self.tag, self.peers = array, array.nbytes, rank, tag, peers
+
+    def release(self, is_home: bool) -> Sequence[Operand]:
+        held, self.held = self.held, None
+        return (held,) if held and (held.needs_care or not is_home) else ()
+
+    def wait(self, stream: int | None) -> None:
+        self.owner.wait(self, stream)
+
+    def hurry(self) -> None:
+        self.owner.hurry(self)
+
+    def _peer(self) -> str:
+        rank = "any rank" if self.rank == ANY_SOURCE else f"rank {self.peers.ranks.index(self.rank)}"
+        return rank + with_tag(self.tag)
+
+
+class Send(Transfer):
+    link: Link
+    number = 0  # once it has been announced
+    sent = 0  # bytes that have been copied to the buffer
+    spot: "Spot | None" = None  # of the piece that has just been
+    length = 0  # likewise
+    is_cleared = False
+    has_request = False  # whether one is open, which is to raise the error
+
+    def outcome(self, stream: int | None) -> None:
+        if self.owner.answer(self) and self.error:
+            raise self.error
+
+    def give_up(self) -> None:
+        self.has_request = False
+
+    def __str__(self) -> str:
+        return f"isend to {self._peer()}"
+
+
+#: A run of a message that can be read: its number, start and bytes; its block, offset and mark; and enclosed data.
+Piece = tuple[int, int, int, int, int, int, Array | None]
+
+
+class Arrival:
+    """A message that has been announced."""
+
+    is_cleared = False
+    receive: "Receive | None" = None
+
+    def __init__(self, link: Link, header: Sequence[int], details: bytes, order: int) -> None:
+        self.link, self.details, self.order = link, details, order
+        _, _, self.context, self.number, self.tag, self.code, self.nbytes, block, offset, mark = header
+        is_whole = block or not self.nbytes
+        self.pieces: list[Piece] = [(self.number, 0, self.nbytes, block, offset, mark, None)] if is_whole else []
+        self.missing = 0 if is_whole else self.nbytes
+
+
+class Receive(Transfer):
+    arrival: Arrival | None = None
+    order = 0  # among those that have been posted
+
+    def outcome(self, stream: int | None) -> Any:
+        array = self.array.array
+        del self.array
+        if self.error:
+            raise agreed(self.error)
+        return array
+
+    def peer(self) -> int | None:
+        return self.peers.ranks.index(self.arrival.link.peer) if self.arrival else None
+
+    def __str__(self) -> str:
+        return f"irecv from {self._peer()}"
