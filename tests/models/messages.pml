@@ -1,64 +1,58 @@
-/* Messages from one rank to another (transport/outbox.py and inbox.py): parked, in pieces and in place.
+/* Messages from one rank to another (messages/outbox.py and inbox.py): whole, and in pieces.
 
    The sender starts MESSAGES sends of two units each, and overwrites an array as soon as its send is done. Its buffer
-   has room for one message, and its block for pieces has room for one unit. The receiver takes the messages one by
-   one in any order, perhaps only after a send is done, and may refuse a message or decline an offer. It must read
-   what was sent, nobody may be stuck, and all room must come back.
+   has room for one message, and its reserve block for one unit. It copies on the program's stream or on its
+   communication stream. The receiver posts any of its receives, perhaps only after a send is done, and waits for
+   those before it posts more. It may refuse a message. It must read what was sent, nobody may be stuck, and all room
+   must come back.
 
-   A note reaches its ring at any time after it is posted, and at the latest at a fence; ring.pml has the rest.
-   Each rank has one stream, whose operations are atomic and advance its clock. */
+   Headers arrive in their order; ring.pml has the rest. A stream's operations are atomic and advance its counter. */
 
-#define SENDER 0
-#define RECEIVER 1
+#define FOREGROUND 0
+#define BACKGROUND 1
+#define READER 2  /* the receiver's stream */
+#define STREAMS 3
+#define LATEST(s) (counts[s] * STREAMS + (s))
+#define HAS_PASSED(mark) (counters[(mark) % STREAMS] >= (mark) / STREAMS)
+
 #define UNITS 2
-#define BUFFER MESSAGES  /* places; those before it are the arrays */
-#define PIECES (MESSAGES + 1)
+#define RESERVE UNITS  /* a cell; those before it are the buffer */
 #define CONTENT(m, unit) (1 + UNITS * (m) + (unit))
 
-mtype = { MESSAGE, OFFER, PIECE, WITHDRAW, CLAIM, CLEAR, TAKEN, REFUSE };
-mtype = { WAITING, CLEARED, OFFERED, WITHDRAWING, CLAIMED, DONE };
-mtype = { FILL, PARK, READ, OVERWRITE };
+mtype = { MESSAGE, PIECE, CLEAR, TAKEN, REFUSE };
+mtype = { WAITING, CLEARED, DONE };
+mtype = { FILL, COPY, READ, OVERWRITE };
 
-/* Notes and operations alike have a kind, a message, a place, a first unit, a count of units, and a mark. */
-chan posted[2] = [4 * MESSAGES] of { mtype, byte, byte, byte, byte, byte };
-chan ring[2] = [4 * MESSAGES] of { mtype, byte, byte, byte, byte, byte };
-chan queued[2] = [4 * MESSAGES] of { mtype, byte, byte, byte, byte, byte };
-byte cells[UNITS * (MESSAGES + 2)], clock[2], ticks[2];
+/* Headers and operations alike have a kind, a message, a first cell, a first unit, a count of units, and a mark. */
+chan to_receiver = [3 * MESSAGES] of { mtype, byte, byte, byte, byte, byte };
+chan to_sender = [3 * MESSAGES] of { mtype, byte, byte, byte, byte, byte };
+chan queued[STREAMS] = [4 * MESSAGES] of { mtype, byte, byte, byte, byte, byte };
+byte cells[UNITS + 1], counters[STREAMS], counts[STREAMS];
+bool is_filled[MESSAGES];
 hidden byte kind, n, at, first, units, mark, i;  /* only within a step */
 
-inline post(rank, what, message, where, from, many, when) { posted[rank] ! what, message, where, from, many, when }
-inline answer(what, message, where, when) { post(RECEIVER, what, message, where, 0, 0, when) }
-inline pass_on(rank) { posted[rank] ? kind, n, at, first, units, mark; ring[rank] ! kind, n, at, first, units, mark }
-inline fence(rank) { do :: len(posted[rank]) -> pass_on(rank) :: else -> break od; skip }
-
-inline queue(rank, what, message, where, from, many, when) {
-  queued[rank] ! what, message, where, from, many, when;
-  ticks[rank]++
+inline queue(s, what, message, where, from, many, when) {
+  queued[s] ! what, message, where, from, many, when;
+  counts[s]++
 }
 
-active [2] proctype memory() {
-end:
-  do :: d_step { len(posted[_pid]) -> pass_on(_pid) } od
-}
-
-active [2] proctype stream() {
-  byte operation, m, place, start, count, after;
+active [STREAMS] proctype stream() {
+  byte operation, m, cell, start, count, after;
 end:
   do
   :: atomic {
-      queued[_pid % 2] ? operation, m, place, start, count, after;
-      clock[1 - _pid % 2] >= after;
+      queued[_pid] ? operation, m, cell, start, count, after;
+      HAS_PASSED(after);
       d_step {
+        if :: operation == FILL || operation == OVERWRITE -> is_filled[m] = operation == FILL :: else fi;
         for (i : 0 .. count - 1) {
           if
-          :: operation == FILL -> cells[UNITS * m + i] = CONTENT(m, i)
-          :: operation == OVERWRITE -> cells[UNITS * m + i] = 0
-          :: operation == PARK -> cells[UNITS * place + i] = cells[UNITS * m + start + i]
-          :: operation == READ -> assert(cells[UNITS * place + i] == CONTENT(m, start + i))
+          :: operation == COPY -> cells[cell + i] = (is_filled[m] -> CONTENT(m, start + i) : 0)
+          :: operation == READ -> assert(cells[cell + i] == CONTENT(m, start + i)); cells[cell + i] = 0
           fi
         }
-        clock[_pid % 2]++;
-        operation = 0; m = 0; place = 0; start = 0; count = 0; after = 0
+        counters[_pid]++;
+        operation = 0; m = 0; cell = 0; start = 0; count = 0; after = 0
       }
     }
   od
@@ -66,155 +60,133 @@ end:
 
 /* The sender */
 
-mtype state[MESSAGES];
-byte sent[MESSAGES], started, finished;
-bool is_used[2], is_draining[2];  /* the buffer, and the block for pieces */
-byte drained_at[2];
+typedef Send { mtype state; byte sent, after, copied };  /* `copied` is its last mark on the communication stream */
+Send sends[MESSAGES];
+byte started, finished;
+bool is_untaken[UNITS + 1];
+byte free_from[UNITS + 1];  /* the mark of the copy to a cell, and then that of its TAKEN */
 
 #ifdef NO_DRAINING
-#define HAS_DRAINED(place) is_draining[(place) - BUFFER]
+#define IS_FREE(cell) (!is_untaken[cell])
 #else
-#define HAS_DRAINED(place) (is_draining[(place) - BUFFER] && clock[RECEIVER] >= drained_at[(place) - BUFFER])
+#define IS_FREE(cell) (!is_untaken[cell] && HAS_PASSED(free_from[cell]))
 #endif
-#define HAS_ROOM(place) (!is_used[(place) - BUFFER] || HAS_DRAINED(place))
+#define LEFT(m) (UNITS - sends[m].sent)
+#define FITS(m) (IS_FREE(0) + IS_FREE(1) >= LEFT(m))
+#define FIRST_FREE (IS_FREE(0) -> 0 : 1)
+#define IS_UNSENT(m) (sends[m].state == WAITING || sends[m].state == CLEARED)
 #ifdef UNMATCHED_PIECES
-#define TAKES_PIECES(m) (state[m] == CLEARED || state[m] == WAITING)
-#elif defined(NO_PIECES)
-#define TAKES_PIECES(m) false
+#define TAKES_RESERVE(m) true
+#elif defined(NO_RESERVE)
+#define TAKES_RESERVE(m) false
 #else
-#define TAKES_PIECES(m) (state[m] == CLEARED)
+#define TAKES_RESERVE(m) (sends[m].state == CLEARED)
+#endif
+#ifdef NO_INPUT_WAIT
+#define MAY_COPY(m, s) IS_UNSENT(m)
+#else
+#define MAY_COPY(m, s) (IS_UNSENT(m) && ((s) == FOREGROUND || HAS_PASSED(sends[m].after)))
 #endif
 
-inline finish(m, when) {
-  state[m] = DONE;
-  finished++;
-#ifdef NO_TAKEN_MARK
-  queue(SENDER, OVERWRITE, m, 0, 0, UNITS, 0)
-#else
-  queue(SENDER, OVERWRITE, m, 0, 0, UNITS, when)
+inline finish(m) {
+#ifdef NO_COPY_WAIT
+  sends[m].copied = 0;
 #endif
+  queue(FOREGROUND, OVERWRITE, m, 0, 0, 0, sends[m].copied);
+  sends[m].state = DONE; sends[m].sent = 0; sends[m].after = 0; sends[m].copied = 0;
+  finished++
 }
 
-inline park(what, m, place, count) {
-  is_used[place - BUFFER] = true; is_draining[place - BUFFER] = false; drained_at[place - BUFFER] = 0;
-  queue(SENDER, PARK, m, place, sent[m], count, 0);
-  post(SENDER, what, m, place, sent[m], count, ticks[SENDER]);
-  sent[m] = sent[m] + count;
-  if :: sent[m] == UNITS -> finish(m, 0) :: else fi
+inline copy_in(what, m, s, where, many) {
+  at = where; units = many;
+  queue(s, COPY, m, at, sends[m].sent, units, 0);
+  to_receiver ! what, m, at, sends[m].sent, units, LATEST(s);
+  for (i : at .. at + units - 1) { is_untaken[i] = true; free_from[i] = LATEST(s) }
+  if :: s == BACKGROUND -> sends[m].copied = LATEST(s) :: else fi;
+  sends[m].sent = sends[m].sent + units;
+  if :: !LEFT(m) -> finish(m) :: else fi
 }
 
-inline read_answers() {
-  do
-  :: len(ring[RECEIVER]) ->
-    ring[RECEIVER] ? kind, n, at, first, units, mark;
-    if
-    :: kind == TAKEN && at >= BUFFER -> is_draining[at - BUFFER] = true; drained_at[at - BUFFER] = mark
-    :: kind == TAKEN && at < BUFFER && state[n] != DONE -> finish(n, mark)
-    :: kind == REFUSE && state[n] != DONE -> finish(n, 0)
-#ifdef CLAIM_IS_FINAL
-    :: kind == CLEAR && state[n] != DONE && state[n] != CLAIMED -> state[n] = CLEARED
+inline read_answer() {
+  to_sender ? kind, n, at, _, units, mark;
+  if
+  :: kind == TAKEN ->
+    for (i : at .. at + units - 1) {
+      is_untaken[i] = false;
+#ifdef NO_OWN_MARK
+      free_from[i] = mark
 #else
-    :: kind == CLEAR && state[n] != DONE -> state[n] = CLEARED
+      free_from[i] = (mark -> mark : free_from[i])
 #endif
-#ifndef CLAIM_IGNORED
-    :: kind == CLAIM && (state[n] == OFFERED || state[n] == WITHDRAWING) -> state[n] = CLAIMED
-#endif
-    :: else
-    fi
-  :: else -> break
-  od;
+    }
+  :: kind == REFUSE && IS_UNSENT(n) -> finish(n)
+  :: kind == CLEAR && sends[n].state == WAITING -> sends[n].state = CLEARED
+  :: else
+  fi;
   skip
 }
 
-inline withdraw(m) {
-  d_step {
-    post(SENDER, WITHDRAW, m, 0, 0, 0, 0);
-#ifndef NO_WITHDRAW_FENCE
-    fence(SENDER);
-#endif
-    state[m] = WITHDRAWING
-  }
-  d_step { read_answers(); if :: state[m] == WITHDRAWING -> state[m] = WAITING :: else fi }
-}
-
-#define IS_UNSENT(m) (state[m] == WAITING || state[m] == CLEARED)
-#ifdef NO_WITHDRAWAL
-#define WITHDRAWS(m) false
-#else
-#define WITHDRAWS(m) (state[m] == OFFERED)
-#endif
-#define ADVANCE(m) \
-  :: d_step { IS_UNSENT(m) && HAS_ROOM(BUFFER) -> left = UNITS - sent[m]; park(PIECE, m, BUFFER, left); left = 0 } \
-  :: d_step { TAKES_PIECES(m) && !HAS_ROOM(BUFFER) && HAS_ROOM(PIECES) -> park(PIECE, m, PIECES, 1) } \
-  :: WITHDRAWS(m) -> withdraw(m)
+/* All that is left; a part of that, as when the free room is in several runs; or a piece in the reserve. */
+#define PUSH(m, s) \
+  :: d_step { MAY_COPY(m, s) && FITS(m) -> copy_in(PIECE, m, s, FIRST_FREE, LEFT(m)) } \
+  :: d_step { MAY_COPY(m, s) && FITS(m) && LEFT(m) > 1 -> copy_in(PIECE, m, s, FIRST_FREE, 1) } \
+  :: d_step { MAY_COPY(m, s) && !FITS(m) && TAKES_RESERVE(m) && IS_FREE(RESERVE) -> copy_in(PIECE, m, s, RESERVE, 1) }
+#define ADVANCE(m) PUSH(m, FOREGROUND) PUSH(m, BACKGROUND)
 
 active proctype sender() {
-  byte left;
   do
-  :: atomic {
+  :: d_step {
       started < MESSAGES;
-      queue(SENDER, FILL, started, 0, 0, UNITS, 0);
+      queue(FOREGROUND, FILL, started, 0, 0, 0, 0);
       if
-      :: state[started] = OFFERED; post(SENDER, OFFER, started, started, 0, UNITS, ticks[SENDER])
-      :: HAS_ROOM(BUFFER) -> park(MESSAGE, started, BUFFER, UNITS)
-      :: !HAS_ROOM(BUFFER) -> state[started] = WAITING; post(SENDER, MESSAGE, started, 0, 0, 0, 0)
+      :: FITS(started) -> copy_in(MESSAGE, started, FOREGROUND, 0, UNITS)
+      :: else ->
+        sends[started].state = WAITING; sends[started].after = LATEST(FOREGROUND);
+        to_receiver ! MESSAGE, started, 0, 0, 0, 0
       fi;
       started++
     }
-  :: d_step { len(ring[RECEIVER]) -> read_answers() }
+  :: d_step { len(to_sender) -> read_answer() }
   ADVANCE(0)
   ADVANCE(1)
 #if MESSAGES > 2
   ADVANCE(2)
 #endif
-  :: finished == MESSAGES && HAS_ROOM(BUFFER) && HAS_ROOM(PIECES) -> break
+  :: finished == MESSAGES && IS_FREE(0) && IS_FREE(1) && IS_FREE(RESERVE) -> break
   od
 }
 
 /* The receiver */
 
-typedef Arrival { bool has_come, is_matched, is_over; mtype offer; byte missing };
-Arrival arrivals[MESSAGES];
-chan pieces[MESSAGES] = [UNITS] of { byte, byte, byte, byte };  /* place, first unit, count and mark */
+#define ALL ((1 << MESSAGES) - 1)
+#define HAS(set, m) ((set) >> (m) & 1)
+byte come, posted, matched, over;  /* sets of messages */
+byte missing[MESSAGES];
+chan pieces[MESSAGES] = [UNITS] of { byte, byte, byte, byte };  /* first cell, first unit, count and mark */
 
-inline decline(m) {
-  pieces[m] ? _, _, _, _;
-  arrivals[m].offer = 0; arrivals[m].missing = UNITS;
-#ifndef NO_SECOND_CLEAR
-  if :: arrivals[m].is_matched -> answer(CLEAR, m, 0, 0) :: else fi
-#endif
-}
-
-inline read_notes() {
-  do
-  :: len(ring[SENDER]) ->
-    ring[SENDER] ? kind, n, at, first, units, mark;
-    if
-    :: kind == MESSAGE || kind == OFFER ->
-      arrivals[n].has_come = true; arrivals[n].missing = UNITS - units;
-      arrivals[n].offer = (kind == OFFER -> OFFERED : 0);
-      if :: units -> pieces[n] ! at, first, units, mark :: else fi
+inline read_header() {
+  to_receiver ? kind, n, at, first, units, mark;
+  if :: kind == MESSAGE -> come = come | 1 << n; missing[n] = UNITS :: else fi;
+  if
 #ifndef REFUSED_PIECE_KEPT
-    :: kind == PIECE && arrivals[n].is_over -> answer(TAKEN, n, at, 0)
+  :: HAS(over, n) -> to_sender ! TAKEN, 0, at, 0, units, 0
 #endif
-    :: kind == PIECE && !arrivals[n].is_over ->
-      pieces[n] ! at, first, units, mark;
-      arrivals[n].missing = arrivals[n].missing - units
-    :: kind == WITHDRAW && arrivals[n].offer -> decline(n)
-    :: else
-    fi
-  :: else -> break
-  od;
-  skip
+  :: !HAS(over, n) && units -> pieces[n] ! at, first, units, mark; missing[n] = missing[n] - units
+  :: else
+  fi
 }
 
 inline refuse(m) {
-  answer(REFUSE, m, 0, 0);
-  do
-  :: len(pieces[m]) -> pieces[m] ? at, _, _, _; if :: !arrivals[m].offer -> answer(TAKEN, m, at, 0) :: else fi
-  :: else -> break
-  od;
-  arrivals[m].offer = 0; arrivals[m].is_over = true
+  to_sender ! REFUSE, m, 0, 0, 0, 0;
+  do :: len(pieces[m]) -> pieces[m] ? at, _, units, _; to_sender ! TAKEN, 0, at, 0, units, 0 :: else -> break od;
+  missing[m] = 0; matched = matched | 1 << m; over = over | 1 << m
+}
+
+inline match(m) {
+  matched = matched | 1 << m;
+#ifndef NO_CLEAR
+  if :: missing[m] -> to_sender ! CLEAR, m, 0, 0, 0, 0 :: else fi
+#endif
 }
 
 inline deliver(m) {
@@ -224,50 +196,35 @@ inline deliver(m) {
 #ifdef NO_SENDER_MARK
     mark = 0;
 #endif
-    queue(RECEIVER, READ, m, at, first, units, mark);
-    answer(TAKEN, m, at, ticks[RECEIVER])
+    queue(READER, READ, m, at, first, units, mark);
+#ifdef NO_TAKEN_MARK
+    to_sender ! TAKEN, 0, at, 0, units, 0
+#else
+    to_sender ! TAKEN, 0, at, 0, units, LATEST(READER)
+#endif
   :: else -> break
   od;
-  if :: !arrivals[m].missing -> arrivals[m].offer = 0; arrivals[m].is_over = true :: else fi
+  if :: !missing[m] -> over = over | 1 << m :: else fi
 }
 
-inline claim(m) {
-  d_step {
-    answer(CLAIM, m, 0, 0);
-#ifndef NO_CLAIM_FENCE
-    fence(RECEIVER);
-#endif
-    arrivals[m].offer = CLAIMED
-  }
-#ifndef NO_SECOND_LOOK
-  d_step { read_notes() }
-#endif
-  d_step { deliver(m) }
-}
-
-#define CHOOSE(other) :: other < MESSAGES && !arrivals[other % MESSAGES].is_over -> m = other
-#define IS_NEW (arrivals[m].has_come && !arrivals[m].is_matched)
-#define IS_OFFERED (arrivals[m].is_matched && arrivals[m].offer == OFFERED)
+#define RECEIVE(m) \
+  :: d_step { HAS(come & posted & ~matched, m) -> refuse(m) } \
+  :: d_step { HAS(come & posted & ~matched, m) -> match(m) } \
+  :: d_step { HAS(matched, m) && len(pieces[m]) -> deliver(m) }
+#define POST(set) :: d_step { posted == over && (set) <= ALL && !((set) & over) -> posted = posted | (set) }
 
 active proctype receiver() {
-  byte m, received;
   atomic { if :: skip :: skip; finished fi }
-  for (received : 1 .. MESSAGES) {
-    atomic { if CHOOSE(0) CHOOSE(1) CHOOSE(2) fi }
-    do
-    :: d_step { !arrivals[m].is_over && len(ring[SENDER]) -> read_notes() }
-    :: d_step { IS_NEW -> arrivals[m].is_matched = true; refuse(m) }
-    :: d_step {
-        IS_NEW;
-        arrivals[m].is_matched = true;
-        if :: arrivals[m].missing -> answer(CLEAR, m, 0, 0) :: else fi
-      }
-    :: d_step { IS_OFFERED -> decline(m) }
-    :: IS_OFFERED -> claim(m)
-    :: d_step { arrivals[m].is_matched && !arrivals[m].offer && len(pieces[m]) -> deliver(m) }
-    :: arrivals[m].is_over -> break
-    od
-  }
+  do
+  POST(4) POST(2) POST(1) POST(3) POST(5) POST(6) POST(7)  /* the last first, which finds faults soonest */
+  :: d_step { over != ALL && len(to_receiver) -> read_header() }
+  RECEIVE(0)
+  RECEIVE(1)
+#if MESSAGES > 2
+  RECEIVE(2)
+#endif
+  :: over == ALL -> break
+  od;
 end:
-  do :: d_step { len(ring[SENDER]) -> read_notes() } od
+  do :: d_step { len(to_receiver) -> read_header() } od
 }
