@@ -10,7 +10,7 @@ traffic = links.traffic
 counts = state.counts  # by driver function, and "launches", "launches of NAME", "compiles"
 
 # No caller could undo anything if these failed, and with a real driver they cannot.
-_INFALLIBLE = ("cuCtxPushCurrent", "cuCtxPopCurrent")
+_INFALLIBLE = ("cuCtxGetCurrent", "cuCtxPushCurrent", "cuCtxPopCurrent")
 
 
 def live_bytes():
