@@ -94,8 +94,11 @@ class Gpu:
         """Say whether the program has destroyed the primary context, and with it all that we had made there."""
         if not self.is_retained:
             return False
-        is_active = driver.call("cuDevicePrimaryCtxGetState", self.handle)[1]
-        return not is_active or int(driver.call("cuCtxGetId", self.context)) != self._context_id
+        try:
+            is_active = driver.call("cuDevicePrimaryCtxGetState", self.handle)[1]
+            return not is_active or int(driver.call("cuCtxGetId", self.context)) != self._context_id
+        except CudaError:  # that must not keep anything from being freed
+            return False
 
     @functools.cached_property
     def context(self) -> int:

@@ -125,14 +125,13 @@ def instantiate(gpu: Gpu, queue: Callable[[int], None]) -> int:
         driver.call(
             "cuStreamBeginCapture", stream, driver.bindings().CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
         )
-        try:
-            queue(stream)
-        finally:
-            graph = driver.call("cuStreamEndCapture", stream)
-        try:
+        with contextlib.ExitStack() as afterwards:
+            try:
+                queue(stream)
+            finally:
+                graph = driver.call("cuStreamEndCapture", stream)
+                afterwards.callback(driver.call, "cuGraphDestroy", graph)
             return int(driver.call("cuGraphInstantiate", graph, 0))
-        finally:
-            driver.call("cuGraphDestroy", graph)
 
 
 def destroy_graph(gpu: Gpu, executable: int) -> None:

@@ -32,7 +32,7 @@ class _Form:
                 self.graph = steps.graph(graph := streams.instantiate(gpu, self.whole))
                 Cleanup().follow(self, is_memory=False).callback(streams.destroy_graph, gpu, graph)
         except CudaError as error:
-            log.debug("not using a graph: %s", error)
+            log.debug("not using a graph: %s", str(error))  # a record would keep its frames
 
 
 class Program:

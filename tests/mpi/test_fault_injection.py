@@ -18,6 +18,7 @@ from tests.support import kits, leaks
 RELEASES = (
     *("cuCtxPushCurrent", "cuCtxPopCurrent", "cuMemFree", "cuIpcCloseMemHandle", "cuMemHostUnregister"),
     *("cuMemUnmap", "cuMemAddressFree", "cuMemRelease", "cuEventDestroy", "cuStreamDestroy"),
+    *("cuStreamEndCapture", "cuGraphDestroy", "cuGraphExecDestroy"),
 )
 LENGTH = 70_000
 
