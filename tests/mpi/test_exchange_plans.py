@@ -176,6 +176,7 @@ def test_a_plan_keeps_its_arrays_through_trim_and_eager_calls(group, kit):
 
 @pytest.mark.one_node
 def test_a_call_is_one_launch_and_meets_no_rank(group, gpu_kit, sim):
+    counting.settle(group)
     halo = Halo(group, gpu_kit, 9)
     halo.fill(0)
     with group.plan_exchange(halo.sends, halo.receives) as plan:

@@ -137,8 +137,7 @@ def test_a_new_length_of_a_read_only_array_is_still_no_out(group):
 @pytest.mark.size(2)
 @pytest.mark.parametrize("name", ["allreduce", "bcast", "allgather", "alltoall"])
 def test_new_lengths_and_offsets_cost_no_set_up(group, gpu_kit, sim, name):
-    gc.collect()
-    group.trim()  # which forgets the temporaries of other tests
+    counting.settle(group)
     size, rng = group.size, random.Random(group.rank)
     source, target = gpu_kit.put(np.ones(40_000 * size, "i4")), gpu_kit.put(np.ones(40_000 * size**2, "i4"))
 

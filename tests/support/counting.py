@@ -2,6 +2,10 @@
 
 import collections
 import contextlib
+import gc
+import time
+
+from mpigpushare.sharing import ledger
 
 COPIES = ("cuMemcpyAsync", "launches of copies")
 SET_UP = ("cuIpcGetMemHandle", "cuIpcOpenMemHandle", "cuIpcCloseMemHandle", "cuMemAlloc", "compiles")
@@ -10,6 +14,16 @@ SET_UP = ("cuIpcGetMemHandle", "cuIpcOpenMemHandle", "cuIpcCloseMemHandle", "cuM
 def meetings(group):
     """Return how often the node's ranks have met. A call that needs no set-up agrees in one meeting."""
     return group._membership.control.steps
+
+
+def settle(group):
+    """Collective. Forget other tests' arrays, which the peers in any open Group unmap in the background."""
+    gc.collect()
+    group.trim()
+    deadline = time.monotonic() + 2  # a peer may have reason to keep some
+    while ledger.awaits_peers() and time.monotonic() < deadline:
+        time.sleep(0.005)
+    group.barrier()
 
 
 @contextlib.contextmanager
