@@ -94,10 +94,8 @@ class Results:
         return self._wrapped(LIBRARIES[type(like.array)], like, shape, holder.memory.ptr, holder, holder)
 
     def _own(self, library: Library, like: Operand, shape: Shape) -> Operand:
-        if contexts.is_current(gpu := self._membership.need_gpu()):
+        with (gpu := self._membership.need_gpu()).current():
             return operands.read(self._membership, library.empty(shape, like.dtype, gpu), 0)
-        with gpu.current():
-            return self._own(library, like, shape)
 
     def _lease(self, library: Library, kind: str, nbytes: int, stream: int) -> Any:
         """A run that may have been read on any stream is written only behind all the work in the context."""

@@ -237,14 +237,8 @@ def _not_direct() -> MismatchError:
 
 
 def _queue(gpu: Gpu, step: Step, stream: int) -> None:
-    if _is_current(gpu)():
+    with gpu.current():
         step(stream)
-    else:
-        with gpu.current():
-            step(stream)
-
-
-_is_current = functools.cache(Gpu.current_test)  # for the thread that has the turn
 
 
 def _is_within_world(comm: MPI.Intracomm) -> bool:

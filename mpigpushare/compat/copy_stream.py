@@ -1,8 +1,6 @@
 """The stream on which messages are copied, so that a wait for a request is not also one for kernels queued since."""
 
-import threading
-
-from ..cuda import driver, streams
+from ..cuda import contexts, driver, streams
 from ..cuda.device import Gpu
 from ..cuda.steps import Step
 from ..cuda.streams import LEGACY_DEFAULT
@@ -13,21 +11,16 @@ from .once import once
 _SPINS = range(16)
 
 
-class _Thread(threading.local):
-    def __init__(self, gpu: Gpu) -> None:
-        self.is_current = gpu.current_test()
-
-
 class CopyStream:
     """One for each GPU. Any thread may use it, whatever its current context."""
 
     def __init__(self, gpu: Gpu) -> None:
         self.gpu, self.handle = gpu, streams.create_stream(gpu)
-        self._thread, self._query = _Thread(gpu), driver.entry_point("cuStreamQuery")
+        self._query = driver.entry_point("cuStreamQuery")
 
     def wait_for(self, source: Source) -> None:
         """Wait for the work that may be queued on an array."""
-        if source and self._thread.is_current() and (stream := source()) <= LEGACY_DEFAULT:
+        if source and contexts.is_current(self.gpu) and (stream := source()) <= LEGACY_DEFAULT:
             if self._query(stream):
                 self._wait(stream)
         else:
@@ -45,22 +38,20 @@ class CopyStream:
 
     def queue(self, step: Step, stream: int | None = None) -> None:
         """Queue a step on this stream, or on another of its GPU."""
-        if not self._thread.is_current():
-            with self.gpu.current():
-                return self.queue(step, stream)
-        step(self.handle if stream is None else stream)
+        with self.gpu.current():
+            step(self.handle if stream is None else stream)
 
     def finish(self, stream: int | None = None) -> None:
         """Wait until every stream can see what was queued on this one, or on another of its GPU."""
         stream = self.handle if stream is None else stream
-        if self._thread.is_current():
+        if contexts.is_current(self.gpu):
             self._wait(stream)
         else:
             waits.for_stream(self.gpu, stream)
 
     def is_idle(self, stream: int) -> bool:
         """Say whether a stream of its GPU is known to have no work."""
-        return self._thread.is_current() and not self._query(stream)
+        return contexts.is_current(self.gpu) and not self._query(stream)
 
     def _wait(self, stream: int) -> None:
         query = self._query

@@ -1,7 +1,6 @@
 """Waiting for the GPU, interruptibly and while MPI makes progress."""
 
 import functools
-import threading
 from collections.abc import Callable
 
 from ..cuda import contexts, streams
@@ -9,13 +8,6 @@ from ..cuda.device import Gpu
 from ..node import waiting
 from .buffers import Source
 
-
-class _Thread(threading.local):
-    def __init__(self) -> None:
-        self.is_current: dict[Gpu, Callable[[], bool]] = {}
-
-
-_thread = _Thread()
 _idle_events: dict[Gpu, list[int]] = {}
 _can_record_all = functools.cache(streams.can_record_all)
 _idle_test = functools.lru_cache(64)(streams.idle_test)
@@ -23,12 +15,8 @@ _idle_test = functools.lru_cache(64)(streams.idle_test)
 
 def for_stream(gpu: Gpu, stream: int, check: Callable[[], None] | None = None) -> None:
     """Like MPI's own calls, it has no deadline."""
-    tests = _thread.is_current
-    if (tests.get(gpu) or tests.setdefault(gpu, gpu.current_test()))():
+    with gpu.current():
         waiting.until(_idle_test(stream), None, _awaited, check)
-    else:
-        with gpu.current():
-            waiting.until(_idle_test(stream), None, _awaited, check)
 
 
 def for_source(gpu: Gpu, source: Source) -> None:

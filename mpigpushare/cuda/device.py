@@ -5,7 +5,6 @@ import ctypes
 import functools
 import sys
 import uuid
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -129,13 +128,6 @@ class Gpu:
         """Have the driver free or destroy something, unless that has ended with its context."""
         if not self.was_reset():
             self.call(name, *arguments)
-
-    def current_test(self) -> Callable[[], bool]:
-        """Return a quick test, for one thread at a time, of whether the primary context is current."""
-        get, context = driver.entry_point("cuCtxGetCurrent"), self.context
-        found = ctypes.c_void_p()
-        address = ctypes.addressof(found)
-        return lambda: not get(address) and found.value == context
 
     def _uuid(self) -> uuid.UUID:
         content = ctypes.create_string_buffer(16)
