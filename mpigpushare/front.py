@@ -21,7 +21,7 @@ from .cuda import driver
 from .messages import headers
 from .messages.calls import Messages
 from .messages.entries import Entry
-from .messages.transfer import Peers
+from .messages.transfer import Peers, Transfer
 from .tracing import traced
 
 _ARRAY = operator.itemgetter(0)
@@ -35,7 +35,7 @@ class Front:
         self._engine, self._messages, self._requests = engine, messages, requests
         self._gpu, self._streams = engine.membership.gpu, engine.worker.streams
         self._call, self._exchange = traced(engine.call), traced(messages.exchange)
-        self._sendrecv = traced(messages.sendrecv)
+        self._sendrecv, self._context = traced(messages.sendrecv), engine.worker.context
         self.peers = Peers(range(whole.membership.world.size), headers.IN_GROUP)
         if engine is not whole:
             self.peers = Peers(whole.membership.ranks, headers.ON_NODE)
@@ -51,7 +51,8 @@ class Front:
         except Exception:  # the call will say what is wrong with its arguments, on every rank
             found, has_gradient = None, False
         if not found and not has_gradient:
-            return self._call(name, x, out, op, root, stream, counts)
+            with self._context():
+                return self._call(name, x, out, op, root, stream, counts)
         with contextlib.ExitStack() as ordered:
             try:
                 own_x, own_out = gradients.detached(x, out) if has_gradient else (x, out)
@@ -59,7 +60,8 @@ class Front:
             except Exception as error:
                 with self._engine.session():
                     self._engine.refuse(error)
-            result = self._call(name, own_x, own_out, op, root, stream, counts)
+            with self._context():
+                result = self._call(name, own_x, own_out, op, root, stream, counts)
         return self._recorded(name, op, x, out, result) if has_gradient else result
 
     def start(self, name: Any, x: Any, out: Any, op: Any, root: Any, stream: Any, counts: Any) -> Request:
@@ -68,7 +70,8 @@ class Front:
             x, out, op, root, counts = _arguments_of(name, x, out, op, root, counts)
         except Exception as error:
             call.problem = error
-            self._engine.start(call, x, out, op, root, stream, counts)
+            with self._context():
+                self._engine.start(call, x, out, op, root, stream, counts)
             if name not in (*COLLECTIVES, *WITHOUT_ARRAYS):
                 raise
             return Request(self._requests, call, stream)
@@ -88,7 +91,8 @@ class Front:
                     own_stream = ordered.enter_context(found.around(stream))
             except Exception as error:
                 call.problem, found = error, None
-            self._engine.start(call, own_x, own_out, op, root, own_stream, counts)
+            with self._context():
+                self._engine.start(call, own_x, own_out, op, root, own_stream, counts)
         request = Request(self._requests, call, stream)
         request._crossing = found
         if has_gradient:
@@ -123,39 +127,45 @@ class Front:
             return call(own_stream)
 
     def exchange(self, name: str, sends: Sequence[Entry], receives: Sequence[Entry], stream: Any) -> None:
-        if not (found := self._crossing([*map(_ARRAY, sends), *map(_ARRAY, receives)], stream)):
+        arrays = [*map(_ARRAY, sends), *map(_ARRAY, receives)]
+        if len({*map(type, arrays)}) == 1 and self._is_plain(arrays[0], None):
             self._exchange(name, self.peers, sends, receives, stream)
-            return
-        with found.around(stream) as own_stream:
-            self._exchange(name, self.peers, sends, receives, own_stream)
+        else:
+            self._with_care(functools.partial(self._exchange, name, self.peers, sends, receives), arrays, stream)
 
     def sendrecv(self, x: Any, out: Any, dest: Any, source: Any, tag: Any, stream: Any) -> Any:
         has_gradient = gradients.are_needed(x)
         own_x, own_out = gradients.detached(x, out) if has_gradient else (x, out)
         if out is None:
             call = functools.partial(self._sendrecv, "sendrecv", self.peers, (own_x, dest, tag), source)
-            own_out = self.on_stream(call, [own_x], stream)
+            own_out = self._with_care(call, [own_x], stream)[0]
         else:
             self.exchange("sendrecv", ((own_x, dest, tag),), ((own_out, source, tag),), stream)
         return self._recorded("sendrecv", None, x, out, own_out) if has_gradient else own_out
 
-    def message(self, is_send: bool, entry: Entry, stream: Any) -> Request:
+    def message(self, begin: Callable[[Peers, Entry, Any], Transfer], entry: Entry, stream: Any) -> Request:
         """Start an isend or an irecv."""
-        if self._is_plain(entry[0], None) or not (found := self._crossing(entry[:1], stream)):
-            return Request(self._requests, self._messages.begin(self.peers, entry, is_send, stream), stream)
-        with found.around(stream) as own_stream:
-            request = Request(self._requests, self._messages.begin(self.peers, entry, is_send, own_stream), stream)
+        if self._is_plain(entry[0], None):
+            return Request(self._requests, begin(self.peers, entry, stream), stream)
+        transfer, found = self._with_care(functools.partial(begin, self.peers, entry), entry[:1], stream)
+        request = Request(self._requests, transfer, stream)
         request._crossing = found
         return request
 
+    def _with_care(self, call: Callable[[Any], Any], arrays: Sequence[Any], stream: Any) -> tuple[Any, Crossing | None]:
+        """Like `on_stream`, with the GPU's context current. Return the Crossing too."""
+        found = self._crossing(arrays, stream)
+        with found.around(stream) if found else contextlib.nullcontext(stream) as own_stream, self._context():
+            return call(own_stream), found
+
     def _is_plain(self, x: Any, out: Any) -> bool:
-        """Say quickly whether a call has neither a gradient nor a Crossing. It may have neither all the same."""
+        """Say quickly whether a call needs no gradient, no Crossing and no other context. Others may need none."""
         library = LIBRARIES[type(x)]
-        if not library.is_known or (out is not None and type(out) is not type(x)):
+        if not library.is_known or (type(out) is not type(x) and out is not None):
             return False
         if library.has_gradients and library.needs_gradient(x):
             return False
-        return not self._gpu or driver.current_context() in (self._gpu.retained, 0)
+        return not self._gpu or driver.current_context() == self._gpu.retained
 
     def _crossing(self, arrays: Sequence[Any], stream: Any) -> Crossing | None:
         return crossing.find(self._gpu, arrays, stream, self._streams.current)

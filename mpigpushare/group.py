@@ -18,6 +18,7 @@ from .lifecycle import Life
 from .messages import entries
 from .messages import plan as exchange_plan
 from .messages.entries import Entry
+from .messages.transfer import Peers
 from .node import membership as memberships
 from .node.topology import Topology
 from .sharing import array, deferred, event
@@ -163,17 +164,17 @@ class Group:
 
     def isend(self, x: Any, dest: int, *, tag: int = 0, stream: Any = None) -> Request:
         """Start to send x, which must not change until the request is complete."""
-        return self._calls.message(True, (x, dest, tag), stream)
+        return self._calls.message(self._messages.isend, (x, dest, tag), stream)
 
     def irecv(self, out: Any, source: int | None, *, tag: int = 0, stream: Any = None) -> Request:
         """Start to receive into out."""
-        return self._calls.message(False, (out, source, tag), stream)
+        return self._calls.message(self._messages.irecv, (out, source, tag), stream)
 
     def plan_exchange(self, sends: Iterable[Entry], receives: Iterable[Entry]) -> Plan:
         """Match an exchange over these arrays once, so that calling the plan only queues it. Collective."""
         with self._engine.session():
             self._plans += 1
-            peers = self._calls.peers._replace(context=self._calls.peers.context + 2 * self._plans)
+            peers = Peers(self._calls.peers.ranks, self._calls.peers.context + 2 * self._plans)
             made, arrays = exchange_plan.make(self._engine, self._messages, peers, sends, receives)
             return self._calls.ordered(self._life.keep(made), arrays)
 

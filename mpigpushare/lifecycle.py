@@ -64,7 +64,7 @@ class Life:
         if worker.counters.is_prepared:
             self._health.drain(worker.counters.gpu)
         control.exchange()  # every rank has told of the messages that it has read
-        with self.messages:
+        with self.messages, worker.context():
             self.messages.endpoint.trim()
         worker.mappings.trim()
         self.engine.trim()
@@ -114,7 +114,7 @@ class Life:
         """Deliver what can be, as the Group ends, and note what the program has left undone. This needs the lock."""
         self.worker.stop()
         self._misuses = self.requests.misuses()
-        with self.messages:
+        with self.messages, self.worker.context():
             self._losses = leaving.hand_over(self.messages.endpoint, self._membership, how)
 
     def leftovers(self) -> Error | None:
@@ -126,7 +126,7 @@ class Life:
     @contextlib.contextmanager
     def _admitted(self) -> Iterator[None]:
         """Admit this thread, even to a Group that has failed. A call of its own that was cut short fails the Group."""
-        if threading.get_ident() in self.worker.callers:
+        if self.worker.has_caller(threading.get_ident()):
             self._health.abandon(Error("the Group was closed from within one of its own calls"))
             yield
             return

@@ -57,7 +57,7 @@ def test_by_default_no_kernel_waits_on_a_shared_gpu(gpus, outsiders):
     flags = [(True, False)] * 3
     for mps, atomics, mapped, executors in itertools.product(*flags, ("auto", "all", "gpu", "one")):
         placement = place(gpus, "auto", mps, atomics, mapped, outsiders, AUTO._replace(executors=executors))
-        assert not choice.takes_packets(placement, kind(), 4096)
+        assert not choice.packet_bytes(placement)
         for pattern, _ in COLLECTIVES.values():
             assert choice.executors_of_plan(placement, 1, pattern, None)[0] != IN_KERNEL
 
@@ -81,7 +81,7 @@ def test_waiting_grids_under_mps_fit_together_and_fill_the_gpu(ranks):
 
 def test_packets_need_flags_in_peer_memory():
     def packets(placement, nbytes=4096):
-        return choice.takes_packets(placement, kind(), nbytes)
+        return nbytes <= choice.packet_bytes(placement)
 
     assert packets(place("ab"))
     assert not packets(place("ab"), choice.LINKED_PACKETS_BYTES + 1)
@@ -149,7 +149,7 @@ def test_only_arrays_that_another_rank_would_touch_are_mapped():
 
 def test_only_ranks_under_mps_on_one_gpu_have_an_eager_buffer_and_many_have_a_smaller_limit():
     def limit(gpus, **options):
-        return choice.eager_bytes(place(gpus, **options), kind().pattern)
+        return choice.eager_bytes(placement) if (placement := place(gpus, **options)).pulls else -1
 
     assert limit("aaaa", mps=True) == choice.EAGER_BYTES > limit("a" * 32, mps=True) > 0
     assert max(limit("aa"), limit("ab"), limit("aabb", mps=True), limit("aa", mps=True, wait="kernel")) < 0

@@ -99,7 +99,7 @@ def check_small_folds(most):
     import cupy
 
     with mgs.Group(timeout=100) as group:
-        calls, node = [], group._engine.rounds.internode._resources
+        calls, node = [], group._engine.ways.internode._resources
         node.on_node = lambda name, *rest, run=node.on_node: calls.append(name) or run(name, *rest)
         for nbytes, dtype, is_on_gpus in ((most, "f4", False), (most + 4, "f4", True), (64, "f2", True)):
             calls.clear()

@@ -45,7 +45,7 @@ def traffic_of(comm, call):
 
 
 def placement_of(group):
-    return group._engine.node.runner.gpus.placement
+    return group._engine.node.ways.gpus.placement
 
 
 @jobs.in_job(ranks=8, node=Node(gpus=8), visible=[str(gpu) for gpu in range(8)], timeout=300)

@@ -140,13 +140,9 @@ def blocks_for(tasks: Sequence[Task], most: int) -> int:
     return max(min((sum(map(_NBYTES, tasks)) - 1) // BLOCK_BYTES + len(tasks), most), 1)
 
 
-def eager_bytes(placement: Placement, pattern: Pattern) -> int:
-    """Return up to how many bytes an x is pushed to the eager buffer, from which every rank pulls; or -1."""
-    if not placement.pulls:
-        return -1
-    return (
-        EAGER_SLOT_BYTES if pattern.scatters else min(EAGER_BYTES, _EAGER_TRAFFIC_BYTES // len(placement.gpu_of) ** 2)
-    )
+def eager_bytes(placement: Placement) -> int:
+    """Return up to how many bytes an x that every rank reads is copied to the eager buffer."""
+    return min(EAGER_BYTES, _EAGER_TRAFFIC_BYTES // len(placement.gpu_of) ** 2)
 
 
 def detours(placement: Placement, nbytes: int) -> Pairs:
@@ -173,9 +169,11 @@ def takes_chain(placement: Placement, kind: Kind, nbytes: int) -> bool:
     )
 
 
-def takes_packets(placement: Placement, kind: Kind, nbytes: int) -> bool:
-    limit = PACKETS_BYTES if placement.is_concurrent else LINKED_PACKETS_BYTES
-    return kind.name == "allreduce" and 0 < nbytes <= min(limit, placement.packet_blocks * BLOCK_BYTES)
+def packet_bytes(placement: Placement) -> int:
+    """Return up to how many bytes an allreduce goes as packets."""
+    return min(
+        PACKETS_BYTES if placement.is_concurrent else LINKED_PACKETS_BYTES, placement.packet_blocks * BLOCK_BYTES
+    )
 
 
 def stages_in_host_memory(placement: Placement, nbytes: int) -> bool:

@@ -1,47 +1,90 @@
 """A rank's tasks in a call whose arrays it can all reach where they lie. `xs` and `outs` have each rank's address."""
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterable, Sequence
 
-from .moves import OUT, Counts, Kind, X, moves_of
+from .moves import Counts, Kind, moves_of
 from .schedule import Executors, Task, slice_bytes
 
+#: Tasks as a kernel takes them: their words in a row, how many each has, and its numbers of sources and targets.
+Rows = tuple[list[int], int, int, int]
 
-class Role:
-    """What one rank does in the calls of a kind: its part as one of the executors, or without them its own result."""
 
-    def __init__(self, kind: Kind, rank: int, size: int, executors: Executors | None) -> None:
+def rows_of(tasks: Sequence[Task]) -> Rows:
+    sources, targets = (len(tasks[0][1]), len(tasks[0][2])) if tasks else (0, 0)
+    words: list[int] = []
+    for length, reads, writes in tasks:
+        words += (length, *reads, *writes)
+    return words, 1 + sources + targets, sources, targets
+
+
+class Executor:
+    """A rank's part in the calls of a kind, as one of their executors."""
+
+    def __init__(self, kind: Kind, rank: int, size: int, executors: Executors) -> None:
         self._kind, self._rank, self._executors, pattern = kind, rank, executors, kind.pattern
-        #: Where an array is one move that is not divided: from which rank up to which it reads, and writes.
-        self._ends: tuple[int, int, int, int] | None = None
-        if not (pattern.scatters or pattern.gathers) and (not executors or list(executors.ranks) == [rank]):
-            for _, sources, targets in self.tasks([r for r in range(size) for _ in (X, OUT)], (1,), None):
-                self._ends = sources[0], sources[-1] + 1, targets[0], targets[-1] + 1
+        #: Unless the array is divided: of which ranks it reads all of x, and writes all of out.
+        self._whole: tuple[Sequence[int], Sequence[int]] | None = None
+        if not (pattern.scatters or pattern.gathers) and list(executors.ranks) == [rank]:
+            (move,) = moves_of(kind, size, 1, None, ())
+            self._whole = move.sources, move.targets
 
-    def tasks(self, addresses: Sequence[int], units: Sequence[int], counts: Counts | None) -> list[Task]:
+    def rows(self, addresses: list[int], units: Sequence[int], counts: Counts | None) -> Rows:
         """`addresses` has for each rank in turn those of its xs, and of its outs. `units` are as `nbytes` below."""
         count, width = len(units), 2 * len(units)
-        if self._ends:
-            x, x_end, out, out_end = self._ends
-            reads, writes = addresses[x * width : x_end * width], addresses[out * width + count : out_end * width]
-            return [(nbytes, reads[at::width], writes[at::width]) for at, nbytes in enumerate(units) if nbytes]
+        if self._whole:
+            sources, targets = self._whole
+            reads = [addresses[rank * width : rank * width + count] for rank in sources]
+            writes = [addresses[rank * width + count : rank * width + width] for rank in targets]
+            words = list(itertools.chain(*zip(units, *reads, *writes, strict=True)))
+            return words, 1 + len(reads) + len(writes), len(reads), len(writes)
         found: list[Task] = []
         for at, nbytes in enumerate(units):
             xs, outs = addresses[at::width], addresses[at + count :: width]
-            if self._executors:
-                found += sliced(self._kind, self._rank, xs, outs, nbytes, counts, self._executors)
-            else:
-                found += pulled(self._kind, self._rank, xs, outs[self._rank], nbytes, counts)
-        return found
+            found += sliced(self._kind, self._rank, xs, outs, nbytes, counts, self._executors)
+        return rows_of(found)
 
 
-def pulled(kind: Kind, rank: int, xs: Sequence[int], out: int, nbytes: int, counts: Counts | None) -> list[Task]:
-    """Return the tasks by which a rank works out its own result, and nobody else's."""
-    tasks: list[Task] = []
-    for length, sources, x_at, targets, out_at, _, _, _ in moves_of(kind, len(xs), nbytes, counts, (rank,)):
-        if rank in targets:
-            terms = sources[: rank + 1] if kind.pattern.prefix else sources
-            tasks.append((length, [xs[each] + x_at for each in terms], (out + out_at,)))
-    return tasks
+class Puller:
+    """How a rank works out its own result in the calls of a kind, and nobody else's."""
+
+    def __init__(self, kind: Kind, rank: int, size: int) -> None:
+        self._pattern, self._rank, self._size = kind.pattern, rank, size
+        #: The ranks whose xs it reads.
+        self.sources = range(rank + 1 if kind.pattern.prefix else size)
+        if kind.pattern.from_root and kind.root is not None:
+            self.sources = range(kind.root, kind.root + 1)
+
+    def rows(self, xs: Sequence[int], out: int, nbytes: int, counts: Counts | None) -> Rows:
+        """`xs` are those of the `sources`. `nbytes` is of x, or with `counts` of one row."""
+        pattern = self._pattern
+        if counts:
+            column = self._rank if pattern.scatters else 0
+            firsts, lasts = counts.starts[column :: counts.width], counts.starts[column + 1 :: counts.width]
+            return _gathered(xs, firsts, lasts, nbytes, out)
+        if pattern.scatters:
+            nbytes //= self._size
+            xs = [x + self._rank * nbytes for x in xs]
+        if pattern.gathers:
+            return _gathered(xs, [0] * self._size, [1] * self._size, nbytes, out)
+        return [nbytes, *xs, out], 2 + len(xs), len(xs), 1
+
+    def rows_of_list(
+        self, xs: Sequence[int], offsets: Sequence[int], outs: Iterable[int], units: Sequence[int]
+    ) -> Rows:
+        """Each source has the arrays of its list at these offsets from its x."""
+        reads = [map(x.__add__, offsets) for x in xs]
+        return list(itertools.chain(*zip(units, *reads, outs, strict=True))), 2 + len(xs), len(xs), 1
+
+
+def _gathered(xs: Sequence[int], firsts: Sequence[int], lasts: Sequence[int], unit: int, out: int) -> Rows:
+    """Return the copies of a run of rows from each x, one after another."""
+    words: list[int] = []
+    for x, first, last in zip(xs, firsts, lasts, strict=True):
+        length = (last - first) * unit
+        words += length, x + first * unit, out
+        out += length
+    return words, 3, 1, 1
 
 
 def sliced(

@@ -7,6 +7,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+#: It is enough for every type.
+ALIGNMENT = 16
+
 
 class DType(NamedTuple):
     """One that is not in BY_NAME is opaque: its elements can be copied, but not combined."""

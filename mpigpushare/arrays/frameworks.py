@@ -12,9 +12,10 @@ import numpy as np
 from ..cuda import pointers, streams
 from ..cuda.device import Gpu, visible
 from . import dlpack, dtypes
-from .dtypes import DType
+from .dtypes import ALIGNMENT, DType
 from .library import Library, Masked, NumPy
-from .view import Glance, Key, Loan, Shape, View
+from .operand import Operand
+from .view import Key, Loan, Shape, View
 
 #: An attribute of the autograd nodes of our calls.
 HISTORY = "mpigpushare_call"
@@ -29,12 +30,14 @@ class CuPy(Library):
         self._sources = functools.cache(lambda ordinal: lambda: get(ordinal).ptr)
         self._unowned = cupy.cuda.UnownedMemory
 
-    def glance(self, array: Any, ordinal: int) -> Glance | None:
+    def glance(self, array: Any, ordinal: int) -> Operand | None:
         data = array.data
         if data.device_id != ordinal or type(data.mem) is self._unowned or not (nbytes := array.nbytes):
             return None
-        strides = None if array._c_contiguous else array.strides  # `flags` would take as long as all the rest
-        return data.ptr, array.shape, strides, dtypes.of_numpy(array.dtype), nbytes, True, False
+        operand = Operand(array, data.ptr, array.shape, dtypes.of_numpy(array.dtype), nbytes, True)
+        if not array._c_contiguous or data.ptr % ALIGNMENT:  # `flags` would take as long as all the rest
+            operand.lay_out(array.strides)
+        return operand
 
     def key(self, array: Any) -> Key:
         data = array.data
@@ -74,7 +77,7 @@ class PyTorch(Library):
         self._torch = sys.modules["torch"]
         self._sources = functools.cache(self._source)
 
-    def glance(self, array: Any, ordinal: int) -> Glance | None:
+    def glance(self, array: Any, ordinal: int) -> Operand | None:
         on_gpu = array.is_cuda
         is_here = array.get_device() == ordinal if on_gpu else array.is_cpu
         if not is_here or array.layout is not self._torch.strided or array.is_conj() or array.is_neg():
@@ -82,8 +85,11 @@ class PyTorch(Library):
         ptr, nbytes, dtype = array.data_ptr(), array.nbytes, dtypes.of_torch(array.dtype)
         if not ptr or not nbytes or not (on_gpu or ordinal < 0 or pointers.is_pageable(ptr)):
             return None
-        strides = None if array.is_contiguous() else tuple([stride * dtype.itemsize for stride in array.stride()])
-        return ptr, tuple(array.shape), strides, dtype, nbytes, on_gpu, array.requires_grad
+        operand = Operand(array, ptr, tuple(array.shape), dtype, nbytes, on_gpu)
+        operand.readonly = array.requires_grad
+        if not array.is_contiguous() or ptr % ALIGNMENT:
+            operand.lay_out(tuple([stride * dtype.itemsize for stride in array.stride()]))
+        return operand
 
     def key(self, array: Any) -> Key | None:
         if array.is_conj() or array.is_neg() or array.layout is not self._torch.strided:
@@ -173,6 +179,15 @@ class Jax(Library):
 class Numba(Library):
     is_known = frees_in_order = True  # as far as for its own kernels, which hold no array either
     orders_streams = False
+
+    def glance(self, array: Any, ordinal: int) -> Operand | None:
+        """Making its interface takes longer than the rest of a small call."""
+        if not hasattr(array, "gpu_data") or not (nbytes := int(array.nbytes)) or not array.is_c_contiguous():
+            return None
+        ptr = array.device_ctypes_pointer.value
+        if (found := pointers.inspect(ptr)).kind != pointers.PLAIN or found.ordinal != ordinal or ptr % ALIGNMENT:
+            return None
+        return Operand(array, ptr, tuple(array.shape), dtypes.of_numpy(array.dtype), nbytes, True)
 
     def root(self, array: Any) -> object:
         return array

@@ -11,8 +11,9 @@ import numpy as np
 from ..cuda import pointers
 from ..cuda.device import Gpu
 from . import dlpack, dtypes
-from .dtypes import DType
-from .view import Glance, Key, Shape, View, c_strides
+from .dtypes import ALIGNMENT, DType
+from .operand import Operand
+from .view import Key, Shape, View, c_strides
 
 
 class Library:
@@ -35,7 +36,7 @@ class Library:
     #: Whether it has `empty`.
     allocates = False
 
-    def glance(self, array: Any, ordinal: int) -> Glance | None:
+    def glance(self, array: Any, ordinal: int) -> Operand | None:
         """Describe an array that has memory, surely pageable or on this GPU, unless it takes `read` to do so."""
         return None
 
@@ -126,14 +127,17 @@ class NumPy(Library):
     is_known = frees_in_order = allocates = True
     orders_streams = False
 
-    def glance(self, array: Any, ordinal: int) -> Glance | None:
+    def glance(self, array: Any, ordinal: int) -> Operand | None:
         try:
             ptr = ctypes.addressof(ctypes.c_char.from_buffer(array))  # a fifth of the time of `__array_interface__`
         except (TypeError, ValueError):  # it is strided, read-only or empty
             return None
         if ordinal >= 0 and not pointers.is_pageable(ptr):
             return None
-        return ptr, array.shape, None, dtypes.of_numpy(array.dtype), array.nbytes, False, False
+        operand = Operand(array, ptr, array.shape, dtypes.of_numpy(array.dtype), array.nbytes, False)
+        if ptr % ALIGNMENT:
+            operand.lay_out(None)
+        return operand
 
     def key(self, array: Any) -> Key:
         interface = array.__array_interface__

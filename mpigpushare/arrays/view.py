@@ -14,9 +14,9 @@ from .dtypes import DType
 Shape = tuple[int, ...]
 #: Equal only for equal arrays: the address, shape, strides or None, dtype, and whatever else counts.
 Key = tuple[int, Shape, Hashable, Any, Hashable]
-#: What a library tells of an array at little cost: its address, shape, strides or None if it is contiguous, dtype and
-#: bytes, and whether it is on the GPU, and read-only.
-Glance = tuple[int, Shape, Shape | None, DType, int, bool, bool]
+#: The bytes of a strided array's innermost run, and then the length and stride of each axis outside that, innermost
+#: first. A contiguous array's is empty.
+Layout = tuple[int, ...]
 MAX_DIMENSIONS = 64
 _FIRST_PAGE = 4096
 _ADDRESS_SPACE = memoryview((ctypes.c_ubyte * (1 << 62)).from_address(_FIRST_PAGE))
@@ -59,6 +59,13 @@ class View(NamedTuple):
     def plain(self) -> bool:
         """Whether kernels and ufuncs can take it as it lies."""
         return self.contiguous and self.ptr % self.dtype.alignment == 0
+
+    @property
+    def layout(self) -> Layout:
+        if self.contiguous:
+            return ()
+        (run, _), *outer = self.axes()
+        return run, *(word for axis in outer for word in axis)
 
     def axes(self) -> list[tuple[int, int]]:
         """Return (length, stride) of the bytes in C order, innermost first, merged where they can be."""

@@ -1,16 +1,16 @@
 """Reading and checking a call's arrays. Nothing here involves another rank."""
 
 import functools
-import itertools
+import operator
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from ..algorithms.schedule import Copy
-from ..arrays import dtypes
 from ..arrays.frameworks import LIBRARIES
-from ..arrays.view import Glance, Shape, View, c_strides, contiguous_view, ndarray_at
+from ..arrays.operand import Operand, view_of
+from ..arrays.view import Layout, contiguous_view, ndarray_at
 from ..cuda import streams
 from ..kernels import copies
 from ..node.membership import Membership
@@ -20,64 +20,29 @@ from ..transport import copying
 from ..transport.counters import Counters
 from .streams import CAPTURED
 
-
-class Operand:
-    """An array as a call sees it. This holds the array."""
-
-    # Most arrays leave these as they are.
-    layout: copies.Layout = ()
-    is_packed = False  # kernels and ufuncs cannot take it as it lies
-    is_pinned = False  # it is in host memory, on which a stream may be at work
-    needs_care = False  # it has a stream of its own, or has to be held, or handed back; see `Worker.hand_back`
-    has_history = False
-    place: Place | None = None  # if the driver has been asked
-
-    def __init__(self, array: Any, glance: Glance) -> None:
-        self.array = array
-        self.ptr, self.shape, self.strides, self.dtype, self.nbytes, self.on_gpu, self.readonly = glance
-        if self.strides or self.ptr & 15:
-            self.layout = layout_of(self.shape, self.strides, self.dtype.itemsize) if self.strides else ()
-            self.is_packed = bool(self.layout or self.ptr % self.dtype.alignment)
-
-    @property
-    def view(self) -> View:
-        if self.place:
-            return self.place.view
-        strides = self.strides or c_strides(self.shape, self.dtype.itemsize)
-        return View(self.ptr, self.shape, strides, self.dtype, self.on_gpu, self.readonly)
-
-    def locate(self, membership: Membership) -> Place:
-        return self.place or exports.locate(self.view, membership)
-
-    def span(self) -> tuple[int, int]:
-        """Return the lowest byte's address, and that after the highest."""
-        low, high = _geometry(self.layout)[:2] if self.layout else (0, self.nbytes)
-        return self.ptr + low, self.ptr + high
-
-
-class _Geometry(NamedTuple):
-    low: int
-    high: int
-    overlaps_itself: bool
+_ADDRESS = operator.attrgetter("ptr")
 
 
 def read(membership: Membership, array: Any, stream: int) -> Operand:
     """Find out what an array is, and where."""
-    if glance := (library := LIBRARIES[type(array)]).glance(array, membership.ordinal):
-        return Operand(array, glance)
-    gpu = membership.gpu
+    return LIBRARIES[type(array)].glance(array, membership.ordinal) or inspect(membership, array, stream)
+
+
+def inspect(membership: Membership, array: Any, stream: int) -> Operand:
+    """Read an array for which a glance is not enough, and ask the driver about its memory."""
+    gpu, library = membership.gpu, LIBRARIES[type(array)]
     if gpu and library.orders_streams and streams.is_capturing(gpu, stream):
         raise ValueError(CAPTURED)
     place = exports.locate(library.read(array, stream), membership)
-    operand = of_view(array, view := place.view)
+    operand = Operand.of_view(array, view := place.view)
     operand.place, operand.is_pinned = place, place.pinned
     operand.needs_care = not library.frees_in_order or view.keep is not None or view.stream not in (None, stream)
     return operand
 
 
-def of_view(array: Any, view: View) -> Operand:
-    strides = None if view.contiguous else view.strides
-    return Operand(array, (view.ptr, view.shape, strides, view.dtype, view.nbytes, view.on_gpu, view.readonly))
+def locate(operand: Operand, membership: Membership) -> Place:
+    place: Place = operand.place or exports.locate(operand.view, membership)
+    return place
 
 
 def check_writable(out: Operand, remedy: str) -> None:
@@ -88,7 +53,7 @@ def check_writable(out: Operand, remedy: str) -> None:
                 f"conjugated. {remedy} to get a new array, or pass tensor.detach()"
             )
         out.has_history = out.needs_care = True
-    if out.layout and _geometry(out.layout).overlaps_itself:
+    if out.layout and _overlaps_itself(out.layout):
         raise ValueError("out has elements that share memory, as a broadcast array does")
 
 
@@ -110,9 +75,13 @@ def share_memory(first: Operand, second: Operand) -> bool:
 
 def lie_apart(arrays: Iterable[Operand]) -> bool:
     """Say whether no array begins before another has ended. If one does, they may still share no memory."""
-    spans = [each.span() if each.layout else (each.ptr, each.ptr + each.nbytes) for each in arrays]
-    bounds = list(itertools.chain(*sorted(spans)))
-    return bounds == sorted(bounds)
+    end = 0
+    for each in sorted(arrays, key=_ADDRESS):
+        start, stop = each.span() if each.layout else (each.ptr, each.ptr + each.nbytes)
+        if start < end:
+            return False
+        end = stop
+    return True
 
 
 def entangled(pairs: Sequence[tuple[Operand | None, Operand | None]], outs: str = "out") -> set[int]:
@@ -146,7 +115,7 @@ class Snapshot(Operand):
         self._source, memory = x, legacy.allocate(membership.need_gpu(), x.nbytes) if x.on_gpu else None
         host = None if memory else np.empty(x.shape, x.dtype.storage)
         ptr = memory.ptr if memory else host.ctypes.data if host is not None else 0
-        super().__init__(x.array, (ptr, x.shape, None, x.dtype, x.nbytes, x.on_gpu, False))
+        super().__init__(x.array, ptr, x.shape, x.dtype, x.nbytes, x.on_gpu)
         view = contiguous_view(ptr, x.shape, x.dtype, x.on_gpu)._replace(keep=(memory, host, x))
         self.place = Place(view, None, "a copy of an x that overlaps out")
 
@@ -162,29 +131,14 @@ class Snapshot(Operand):
 
 
 @functools.lru_cache(1024)
-def layout_of(shape: Shape, strides: Shape, itemsize: int) -> copies.Layout:
-    view = _bytes((*shape, itemsize), (*strides, 1))
-    return () if view.contiguous else copies.layout_of(view.axes())
-
-
-@functools.lru_cache(1024)
-def _geometry(layout: copies.Layout) -> _Geometry:
-    view = _view_of(layout)
-    return _Geometry(*view.span(), view.overlaps_itself())
+def _overlaps_itself(layout: Layout) -> bool:
+    return view_of(layout).overlaps_itself()
 
 
 @functools.lru_cache(4096)
-def _meet(first: copies.Layout, second: copies.Layout, distance: int) -> bool:
-    views, origin = (_view_of(first), _view_of(second)), 1 << 56
+def _meet(first: Layout, second: Layout, distance: int) -> bool:
+    views, origin = (view_of(first), view_of(second)), 1 << 56
     arrays = [
         ndarray_at(origin + at, v.shape, v.dtype.storage, v.strides) for at, v in zip((0, distance), views, strict=True)
     ]
     return bool(np.shares_memory(arrays[0], arrays[1]))
-
-
-def _view_of(layout: copies.Layout) -> View:
-    return _bytes((*layout[-2:0:-2], layout[0]), (*layout[-1:0:-2], 1))
-
-
-def _bytes(shape: Shape, strides: Shape) -> View:
-    return View(0, shape, strides, dtypes.BY_NAME["uint8"], False)

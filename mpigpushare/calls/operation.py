@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from .operands import Operand
+from ..arrays.operand import Operand
 
 
 class Operation:

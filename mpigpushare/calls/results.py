@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from ..arrays.frameworks import LIBRARIES
 from ..arrays.library import Library, NumPy
+from ..arrays.operand import Operand
 from ..arrays.view import Shape, contiguous_view
 from ..cuda import contexts, streams
 from ..node import waiting
@@ -19,7 +20,6 @@ from ..sharing.array import SharedArray, SharedArrays
 from ..sharing.memory import DEVICE, HOST, Holder
 from ..sharing.pool import Pool
 from . import operands
-from .operands import Operand
 
 _NUMPY = NumPy()
 
@@ -112,7 +112,7 @@ class Results:
     ) -> Operand:
         gpu, dtype = self._membership.gpu, like.dtype
         if gpu and like.on_gpu and (array := library.wrap(ptr, shape, dtype, gpu, keep)) is not None:
-            return Operand(array, (ptr, shape, None, dtype, math.prod(shape) * dtype.itemsize, True, False))
+            return Operand(array, ptr, shape, dtype, math.prod(shape) * dtype.itemsize, True)
         shared = SharedArray(contiguous_view(ptr, shape, dtype, like.on_gpu), holder.memory, keep, gpu)
         return operands.read(self._membership, shared, 0)
 
@@ -129,5 +129,5 @@ def _arena_of(stream: int) -> int:
 def _kind_for(like: Operand) -> str:
     """Return the kind of memory for a result. That of a SharedArray lies in the same."""
     if isinstance(like.array, SharedArray) and like.place and like.place.memory:
-        return like.place.memory.kind
+        return str(like.place.memory.kind)
     return DEVICE if like.on_gpu else HOST

@@ -6,6 +6,7 @@ from typing import Any
 from ..arrays.frameworks import LIBRARIES, flattened
 from ..arrays.library import stream_handle
 from ..cuda import streams
+from ..cuda.streams import PER_THREAD_DEFAULT
 from ..node import process
 from ..node.membership import Membership
 from ..transport.counters import Counters
@@ -40,27 +41,28 @@ class Streams:
 
     def admit(self, stream: int) -> None:
         """Refuse a stream that an ordinary call cannot use."""
-        if stream > streams.PER_THREAD_DEFAULT and self._gpu:
-            if streams.is_captured(stream):
-                raise ValueError(CAPTURED)
+        if stream > PER_THREAD_DEFAULT:
             if (identity := streams.identity(stream)) != self._identity:
+                if identity is None:
+                    raise ValueError(CAPTURED)
                 self.check_gpu(stream)
                 self._counters.forget(stream)  # the driver may have given it the handle of one that is gone
                 self._identity = identity
-        elif self._gpu and streams.is_capturing(self._gpu, stream):
+        elif stream == PER_THREAD_DEFAULT and streams.is_capturing(self._membership.need_gpu(), stream):
             raise ValueError(CAPTURED)
 
     def is_captured(self, stream: Any, *arguments: Any) -> bool:
         """Say whether a call with these arguments would be refused for its stream."""
         try:
-            self.admit(self.resolve(stream, *arguments))
+            if self._gpu:
+                self.admit(self.resolve(stream, *arguments))
         except Exception:  # the call itself will say what is wrong
             return True
         return False
 
     def check_gpu(self, stream: int) -> None:
         gpu = self._membership.need_gpu()
-        if stream > streams.PER_THREAD_DEFAULT and not streams.belongs_to(gpu, stream):
+        if stream > PER_THREAD_DEFAULT and not streams.belongs_to(gpu, stream):
             raise ValueError(
                 f"the stream is of another GPU than rank {self._membership.world.label}'s, which is GPU {gpu.ordinal}; "
                 "call group.device.use() before making streams"

@@ -1,10 +1,9 @@
 """Worker: what a Group's collectives and messages share, and who may work on them when.
 
 The locks, in the order in which they are taken:
-  1. The admission: of the one thread of the program's that is in a call. Nobody waits for it.
-  2. `Worker.lock`: of the requests' state and the counters. A call holds it throughout. A thread that only advances
-     requests never waits for it, and waits for no rank while it has it.
-  3. `deferred.lock`: of the process's tables of memory.
+  1. `Worker.lock`: of the requests' state and the counters. A call holds it throughout, and a second thread's call is
+     refused. A thread that only advances requests never waits for it, and waits for no rank while it has it.
+  2. `deferred.lock`: of the process's tables of memory.
 """
 
 import collections
@@ -15,6 +14,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 from ..arrays.frameworks import LIBRARIES
+from ..arrays.operand import Operand
 from ..arrays.view import Loan
 from ..cuda import driver, streams
 from ..errors import Error
@@ -24,7 +24,6 @@ from ..settings import log
 from ..sharing import deferred, registrations
 from ..sharing.mappings import Mappings
 from ..transport.counters import Counters
-from .operands import Operand
 from .results import Results
 from .statistics import Statistics
 from .streams import Streams
@@ -60,9 +59,11 @@ class Worker:
         self.jobs: list[Job] = []
         #: Set once the Group has had messages.
         self.after_collective: Callable[[], None] | None = None
-        self.lock, self._admission = threading.RLock(), threading.Lock()
-        #: The threads that are in a call, or wait for a started collective.
-        self.callers: set[int] = set()
+        self.lock = threading.RLock()
+        #: The thread that is in a call, or 0; and those that wait for a started collective.
+        self.caller = 0
+        self.waiters: set[int] = set()
+        self._undo: contextlib.ExitStack | None = None  # as the call ends
         self._held: collections.deque[tuple[Sequence[int], object]] = collections.deque()
         self._version, self._moves_seen, self._is_stopped = deferred.version, 0, False
         self._has_news = membership.control.rings.has_news
@@ -70,43 +71,53 @@ class Worker:
         membership.control.cycles.under_way.append(self._is_under_way)
 
     def __enter__(self) -> None:
-        self.admit()
-        if self.health.alarm[0]:
-            self.__exit__(None, None, None)
+        if self.caller or self.waiters or not callers.thread.token or self.health.alarm[0]:
+            self._check_caller(is_alone=True)
             self.health.check()
+            if waiting.thread.is_background:
+                callers.unfinished.add(threading.get_ident())
+                self._until_exit().callback(callers.unfinished.discard, threading.get_ident())
+        self.caller = threading.get_ident()
+        self.lock.acquire()
         registrations.now += 1
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         """Fail the Group if this rank has fallen out of step."""
         if error:
             self.health.report(error)
+        undo, self._undo, self.caller = self._undo, None, 0
         self.lock.release()
-        self._admission.release()
-        self.callers.discard(caller := threading.get_ident())
-        callers.unfinished.discard(caller)
+        if undo:
+            undo.close()
 
     def admit(self) -> None:
         """Enter, even if the Group has failed."""
-        if self.callers or not callers.thread.token:
-            self._check_caller()
-        if not self._admission.acquire(False):
-            callers.unfinished.discard(threading.get_ident())
-            raise Error(
-                "another thread is in a call on this Group; use it from one thread at a time, or give each its own"
-            )
-        self.callers.add(threading.get_ident())
+        self._check_caller(is_alone=True)
+        self.caller = threading.get_ident()
         self.lock.acquire()
 
-    def note_caller(self) -> int:
-        """Add this thread to the `callers` without admitting it, and return it."""
-        if self.callers or not callers.thread.token:
-            self._check_caller()
-        self.callers.add(caller := threading.get_ident())
-        return caller
+    def note_waiter(self) -> int:
+        """Add this thread to the `waiters`, and return it."""
+        if self.caller or self.waiters or not callers.thread.token:
+            self._check_caller(is_alone=False)
+            if waiting.thread.is_background:
+                callers.unfinished.add(threading.get_ident())
+        self.waiters.add(waiter := threading.get_ident())
+        return waiter
 
-    def forget_caller(self, caller: int) -> None:
-        self.callers.discard(caller)
-        callers.unfinished.discard(caller)
+    def forget_waiter(self, waiter: int) -> None:
+        self.waiters.discard(waiter)
+        callers.unfinished.discard(waiter)
+
+    def has_caller(self, thread: int) -> bool:
+        return thread == self.caller or thread in self.waiters
+
+    def use_stream(self, stream: int) -> None:
+        """Get ready for work on a stream, within a call. Whoever has used the GPU before makes its context current."""
+        self.streams.admit(stream)
+        if not self.counters.is_prepared:
+            self.counters.prepare()
+            self._until_exit().enter_context(self.context())
 
     def is_free(self) -> bool:
         """Say whether no other thread has the lock."""
@@ -214,16 +225,22 @@ class Worker:
         self.results.pool.close()
         self.counters.close()
 
-    def _check_caller(self) -> None:
-        if (caller := threading.get_ident()) in self.callers:
+    def _check_caller(self, is_alone: bool) -> None:
+        if self.has_caller(threading.get_ident()):
             raise Error(
                 "this Group was called from within one of its own calls, as by a signal handler; have the handler set "
                 "a flag, and make the call afterwards"
             )
-        if waiting.thread.is_background:
-            callers.unfinished.add(caller)
-        elif not callers.thread.token:
+        if is_alone and self.caller:
+            raise Error(
+                "another thread is in a call on this Group; use it from one thread at a time, or give each its own"
+            )
+        if not callers.thread.token:
             callers.note_thread()
+
+    def _until_exit(self) -> contextlib.ExitStack:
+        self._undo = self._undo or contextlib.ExitStack()
+        return self._undo
 
     def _let_go(self) -> bool:
         with contextlib.suppress(IndexError):  # the Group may be closed meanwhile

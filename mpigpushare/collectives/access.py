@@ -3,7 +3,8 @@
 from ..algorithms.moves import OUT, X
 from ..algorithms.schedule import IN_VMM, ON_GPU, ON_HOST, PACKED, PRIVATE, REGION_SHIFT, Executors
 from ..arrays.frameworks import LIBRARIES, CuPy, keeper
-from ..calls.operands import Operand
+from ..arrays.operand import Operand
+from ..calls import operands
 from ..cuda import pointers
 from ..node.membership import Membership
 from ..sharing import exports, registrations
@@ -60,7 +61,7 @@ class Access:
 
     def is_in_vmm(self, operand: Operand) -> bool:
         """Say whether an array is in VMM memory, if it can matter."""
-        return bool(self.gpus and self.gpus.has_faults and operand.locate(self._membership).kind == VMM)
+        return bool(self.gpus and self.gpus.has_faults and operands.locate(operand, self._membership).kind == VMM)
 
     def _can_map(self, kind: str) -> bool:
         return kind == HOST or bool(self.gpus and kind in self.gpus.mappable)
@@ -70,7 +71,7 @@ class Access:
         return array.nbytes > staging.DEVICE_BYTES[-1] and array.on_gpu and self._membership.is_time_sliced
 
     def _register(self, call: Call, operand: Operand, side: int) -> Registration | None:
-        place, library = operand.locate(self._membership), LIBRARIES[type(operand.array)]
+        place, library = operands.locate(operand, self._membership), LIBRARIES[type(operand.array)]
         if not is_exportable(place) or place.view.on_gpu != operand.on_gpu:
             call.reason = f"{_name(call, side)} is in {place.kind}; allocate it with group.empty"
             return None

@@ -1,6 +1,7 @@
 """Where the ranks of a Group on several nodes post their records."""
 
-from collections.abc import Callable
+import array
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,13 +11,13 @@ from ..node.control import RECORD_BYTES
 from ..node.membership import Membership
 from ..node.mpi import RECORDS_TAG, MpiBootstrap
 from ..transport.internode import InternodeTransport
-from .agreement import RECORD, Description
+from .agreement import RECORD, SIGNATURE_BITS, Description
 from .table import digest_of
 
 _WHAT = "make the call"
 #: What the node's ranks post, with their records attached. A call of `group.node` uses the same control page.
 _MEETING = Description("a call across nodes")
-_RECORD = RECORD.pack(digest_of(_MEETING.name), *[0] * 6)
+_RECORD = RECORD.pack(digest_of(_MEETING.name) & SIGNATURE_BITS, *[0] * 6)
 
 
 class AcrossNodes:
@@ -27,21 +28,25 @@ class AcrossNodes:
     ) -> None:
         world = membership.world
         assert isinstance(world, MpiBootstrap)
-        self._world, self._control, self._attached = world, membership.control, b""
+        self._world, self._control, self._attached = world, membership.control, array.array("q")
+        self._record = b""
         self._settle, self._confer_on_node = transport.settle, confer_on_node
         self._all_meeting = _RECORD * len(membership.ranks)
         order, exchanges = relays(transport.cluster, world.rank, RECORD_BYTES)
         self._records, self._places = np.zeros(world.size, f"V{RECORD_BYTES}"), np.argsort(order)
-        self._of_node = self._records[: len(membership.ranks)].view(np.uint8).data
+        self._of_node = self._records[: len(membership.ranks)].view(np.int64)
         self._relays = [world.poster(*exchange, self._records.ctypes.data, RECORDS_TAG) for exchange in exchanges]
 
-    def attach(self, data: bytes) -> None:
-        self._attached = data
+    def attach(self, words: Sequence[int]) -> None:
+        self._attached = array.array("q", words)
 
-    def exchange(self, record: bytes) -> bytes:
+    def post(self, record: bytes) -> None:
+        self._record = record
+
+    def meet(self) -> None:
         control = self._control
         self._settle()
-        control.attach(record)
+        control.attach(memoryview(self._record).cast("q"))
         if control.exchange(_RECORD) != self._all_meeting:
             self._confer_on_node(_MEETING)  # which raises
         self._of_node[:] = control.attachments()
@@ -54,10 +59,12 @@ class AcrossNodes:
             for request in requests:
                 self._world.abandon(request, self._records)
             raise
+
+    def records(self) -> bytes:
         return self._records.take(self._places).tobytes()
 
-    def attachments(self) -> bytes:
-        return self.allgather(self._attached)
+    def attachments(self) -> Sequence[int]:
+        return array.array("q", self.allgather(self._attached.tobytes())).tolist()
 
     def allgather(self, data: bytes) -> bytes:
         return self._world.allgather(data, _WHAT)

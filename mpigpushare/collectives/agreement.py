@@ -1,8 +1,9 @@
 """How ranks agree on a call: each posts a record, and all compare the bytes.
 
-A record has a digest of all that must be equal; the *way* in which its rank offers to carry the call out; the places of
-x and of out, at two words each; and the mark from which those are ready. Counts, and the places of a list's arrays, are
-attached to it. Only if the digests differ do the ranks exchange descriptions, from which each words the same error.
+A record begins with a *key*: a digest of all that must be equal, what its rank `needs` first, and the *way* in which it
+offers to carry the call out. Then come remarks, the mark from which its arrays are ready, and the places of x and of
+out at two words each. Counts, and the places of a list's arrays, are attached to it. Only if the digests differ do the
+ranks exchange descriptions, from which each words the same error.
 """
 
 import collections
@@ -13,22 +14,20 @@ from typing import Any, NamedTuple, Protocol
 from ..errors import MismatchError, PeerFailedError, agreed, name_ranks
 from ..node.control import RECORD_BYTES
 
-FIELDS, SIGNATURE, WAY, PLACES, MARK = RECORD_BYTES // 8, 0, 1, 2, 6
-PLACES_BYTES = 32  # of one x and its out
-HEAD = "16s48x"  # the digest and the way
+FIELDS, KEY, REMARKS, MARK, PLACES = RECORD_BYTES // 8, 0, 1, 2, 3
 RECORD = struct.Struct("7q8x")  # the last word is for an answer
+#: Of one x and its out: for each a region, and an offset in it.
+NO_PLACES = 0, 0, 0, 0
+PLACES_BYTES = 8 * len(NO_PLACES)
 
-#: The ways. Those after ROUNDS are in on_gpus.py, and a place is then a region and an offset in it.
-ORDERING, INLINE, ROUNDS, SLICED, PULL, AHEAD, PACKETS = range(1, 8)
+#: The ways, from the least direct to the most.
+ORDERING, ROUNDS, INLINE, SLICED, AHEAD, EAGER, PACKETS = range(1, 8)
 WAY_BITS = 7
-#: With a way: some array is staged; is in VMM memory.
-STAGED, VMM_ARRAY = 8, 16
-#: With a way, what has to be seen to first: memory to map, and a ragged call's lengths.
-NEWS, COUNTS = 32, 64
-#: Why there is no way yet: it depends on those lengths; the GPUs' routes have not been tried; there is a bad argument.
-UNSIZED, SET_UP, REFUSED = 128, 256, 512
-IRREGULAR = NEWS | COUNTS | UNSIZED | SET_UP | REFUSED
-
+#: What has to be seen to first: memory to map; a ragged call's lengths; the way's own set-up.
+NEWS, UNSIZED, SET_UP = 8, 16, 32
+SIGNATURE_BITS = -64
+#: The remarks: some array is staged; is in VMM memory.
+STAGED, VMM_ARRAY = 1, 2
 #: Agrees with no record. A rank posts it to make all exchange descriptions.
 NO_RECORD = bytes(RECORD_BYTES)
 _MOST_DIFFERENCES = 4
@@ -37,9 +36,11 @@ _MOST_DIFFERENCES = 4
 class Link(Protocol):
     """Where a Group's ranks post: on one node, its control page. All methods but `attach` are collective."""
 
-    def attach(self, data: bytes) -> None: ...
-    def exchange(self, record: bytes) -> bytes: ...
-    def attachments(self) -> bytes: ...
+    def attach(self, words: Sequence[int]) -> None: ...
+    def post(self, record: bytes) -> None: ...
+    def meet(self) -> None: ...
+    def records(self) -> bytes | memoryview: ...
+    def attachments(self) -> Sequence[int]: ...
     def gather(self, value: object) -> list[Any]: ...
 
 

@@ -6,18 +6,18 @@ from typing import TYPE_CHECKING, Any
 from ..algorithms.moves import Counts, Kind
 from ..algorithms.schedule import ON_GPU, ON_HOST
 from ..arrays.frameworks import LIBRARIES
-from ..calls.operands import Operand, Snapshot
+from ..arrays.operand import Operand
+from ..calls.operands import Snapshot
 from ..calls.operation import Operation
 from ..calls.results import Moment
 from ..errors import is_agreed
-from ..kernels import copies
-from .agreement import Description
+from .agreement import NO_PLACES, PACKETS, Description
 from .pauses import Pause, Steps
 from .table import COLLECTIVES
 
 if TYPE_CHECKING:
-    from .on_gpus import Algorithm
     from .started import Queue
+    from .way import Way
 
 
 class Call(Operation):
@@ -58,12 +58,12 @@ class Call(Operation):
     moment: Moment | None = None  # of its start, if its result is made later
     stream = 0  # for the work that it queues next
     may_wait = True  # whether that may wait for work that has not finished
-    way = 0  # see agreement.py
-    most_direct = 0  # way, after the ranks have offered different ones
-    attachment = b""
-    algorithm: "Algorithm"
-    is_eager = is_over_pcie = False
-    copies_out: Sequence[copies.Task] = ()
+    way: "Way"
+    most_direct = PACKETS  # of the ways that it may take
+    # Its record: see agreement.py.
+    needs = remarks = mark = 0
+    places: Sequence[int] = NO_PLACES
+    attachment: Sequence[int] = ()
 
     def __init__(self, name: str) -> None:
         self.name = name
@@ -128,9 +128,11 @@ class Call(Operation):
             return None
         if (given := self.given) is not None:
             return list(given) if self.is_list and type(given) is not list else given
+        if not self.is_list:
+            like = self.likes[0].array
+            return LIBRARIES[type(like)].adopt(self.outs[0].array, like, stream or 0)
         made = zip(self.outs, self.likes, strict=True)
-        results = [LIBRARIES[type(like.array)].adopt(out.array, like.array, stream or 0) for out, like in made]
-        return results if self.is_list else results[0]
+        return [LIBRARIES[type(like.array)].adopt(out.array, like.array, stream or 0) for out, like in made]
 
     def __str__(self) -> str:
         return f"start({self.name!r})"

@@ -14,11 +14,12 @@ from . import pauses
 from .across_nodes import AcrossNodes
 from .agreement import NO_RECORD, Description, Link
 from .call import Call
-from .in_rounds import InRounds
+from .pauses import Steps
 from .reader import Reader
 from .runner import Runner
 from .started import Queue
 from .table import OPERATIONS, OwnOperation
+from .ways import Ways
 
 
 class Engine:
@@ -28,20 +29,19 @@ class Engine:
         self.membership, self.worker, self.queue, on_node = membership, worker, queue, membership.on_node()
         self.node: Engine = self if on_node is membership else Engine(on_node, worker, queue)
         self._link: Link = membership.control
+        internode = None
         if self.node is self:
-            self.rounds: InRounds = InRounds(
-                membership, worker, CpuTransport(membership, worker.counters, worker.mappings), None
-            )
+            cpu = CpuTransport(membership, worker.counters, worker.mappings)
         else:
-            cpu = self.node.rounds.cpu
+            cpu = self.node.ways.cpu
             internode = InternodeTransport(membership, on_node, worker.counters, cpu, self.node._run_for_nodes)
             self._link = AcrossNodes(membership, internode, self.node.runner.confer)
-            self.rounds = InRounds(membership, worker, cpu, internode)
-        self.reader = Reader(membership, worker)
-        self.runner: Runner = Runner(membership, worker, self._link, self.reader, self.rounds)
+        self.ways: Ways = Ways(membership, worker, self._link, cpu, internode)
+        self.reader = Reader(membership, worker, self.ways.is_written_by_peers)
+        self.runner: Runner = Runner(membership, worker, self._link, self.reader, self.ways)
 
     def call(self, name: str, x: Any, out: Any, op: Any, root: Any, stream: Any, counts: Any = None) -> Any:
-        """Make a collective, a barrier or a fence."""
+        """Make a collective, a barrier or a fence. Here and in `start`, see `Worker.use_stream` for the context."""
         worker, call = self.worker, Call(name)
         with worker:
             if self.queue.pending:
@@ -67,9 +67,8 @@ class Engine:
                     self.reader.read(call, x, out, op, root, stream, counts)
             except Exception as error:
                 call.problem, call.home = error, None
-            call.steps = self.runner.steps(call) if self.node is self else pauses.section(lambda: self._run(call))
-            with self.worker.context():
-                self.queue.start(call)
+            call.steps = self.runner.steps(call) if self.node is self else self._across_nodes(call)
+            self.queue.start(call)
 
     @contextlib.contextmanager
     def session(self) -> Iterator[None]:
@@ -85,41 +84,41 @@ class Engine:
             description = describe()
         except Exception as error:
             self.refuse(error)
-        self._link.exchange(NO_RECORD)
+        self._link.post(NO_RECORD)
+        self._link.meet()
         return self.runner.confer(description)
 
     def refuse(self, error: Exception) -> NoReturn:
         """Take the place of a call that this rank cannot make, within a session."""
         self.worker.health.check()
-        self._link.exchange(NO_RECORD)
+        self._link.post(NO_RECORD)
+        self._link.meet()
         self.runner.refuse(error)
 
     def set_up_gpus(self) -> Gpus:
-        return self.runner.set_up_gpus()
+        return self.ways.set_up_gpus()
 
     def trim(self) -> None:
         """Let go of the staging. The memory lasts until every rank's work on it has finished."""
-        if self.rounds.internode:
-            self.rounds.internode.trim()
-        self.rounds.cpu.trim()
-        if on_gpus := self.node.runner.on_gpus:
-            on_gpus.staging.drop()
+        self.ways.trim()
+        self.node.ways.trim()
 
     def close(self) -> None:
         """Let go of everything, once this rank's GPU work has finished."""
-        self.trim()
-        if on_gpus := self.node.runner.on_gpus:
-            on_gpus.close()
+        self.ways.trim()
+        self.node.ways.close()
 
     def _run(self, call: Call) -> None:
         steps = self.runner.steps(call)
         try:
-            with self.worker.context():
-                for pause in steps:
-                    pause.wait()
+            for pause in steps:
+                pause.wait()
         except BaseException:
             steps.close()
             raise
+
+    def _across_nodes(self, call: Call) -> Steps[None]:
+        return pauses.section(lambda: self._run(call), self.worker.context)
 
     def _run_for_nodes(self, name: str, x: SharedArray, out: SharedArray, op: str | None, *rest: Any) -> None:
         """Run this node's part in a call across nodes."""

@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from ..algorithms import choice
-from ..algorithms.moves import Kind
-from ..algorithms.schedule import IN_VMM, ON_HOST
+from ..algorithms.moves import OUT, Kind, Pattern
+from ..algorithms.schedule import IN_VMM, ON_HOST, Executors
 from ..calls.worker import Worker
 from ..node.membership import Membership
 from ..sharing.memory import VMM
@@ -17,7 +17,12 @@ from ..transport.internode import InternodeTransport
 from ..transport.parts import Part
 from ..transport.rounds import Scheduler
 from ..transport.staging import Staging
+from . import pauses
+from .access import Access
+from .agreement import ROUNDS
 from .call import Call
+from .pauses import Steps
+from .way import Places, Way
 
 
 class Batch(NamedTuple):
@@ -53,17 +58,47 @@ def runs_on_gpus(gpus: Gpus, is_in_vmm: object) -> bool:
     return gpus.placement is not None
 
 
-class InRounds:
+class InRounds(Way):
     """With `internode` the Group spans nodes."""
 
+    number = ROUNDS
+    set_up_gpus: Callable[[], Gpus]
+    #: Gives the executors for a pattern and a root, once the GPUs have been set up.
+    on_gpus: Callable[[Pattern, int | None], Executors] | None = None
+
     def __init__(
-        self, membership: Membership, worker: Worker, cpu: CpuTransport, internode: InternodeTransport | None
+        self,
+        membership: Membership,
+        worker: Worker,
+        access: Access,
+        places: Places,
+        staging: Staging,
+        cpu: CpuTransport,
+        internode: InternodeTransport | None,
     ) -> None:
         self._membership, self._counters, self._mappings = membership, worker.counters, worker.mappings
-        self.cpu, self.internode = cpu, internode
+        self._context, self._access, self._places, self._staging = worker.context, access, places, staging
+        self.cpu, self.internode, self._route = cpu, internode, ""
 
-    def run(self, call: Call, table: Sequence[int], set_up: Callable[[], tuple[Gpus, Staging | None]]) -> str:
-        """Carry out a call on which the ranks have agreed, and return its route."""
+    def is_written_by_peers(self, call: Call) -> bool:
+        pattern, rank = call.kind.pattern, self._membership.control.rank
+        is_known = self.on_gpus and not call.is_ragged  # a ragged result is staged
+        return bool(
+            is_known and self.on_gpus and not self.on_gpus(pattern, call.kind.root).is_local(pattern, OUT, rank)
+        )
+
+    def offer(self, call: Call) -> bool:
+        on_gpu = self.on_gpus and self.on_gpus(call.kind.pattern, call.kind.root)
+        self._places.give(call, self._access.for_rounds(call, None if self.internode else self.cpu.executors, on_gpu))
+        return True
+
+    def run(self, call: Call, fields: Sequence[int]) -> Steps[None]:
+        return pauses.section(lambda: self._run(call, self._places.of_all(call, fields)), self._context)
+
+    def route(self, call: Call, fields: Sequence[int]) -> str:
+        return self._route
+
+    def _run(self, call: Call, table: Sequence[int]) -> None:
         counters, stream, routes = self._counters, call.stream, []
         if call.home is not None:
             counters.enter_collective(stream, call.after)
@@ -71,9 +106,9 @@ class InRounds:
             if self.internode:
                 routes.append(self.internode.run(kind, parts, call.counts, access, stream))
                 continue
-            gpus, staging = (None, None) if access & ON_HOST else set_up()
-            if gpus and runs_on_gpus(gpus, access & IN_VMM) and gpus.placement and staging:
-                scheduler = Scheduler(self._membership, gpus, self._mappings, staging)
+            gpus = None if access & ON_HOST else self.set_up_gpus()
+            if gpus and runs_on_gpus(gpus, access & IN_VMM) and gpus.placement:
+                scheduler = Scheduler(self._membership, gpus, self._mappings, self._staging)
                 executors = choice.executors_for(gpus.placement, kind.pattern, kind.root)
                 scheduler.run(work := scheduler.build(kind, parts, call.counts, executors), counters, stream)
                 routes.append("executors, in rounds" + work.remark)
@@ -81,4 +116,4 @@ class InRounds:
                 routes.append(self.cpu.run(kind, parts, call.counts, stream))
         if call.home is not None:
             counters.last_collective = counters.enter(stream).mark(stream)
-        return " and ".join(dict.fromkeys(routes)) or "nothing to move"
+        self._route = " and ".join(dict.fromkeys(routes)) or "nothing to move"

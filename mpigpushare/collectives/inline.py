@@ -1,64 +1,84 @@
 """The small call on host arrays: each x comes along with its record, and each rank works out its own result."""
 
 import ctypes
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from ..algorithms.moves import Kind
 from ..algorithms.schedule import Copy
-from ..algorithms.tasks import Role
-from ..arrays.view import flat_at
-from ..node.control import Control
+from ..algorithms.tasks import Puller
+from ..arrays.view import flat_at, ndarray_at
+from ..node.control import MAILBOX_BYTES, Control
 from ..transport import copying
 from ..transport.cpu import CpuTransport
-from ..transport.reducer import Reducer
+from ..transport.reducer import Array, Reducer
+from .agreement import INLINE
 from .call import Call
+from .way import Way
 
 MOST_BYTES = 32 << 10
 _MOST_REDUCED_BYTES = 128 << 10  # that one rank reads
 
 
-class Inline:
+class _Algorithm(NamedTuple):
+    puller: Puller
+    reducer: Reducer
+    terms: list[Array]  # for each parity, the xs that this rank reduces, as rows
+
+
+class Inline(Way):
+    number = INLINE
+
     def __init__(self, control: Control, cpu: CpuTransport) -> None:
         self._control, self._cpu = control, cpu
-        self._algorithms: dict[int, tuple[Role, Reducer]] = {}  # by the kind's digest
+        self._most_reduced = min(MOST_BYTES, _MOST_REDUCED_BYTES // control.size)
+        self._algorithms: dict[int, _Algorithm] = {}  # by the kind's digest
+        self._reduce = np.errstate(all="ignore")(Reducer.run)
 
-    def send(self, call: Call) -> bool:
-        """Put x where it is to lie for the next record, if it is small enough."""
-        control, nbytes = self._control, call.nbytes
-        if nbytes > MOST_BYTES or (call.kind.fold and control.size * nbytes > _MOST_REDUCED_BYTES):
-            return False
+    def suits(self, call: Call) -> bool:
+        return call.nbytes <= (self._most_reduced if call.kind.fold else MOST_BYTES) and not call.is_list
+
+    def offer(self, call: Call) -> bool:
+        control = self._control
         for x in call.xs:
             place = control.inline_addresses[~control.steps & 1][control.rank]
             if x.layout:
-                copying.on_host(x.view, Copy(0, nbytes, place), unpack=False)
+                copying.on_host(x.view, Copy(0, x.nbytes, place), unpack=False)
             else:
-                ctypes.memmove(place, x.ptr, nbytes)
+                ctypes.memmove(place, x.ptr, x.nbytes)
         return True
 
-    def receive(self, call: Call) -> None:
-        """Write this rank's result, once all have posted."""
+    def run(self, call: Call, fields: Sequence[int]) -> None:
         for out in call.outs:
             if out.is_packed:
                 spare = np.empty(out.nbytes, np.uint8)
-                self._write(call, spare.ctypes.data)
+                self._write(call, spare.ctypes.data, out.nbytes)
                 copying.on_host(out.view, Copy(0, out.nbytes, spare.ctypes.data), unpack=True)
-            else:
-                self._write(call, out.ptr)
+            elif out.nbytes:
+                self._write(call, out.ptr, out.nbytes)
 
-    def _write(self, call: Call, out: int) -> None:
+    def route(self, call: Call, fields: Sequence[int]) -> str:
+        return "the CPUs, inline"
+
+    def _write(self, call: Call, out: int, nbytes: int) -> None:
         control, kind = self._control, call.kind
-        role, reducer = self._algorithms.get(kind.digest) or self._add_algorithm(kind)
-        addresses = [out] * (2 * control.size)
-        addresses[::2] = control.inline_addresses[control.steps & 1]
-        for length, sources, (target,) in role.tasks(addresses, call.units, call.counts):
-            if kind.fold:
-                *terms, result = [flat_at(each, length, reducer.storage) for each in (*sources, target)]
-                with np.errstate(all="ignore"):
-                    reducer.run(terms, (result,))
-            else:
-                ctypes.memmove(target, sources[0], length)
+        puller, reducer, terms = self._algorithms.get(kind.digest) or self._add_algorithm(kind)
+        if kind.fold:
+            result = flat_at(out, nbytes, reducer.storage)
+            first = control.rank * len(result) if kind.pattern.scatters else 0
+            self._reduce(reducer, [*terms[control.steps & 1][:, first : first + len(result)]], (result,))
+            return
+        xs = control.inline_addresses[control.steps & 1][puller.sources.start : puller.sources.stop]
+        words = puller.rows(xs, out, call.units[0], call.counts)[0]
+        for at in range(0, len(words), 3):
+            ctypes.memmove(words[at + 2], words[at + 1], words[at])
 
-    def _add_algorithm(self, kind: Kind) -> tuple[Role, Reducer]:
-        found = Role(kind, self._control.rank, self._control.size, None), self._cpu.reducer(kind.element, kind.fold)
-        return self._algorithms.setdefault(kind.digest, found)
+    def _add_algorithm(self, kind: Kind) -> _Algorithm:
+        control, storage = self._control, kind.element.storage
+        puller = Puller(kind, control.rank, control.size)
+        shape, strides = (len(puller.sources), MOST_BYTES // storage.itemsize), (MAILBOX_BYTES, storage.itemsize)
+        terms = [ndarray_at(addresses[0], shape, storage, strides) for addresses in control.inline_addresses]
+        algorithm = _Algorithm(puller, self._cpu.reducer(kind.element, kind.fold), terms)
+        return self._algorithms.setdefault(kind.digest, algorithm)

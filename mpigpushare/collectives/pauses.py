@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable, Generator, Sequence
+from contextlib import AbstractContextManager
 from typing import Generic, TypeVar
 
 from ..node import waiting
@@ -26,6 +27,14 @@ class Pause:
 
     def wait(self) -> None:
         self._control.wait(self.ready, self._late)
+
+
+class Meeting(Pause):
+    """The wait for every rank's record. Across nodes only `wait` makes it end."""
+
+    def __init__(self, control: Control, meet: Callable[[], None]) -> None:
+        super().__init__(control, control.have_all_posted, control.late)
+        self.wait = meet  # type: ignore[method-assign]
 
 
 class ForMarks(Pause):
@@ -77,6 +86,10 @@ class Section(Pause, Generic[_Result]):
 Steps = Generator[Pause, None, _Result]
 
 
-def section(action: Callable[[], _Result]) -> Steps[_Result]:
-    yield (pause := Section(action))
+def section(action: Callable[[], _Result], context: Callable[[], AbstractContextManager[None]]) -> Steps[_Result]:
+    def in_context() -> _Result:
+        with context():
+            return action()
+
+    yield (pause := Section(in_context))
     return pause.result()

@@ -14,8 +14,8 @@ from ..algorithms.moves import largest_array
 from ..algorithms.schedule import IN_VMM, ON_GPU
 from ..arrays.frameworks import LIBRARIES, keeper
 from ..arrays.library import stream_handle
+from ..arrays.operand import Operand
 from ..calls import crossing
-from ..calls.operands import Operand
 from ..cuda import driver, streams
 from ..cuda.steps import Step
 from ..errors import Error
@@ -181,7 +181,12 @@ def make(engine: Engine, name: Any, x: Any, out: Any, op: Any, root: Any) -> Pla
         out = outs if call.is_list else outs[0]
     if memories == ON_GPU and engine.node is engine and runs_on_gpus(gpus := engine.set_up_gpus(), False):
         return _on_gpus(engine, gpus, call, out if call.has_result else None)
-    return Plan(membership, lambda stream: engine.call(name, x, out, op, root, stream))
+
+    def ordinary(stream: Any) -> Any:
+        with engine.worker.context():
+            return engine.call(name, x, out, op, root, stream)
+
+    return Plan(membership, ordinary)
 
 
 def _on_gpus(engine: Engine, gpus: Gpus, call: Call, out: Any) -> Plan:
@@ -190,7 +195,7 @@ def _on_gpus(engine: Engine, gpus: Gpus, call: Call, out: Any) -> Plan:
     with contextlib.ExitStack() as owned:
         held = call, [keeper(each.array) for each in call.arrays()]
         owned.callback(lambda: held)  # until the plan is closed
-        if not call.is_list and choice.takes_packets(gpus.placement, call.kind, call.nbytes):
+        if call.name == "allreduce" and not call.is_list and 0 < call.nbytes <= choice.packet_bytes(gpus.placement):
             program, route = _by_packets(membership, gpus.placement, call, owned), "packets"
         else:
             program, route = _in_rounds(membership, gpus, call, owned)

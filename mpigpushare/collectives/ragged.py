@@ -11,18 +11,12 @@ import itertools
 import operator
 import struct
 from collections.abc import Callable, Iterable, Sequence
-from typing import NamedTuple
 
 from ..algorithms.moves import Counts
 
-
-class Lengths(NamedTuple):
-    """What all ranks' attachments come to."""
-
-    counts: Counts
-    rows: Sequence[int]  # of each rank's result
-    own_start: int  # the row of an allgatherv's result at which this rank's x belongs
-    wrong: Sequence[int]  # the ranks whose out has another length
+#: What all ranks' attachments come to: the counts; the rows of each rank's result; the row of an allgatherv's result at
+#: which this rank's x belongs; and the ranks whose out has another length.
+Lengths = tuple[Counts, Sequence[int], int, Sequence[int]]
 
 
 def counts_of(counts: Iterable[int]) -> tuple[int, ...]:
@@ -32,18 +26,17 @@ def counts_of(counts: Iterable[int]) -> tuple[int, ...]:
         raise TypeError(f"counts must be a sequence or an array of integers: {error}") from None
 
 
-def attachment(counts: tuple[int, ...] | None, size: int, rows: int, out_rows: int) -> bytes:
+def attachment(counts: tuple[int, ...] | None, size: int, rows: int, out_rows: int) -> Sequence[int]:
     """Return a rank's numbers. Without `counts`, its x of so many `rows` is one segment."""
     if counts is None:
-        return struct.pack("4q", 0, rows, rows, out_rows)
+        return 0, rows, rows, out_rows
     if len(counts) != size or min(counts) < 0 or sum(counts) != rows:
         raise ValueError(f"counts must be {size} numbers, none negative, that add up to x's {rows} rows, not {counts}")
-    return struct.pack(f"{size + 3}q", 0, *itertools.accumulate(counts), max(counts), out_rows)
+    return 0, *itertools.accumulate(counts), max(counts), out_rows
 
 
-def settle(attachments: bytes, rank: int, size: int, scatters: bool) -> Lengths:
+def settle(table: Sequence[int], rank: int, size: int, scatters: bool) -> Lengths:
     """Work out all lengths, in a number of steps that grows with the ranks."""
-    table = numbers(attachments)
     width, own_start = len(table) // size, 0
     sent = table[width - 3 :: width]
     if scatters:
@@ -52,29 +45,32 @@ def settle(attachments: bytes, rank: int, size: int, scatters: bool) -> Lengths:
     else:
         rows, own_start = [sum(sent)] * size, sum(sent[:rank])
     counts = Counts(table, width, max(table[width - 2 :: width]), max(*sent, *rows))
-    return Lengths(counts, rows, own_start, _wrong(table[width - 1 :: width], rows))
+    return counts, rows, own_start, _wrong(table[width - 1 :: width], rows)
 
 
 def settle_own(
-    own: bytes, neighbours: Sequence[int], alltoall: Callable[[bytes], bytes], allgather: Callable[[bytes], bytes]
+    own: Sequence[int],
+    neighbours: Sequence[int],
+    alltoall: Callable[[bytes], bytes],
+    allgather: Callable[[bytes], bytes],
 ) -> Lengths:
     """Work out an alltoallv's lengths across nodes from this rank's attachment. Collective.
 
     The counts have only two rows: where this rank's segments start in x, and in out. Their longest is between any of
     the `neighbours`, the ranks of this node.
     """
-    *starts, _, offer = numbers(own)
+    *starts, _, offer = own
     sent = list(map(operator.sub, starts[1:], starts))
-    places = list(itertools.accumulate(numbers(alltoall(struct.pack(f"{len(sent)}q", *sent))), initial=0))
-    table = numbers(allgather(struct.pack("4q", places[-1], starts[-1], offer, max(sent[r] for r in neighbours))))
+    places = list(itertools.accumulate(_numbers(alltoall(struct.pack(f"{len(sent)}q", *sent))), initial=0))
+    table = _numbers(allgather(struct.pack("4q", places[-1], starts[-1], offer, max(sent[r] for r in neighbours))))
     rows, longest = list(table[::4]), max(table[4 * r + 3] for r in neighbours)
     counts = Counts([*starts, *places], len(starts), longest, max(*rows, *table[1::4]))
-    return Lengths(counts, rows, 0, _wrong(table[2::4], rows))
+    return counts, rows, 0, _wrong(table[2::4], rows)
 
 
-def numbers(data: bytes) -> list[int]:
+def _numbers(data: bytes) -> list[int]:
     return memoryview(data).cast("q").tolist()
 
 
-def _wrong(offered: list[int], rows: list[int]) -> Sequence[int]:
-    return () if offered == rows else [rank for rank, offer in enumerate(offered) if 0 <= offer != rows[rank]]
+def _wrong(offered: Sequence[int], rows: list[int]) -> Sequence[int]:
+    return () if [*offered] == rows else [rank for rank, offer in enumerate(offered) if 0 <= offer != rows[rank]]

@@ -1,5 +1,6 @@
 """Reading a collective's arguments, and making its results. Nothing here involves another rank."""
 
+import contextlib
 import copy
 import functools
 import itertools
@@ -10,44 +11,50 @@ from typing import Any, TypeVar
 
 from ..algorithms.moves import Kind
 from ..algorithms.schedule import ON_GPU
-from ..arrays.frameworks import flattened
+from ..arrays.frameworks import LIBRARIES, flattened
 from ..arrays.library import stream_handle
+from ..arrays.operand import Operand
 from ..arrays.view import Shape
 from ..calls import operands
-from ..calls.operands import Operand, Snapshot
+from ..calls.operands import Snapshot
 from ..calls.worker import Worker
 from ..node.control import MAILBOX_BYTES
 from ..node.membership import Membership
 from . import ragged
-from .agreement import PLACES_BYTES, ROUNDS
+from .agreement import AHEAD, PLACES_BYTES, ROUNDS, SIGNATURE_BITS
 from .call import Call
 from .table import COLLECTIVES, digest_of, kind_of, op_name, result_shape, root_number
 
-WITHOUT_ARRAYS = {name: digest_of(name) for name in ("barrier", "fence")}
-_DIGEST, _DTYPE_NAME, _SHAPE, _NBYTES, _READONLY, _LAYOUT = map(
-    operator.attrgetter, ("digest", "dtype.name", "shape", "nbytes", "readonly", "layout")
+WITHOUT_ARRAYS = {name: digest_of(name) & SIGNATURE_BITS for name in ("barrier", "fence")}
+_DIGEST, _DTYPE_NAME, _SHAPE, _NBYTES, _READONLY, _IS_PACKED = map(
+    operator.attrgetter, ("digest", "dtype.name", "shape", "nbytes", "readonly", "is_packed")
 )
+_LISTS = list, tuple
+#: Every rank gives an x, and gets a result of its shape.
+_ELEMENTWISE = "allreduce", "scan"
 _TERMS = operator.attrgetter("dtype", "shape")
 _Result = TypeVar("_Result")
-_LIST_DIGESTS = {name: digest_of((name, "of a list")) for name in COLLECTIVES}
+_LIST_DIGESTS = {name: digest_of((name, "of a list")) & SIGNATURE_BITS for name in COLLECTIVES}
 
 
 class Reader:
-    def __init__(self, membership: Membership, worker: Worker) -> None:
+    def __init__(self, membership: Membership, worker: Worker, is_written_by_peers: Callable[[Call], bool]) -> None:
         self._membership, self._worker, self._streams = membership, worker, worker.streams
-        self._rank, self._size = membership.world.rank, membership.world.size
-        #: Says whether other ranks would write a call's results.
-        self.is_written_by_peers: Callable[[Call], bool] = lambda call: False
+        self._rank, self._size, self.is_written_by_peers = (
+            membership.world.rank,
+            membership.world.size,
+            is_written_by_peers,
+        )
 
     def read(self, call: Call, x: Any, out: Any, op: Any, root: Any, stream: Any, counts: Any) -> None:
         """Fill in a call. `op`, `root` and `counts` are None where the collective has none."""
-        is_list = isinstance(x, (list, tuple))
-        call.source = source = self._streams.source(flattened(x, out) if is_list else (x,) if out is x else (x, out))
+        is_list = isinstance(x, _LISTS)
+        call.source = source = self._streams.source(flattened(x, out) if is_list else (x, out))
         if stream is None:
             call.stream = source()
         else:
             call.stream, call.is_home_current = stream_handle(stream), False
-        if op is not None and type(op) is not str:
+        if type(op) is not str and op is not None:
             op = op_name(op)
         if root is not None:
             root = root_number(root)
@@ -114,23 +121,35 @@ class Reader:
     def _read_array(self, call: Call, x: Any, out: Any, op: Any, root: Any) -> None:
         like = operands.read(self._membership, x, call.stream)
         call.kind = kind = kind_of(call.name, like.dtype, op, root, self._size)
-        pattern, shape = kind.pattern, result_shape(kind, like.shape, self._rank, self._size)
-        call.nbytes, call.has_result = like.nbytes, shape is not None
-        if pattern.ragged:
-            call.is_ragged, call.signature = True, hash((kind.digest, like.shape[1:]))
-            call.units = (math.prod(like.shape[1:]) * like.dtype.itemsize,)
+        call.likes = likes = (like,)
+        call.nbytes, shape = like.nbytes, like.shape
+        call.units, call.signature = (like.nbytes,), hash((kind.digest, shape)) & SIGNATURE_BITS
+        if is_reshaped := call.name not in _ELEMENTWISE:
+            shape = self._read_pattern(call, like)
         else:
-            call.units, call.signature = (like.nbytes,), hash((kind.digest, like.shape))
-        self._take_xs(call, (like,))
-        if out is not None and shape is not None:
-            target = like if out is x else operands.read(self._membership, out, call.stream)
-            if target.readonly or target.layout or target.dtype is not like.dtype or target.shape != shape:
-                _check_out(call, like, shape, target)
-            call.outs = call.likes if out is x else (target,)
-            if out is not x or not call.xs:
-                call.add(call.outs)
-            if call.xs and (out is not x or pattern.scatters or pattern.gathers):
+            call.xs, call.has_result = likes, True
+        call.add(call.xs)
+        if out is None or not call.has_result:
+            return
+        target = like if out is x else operands.read(self._membership, out, call.stream)
+        if target.readonly or target.is_packed or target.dtype is not like.dtype or target.shape != shape:
+            _check_out(call, like, shape, target)
+        call.outs = likes if out is x else (target,)
+        if is_reshaped or out is not x:
+            call.add(call.outs)
+            if call.xs:
                 self.separate(call)
+
+    def _read_pattern(self, call: Call, like: Operand) -> Shape:
+        """Note what a call does that has a root or segments, and return the shape of its result."""
+        kind = call.kind
+        shape = result_shape(kind, like.shape, self._rank, self._size)
+        call.has_result = shape is not None
+        if kind.pattern.ragged:
+            call.is_ragged, call.signature = True, hash((kind.digest, like.shape[1:])) & SIGNATURE_BITS
+            call.units = (math.prod(like.shape[1:]) * like.dtype.itemsize,)
+        self._take_xs(call)
+        return shape or ()
 
     def _read_list(self, call: Call, xs: Sequence[Any], outs: Any, op: Any, root: Any) -> None:
         call.is_list, call.signature = True, _LIST_DIGESTS[call.name]
@@ -139,20 +158,29 @@ class Reader:
             _check_outs(xs, outs)
         if not xs:
             return
-        read = functools.partial(operands.read, self._membership)
-        likes = _of_each(read, xs, itertools.repeat(call.stream))
+        likes = self._read_all(xs, call.stream)
         is_mixed = len({*map(_DTYPE_NAME, likes)}) > 1
         kinds = _of_each(
             lambda like: kind_of(call.name, like.dtype, op, root, self._size), likes if is_mixed else likes[:1]
         )
         call.kind, call.mixed_kinds, call.units = kinds[0], kinds * is_mixed, [*map(_NBYTES, likes)]
         call.nbytes = sum([nbytes + 127 & -128 for nbytes in call.units])
-        call.signature = hash((call.signature, *map(_DIGEST, kinds), *map(_SHAPE, likes)))
-        self._take_xs(call, likes)
+        call.signature = hash((call.signature, *map(_DIGEST, kinds), *map(_SHAPE, likes))) & SIGNATURE_BITS
+        call.likes, call.most_direct = likes, AHEAD if is_mixed else call.most_direct
+        self._take_xs(call)
+        call.add(call.xs)
         if has_outs:
             self._read_outs(call, likes if all(map(operator.is_, xs, outs)) else self._outs_of(call, outs))
         if PLACES_BYTES * len(xs) > MAILBOX_BYTES:  # its places take several meetings
             call.most_direct = ROUNDS
+
+    def _read_all(self, arrays: Sequence[Any], stream: int) -> list[Operand]:
+        library, ordinal = LIBRARIES[type(arrays[0])], self._membership.ordinal
+        with contextlib.suppress(TypeError, ValueError):  # below it is said which array is wrong
+            found = map(library.glance, arrays, itertools.repeat(ordinal)) if len({*map(type, arrays)}) == 1 else ()
+            if len(known := [*filter(None, found)]) == len(arrays):
+                return known
+        return _of_each(functools.partial(operands.read, self._membership), arrays, itertools.repeat(stream))
 
     def _outs_of(self, call: Call, outs: Sequence[Any]) -> list[Operand]:
         def read(like: Operand, out: Any) -> Operand:
@@ -165,11 +193,12 @@ class Reader:
     def _read_outs(self, call: Call, outs: Sequence[Operand]) -> None:
         """Check the outs of a list."""
         likes, call.outs = call.likes, outs
-        if any(map(_READONLY, outs)) or any(map(_LAYOUT, outs)) or [*map(_TERMS, outs)] != [*map(_TERMS, likes)]:
+        is_unlike = outs is not likes and [*map(_TERMS, outs)] != [*map(_TERMS, likes)]
+        if any(map(_READONLY, outs)) or any(map(_IS_PACKED, outs)) or is_unlike:
             _of_each(lambda like, out: _check_out(call, like, like.shape, out), likes, outs)
         if outs is not call.xs:
             call.add(outs)
-        if not operands.lie_apart({*call.xs, *outs}):
+        if not operands.lie_apart(outs if outs is call.xs else {*call.xs, *outs}):
             entangled = operands.entangled(list(itertools.zip_longest(call.xs, outs)))
             for index, x in enumerate(call.xs):
                 if index in entangled:
@@ -177,13 +206,11 @@ class Reader:
                 elif x is not outs[index]:
                     self.separate(call, index)
 
-    def _take_xs(self, call: Call, likes: Sequence[Operand]) -> None:
-        call.likes = likes
-        if call.kind.root in (None, self._rank) or not call.kind.pattern.from_root:
-            call.xs = likes
-            call.add(likes)
+    def _take_xs(self, call: Call) -> None:
+        if not call.kind.pattern.from_root or call.kind.root == self._rank:
+            call.xs = call.likes
         else:  # they are templates
-            call.needs_care |= any(each.needs_care for each in likes)
+            call.needs_care |= any(each.needs_care for each in call.likes)
 
     def _take_snapshot(self, call: Call, index: int) -> None:
         if call.xs is call.likes:
@@ -193,9 +220,7 @@ class Reader:
         call.snapshots, call.needs_care = [*call.snapshots, snapshot], True
 
     def _use_stream(self, call: Call) -> None:
-        self._streams.admit(call.stream)
-        if not self._worker.counters.is_prepared:
-            self._worker.counters.prepare()
+        self._worker.use_stream(call.stream)
         call.home = call.stream
         if call.needs_care:
             self._worker.follow_producers(call.arrays(), call.stream)
@@ -218,6 +243,8 @@ def _of_each(function: Callable[..., _Result], *lists: Iterable[Any]) -> list[_R
 def _check_out(call: Call, like: Operand, shape: Shape, out: Operand) -> None:
     operands.check_writable(out, "Leave it out")
     call.needs_care |= out.needs_care
+    if out.is_packed:  # it has to be staged
+        call.most_direct = min(call.most_direct, AHEAD)
     if out.dtype.name != like.dtype.name:
         raise TypeError(f"out must have x's dtype, {like.dtype.name}, not {out.dtype.name}")
     if call.is_ragged:  # its rows are checked once they are known

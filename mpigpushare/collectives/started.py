@@ -47,7 +47,7 @@ class Queue:
     def wait(self, call: Call, stream: int | None) -> None:
         """Carry out the calls up to one, and put a stream behind that. Other threads may make calls meanwhile."""
         worker = self._worker
-        caller = worker.note_caller()
+        waiter = worker.note_waiter()
         try:
             if self.health.alarm[0] and not call.error and call.is_done:
                 self.health.check()
@@ -59,7 +59,7 @@ class Queue:
             self.health.report(error)
             raise
         finally:
-            worker.forget_caller(caller)
+            worker.forget_waiter(waiter)
 
     def catch_up(self) -> None:
         """Carry out all that have been started. Their errors are for their requests."""

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from ..arrays.view import Layout
 from ..cuda import steps
 from ..cuda.device import Gpu
 from ..kernels import copies
@@ -141,7 +142,7 @@ def tasks(nests: Nests, buffer: int, packed: int, unpack: bool) -> list[copies.T
     """Return the copies from the buffer at one address to the packed message at another, or with `unpack` back."""
     found = []
     for offset, position, width, axes in nests:
-        layout: copies.Layout = (width,) if axes else ()
+        layout: Layout = (width,) if axes else ()
         packed_layout, nbytes, is_dense = layout, width, True
         for length, stride, step in axes:
             layout, packed_layout = (*layout, length, stride), (*packed_layout, length, step)

@@ -37,25 +37,23 @@ def wait_for_count(address: int, count: int) -> WordOperation:
 
 
 def batch(operations: Sequence[WordOperation]) -> Step:
+    return functools.partial(queue_batch, operations)
+
+
+def queue_batch(operations: Sequence[WordOperation], stream: int) -> None:
     if len(operations) > _BATCH_LIMIT:
-        return chain([batch(operations[:_BATCH_LIMIT]), batch(operations[_BATCH_LIMIT:])])
-    submit, count, packed = driver.entry_point("cuStreamBatchMemOp"), len(operations), b"".join(operations)
-
-    def step(stream: int) -> None:
-        if status := submit(stream, count, packed, 0):
-            raise driver.failure("cuStreamBatchMemOp", status)
-
-    return step
+        queue_batch(operations[:_BATCH_LIMIT], stream)
+        queue_batch(operations[_BATCH_LIMIT:], stream)
+    elif status := driver.entry_point("cuStreamBatchMemOp")(stream, len(operations), b"".join(operations), 0):
+        raise driver.failure("cuStreamBatchMemOp", status)
 
 
-def launch(function: int, blocks: int, threads: int, argument: bytes) -> Step:
+def launch(function: int, blocks: int, threads: int, argument: bytes, stream: int) -> None:
     """Launch a kernel that takes one structure by value."""
-    return functools.partial(_launch, function, blocks, threads, ctypes.byref(ctypes.c_char_p(argument)))
-
-
-def _launch(function: int, blocks: int, threads: int, parameters: object, stream: int) -> None:
     config = _LAUNCH.pack(blocks, 1, 1, threads, 1, 1, 0, stream)
-    if status := driver.entry_point("cuLaunchKernelEx")(config, function, parameters, None):
+    if status := driver.entry_point("cuLaunchKernelEx")(
+        config, function, ctypes.byref(ctypes.c_char_p(argument)), None
+    ):
         raise driver.failure("cuLaunchKernelEx", status)
 
 

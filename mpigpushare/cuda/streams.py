@@ -51,10 +51,18 @@ def is_captured(stream: int) -> bool:
     return found.value != 0
 
 
-def identity(stream: int) -> int:
-    """Return a number that, unlike its handle, no later stream gets. It must not be a default stream."""
+def identity(stream: int) -> int | None:
+    """Return a number that, unlike its handle, no later stream gets; or None while the stream is being captured.
+
+    It must not be a default stream.
+    """
     found = ctypes.c_ulonglong()
-    if status := driver.entry_point("cuStreamGetId")(stream, ctypes.addressof(found)):
+    address = ctypes.addressof(found)
+    if status := driver.entry_point("cuStreamIsCapturing")(stream, address):
+        raise driver.failure("cuStreamIsCapturing", status)
+    if found.value:
+        return None
+    if status := driver.entry_point("cuStreamGetId")(stream, address):
         raise driver.failure("cuStreamGetId", status)
     return found.value
 

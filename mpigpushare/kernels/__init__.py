@@ -1,13 +1,15 @@
 """The kernels' CUDA source, and their launchers. Each layout here mirrors a `struct Work`."""
 
 import functools
+import itertools
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from importlib import resources
 from typing import NamedTuple
 
 from ..algorithms.choice import BLOCK_BYTES, THREADS
 from ..algorithms.schedule import Task
+from ..algorithms.tasks import Rows, rows_of
 from ..cuda import compiler, steps
 from ..cuda.device import Gpu
 
@@ -20,7 +22,8 @@ FLAG_BYTES = 64
 
 _HEADERS = ("element.cuh", "waiting.cuh", "stream_flags.cuh")
 _SYNC = struct.Struct("<3Q2I4Q")
-_SLICES = "<64s3I4x4H"
+_SHAPE = struct.Struct("<4H")
+_SLICES = "<64s3I4x8s"
 _PACKETS = "<32s2Q2I"
 _SMALLEST_TILE = BLOCK_BYTES.bit_length() - 1
 
@@ -72,52 +75,72 @@ class Variant(NamedTuple):
         )
 
 
-class Kernel(NamedTuple):
+class Kernel:
     """A variant loaded on a GPU. Each method returns a step that launches it."""
 
-    function: int
-    words: int
+    def __init__(self, function: int, words: int) -> None:
+        self.function, self.words = function, words
+        self._grids = functools.lru_cache(1024)(self._grid)
 
     def slices(
-        self,
-        blocks: int,
-        tasks: Sequence[Task],
-        duties: int = 0,
-        sync: bytes = ALONE,
-        barriers: Sequence[int] = (),
-        tick: int = 0,
+        self, blocks: int, tasks: Sequence[Task], duties: int = 0, sync: bytes = ALONE, barriers: Sequence[int] = ()
     ) -> steps.Step:
         """Run tasks that are alike in their numbers of sources and targets, in as few launches as hold them.
 
-        `barriers` has each rank's flags for ENTER and LEAVE. Without peers, RELEASE sets a counter to `tick`.
+        `barriers` has each rank's flags for ENTER and LEAVE.
         """
-        sources, targets = (len(tasks[0][1]), len(tasks[0][2])) if tasks else (0, 0)
-        words, nbytes = [*barriers] if duties & (ENTER | LEAVE) else [], 0
-        for length, reads, writes in tasks:
-            words += (length, *writes) if duties & IN_PLACE else (length, *reads, *writes)
-            nbytes += length
-        if len(words) > self.words:
-            if sources > 1 and not duties & IN_PLACE and all(task[1] == task[2] for task in tasks):
-                return self.slices(blocks, tasks, duties | IN_PLACE, sync, barriers, tick)
-            room = (self.words - len(barriers)) // (1 + targets + (0 if duties & IN_PLACE else sources))
-            starts = range(0, len(tasks), room)
-            shares = zip(starts, spread(duties & ~IN_PLACE, len(starts)), strict=True)
-            return steps.chain(
-                [self.slices(blocks, tasks[i : i + room], due, sync, barriers, tick) for i, due in shares]
-            )
+        return self.run(blocks, True, rows_of(tasks), duties, sync, barriers if duties & (ENTER | LEAVE) else (), 0)
+
+    def run(
+        self, blocks: int, is_exact: bool, rows: Rows, duties: int, sync: bytes, barriers: Sequence[int], tick: int
+    ) -> steps.Step:
+        """Like `slices`. Unless the grid `is_exact`, it has no idle blocks. Without peers, RELEASE stores `tick`."""
+        words, width, sources, targets = rows
+        if len(barriers) + len(words) > self.words:
+            return self._in_turn(blocks, is_exact, rows, duties, sync, barriers, tick)
+        tiles, tasks = -(-sum(words[::width]) // BLOCK_BYTES), len(words) // width
+        blocks, pack, tiles, shape = self._grids(
+            blocks, is_exact, tiles, tasks, len(barriers) + len(words), sources, targets
+        )
+        argument = pack(sync, duties, tiles, tick, shape, *barriers, *words)
+        return functools.partial(steps.launch, self.function, blocks, THREADS, argument)
+
+    def _grid(
+        self, blocks: int, is_exact: bool, tiles: int, tasks: int, words: int, sources: int, targets: int
+    ) -> tuple[int, Callable[..., bytes], int, bytes]:
+        """Return the blocks for so many of the smallest tiles, what packs the argument, and the tiles' part of it."""
+        if not is_exact:
+            blocks = max(min(tiles + tasks - 1, blocks), 1)
         # About eight loads a thread make a tile, if every block still gets one.
-        each = nbytes // (blocks * BLOCK_BYTES)
-        shift = _SMALLEST_TILE + (0 if each < 2 else 1 if each < 4 or sources > 2 else 2)
-        tiles = len(tasks) - 1 - (-nbytes >> shift) if nbytes else 0
-        pack = _layout(_SLICES, len(words), self.words).pack
-        argument = pack(sync, duties, tiles, tick & 0xFFFFFFFF, shift, len(tasks), sources, targets, *words)
-        return steps.launch(self.function, blocks, THREADS, argument)
+        doublings = 0 if tiles < 2 * blocks else 1 if tiles < 4 * blocks or sources > 2 else 2
+        shape = _SHAPE.pack(_SMALLEST_TILE + doublings, tasks, sources, targets)
+        pack = _layout(_SLICES, words, self.words).pack
+        return blocks, pack, tasks - 1 - (-tiles >> doublings) if tiles else 0, shape
+
+    def _in_turn(
+        self, blocks: int, is_exact: bool, rows: Rows, duties: int, sync: bytes, barriers: Sequence[int], tick: int
+    ) -> steps.Step:
+        """Return the step for tasks that pass the argument. Those that are in place list their addresses once."""
+        words, width, sources, targets = rows
+        columns = [words[at::width] for at in range(width)]
+        if sources > 1 and not duties & IN_PLACE and columns[1 : 1 + sources] == columns[1 + sources :]:
+            shorter = list(itertools.chain(*zip(*columns[: 1 + sources], strict=True)))
+            return self.run(
+                blocks, is_exact, (shorter, 1 + targets, sources, targets), duties | IN_PLACE, sync, barriers, tick
+            )
+        room = (self.words - len(barriers)) // width * width
+        parts = [(words[start : start + room], width, sources, targets) for start in range(0, len(words), room)]
+        launches = []
+        for part, due in zip(parts, spread(duties & ~IN_PLACE, len(parts)), strict=True):
+            flags = barriers if due & (ENTER | LEAVE) else ()
+            launches.append(self.run(blocks, is_exact, part, due | duties & IN_PLACE, sync, flags, tick))
+        return steps.chain(launches)
 
     def packets(
         self, blocks: int, sync: bytes, x: int, out: int, count: int, capacity: int, scratch: Sequence[int]
     ) -> steps.Step:
         argument = _layout(_PACKETS, len(scratch), self.words).pack(sync, x, out, count, capacity, *scratch)
-        return steps.launch(self.function, blocks, THREADS, argument)
+        return functools.partial(steps.launch, self.function, blocks, THREADS, argument)
 
 
 def spread(duties: int, launches: int) -> list[int]:

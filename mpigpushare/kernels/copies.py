@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from ..algorithms.choice import THREADS
+from ..arrays.view import Layout
 from ..cuda import steps
 from ..cuda.device import Gpu
 from . import FEW_WORDS, MANY_WORDS, Variant, load
@@ -25,11 +26,9 @@ _LEAST_TILES = 4  # of a block, while multiprocessors are idle
 #: From these sizes on, large tiles are quicker for contiguous tasks and for strided ones.
 _LARGE_CONTIGUOUS_BYTES, _LARGE_STRIDED_BYTES = 2 << 20, 8 << 20
 _HUGE_BYTES = 32 << 20  # beyond the cache, short-lived blocks stay close together in memory: 7% faster
+_GRAIN = 8 << 10  # lengths that round up alike take the same grid
 _NBYTES = operator.itemgetter(0)
 
-#: The bytes of a strided array's innermost run, and then the length and stride of each axis outside that, innermost
-#: first. A contiguous array's is empty.
-Layout = tuple[int, ...]
 #: The words of one copy.
 Task = tuple[int, ...]
 
@@ -52,11 +51,6 @@ class Pair(NamedTuple):
 
 
 UNGUARDED = Guard()
-
-
-def layout_of(axes: Sequence[tuple[int, int]]) -> Layout:
-    """Return the layout of an array, given `View.axes`."""
-    return (axes[0][0], *(word for axis in axes[1:] for word in axis)) if len(axes) > 1 else ()
 
 
 def task(
@@ -95,15 +89,14 @@ class Copier:
     ) -> steps.Step:
         """Return the step that runs tasks, and then sets the guard's counter. With `pairs` they must fit one launch."""
         if len(tasks) == 1 and not pairs:
-            words = tasks[0]
-            function, blocks, pack, grid = self._grids(words[0], len(words), 1, 0)
+            words, nbytes = tasks[0], tasks[0][0]
         else:
-            words = (*itertools.chain(*pairs, *tasks),)
+            words, nbytes = (*itertools.chain(*pairs, *tasks),), sum(map(_NBYTES, tasks))
             if len(words) > self.room:
                 assert not pairs
                 return self._in_turn(tasks, guard, tick)
-            function, blocks, pack, grid = self._grids(sum(map(_NBYTES, tasks)), len(words), len(tasks), len(pairs))
-        return steps.launch(function, blocks, THREADS, pack(*guard, tick & 0xFFFFFFFF, grid, *words))
+        function, blocks, pack, grid = self._grids(nbytes + _GRAIN - 1 & -_GRAIN, len(words), len(tasks), len(pairs))
+        return functools.partial(steps.launch, function, blocks, THREADS, pack(*guard, tick, grid, *words))
 
     def fits(self, tasks: Sequence[Task], pairs: int) -> bool:
         """Say whether tasks and so many pairs fit one launch."""
@@ -117,7 +110,7 @@ class Copier:
                 launches.append([])
                 words = len(each)
             launches[-1].append(each)
-        return steps.chain([self.step(some, guard, tick - (some is not launches[-1])) for some in launches])
+        return steps.chain([self.step(some, guard, (tick - (some is not launches[-1])) % 2**32) for some in launches])
 
     def _grid(self, nbytes: int, words: int, tasks: int, pairs: int) -> tuple[int, int, Callable[..., bytes], bytes]:
         """Return the kernel, its blocks, what packs its argument, and the part of that which describes the tiles."""

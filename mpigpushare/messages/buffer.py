@@ -7,6 +7,7 @@ from ..sharing.mappings import Mappings
 from ..sharing.memory import Memory
 from ..sharing.pool import Runs
 from ..sharing.registrations import Registration
+from ..transport.counters import Counters
 
 #: Of the two blocks for any message. Most programs need only the first.
 SMALL_BYTES, BUFFER_BYTES = 2 << 20, 64 << 20
@@ -15,6 +16,7 @@ PIECE_BYTES = 8 << 20
 SMALL, LARGE, RESERVE = range(3)
 #: Headers name the blocks in host memory from 1, those on the GPU after them, and then this.
 PROBE_BLOCK = 7
+
 _ALIGNMENT = 256
 
 
@@ -30,30 +32,53 @@ Spot = tuple[Block, int, int]
 
 
 class Buffer:
-    def __init__(self, membership: Membership, mappings: Mappings) -> None:
-        self._membership, self._mappings = membership, mappings
+    def __init__(self, membership: Membership, mappings: Mappings, counters: Counters) -> None:
+        self._membership, self._mappings, self._counters = membership, mappings, counters
         self.blocks: dict[int, Block] = {}  # by number
+        #: The spots that are free once a mark has passed.
+        self.draining: list[tuple[int, Spot]] = []
 
     def take(self, on_gpu: bool, which: int, nbytes: int) -> Spot | None:
         """Return room in a block, if it has that."""
-        nbytes = -(-nbytes // _ALIGNMENT) * _ALIGNMENT
-        if not (block := self.blocks.get(number := 1 + 3 * on_gpu + which)):
-            if nbytes > (size := (SMALL_BYTES, BUFFER_BYTES, 2 * PIECE_BYTES)[which]):
-                return None
-            block = self.blocks[number] = Block(number, self._allocate(on_gpu, size), self._mappings)
-        start = block.take(nbytes)
-        return None if start is None else (block, start, start + nbytes)
+        nbytes = nbytes + _ALIGNMENT - 1 & -_ALIGNMENT
+        block = self.blocks.get(1 + 3 * on_gpu + which) or self._add_block(on_gpu, which, nbytes)
+        if not block or (start := block.take(nbytes)) is None:
+            return None
+        return block, start, start + nbytes
 
-    def take_part(self, on_gpu: bool, nbytes: int) -> Spot | None:
+    def find_room(self, on_gpu: bool, nbytes: int, is_cleared: bool) -> Spot | None:
+        """Return room for all of the bytes; or for a piece, if the rest would fit too or a receive is waiting."""
+        self.reclaim()
+        spot = self.take(on_gpu, SMALL, nbytes) or self.take(on_gpu, LARGE, nbytes) or self._take_part(on_gpu, nbytes)
+        return spot or (self.take(on_gpu, RESERVE, min(nbytes, PIECE_BYTES)) if is_cleared else None)
+
+    def reclaim(self) -> None:
+        """Free the room that receivers have read."""
+        draining, self.draining = self.draining, []
+        for entry in draining:
+            mark, (block, start, end) = entry
+            if self._counters.has_passed(mark):
+                block.give_back(start, end)
+            else:
+                self.draining.append(entry)
+
+    def trim(self) -> None:
+        """Let go of the blocks in which nothing lies."""
+        self.reclaim()
+        for number in [number for number, block in self.blocks.items() if block.is_idle()]:
+            self._mappings.revoke(self.blocks.pop(number).registration)
+
+    def _take_part(self, on_gpu: bool, nbytes: int) -> Spot | None:
         """Return the longest free run of the large block, if all its runs together hold the bytes."""
         block = self.blocks.get(1 + 3 * on_gpu + LARGE)
         lengths = [end - start for start, end in block.free] if block else []
         return self.take(on_gpu, LARGE, max(lengths)) if lengths and sum(lengths) >= nbytes else None
 
-    def trim(self) -> None:
-        """Let go of the blocks in which nothing lies."""
-        for number in [number for number, block in self.blocks.items() if block.is_idle()]:
-            self._mappings.revoke(self.blocks.pop(number).registration)
+    def _add_block(self, on_gpu: bool, which: int, nbytes: int) -> Block | None:
+        if nbytes > (size := (SMALL_BYTES, BUFFER_BYTES, 2 * PIECE_BYTES)[which]):
+            return None
+        number = 1 + 3 * on_gpu + which
+        return self.blocks.setdefault(number, Block(number, self._allocate(on_gpu, size), self._mappings))
 
     def _allocate(self, on_gpu: bool, size: int) -> Memory:
         if on_gpu:

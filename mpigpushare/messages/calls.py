@@ -20,23 +20,22 @@ _PATIENCE = 0.2  # seconds for which a call that is about to raise waits for new
 
 
 class Messages:
-    """A Group and its `node` have one between them. The holder of the worker's lock enters it to use the endpoint."""
+    """A Group and its `node` have one between them. The holder of the worker's lock enters it to use the endpoint.
+
+    For the context of its calls, see `Worker.use_stream`.
+    """
 
     def __init__(self, worker: Worker) -> None:
         self._worker, self._counters, self.endpoint = worker, worker.counters, Endpoint(worker)
         self._outbox, self._inbox, self._links = self.endpoint.outbox, self.endpoint.inbox, self.endpoint.links
-        self.signals = Signals(worker.membership, worker.counters)
-        self._context: contextlib.AbstractContextManager[None]
+        self.reader, self.signals = entries.Reader(worker), Signals(worker.membership, worker.counters)
 
     def __enter__(self) -> None:
-        self._context = self._worker.context()
-        self._context.__enter__()
         self.endpoint.is_in_call = True
 
-    def __exit__(self, *error: Any) -> None:
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
         self.endpoint.is_in_call = False
         self._worker.note_pending()
-        self._context.__exit__(None, None, None)
 
     def exchange(self, name: str, peers: Peers, sends: Sequence[Entry], receives: Sequence[Entry], stream: Any) -> None:
         """Send and receive, and wait until all is done or queued."""
@@ -61,34 +60,40 @@ class Messages:
                 self._carry_out(exchange)
         return LIBRARIES[type(like.array)].adopt(out, like.array, handle)
 
-    def begin(self, peers: Peers, entry: Entry, is_send: bool, stream: Any) -> Transfer:
-        """Post an isend or an irecv."""
-        with self._worker:
-            exchange = self._read(peers, (entry,) if is_send else (), () if is_send else (entry,), stream, False)
-            transfer: Transfer = exchange.sends[0] if is_send else exchange.receives[0]
-            transfer.owner, transfer.held = self, transfer.array
-            transfer.home, transfer.source = (handle := exchange.stream), exchange.source
-            with self:
-                if isinstance(transfer, Send):
-                    transfer.has_request = True
-                self._post(exchange)
-                if not is_send and handle is not None and not exchange.has_pinned:
-                    transfer.after = self._counters.mark_start(handle)
-                if self._outbox.landing:
-                    self._outbox.advance()
-        return transfer
+    def isend(self, peers: Peers, entry: Entry, stream: Any) -> Send:
+        with self._worker, self:
+            exchange = self._read(peers, (entry,), (), stream, False)
+            (send,) = exchange.sends
+            send.owner, send.held, send.home, send.source = self, send.array, exchange.stream, exchange.source
+            send.has_request = True
+            self._post(exchange)
+            if self._outbox.landing:
+                self._outbox.advance()
+        return send
+
+    def irecv(self, peers: Peers, entry: Entry, stream: Any) -> Receive:
+        with self._worker, self:
+            exchange = self._read(peers, (), (entry,), stream, False)
+            (receive,) = exchange.receives
+            receive.owner, receive.held, receive.home = self, receive.array, exchange.stream
+            receive.source = exchange.source
+            self._post(exchange)
+            if exchange.stream is not None and not exchange.has_pinned:
+                receive.after = self._counters.mark_start(exchange.stream)
+        return receive
 
     def wait(self, transfer: Transfer, stream: int | None) -> None:
         """Wait for an isend or an irecv, and put a stream behind it."""
-        if transfer.is_done and self._counters.is_behind(stream, transfer.marks) and not self.endpoint.may_have_news():
+        is_ordered = transfer.is_done and (stream is None or self._counters.is_behind(stream, transfer.marks))
+        if is_ordered and not self.endpoint.may_have_news():
             return
-        with self._worker, self:
+        with self._worker, self, self._worker.context():
             if transfer.is_done:
                 self.endpoint.poll()  # a send may have been refused by now
             else:
                 transfer.is_awaited = True
                 self.endpoint.complete(*_as_lists(transfer), stream, None)
-            if stream is not None:
+            if stream is not None and not self._counters.is_behind(stream, transfer.marks):
                 self._order_after(transfer.marks, stream)
 
     def hurry(self, transfer: Transfer) -> None:
@@ -116,9 +121,7 @@ class Messages:
             try:
                 handle: int | None = worker.streams.current() if stream is None else stream_handle(stream)
                 if handle is not None and (counters.is_prepared or worker.membership.gpu_in_use()):
-                    worker.streams.admit(handle)
-                    if not counters.is_prepared:
-                        counters.prepare()
+                    worker.use_stream(handle)
                 else:
                     handle = None
             except (Error, TypeError, ValueError) as error:
@@ -146,7 +149,7 @@ class Messages:
     ) -> Exchange:
         """If this raises, the Group still works."""
         try:
-            exchange = entries.read(self._worker, peers, sends, receives, stream, are_lists)
+            exchange = self.reader.read(peers, sends, receives, stream, are_lists)
         except Exception as error:
             raise agreed(error) from None
         self._worker.after_collective = self._after_collective

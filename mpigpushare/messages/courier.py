@@ -5,17 +5,16 @@ It checks nothing and keeps nothing between calls, so each message may have a ne
 
 from collections.abc import Callable
 
-from ..arrays.view import View
-from ..calls import operands
+from ..arrays.operand import Operand
+from ..arrays.view import Layout, View
 from ..calls.worker import Worker
 from ..cuda import streams
-from ..kernels import copies
 from . import headers
 from .calls import Messages
 from .transfer import Peers, Receive, Send, Transfer
 
 #: An array of bytes, their number, and their layout.
-Bytes = tuple[View, int, copies.Layout]
+Bytes = tuple[View, int, Layout]
 
 
 class Courier:
@@ -36,9 +35,9 @@ class Courier:
 
     def send(self, data: Bytes, array: object, peer: int, tag: int, stream: int) -> Send:
         """Send GPU memory from this point of a stream. `array` keeps the memory."""
-        send = Send(operands.of_view(array, data[0]), peer, tag, self._peers)
+        send = Send(Operand.of_view(array, data[0]), peer, tag, self._peers)
         send.link = self._endpoint.links[peer]
-        with self._worker.lock, self._messages:
+        with self._worker.lock, self._messages, self._worker.context():
             self._admit(stream)
             self._endpoint.poll()
             self._endpoint.outbox.begin((send,), stream)
@@ -55,14 +54,14 @@ class Courier:
 
     def receive(self, data: Bytes, array: object, peer: int, tag: int, after: int) -> Receive:
         """Receive into memory that may be written from a mark on. The next `advance` begins that."""
-        receive = Receive(operands.of_view(array, data[0]), peer, tag, self._peers)
+        receive = Receive(Operand.of_view(array, data[0]), peer, tag, self._peers)
         receive.after = after
         self._unposted.append(receive)
         return receive
 
     def advance(self) -> None:
         """Queue, in one launch, the copies that can start at once."""
-        with self._worker.lock, self._messages:
+        with self._worker.lock, self._messages, self._worker.context():
             self._admit(0)
             while self._unposted:
                 self._endpoint.inbox.post(self._unposted.pop())

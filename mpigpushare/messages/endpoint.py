@@ -87,7 +87,7 @@ class Endpoint:
                 is_due, since = bool(due), since or now
                 due = now + max(min(now - since, _LONGEST_GATHER_SECONDS), GATHER_SECONDS)
             if is_due and receives:
-                self.moves += self.inbox.deliver(receives, stream)
+                self.moves += self.inbox.deliver(self.inbox.with_companions(receives, stream), stream)
             if not all(map(_IS_DONE, sends)):
                 self.moves += self.outbox.push([each for each in sends if not each.is_done], stream)
             if all(map(_IS_DONE, receives)) and all(map(_IS_DONE, sends)):
@@ -122,7 +122,7 @@ class Endpoint:
         outbox = self.outbox
         unsent = [*outbox.waiting.values(), *outbox.cleared.values()]
         marks = [mark for each in unsent for mark in (each.after, *each.marks)] + [
-            each[0] for each in outbox.draining if unsent
+            each[0] for each in outbox.buffer.draining if unsent
         ]
         is_arriving = any(each.receive and each.link.local < 0 for each in self.inbox.incomplete.values())
         return bool(self.inbox.ready or outbox.landing) or is_arriving or not self._counters.have_passed(marks)
@@ -167,7 +167,6 @@ class Endpoint:
 
     def trim(self) -> None:
         self.poll()
-        self.outbox.reclaim()
         self.outbox.buffer.trim()
         self._unpinned.trim()
 
@@ -203,7 +202,7 @@ class Endpoint:
             elif kind == headers.REFUSE:
                 self.outbox.on_refusal(number, data[start:at])
             elif kind == headers.GRANT:
-                link.tickets[header[7]] = pickle.loads(data[start:at])
+                self.inbox.on_grant(link, header[7], pickle.loads(data[start:at]))
             elif kind == headers.PROBE:
                 link.has_probe = True
             else:

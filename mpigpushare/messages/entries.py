@@ -4,16 +4,19 @@ import operator
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
+from ..arrays.frameworks import LIBRARIES
 from ..arrays.library import stream_handle
+from ..arrays.operand import Operand
 from ..calls import operands
-from ..calls.operands import Operand
 from ..calls.worker import Worker
 from .headers import ANY_SOURCE
 from .transfer import Peers, Receive, Send
 
 #: An array, a rank, and perhaps a tag.
 Entry = Sequence[Any]
-_TAG_BITS = 63
+
+_TAGS = 1 << 63
+_SEQUENCES, _LENGTHS = {tuple, list}, {2, 3}
 _FIRST, _ARRAY = operator.itemgetter(0), operator.attrgetter("array")
 _End = TypeVar("_End", Send, Receive)
 
@@ -27,10 +30,8 @@ class Exchange:
     has_pinned = False
     #: The arrays that need care.
     foreign: Sequence[Operand] = ()
-
-    def __init__(self) -> None:
-        self.sends: list[Send] = []
-        self.receives: list[Receive] = []
+    sends: Sequence[Send] = ()
+    receives: Sequence[Receive] = ()
 
 
 def checked(given: Iterable[Entry], name: str) -> list[Entry]:
@@ -38,37 +39,62 @@ def checked(given: Iterable[Entry], name: str) -> list[Entry]:
     if type(given) is not list and not isinstance(given, Iterable):
         raise TypeError(f"{_form(name)}, not a {type(given).__name__}")
     found = list(given)
-    for entry in found:
-        if not isinstance(entry, (tuple, list)) or not 2 <= len(entry) <= 3:
-            index = next(index for index, each in enumerate(found) if each is entry)
-            length = f" of {len(entry)}" if isinstance(entry, tuple | list) else ""
-            raise TypeError(f"{_form(name)}, but {name}[{index}] is a {type(entry).__name__}{length}")
+    if not _SEQUENCES.issuperset(map(type, found)) or not _LENGTHS.issuperset(map(len, found)):
+        for index, entry in enumerate(found):
+            if not isinstance(entry, tuple | list) or len(entry) not in _LENGTHS:
+                length = f" of {len(entry)}" if isinstance(entry, tuple | list) else ""
+                raise TypeError(f"{_form(name)}, but {name}[{index}] is a {type(entry).__name__}{length}")
     return found
 
 
-def read(
-    worker: Worker, peers: Peers, sends: Sequence[Entry], receives: Sequence[Entry], stream: Any, are_lists: bool
-) -> Exchange:
-    """Read a call's arrays. With `are_lists`, an error says which entry it is about."""
-    exchange = Exchange()
-    exchange.source = worker.streams.source(map(_FIRST, (*sends, *receives)))
-    handle = exchange.source() if stream is None else stream_handle(stream)
-    try:
-        for entry in sends:
-            exchange.sends.append(_read_entry(worker, exchange, peers, entry, Send, handle))
-        for entry in receives:
-            exchange.receives.append(_read_entry(worker, exchange, peers, entry, Receive, handle))
-    except (TypeError, ValueError) as error:
-        is_send = len(exchange.sends) < len(sends)
-        which = f"sends[{len(exchange.sends)}]" if is_send else f"receives[{len(exchange.receives)}]"
-        raise (operands.in_list(error, which) if are_lists else error) from None
-    if len(receives) > 1 and not operands.lie_apart(map(_ARRAY, exchange.receives)):
-        operands.entangled([(None, each.array) for each in exchange.receives], "receives")
-    if exchange.stream is not None:
-        worker.streams.admit(handle)
-        if not worker.counters.is_prepared:
-            worker.counters.prepare()
-    return exchange
+class Reader:
+    def __init__(self, worker: Worker) -> None:
+        self._worker, self._membership, self._streams = worker, worker.membership, worker.streams
+
+    def read(
+        self, peers: Peers, sends: Sequence[Entry], receives: Sequence[Entry], stream: Any, are_lists: bool
+    ) -> Exchange:
+        """Read a call's arrays. With `are_lists`, an error says which entry it is about."""
+        exchange = Exchange()
+        exchange.source = source = self._streams.source(map(_FIRST, (*sends, *receives)))
+        handle = source() if stream is None else stream_handle(stream)
+        if sends:
+            exchange.sends = self._read_all(exchange, peers, sends, Send, handle, are_lists)
+        if receives:
+            exchange.receives = self._read_all(exchange, peers, receives, Receive, handle, are_lists)
+            if len(receives) > 1 and not operands.lie_apart(map(_ARRAY, exchange.receives)):
+                operands.entangled([(None, each.array) for each in exchange.receives], "receives")
+        if exchange.stream is not None:
+            self._worker.use_stream(handle)
+        return exchange
+
+    def _read_all(
+        self, exchange: Exchange, peers: Peers, entries: Sequence[Entry], kind: type[_End], stream: int, is_list: bool
+    ) -> list[_End]:
+        found: list[_End] = []
+        entry: Entry
+        try:
+            for entry in entries:
+                given, rank, tag = entry if len(entry) == 3 else [*entry, 0]
+                if not (type(rank) is type(tag) is int and 0 <= rank < peers.size and 0 <= tag < _TAGS):
+                    rank, tag = _rank(peers, rank, kind is Receive), _tag(tag)
+                array = LIBRARIES[type(given)].glance(given, self._membership.ordinal) or self._inspect(given, stream)
+                if kind is Receive and (array.readonly or array.layout):
+                    operands.check_writable(array, "Use sendrecv without it")
+                if array.on_gpu:
+                    exchange.stream = stream
+                if array.place or array.needs_care:
+                    _note(exchange, array, stream)
+                found.append(kind(array, rank if rank == ANY_SOURCE else peers.ranks[rank], tag, peers))
+        except (TypeError, ValueError) as error:
+            which = f"{'sends' if kind is Send else 'receives'}[{len(found)}]"
+            raise (operands.in_list(error, which) if is_list else error) from None
+        return found
+
+    def _inspect(self, given: Any, stream: int) -> Operand:
+        if given is None or isinstance(given, list | tuple):
+            raise TypeError(f"a {type(given).__name__} is not an array, and a message is one array")
+        return operands.inspect(self._membership, given, stream)
 
 
 def entangled(exchange: Exchange) -> set[int]:
@@ -81,46 +107,32 @@ def entangled(exchange: Exchange) -> set[int]:
     return {index - len(receives) for index in operands.entangled(pairs, "receives")}
 
 
-def _read_entry(worker: Worker, exchange: Exchange, peers: Peers, entry: Entry, kind: type[_End], stream: int) -> _End:
-    given, rank, tag = entry if len(entry) == 3 else (*entry, 0)
-    rank = (
-        peers.ranks[rank] if type(rank) is int and 0 <= rank < len(peers.ranks) else _peer(peers, rank, kind is Receive)
-    )
-    if type(tag) is not int or tag >> _TAG_BITS:
-        tag = _tag(tag)
-    if given is None or isinstance(given, (list, tuple)):
-        raise TypeError(f"a {type(given).__name__} is not an array, and a message is one array")
-    array = operands.read(worker.membership, given, stream)
-    if kind is Receive and (array.readonly or array.layout):
-        operands.check_writable(array, "Use sendrecv without it")
-    if array.on_gpu:
-        exchange.stream = stream
-    elif array.is_pinned:
+def _note(exchange: Exchange, array: Operand, stream: int) -> None:
+    if array.is_pinned and not array.on_gpu:
         exchange.stream, exchange.has_pinned = stream, True
     if array.needs_care:
         exchange.foreign = [*exchange.foreign, array]
-    return kind(array, rank, tag, peers)
 
 
 def _form(name: str) -> str:
     return f"{name} must be a list of (array, rank) or (array, rank, tag)"
 
 
-def _peer(peers: Peers, rank: Any, is_receive: bool) -> int:
+def _rank(peers: Peers, rank: Any, is_receive: bool) -> int:
     name = "source" if is_receive else "dest"
     if rank is None and is_receive:
         return ANY_SOURCE
-    choices = f"a rank from 0 to {len(peers.ranks) - 1}{', or None for any' * is_receive}"
+    choices = f"a rank from 0 to {peers.size - 1}{', or None for any' * is_receive}"
     if not hasattr(rank, "__index__") or getattr(rank, "shape", None):
         raise TypeError(f"{name} must be {choices}, not {rank!r:.60}")
-    if operator.index(rank) not in range(len(peers.ranks)):
+    if operator.index(rank) not in range(peers.size):
         raise ValueError(f"{name} must be {choices}, not {rank!r}")
-    return peers.ranks[operator.index(rank)]
+    return operator.index(rank)
 
 
 def _tag(tag: Any) -> int:
     if not hasattr(tag, "__index__"):
         raise TypeError(f"tag must be an integer, not {tag!r}")
-    if operator.index(tag) >> _TAG_BITS:
+    if not 0 <= operator.index(tag) < _TAGS:
         raise ValueError(f"tag must be from 0 to 2**63 - 1, not {tag!r}")
     return operator.index(tag)

@@ -9,6 +9,7 @@ GRANT     the ticket of a block, before the first header that names it.
 PROBE     a block of GPU memory with a known pattern, and ROUTE the answer: whether it could be read.
 """
 
+import functools
 import pickle
 import struct
 import zlib
@@ -27,7 +28,6 @@ ANY_SOURCE = -1
 IN_GROUP, ON_NODE = 0, 1
 
 _NAMES = list(dtypes.BY_NAME)
-_CODES = {name: (code, b"") for code, name in enumerate(_NAMES)}
 _LONGEST_NAME = 500
 
 
@@ -36,10 +36,12 @@ def header(kind: int, number: int = 0, details: bytes = b"", block: int = 0, mar
     return HEADER.pack(kind, len(details), 0, number, 0, 0, 0, block, 0, mark) + details
 
 
+@functools.lru_cache(256)
 def code_of(dtype: DType) -> tuple[int, bytes]:
     """Return a number that is equal in every process, and the details that name an opaque dtype."""
-    name = dtype.name
-    return _CODES.get(name) or (~zlib.crc32(name.encode()), pickle.dumps((name[:_LONGEST_NAME], dtype.itemsize)))
+    if dtype.name in _NAMES:
+        return _NAMES.index(dtype.name), b""
+    return ~zlib.crc32(dtype.name.encode()), pickle.dumps((dtype.name[:_LONGEST_NAME], dtype.itemsize))
 
 
 def contents(nbytes: int, code: int, details: bytes) -> str:

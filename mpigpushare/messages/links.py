@@ -30,6 +30,8 @@ class Link:
         #: By their numbers, the tickets of this rank's blocks that the peer has, and those of the peer's.
         self.told: dict[int, Ticket] = {}
         self.tickets: dict[int, Ticket] = {}
+        #: Where queued copies find the peer's blocks, if they can; and whether that is in host memory.
+        self.addresses: dict[int, tuple[int, bool]] = {}
         #: Whether the peer can read this rank's GPU memory; None until a message has needed to know.
         self.reads_ours: bool | None = None
         #: Whether this rank awaits the answer to a probe, and whether it owes one.

@@ -12,8 +12,8 @@ import numpy as np
 
 from ..algorithms import choice
 from ..algorithms.choice import Placement
-from ..arrays.view import ndarray_at
-from ..calls.operands import Operand
+from ..arrays.operand import Operand
+from ..arrays.view import Layout, ndarray_at
 from ..kernels import copies
 from ..node import numa
 from ..node.membership import Membership
@@ -42,7 +42,7 @@ class End(NamedTuple):
 
 
 #: A rank's scratch; and by their names and sides, the grant, offset and layout of the ends that peers are to use.
-_Offer = tuple[Ticket, dict[tuple[Hashable, bool], tuple[Ticket, int, copies.Layout]]]
+_Offer = tuple[Ticket, dict[tuple[Hashable, bool], tuple[Ticket, int, Layout]]]
 
 
 class Neighbours:
@@ -83,7 +83,7 @@ class Neighbours:
 
     def _offer(self) -> _Offer:
         """Make stand-ins where they are needed, and grant what peers are to use."""
-        places: dict[tuple[Hashable, bool], tuple[Ticket, int, copies.Layout]] = {}
+        places: dict[tuple[Hashable, bool], tuple[Ticket, int, Layout]] = {}
         replaced: list[tuple[End, bool, int]] = []
         used = {True: SCRATCH_BYTES, False: 0}  # on the GPU, and in host memory
         for end in self._ends:

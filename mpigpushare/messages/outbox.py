@@ -21,11 +21,11 @@ from ..arrays.view import flat_at
 from ..calls.worker import Worker
 from ..errors import agreed
 from ..kernels import copies
-from ..sharing.memory import HOST
+from ..sharing.memory import HOST, Memory
 from ..transport import copying
-from . import buffer, headers
-from .buffer import LARGE, RESERVE, SMALL, Buffer, Spot
-from .headers import HEADER
+from . import headers
+from .buffer import SMALL, Buffer, Spot
+from .headers import HEADER, MESSAGE
 from .probes import Probes
 from .transfer import Send
 from .unpinned import Unpinned
@@ -38,28 +38,31 @@ class Outbox:
 
     def __init__(self, worker: Worker, unpinned: Unpinned, probes: Probes) -> None:
         self._membership, self._counters, self._statistics = worker.membership, worker.counters, worker.statistics
-        self._unpinned, self._probes, self.buffer = unpinned, probes, Buffer(worker.membership, worker.mappings)
+        self._unpinned, self._probes, self.buffer = (
+            unpinned,
+            probes,
+            Buffer(worker.membership, worker.mappings, worker.counters),
+        )
         #: By number, the sends that are not all in the buffer: those that wait for room, and those that have CLEAR.
         self.waiting: collections.OrderedDict[int, Send] = collections.OrderedDict()
         self.cleared: collections.OrderedDict[int, Send] = collections.OrderedDict()
         self.untaken: dict[int, tuple[Send, Spot | None, int]] = {}  # pieces by number, each with its mark
-        self.draining: list[tuple[int, Spot]] = []  # until a mark passes
         self.landing: collections.deque[tuple[Send, Spot, int, int, int]] = collections.deque()  # for other nodes
         self.refused: list[Send] = []  # until their errors have been raised
         self._numbers = itertools.count(1)
 
     def begin(self, sends: Sequence[Send], stream: int | None) -> None:
         """Announce sends in their order, and copy those that there is room for. If this raises, none is announced."""
-        mark = self._copy_in(sends, stream, False)[1]
+        _, mark = self._copy_in(sends, stream, False)
         for send in sends:
             if send.length == send.nbytes and (send.link.local >= 0 or not send.nbytes):
-                self._post_whole(send, mark if send.array.on_gpu and send.nbytes else 0)
+                self._post_whole(send, mark if send.array.on_gpu else 0)
                 continue
             if stream is not None and send.array.on_gpu:
                 send.after = mark = mark or self._counters.enter(stream).mark(stream)
             send.number = next(self._numbers)
             self.waiting[send.number] = send
-            send.link.post(self._announcement(send, 0, 0, 0))
+            send.link.post(_announcement(send, 0, 0, 0))
             if send.spot:
                 self._post_piece(send, mark)
 
@@ -80,20 +83,10 @@ class Outbox:
             has_moved = True
         return has_moved
 
-    def reclaim(self) -> None:
-        """Free the room that receivers have read."""
-        draining, self.draining = self.draining, []
-        for entry in draining:
-            mark, (block, start, end) = entry
-            if self._counters.has_passed(mark):
-                block.give_back(start, end)
-            else:
-                self.draining.append(entry)
-
     def on_taken(self, number: int, mark: int) -> None:
         _, spot, own_mark = self.untaken.pop(number)
         if spot:  # a refused piece may not even have been written yet
-            self.draining.append((mark or own_mark, spot))
+            self.buffer.draining.append((mark or own_mark, spot))
 
     def on_clear(self, number: int) -> None:
         if send := self.waiting.pop(number, None):  # else all of it has found room meanwhile
@@ -111,7 +104,7 @@ class Outbox:
         return list(dict.fromkeys((*unsent, *(each[0] for each in self.untaken.values()))))
 
     def close(self) -> None:
-        for each in self.waiting, self.cleared, self.untaken, self.draining, self.landing, self.refused:
+        for each in self.waiting, self.cleared, self.untaken, self.buffer.draining, self.landing, self.refused:
             each.clear()
         self.buffer.blocks = {}
 
@@ -126,60 +119,58 @@ class Outbox:
         over_pcie, prefers_host = True, self._is_time_sliced and _suit_copy_engines(sends)
         try:
             for send in sends:
-                if not (nbytes := send.nbytes - send.sent) or send.is_done:
-                    continue
-                x = send.array
-                if send.after and (stream is None or not x.on_gpu) and not self._counters.has_passed(send.after):
+                x, nbytes = send.array, send.nbytes - send.sent
+                if not nbytes or (send.after and not self._may_read(send, stream)):
                     continue
                 on_gpu = x.on_gpu and not prefers_host and self._probes.reads_gpu(send.link, send.nbytes)
-                if not (
-                    spot := self.buffer.take(on_gpu, SMALL, nbytes) or self._find_room(on_gpu, nbytes, send.is_cleared)
-                ):
+                spot = self.buffer.take(on_gpu, SMALL, nbytes) or self.buffer.find_room(on_gpu, nbytes, send.is_cleared)
+                if not spot:
                     if in_order:
                         break
                     continue
                 block, start, end = send.spot = spot
                 send.length = nbytes = min(nbytes, end - start)
                 copied.append(send)
-                if address := block.memory.ptr if on_gpu else x.on_gpu and self._unpinned.address(block.memory):
-                    tasks.append(copies.task(nbytes, x.ptr, address + start, x.layout, (), send.sent))
-                    over_pcie = over_pcie and not on_gpu
-                    continue
-                if stream is not None and x.on_gpu:
-                    self._counters.finish(stream)
-                self._unpinned.copy(x, Copy(send.sent, nbytes, block.memory.ptr + start), False, unpack=False)
+                if on_gpu:
+                    tasks.append(copies.task(nbytes, x.ptr, block.memory.ptr + start, x.layout, (), send.sent))
+                    over_pcie = False
+                else:
+                    tasks += self._copy_to_host(send, block.memory, start, stream)
             if not tasks:
                 return copied, 0
             stream = self._counters.messages_stream if stream is None else stream
             return copied, self._counters.enter(stream).copy(tasks, stream, over_pcie)
         except Exception:
-            self.draining += [(0, send.spot) for send in copied if send.spot]
+            self.buffer.draining += [(0, send.spot) for send in copied if send.spot]
             raise
 
-    def _find_room(self, on_gpu: bool, nbytes: int, is_cleared: bool) -> Spot | None:
-        """Return room for all of the bytes; or for a piece, if the rest would fit too or a receive is waiting."""
-        take = self.buffer.take
-        self.reclaim()
-        spot = take(on_gpu, SMALL, nbytes) or take(on_gpu, LARGE, nbytes) or self.buffer.take_part(on_gpu, nbytes)
-        return spot or (take(on_gpu, RESERVE, min(nbytes, buffer.PIECE_BYTES)) if is_cleared else None)
+    def _may_read(self, send: Send, stream: int | None) -> bool:
+        return (stream is not None and send.array.on_gpu) or self._counters.has_passed(send.after)
 
-    def _announcement(self, send: Send, block: int, offset: int, mark: int) -> bytes:
-        code, details = headers.code_of(send.array.dtype)
-        envelope = send.peers.context, send.number, send.tag, code, send.nbytes
-        return HEADER.pack(headers.MESSAGE, len(details), *envelope, block, offset, mark) + details
+    def _copy_to_host(self, send: Send, memory: Memory, start: int, stream: int | None) -> list[copies.Task]:
+        """Copy to a block in host memory now, or return the task that will."""
+        x = send.array
+        if x.on_gpu:
+            if address := self._unpinned.address(memory):
+                return [copies.task(send.length, x.ptr, address + start, x.layout, (), send.sent)]
+            if stream is not None:
+                self._counters.finish(stream)
+        self._unpinned.copy(x, Copy(send.sent, send.length, memory.ptr + start), False, unpack=False)
+        return []
 
     def _post_whole(self, send: Send, mark: int) -> None:
-        link, spot, block, offset = send.link, send.spot, 0, 0
-        if spot:
-            block, offset = spot[0].number, spot[1]
-            if link.told.get(block) is not spot[0].ticket:
-                link.tell(block, spot[0].ticket)
+        link, number, start = send.link, 0, 0
+        if send.spot:
+            block, start, _ = send.spot
+            if link.told.get(number := block.number) is not block.ticket:
+                link.tell(number, block.ticket)
             if self._statistics:
-                self._count(send, spot)
+                self._count(send, send.spot)
         send.number, send.sent, send.marks = next(self._numbers), send.nbytes, (mark,)
-        self.untaken[send.number] = send, spot, mark
-        if link.post(self._announcement(send, block, offset, mark)):
-            self._finish(send)
+        self.untaken[send.number] = send, send.spot, mark
+        if link.post(_announcement(send, number, start, mark)):
+            del send.array
+            send.is_done = True
         else:
             link.when_written(functools.partial(self._finish, send))
 
@@ -230,11 +221,17 @@ class Outbox:
         self._statistics.count("send", route, reason, send.nbytes)
 
 
+def _announcement(send: Send, block: int, start: int, mark: int) -> bytes:
+    code, details = headers.code_of(send.array.dtype)
+    context = send.peers.context
+    return (
+        HEADER.pack(MESSAGE, len(details), context, send.number, send.tag, code, send.nbytes, block, start, mark)
+        + details
+    )
+
+
 def _suit_copy_engines(sends: Iterable[Send]) -> bool:
     """Say whether a call's sends cost less through host memory than a context switch would."""
     if not isinstance(sends, Sequence) or len(sends) > copying.MOST_MEMCPYS:
         return False
-    unsent = [send for send in sends if not send.is_done]
-    return (
-        not any(send.array.layout for send in unsent) and sum([send.nbytes for send in unsent]) <= PINNED_STAGING_BYTES
-    )
+    return not any(send.array.layout for send in sends) and sum([send.nbytes for send in sends]) <= PINNED_STAGING_BYTES

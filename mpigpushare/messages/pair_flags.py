@@ -14,6 +14,7 @@ The values are constants, so a graph can replay all of it.
 
 from collections.abc import Hashable, Mapping, Sequence
 
+from ..arrays.view import Layout
 from ..cuda import steps
 from ..kernels import copies
 from ..node.membership import Membership
@@ -27,7 +28,7 @@ _READY, _DONE = 0, 1
 _FLAG_WORDS, _LINE_WORDS = 8, 32
 
 #: An array's address and layout.
-Place = tuple[int, copies.Layout]
+Place = tuple[int, Layout]
 #: Bytes, a source and a target.
 Move = tuple[int, Place, Place]
 

@@ -9,7 +9,8 @@ from typing import Any
 
 from ..algorithms.schedule import IN_VMM, ON_GPU, ON_HOST
 from ..arrays.frameworks import LIBRARIES, keeper
-from ..calls.operands import Operand
+from ..arrays.operand import Operand
+from ..calls import operands
 from ..collectives import access, plan
 from ..collectives.agreement import Description
 from ..collectives.engine import Engine
@@ -49,8 +50,8 @@ def make(
     def describe() -> Description:
         nonlocal exchange, names
         given.extend(tuple(map(tuple, entries.checked(*each))) for each in ((sends, "sends"), (receives, "receives")))
-        exchange = entries.read(
-            engine.worker, Peers(range(membership.world.size), peers.context), given[0], given[1], None, True
+        exchange = messages.reader.read(
+            Peers(range(membership.world.size), peers.context), given[0], given[1], None, True
         )
         if any(each.rank == headers.ANY_SOURCE for each in exchange.receives):
             raise ValueError("a plan's receives must name their ranks; source=None is for ordinary calls")
@@ -77,7 +78,8 @@ def make(
         return found, arrays
 
     def ordinary(stream: Any) -> list[Any]:
-        messages.exchange("exchange", peers, given[0], given[1], stream)
+        with engine.worker.context():
+            messages.exchange("exchange", peers, given[0], given[1], stream)
         return outs.copy()
 
     return Plan(membership, ordinary), arrays
@@ -94,7 +96,7 @@ def _on_gpus(
     def register() -> None:
         entangled = entries.entangled(exchange)
         for index, (transfer, name) in enumerate(zip(transfers, names, strict=True)):
-            place, registration = transfer.array.locate(membership), None
+            place, registration = operands.locate(transfer.array, membership), None
             is_reached = access.is_exportable(place) and (place.kind != VMM or VMM in gpus.mappable)
             if transfer.nbytes and is_reached and index not in entangled:
                 registration = Registration(exports.exportable(place, membership.gpu), keeper(transfer.array.array))
@@ -135,7 +137,7 @@ def _contents(array: Operand) -> tuple[int, str]:
 def _access(array: Operand, membership: Membership) -> int:
     if not array.nbytes:
         return ON_GPU * array.on_gpu
-    return (ON_GPU if array.on_gpu else ON_HOST) | IN_VMM * (array.locate(membership).kind == VMM)
+    return (ON_GPU if array.on_gpu else ON_HOST) | IN_VMM * (operands.locate(array, membership).kind == VMM)
 
 
 def _names(envelopes: Iterable[tuple[int, int, int]]) -> list[_Name]:

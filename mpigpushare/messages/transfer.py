@@ -1,9 +1,9 @@
 """Send and Receive: one rank's end of a message."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
-from ..calls.operands import Operand
+from ..arrays.operand import Operand
 from ..calls.operation import Operation
 from ..errors import agreed
 from ..transport.reducer import Array
@@ -14,11 +14,11 @@ if TYPE_CHECKING:
     from .buffer import Spot
 
 
-class Peers(NamedTuple):
-    """The ranks that a call can name."""
+class Peers:
+    """The ranks that a call can name. Each has its number in the Group that the user made."""
 
-    ranks: Sequence[int]  # of each, in the Group that the user made
-    context: int
+    def __init__(self, ranks: Sequence[int], context: int) -> None:
+        self.ranks, self.size, self.context = ranks, len(ranks), context
 
 
 class Owner(Protocol):
@@ -38,7 +38,11 @@ class Transfer(Operation):
 
     def __init__(self, array: Operand, rank: int, tag: int, peers: Peers) -> None:
         """`rank` is the peer's in the Group that the user made."""
-        self.array, self.nbytes, self.rank, self.tag, self.peers = array, array.nbytes, rank, tag, peers
+        self.array = array
+        self.nbytes = array.nbytes
+        self.rank = rank
+        self.tag = tag
+        self.peers = peers
 
     def release(self, is_home: bool) -> Sequence[Operand]:
         held, self.held = self.held, None
@@ -82,15 +86,17 @@ Piece = tuple[int, int, int, int, int, int, Array | None]
 class Arrival:
     """A message that has been announced."""
 
+    missing = 0  # bytes, which are to come in pieces
     is_cleared = False
     receive: "Receive | None" = None
+    order = 0  # among those that have found no match
 
-    def __init__(self, link: Link, header: Sequence[int], details: bytes, order: int) -> None:
-        self.link, self.details, self.order = link, details, order
+    def __init__(self, link: Link, header: Sequence[int], details: bytes) -> None:
+        self.link, self.details = link, details
         _, _, self.context, self.number, self.tag, self.code, self.nbytes, block, offset, mark = header
-        is_whole = block or not self.nbytes
-        self.pieces: list[Piece] = [(self.number, 0, self.nbytes, block, offset, mark, None)] if is_whole else []
-        self.missing = 0 if is_whole else self.nbytes
+        self.pieces: list[Piece] = [(self.number, 0, self.nbytes, block, offset, mark, None)]
+        if not block and self.nbytes:
+            self.pieces, self.missing = [], self.nbytes
 
 
 class Receive(Transfer):

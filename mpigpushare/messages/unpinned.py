@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from ..algorithms.schedule import Copy
-from ..calls.operands import Operand
+from ..arrays.operand import Operand
 from ..cuda import steps, streams
 from ..cuda.steps import Step
 from ..node.membership import Membership

@@ -8,13 +8,15 @@ A rank can begin step n + 2, which reuses the slots of n, only after all have po
 after they have read n. Until then it may also write an *answer* to the last word of its record.
 """
 
+import functools
+import itertools
 import mmap
 import os
 import pickle
 import struct
 import time
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from ..errors import TimeoutError, name_ranks
 from . import bootstrap, waiting
@@ -33,19 +35,14 @@ _LENGTH = struct.Struct("Q")
 _PAYLOAD_BYTES = MAILBOX_BYTES - _LENGTH.size
 
 
-class _Slots(NamedTuple):
-    """The part of the page for the steps of one parity."""
+class _Turn:
+    """The part of the page for the steps that have one tag. Those of one parity share theirs."""
 
-    own: memoryview
-    records: memoryview
-    answers: memoryview
-    tags: memoryview
-
-    @classmethod
-    def of(cls, part: memoryview, rank: int, size: int) -> "_Slots":
-        records, words = part[: RECORD_BYTES * size], RECORD_BYTES // 8
-        own = records[rank * RECORD_BYTES :][:RECORD_BYTES]
-        return cls(own, records, records.cast("q")[words - 1 :: words], part[len(records) :][:size])
+    def __init__(self, part: memoryview, tag: int, rank: int, size: int) -> None:
+        self.records, words = part[: RECORD_BYTES * size], RECORD_BYTES // 8
+        self.own = self.records[rank * RECORD_BYTES :][:RECORD_BYTES]
+        self.answers = self.records.cast("q")[words - 1 :: words]
+        self.tags, self.tag, self.all_posted = part[len(self.records) :][:size], tag, bytes([tag]) * size
 
 
 class Control:
@@ -77,11 +74,10 @@ class Control:
         self.inline_addresses = [
             [first + (parity * size + r) * MAILBOX_BYTES for r in range(size)] for parity in (0, 1)
         ]
-        slots = [_Slots.of(part, rank, size) for part in (even, odd)]
-        #: For each tag: the slots, and what their tags are once all have posted. Then those of the latest step.
-        self._turns = [(slots[tag & 1], bytes([tag]) * size) for tag in range(256)]
-        self._turn = self._turns[0]
-        self._attached = b""
+        self._turns = functools.cache(lambda tag: _Turn((even, odd)[tag & 1], tag, rank, size))
+        self._turn = self._turns(0)  # of the latest step
+        self._mail = mail[: size * MAILBOX_BYTES], mail[size * MAILBOX_BYTES :]
+        self._attached: Sequence[int] = ()
         # A spinner must not keep a peer off its core.
         self._spins = 500 if size <= (os.cpu_count() or 1) else 10
 
@@ -90,51 +86,61 @@ class Control:
         """Return the page's size, and how much of it every Group uses."""
         return sum(_layout(size)), sum(_layout(size)[:-1])
 
-    def attach(self, data: bytes) -> None:
-        """Send data along with the next record."""
-        self._attached = data
-        if len(data) <= MAILBOX_BYTES:
-            self.mailboxes[~self.steps & 1][self.rank][: len(data)] = data
+    def attach(self, words: Sequence[int]) -> None:
+        """Send words along with the next record."""
+        self._attached = words
+        if 8 * len(words) <= MAILBOX_BYTES:
+            struct.pack_into(f"{len(words)}q", self.mailboxes[~self.steps & 1][self.rank], 0, *words)
 
-    def attachments(self) -> bytes:
-        """Return what all ranks attached to their last records, equally much. Collective if it passed a mailbox."""
-        if (nbytes := len(self._attached)) > MAILBOX_BYTES:
-            return b"".join(self.gather(self._attached))
-        return b"".join([box[:nbytes] for box in self.mailboxes[self.steps & 1]])
+    def attachments(self) -> Sequence[int]:
+        """Return the words that all ranks attached to their last records, equally many.
 
-    def exchange(self, record: bytes = b"") -> bytes:
+        It is collective if they passed a mailbox.
+        """
+        if 8 * len(self._attached) > MAILBOX_BYTES:
+            return list(itertools.chain(*self.gather(self._attached)))
+        return _mailboxes(len(self._attached), self.size).unpack(self._mail[self.steps & 1])
+
+    def exchange(self, record: bytes = bytes(RECORD_BYTES)) -> bytes:
         """Take one step, and return every rank's record."""
         self.post(record)
-        self.wait(self.have_all_posted, self.late)
-        return self.records()
+        self.meet()
+        return self.records().tobytes()
 
-    def post(self, record: bytes = b"") -> None:
+    def post(self, record: bytes) -> None:
         """Begin a step."""
         self.steps += 1
-        self._turn = slots, tags = self._turns[self.steps & 255]
-        if record:
-            slots.own[:] = record
+        self._turn = turn = self._turns(self.steps & 255)
+        turn.own[:] = record
         handoff_fence()
-        slots.tags[self.rank] = tags[0]
+        turn.tags[self.rank] = turn.tag
+
+    def meet(self) -> None:
+        """Wait until every rank has posted."""
+        tags, all_posted = self._turn.tags, self._turn.all_posted
+        for _ in range(self._spins):
+            if tags.tobytes() == all_posted:
+                return
+        self.wait_for(self.have_all_posted, self.awaited(self.late), self.health.makes_no_calls)
 
     def have_all_posted(self) -> bool:
         """Say whether every rank has reached this rank's latest step. Any thread may ask."""
-        slots, tags = self._turn
-        return slots.tags.tobytes() == tags
+        turn = self._turn
+        return turn.tags.tobytes() == turn.all_posted
 
     def late(self) -> list[int]:
         """Return the ranks that have not."""
-        slots, tags = self._turn
-        return [rank for rank, tag in enumerate(slots.tags) if tag != tags[0]]
+        turn = self._turn
+        return [rank for rank, tag in enumerate(turn.tags) if tag != turn.tag]
 
-    def records(self) -> bytes:
-        """Return every rank's record, once all have posted."""
+    def records(self) -> memoryview:
+        """Return every rank's record, once all have posted. They last until this rank's next step."""
         handoff_fence()
-        return self._turn[0].records.tobytes()
+        return self._turn.records
 
     def answers(self) -> memoryview:
         """Return every rank's answer in the latest step, once all have posted."""
-        return self._turn[0].answers
+        return self._turn.answers
 
     def awaited(self, late: Callable[[], Sequence[int]], what: str = "make the call") -> Awaited:
         """Return what describes a wait for the ranks that `late` names."""
@@ -215,6 +221,11 @@ class Control:
 
     def confirm(self, action: Callable[[], Any], what: str) -> list[Any]:
         return bootstrap.confirm(self.gather, action, what, self.health.labels, self.health)
+
+
+@functools.lru_cache(64)
+def _mailboxes(words: int, size: int) -> struct.Struct:
+    return struct.Struct(f"{words}q{MAILBOX_BYTES - 8 * words}x" * size)
 
 
 def _layout(size: int) -> tuple[int, ...]:

@@ -20,26 +20,30 @@ class Runs:
     """The free runs of a block of memory."""
 
     def __init__(self, size: int) -> None:
-        self.size, self.free = size, [(0, size)]  # in order
+        self.size, self.free = size, [[0, size]]  # starts and ends, in order
 
     def is_idle(self) -> bool:
-        return self.free == [(0, self.size)]
+        return self.free == [[0, self.size]]
 
     def take(self, nbytes: int) -> int | None:
-        for index, (start, end) in enumerate(self.free):
-            if end - start >= nbytes:
-                self.free[index : index + 1] = [(start + nbytes, end)] if end - start > nbytes else []
+        for run in self.free:
+            start, end = run
+            if start + nbytes < end:
+                run[0] += nbytes
+                return start
+            if start + nbytes == end:
+                self.free.remove(run)
                 return start
         return None
 
     def give_back(self, start: int, end: int) -> None:
         free = self.free
-        first = last = bisect.bisect(free, (start, end))
+        first = last = bisect.bisect(free, [start, end])
         if first and free[first - 1][1] == start:
             first, start = first - 1, free[first - 1][0]
         if last < len(free) and free[last][0] == end:
             last, end = last + 1, free[last][1]
-        free[first:last] = [(start, end)]
+        free[first:last] = [[start, end]]
 
 
 class _Block(Runs):

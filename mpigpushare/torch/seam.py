@@ -91,7 +91,7 @@ def close(group: Group) -> None:
 
 def _await_readers(group: Group) -> None:
     """Wait until the receivers' GPUs have read this rank's messages, whose memory ends with the process."""
-    group._life.worker.counters.wait_on_cpu([mark for mark, _ in group._messages.endpoint.outbox.draining])
+    group._life.worker.counters.wait_on_cpu([mark for mark, _ in group._messages.endpoint.outbox.buffer.draining])
 
 
 def set_timeout(group: Group, seconds: float) -> None:

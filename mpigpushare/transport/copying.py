@@ -24,7 +24,7 @@ _CONTIGUOUS = len(copies.task(0, 0, 0))
 
 def task(view: View, run: Copy, unpack: bool) -> copies.Task:
     """Return the copy of a run of a GPU array to memory that kernels can use, or with `unpack` from there."""
-    layout = () if view.contiguous else copies.layout_of(view.axes())
+    layout = view.layout
     if unpack:
         return copies.task(run.nbytes, run.staging, view.ptr, (), layout, 0, run.offset)
     return copies.task(run.nbytes, view.ptr, run.staging, layout, (), run.offset)

@@ -9,15 +9,16 @@ in one order. Two each count a *communication stream* of our own, on which reque
 requests begin on other streams than the foreground's, so that later calls do not wait for those.
 """
 
+import collections
 import functools
+import itertools
 from collections.abc import Hashable, Iterable, Sequence
 
-from ..algorithms.choice import blocks_for
-from ..algorithms.schedule import Task
+from ..algorithms.tasks import Rows
 from ..cuda import steps, streams
 from ..cuda.steps import WordOperation
 from ..errors import name_ranks
-from ..kernels import GUARD, RELEASE, Kernel, Sync, copies
+from ..kernels import ALONE, GUARD, RELEASE, Kernel, Sync, copies
 from ..node import callers, waiting
 from ..node.cycles import Wait
 from ..node.membership import Membership
@@ -33,6 +34,7 @@ MASK, HALF = (1 << 32) - 1, 1 << 31
 _WORD = (1 << WORD_BITS) - 1
 _STRIDE = 16  # words from one counter to the next
 _COUNTERS = 4
+_DUTIES = GUARD | RELEASE
 _SCRATCH_BYTES = 128  # in which a counter's kernels count their blocks
 
 
@@ -40,11 +42,12 @@ class Counter:
     """One thread at a time queues work on it, with the GPU's context current. Each method returns the work's mark."""
 
     def __init__(self, counters: "Counters", word: int) -> None:
-        self._counters, self.word, self._count = counters, word, 0
+        self._counters, self.word = counters, word
         #: The mark of all its work so far, and a stream that is behind that.
         self.latest = 0
         self.stream: int | None = None
-        self._is_zeroed = False
+        self._ticks = itertools.count(1)
+        self._suits_kernels = False
 
     def attach(self, abort: int, words: int, scratch: int) -> None:
         """Take the GPU's addresses of the abort word, of the first word, and of this counter's scratch."""
@@ -55,47 +58,46 @@ class Counter:
     def wait(self, marks: Sequence[int], stream: int) -> None:
         """Put the work that follows behind marks."""
         if waits := self._counters.waits(marks, self.word):
-            steps.batch(waits)(stream)
+            steps.queue_batch(waits, stream)
 
     def mark(self, stream: int, after: Sequence[int] = (), writes: Sequence[WordOperation] = ()) -> int:
         """Mark this point of the stream, behind other marks. If the words could not be pinned, wait for it."""
-        waits = self._counters.waits(after, self.word)
+        waits = self._counters.waits(after, self.word) if after else ()
         if not self._address:
             self._counters.finish(stream)
             return 0
-        steps.batch([*waits, *writes, steps.write(self._address, self._count + 1 & MASK)])(stream)
-        return self._advance()
+        tick = next(self._ticks)
+        steps.queue_batch([*waits, *writes, steps.write(self._address, tick & MASK)], stream)
+        self.latest = mark = tick << WORD_BITS | self.word
+        return mark
 
     def copy(self, tasks: Sequence[copies.Task], stream: int, over_pcie: bool = False) -> int:
-        if not self._address or (over_pcie and copying.suit_copy_engines(tasks)):
+        if (over_pcie and copying.suit_copy_engines(tasks)) or not (self._suits_kernels or self._set_up(stream)):
             copying.step(self._counters.gpu, tasks, over_pcie)(stream)
             return self.mark(stream)
-        if not self._is_zeroed:
-            self._zero(stream)
-        self._counters.copier.step(tasks, self._guard, self._count + 1)(stream)
-        return self._advance()
+        tick = next(self._ticks)
+        self._counters.copier.step(tasks, self._guard, tick & MASK)(stream)
+        self.latest = mark = tick << WORD_BITS | self.word
+        return mark
 
-    def launch(self, kernel: Kernel, tasks: Sequence[Task], most_blocks: int, stream: int) -> int:
-        blocks = blocks_for(tasks, most_blocks)
-        if not self._address:
-            kernel.slices(blocks, tasks)(stream)
+    def launch(self, kernel: Kernel, rows: Rows, most_blocks: int, stream: int) -> int:
+        if not (self._suits_kernels or self._set_up(stream)):
+            kernel.run(most_blocks, False, rows, 0, ALONE, (), 0)(stream)
             return self.mark(stream)
-        if not self._is_zeroed:
-            self._zero(stream)
-        kernel.slices(blocks, tasks, GUARD | RELEASE, self._sync, (), self._count + 1)(stream)
-        return self._advance()
+        tick = next(self._ticks)
+        kernel.run(most_blocks, False, rows, _DUTIES, self._sync, (), tick & MASK)(stream)
+        self.latest = mark = tick << WORD_BITS | self.word
+        return mark
 
     def has_given(self, mark: int) -> bool:
         return mark & _WORD == self.word
 
-    def _advance(self) -> int:
-        self._count += 1
-        self.latest = self._count << WORD_BITS | self.word
-        return self.latest
-
-    def _zero(self, stream: int) -> None:
-        steps.fill(self._scratch, 0, _SCRATCH_BYTES // 4)(stream)
-        self._is_zeroed = True
+    def _set_up(self, stream: int) -> bool:
+        """Say whether kernels can advance the counter, and if so clear the scratch in which they count their blocks."""
+        if self._address:
+            steps.fill(self._scratch, 0, _SCRATCH_BYTES // 4)(stream)
+            self._suits_kernels = True
+        return self._suits_kernels
 
 
 class Counters:
@@ -116,7 +118,7 @@ class Counters:
         self.address = 0
         self.is_prepared = False
         self._memories: list[Memory] = []
-        self._awaited: dict[int, int] = {}  # the highest count that a stream has waited for, by word
+        self._awaited = collections.defaultdict[int, int](int)  # the highest count that was waited for, by word
         self._reached: dict[int, int] = {}  # the watchdog's, since a count that is long past looks ahead again
 
     def prepare(self) -> None:
@@ -144,7 +146,9 @@ class Counters:
 
     def enter(self, stream: int) -> Counter:
         """Return the counter for work on a stream, which is put behind that counter's earlier work."""
-        for counter in self.foreground, self._for_collectives, self._for_messages:
+        if stream == self.foreground.stream:
+            return self.foreground
+        for counter in self._for_collectives, self._for_messages:
             if stream == counter.stream:
                 return counter
         self.wait([self.foreground.latest], stream)
@@ -174,18 +178,19 @@ class Counters:
             counter.wait((after, self.last_collective), stream)
         return counter
 
-    def is_behind(self, stream: int | None, marks: Iterable[int]) -> bool:
-        """Say whether a stream is known to be behind some marks. No stream needs to be."""
-        return stream is None or (stream == self.foreground.stream and all(map(self.foreground.has_given, marks)))
+    def is_behind(self, stream: int, marks: Iterable[int]) -> bool:
+        """Say whether a stream is known to be behind some marks."""
+        return stream == self.foreground.stream and all(map(self.foreground.has_given, marks))
 
     def has_passed(self, mark: int) -> bool:
-        if mark and (self.words[mark & _WORD] - (mark >> WORD_BITS)) & MASK >= HALF:
-            return False
-        handoff_fence()
-        return True
+        return self.have_passed((mark,))
 
     def have_passed(self, marks: Iterable[int]) -> bool:
-        return all(map(self.has_passed, marks))
+        for mark in marks:
+            if mark and self.words[mark & _WORD] - (mark >> WORD_BITS) & HALF:
+                return False
+        handoff_fence()
+        return True
 
     def latest(self) -> list[int]:
         """Return the marks of all that this rank has queued."""
@@ -194,21 +199,20 @@ class Counters:
     def wait(self, marks: Sequence[int], stream: int) -> None:
         """Put a stream behind marks. Any thread may, with the GPU's context current."""
         if waits := self.waits(marks, self.foreground.word if stream == self.foreground.stream else -1):
-            steps.batch(waits)(stream)
+            steps.queue_batch(waits, stream)
 
     def waits(self, marks: Sequence[int], own_word: int) -> list[WordOperation]:
         """Return the waits for the marks that have yet to pass, but for those of one counter. Or wait here."""
         waits: list[WordOperation] = []
         for mark in marks:
-            if mark and (word := mark & _WORD) != own_word:
-                if (self.words[word] - (count := mark >> WORD_BITS)) & MASK < HALF:
-                    continue
-                if not waits and not self._may_streams_wait():
-                    self.wait_on_cpu([each for each in marks if each & _WORD != own_word])
-                    break
-                if count > self._awaited.get(word, 0):
+            word, count = mark & _WORD, mark >> WORD_BITS
+            if self.words[word] - count & HALF and word != own_word and mark:
+                if count > self._awaited[word]:
                     self._awaited[word] = count
                 waits.append(steps.wait_for_count(self.address + 4 * word, count & MASK))
+        if waits and not self._may_streams_wait():
+            self.wait_on_cpu([each for each in marks if each & _WORD != own_word])
+            return []
         handoff_fence()
         return waits
 

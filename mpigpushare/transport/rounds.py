@@ -7,6 +7,7 @@ from .. import kernels
 from ..algorithms import choice, schedule
 from ..algorithms.moves import OUT, Counts, Kind, Pattern, X, largest_array
 from ..algorithms.schedule import Executors, Share, Task
+from ..algorithms.tasks import rows_of
 from ..kernels import FEW_WORDS, Kernel, Variant, copies
 from ..node.control import RECORD_BYTES
 from ..node.membership import Membership
@@ -98,7 +99,7 @@ class Scheduler:
             if copy_out:
                 counter.copy(copy_out, stream, work.over_pcie)
             if this.tasks and work.kernel:
-                counter.launch(work.kernel, this.tasks, self._placement.blocks, stream)
+                counter.launch(work.kernel, rows_of(this.tasks), self._placement.blocks, stream)
             copy_out = this.copy_out
 
     def _set_up(

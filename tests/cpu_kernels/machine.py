@@ -114,5 +114,5 @@ class Machine:
                 raise KernelError(f"a bad or misaligned address, or a division by zero: {signal.Signals(result).name}")
 
 
-def _record(function, blocks, threads, argument):
-    return lambda grids: grids.append((function, blocks, threads, argument))
+def _record(function, blocks, threads, argument, grids):
+    grids.append((function, blocks, threads, argument))

@@ -103,7 +103,7 @@ def short_rounds(monkeypatch):
 @pytest.fixture
 def small_folds_on_cpus(group, wire, monkeypatch):
     """As where ranks share a GPU."""
-    monkeypatch.setattr(group._engine.rounds.internode, "_most_on_cpus", 1 << 20)
+    monkeypatch.setattr(group._engine.ways.internode, "_most_on_cpus", 1 << 20)
 
 
 def check(group, kit, name, kinds=("plain", "plain"), dtype="f4", op="sum", length=LENGTH):
@@ -163,7 +163,7 @@ def test_what_stays_on_a_node_stays_on_its_gpus(group, gpu_kit, copies, name):
 
 @pytest.mark.parametrize("name", ["allreduce", "allgather", "alltoall"])
 def test_copying_out_and_in_overlap_with_mpi(group, gpu_kit, copies, short_rounds, monkeypatch, name):
-    monkeypatch.setattr(group._engine.rounds.internode, "_most_on_cpus", 0)
+    monkeypatch.setattr(group._engine.ways.internode, "_most_on_cpus", 0)
     with gpu_kit.use(gpu_kit.new_stream()):
         check(group, gpu_kit, name)
         own = gpu_kit.current_stream()
@@ -205,7 +205,7 @@ def test_an_mpi_that_knows_cuda_gets_device_pointers(group, gpu_kit, wire, knows
     check(group, gpu_kit, name, [KINDS[(group.rank + side) % len(KINDS)] for side in (1, 2)], length=9001)
     if name in reference.REDUCING:
         check(group, gpu_kit, name, dtype="f2", length=50_001)
-    assert False not in wire.on_device and not group._engine.rounds.internode._resources._on_host
+    assert False not in wire.on_device and not group._engine.ways.internode._resources._on_host
     assert any(wire._comm.allgather(wire.on_device))
 
 

@@ -76,7 +76,7 @@ def test_arrays_larger_than_the_staging(kit, world, monkeypatch, name):
         monkeypatch.setattr(staging, constant, (192 << 10,))
     monkeypatch.setattr(internode, "WINDOW_BYTES", 16 << 10)
     with mgs.Group(timeout=60) as group:
-        group._engine.rounds.cpu.half = 96 << 10
+        group._engine.ways.cpu.half = 96 << 10
         rows = 7 * (1 if name in reference.BY_RANK else group.size)
         arrays = reference.inputs(group.size, shape_for(name, group.size, rows, 9001), "f4", exact=world.nodes > 1)
         for shift, pinned_up_to in ((0, 1 << 30), (3, 0)):

@@ -50,7 +50,7 @@ def inside_next_call(group, action):
 
     def records():
         found = type(control).records(control)
-        ways = memoryview(found).cast("q")[agreement.WAY :: agreement.FIELDS].tolist()
+        ways = memoryview(found).cast("q")[agreement.KEY :: agreement.FIELDS].tolist()
         if len(set(ways)) == 1 and ways[0] and not ways[0] & agreement.IRREGULAR:
             del control.records  # no rank has asked to map something first
             action()

@@ -71,11 +71,11 @@ def _algorithm(membership: Membership, placement: choice.Placement | None, nbyte
     detours = choice.detours(placement, nbytes)
     kind = kind_of("allreduce", dtypes.BY_NAME["float32"], "sum", None, len(membership.ranks))
     executors = choice.executors_for(placement, kind.pattern, None).ranks
-    if nbytes <= choice.eager_bytes(placement, kind.pattern):
+    if placement.pulls and nbytes <= choice.eager_bytes(placement):
         executors = range(len(membership.ranks))
     return {
         "bytes": nbytes,
-        "name": "packets" if choice.takes_packets(placement, kind, nbytes) else "slices",
+        "name": "packets" if nbytes <= choice.packet_bytes(placement) else "slices",
         "executors": [membership.ranks[rank] for rank in executors],
         "wait": "kernel" if placement.in_kernel else "stream",
         "memory": "device" if placement.mapped and not detours else "host",

@@ -5,7 +5,6 @@ import functools
 from ...arrays import dtypes
 from ...arrays.view import Shape, View, contiguous_view
 from ...cuda.device import Gpu
-from ...kernels import copies
 from ...seam import Bytes
 from ...sharing import legacy
 from ...sharing.memory import Memory
@@ -30,7 +29,7 @@ def nested(address: int, nest: Nest) -> Bytes:
         lengths.insert(0, length)
         strides.insert(0, stride)
     view = View(address + nest.offset, tuple(lengths), tuple(strides), _BYTE, True)
-    return view, view.nbytes, copies.layout_of(view.axes())
+    return view, view.nbytes, view.layout
 
 
 def flat(address: int, nbytes: int, on_gpu: bool) -> Bytes:
