@@ -51,7 +51,7 @@ def inside_next_call(group, action):
     def records():
         found = type(control).records(control)
         ways = memoryview(found).cast("q")[agreement.KEY :: agreement.FIELDS].tolist()
-        if len(set(ways)) == 1 and ways[0] and not ways[0] & agreement.IRREGULAR:
+        if len(set(ways)) == 1 and ways[0] and not ways[0] & (agreement.NEWS | agreement.UNSIZED | agreement.SET_UP):
             del control.records  # no rank has asked to map something first
             action()
         return found
