@@ -73,11 +73,14 @@ class Request:
         return f"<Request for {self._operation}, {'open' if self._watch else 'complete'}>"
 
     def _wait_on(self, stream: Any) -> None:
-        operation, handle = self._operation, None
+        operation, worker, handle = self._operation, self._requests.worker, None
         if operation.home is not None:
             handle = operation.source() if stream is None else stream_handle(stream)
-            self._requests.worker.streams.admit(handle)
-        operation.wait(handle)
+        # The alarm comes last: it may have been the watchdog that let the marks pass.
+        if not (operation.is_done and worker.counters.have_passed(operation.marks)) or worker.health.alarm[0]:
+            if handle is not None:
+                worker.streams.admit(handle)
+            operation.wait(handle)
         if self._watch:
             self._complete(handle)
 

@@ -10,6 +10,7 @@ import collections
 import contextlib
 import logging
 import threading
+import time
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
@@ -29,6 +30,7 @@ from .statistics import Statistics
 from .streams import Streams
 
 _TIDY_EVERY = 256
+_AWAY_SECONDS, _MOST_SPARED = 0.0003, 4
 _AS_IT_IS = contextlib.nullcontext()
 
 
@@ -66,6 +68,7 @@ class Worker:
         self._undo: contextlib.ExitStack | None = None  # as the call ends
         self._held: collections.deque[tuple[Sequence[int], object]] = collections.deque()
         self._version, self._moves_seen, self._is_stopped = deferred.version, 0, False
+        self._noted, self._looks_spared = 0.0, 0
         self._has_news = membership.control.rings.has_news
         waiting.progress.append(self.advance)
         membership.control.cycles.under_way.append(self._is_under_way)
@@ -174,8 +177,9 @@ class Worker:
         """Have the progress thread advance what is under way, and say whether anything is. This needs the lock."""
         for job in self.jobs:
             if job.is_pending() and not self._is_stopped:
+                self._noted = time.monotonic()
                 callers.unfinished.add(self)
-                progress.need(self.advance)
+                progress.need(self._advance_if_left)
                 return True
         callers.unfinished.discard(self)
         return False
@@ -237,6 +241,14 @@ class Worker:
             )
         if not callers.thread.token:
             callers.note_thread()
+
+    def _advance_if_left(self) -> bool:
+        """While the program is making calls it does the work itself, and would only have to wait for the lock."""
+        if time.monotonic() < self._noted + _AWAY_SECONDS and self._looks_spared < _MOST_SPARED:
+            self._looks_spared += 1
+            return True
+        self._looks_spared = 0
+        return self.advance()
 
     def _until_exit(self) -> contextlib.ExitStack:
         self._undo = self._undo or contextlib.ExitStack()

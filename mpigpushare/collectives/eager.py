@@ -17,7 +17,7 @@ from ..algorithms import choice
 from ..algorithms.choice import EAGER_SLOT_BYTES, Placement
 from ..algorithms.moves import Kind
 from ..algorithms.tasks import Puller
-from ..kernels import FEW_WORDS, MANY_WORDS, Kernel, copies
+from ..kernels import MANY_WORDS, Kernel, copies
 from ..node.membership import Membership
 from ..sharing import legacy
 from ..sharing.imports import Claim
@@ -100,7 +100,7 @@ class Eager(Way):
         self._claims, self._slots, self._algorithms = {}, [], {}
 
     def _load(self, kind: Kind, is_list: bool) -> _Algorithm:
-        words = MANY_WORDS if is_list else max(3 * self._size, FEW_WORDS)
+        words = MANY_WORDS if is_list else 3 * self._size
         variant = rounds.variant_for(self._placement, kind, words)._replace(prefix=False)
         puller = Puller(kind, self._rank, self._size)
         sources = [[slot[rank] for rank in puller.sources] for slot in self._slots]

@@ -67,9 +67,7 @@ class Runner:
                 yield self._meeting
                 fields = self._unpack(self._link.records())
                 is_final = fields[KEY::FIELDS].count(key) == self._size and not call.needs
-                if not is_final and (
-                    call.problem or {each & SIGNATURE_BITS for each in fields[KEY::FIELDS]} != {call.signature}
-                ):
+                if not is_final and not _are_one_call(call, fields[KEY::FIELDS]):
                     yield from self._raise_on_all(call)
                 if call.is_ragged and not call.counts and not (fields := self._settle_counts(call, fields, is_final)):
                     yield from self._raise_on_all(call)
@@ -223,3 +221,7 @@ class Runner:
         if self._is_in_call and self._control.have_all_posted():
             return None
         return functools.partial(self._counters.have_passed, self._counters.latest())
+
+
+def _are_one_call(call: Call, keys: Sequence[int]) -> bool:
+    return not call.problem and {key & SIGNATURE_BITS for key in keys} == {call.signature}

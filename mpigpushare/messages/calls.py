@@ -85,12 +85,10 @@ class Messages:
     def wait(self, transfer: Transfer, stream: int | None) -> None:
         """Wait for an isend or an irecv, and put a stream behind it."""
         is_ordered = transfer.is_done and (stream is None or self._counters.is_behind(stream, transfer.marks))
-        if is_ordered and not self.endpoint.may_have_news():
+        if is_ordered and not self._worker.health.alarm[0]:
             return
         with self._worker, self, self._worker.context():
-            if transfer.is_done:
-                self.endpoint.poll()  # a send may have been refused by now
-            else:
+            if not transfer.is_done:
                 transfer.is_awaited = True
                 self.endpoint.complete(*_as_lists(transfer), stream, None)
             if stream is not None and not self._counters.is_behind(stream, transfer.marks):
