@@ -1,4 +1,4 @@
-/* Ordinary collectives on GPUs (collectives/on_gpus.py and started.py, transport/counters.py), for CALLS calls.
+/* Ordinary collectives on GPUs (collectives/sliced.py, eager.py and started.py, transport/counters.py), for CALLS calls.
 
    A rank has a thread for each of its GROUPS, so ranks come to the Groups' calls in any order. All of a rank's streams
    feed one hardware queue, in which a wait holds up all that is behind it; with OWN_QUEUES each stream has its own.
