@@ -2,15 +2,22 @@
 
 import collections
 import contextlib
+from typing import Any
 
 from .errors import Error
 from .group import Group
-from .messages.courier import Bytes, Courier
-from .messages.transfer import Transfer
+from .messages.buffer import Spot
+from .messages.parcels import Parcels
+from .messages.transfer import Arrival
 from .node import process
 from .sharing.memory import HOST
 
-__all__ = ["Bytes", "Courier", "Transfer"]
+__all__ = ["Arrival", "Parcels", "Spot"]
+
+
+def collective(group: Group, name: str, x: Any, out: Any, op: Any, root: Any, stream: int, counts: Any) -> None:
+    """Make a collective on arrays that need no order with other streams. The GPU's context must be current."""
+    group._engine.call(name, x, out, op, root, stream, counts)
 
 
 def has_failed(group: Group) -> bool:
@@ -33,9 +40,24 @@ def allow_leftovers(group: Group) -> None:
     group._life.minds_leftovers = False
 
 
-def courier(group: Group) -> Courier:
-    """Return the quickest way to send bytes through a Group that has a GPU, and will have no other calls."""
-    return Courier(group._life.worker, group._messages)
+def parcels(group: Group) -> Parcels:
+    """Take over a Group that has no GPU yet. It has no other calls, and what is left at exit is no error."""
+    allow_leftovers(group)
+    return Parcels(group._life.worker, group._messages)
+
+
+def vote(group: Group, is_waiting: bool) -> None:
+    """Tell the node's ranks whether this one has long been waiting to agree on a call."""
+    control = group._membership.control
+    control.voting[control.rank] = is_waiting
+
+
+def absent_voters(group: Group) -> list[int]:
+    """Return the Group's ranks on this node that have not said so."""
+    membership = group._membership
+    return [
+        rank for rank, is_waiting in zip(membership.ranks, membership.control.voting, strict=True) if not is_waiting
+    ]
 
 
 def held_bytes(group: Group) -> int:

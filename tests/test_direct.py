@@ -32,47 +32,77 @@ def run(code, node, before="from mpi4py import MPI", **options):
     ],
     ids=["GPU first", "own Init"],
 )
-def test_calls_are_staged_until_the_groups_are_ready(before, gpu_node):
+def test_calls_are_direct_from_the_first_and_start_no_thread(before, gpu_node):
     code = """
-while not comm.allreduce(is_direct("Sendrecv") and is_direct("Iallreduce"), MPI.LAND):
-    comm.Sendrecv(x, other, 0, out)
-    comm.Iallreduce(MPI.IN_PLACE, out).Wait()
-    assert out.get().tolist() == [3] * 4
+import threading
+comm.Sendrecv(x, other, 0, out)
+comm.Iallreduce(MPI.IN_PLACE, out).Wait()
+assert out.get().tolist() == [3] * 4 and is_direct("Sendrecv") and is_direct("Iallreduce")
+ours = {each.name for each in threading.enumerate() if each.name.startswith("mpigpushare")}
+assert ours <= {"mpigpushare-watchdog", "mpigpushare-progress", "mpigpushare-background"}, ours
 comm.Dup().Send(x, other)  # which nobody receives
 MPI.Finalize()
 """
     assert "mpigpushare" not in run(code, gpu_node, before).check().stderr
 
 
-def test_a_wait_on_another_thread_needs_no_lock_of_the_direct_calls(gpu_node):
-    """A thread that frees memory waits for the GPU under a lock, which a direct call may need under its own."""
+def test_a_capture_after_the_first_calls_is_not_spoiled(gpu_node):
     code = """
-import threading, time
-from mpigpushare.compat.direct import operations
-from mpigpushare.node import waiting
-end = time.monotonic() + 0.05
-thread = threading.Thread(target=waiting.until, args=(lambda: time.monotonic() > end, None, str))
-with operations.lock:
-    thread.start()
-    thread.join(20)
-    assert not thread.is_alive()
+import time
+pending = [comm.Irecv(out, other), comm.Isend(x, other), comm.Iallreduce(MPI.IN_PLACE, total := x + 0)]
+with (stream := cupy.cuda.Stream(non_blocking=True)):
+    stream.begin_capture(cupy.cuda.runtime.streamCaptureModeGlobal if hasattr(cupy, "RawKernel") else 0)
+    time.sleep(0.3)
+    stream.end_capture()
+MPI.Request.Waitall(pending)
+assert (out.get()[0], total.get()[0]) == (other + 1, 3)
 """
     run(code, gpu_node).check()
+
+
+@pytest.mark.parametrize("flags", [(), ("--direct",)], ids=["usual", "direct"])
+def test_a_call_that_waits_long_says_which_it_is_and_for_whom(flags, gpu_node):
+    code = """
+import time
+from mpigpushare.node import waiting
+comm.Allreduce(x, out)
+waiting.WARN_AFTER = 0.2
+for late, call in enumerate([
+    lambda: comm.Allreduce(x, out),
+    lambda: comm.Send(x, 0) if comm.rank else comm.Recv(out, 1),
+    lambda: comm.send(1, 0) if comm.rank else comm.recv(source=1),
+    comm.Barrier,
+]):
+    time.sleep(0.9 * comm.rank)
+    call()
+"""
+    program = "from mpi4py import MPI" + START + code
+    stderr = jobs.run("-m", "mpigpushare", "run", *flags, "-c", program, ranks=2, node=gpu_node).check().stderr
+    for said in (
+        "Comm.Allreduce for rank 1 of its communicator",
+        "Comm.Recv for rank 1 of its communicator to send",
+        "Comm.recv for rank 1 of its communicator to send",
+        "Comm.Barrier",
+    ):
+        assert stderr.count(f"rank 0 is waiting in {said}") == 1, stderr
 
 
 def test_a_rank_that_passes_only_host_buffers_gets_the_data_too(gpu_node):
     code = """
 host = cupy.asnumpy(out)
-while not comm.bcast(is_direct("Send")):
-    comm.Recv(host) if comm.rank else comm.Send(x, 1)
-    assert host.tolist() == [comm.rank] * 4
+comm.Recv(host) if comm.rank else comm.Send(x, 1)
+assert host.tolist() == [comm.rank] * 4 and comm.bcast(is_direct("Send"))
 """
     run(code, gpu_node).check()
 
 
-@pytest.mark.parametrize("pause", [0, 0.02])
-def test_a_job_can_end_while_its_group_is_being_made(pause, gpu_node):
-    code = f"import time; comm.Sendrecv(x, other, 0, out); time.sleep({pause} * comm.rank); MPI.Finalize()"
+def test_a_parcel_outlasts_the_end_of_its_senders_program(gpu_node):
+    code = """
+import time
+comm.Sendrecv(x, other, 0, out)
+comm.Send(x + 4, 1) if not comm.rank else (time.sleep(0.5), comm.Recv(out, 0))
+assert out.get()[0] == (5 if comm.rank else 2)
+"""
     assert "mpigpushare" not in run(code, gpu_node).check().stderr
 
 
@@ -85,8 +115,7 @@ def test_a_death_is_logged_once_for_all_of_a_ranks_groups(gpu_node):
     code = """
 import os, time
 from mpigpushare.node import shutdown
-while not comm.allreduce(is_direct("Iallreduce"), MPI.LAND):
-    comm.Iallreduce(x, out).Wait()
+comm.Iallreduce(x, out).Wait()
 comm.Allreduce(x, out)
 groups = list(shutdown.open_groups)
 assert len(groups) > 1
@@ -101,10 +130,10 @@ time.sleep(60)
     assert run(code, gpu_node).stderr.count("Results still pending on rank 0") == 1
 
 
-def test_without_threads_calls_are_staged_with_one_warning(gpu_node):
+def test_it_needs_no_thread_support_of_mpis(gpu_node):
     before = "import mpi4py; mpi4py.rc.thread_level = 'funneled'; from mpi4py import MPI"
-    result = run("comm.Sendrecv(x, other, 0, out); assert out.get()[0] == other + 1", gpu_node, before).check()
-    assert result.stderr.count("direct needs MPI_THREAD_MULTIPLE") == 1
+    code = "comm.Sendrecv(x, other, 0, out); assert out.get()[0] == other + 1 and is_direct('Sendrecv')"
+    run(code, gpu_node, before).check()
 
 
 def test_a_program_with_only_host_buffers_never_initialises_cuda(gpu_node):
@@ -129,9 +158,8 @@ def test_arrays_on_a_second_gpu_are_staged():
 
     import mpigpushare as mgs
     from mpigpushare.compat import statistics
-    from mpigpushare.compat.direct import hub
 
-    hub.SMALL_BYTES, rank, other = 0, MPI.COMM_WORLD.rank, 1 - MPI.COMM_WORLD.rank
+    rank, other = MPI.COMM_WORLD.rank, 1 - MPI.COMM_WORLD.rank
     cupy.cuda.Device(rank).use()
     x, out = cupy.full(3, rank + 1.0), cupy.zeros(3)
     comm = mgs.Comm(MPI.COMM_WORLD, direct=True)
@@ -169,30 +197,3 @@ def test_threads_that_ask_at_once_get_one_singleton():
     with ThreadPoolExecutor(4) as pool:
         found = set(pool.map(lambda _: (start.wait(), get("a"))[1], range(4)))
     assert (made, found) == (["a"], {get("a")})
-
-
-def test_a_receive_is_not_complete_while_its_copy_is_being_queued(gpu_node):
-    """The progress thread queues the copy, and the program asks about the message without the lock."""
-    code = """
-import threading
-import mpigpushare as mgs
-from mpigpushare import seam
-from mpigpushare.compat.direct import places
-from mpigpushare.transport.counters import Counter
-with mgs.Group(timeout=30) as group:
-    courier, answers, queue = seam.courier(group), [], Counter.copy
-    data = places.flat(out.data.ptr if comm.rank else x.data.ptr, x.nbytes, True)
-    def ask_and_queue(*arguments):
-        asker = threading.Thread(target=lambda: answers.append(courier.has_ended(transfer, set())))
-        asker.start()
-        asker.join()
-        return queue(*arguments)
-    if comm.rank:
-        Counter.copy, transfer = ask_and_queue, courier.receive(data, out, 0, 5, 0)
-    else:
-        transfer = courier.send(data, x, 1, 5, 0)
-    while not courier.has_ended(transfer, set()):
-        courier.advance()
-    assert not comm.rank or (answers == [False] and out.get().tolist() == [1] * 4), answers
-"""
-    run(code, gpu_node).check()

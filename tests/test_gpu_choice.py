@@ -70,10 +70,9 @@ def test_direct_messages_do_not_settle_on_the_context_of_mpi():
 
     comm = mgs.Comm(MPI.COMM_WORLD, direct=True)
     cupy.cuda.Device(comm.rank).use()
-    x, lazy = cupy.full(3, comm.rank), channel.channels[comm.handle].hub.group
+    x, parcels = cupy.full(3, comm.rank), channel.channels[comm.handle].parcels
     comm.Sendrecv_replace(x, 1 - comm.rank)
-    assert lazy.is_settled.wait(60)
-    assert (lazy.group.device.ordinal, x.get().tolist()) == (comm.rank, [1 - comm.rank] * 3)
+    assert (parcels.gpu.ordinal, x.get().tolist()) == (comm.rank, [1 - comm.rank] * 3)
 
 
 @simulated

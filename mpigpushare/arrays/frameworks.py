@@ -15,7 +15,7 @@ from . import dlpack, dtypes
 from .dtypes import ALIGNMENT, DType
 from .library import Library, Masked, NumPy
 from .operand import Operand
-from .view import Key, Loan, Shape, View
+from .view import Loan, Shape, View
 
 #: An attribute of the autograd nodes of our calls.
 HISTORY = "mpigpushare_call"
@@ -39,9 +39,8 @@ class CuPy(Library):
             operand.lay_out(array.strides)
         return operand
 
-    def key(self, array: Any) -> Key:
-        data = array.data
-        return data.ptr, array.shape, None if array._c_contiguous else array.strides, array.dtype, data.device_id
+    def ordinal(self, array: Any) -> int:
+        return array.data.device_id  # type: ignore[no-any-return]
 
     def read(self, array: Any, stream: int) -> View:
         return View(array.data.ptr, array.shape, array.strides, dtypes.of(array.dtype), True)
@@ -91,11 +90,8 @@ class PyTorch(Library):
             operand.lay_out(tuple([stride * dtype.itemsize for stride in array.stride()]))
         return operand
 
-    def key(self, array: Any) -> Key | None:
-        if array.is_conj() or array.is_neg() or array.layout is not self._torch.strided:
-            return None
-        strides = None if array.is_contiguous() else array.stride()
-        return array.data_ptr(), array.shape, strides, array.dtype, (array.get_device(), array.requires_grad)
+    def ordinal(self, array: Any) -> int:
+        return array.get_device() if array.is_cuda else -1
 
     def read(self, array: Any, stream: int) -> View:
         if array.layout is not self._torch.strided or array.device.type not in ("cpu", "cuda"):

@@ -13,7 +13,7 @@ from ..cuda.device import Gpu
 from . import dlpack, dtypes
 from .dtypes import ALIGNMENT, DType
 from .operand import Operand
-from .view import Key, Shape, View, c_strides
+from .view import Shape, View, c_strides
 
 
 class Library:
@@ -40,9 +40,9 @@ class Library:
         """Describe an array that has memory, surely pageable or on this GPU, unless it takes `read` to do so."""
         return None
 
-    def key(self, array: Any) -> Key | None:
-        """Quickly return something that is equal only for arrays with equal Views, or None."""
-        return None
+    def ordinal(self, array: Any) -> int:
+        """Return that of the array's GPU, if the library knows it at once; else -1."""
+        return -1
 
     def read(self, array: Any, stream: int) -> View:
         if hasattr(array, "__dlpack__"):
@@ -138,11 +138,6 @@ class NumPy(Library):
         if ptr % ALIGNMENT:
             operand.lay_out(None)
         return operand
-
-    def key(self, array: Any) -> Key:
-        interface = array.__array_interface__
-        ptr, readonly = interface["data"]
-        return ptr, array.shape, interface["strides"], array.dtype, "read-only" if readonly else None  # no GPU's number
 
     def current_stream(self, array: Any, gpu: Gpu) -> None:
         return None

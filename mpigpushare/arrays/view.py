@@ -3,7 +3,6 @@
 import ctypes
 import math
 import types
-from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,8 +11,6 @@ from numpy.typing import NDArray
 from .dtypes import DType
 
 Shape = tuple[int, ...]
-#: Equal only for equal arrays: the address, shape, strides or None, dtype, and whatever else counts.
-Key = tuple[int, Shape, Hashable, Any, Hashable]
 #: The bytes of a strided array's innermost run, and then the length and stride of each axis outside that, innermost
 #: first. A contiguous array's is empty.
 Layout = tuple[int, ...]

@@ -2,13 +2,13 @@
 
 import array as stdlib_array
 import ctypes
-import functools
 import itertools
 import mmap
 import os
+import types
 import weakref
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from mpi4py import MPI
@@ -35,12 +35,32 @@ _ON_HOST = (bytes, bytearray, stdlib_array.array, mmap.mmap, int, type(None), ty
 _large_arrays: weakref.WeakValueDictionary[int, object] = weakref.WeakValueDictionary()  # by id
 
 
-class GpuArray(NamedTuple):
-    array: Any
-    view: View  # contiguous, in C or Fortran order
-    gpu: Gpu
-    source: Source
-    is_bare: bool = False  # a pointer, of which nothing else is known
+class GpuArray:
+    """It is contiguous, in C or Fortran order."""
+
+    is_bare = False  # a pointer, of which nothing else is known
+    is_plain = False  # writable memory of its GPU, which its library has allocated
+    readonly = False
+    keep: object = None
+    owner = 0  # the context of its memory, if the program has made that
+
+    def __init__(self, array: Any, ptr: int, nbytes: int, dtype: DType, gpu: Gpu, source: Source) -> None:
+        self.array, self.ptr, self.nbytes = array, ptr, nbytes
+        self.dtype, self.gpu, self.source = dtype, gpu, source
+
+    def stream(self) -> int | None:
+        """Return the stream on which work on it is queued, or None for any. Wait for the program's own contexts."""
+        current = contexts.current_foreign(self.gpu)
+        if not current and not self.owner:
+            return self.source() if self.source else None
+        for context in {current, self.owner} - {0}:
+            waiting.for_context(self.gpu, context, None)
+        return contexts.primary_stream(self.gpu, self.source()) if self.source else None
+
+    def refresh(self) -> None:
+        """Read it again if it names its stream, or orders that before ours, only at the moment when it is read."""
+        if not self.is_bare and not LIBRARIES[type(self.array)].has_current_stream:
+            self.source = read(self.array).source
 
 
 def buffer_of(spec: Any) -> Any:
@@ -59,24 +79,27 @@ def is_on_gpu(spec: Any) -> bool:
 
 def read(array: Any) -> GpuArray:
     """Describe a buffer that `is_on_gpu`."""
+    library = LIBRARIES[type(array)]
+    if (ordinal := library.ordinal(array)) >= 0 and (seen := library.glance(array, ordinal)) and not seen.layout:
+        gpu = visible()[ordinal]
+        found = GpuArray(array, seen.ptr, seen.nbytes, seen.dtype, gpu, library.current_stream(array, gpu))
+        found.readonly, found.is_plain = seen.readonly, not seen.readonly
+        return found
     if type(array) is MPI.buffer:
-        return _read_pointer(array)
+        return _bare(array, View(array.address, (array.nbytes,), (1,), _BYTE, True, array.readonly))
     if not visible():
         raise CudaError(f"a GPU array was passed to MPI, but {driver.absence()}")
-    library = LIBRARIES[type(array)]
     if not isinstance(library, CuPy) and not _says_gpu(array):
         return _bare(array, _read_disguised(array))
     view = view_of(array)
     if not view.contiguous and not view._replace(shape=view.shape[::-1], strides=view.strides[::-1]).contiguous:
         raise BufferError("the GPU array is not contiguous; pass a contiguous copy, or its base with a datatype")
-    if isinstance(library, CuPy):
-        ordinal = array.data.device_id
-    else:
-        ordinal = array.__dlpack_device__()[1] if hasattr(array, "__dlpack_device__") else -1
+    if ordinal < 0 and hasattr(array, "__dlpack_device__"):
+        ordinal = array.__dlpack_device__()[1]
     gpu = visible()[ordinal] if ordinal >= 0 else _gpu_at(view.ptr)
-    owner = (address := library.foreign_address(array)) and contexts.foreign_owner(gpu, address)
-    source = library.current_stream(array, gpu) or _legacy_default
-    return GpuArray(array, view, gpu, functools.partial(_after_foreign_work, gpu, owner, source))
+    found = _of_view(array, view, gpu, library.current_stream(array, gpu) or _legacy_default)
+    found.owner = (address := library.foreign_address(array)) and contexts.foreign_owner(gpu, address)
+    return found
 
 
 def view_of(array: Any) -> View:
@@ -97,15 +120,14 @@ def reach(array: GpuArray) -> tuple[int, int]:
 
     A bare pointer says nothing by its length, as in C, so it reaches through its allocation.
     """
-    view = array.view
-    start, size = view.ptr, view.nbytes
-    if array.is_bare and view.ptr:
-        found = memories.find(view.ptr)
-        start, size = (view.ptr - found[1], found[0].size) if found else cuda.extent(array.gpu, view.ptr)
+    start, size = array.ptr, array.nbytes
+    if array.is_bare and array.ptr:
+        found = memories.find(array.ptr)
+        start, size = (array.ptr - found[1], found[0].size) if found else cuda.extent(array.gpu, array.ptr)
     elif (root := LIBRARIES[type(array.array)].root(array.array)) is not None:
         base = view_of(root)
         start, size = base.ptr, base.nbytes
-    return min(start - view.ptr, 0), max(start + size - view.ptr, view.nbytes)
+    return min(start - array.ptr, 0), max(start + size - array.ptr, array.nbytes)
 
 
 def is_temporary(array: Any) -> bool:
@@ -140,7 +162,9 @@ def _says_gpu(array: Any) -> bool:
 def _points_at_host(array: Any) -> bool:
     """Say whether an object that calls itself a GPU array lies in ordinary host memory, as those of test suites do."""
     interface = getattr(array, "__cuda_array_interface__", None)
-    address = interface["data"][0] if interface else MPI.buffer(array).address
+    if interface is not None:  # mpi4py says what is wrong with a malformed one, and would warn of a record's fields
+        array = types.SimpleNamespace(__cuda_array_interface__={**interface, "descr": None})
+    address = MPI.buffer(array).address
     if driver.is_initialized():
         return bool(address) and pointers.is_pageable(address)
     return not address or _is_readable(address)  # without cuda-bindings, the driver may be in use all the same
@@ -182,26 +206,16 @@ def _is_disguised_array(array: np.ndarray[Any, Any]) -> bool:
     return not array.flags.owndata and not owns_host_memory(array) and _is_disguised(array)
 
 
-def _read_pointer(buffer: MPI.buffer) -> GpuArray:
-    """Some libraries make one of these for every call."""
-    return _bare(buffer, View(buffer.address, (buffer.nbytes,), (1,), _BYTE, True, buffer.readonly))
+def _of_view(array: Any, view: View, gpu: Gpu, source: Source) -> GpuArray:
+    found = GpuArray(array, view.ptr, view.nbytes, view.dtype, gpu, source)
+    found.readonly, found.keep = view.readonly, view.keep
+    return found
 
 
 def _bare(buffer: Any, view: View) -> GpuArray:
-    gpu = _gpu_at(view.ptr)
-    owner = view.ptr and contexts.foreign_owner(gpu, view.ptr)
-    source = functools.partial(_after_foreign_work, gpu, owner, _legacy_default) if owner else None
-    return GpuArray(buffer, view, gpu, source, is_bare=True)
-
-
-def _after_foreign_work(gpu: Gpu, owner: int, source: Callable[[], int]) -> int:
-    """Return an array's stream. Where the program has contexts of its own, wait for those, and return one of ours."""
-    current = contexts.current_foreign(gpu)
-    if not current and not owner:
-        return source()
-    for context in {current, owner} - {0}:
-        waiting.for_context(gpu, context, None)
-    return contexts.primary_stream(gpu, source())
+    found = _of_view(buffer, view, gpu := _gpu_at(view.ptr), None)
+    found.is_bare, found.owner = True, view.ptr and contexts.foreign_owner(gpu, view.ptr)
+    return found
 
 
 def _read_disguised(buffer: Any) -> View:

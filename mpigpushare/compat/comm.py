@@ -6,22 +6,24 @@ from typing import Any, Self
 
 from mpi4py import MPI
 
-from . import comm_group, deferred_access, kept_groups, request_methods, serving
+from . import comm_group, deferred_access, kept_groups, request_methods, serving, stuck
 from .buffers import is_on_gpu
 from .direct import channel
 from .direct import methods as direct_methods
 from .kept_groups import untidy
-from .methods import REFUSED, STAGED, Method
+from .methods import REFUSED, STAGED, Method, Mode
 from .original import Function, Original, assign
 from .translation import FORMS
 
-_barrier = Original(MPI.Comm, "Barrier").function
+_barrier = stuck.watched(_BARRIER := Original(MPI.Comm, "Barrier"), _BARRIER.function)
 _REPLACED = ("COMM_WORLD", "COMM_SELF")
 #: The methods that return a communicator of some of their own one's ranks. It is direct if that is.
 _INHERITING = (
     *("Dup", "Dup_with_info", "Clone", "Idup", "Idup_with_info", "Split", "Split_type", "Create", "Create_group"),
     *("Create_cart", "Create_graph", "Create_dist_graph", "Create_dist_graph_adjacent", "Sub"),
 )
+#: Of the methods without buffers that are served.
+_BLOCKING = ("recv", "sendrecv", "Probe", "probe", "Mprobe", "mprobe")
 #: All that return a communicator.
 _DERIVING = (
     *(*_INHERITING, "Create_from_group", "Shrink", "Ishrink"),
@@ -51,7 +53,7 @@ class Comm(MPI.Intracomm):
         kind: Any = _SUBCLASSES.get(_stock_class(comm), cls) if cls is Comm else cls
         self: Self = MPI.Intracomm.__new__(kind if issubclass(kind, cls) else cls, comm)
         if direct and self:
-            direct_methods.make(self, waits=True)
+            channel.open_on(self)
         return self
 
     @functools.cached_property
@@ -69,6 +71,8 @@ class Comm(MPI.Intracomm):
         """Call `Free` if not null or predefined."""
         if not comm_group.is_predefined(self) and not MPI.Is_finalized():
             self.Free()
+        elif all(self is not getattr(MPI, name) for name in _REPLACED):  # a copy of one, as in mpi4py
+            assign(self, MPI.COMM_NULL)
 
     def Disconnect(self) -> None:
         """Disconnect from the communicator."""
@@ -148,7 +152,7 @@ def take_over(direct: bool = False) -> None:
     if direct:
         serving.note_direct_flag()
     if direct and MPI.Is_initialized():
-        direct_methods.make(MPI.COMM_WORLD, waits=False)
+        channel.open_on(MPI.COMM_WORLD)
     elif direct:
         for name in ("Init", "Init_thread"):
             setattr(MPI, name, _making_direct(getattr(MPI, name)))
@@ -158,7 +162,7 @@ def _making_direct(initialize: Function) -> Function:
     @functools.wraps(initialize)
     def function(*args: Any, **kwargs: Any) -> Any:
         result = initialize(*args, **kwargs)
-        direct_methods.make(MPI.COMM_WORLD, waits=False)
+        channel.open_on(MPI.COMM_WORLD)
         return result
 
     return function
@@ -227,13 +231,17 @@ def _serve(owner: type, into: type) -> None:
         serve: Callable[[Original, Method], Function] = serving.staged
         if name in FORMS and issubclass(into, MPI.Comm) and into is not Intercomm:
             serve = serving.grouped if issubclass(into, Comm) else serving.grouped_if_intra
-        original.put(direct_methods.served(owner, original, serve(original, method)), into)
+        _put(owner, original, serve(original, method), into, method.mode is Mode.BLOCKING)
     for name, remedy in REFUSED.get(owner, {}).items():
-        original = Original(owner, name)
-        original.put(direct_methods.served(owner, original, serving.refused(original, remedy)), into)
+        _put(owner, original := Original(owner, name), serving.refused(original, remedy), into, name in _BLOCKING)
     for name in direct_methods.OTHERS.get(owner, ()):
-        original = Original(owner, name)
-        original.put(direct_methods.served(owner, original, original.function), into)
+        _put(owner, original := Original(owner, name), original.function, into, name in _BLOCKING)
+
+
+def _put(owner: type, original: Original, function: Function, into: type, may_block: bool) -> None:
+    function = direct_methods.served(owner, original, function)
+    is_watched = may_block and issubclass(owner, MPI.Comm | MPI.Message)
+    original.put(stuck.watched(original, function) if is_watched else function, into)
 
 
 def _guard_attach_buffer() -> None:

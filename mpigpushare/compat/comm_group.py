@@ -1,8 +1,7 @@
 """A communicator's Group, and the vote in which its ranks decide whether a blocking collective goes through it.
 
 The vote is one Iallreduce of 16 bytes on the communicator itself. A rank offers the digest of its translation
-and its negative, or zeros. The maxima equal its own only if every rank offered the same. An all-to-all has two
-translations, and a second vote if only some ranks can make the quicker one.
+and its negative, or zeros. The maxima equal its own only if every rank offered the same.
 
 MPI never matches a nonblocking collective with a blocking one. So a rank that does not vote, because it makes the
 program's call from C, cannot take a ballot for its data.
@@ -13,53 +12,37 @@ and in no other, and the calls of communicators that share a Group reach it in o
 
 import array
 import functools
-from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+import threading
+from collections.abc import Callable, Sequence
 
 from mpi4py import MPI
 
 from .. import seam
-from ..cuda import streams
+from ..arrays.frameworks import LIBRARIES
 from ..cuda.device import Gpu
-from ..cuda.steps import Step
-from ..errors import Error, MismatchError, is_agreed, summarize
+from ..errors import Error, MismatchError, is_agreed, name_ranks, summarize
 from ..group import Group
+from ..kernels import copies
 from ..node import waiting
 from ..sharing import deferred
-from . import kept_groups, pieces, waits
+from . import buffers, copying, kept_groups, scratch, statistics, stuck
 from .attributes import Attribute
-from .buffers import Source
+from .buffers import GpuArray
 from .kept_groups import Kept, turn, untidy
-from .methods import Arguments
 from .original import Original
-from .pieces import Refusal
-from .regions import Region
-from .translation import Placed, Translation
+from .regions import Refusal
+from .translation import Translation
 
 _DIRECT = 2**63 - 1  # above every digest
 #: What the ranks that are given `direct` offer, to find one that was not.
 DIRECT_BALLOT = array.array("q", (_DIRECT, -_DIRECT))
 _AGAINST = array.array("q", (0, 0))
-_MOST_TRANSLATIONS = 4096  # counting a long one as many
-_NESTS_PER_TRANSLATION = 32
+_LARGE_BYTES = 1 << 20  # of an array that is worth the question whether it was a temporary
+_SPINS = range(64)
 _NO_GROUP = "the communicator has no Group"
 _iallreduce, _test = Original(MPI.Comm, "Iallreduce").function, Original(MPI.Request, "Test").function
 _predefined: dict[int, "CommGroup"] = {}
 _attribute: "Attribute[CommGroup]" = Attribute()
-
-#: A translation, or the reason why there is none, by the communicator's `place` and the call's key.
-translations: dict[Hashable, Translation | str] = {}
-_weight = 0
-
-
-def remember(key: Hashable, translation: Translation | str) -> None:
-    global _weight
-    nests = 0 if isinstance(translation, str) else (translation.fallback or translation).packing.weight
-    weight = 1 + nests // _NESTS_PER_TRANSLATION
-    if (_weight := _weight + weight) > _MOST_TRANSLATIONS:
-        translations.clear()
-        _weight = weight
-    translations[key] = translation
 
 
 class CommGroup:
@@ -70,16 +53,9 @@ class CommGroup:
         self._tally = array.array("q", (0, 0))
         self._gpu: Gpu | None = None
         self._kept: Kept | None = None
-        self._edges: Hashable = None
-        #: All that a translation takes from the communicator, but for its neighbours.
-        self.place = comm.Get_rank(), comm.Get_size()
         #: Equal on every rank. Processes of another job may be plain mpi4py, and not vote.
         self.votes = _is_within_world(comm)
         self.group: Group | None = None
-
-    def place_among_neighbours(self, comm: MPI.Topocomm) -> Hashable:
-        self._edges = self._edges or (self.place, comm.topology, tuple(comm.inedges), tuple(comm.outedges))
-        return self._edges
 
     def decline(self) -> None:
         """Collective. Have the call go to MPI on every rank."""
@@ -90,25 +66,23 @@ class CommGroup:
         if untidy:
             kept_groups.tidy()
 
-    def attempt(self, translation: Translation | str, arguments: Arguments, began: float) -> str:
+    def attempt(self, translation: Translation | str, began: float) -> str:
         """Collective. Carry out and count the call, or on every rank return a reason to stage it."""
         if isinstance(translation, str):
             reason = translation
         elif not self.votes:
             reason = _NO_GROUP
-        elif self._gpu is not translation.gpu and self._gpu:
+        elif self._gpu is not translation.buffers[0].gpu and self._gpu:
             reason = "the communicator's Group is on another GPU"
         elif not turn.acquire(False):
             reason = "another thread is in a collective"
         else:
             try:
-                if not self._passes(translation.ballot):
-                    translation, has_any_declined = translation.fallback or translation, not self._tally[1]
-                    if has_any_declined or not translation.may_differ or not self._passes(translation.ballot):
-                        return "another rank stages, or its arguments differ"
-                group = self.group or self._join(translation.gpu, translation.current)
-                if not (reason := self._run(group, translation, arguments) if group else _NO_GROUP):
-                    translation.count(arguments, began)
+                if not self._passes(array.array("q", (translation.digest, -translation.digest))):
+                    return "another rank stages, or its arguments differ"
+                group = self.group or self._join(translation.buffers[0])
+                if not (reason := self._run(group, translation) if group else _NO_GROUP):
+                    _count(translation, began)
                 return reason
             finally:
                 turn.release()
@@ -122,13 +96,19 @@ class CommGroup:
             kept_groups.release(kept, self)
 
     def _vote(self, ballot: "array.array[int]") -> None:
-        waiting.until(start_vote(self._comm, ballot, self._tally), None, self._awaited)
-
-    def _awaited(self) -> str:
-        return (
-            f"rank {self.place[0]} is waiting for the other ranks in a blocking collective. Each must make it from "
-            "Python, under `mpigpushare run` or through mpigpushare.Comm"
-        )
+        is_complete, group = start_vote(self._comm, ballot, self._tally), self.group
+        for _ in _SPINS:
+            if is_complete():
+                return
+        stuck.details[thread := threading.get_ident()] = functools.partial(_absent, group)
+        try:
+            if group:
+                seam.vote(group, True)
+            waiting.until(is_complete, None, str, warns=False)
+        finally:
+            del stuck.details[thread]
+            if group:
+                seam.vote(group, False)
 
     def _passes(self, ballot: "array.array[int]") -> bool:
         if self._alone:
@@ -140,51 +120,56 @@ class CommGroup:
             raise _not_direct()
         return False
 
-    def _join(self, gpu: Gpu, current: Source) -> Group | None:
-        self._kept, self._gpu = kept_groups.claim(self._comm, _world_ranks(self._comm), gpu, current, self), gpu
-        self.group, self.votes = self._kept.group if self._kept else None, self._kept is not None
+    def _join(self, first: GpuArray) -> Group | None:
+        current = first.source if LIBRARIES[type(first.array)].has_current_stream else None
+        self._kept = kept_groups.claim(self._comm, world_ranks(self._comm), first.gpu, current, self)
+        self._gpu, self.group, self.votes = first.gpu, self._kept.group if self._kept else None, self._kept is not None
         return self.group
 
-    def _run(self, group: Group, translation: Translation, arguments: Arguments) -> str:
-        gpu, sources = translation.gpu, translation.sources
-        first = sources[0]
-        stream = first() if first else streams.LEGACY_DEFAULT
-        if not first:
-            waits.for_source(gpu, None)
-        elif (last := sources[-1]) is not first and (not last or last() != stream):
-            waits.for_source(gpu, last)
-        if not (nbytes := translation.packing.nbytes):
-            return self._call(group, gpu, translation.placed, arguments, stream)
-        try:
-            scratch = pieces.scratch(gpu, nbytes)
-            placed = translation.placed if translation.placed.scratch == scratch.ptr else translation.place(scratch.ptr)
-        except Error as error:
-            return self._refuse(group, translation, error)
-        try:
-            reason = self._call(group, gpu, placed, arguments, stream)
-        except BaseException:
-            pieces.drop_scratch(gpu)  # kernels may still be at work on it
-            raise
-        if nbytes > pieces.MOST_KEPT_BYTES:
-            del scratch
+    def _run(self, group: Group, translation: Translation) -> str:
+        first, last = translation.buffers[0], translation.buffers[-1]
+        gpu, source = first.gpu, first.stream()
+        if last is not first and last.source is not first.source and source is not None and last.stream() != source:
+            copying.Copies().moment(last).wait()
+        with gpu.current():
+            stream = copying.stream_of(gpu).behind(source)
+            if not translation.scratch_bytes:
+                return self._call(group, translation, stream, (), ())
+            try:
+                memory = scratch.take(gpu, translation.scratch_bytes)
+                packing, unpacking = translation.place(memory.ptr)
+                copies.copier(gpu).prepare(max(sum(map(len, packing)), sum(map(len, unpacking))))
+            except Error as error:
+                return self._refuse(group, translation, error)
+            try:
+                reason = self._call(group, translation, stream, packing, unpacking)
+            except BaseException:
+                scratch.drop(gpu)  # kernels may still be at work on it
+                raise
+        if translation.scratch_bytes > scratch.MOST_KEPT_BYTES:
+            del memory
             deferred.collect()
         return reason
 
-    def _call(self, group: Group, gpu: Gpu, placed: Placed, arguments: dict[Any, Any], stream: int) -> str:
-        _, pack, calls, unpack = placed
-        if pack:
-            _queue(gpu, pack, stream)
-        reason = ""
+    def _call(
+        self,
+        group: Group,
+        translation: Translation,
+        stream: int,
+        packing: Sequence[copies.Task],
+        unpacking: Sequence[copies.Task],
+    ) -> str:
+        reason, gpu = "", translation.buffers[0].gpu
+        if packing:
+            copies.copier(gpu).step(packing)(stream)
         try:
-            for collective, x, out, keywords in calls:
-                region = Region(x.view, arguments.get(x.parameter))
-                result = region if out is x else out and Region(out.view, arguments.get(out.parameter))
-                getattr(group, collective)(region, out=result, stream=stream, **keywords)
+            for collective, x, out, op, root, counts in translation.calls:
+                seam.collective(group, collective, x, out, op, root, stream, counts)
         except Exception as error:
             reason = self._excuse(group, collective, error)
-        if unpack and not reason:
-            _queue(gpu, unpack, stream)
-        waits.for_stream(gpu, stream, functools.partial(seam.check, group))
+        if unpacking and not reason:
+            copies.copier(gpu).step(unpacking)(stream)
+        copying.finish(stream, functools.partial(seam.check, group))
         seam.check(group)  # it may have been the watchdog that let the stream finish
         return reason
 
@@ -193,7 +178,7 @@ class CommGroup:
         try:
             group.allgather(Refusal(problem))
         except Exception as error:
-            return self._excuse(group, translation.placed.calls[0].collective, error)
+            return self._excuse(group, translation.calls[0][0], error)
         raise problem
 
     def _excuse(self, group: Group, collective: str, error: Exception) -> str:
@@ -236,16 +221,26 @@ def _not_direct() -> MismatchError:
     )
 
 
-def _queue(gpu: Gpu, step: Step, stream: int) -> None:
-    with gpu.current():
-        step(stream)
+def _absent(group: Group | None) -> str:
+    ranks = seam.absent_voters(group) if group else []
+    who = f"{name_ranks(ranks)} of its communicator" if ranks else "the other ranks"
+    return f"{who}. Each must make the call from Python, under `mpigpushare run` or through mpigpushare.Comm"
+
+
+def _count(translation: Translation, began: float) -> None:
+    nbytes, reason = 0, ""
+    for blocks in filter(None, (translation.send, translation.receive)):
+        nbytes += blocks.nbytes
+        if blocks.nbytes >= _LARGE_BYTES and buffers.is_temporary(blocks.array.array):
+            reason = statistics.TEMPORARY
+    statistics.record(translation.name, statistics.GROUP, nbytes, began, reason)
 
 
 def _is_within_world(comm: MPI.Intracomm) -> bool:
-    return MPI.Is_initialized() and MPI.UNDEFINED not in _world_ranks(comm)  # a program may use sessions only
+    return MPI.Is_initialized() and MPI.UNDEFINED not in world_ranks(comm)  # a program may use sessions only
 
 
-def _world_ranks(comm: MPI.Intracomm) -> Sequence[int]:
+def world_ranks(comm: MPI.Intracomm) -> Sequence[int]:
     own, world = comm.Get_group(), MPI.COMM_WORLD.Get_group()
     try:
         return range(own.Get_size()) if own.Compare(world) == MPI.IDENT else tuple(own.Translate_ranks(None, world))

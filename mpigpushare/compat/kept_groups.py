@@ -17,7 +17,7 @@ from ..errors import CudaError, is_agreed, summarize
 from ..group import Group
 from ..settings import log
 from ..sharing import deferred, ledger
-from . import pieces
+from . import scratch
 from .buffers import Source
 
 MOST_KEPT = 32  # by one process
@@ -101,7 +101,7 @@ def tidy() -> None:
                 del untidy[serial]
             elif not _is_capturing(kept):  # freeing waits for the whole GPU
                 if is_open:
-                    pieces.drop_scratch(kept.purpose[1])
+                    scratch.drop(kept.purpose[1])
                     seam.leave(_kept.pop(serial).group)
                 _looks_left = _MOST_LOOKS if is_open else _looks_left - 1
                 deferred.collect()
@@ -113,7 +113,7 @@ def tidy() -> None:
 
 def _scratch_bytes(kept: Kept) -> int:
     """The scratch is the process's, so it counts only if no communicator is left that might use it."""
-    return 0 if any(each.users for each in _kept.values()) else pieces.scratch_bytes(kept.purpose[1])
+    return 0 if any(each.users for each in _kept.values()) else scratch.kept_bytes(kept.purpose[1])
 
 
 def _is_capturing(kept: Kept) -> bool:

@@ -1,6 +1,7 @@
 """The table of mpi4py's methods that take buffers: which they read and write, and on which ranks."""
 
 import enum
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -102,9 +103,8 @@ class Method(NamedTuple):
     also: str | None = None
 
     @property
-    def parameters(self) -> list[str]:
-        names = (self.send and self.send.parameter, self.also, self.receive and self.receive.parameter)
-        return [name for name in dict.fromkeys(names) if name]
+    def parameters(self) -> tuple[str, ...]:
+        return _parameters(self.send and self.send.parameter, self.also, self.receive and self.receive.parameter)
 
     def uses(self, owner: Any, arguments: Arguments) -> dict[str, Use]:
         """Return, by parameter, the buffers that matter on this rank."""
@@ -121,6 +121,11 @@ class Method(NamedTuple):
         if self.also:
             uses[self.also] = Use(Form.SIMPLE, 1, True, False, ())
         return uses
+
+
+@functools.cache
+def _parameters(*names: str | None) -> tuple[str, ...]:
+    return tuple(name for name in dict.fromkeys(names) if name)
 
 
 def is_in_place(spec: Any) -> bool:

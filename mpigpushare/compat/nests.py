@@ -12,8 +12,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..arrays.view import Layout
-from ..cuda import steps
-from ..cuda.device import Gpu
 from ..kernels import copies
 
 #: One loop: its length, its stride in the buffer, and its stride in the packed message.
@@ -154,13 +152,6 @@ def tasks(nests: Nests, buffer: int, packed: int, unpack: bool) -> list[copies.T
         else:
             found.append(copies.task(nbytes, buffer + offset, packed + position, layout, packed_layout))
     return found
-
-
-def launches(gpu: Gpu, all_tasks: Sequence[copies.Task]) -> steps.Step:
-    """Return the step that runs any number of tasks, which is one launch for up to some hundreds."""
-    copier = copies.copier(gpu)
-    each = copier.room // max(map(len, all_tasks), default=1)
-    return steps.chain([copier.step(all_tasks[first : first + each]) for first in range(0, len(all_tasks), each)])
 
 
 def _folded(parts: Iterable[Part]) -> Iterator[Part]:

@@ -13,7 +13,9 @@ from ..node import waiting
 from ..settings import log
 
 MOST_IDLE_BYTES = 1 << 30
-SMALLEST = 1 << 16
+#: Blocks up to this size are cut from slabs, which are never freed.
+SMALL_BYTES = 1 << 16
+_SLAB_BYTES, _LEAST_BYTES = 1 << 18, 64
 
 
 class Block(NamedTuple):
@@ -29,21 +31,26 @@ _idle: dict[int, list[Block]] = {}
 
 def take(gpu: Gpu, nbytes: int) -> Block | None:
     """Return None if the driver refuses."""
-    if nbytes <= SMALLEST:
-        size = SMALLEST
+    if nbytes <= SMALL_BYTES:
+        size = max(1 << (nbytes - 1).bit_length(), _LEAST_BYTES)
     else:
-        step = max(1 << nbytes.bit_length() >> 3, SMALLEST)  # four sizes for each power of two
+        step = max(1 << nbytes.bit_length() >> 3, SMALL_BYTES)  # four sizes for each power of two
         size = -(-nbytes // step) * step
     try:
         return _idle[size].pop()
     except LookupError:
         _shrink()
+    total = min(_SLAB_BYTES, 256 * size) if size <= SMALL_BYTES else size
     try:
-        address = memory.allocate_pinned(gpu, size)
+        address = memory.allocate_pinned(gpu, total)
     except CudaError as error:
         _warn(str(error))
         return None
-    return Block(address, size, gpu, MPI.buffer.fromaddress(address, size))
+    first, *others = [
+        Block(at, size, gpu, MPI.buffer.fromaddress(at, size)) for at in range(address, address + total, size)
+    ]
+    _idle.setdefault(size, []).extend(others)
+    return first
 
 
 def give_back(block: Block) -> None:
@@ -51,12 +58,12 @@ def give_back(block: Block) -> None:
 
 
 def idle_bytes() -> int:
-    return sum(size * len(blocks) for size, blocks in _idle.copy().items())
+    return sum(size * len(blocks) for size, blocks in _idle.copy().items() if size > SMALL_BYTES)
 
 
 def _shrink() -> None:
     """Free what is idle beyond the bound. Only before an allocation, so that a steady state frees nothing."""
-    for blocks in list(_idle.values()):
+    for blocks in [blocks for size, blocks in _idle.copy().items() if size > SMALL_BYTES]:
         with contextlib.suppress(IndexError):
             while idle_bytes() > MOST_IDLE_BYTES:
                 block = blocks.pop()

@@ -1,72 +1,48 @@
-"""mpi4py's ways to start, complete, cancel and free a request, amended for staged calls and for direct ones."""
+"""mpi4py's ways to start, complete and free a request, amended for those on stand-ins."""
 
 from collections.abc import Sequence
 from typing import Any
 
 from mpi4py import MPI
 
-from . import requests as staged_requests
+from . import requests as ours
+from . import stuck
 from .completions import COMPLETIONS, Of
-from .direct import operations
 from .original import Function, Original
 
 
 def _completing(original: Original) -> Function:
-    completion, active = COMPLETIONS[original.name], operations.active
-    staged = staged_requests.completing(original, completion)
-    test = staged_requests.completing(Original(MPI.Request, completion.test), COMPLETIONS[completion.test])
+    completion, complete = COMPLETIONS[original.name], ours.Completer(original.name)
 
     def of_one(request: MPI.Request, status: MPI.Status | None = None) -> Any:
-        if active:
-            return operations.complete(completion, staged, test, request, (request,), status)
-        return staged(request, (request,), status)
+        return complete(request, (request,), status)
 
     def of_any(owner: type, requests: Sequence[MPI.Request], status: MPI.Status | None = None) -> Any:
-        return of_several(owner, requests, status)
+        return complete(owner, requests, status)
 
     def of_several(owner: type, requests: Sequence[MPI.Request], statuses: Any = None) -> Any:
-        if active:
-            return operations.complete(completion, staged, test, owner, requests, statuses)
-        return staged(owner, requests, statuses)
+        return complete(owner, requests, statuses)
 
-    return of_one if completion.of is Of.ONE else of_any if completion.of is Of.ANY else of_several
+    method: Function = of_one if completion.of is Of.ONE else of_any if completion.of is Of.ANY else of_several
+    return stuck.watched(original, method) if completion.waits else method
 
 
 def _starting(original: Original) -> Function:
-    staged = staged_requests.starting(original)
-
     def start(request: MPI.Prequest) -> None:
-        if not operations.persistent or not operations.start(request):
-            staged(request, (request,))
+        ours.start((request,))
 
     def start_all(owner: type, requests: Sequence[MPI.Prequest]) -> None:
-        if operations.persistent:
-            for request in requests:
-                MPI.Prequest.Start(request)
+        if ours.has_entries():
+            ours.start(requests)
         else:
-            staged(owner, requests)
+            original.function(owner, requests)
 
     return start if original.name == "Start" else start_all
 
 
 def _freeing(original: Original) -> Function:
-    staged = staged_requests.freeing(original)
-
     def method(request: MPI.Request) -> None:
-        if not operations.free(request):
-            raise staged_requests.cannot_free()
-        staged(request)
-
-    return method
-
-
-def _cancelling(original: Original) -> Function:
-    def method(request: MPI.Request) -> None:
-        if operation := operations.active.get(request.handle):
-            with operations.lock:
-                operation.cancel()
-        else:
-            original.function(request)
+        ours.free(original.function, request)
 
     return method
 
@@ -76,7 +52,6 @@ def amend() -> None:
         (MPI.Request, COMPLETIONS, _completing),
         (MPI.Prequest, ("Start", "Startall"), _starting),
         (MPI.Request, ("Free", "free"), _freeing),
-        (MPI.Request, ("Cancel", "cancel"), _cancelling),
     ):
         for name in names:
             original = Original(owner, name)

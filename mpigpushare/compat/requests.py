@@ -1,49 +1,61 @@
-"""Requests on staged buffers. They are mpi4py's own, and its ways to start, complete and free one are amended.
+"""Requests on stand-ins. They are mpi4py's own, and its ways to start, complete and free one are amended.
 
 So a list may mix them with any other requests, and statuses, cancelling and errors stay MPI's.
 """
 
 import itertools
+import threading
 from collections.abc import Sequence
-from operator import attrgetter, itemgetter
-from threading import get_ident
+from operator import attrgetter
 from typing import Any
 
 from mpi4py import MPI
 
 from ..errors import Error
+from ..node import waiting
 from ..settings import log
-from . import staging, statistics
-from .completions import Completion, Of
+from . import staging, statistics, stuck
+from .completions import COMPLETIONS, Completion, Of
+from .copying import Copies
 from .original import Function, Original, assign, pass_on
 from .staging import StandIn
 
+#: Held while MPI starts or tests a direct message, so that no thread sees it before we have noted that.
+lock = threading.RLock()
+
 _get_status, _test, _free = (Original(MPI.Request, name).function for name in ("Get_status", "Test", "Free"))
+_start = Original(MPI.Prequest, "Start").function
 _SWEEP_FROM = 8
-_first, _NONES = itemgetter(0), itertools.repeat(None)
-_handle, _request = attrgetter("handle"), attrgetter("request")
+_NONES = itertools.repeat(None)
+_HANDLE, _REQUEST, _IS_POSTED = attrgetter("handle"), attrgetter("request"), attrgetter("is_posted")
 
 #: By the request's handle. An entry is taken out before MPI may free that, and give it to another thread.
 _entries: dict[int, StandIn] = {}
+_freed_receives: set[StandIn] = set()
 
 
-def track(request: MPI.Request, stand_in: StandIn, starts_as: tuple[str, str, str] | None) -> None:
-    """Look after any request on staged buffers. A persistent one says how its starts are counted."""
-    if not stand_in.nbytes:
-        stand_in.close()
-    elif not starts_as and _has_completed(request, status := MPI.Status()):  # such requests may all have one handle
+def track(request: MPI.Request, stand_in: StandIn) -> MPI.Request:
+    """Look after a request that has been started. Those that complete at once may all have one handle."""
+    if _has_completed(request, status := MPI.Status()):
         staging.complete(stand_in, status)
     else:
         track_open(request, stand_in)
-        stand_in.starts_as, stand_in.is_active = starts_as, not starts_as
+    return request
 
 
-def track_open(request: MPI.Request, stand_in: StandIn) -> None:
+def track_open(request: MPI.Request, stand_in: StandIn, is_active: bool = True) -> MPI.Request:
     """Look after a request that has a handle of its own."""
     if len(_entries) >= _SWEEP_FROM and len(_entries).bit_count() == 1:
         _sweep()
-    stand_in.request, stand_in.thread, stand_in.is_active = request, get_ident(), True
+    stand_in.request, stand_in.thread, stand_in.is_active = request, threading.get_ident(), is_active
     _entries[request.handle] = stand_in
+    return request
+
+
+def track_persistent(request: MPI.Request, stand_in: StandIn, label: tuple[str, str, str]) -> MPI.Request:
+    """`label` has the name, the route and the reason by which its starts are counted."""
+    stand_in.starts_as = label
+    return track_open(request, stand_in, False)
 
 
 def _find(request: Any) -> StandIn | None:
@@ -54,11 +66,11 @@ def _find(request: Any) -> StandIn | None:
 def _take(requests: Sequence[MPI.Request]) -> list[StandIn | None]:
     """Take out the entries of some requests. One whose request has ended out of our sight is not theirs."""
     try:
-        handles = [*map(_handle, requests)]
+        handles = [*map(_HANDLE, requests)]
     except (AttributeError, TypeError):  # mpi4py will say what is wrong
         return []
     entries = [*map(_entries.pop, handles, _NONES)]
-    if not all(map(_request, filter(None, entries))):
+    if not all(map(_REQUEST, filter(None, entries))):
         return [entry if entry and entry.request else None for entry in entries]
     return entries
 
@@ -70,138 +82,221 @@ def _has_completed(request: MPI.Request, status: MPI.Status) -> bool:
         return False
 
 
-def _finish(entries: Sequence[Any], requests: Sequence[MPI.Request], statuses: Sequence[Any]) -> None:
-    """Deliver what was received, with one wait for the GPU, and put back the entries that are still needed.
+class Completer:
+    """One of mpi4py's waits or tests."""
 
-    A request without a status has not completed; or it has failed, if it is null.
+    def __init__(self, name: str) -> None:
+        self._completion = completion = COMPLETIONS[name]
+        self._function, self._test = (Original(MPI.Request, each).function for each in (name, completion.test))
+        self._is_one, self._is_several = completion.of is Of.ONE, completion.of in (Of.ALL, Of.SOME)
+
+    def __call__(self, owner: Any, requests: Sequence[MPI.Request], given: Any) -> Any:
+        """`given` is the user's status or statuses."""
+        lead = (owner,) if self._is_one else (owner, requests)
+        if not _entries or not any(entries := _take(requests)):
+            return self._function(*lead, given)
+        # The user's statuses may be too few, or all one object.
+        status = [] if self._is_several else MPI.Status() if given is None else given
+        statuses: Any = status if self._is_several else [status]
+        try:
+            if any(map(_IS_POSTED, filter(None, entries))):
+                result = self._poll(lead, status, entries, statuses)
+            else:
+                result = self._call(self._function, lead, status, entries, statuses)
+        except BaseException:
+            self._end(entries, requests, given, statuses)
+            raise
+        if error := self._end(entries, requests, given, statuses):
+            is_in_status = given is not None and self._is_several and isinstance(error, MPI.Exception)
+            raise MPI.Exception(MPI.ERR_IN_STATUS) if is_in_status else error
+        return result
+
+    def _poll(self, lead: Any, status: Any, entries: Sequence[Any], statuses: Any) -> Any:
+        """Test again and again in place of a wait, since other threads may have to look at these receives."""
+        completion, results = self._completion, list[Any]()
+
+        def is_over() -> bool:
+            if not results:
+                with lock:
+                    result = self._call(self._test, lead, status, entries, statuses)
+                if not completion.waits:
+                    results.append(result)
+                elif completion.ends_wait(result):
+                    results.append(completion.as_wait(result))
+            return bool(results)
+
+        if not is_over():
+            stuck.details[thread := threading.get_ident()] = lambda: _awaited(entries)
+            try:
+                waiting.until(is_over, None, str, warns=False, naps=False)
+            finally:
+                del stuck.details[thread]
+        return results[0]
+
+    def _call(self, function: Function, lead: Any, status: Any, entries: Sequence[Any], statuses: Any) -> Any:
+        """Make the call of MPI's, and give each entry that it has completed its status."""
+        completion = self._completion
+        indices: Sequence[int] = ()
+        try:
+            result = function(*lead, status)
+            indices = completion.indices(result, function is not self._function, len(entries))
+            return result
+        except MPI.Exception as error:
+            if completion.of is Of.ALL and error.Get_error_class() == MPI.ERR_IN_STATUS:
+                indices = [index for index, each in enumerate(statuses) if each.error == MPI.SUCCESS]
+                statuses = [statuses[index] for index in indices]
+            raise
+        finally:
+            if indices:
+                _note_statuses(zip(map(entries.__getitem__, indices), statuses, strict=False))
+
+    def _end(self, entries: Sequence[Any], requests: Any, given: Any, statuses: Any) -> Exception | None:
+        try:
+            return _finish([pair for pair in zip(entries, requests, strict=True) if pair[0]], self._completion)
+        finally:
+            if given is not None and self._is_several:
+                pass_on(statuses, given)
+
+
+def _note_statuses(completed: Any) -> None:
+    posted = []
+    for entry, status in completed:
+        if entry and entry.is_active:
+            entry.status = status
+            if entry.is_posted:
+                posted.append(entry)
+    for entry in posted:  # only now, since each looks at the earlier ones
+        entry.match()
+
+
+def _awaited(entries: Sequence[StandIn | None]) -> str:
+    return " and ".join(dict.fromkeys(entry.awaited() for entry in entries if entry and entry.is_posted))
+
+
+def _finish(pairs: Sequence[tuple[StandIn, MPI.Request]], completion: Completion) -> Exception | None:
+    """Deliver what has been received, with one wait for the GPU, and put back the entries that are still needed.
+
+    Return the first error that MPI knows nothing of.
     """
-    streams, ended = set(), []
-    for entry, request, status in filter(_first, zip(entries, requests, statuses)):  # noqa: B905, a keyword is slow
-        if status is not None and entry.is_active:
+    copies, completed, ended, errors = Copies(), [], [], []
+    for entry, request in pairs:
+        if entry.status is not None:
+            completed.append(entry)
             entry.is_active = False
-            if entry.receives:
-                streams.add(entry.unload(status))
-        if request and (entry.is_active or entry.starts_as):
+        if entry.is_disguised and request and not entry.is_active and completion.frees:
+            _free(request)
+        if request and (entry.is_active or entry.starts_as or entry.is_disguised):
             _entries[request.handle] = entry
         else:
             ended.append(entry)
-    for stream in streams:
-        if stream:
-            stream.finish()
+    for entry in completed:
+        status, entry.status = entry.status, None
+        errors.append(entry.unload(status, copies))
+    copies.run()
+    for entry in completed:
+        entry.release()
     for entry in ended:  # none is reused if that wait is interrupted
         entry.close()
+    if _freed_receives:
+        _sweep()
+    return next(filter(None, errors), None)
+
+
+wait = Completer("Wait")
 
 
 def _sweep() -> None:
-    """Take back the memory of sends for which nobody waits."""
+    """Take back the memory of sends for which nobody waits, and end the requests that have been freed."""
     for handle, entry in list(_entries.items()):
-        if entry.thread != get_ident() or _entries.pop(handle, None) is not entry:
+        if not (entry.is_freed or entry.thread == threading.get_ident()) or _entries.pop(handle, None) is not entry:
             continue
         if entry.is_freed:
-            if is_over := _test(entry.request):
-                entry.is_freed = False
-                if entry.request:
-                    _free(entry.request)
+            is_over = _end_freed(entry)
         elif is_over := not entry.request:
             if entry.receives:
                 log.error("a receive into a GPU array was completed out of mpigpushare's sight, and its data is lost")
         else:
-            is_over = not entry.starts_as and not entry.receives and _has_completed(entry.request, MPI.Status())
+            is_sent = not entry.starts_as and not entry.receives and not entry.is_posted and entry.has_left()
+            if is_sent and _has_completed(entry.request, MPI.Status()):
+                entry.close()
+                is_over = not entry.is_disguised
         if is_over:
             entry.close()
         else:
             _entries[handle] = entry
 
 
-def completing(original: Original, completion: Completion) -> Function:
-    """Return a wait or a test, which takes its owner, the requests and the status or statuses."""
-    function, of, waits = original.function, completion.of, completion.waits
-    is_one, several = of is Of.ONE, of in (Of.ALL, Of.SOME)
-    is_every = waits and of in (Of.ONE, Of.ALL)
+def _end_freed(entry: StandIn) -> bool:
+    with lock:
+        if not entry.has_left() or not _test(entry.request, status := MPI.Status()):
+            return False
+        _note_statuses([(entry, status)])
+    _freed_receives.discard(entry)
+    if entry.request:
+        _free(entry.request)
+    staging.complete(entry, status)
+    return True
 
-    def by_request(result: Any, statuses: Sequence[MPI.Status], count: int) -> list[MPI.Status | None]:
-        """Return the status of each request that has completed, and None for the others."""
-        found: list[MPI.Status | None] = [None] * count
-        first = result[0] if isinstance(result, tuple) else result
-        if of in (Of.ONE, Of.ALL):
-            return [*statuses] if first else found
-        indices = (first or ()) if of is Of.SOME else [first] * (first != MPI.UNDEFINED)
-        for index, status in zip(indices, statuses, strict=False):
-            found[index] = status
-        return found
 
-    def method(owner: Any, requests: Sequence[MPI.Request], given: Any) -> Any:
-        if not _entries or not any(entries := _take(requests)):
-            return function(owner, given) if is_one else function(owner, requests, given)
-        # The user's statuses may be too few, or all one object.
-        status = [] if several else MPI.Status() if given is None else given
-        statuses: Any = status if several else [status]
+def start(requests: Sequence[MPI.Prequest]) -> None:
+    """Start persistent requests, with one launch and one wait for all their copies."""
+    began, copies, entries = statistics.clock(), Copies(), [*map(_find, requests)]
+    ours = [entry for entry in entries if entry and entry.starts_as]
+    for each in ours:  # it still counts as active if its last wait failed
+        each.load(copies)
+    copies.run()
+    for entry, request in zip(entries, requests, strict=True):
+        if not entry or not entry.starts_as:
+            _start(request)
+            continue
+        # Open MPI gives a persistent send a new handle if it is started while its last message is under way.
+        _entries.pop(request.handle, None)
         try:
-            result = function(owner, status) if is_one else function(owner, requests, status)
-        except BaseException as error:
-            found = [None] * len(entries)
-            if of is Of.ALL and isinstance(error, MPI.Exception) and error.Get_error_class() == MPI.ERR_IN_STATUS:
-                found = [each if each.error == MPI.SUCCESS else None for each in statuses]
-            _finish(entries, requests, found)
-            raise
-        else:
-            _finish(entries, requests, statuses if is_every else by_request(result, statuses, len(entries)))
+            entry.start(request)
+            entry.is_active = True
         finally:
-            if given is not None and several:
-                pass_on(statuses, given)
-        return result
-
-    return method
+            entry.request, _entries[request.handle] = request, entry
+        entry.count(began)
+        began = statistics.clock()
 
 
-def starting(original: Original) -> Function:
-    """Return a start, which takes its owner and the requests."""
-    function, is_one = original.function, original.name == "Start"
-
-    def method(owner: Any, requests: Sequence[MPI.Prequest]) -> None:
-        started = []
-        for request in requests if _entries else ():
-            if (entry := _find(request)) and entry.starts_as:  # it still counts as active if its last wait failed
-                began, (name, route, reason) = statistics.clock(), entry.starts_as
-                entry.load()
-                entry.is_active = True
-                started.append((entry, request, request.handle))
-                statistics.record(name, route, entry.nbytes, began, reason)
-        try:
-            function(owner) if is_one else function(owner, requests)
-        finally:
-            # Open MPI gives a persistent send a new handle if it is started while its last message is under way.
-            moved = [(entry, request, old) for entry, request, old in started if request.handle != old]
-            for entry, _, old in moved:
-                if _entries.get(old) is entry:
-                    del _entries[old]
-            for entry, request, _ in moved:
-                entry.request, _entries[request.handle] = request, entry
-
-    return method
+def await_copy(request: MPI.Request) -> None:
+    """Wait until a send that has a stand-in needs its buffer no more."""
+    if entry := _find(request):
+        waiting.until(entry.has_left, None, str, warns=False)
 
 
-def freeing(original: Original) -> Function:
-    def method(request: MPI.Request) -> None:
-        if not (entry := _find(request)):
-            original.function(request)
-            return
-        if entry.is_active and _has_completed(request, status := MPI.Status()):
-            entry.is_active = False
-            if entry.receives and (stream := entry.unload(status)):
-                stream.finish()
-        if not entry.is_active:
-            del _entries[request.handle]
-            original.function(request)
-            entry.close()
-        elif entry.receives:
-            raise cannot_free()
-        else:  # MPI still reads the staged copy, and only the request can tell for how long
-            entry.request, entry.is_freed = MPI.Request(request), True
-            assign(request, MPI.REQUEST_NULL)
-
-    return method
+def abandon(request: MPI.Request) -> None:
+    """Have a send of ours go on although nobody will wait for it. Its request holds its buffer."""
+    if request and (entry := _find(request)):
+        entry.is_freed = True
+    elif request and not _test(request):
+        track_open(request, entry := StandIn())
+        entry.is_freed = True
 
 
-def cannot_free() -> Error:
-    return Error("a pending receive into a GPU array cannot be freed, since nothing would deliver it; wait first")
+def has_entries() -> bool:
+    return bool(_entries)
+
+
+def free(original: Function, request: MPI.Request) -> None:
+    if not (entry := _find(request)):
+        original(request)
+        return
+    with lock:
+        if has_ended := entry.is_active and entry.has_left() and _has_completed(request, status := MPI.Status()):
+            _note_statuses([(entry, status)])
+    if has_ended:
+        entry.is_active, entry.status = False, None
+        staging.deliver(entry, status)
+    if not entry.is_active:
+        del _entries[request.handle]
+        original(request)
+        entry.close()
+    elif entry.receives:
+        raise Error("a pending receive into a GPU array cannot be freed, since nothing would deliver it; wait first")
+    else:  # the stand-in is still in use, and only the request can tell for how long
+        entry.request, entry.is_freed = MPI.Request(request), True
+        assign(request, MPI.REQUEST_NULL)
+        if entry.is_posted:
+            _freed_receives.add(entry)

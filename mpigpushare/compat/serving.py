@@ -1,5 +1,6 @@
 """The three ways to serve a method: through a Group, staged, or not on GPU memory at all."""
 
+import functools
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -10,16 +11,16 @@ from mpi4py.MPI import PROC_NULL
 from ..errors import Error
 from ..node import cuda_aware, launcher, mpi
 from . import comm_group as comm_groups
-from . import deferred_access, keys, requests, spans, staging, statistics, translation
+from . import deferred_access, requests, staging, statistics, translation
 from .buffers import is_on_gpu
-from .comm_group import CommGroup, remember, translations
+from .comm_group import CommGroup
 from .methods import EXPOSING, Arguments, Fill, Method, Mode
 from .original import Function, Original
-from .staging import Packed, Staging
+from .specs import READ, WRITTEN
+from .staging import Staging, StandIn
 from .statistics import STAGED, clock, record
 
 _BUFFERS = ("buf", "recvbuf", "memory")
-_get_status = Original(MPI.Request, "Get_status").function
 
 
 def grouped(
@@ -27,21 +28,14 @@ def grouped(
 ) -> Function:
     """For a blocking collective of a Comm. Ranks with host buffers must vote too."""
     name, function, places = original.name, original.function, original.places(method.parameters)
-    has_neighbours = name.startswith("Neighbor")
 
     def serve(comm: Any, *args: Any, **kwargs: Any) -> Any:
         comm_group = find(comm)
         if not _any_on_gpu(places, args, kwargs):
             comm_group.decline()
             return function(comm, *args, **kwargs)
-        began, arguments, key = clock(), original.bind(args, kwargs), keys.of(name, args, kwargs)
-        place = comm_group.place_among_neighbours(comm) if has_neighbours else comm_group.place
-        if not (translated := translations.get((place, key))):
-            translated = translation.translate(name, method, comm, arguments)
-            is_general = isinstance(translated, str) or translated.follows_from_key
-            if key is not None and is_general and keys.is_sound(arguments, method.parameters):
-                remember((place, key), translated)
-        reason = comm_group.attempt(translated, arguments, began)
+        began, arguments = clock(), original.bind(args, kwargs)
+        reason = comm_group.attempt(translation.translate(name, method, comm, arguments), began)
         return stage(original, method, comm, arguments, reason) if reason else None
 
     return serve
@@ -70,11 +64,8 @@ def staged(original: Original, method: Method) -> Function:
             return stage(original, method, owner, original.bind(args, kwargs), reason)
         return function(owner, *args, **kwargs)
 
-    if method.is_message and method.mode is not Mode.PERSISTENT and original.parameters[:2] == ["buf", "dest"]:
-        if not method.receive:
-            return _staged_send(original, method)
-    elif original.title == "Comm.Irecv":
-        return _staged_irecv(original, method)
+    if original.title.startswith("Comm.") and method.is_message and not (method.send and method.receive):
+        return _sending(original, method) if method.send else _receiving(original, method)
     return deferred_access.ending(original, serve) if method.mode is Mode.END else serve
 
 
@@ -108,100 +99,79 @@ def stage(
     owner: Any,
     arguments: Arguments,
     reason: str,
-    part_of: tuple[str, int] | None = None,
+    name: str = "",
 ) -> Any:
     """Make a call on host copies of its GPU buffers, or on their device pointers if MPI takes those.
 
-    If it is `part_of` another, the statistics get that one's name and its number of calls.
+    The statistics count it under its own name, or under another.
     """
-    name, calls = part_of or (original.name, 1)
-    began, mode, as_pointers = clock(), method.mode, method.takes_pointers and cuda_aware.is_on()
-    label = name, statistics.CUDA_AWARE if as_pointers else STAGED, reason
-    staged = Staging(method, owner, arguments, as_pointers)
-    if mode is Mode.BLOCKING and method.fill is Fill.COUNTED and arguments.get("status") is None:
+    if method.mode is Mode.BLOCKING and method.fill is Fill.COUNTED and arguments.get("status") is None:
         arguments["status"] = MPI.Status()
+    began, as_pointers = clock(), method.takes_pointers and cuda_aware.is_on()
+    label = name or original.name, statistics.CUDA_AWARE if as_pointers else STAGED, reason
+    staged = Staging(method, owner, arguments, as_pointers)
+    request = _call(method.mode, staged, label, began, functools.partial(original.function, owner, **arguments))
+    if method.mode is Mode.BLOCKING:
+        staging.complete(staged, arguments.get("status"))
+    elif method.mode is Mode.EPOCH:
+        deferred_access.hold_for_epoch(owner, arguments["target_rank"], staged)
+    elif method.mode is Mode.BEGIN:
+        deferred_access.hold_until_end(owner, staged, arguments["buf"])
+    return request
+
+
+def _call(mode: Mode, staged: StandIn, label: tuple[str, str, str], began: float, call: Function, *args: Any) -> Any:
+    """Load a stand-in, make MPI's call on it, and look after the request if there is one."""
     try:
-        if mode is not Mode.PERSISTENT:
-            staged.load()
-        result = original.function(owner, **arguments)
+        if mode is Mode.PERSISTENT:  # each of its starts is loaded and counted
+            return requests.track_persistent(call(*args), staged, label)
+        staging.fill(staged)
+        result = call(*args)
     except Exception:
         staged.close()
         raise
-    if mode is Mode.EPOCH:
-        deferred_access.hold_for_epoch(owner, arguments["target_rank"], staged)
-    elif mode is Mode.BEGIN:
-        deferred_access.hold_until_end(owner, staged, arguments["buf"])
-    elif mode in (Mode.NONBLOCKING, Mode.PERSISTENT):
-        requests.track(result, staged, label if mode is Mode.PERSISTENT else None)
-    else:
-        staging.complete(staged, arguments.get("status"))
-    if mode is not Mode.PERSISTENT:  # each of its starts counts
-        record(name, label[1], staged.nbytes, began, reason, calls)
+    if mode is Mode.NONBLOCKING:
+        requests.track(result, staged)
+    record(label[0], label[1], staged.nbytes, began, label[2])
     return result
 
 
-def _staged_send(original: Original, method: Method) -> Function:
-    """The short way of `stage`, for the sends of a halo exchange."""
-    name, function = original.name, original.function
+def _sending(original: Original, method: Method) -> Function:
+    name, function, mode = original.name, original.function, method.mode
 
     def serve(comm: MPI.Comm, buf: Any, dest: int, tag: int = 0) -> Any:
         if not is_on_gpu(buf):
             return function(comm, buf, dest, tag)
-        began, reason = clock(), _REASONS[type(comm)]
-        if dest == PROC_NULL or not (copy := copy_of(buf, spans.of(buf, False))):
-            return stage(original, method, comm, {"buf": buf, "dest": dest, "tag": tag}, reason)
-        request = send_copy(function, comm, copy, dest, tag)
-        record(name, STAGED, copy.nbytes, began, reason)
-        return request
+        if dest == PROC_NULL:
+            return function(comm, None, dest, tag)
+        began, (staged, route) = clock(), staging.for_message(buf, READ)
+        result = _call(mode, staged, (name, route, _REASONS[type(comm)]), began, function, comm, staged.spec, dest, tag)
+        if mode is Mode.BLOCKING:
+            staged.close()
+        return result
 
     return serve
 
 
-def send_copy(send: Function, comm: MPI.Comm, copy: Packed, dest: int, tag: int) -> Any:
-    """Load a host copy, send it with a method of mpi4py's, and have it closed in time."""
-    try:
-        copy.load()
-        request = send(comm, copy.spec, dest, tag)
-    except Exception:
-        copy.close()
-        raise
-    if request is None or _get_status(request):  # requests that complete at once may all have one handle
-        copy.close()
-    else:
-        requests.track_open(request, copy)
-    return request
+def _receiving(original: Original, method: Method) -> Function:
+    name, function, mode = original.name, original.function, method.mode
 
-
-def _staged_irecv(original: Original, method: Method) -> Function:
-    """The short way of `stage`, for the receives of a halo exchange."""
-    name, function = original.name, original.function
-
-    def serve(comm: MPI.Comm, buf: Any, source: int = MPI.ANY_SOURCE, tag: int = MPI.ANY_TAG) -> Any:
+    def serve(comm: MPI.Comm, buf: Any, source: int = MPI.ANY_SOURCE, tag: int = MPI.ANY_TAG, *rest: Any) -> Any:
         if not is_on_gpu(buf):
-            return function(comm, buf, source, tag)
-        began, reason = clock(), _REASONS[type(comm)]
-        if source == PROC_NULL or not (copy := copy_of(buf, spans.of(buf, True))):
-            return stage(original, method, comm, {"buf": buf, "source": source, "tag": tag}, reason)
-        copy.array = buf[0] if type(buf) is list else buf
-        try:
-            copy.load()
-            request = function(comm, copy.spec, source, tag)
-        except Exception:
-            copy.close()
-            raise
-        requests.track_open(request, copy)
-        record(name, STAGED, copy.nbytes, began, reason)
-        return request
+            return function(comm, buf, source, tag, *rest)
+        if source == PROC_NULL:
+            return function(comm, None, source, tag, *rest)
+        began, (staged, route) = clock(), staging.for_message(buf, WRITTEN)
+        label = name, route, _REASONS[type(comm)]
+        result = _call(mode, staged, label, began, function, comm, staged.spec, source, tag, *rest)
+        if mode is Mode.BLOCKING:
+            staging.complete(staged, *rest)
+        return result
 
-    return serve
+    def recv(comm: MPI.Comm, buf: Any, source: int = MPI.ANY_SOURCE, tag: int = MPI.ANY_TAG, status: Any = None) -> Any:
+        return serve(comm, buf, source, tag, MPI.Status() if status is None else status)
 
-
-def copy_of(spec: Any, span: spans.Span) -> Packed | None:
-    """Return the host copy for one send or receive, or None if it has to go through `stage`."""
-    try:
-        return span.idle.pop()  # type: ignore[no-any-return]
-    except IndexError:
-        return None if cuda_aware.is_on() else staging.reusable(spec, span)
+    return recv if mode is Mode.BLOCKING else serve
 
 
 class _Reasons(dict[type, str]):

@@ -1,6 +1,7 @@
 """mpi4py's message specifications, such as `[array, (counts, displacements), datatype]`, on GPU arrays."""
 
 import enum
+import functools
 import itertools
 import numbers
 import operator
@@ -9,13 +10,15 @@ from typing import Any, NamedTuple
 
 from mpi4py import MPI
 
+from ..arrays.dtypes import DType
+from ..kernels import copies
 from . import buffers, nests, typemaps
 from .buffers import GpuArray
 from .nests import Nests, Part
-from .typemaps import Rows
+from .typemaps import Rows, Typemap
 
 
-class Form(enum.Enum):
+class Form(enum.IntEnum):
     SIMPLE = enum.auto()  # one count, for each block
     VECTOR = enum.auto()  # a count and a displacement for each block
     GENERAL = enum.auto()  # and a datatype for each
@@ -32,108 +35,119 @@ class Use(NamedTuple):
     unused: tuple[int, ...]  # the blocks that MPI neither reads nor writes
 
 
-class Block(NamedTuple):
-    offset: int  # in bytes
-    length: int  # in elements
-    datatype: MPI.Datatype
+#: Those of a point-to-point message.
+READ, WRITTEN = Use(Form.SIMPLE, 1, True, False, ()), Use(Form.SIMPLE, 1, False, True, ())
+#: Its offset in bytes, its length in elements, and its datatype.
+Block = tuple[int, int, MPI.Datatype]
+
+_SEQUENCES = list, tuple
 
 
-class Message(NamedTuple):
-    array: GpuArray
-    blocks: list[Block]  # those of the simple form are joined into one, unless some are unused
-    start: int  # the offset of the address that MPI takes
-    tail: tuple[Any, ...]  # what follows that address in a specification that leaves nothing to infer
-    unused: tuple[int, ...]
-    nbytes: int  # when packed
-    #: Whether its bounds hold for any array with the same key. Outside the array they depend on its base.
-    follows_from_key: bool
+class Message:
+    """A specification on a GPU array. Its bytes stay known after its datatypes have been freed."""
+
+    def __init__(self, array: GpuArray, parsed: "_Parsed", unused: tuple[int, ...]) -> None:
+        #: `start` is the offset of the address that MPI takes, and `tail` what follows that address in a specification
+        #: that leaves nothing to infer. The blocks of the simple form are joined into one, unless some are unused.
+        self.array, (self.blocks, self.start, self.tail) = array, parsed
+        #: For each block its offset, its elements and their Typemap.
+        self.typed: list[tuple[int, int, Typemap]] = []
+        self.nbytes = lowest = highest = 0  # when packed
+        for offset, length, datatype in self.blocks:
+            if length < 0:
+                raise ValueError(f"message: negative count {length}")
+            if not length or (unused and len(self.typed) in unused):
+                self.typed.append((offset, 0, _NOTHING))
+                continue
+            typemap = typemaps.of(datatype)
+            self.typed.append((offset, length, typemap))
+            self.nbytes += length * typemap.size
+            low, high = (0, length * typemap.size) if typemap.plain else typemap.span(length)
+            if typemap.size and (offset + low < 0 or offset + high > array.nbytes):
+                lowest, highest = min(lowest, offset + low), max(highest, offset + high)
+        if lowest or highest:
+            _check_bounds(array, lowest, highest)
+        #: Its address, if it is plainly one run.
+        self.run = array.ptr + self.typed[0][0] if len(self.typed) == 1 and self.typed[0][2].plain else 0
 
     @property
     def parts(self) -> list[Part]:
         """The bytes of each block, in order."""
-        found = [Part((), 0, 0)] * len(self.blocks)
-        for index, (offset, length, datatype) in enumerate(self.blocks):
-            if length and index not in self.unused:
-                typemap = typemaps.of(datatype)
-                found[index] = Part(typemap.nests(length), offset, length * typemap.size)
-        return found
+        return [Part(typemap.nests(length), offset, length * typemap.size) for offset, length, typemap in self.typed]
 
-    @property
+    @functools.cached_property
     def nests(self) -> Nests:
-        """All its bytes, in order. Offsets count from `array.view.ptr`, and outlive the datatypes."""
+        """All its bytes, in order. Offsets count from `array.ptr`."""
         return nests.joined(self.parts)
 
     @property
     def rows(self) -> list[Rows]:
         """The bytes of each block, by address."""
         rows: list[Rows] = []
-        for index, (offset, length, datatype) in enumerate(self.blocks):
-            if length and index not in self.unused:
-                _extend(rows, typemaps.of(datatype).rows(length), offset)
+        for offset, length, typemap in self.typed:
+            _extend(rows, typemap.rows(length), offset)
         return rows
+
+    def tasks(self, packed: int, nbytes: int, unpack: bool) -> list[copies.Task]:
+        """Return the copies that pack its first bytes at an address, or unpack them from there."""
+        if self.run:
+            return [copies.task(nbytes, packed, self.run) if unpack else copies.task(nbytes, self.run, packed)]
+        first = self.nests if nbytes == self.nbytes else nests.window(self.nests, 0, nbytes)
+        return nests.tasks(first, self.array.ptr, packed, unpack)
 
 
 def parse(spec: Any, use: Use) -> Message:
     """Follow mpi4py's rules, and raise what it raises."""
     form, blocks, _, writes, unused = use
-    items = list(spec) if isinstance(spec, list | tuple) else [spec]
-    if form is Form.BARE and items[0] is not spec:
+    buffer, items = (spec[0], spec[1:]) if isinstance(spec, _SEQUENCES) else (spec, ())
+    if buffer is not spec and form is Form.BARE:
         raise TypeError("expecting a buffer, not a message specification")
-    if (items[0] is not spec or form is Form.GENERAL) and not 2 <= len(items) <= 4:
+    if (buffer is not spec or form is Form.GENERAL) and not 1 <= len(items) <= 3:
         raise ValueError("message: expecting 2 to 4 items")
-    array = buffers.read(items[0])
-    if writes and array.view.readonly:
+    array = buffers.read(buffer)
+    if writes and array.readonly:
         raise BufferError("the GPU array cannot be written: it is read-only, a JAX array or requires grad")
-    parts, start, tail = PARSERS[form](array, items[1:], blocks)
+    parsed = PARSERS[form](array, items, blocks)
     if unused and form is Form.SIMPLE:
-        parts = blocks_of(start, tail[0], tail[1], blocks)
-    nbytes = lowest = highest = 0
-    for index, (offset, length, datatype) in enumerate(parts):
-        if length < 0:
-            raise ValueError(f"message: negative count {length}")
-        if length and index not in unused and (typemap := typemaps.of(datatype)).size:
-            low, high = typemap.span(length)
-            nbytes += length * typemap.size
-            lowest, highest = min(lowest, offset + low), max(highest, offset + high)
-    if is_outside := lowest < 0 or highest > array.view.nbytes:
-        _check_bounds(array, lowest, highest)
-    is_pointer = type(array.array) is MPI.buffer  # whose key names its allocation
-    return Message(array, parts, start, tail, unused, nbytes, is_pointer or not (is_outside or array.is_bare))
+        _, start, (count, datatype) = parsed
+        parsed = blocks_of(start, count, datatype, blocks), start, (count, datatype)
+    return Message(array, parsed, unused)
 
 
 def blocks_of(start: int, count: int, datatype: MPI.Datatype, blocks: int) -> list[Block]:
     """Return each block of a message of the simple form."""
     step = count * typemaps.of(datatype).extent
-    return [Block(start + index * step, count, datatype) for index in range(blocks)]
+    return [(start + index * step, count, datatype) for index in range(blocks)]
 
 
 _Parsed = tuple[list[Block], int, tuple[Any, ...]]
+_NOTHING = Typemap((), 0, 0)
 
 
-def _simple(array: GpuArray, items: list[Any], blocks: int) -> _Parsed:
-    count, displacement, datatype = _unpack(array, items, (list, tuple))
-    extent, nbytes = typemaps.of(datatype).extent, array.view.nbytes
-    displacement = 0 if displacement is None else operator.index(displacement)
-    if displacement < 0:
-        raise ValueError(f"message: negative displacement {displacement}")
-    if not 0 <= (offset := displacement * extent) <= nbytes:
-        raise ValueError(f"message: displacement {displacement} out of bounds")
+def _simple(array: GpuArray, items: Sequence[Any], blocks: int) -> _Parsed:
+    count, displacement, datatype = _unpack(array, items, _SEQUENCES)
+    extent, offset = typemaps.of(datatype).extent, 0
+    if displacement is not None:
+        if operator.index(displacement) < 0:
+            raise ValueError(f"message: negative displacement {displacement}")
+        if not 0 <= (offset := operator.index(displacement) * extent) <= array.nbytes:
+            raise ValueError(f"message: displacement {displacement} out of bounds")
     if count is None:
-        count, rest = divmod(_entries(nbytes - offset, extent), max(blocks, 1))
+        count, rest = divmod(_entries(array.nbytes - offset, extent), blocks or 1)
         if rest:
             raise ValueError(
                 f"message: cannot infer count, number of entries {count * blocks + rest} "
                 f"is not a multiple of required number of blocks {blocks}"
             )
     count = operator.index(count)
-    return [Block(offset, count * blocks, datatype)], offset, (count, datatype)
+    return [(offset, count * blocks, datatype)], offset, (count, datatype)
 
 
-def _vector(array: GpuArray, items: list[Any], blocks: int) -> _Parsed:
+def _vector(array: GpuArray, items: Sequence[Any], blocks: int) -> _Parsed:
     counts, displacements, datatype = _unpack(array, items, (tuple,))
     extent = typemaps.of(datatype).extent
     if counts is None:
-        each, rest = divmod(_entries(array.view.nbytes, extent), max(blocks, 1))
+        each, rest = divmod(_entries(array.nbytes, extent), max(blocks, 1))
         counts = [each + (block < rest) for block in range(blocks)]
     counts = _integers([counts] * blocks if isinstance(counts, numbers.Integral) else counts, blocks)
     if displacements is None:
@@ -141,11 +155,11 @@ def _vector(array: GpuArray, items: list[Any], blocks: int) -> _Parsed:
     elif isinstance(displacements, numbers.Integral):
         displacements = [int(displacements) * block for block in range(blocks)]
     displacements = _integers(displacements, blocks)
-    parts = [Block(start * extent, count, datatype) for start, count in zip(displacements, counts, strict=True)]
+    parts = [(start * extent, count, datatype) for start, count in zip(displacements, counts, strict=True)]
     return parts, 0, (counts, displacements, datatype)
 
 
-def _general(array: GpuArray, items: list[Any], blocks: int) -> _Parsed:
+def _general(array: GpuArray, items: Sequence[Any], blocks: int) -> _Parsed:
     *layout, datatypes = items
     counts, offsets = layout[0] if len(layout) == 1 else layout or (None, None)
     if counts is None and offsets is None:
@@ -154,17 +168,17 @@ def _general(array: GpuArray, items: list[Any], blocks: int) -> _Parsed:
     _check_length(datatypes, blocks)
     if not all(isinstance(each, MPI.Datatype) for each in datatypes):
         raise TypeError(f"message: expecting a sequence of MPI.Datatype, not {datatypes!r}")
-    return list(map(Block, offsets, counts, datatypes)), 0, (counts, offsets, datatypes)
+    return list(zip(offsets, counts, datatypes, strict=True)), 0, (counts, offsets, datatypes)
 
 
-def _bare(array: GpuArray, items: list[Any], blocks: int) -> _Parsed:
-    return [Block(0, array.view.nbytes, MPI.BYTE)], 0, ()
+def _bare(array: GpuArray, items: Sequence[Any], blocks: int) -> _Parsed:
+    return [(0, array.nbytes, MPI.BYTE)], 0, ()
 
 
 PARSERS = {Form.SIMPLE: _simple, Form.VECTOR: _vector, Form.GENERAL: _general, Form.BARE: _bare}
 
 
-def _unpack(array: GpuArray, items: list[Any], pairs: tuple[type, ...]) -> tuple[Any, Any, MPI.Datatype]:
+def _unpack(array: GpuArray, items: Sequence[Any], pairs: tuple[type, ...]) -> tuple[Any, Any, MPI.Datatype]:
     """Return the counts, the displacements and the datatype. A value of a type in `pairs` holds the first two."""
     counts = displacements = datatype = None
     if len(items) == 3:
@@ -176,13 +190,19 @@ def _unpack(array: GpuArray, items: list[Any], pairs: tuple[type, ...]) -> tuple
         if isinstance(counts, pairs):
             counts, displacements = counts  # type: ignore[misc]
     if datatype is None:
-        dtype = array.view.dtype
-        datatype = MPI.BFLOAT16_T if dtype.name == "bfloat16" else "V" if dtype.kind == "V" else dtype.storage.char
+        datatype = _datatype_of(array.dtype)
     if not isinstance(datatype, MPI.Datatype):
         datatype = MPI.Datatype.fromcode(datatype)
     if not datatype:
         raise ValueError("message: datatype is null; to move a type that this MPI lacks, pass [array, MPI.BYTE]")
     return counts, displacements, datatype
+
+
+@functools.lru_cache(256)
+def _datatype_of(dtype: DType) -> MPI.Datatype:
+    if dtype.name == "bfloat16":
+        return MPI.BFLOAT16_T
+    return MPI.Datatype.fromcode("V" if dtype.kind == "V" else dtype.storage.char)
 
 
 def _entries(nbytes: int, extent: int) -> int:
@@ -216,4 +236,4 @@ def _check_bounds(array: GpuArray, low: int, high: int) -> None:
     """As in C, a message may run past the view that gives its address. It must stay within the view's base."""
     first, last = buffers.reach(array)
     if low < first or high > last:
-        raise ValueError(f"message: it covers bytes {low} to {high} of a GPU array of {array.view.nbytes} bytes")
+        raise ValueError(f"message: it covers bytes {low} to {high} of a GPU array of {array.nbytes} bytes")

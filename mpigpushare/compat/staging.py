@@ -3,64 +3,92 @@
 Only the bytes of a message are written back: other requests and kernels may be at work in the gaps.
 """
 
-import contextlib
-import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 from mpi4py import MPI
 
-from ..arrays.frameworks import LIBRARIES, keeper
+from ..arrays.frameworks import keeper
 from ..arrays.view import flat_at, ndarray_at
 from ..cuda import steps
-from ..cuda.device import Gpu
-from ..errors import CudaError
-from ..kernels import copies
-from . import buffers, copy_stream, pinned, spans, specs, typemaps, waits
-from .copy_stream import CopyStream
-from .methods import Arguments, Fill, Method, Mode
-from .spans import Span
-from .specs import Use
+from ..node import cuda_aware
+from . import buffers, copying, nests, pinned, specs, statistics
+from .copying import Copies, Moment
+from .methods import Arguments, Fill, Method
+from .original import Original
+from .specs import WRITTEN, Message, Use
 from .typemaps import Rows
 
 _MOST_DOWNLOADS = 64  # beyond that, it is quicker to read the gaps too
 _MOST_PINNED_GAP_BYTES = 16 << 20
-_MOST_REUSABLE = 256
 _MOST_COUNT = 2**31 - 1  # before MPI 4
 _BYTE = np.dtype(np.uint8)
+_start = Original(MPI.Prequest, "Start").function
 
 
 class StandIn:
     """What stands in for one GPU buffer, or for all of a call's."""
 
-    nbytes: int
-    #: Whether it has to be unloaded.
-    receives: bool
+    nbytes = 0
+    #: Whether it writes to a GPU array.
+    receives = False
+    #: What MPI takes in the buffer's place.
+    spec: Any
+    #: The work that has to finish before the buffer is written.
+    moment: Moment | None = None
+
     # These belong to `requests`, while one is open on it.
     request: MPI.Request
     thread: int
     is_active: bool
+    status: MPI.Status | None = None  # from its completion until it is unloaded
     is_freed = False  # by the user; the request is then ours to complete
+    is_disguised = False  # its request is a persistent one, which the program takes for a nonblocking one
+    is_posted = False  # it is a direct receive that has not yet been told its parcel, or that there is none
     #: A persistent request's name, route and reason, for the statistics.
     starts_as: tuple[str, str, str] | None = None
 
-    def load(self) -> None:
-        """Wait for the work queued on the GPU memory, and read what is to be sent."""
+    def load(self, copies: Copies) -> None:
+        """Read what is to be sent, after the work queued on the GPU memory; now, or when `copies` are run."""
 
-    def unload(self, status: MPI.Status | None) -> CopyStream | None:
-        """Write what was received. Return a stream on which that is still under way."""
+    def start(self, request: MPI.Request) -> None:
+        """Start its persistent request, once it is loaded."""
+        _start(request)
+
+    def count(self, began: float) -> None:
+        """Add a start to the statistics."""
+        if self.starts_as and self.nbytes:
+            name, route, reason = self.starts_as
+            statistics.record(name, route, self.nbytes, began, reason)
+
+    def match(self) -> None:
+        """If it `is_posted` and has its status, find its parcel. This needs `requests.lock`."""
+
+    def awaited(self) -> str:
+        """If it `is_posted`, say whom it is waiting for."""
+        return ""
+
+    def has_left(self) -> bool:
+        """Say whether what it sends has been read."""
+        return True
+
+    def unload(self, status: MPI.Status | None, copies: Copies) -> Exception | None:
+        """Write what was received; now, or when `copies` are run. Return an error that MPI knows nothing of."""
         return None
 
+    def release(self) -> None:
+        """Note that those copies are complete."""
+
     def close(self) -> None:
-        """Give memory back, once MPI and the GPU have finished with it."""
+        """Give memory back, once MPI and the GPU have finished with it. It may be called again."""
 
 
 class Staging(StandIn):
     """All GPU buffers of a call. Making one replaces them in `arguments`."""
 
     def __init__(self, method: Method, owner: Any, arguments: Arguments, as_pointers: bool) -> None:
-        self._parts: list[Packed | _Mirror | _Pointer] = []
+        self._parts: list[StandIn] = []
         uses = method.uses(owner, arguments)
         try:
             for parameter in method.parameters:
@@ -68,110 +96,103 @@ class Staging(StandIn):
                     continue
                 arguments[parameter] = None
                 if use := uses.get(parameter):
-                    self._parts.append(part := _Pointer(spec, use) if as_pointers else host_copy(spec, use, method))
+                    message, counted = specs.parse(spec, use), method.fill is Fill.COUNTED
+                    part = _Pointer(message) if as_pointers else host_copy(message, use, counted, method.is_message)
+                    self._parts.append(part)
                     arguments[parameter] = part.spec
+                    self.nbytes += part.nbytes
+                    self.receives |= part.receives
         except Exception:
             self.close()
             raise
-        self.nbytes = sum(part.nbytes for part in self._parts)
-        self.receives = any(part.receives for part in self._parts)
 
-    def load(self) -> None:
+    def load(self, copies: Copies) -> None:
         for part in self._parts:
-            part.load()
+            part.starts_as = self.starts_as
+            part.load(copies)
 
-    def unload(self, status: MPI.Status | None) -> None:
+    def unload(self, status: MPI.Status | None, copies: Copies) -> None:
         for part in self._parts:
-            if part.receives and (stream := part.unload(status)):
-                stream.finish()
+            part.unload(status, copies)
 
     def close(self) -> None:
         while self._parts:
             self._parts.pop().close()
 
 
-def host_copy(spec: Any, use: Use, method: Method) -> "Packed | _Mirror":
-    """Return the host copy of one buffer."""
-    counted = method.fill is Fill.COUNTED
-    array = buffers.buffer_of(spec)
-    # Some arrays name their stream, or order it before ours, only at the moment when they are read.
-    asks_again = method.mode is Mode.PERSISTENT and not LIBRARIES[type(array)].has_current_stream
-    if method.is_message and not asks_again and (found := packed(spec, spans.of(spec, use.writes), use.reads, counted)):
-        return found
-    least_pinned = pinned.SMALLEST if method.mode is Mode.EPOCH else 1  # an epoch may have thousands of small accesses
-    return _Mirror(spec, use, counted, asks_again, least_pinned)
+def for_message(spec: Any, use: Use) -> tuple[StandIn, str]:
+    """Return the stand-in for the buffer of one send or receive, and its route."""
+    message = specs.parse(spec, use)
+    if cuda_aware.is_on():
+        return _Pointer(message), statistics.CUDA_AWARE
+    return host_copy(message, use, use.writes), statistics.STAGED
 
 
-def can_pack(span: Span) -> bool:
-    return span.nbytes > 0 and span.tail[0] <= _MOST_COUNT and (span.is_contiguous or _has_kernel(span.stream.gpu))
+def host_copy(message: Message, use: Use, counted: bool, may_pack: bool = True) -> StandIn:
+    """Return the host copy of one buffer. If it is `counted`, a status will say how much of it was written."""
+    gpu, nbytes = message.array.gpu, message.nbytes
+    if may_pack and nbytes and (message.run or nests.is_contiguous(message.nests) or copying.has_kernel(gpu)):
+        tail = message.tail if message.run and message.tail[1].is_predefined else (nbytes, MPI.BYTE)
+        if tail[0] <= _MOST_COUNT and (block := pinned.take(gpu, nbytes)):
+            return _Packed(message, block, tail, use, counted)
+    return _Mirror(message, use, counted)
 
 
-def packed(spec: Any, span: Span, reads: bool, counted: bool = True) -> "Packed | None":
-    """Return a message's packed copy, unless it is empty or cannot have one."""
-    if can_pack(span):
-        block = pinned.take(span.stream.gpu, span.nbytes)
-        return block and Packed(spec, span, block, reads, counted)
-    return None
+def fill(stand_in: StandIn) -> None:
+    """Load one stand-in."""
+    stand_in.load(copies := Copies())
+    copies.run()
 
 
-def reusable(spec: Any, span: Span) -> "Packed | None":
-    """Return the packed copy of one send or receive. If it is small, closing it leaves it in `span.idle`."""
-    if (copy := packed(spec, span, not span.writes)) and span.nbytes <= pinned.SMALLEST and span.keep is None:
-        if len(_reusable) >= _MOST_REUSABLE:
-            with contextlib.suppress(IndexError):
-                while True:
-                    _reusable.pop().retire()
-        copy.home = span.idle
-        _reusable.append(copy)
-    return copy
+def deliver(stand_in: StandIn, status: MPI.Status | None) -> None:
+    """Write what was received, and wait until every stream can see it."""
+    error = stand_in.unload(status, copies := Copies())
+    copies.run()
+    stand_in.release()
+    if error:
+        raise error
 
 
-class Packed(StandIn):
+def complete(stand_in: StandIn, status: MPI.Status | None) -> None:
+    deliver(stand_in, status)
+    stand_in.close()
+
+
+def upload(message: Message, write: Callable[[Any], object], nbytes: int) -> None:
+    """Fill the first bytes of a message through a host copy, given what writes them to a specification."""
+    staged, status = host_copy(message, WRITTEN, True), MPI.Status()
+    write(staged.spec)
+    status.Set_elements(MPI.BYTE, nbytes)
+    complete(staged, status)
+
+
+class _Packed(StandIn):
     """A message's bytes in pinned memory, one after another as on the wire. The GPU packs and unpacks them."""
 
-    #: Where it waits for the next message, if it does.
-    home: "list[Packed] | None" = None
+    def __init__(self, message: Message, block: pinned.Block, tail: tuple[Any, ...], use: Use, counted: bool) -> None:
+        self._message, self._blocks, self._address = message, [block], block.address
+        self._reads, self._counted = use.reads, counted
+        self.nbytes, self.receives, self.spec = message.nbytes, use.writes, [block.buffer, *tail]
 
-    def __init__(self, spec: Any, span: Span, block: pinned.Block, reads: bool, counted: bool) -> None:
-        #: Keeps the memory that is still to be written.
-        self.array = buffers.buffer_of(spec)
-        self._span, self._block, self._counted, self._stream = span, block, counted, span.stream
-        self.nbytes, self.receives, self.spec = span.nbytes, span.writes, [block.buffer, *span.tail]
-        self._download = span.copy(block.address, span.nbytes, False) if reads else None
-        self._upload: steps.Step | None = None
-
-    def load(self) -> None:
-        if self._download:
-            self._stream.run_after(self._span.source, self._download)
+    def load(self, copies: Copies) -> None:
+        message = self._message
+        if self.starts_as:
+            message.array.refresh()
+        if self._reads:
+            copies.download(message.array, message.tasks(self._address, self.nbytes, False))
         else:
-            self._stream.wait_for(self._span.source)
+            self.moment = copies.moment(message.array)
 
-    def unload(self, status: Any) -> CopyStream | None:
-        if self._counted and (nbytes := arrived(status)) != self.nbytes:
-            if not 0 < nbytes < self.nbytes:
-                return None
-            step = self._span.copy(self._block.address, nbytes, True)
-        else:
-            step = self._upload = self._upload or self._span.copy(self._block.address, self.nbytes, True)
-        self._stream.queue(step)
-        return self._stream
+    def unload(self, status: Any, copies: Copies) -> None:
+        if self.moment:
+            self.moment.wait()
+        if self.receives and 0 < (nbytes := arrived(status) if self._counted else self.nbytes) <= self.nbytes:
+            copies.upload(self._message.array.gpu, self._message.tasks(self._address, nbytes, True))
 
     def close(self) -> None:
-        self.array = None
-        if (home := self.home) is None:
-            pinned.give_back(self._block)
-        else:
-            home.append(self)
-
-    def retire(self) -> None:
-        """Give its memory back, now or when it is closed."""
-        home, self.home = self.home, None
-        with contextlib.suppress(ValueError):
-            (home or []).remove(self)
-            self.close()
-
-
-_reusable: list[Packed] = []
+        while self._blocks:
+            pinned.give_back(self._blocks.pop())
+            del self._message
 
 
 def arrived(status: MPI.Status) -> int:
@@ -182,52 +203,51 @@ def arrived(status: MPI.Status) -> int:
 class _Mirror(StandIn):
     """A host copy with the layout of its buffer, so that the call keeps its counts, datatypes and operation."""
 
-    def __init__(self, spec: Any, use: Use, counted: bool, asks_again: bool, least_pinned: int) -> None:
-        message = specs.parse(spec, use)
+    def __init__(self, message: Message, use: Use, counted: bool) -> None:
         self._rows, self._array, self._start = message.rows, message.array, message.start
-        self.nbytes, self.receives, self._reads, self._asks_again = message.nbytes, use.writes, use.reads, asks_again
-        self._typemap = typemaps.of(message.blocks[0].datatype) if counted and use.writes else None
+        self.nbytes, self.receives, self._reads = message.nbytes, use.writes, use.reads
+        self._typemap = message.typed[0][2] if counted and use.writes else None
         self._low = min([message.start, *(each.offset for each in self._rows)])
         # MPI's address must lie inside the copy, since NumPy would move an empty slice at its end.
         length = max([message.start + 1, *(each.end for each in self._rows)]) - self._low
         # Pageable memory costs nothing where it is not touched, as around the faces of a large grid.
-        pins = self.nbytes and least_pinned <= length <= self.nbytes + _MOST_PINNED_GAP_BYTES
+        pins = self.nbytes and length <= self.nbytes + _MOST_PINNED_GAP_BYTES
         self._block = pinned.take(self._array.gpu, length) if pins else None
         self._host = flat_at(self._block.address, length, _BYTE) if self._block else np.empty(length, _BYTE)
         self._address = self._block.address if self._block else self._host.ctypes.data
         start = self._host[message.start - self._low :]
         self.spec = [start, *message.tail] if message.tail else start
 
-    def load(self) -> None:
+    def load(self, copies: Copies) -> None:
         if not (rows := self._rows):
             return
-        if self._asks_again:
-            self._array = self._array._replace(source=buffers.read(self._array.array).source)
-        stream = copy_stream.of(self._array.gpu)
-        stream.wait_for(self._array.source)  # a copy to pageable memory would block in the driver
+        if self.starts_as:
+            self._array.refresh()
+        self.moment = copies.moment(self._array)
         if self._reads:
+            self.moment.wait()  # a copy to pageable memory would block in the driver
             if len(rows) > _MOST_DOWNLOADS:
                 first = min(each.offset for each in rows)
                 rows = [Rows(first, max(each.end for each in rows) - first)]
-            stream.queue(self._copy(rows, to_gpu=False))
-            stream.finish()
+            copying.run(self._array.gpu, self._copy(rows, to_gpu=False))
 
-    def unload(self, status: MPI.Status | None) -> CopyStream | None:
-        rows = self._rows
+    def unload(self, status: MPI.Status | None, copies: Copies) -> None:
+        rows = self._rows if self.receives else []
         if self._typemap and status is not None and (nbytes := arrived(status)) != self.nbytes:
             nbytes *= nbytes < self.nbytes
             rows = [Rows(self._start + each.offset, *each[1:]) for each in self._typemap.first_bytes(nbytes)]
-        if not rows:
-            return None
-        (stream := copy_stream.of(self._array.gpu)).queue(self._copy(rows, to_gpu=True))
-        return stream
+        if self.moment:
+            self.moment.wait()
+        if rows:
+            copying.run(self._array.gpu, self._copy(rows, to_gpu=True))
 
     def close(self) -> None:
-        if self._block:
-            pinned.give_back(self._block)
+        if block := self._block:
+            self._block = None
+            pinned.give_back(block)
 
     def _copy(self, rows: Sequence[Rows], to_gpu: bool) -> steps.Step:
-        device, host = self._array.view.ptr, self._address - self._low
+        device, host = self._array.ptr, self._address - self._low
         target, source = (device, host) if to_gpu else (host, device)
         return steps.chain([steps.copy_rows(target + at, source + at, *shape) for at, *shape in rows])
 
@@ -235,33 +255,13 @@ class _Mirror(StandIn):
 class _Pointer(StandIn):
     """The GPU memory itself, for an MPI that takes it but knows nothing of streams."""
 
-    receives = False
-
-    def __init__(self, spec: Any, use: Use) -> None:
-        message = specs.parse(spec, use)
-        self._array, self.nbytes, view = message.array, message.nbytes, message.array.view
-        keep = keeper(self._array.array), view.keep
-        start = ndarray_at(view.ptr + message.start, (view.nbytes - message.start,), _BYTE, keep=keep)
+    def __init__(self, message: Message) -> None:
+        self._array, self.nbytes = (array := message.array), message.nbytes
+        keep = keeper(array.array), array.keep
+        start = ndarray_at(array.ptr + message.start, (array.nbytes - message.start,), _BYTE, keep=keep)
         self.spec = [start, *message.tail] if message.tail else start
 
-    def load(self) -> None:
-        array = self._array
-        if not LIBRARIES[type(array.array)].has_current_stream:
-            array = buffers.read(array.array)
-        waits.for_source(array.gpu, array.source)
-
-
-def complete(stand_in: StandIn, status: MPI.Status | None) -> None:
-    """Write what was received, wait until every stream can see it, and give the memory back."""
-    if stand_in.receives and (stream := stand_in.unload(status)):
-        stream.finish()
-    stand_in.close()
-
-
-@functools.cache
-def _has_kernel(gpu: Gpu) -> bool:
-    try:
-        copies.copier(gpu).prepare(1)
-    except CudaError:  # there is no compiler; the driver can copy rows
-        return False
-    return True
+    def load(self, copies: Copies) -> None:
+        if self.starts_as:
+            self._array.refresh()
+        copies.moment(self._array).wait()

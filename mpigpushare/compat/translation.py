@@ -1,29 +1,26 @@
 """A blocking collective as calls of a Group, where there are some that do the same."""
 
-import array
 import functools
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from mpi4py import MPI
 
 from ..arrays import dtypes
 from ..arrays.dtypes import DType
-from ..arrays.frameworks import LIBRARIES
-from ..arrays.view import Shape, View, c_strides
 from ..collectives.table import digest_of
-from ..cuda.device import Gpu
-from ..cuda.steps import Step
-from . import buffers, nests, pieces, specs, statistics
-from .buffers import Source
+from ..kernels import copies
+from ..node.segment import round_up
+from . import buffers, nests, specs
+from .buffers import GpuArray
 from .methods import Arguments, Method
-from .nests import Part
-from .pieces import Packing, Piece
+from .nests import Nests, Part
+from .regions import Region
 from .specs import Form, Message, Use
 
 _BYTE = dtypes.BY_NAME["uint8"]
-_LARGE_BYTES = 1 << 20  # of an array that is worth the question whether it was a temporary
+_ALIGNMENT = 128
 _MISFIT = "the arguments do not fit each other"
 #: The kinds of element on which MPI defines each operation as a Group does.
 _OPERATIONS = {
@@ -35,61 +32,8 @@ _OPERATIONS = {
 _BY_TYPESTR = {dtype.storage.str[1:]: dtype for dtype in dtypes.BY_NAME.values() if dtype.name != "bfloat16"}
 
 
-class GroupCall(NamedTuple):
-    collective: str
-    x: Piece
-    out: Piece | None
-    keywords: dict[str, Any]
-
-
-class Placed(NamedTuple):
-    """A translation's work, with the scratch at one address."""
-
-    scratch: int
-    pack: Step | None
-    calls: list[GroupCall]
-    unpack: Step | None
-
-
-class Translation:
-    """It holds neither arrays nor datatypes, so if it `follows_from_key` it serves every call with that key."""
-
-    def __init__(
-        self, name: str, calls: list[GroupCall], packing: Packing, messages: Sequence[Message], terms: object
-    ) -> None:
-        self._name, self._calls, self.packing = name, calls, packing
-        self.gpu: Gpu = messages[0].array.gpu
-        self.sources: list[Source] = [message.array.source for message in messages]
-        #: Gives the current stream of the arrays' library, if that has one.
-        self.current = self.sources[0] if LIBRARIES[type(messages[0].array.array)].has_current_stream else None
-        self.follows_from_key = all(message.follows_from_key for message in messages)
-        self._nbytes = sum([message.nbytes for message in messages])
-        large = [each for call in calls for each in (call.x, call.out) if each and each.view.nbytes >= _LARGE_BYTES]
-        self._large = {each.parameter for each in large if each.parameter}
-        #: Equal on ranks whose calls fit together.
-        self.ballot = array.array("q", (digest := digest_of(terms), -digest))
-        #: For the address at which the scratch was last. It has none if the call needs none.
-        self.placed = Placed(0, None, calls, None)
-        #: Whether some ranks may have chosen a quicker translation than others. Those have a `fallback`.
-        self.may_differ = name.startswith("Alltoall")
-        self.fallback: Translation | None = None
-
-    def place(self, scratch: int) -> Placed:
-        calls = []
-        for collective, x, out, keywords in self._calls:
-            own = pieces.placed(x, scratch)
-            calls.append(GroupCall(collective, own, own if out is x else out and pieces.placed(out, scratch), keywords))
-        pack, unpack = (self.packing.step(self.gpu, scratch, unpack) for unpack in (False, True))
-        self.placed = Placed(scratch, pack, calls, unpack)
-        return self.placed
-
-    def count(self, arguments: Arguments, began: float) -> None:
-        """Add a call that has been carried out to the statistics."""
-        reason = ""
-        for parameter in self._large:
-            if buffers.is_temporary(buffers.buffer_of(arguments[parameter])):
-                reason = statistics.TEMPORARY
-        statistics.record(self._name, statistics.GROUP, self._nbytes, began, reason)
+#: A Group's collective, with its x, out, op, root and counts.
+GroupCall = tuple[str, Region, Region | None, str | None, int | None, Sequence[int] | None]
 
 
 class _InexpressibleError(Exception):
@@ -101,75 +45,103 @@ def _require(condition: object, reason: str = _MISFIT) -> None:
         raise _InexpressibleError(reason)
 
 
-class _Blocks(NamedTuple):
+class _Blocks:
     """Blocks of one of the call's buffers, in the order in which the Group takes them."""
 
-    parameter: str
-    view: View  # of the whole buffer
-    parts: list[Part]
+    def __init__(self, array: GpuArray, nbytes: int, run: int, find_parts: Callable[[], list[Part]]) -> None:
+        """`run` is their address if they are known to follow each other there, or else 0."""
+        self.array, self.nbytes, self.run, self._find_parts = array, nbytes, run, find_parts
+
+    @functools.cached_property
+    def parts(self) -> list[Part]:
+        return self._find_parts()
 
     @property
     def lengths(self) -> list[int]:
         return [part.nbytes for part in self.parts]
 
-    @property
-    def nbytes(self) -> int:
-        return sum(self.lengths)
-
     def picked(self, *indices: int) -> "_Blocks":
-        return self._replace(parts=[self.parts[index] for index in indices])
+        return self._of([self.parts[index] for index in indices])
 
     def beginning(self, nbytes: int) -> "_Blocks":
         """Only for blocks that are one run."""
-        return self._replace(parts=[Part(nests.contiguous(nbytes), self.parts[0].offset, nbytes)])
+        return self._of([Part(nests.contiguous(nbytes), self.parts[0].offset, nbytes)])
+
+    def _of(self, parts: list[Part]) -> "_Blocks":
+        return _Blocks(self.array, sum([part.nbytes for part in parts]), 0, lambda: parts)
 
 
-class _Call:
-    """One rank's side. A buffer that does not matter here, or is IN_PLACE, is None."""
+class Translation:
+    """One rank's side. A buffer that does not matter here, or is IN_PLACE, is None.
 
-    def __init__(self, comm: Any, arguments: Arguments, send: _Blocks | None, receive: _Blocks | None) -> None:
-        self.comm, self.send, self.receive, self.recvcounts = comm, send, receive, arguments.get("recvcounts")
+    Its regions in the scratch have offsets for addresses, until they are `placed`.
+    """
+
+    dtype = _BYTE
+    op: str | None = None
+    #: What must be equal on all ranks, besides the collective, root, arithmetic and shape.
+    terms: Sequence[int] = ()
+    scratch_bytes = 0
+    calls: list[GroupCall]
+    digest: int  # equal on ranks whose calls fit together
+
+    def __init__(
+        self, name: str, comm: Any, arguments: Arguments, send: _Blocks | None, receive: _Blocks | None
+    ) -> None:
+        self.name, self.comm, self.arguments, self.send, self.receive = name, comm, arguments, send, receive
         self.rank, self.size, self.root = comm.Get_rank(), comm.Get_size(), operator.index(arguments.get("root", 0))
-        self.dtype, self.packing = _BYTE, Packing()
-        #: The keyword `op` of a reduction.
-        self.op: dict[str, Any] = {}
-        #: What must be equal on all ranks, besides the collective, root, arithmetic and shape.
-        self.terms: object = None
+        self.buffers = [each.array for each in (send, receive) if each]
+        self._spares: list[Region] = []
+        self._copies: list[tuple[Nests, int, int, bool]] = []
 
-    def x(self, blocks: _Blocks, rows: int = 0, packed: bool = False) -> Piece:
+    def x(self, blocks: _Blocks, rows: int = 0, packed: bool = False) -> Region:
         """Return blocks for the Group to read."""
-        return self._piece(blocks, rows, packed, unpack=False)
+        return self._region(blocks, rows, packed, unpack=False)
 
-    def out(self, blocks: _Blocks, rows: int = 0) -> Piece:
+    def out(self, blocks: _Blocks, rows: int = 0) -> Region:
         """Return blocks for the Group to write."""
-        return self._piece(blocks, rows, False, unpack=True)
+        return self._region(blocks, rows, False, unpack=True)
 
-    def own(self, blocks: _Blocks) -> Piece:
+    def own(self, blocks: _Blocks) -> Region:
         """Return the out for a block that this rank sends to itself, and which is to stay as it is."""
-        if blocks.view.readonly or not nests.is_contiguous(nests.joined(blocks.parts)):
+        if blocks.array.readonly or not nests.is_contiguous(nests.joined(blocks.parts)):
             return self.spare(blocks.nbytes)
         return self.out(blocks)
 
-    def spare(self, nbytes: int, rows: int = 0) -> Piece:
-        return self.packing.reserve(self.shape(nbytes, rows), self.dtype)
+    def spare(self, nbytes: int, rows: int = 0) -> Region:
+        self._spares.append(region := self.at(None, round_up(self.scratch_bytes, _ALIGNMENT), nbytes, rows))
+        self.scratch_bytes = max(region.address + nbytes, 1)
+        return region
 
-    def shape(self, nbytes: int, rows: int = 0) -> Shape:
+    def at(self, array: GpuArray | None, address: int, nbytes: int, rows: int) -> Region:
         length = nbytes // self.dtype.itemsize
-        return (rows, length // rows) if rows else (length,)
+        return Region(array, address, (rows, length // rows) if rows else (length,), self.dtype, nbytes)
 
-    def _piece(self, blocks: _Blocks, rows: int, packed: bool, unpack: bool) -> Piece:
-        message, view = nests.joined(blocks.parts), blocks.view
-        if not message:
-            return pieces.piece(blocks.parameter, view.ptr, self.shape(0, rows), self.dtype)
-        if nests.is_contiguous(message) and not packed:
-            shape = self.shape(message[0].width, rows)
-            return pieces.piece(blocks.parameter, view.ptr + message[0].offset, shape, self.dtype, view)
+    def copy(self, message: Nests, address: int, offset: int, unpack: bool) -> None:
+        """Pack a message to an offset of the scratch before the Group's calls, or unpack it after them."""
+        self._copies.append((message, address, offset, unpack))
+
+    def place(self, scratch: int) -> tuple[list[copies.Task], list[copies.Task]]:
+        """Return the copies that pack, and those that unpack."""
+        tasks: tuple[list[copies.Task], list[copies.Task]] = [], []
+        for region in self._spares:
+            region.address += scratch
+        for message, address, offset, unpack in self._copies:
+            tasks[unpack].extend(nests.tasks(message, address, scratch + offset, unpack))
+        return tasks
+
+    def _region(self, blocks: _Blocks, rows: int, packed: bool, unpack: bool) -> Region:
+        array = blocks.array
+        if not blocks.nbytes or (blocks.run and not packed):
+            return self.at(array, blocks.run or array.ptr, blocks.nbytes, rows)
+        if nests.is_contiguous(message := nests.joined(blocks.parts)) and not packed:
+            return self.at(array, array.ptr + message[0].offset, blocks.nbytes, rows)
         found = self.spare(blocks.nbytes, rows)
-        self.packing.copy(message, view.ptr, found.view.ptr, unpack)
+        self.copy(message, array.ptr, found.address, unpack)
         return found
 
 
-_Form = Callable[[_Call], list[GroupCall]]
+_Form = Callable[[Translation], list[GroupCall]]
 
 
 def _given(blocks: _Blocks | None) -> _Blocks:
@@ -178,119 +150,120 @@ def _given(blocks: _Blocks | None) -> _Blocks:
     return blocks
 
 
-def _fold(collective: str, call: _Call) -> list[GroupCall]:
-    x, out = _given(call.send or call.receive), call.receive
+def _fold(collective: str, call: Translation) -> list[GroupCall]:
+    sent, received = _given(call.send or call.receive), call.receive
     if collective != "reduce" or call.rank == call.root:
-        _require(_given(out).nbytes == x.nbytes)
-    root = {"root": call.root} if collective == "reduce" else {}
-    return [GroupCall(collective, call.x(x), out and call.out(out), call.op | root)]
+        _require(_given(received).nbytes == sent.nbytes)
+    x = call.x(sent)
+    out = x if received is sent and x.buffer else call.out(received) if received else None
+    return [(collective, x, out, call.op, call.root if collective == "reduce" else None, None)]
 
 
-def _exscan(call: _Call) -> list[GroupCall]:
+def _exscan(call: Translation) -> list[GroupCall]:
     """A scan, whose results each go on to the next rank."""
     out = _given(call.receive)
     x, nbytes, has_next = call.send or out, out.nbytes, call.rank + 1 < call.size
     _require(x.nbytes == nbytes)
     scanned = call.spare(nbytes)
-    (length,) = scanned.view.shape
+    (length,) = scanned.shape
     sent = scanned if has_next else call.spare(0)
     counts = [length * (rank == call.rank + 1) for rank in range(call.size)]
     return [
-        GroupCall("scan", call.x(x), scanned, call.op),
-        GroupCall("alltoallv", sent, call.out(out if call.rank else out.picked()), {"counts": counts}),
+        ("scan", call.x(x), scanned, call.op, None, None),
+        ("alltoallv", sent, call.out(out if call.rank else out.picked()), None, None, counts),
     ]
 
 
-def _reduce_scatter_block(call: _Call) -> list[GroupCall]:
+def _reduce_scatter_block(call: Translation) -> list[GroupCall]:
     x = _given(call.send or call.receive)
     out = _given(call.receive) if call.send else x.picked(0)
     _require(out.nbytes * call.size == x.nbytes)
-    return [GroupCall("reduce_scatter", call.x(x, call.size), call.out(out), call.op)]
+    return [("reduce_scatter", call.x(x, call.size), call.out(out), call.op, None, None)]
 
 
-def _reduce_scatter(call: _Call) -> list[GroupCall]:
+def _reduce_scatter(call: Translation) -> list[GroupCall]:
     """With unequal counts it is an allreduce, of which each rank keeps its part."""
     x, out = _given(call.send or call.receive), _given(call.receive)
-    if call.recvcounts is None:
+    if (recvcounts := call.arguments.get("recvcounts")) is None:
         _require(call.send and out.nbytes * call.size == x.nbytes, "unequal blocks, and no recvcounts")
         return _reduce_scatter_block(call)
-    lengths = [operator.index(count) * call.dtype.itemsize for count in call.recvcounts]
+    lengths = [operator.index(count) * call.dtype.itemsize for count in recvcounts]
     _require(len(lengths) == call.size and min(lengths) >= 0 and sum(lengths) == x.nbytes)
     _require(not call.send or out.nbytes == lengths[call.rank])
     out = out.beginning(lengths[call.rank])
     if len(set(lengths)) == 1:
-        return [GroupCall("reduce_scatter", call.x(x, call.size), call.out(out), call.op)]
+        return [("reduce_scatter", call.x(x, call.size), call.out(out), call.op, None, None)]
     call.terms, folded = lengths, call.spare(x.nbytes)
-    call.packing.copy(nests.joined(out.parts), out.view.ptr, folded.view.ptr + sum(lengths[: call.rank]), unpack=True)
-    return [GroupCall("allreduce", call.x(x), folded, call.op)]
+    call.copy(nests.joined(out.parts), out.array.ptr, folded.address + sum(lengths[: call.rank]), unpack=True)
+    return [("allreduce", call.x(x), folded, call.op, None, None)]
 
 
-def _bcast(call: _Call) -> list[GroupCall]:
-    both = call.x(call.send, packed=call.send.view.readonly) if call.send else call.out(_given(call.receive))
-    return [GroupCall("bcast", both, both, {"root": call.root})]
+def _bcast(call: Translation) -> list[GroupCall]:
+    both = call.x(call.send, packed=call.send.array.readonly) if call.send else call.out(_given(call.receive))
+    return [("bcast", both, both, None, call.root, None)]
 
 
-def _gather(collective: str, call: _Call) -> list[GroupCall]:
-    root = {"root": call.root} if collective == "gather" else {}
-    if root and call.rank != call.root:
-        return [GroupCall(collective, call.x(_given(call.send)), None, root)]
+def _gather(collective: str, call: Translation) -> list[GroupCall]:
+    root = call.root if collective == "gather" else None
+    if root not in (None, call.rank):
+        return [(collective, call.x(_given(call.send)), None, None, root, None)]
     out = _given(call.receive)
     x = call.send or out.picked(call.rank)
-    _require(x.nbytes == out.parts[0].nbytes)
-    return [GroupCall(collective, call.x(x), call.out(out, call.size), root)]
+    _require(x.nbytes * call.size == out.nbytes)
+    return [(collective, call.x(x), call.out(out, call.size), None, root, None)]
 
 
-def _scatter(call: _Call) -> list[GroupCall]:
+def _scatter(call: Translation) -> list[GroupCall]:
     if call.rank == call.root:
         sent = _given(call.send)
-        _require(not call.receive or call.receive.nbytes == sent.parts[0].nbytes)
+        _require(not call.receive or call.receive.nbytes * call.size == sent.nbytes)
         x, out = call.x(sent, call.size), call.out(call.receive) if call.receive else call.own(sent.picked(call.rank))
     else:
         out = call.out(_given(call.receive))
-        x = pieces.piece(out.parameter, out.view.ptr, (call.size, *out.view.shape), _BYTE)  # it is never read
-    return [GroupCall("scatter", x, out, {"root": call.root})]
+        x = call.at(None, _ALIGNMENT, call.size * out.nbytes, call.size)  # it is never read
+    return [("scatter", x, out, None, call.root, None)]
 
 
-def _alltoall(call: _Call) -> list[GroupCall]:
+def _alltoall(call: Translation) -> list[GroupCall]:
     out = _given(call.receive)
     x = call.send or out
     _require(x.nbytes == out.nbytes)
-    return [GroupCall("alltoall", call.x(x, call.size), call.out(out, call.size), {})]
+    return [("alltoall", call.x(x, call.size), call.out(out, call.size), None, None, None)]
 
 
-def _allgatherv(call: _Call) -> list[GroupCall]:
+def _allgatherv(call: Translation) -> list[GroupCall]:
     out = _given(call.receive)
     x = call.send or out.picked(call.rank)
     _require(x.nbytes == out.parts[call.rank].nbytes)
-    return [GroupCall("allgatherv", call.x(x), call.out(out), {})]
+    return [("allgatherv", call.x(x), call.out(out), None, None, None)]
 
 
-def _alltoallv(call: _Call) -> list[GroupCall]:
+def _alltoallv(call: Translation) -> list[GroupCall]:
     out = _given(call.receive)
     x = call.send or out
-    return [GroupCall("alltoallv", call.x(x, packed=x is out), call.out(out), {"counts": x.lengths})]
+    return [("alltoallv", call.x(x, packed=x is out), call.out(out), None, None, x.lengths)]
 
 
-def _gatherv(call: _Call) -> list[GroupCall]:
+def _gatherv(call: Translation) -> list[GroupCall]:
     out = _given(call.receive) if call.rank == call.root else _given(call.send).picked()
     if call.send:
         x = call.send
     else:
         x, out = out.picked(), out.picked(*(rank for rank in range(call.size) if rank != call.root))
     counts = [x.nbytes * (rank == call.root) for rank in range(call.size)]
-    return [GroupCall("alltoallv", call.x(x), call.out(out), {"counts": counts})]
+    return [("alltoallv", call.x(x), call.out(out), None, None, counts)]
 
 
-def _scatterv(call: _Call) -> list[GroupCall]:
+def _scatterv(call: Translation) -> list[GroupCall]:
     if call.rank != call.root:
         out = _given(call.receive)
-        return [GroupCall("alltoallv", call.x(out.picked()), call.out(out), {"counts": [0] * call.size})]
+        return [("alltoallv", call.x(out.picked()), call.out(out), None, None, [0] * call.size)]
     x = _given(call.send)
     own = call.out(call.receive) if call.receive else call.spare(x.parts[call.rank].nbytes)
-    return [GroupCall("alltoallv", call.x(x), own, {"counts": x.lengths})]
+    return [("alltoallv", call.x(x), own, None, None, x.lengths)]
 
 
-def _neighbours(gathers: bool, call: _Call) -> list[GroupCall]:
+def _neighbours(gathers: bool, call: Translation) -> list[GroupCall]:
     """An all-to-all in which the blocks are sorted by rank.
 
     Blocks for one rank match in their order. On a grid, what is sent down an axis is received from up it.
@@ -303,7 +276,7 @@ def _neighbours(gathers: bool, call: _Call) -> list[GroupCall]:
     out, counts = receive.picked(*(index ^ flip for _, index in incoming)), [0] * call.size
     for (rank, _), nbytes in zip(outgoing, x.lengths, strict=True):
         counts[rank] += nbytes
-    return [GroupCall("alltoallv", call.x(x), call.out(out), {"counts": counts})]
+    return [("alltoallv", call.x(x), call.out(out), None, None, counts)]
 
 
 _REDUCTIONS: dict[str, _Form] = {
@@ -338,69 +311,55 @@ def translate(name: str, method: Method, comm: MPI.Intracomm, arguments: Argumen
 
 def _translate(name: str, method: Method, comm: MPI.Intracomm, arguments: Arguments) -> Translation:
     uses = method.uses(comm, arguments)
-    _require(uses and operator.index(arguments.get("root", 0)) in range(comm.Get_size()))
-    _require(all(buffers.is_on_gpu(arguments.get(each)) for each in uses), "one buffer is on the host")
-    messages = [specs.parse(arguments[each], use) for each, use in uses.items()]
-    _require(messages[0].array.gpu is messages[-1].array.gpu, "the buffers are on two GPUs")
-    sides = {use.writes: _blocks(each, use, parsed) for (each, use), parsed in zip(uses.items(), messages, strict=True)}
-    call = _Call(comm, arguments, sides.get(False), sides.get(True))
+    sides: dict[bool, _Blocks] = {}
+    datatypes = []
+    for parameter, use in uses.items():
+        _require(buffers.is_on_gpu(spec := arguments.get(parameter)), "one buffer is on the host")
+        message = specs.parse(spec, use)
+        sides[use.writes] = _Blocks(message.array, message.nbytes, message.run, functools.partial(_parts, message, use))
+        datatypes.append(message.tail[-1])
+    call = Translation(name, comm, arguments, sides.get(False), sides.get(True))
+    _require(uses and 0 <= call.root < call.size)
+    _require(call.buffers[0].gpu is call.buffers[-1].gpu, "the buffers are on two GPUs")
     if name in _REDUCTIONS:
-        datatype = messages[0].blocks[0].datatype
-        _require(messages[-1].blocks[0].datatype == datatype)
-        if not (found := arithmetic(datatype, arguments.get("op", MPI.SUM))):
+        _require(datatypes[0] == datatypes[-1])
+        if not (found := arithmetic(datatypes[0], arguments.get("op", MPI.SUM))):
             raise _InexpressibleError("an operation or a datatype that a Group does not reduce")
-        call.dtype, call.op["op"] = found
-    calls = [each._replace(out=each.x) if each.out == each.x else each for each in FORMS[name](call)]
-
+        call.dtype, call.op = found
+    call.calls = FORMS[name](call)
     # Moves count bytes, so buffers of any shape and datatype match if their type signatures do.
-    collective, x = calls[0][:2]
-    shape = () if collective.endswith("v") else x.view.shape
-    terms = name, collective, call.root, call.dtype.name, shape, call.op, call.terms
-    general = Translation(name, calls, call.packing, messages, terms)
-    send, receive = call.send, call.receive
-    if general.may_differ and call.packing.nbytes and send and receive and (views := _strided_alltoall(send, receive)):
-        quicker = Translation(name, [views], Packing(), messages, (name, views.x.view.shape))
-        quicker.fallback = general
-        return quicker
-    return general
+    collective, x = call.calls[0][:2]
+    shape = () if collective.endswith("v") else x.shape
+    call.digest = 1 + hash((_digest(name, collective, call.dtype.name, call.op), call.root, shape, *call.terms)) % 2**62
+    return call
 
 
-def _strided_alltoall(send: _Blocks, receive: _Blocks) -> GroupCall | None:
-    """Return an all-to-all of two strided arrays of one shape, as in a transposition. A Group packs those itself."""
-    if (
-        any(len(part.nests) != 1 for part in (*send.parts, *receive.parts))
-        or len({*send.lengths, *receive.lengths}) > 1
-    ):
-        return None
-    model = max(send.parts[0].nests[0], receive.parts[0].nests[0], key=lambda nest: len(nest.axes))
-    shape, found = (*(length for length, _, _ in reversed(model.axes)), model.width), []
-    for parameter, buffer, parts in send, receive:
-        starts = [part.offset + part.nests[0].offset for part in parts]
-        distances, layouts = set(map(operator.sub, starts[1:], starts)), {part.nests[0][2:] for part in parts}
-        width, axes = layouts.pop()
-        if layouts or len(distances) > 1 or (axes and (*(axis[0] for axis in reversed(axes)), width) != shape):
-            return None
-        strides = (*(stride for _, stride, _ in reversed(axes)), 1) if axes else c_strides(shape, 1)
-        address, distance = buffer.ptr + starts[0], max(distances, default=0)
-        view = View(
-            address, (len(parts), *shape), (distance, *strides), _BYTE, True, buffer.readonly, None, buffer.keep
-        )
-        found.append(Piece(parameter, view))
-    x, out = found
-    return None if x.view.overlaps(out.view) or out.view.overlaps_itself() else GroupCall("alltoall", x, out, {})
+@functools.cache
+def _digest(*names: str | None) -> int:
+    return digest_of(names)
 
 
-def _blocks(parameter: str, use: Use, message: Message) -> _Blocks:
-    if use.form is Form.SIMPLE and use.blocks != len(message.blocks):
-        count, datatype = message.tail
-        message = message._replace(blocks=specs.blocks_of(message.start, count, datatype, use.blocks))
-    return _Blocks(parameter, message.array.view, message.parts)
+def _parts(message: Message, use: Use) -> list[Part]:
+    """Return each block. Those of the simple form may have been joined into one."""
+    if use.form is not Form.SIMPLE or use.blocks == len(message.typed):
+        return message.parts
+    count, (start, _, typemap) = message.tail[0], message.typed[0]
+    return [
+        Part(typemap.nests(count), start + at * count * typemap.extent, count * typemap.size)
+        for at in range(use.blocks)
+    ]
 
 
 def arithmetic(datatype: MPI.Datatype, op: Any) -> tuple[DType, str] | None:
     """Return the dtype and the operation with which a Group reduces as MPI would, if there are any."""
-    if not datatype.is_predefined or not isinstance(op, MPI.Op):
+    if not isinstance(op, MPI.Op) or not datatype.is_predefined or not op.is_predefined:
         return None
-    name = next((name for name in _OPERATIONS if op == getattr(MPI, name.upper())), None)
+    return _arithmetic(datatype.handle, op.handle)
+
+
+@functools.cache
+def _arithmetic(datatype_handle: int, op_handle: int) -> tuple[DType, str] | None:
+    datatype = MPI.Datatype.fromhandle(datatype_handle)
+    name = next((name for name in _OPERATIONS if op_handle == getattr(MPI, name.upper()).handle), None)
     dtype = dtypes.BY_NAME["bfloat16"] if datatype == MPI.BFLOAT16_T else _BY_TYPESTR.get(datatype.typestr)
     return (dtype, name) if name and dtype and dtype.kind in _OPERATIONS[name] else None

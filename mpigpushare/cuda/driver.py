@@ -24,6 +24,7 @@ _POINTER, _SIZE, _UINT = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_uint
 _ENTRY_POINTS: dict[str, tuple[Any, ...]] = {
     "cuCtxGetCurrent": (_POINTER,),
     "cuDeviceGetUuid": (_POINTER, ctypes.c_int),
+    "cuEventQuery": (_POINTER,),
     "cuEventRecord": (_POINTER, _POINTER),
     "cuGraphLaunch": (_POINTER, _POINTER),
     "cuLaunchKernelEx": (ctypes.c_char_p, _POINTER, _POINTER, _POINTER),

@@ -80,14 +80,13 @@ def copy_rows(target: int, source: int, width: int, pitch: int, height: int) -> 
     return lambda stream: driver.call("cuMemcpy2DAsync", rows, stream)
 
 
-def record(event: int) -> Step:
-    submit = driver.entry_point("cuEventRecord")
+def record(event: int, stream: int) -> None:
+    if status := driver.entry_point("cuEventRecord")(event, stream):
+        raise driver.failure("cuEventRecord", status)
 
-    def step(stream: int) -> None:
-        if status := submit(event, stream):
-            raise driver.failure("cuEventRecord", status)
 
-    return step
+def wait_for_event(event: int, stream: int) -> None:
+    driver.call("cuStreamWaitEvent", stream, event, 0)
 
 
 def graph(executable: int) -> Step:

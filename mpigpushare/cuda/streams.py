@@ -107,26 +107,6 @@ def synchronize_all(gpu: Gpu) -> None:
     gpu.call("cuCtxSynchronize")
 
 
-def readiness_test() -> Callable[[int], bool]:
-    """Return a quick test, for one thread at a time, of whether new work on a stream would start at once.
-
-    The stream's context must be current, and the stream not being captured. An error counts as busy.
-    """
-    query, ask_flags = driver.entry_point("cuStreamQuery"), driver.entry_point("cuStreamGetFlags")
-    flags = ctypes.c_uint()
-    address = ctypes.addressof(flags)
-
-    def is_ready(stream: int) -> bool:
-        if query(stream):
-            return False
-        if stream <= LEGACY_DEFAULT:
-            return True
-        # A blocking stream also waits for the legacy one.
-        return not ask_flags(stream, address) and bool(flags.value & _NON_BLOCKING or not query(LEGACY_DEFAULT))
-
-    return is_ready
-
-
 def instantiate(gpu: Gpu, queue: Callable[[int], None]) -> int:
     """Return an executable graph of what a function queues on a stream."""
     with private_stream(gpu) as stream:

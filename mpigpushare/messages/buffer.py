@@ -2,9 +2,10 @@
 
 from ..node import numa
 from ..node.membership import Membership
+from ..node.segment import round_up
 from ..sharing import host, legacy
 from ..sharing.mappings import Mappings
-from ..sharing.memory import Memory
+from ..sharing.memory import HOST, Memory
 from ..sharing.pool import Runs
 from ..sharing.registrations import Registration
 from ..transport.counters import Counters
@@ -16,6 +17,8 @@ PIECE_BYTES = 8 << 20
 SMALL, LARGE, RESERVE = range(3)
 #: Headers name the blocks in host memory from 1, those on the GPU after them, and then this.
 PROBE_BLOCK = 7
+#: Further blocks are for messages that cannot go in pieces. Those of each memory have at most so many bytes.
+EXTRA_BYTES = 1 << 30
 
 _ALIGNMENT = 256
 
@@ -51,6 +54,25 @@ class Buffer:
         self.reclaim()
         spot = self.take(on_gpu, SMALL, nbytes) or self.take(on_gpu, LARGE, nbytes) or self._take_part(on_gpu, nbytes)
         return spot or (self.take(on_gpu, RESERVE, min(nbytes, PIECE_BYTES)) if is_cleared else None)
+
+    def find_whole(self, on_gpu: bool, nbytes: int, is_unbounded: bool) -> Spot | None:
+        """Return room for all of the bytes, in a further block if need be."""
+        self.reclaim()
+        if spot := self.take(on_gpu, SMALL, nbytes) or self.take(on_gpu, LARGE, nbytes):
+            return spot
+        nbytes = round_up(nbytes, _ALIGNMENT)
+        extras = [each for each in self.blocks.values() if each.number > PROBE_BLOCK]
+        alike = [each for each in extras if (each.memory.kind != HOST) == on_gpu]
+        for block in alike:
+            if (start := block.take(nbytes)) is not None:
+                return block, start, start + nbytes
+        total = sum(each.size for each in alike)
+        size = max(2 * round_up(nbytes, SMALL_BYTES), BUFFER_BYTES, total)  # so that there are few
+        if (size := size if is_unbounded else min(size, EXTRA_BYTES - total)) < nbytes:
+            return None
+        number = PROBE_BLOCK + 1 + len(extras)
+        block = self.blocks[number] = Block(number, self._allocate(on_gpu, size), self._mappings)
+        return block, block.take(nbytes) or 0, nbytes
 
     def reclaim(self) -> None:
         """Free the room that receivers have read."""

@@ -29,11 +29,11 @@ class Endpoint:
     def __init__(self, worker: Worker) -> None:
         self._membership = membership = worker.membership
         self._control, self._health, self._counters = membership.control, worker.health, worker.counters
-        self.links, self._unpinned = Links(membership), Unpinned(membership, worker.counters)
-        self._probes = Probes(worker, self._unpinned)
+        self.links, self.unpinned = Links(membership), Unpinned(membership, worker.counters)
+        self.probes = Probes(worker, self.unpinned)
         self.outbox, self.inbox = (
-            Outbox(worker, self._unpinned, self._probes),
-            Inbox(worker, self._unpinned, self._probes),
+            Outbox(worker, self.unpinned, self.probes),
+            Inbox(worker, self.unpinned, self.probes),
         )
         self._rings, self._ranks = membership.control.rings, membership.ranks
         self.moves, self.is_in_call = 0, False
@@ -165,15 +165,15 @@ class Endpoint:
     def trim(self) -> None:
         self.poll()
         self.outbox.buffer.trim()
-        self._unpinned.trim()
+        self.unpinned.trim()
 
     def close(self) -> None:
         """Let go of all but the links, once this rank's GPU work has finished."""
         self.links.keep = self.links.sending and self.outbox.buffer.blocks
         self.outbox.close()
         self.inbox.close()
-        self._probes.close()
-        self._unpinned.trim()
+        self.probes.close()
+        self.unpinned.trim()
 
     def _has_left(self, rank: int) -> bool:
         """A rank that is closing still sends the pieces that it owes."""
@@ -203,4 +203,4 @@ class Endpoint:
             elif kind == headers.PROBE:
                 link.has_probe = True
             else:
-                self._probes.on_answer(link, bool(number))
+                self.probes.on_answer(link, bool(number))

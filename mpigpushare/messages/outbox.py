@@ -48,8 +48,10 @@ class Outbox:
         self.cleared: collections.OrderedDict[int, Send] = collections.OrderedDict()
         self.untaken: dict[int, tuple[Send, Spot | None, int]] = {}  # pieces by number, each with its mark
         self.landing: collections.deque[tuple[Send, Spot, int, int, int]] = collections.deque()  # for other nodes
+        #: How many ranks have yet to take a spot that was announced to several.
+        self.readers: dict[Spot, int] = {}
         self.refused: list[Send] = []  # until their errors have been raised
-        self._numbers = itertools.count(1)
+        self.numbers = itertools.count(1)
 
     def begin(self, sends: Sequence[Send], stream: int | None) -> None:
         """Announce sends in their order, and copy those that there is room for. If this raises, none is announced."""
@@ -60,7 +62,7 @@ class Outbox:
                 continue
             if stream is not None and send.array.on_gpu:
                 send.after = mark = mark or self._counters.enter(stream).mark(stream)
-            send.number = next(self._numbers)
+            send.number = next(self.numbers)
             self.waiting[send.number] = send
             send.link.post(_announcement(send, 0, 0, 0))
             if send.spot:
@@ -83,9 +85,21 @@ class Outbox:
             has_moved = True
         return has_moved
 
+    def note_untaken(self, send: Send, spot: Spot | None, mark: int) -> tuple[int, int]:
+        """Keep the spot of a whole message that is about to be announced. Return its block's number, and its start."""
+        self.untaken[send.number] = send, spot, mark
+        if not spot:
+            return 0, 0
+        block, start, _ = spot
+        if send.link.told.get(block.number) is not block.ticket:
+            send.link.tell(block.number, block.ticket)
+        return block.number, start
+
     def on_taken(self, number: int, mark: int) -> None:
         _, spot, own_mark = self.untaken.pop(number)
-        if spot:  # a refused piece may not even have been written yet
+        if spot and self.readers and (others := self.readers.pop(spot, 1) - 1):
+            self.readers[spot] = others
+        elif spot:  # a refused piece may not even have been written yet
             self.buffer.draining.append((mark or own_mark, spot))
 
     def on_clear(self, number: int) -> None:
@@ -159,16 +173,11 @@ class Outbox:
         return []
 
     def _post_whole(self, send: Send, mark: int) -> None:
-        link, number, start = send.link, 0, 0
-        if send.spot:
-            block, start, _ = send.spot
-            if link.told.get(number := block.number) is not block.ticket:
-                link.tell(number, block.ticket)
-            if self._statistics:
-                self._count(send, send.spot)
-        send.number, send.sent, send.marks = next(self._numbers), send.nbytes, (mark,)
-        self.untaken[send.number] = send, send.spot, mark
-        if link.post(_announcement(send, number, start, mark)):
+        link = send.link
+        if self._statistics and send.spot:
+            self._count(send, send.spot)
+        send.number, send.sent, send.marks = next(self.numbers), send.nbytes, (mark,)
+        if link.post(_announcement(send, *self.note_untaken(send, send.spot, mark), mark)):
             del send.array
             send.is_done = True
         else:
@@ -190,7 +199,7 @@ class Outbox:
             self._post(send, spot, start, send.length, mark)
 
     def _post(self, send: Send, spot: Spot, start: int, nbytes: int, mark: int) -> None:
-        (block, offset, _), number, link = spot, next(self._numbers), send.link
+        (block, offset, _), number, link = spot, next(self.numbers), send.link
         self.untaken[number], head = (send, spot, mark), (headers.PIECE, 0, 0, number, send.number, start, nbytes)
         if link.local < 0:
             data = flat_at(block.memory.ptr + offset, nbytes, _BYTE)

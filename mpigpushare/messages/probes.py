@@ -71,7 +71,8 @@ class Probes:
 
     def _ask(self, link: Link) -> None:
         membership, peer = self._membership, self._membership.members[link.peer]
-        if link.local < 0 or not peer.device or membership.overrides.route == "host" or not self._counters.address:
+        lacks_gpu = not peer.device and membership.options.device is not None  # else it may have taken one since
+        if link.local < 0 or lacks_gpu or membership.overrides.route == "host" or not self._counters.address:
             link.reads_ours = False
         elif link.peer == membership.world.rank or routes.is_read_by(membership.member, peer):
             link.reads_ours = True

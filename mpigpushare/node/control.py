@@ -62,7 +62,9 @@ class Control:
             parts.append(page.bytes[start : start + length])
             start += length
         #: `stream_words` are whole pages, for the counters that streams write.
-        self.stream_words, mail, even, odd, counts, waits, records, rings = parts
+        self.stream_words, mail, even, odd, counts, waits, voting, records, rings = parts
+        #: A byte for each rank, for a front end's use.
+        self.voting = voting[:size]
         self.page, self.health = page, Health(records, rank, labels, peers, timeout)
         self.rings, self.cycles = Rings(counts, rings, rank, size), Cycles(waits, rank, size, self.health)
         #: What a started collective is waiting for, while it is.
@@ -233,4 +235,14 @@ def _layout(size: int) -> tuple[int, ...]:
     stream_words = round_up(256 * (size + 1) + 8 * size * size, mmap.PAGESIZE)
     slots, health = round_up((RECORD_BYTES + 1) * size, _LINE), round_up(Health.nbytes(size), _LINE)
     counts, rings = Rings.counts_bytes(size), Rings.rings_bytes(size)
-    return stream_words, 2 * size * MAILBOX_BYTES, slots, slots, counts, Cycles.nbytes(size), health, rings
+    return (
+        stream_words,
+        2 * size * MAILBOX_BYTES,
+        slots,
+        slots,
+        counts,
+        Cycles.nbytes(size),
+        round_up(size, _LINE),
+        health,
+        rings,
+    )

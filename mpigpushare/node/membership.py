@@ -73,6 +73,11 @@ class Membership:
         members, ranks = self.neighbours, list(range(self.local.size))
         return dataclasses.replace(self, world=self.local, members=members, ranks=ranks)
 
+    def take_gpu(self, gpu: Gpu) -> None:
+        """Give a rank that has joined without one a GPU, for messages. The other ranks do not hear of it."""
+        self.gpu = gpu
+        self.members[self.world.rank] = self.member._replace(device=gpu.device, mps=bool(gpu.attribute("MPS_ENABLED")))
+
     def need_gpu(self) -> Gpu:
         """Return this rank's GPU, or raise with the reason why it has none."""
         if self.gpu:

@@ -44,10 +44,12 @@ def until(
     awaited: Callable[[], str],
     check: Callable[[], None] | None = None,
     warns: bool = True,
+    naps: bool = True,
 ) -> None:
     """Wait until `ready`, interruptibly and while MPI makes progress.
 
     `awaited` says who is waiting for what, for the warning and the error. `check` may raise.
+    Unless it `naps` it keeps a core busy, as MPI must in order to move large messages.
     """
     for _ in range(_SPINS):
         if ready():
@@ -68,7 +70,7 @@ def until(
         if waited > WARN_AFTER and not warned:
             warned = True
             log.warning("after %.0f s, %s", waited, awaited())
-        if waited > _YIELD_FOR or (waited > _BACKGROUND_YIELD_FOR and thread.is_background):
+        if (waited > _YIELD_FOR and naps) or (waited > _BACKGROUND_YIELD_FOR and thread.is_background):
             time.sleep(min(waited / 200, _LONGEST_NAP))
 
 

@@ -33,6 +33,8 @@ _CREDENTIALS = struct.Struct("iII")
 
 services: dict[str, Service] = {}
 looks: list[Look] = []
+#: Like those, but of no Group.
+chores: list[Look] = []
 _selector = selectors.PollSelector()  # holds no descriptor, and shares nothing with a forked child
 _listener: socket.socket | None = None
 _sockets: set[socket.socket] = set()
@@ -236,7 +238,7 @@ def _run() -> None:
             key.data(key.fileobj)
         if time.monotonic() >= due:
             _keep_spares()
-            urgent = sum(map(_give_look, looks.copy()))
+            urgent = sum(map(_give_look, looks + chores))
             due = time.monotonic() + (_URGENT_INTERVAL if urgent else _INTERVAL)
 
 

@@ -33,7 +33,7 @@ class Mappings:
     """A *region* is a number by which all ranks of a node know a grant. All Groups share one mapping of each."""
 
     def __init__(self, membership: Membership) -> None:
-        self._control, self._gpu = membership.control, membership.gpu
+        self._control, self._membership = membership.control, membership
         self._peers = {member.process for member in membership.neighbours} - {membership.member.process}
         #: Where each region begins in this process. Offsets in region 0 are addresses.
         self.bases = {0: 0}
@@ -76,7 +76,7 @@ class Mappings:
         """Return the memory of a rank's ticket, which stays mapped until that is revoked."""
         if (claim := self._claims.get(region := ticket.serial << _RANK_BITS | rank)) and claim.memory:
             return claim.memory
-        memory = (claim := Claim(ticket)).map(self._gpu)
+        memory = (claim := Claim(ticket)).map(self._membership.gpu)
         self._claims[region] = claim
         return memory
 
@@ -177,8 +177,8 @@ class Mappings:
 
     def _address(self, memory: Memory, is_staging: bool) -> int:
         """Staging is for kernels, even in host memory. Arrays in host memory are for the CPU."""
-        if is_staging and self._gpu:
-            host.pin(memory, self._gpu)
+        if is_staging and (gpu := self._membership.gpu):
+            host.pin(memory, gpu)
             return memory.kernel_address()
         return memory.ptr
 

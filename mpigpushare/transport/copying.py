@@ -32,20 +32,29 @@ def task(view: View, run: Copy, unpack: bool) -> copies.Task:
 
 def suit_copy_engines(tasks: Sequence[copies.Task]) -> bool:
     """Say whether copies to or from pinned memory are better made by memcpys, which need no context switch."""
-    return len(tasks) <= MOST_MEMCPYS and all(len(each) == _CONTIGUOUS for each in tasks)
+    return len(tasks) <= MOST_MEMCPYS and are_contiguous(tasks)
+
+
+def are_contiguous(tasks: Sequence[copies.Task]) -> bool:
+    return sum(map(len, tasks)) == _CONTIGUOUS * len(tasks)
 
 
 def step(gpu: Gpu, tasks: Sequence[copies.Task], over_pcie: bool = False) -> Step:
     """Return the step that makes copies: as a rule in one launch."""
     if not over_pcie or not suit_copy_engines(tasks):
         return copies.copier(gpu).step(tasks)
-    return steps.chain([_memcpy(target, source, nbytes) for nbytes, _, source, target in tasks])
+    return by_memcpys(tasks, True)
 
 
-def _memcpy(target: int, source: int, nbytes: int) -> Step:
-    if nbytes < _LEAST_FLAT_BYTES and not nbytes % 2:
-        return steps.copy_rows(target, source, nbytes // 2, nbytes // 2, 2)
-    return steps.copy(target, source, nbytes)
+def by_memcpys(tasks: Sequence[copies.Task], may_time_slice: bool) -> Step:
+    """Return the step that makes contiguous copies without a kernel."""
+    found = []
+    for nbytes, _, source, target in tasks:
+        if nbytes < _LEAST_FLAT_BYTES and not nbytes % 2 and may_time_slice:
+            found.append(steps.copy_rows(target, source, nbytes // 2, nbytes // 2, 2))
+        else:
+            found.append(steps.copy(target, source, nbytes))
+    return steps.chain(found)
 
 
 def _units(view: View) -> tuple[int, list[tuple[int, int]]]:

@@ -83,6 +83,6 @@ def _seconds(membership: Membership, gpu: Gpu, address: int) -> float:
     blocks = min(_COPY_BYTES // BLOCK_BYTES, max(gpu.multiprocessors // 2, 1))
     copy = routes.copier(gpu).slices(blocks, [(_COPY_BYTES, [address], [address + _COPY_BYTES])])
     with routes.crossing(membership), streams.timed_events(gpu, _TRIES + 1) as events:
-        timed = steps.chain([step for event in events for step in (copy, steps.record(event))])
+        timed = steps.chain([step for event in events for step in (copy, functools.partial(steps.record, event))])
         routes.run(membership, gpu, timed)
         return min(streams.seconds_between(gpu, *pair) for pair in itertools.pairwise(events))

@@ -10,7 +10,7 @@ from mpi4py import MPI
 from mpi4py.MPI import DOUBLE, IN_PLACE
 
 import mpigpushare as mgs
-from mpigpushare.compat import comm_group, pieces, serving, statistics, translation
+from mpigpushare.compat import scratch, serving, statistics
 from mpigpushare.errors import CudaError
 from tests.support import datatypes, kits
 from tests.support.twins import compare, each_of
@@ -378,16 +378,11 @@ def test_the_scratch_grows_and_a_large_one_is_not_kept(comm, gpu_kit, gpu, monke
             p.comm.Bcast([p.data(2 * length), 1, every_other])
             every_other.Free()
 
-    monkeypatch.setattr(pieces, "_LEAST_BYTES", 1 << 10)
-    monkeypatch.setattr(pieces, "MOST_KEPT_BYTES", 1 << 13)
-    monkeypatch.setattr(pieces, "_kept", {})
+    monkeypatch.setattr(scratch, "_LEAST_BYTES", 1 << 10)
+    monkeypatch.setattr(scratch, "MOST_KEPT_BYTES", 1 << 13)
+    monkeypatch.setattr(scratch, "_kept", {})
     compare(piece, comm, gpu_kit)
-    assert (staged_calls, pieces._kept[gpu].memory.size) == ([], 1 << 13)
-
-
-def test_a_transposition_needs_no_scratch(comm, gpu_kit, monkeypatch):
-    monkeypatch.delattr(pieces, "scratch")
-    compare(transposing_alltoall, comm, gpu_kit)
+    assert (staged_calls, scratch._kept[gpu].memory.size) == ([], 1 << 13)
 
 
 def test_all_ranks_stage_if_one_has_no_memory_for_packing(comm, gpu_kit, monkeypatch, staged_calls):
@@ -395,7 +390,7 @@ def test_all_ranks_stage_if_one_has_no_memory_for_packing(comm, gpu_kit, monkeyp
         raise CudaError("out of memory")
 
     if comm.rank == comm.size - 1:
-        monkeypatch.setattr(pieces, "scratch", refuse)
+        monkeypatch.setattr(scratch, "take", refuse)
     compare(exscan, comm, gpu_kit)
     assert staged_calls == ["Exscan"] * 2
 
@@ -405,14 +400,6 @@ def test_a_root_may_send_from_a_buffer_that_cannot_be_written(comm, gpu_kit, sta
     frozen = {**x.__cuda_array_interface__, "data": (gpu_kit.address(x), comm.rank == 0)}
     mgs.Comm(comm).Bcast(types.SimpleNamespace(__cuda_array_interface__=frozen))
     assert (gpu_kit.get(x).tolist(), staged_calls) == ([1, 1, 1], [])
-
-
-def test_equal_calls_are_translated_once_though_their_datatypes_are_new(comm, gpu_kit, monkeypatch):
-    names, translate = [], translation.translate
-    monkeypatch.setattr(translation, "translate", lambda name, *rest: names.append(name) or translate(name, *rest))
-    comm_group.translations.clear()
-    compare(resplit, comm, gpu_kit)
-    assert names == ["Alltoallw"] * 2
 
 
 def test_each_route_is_counted(comm, gpu_kit, monkeypatch):

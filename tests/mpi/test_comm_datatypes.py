@@ -7,6 +7,7 @@ import pytest
 from mpi4py import MPI
 
 from mpigpushare.compat import nests, typemaps
+from mpigpushare.kernels import copies
 from tests.support import datatypes
 
 pytestmark = pytest.mark.size(1, 2)
@@ -128,7 +129,7 @@ def test_a_typemap_follows_the_description_and_not_the_handle():
 def copy_on_gpu(kit, gpu, message, buffer, packed, unpack):
     kit.synchronize()
     with gpu.current():
-        nests.launches(gpu, nests.tasks(message, kit.address(buffer), kit.address(packed), unpack))(0)
+        copies.copier(gpu).step(nests.tasks(message, kit.address(buffer), kit.address(packed), unpack))(0)
     kit.synchronize()
 
 

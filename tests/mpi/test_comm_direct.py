@@ -2,7 +2,8 @@
 
 import ctypes
 import functools
-import gc
+import itertools
+import sys
 import threading
 import time
 import weakref
@@ -14,10 +15,10 @@ from mpi4py import MPI
 from mpi4py.MPI import DOUBLE, IN_PLACE, Request
 
 import mpigpushare as mgs
-from mpigpushare.compat import pinned, requests, statistics
-from mpigpushare.compat.direct import channel, host_fold, hub, lazy_group, operations, places
+from mpigpushare.compat import requests, statistics
+from mpigpushare.compat.direct import channel, messages
 from mpigpushare.messages import buffer
-from tests.support import kits, reference
+from tests.support import counting, kits, reference
 from tests.support.twins import Player, complete_by_testing, each_of
 
 from . import test_comm_messages, test_comm_programs
@@ -33,18 +34,23 @@ def direct(comm):
 
 
 @pytest.fixture(autouse=True)
-def _small_messages_too(monkeypatch):
-    monkeypatch.setattr(hub, "SMALL_BYTES", 0)
-
-
-@pytest.fixture(autouse=True)
 def _nothing_is_left(comm):
     yield
-    assert not operations.active and not operations.persistent and not requests._entries
+    requests._sweep()
+    assert not requests._entries and not any(each.posted for each in channel.channels.values())
     comm.Barrier()
-    with operations.lock:
-        assert not any(hub.announced or hub.receiving for hub in channel._hubs.values())
+    for node in channel.nodes:
+        node.parcels._worker.advance()
+        assert not node.parcels._inbox.matching.unexpected
     comm.Barrier()
+
+
+@pytest.fixture
+def little_room(direct, monkeypatch):
+    """Leaves room for parcels of up to 24 bytes, but for those of collectives."""
+    parcels = channel.channels[direct.handle].parcels
+    reserve = parcels.reserve
+    monkeypatch.setattr(parcels, "reserve", lambda n, *rest: reserve(n, *rest) if n <= 24 or rest[-1] else None)
 
 
 @pytest.fixture
@@ -52,6 +58,10 @@ def routes(monkeypatch):
     """Returns the routes that calls on GPU arrays have taken during the test."""
     monkeypatch.setattr(statistics, "totals", {})
     return lambda: {route for (_, route, _), (_, nbytes, _) in statistics.totals.items() if nbytes}
+
+
+def refuse(*arguments):
+    raise MemoryError
 
 
 def compare(piece, comm, direct, kit):
@@ -205,13 +215,12 @@ def test_a_program_equals_mpi4pys(piece, comm, direct, kit):
 
 
 @pytest.mark.worlds("mps-2", "spread-4", "real-mps-2")
-def test_small_messages_are_staged_among_the_others(comm, direct, gpu_kit, routes, monkeypatch):
-    monkeypatch.setattr(hub, "SMALL_BYTES", 24)
+def test_messages_without_room_are_staged_among_the_others(comm, direct, gpu_kit, routes, little_room):
     for piece in (host_and_gpu_messages_keep_their_order, probes_count_the_bytes_behind_posted_receives):
         assert compare(piece, comm, direct, gpu_kit)
     assert compare(matched_messages_are_received_in_any_order, comm, direct, gpu_kit)
     assert statistics.NOT_DIRECT not in {reason for _, _, reason in statistics.totals}
-    assert {(route, reason) for _, route, reason in statistics.totals} > {("direct", ""), ("staged", hub.SMALL)}
+    assert {(route, reason) for _, route, reason in statistics.totals} > {("direct", ""), ("staged", messages.NO_ROOM)}
 
 
 def test_nonblocking_collectives_equal_mpi4pys(comm, direct, kit):
@@ -258,24 +267,41 @@ def test_data_stays_on_the_gpus(direct, gpu_kit, routes):
 
 
 @pytest.mark.one_node
-@pytest.mark.parametrize("persistent", [False, True], ids=["nonblocking", "persistent"])
-def test_reductions_move_to_a_new_group_at_the_same_call_on_every_rank(persistent, comm, direct, gpu_kit, routes):
-    derived, x, sums = direct.Dup(), gpu_kit.put(np.zeros(3)), []
-    request = derived.Allreduce_init(IN_PLACE, x) if persistent and MPI.get_vendor()[1] >= (5,) else None
-    while statistics.DIRECT not in routes():
-        gpu_kit.write(x, len(sums))
-        time.sleep(0.002 * comm.rank)
-        (request.Start() or request if request else derived.Iallreduce(IN_PLACE, x)).Wait()
-        sums.append(gpu_kit.get(x)[0])
-    for each in filter(None, (request, derived)):
-        each.Free()
-    assert sums == [comm.size * index for index in range(len(sums))]
-    assert len(set(comm.allgather(len(sums)))) == 1
+def test_a_persistent_send_is_staged_only_while_there_is_no_room(comm, direct, gpu_kit, routes, monkeypatch):
+    x, out, parcels = gpu_kit.put(np.zeros(4)), gpu_kit.put(np.zeros(4)), channel.channels[direct.handle].parcels
+    made = [direct.Recv_init(out, (comm.rank - 1) % comm.size), direct.Send_init(x, (comm.rank + 1) % comm.size)]
+    for value, has_room in enumerate((True, False, False, True, False)):
+        statistics.totals.clear()
+        gpu_kit.write(x, value)
+        with monkeypatch.context() as patch:
+            if not has_room:
+                patch.setattr(parcels, "reserve", lambda *arguments: None)
+            MPI.Prequest.Startall(made)
+        Request.Waitall(made)
+        assert (gpu_kit.get(out).tolist(), routes()) == ([value] * 4, {"direct" if has_room else "staged"})
+    for request in made:
+        request.Free()
+
+
+@pytest.mark.simulated
+@pytest.mark.worlds("mps-2", "spread-4")
+def test_many_persistent_requests_take_one_launch_to_start_and_one_to_complete(comm, direct, gpu_kit, sim):
+    arrays = [gpu_kit.put(np.full(5, float(index))) for index in range(16)]
+    made = [direct.Recv_init(each, (comm.rank - 1) % comm.size) for each in arrays[:8]]
+    made += [direct.Send_init(each, (comm.rank + 1) % comm.size) for each in arrays[8:]]
+    for _ in range(3):  # the first finds the route
+        with counting.driver_calls(sim, *counting.COPIES) as work:
+            MPI.Prequest.Startall(made)
+            Request.Waitall(made)
+        comm.Barrier()
+    assert work == {"launches of copies": 2}
+    assert [gpu_kit.get(each)[0] for each in arrays[:8]] == list(range(8, 16))
+    for request in made:
+        request.Free()
 
 
 @pytest.mark.one_node
-@pytest.mark.parametrize("sliced_bytes", [0, 1 << 20], ids=["sliced", "whole"])
-def test_reductions_have_the_same_bits_with_and_without_a_group(sliced_bytes, comm, direct, kit, monkeypatch):
+def test_reductions_have_the_bits_of_a_groups(comm, direct, kit):
     def start(own, name, dtype, op, length, in_place):
         inputs = reference.inputs(comm.size, (comm.size, length), dtype)
         expected = reference.result(name, inputs, comm.rank, op, comm.size - 1)
@@ -286,25 +312,22 @@ def test_reductions_have_the_same_bits_with_and_without_a_group(sliced_bytes, co
         request = method(*((IN_PLACE, x) if in_place else (x, out)), getattr(MPI, op.upper()), *root)
         return request, x if in_place else out, expected
 
-    monkeypatch.setattr(host_fold, "SLICED_BYTES", sliced_bytes)
-    monkeypatch.setattr(lazy_group, "MOST_GROUPS", 0)
     cases = [("f4", "sum", 33, False), ("f8", "prod", 7, True), ("c8", "sum", 5, False), ("f4", "min", 0, False)]
-    for own in (direct, without := direct.Dup()):
+    for own in (direct, derived := direct.Dup()):
         started = [start(own, name, *case) for name in reference.REDUCING for case in cases]
         for request, out, expected in started[:: 1 if comm.rank % 2 else -1]:
             request.Wait()
             if expected is not None:
                 assert kit.get(out).tobytes()[: expected.nbytes] == expected.tobytes()
-    assert not channel.channels[without.handle].reductions.group and not host_fold._unfolded
     with pytest.raises(ValueError, match="count"):
-        without.Iallreduce(kit.put(np.ones(2)), kit.put(np.ones(3)))
-    without.Free()
+        derived.Iallreduce(kit.put(np.ones(2)), kit.put(np.ones(3)))
+    derived.Free()
 
 
 @pytest.mark.size(3)
 @pytest.mark.one_node
-def test_a_rank_in_plain_mpi_folds_its_slice(comm, direct):
-    derived, x = direct.Dup(), np.ones(host_fold.SLICED_BYTES)
+def test_a_reduction_needs_nothing_of_a_rank_in_plain_mpi(comm, direct):
+    derived, x = direct.Dup(), np.ones(1 << 16)
     request = derived.Iallreduce(IN_PLACE, x)
     if comm.rank:
         request.Wait()
@@ -312,19 +335,6 @@ def test_a_rank_in_plain_mpi_folds_its_slice(comm, direct):
     request.Wait()
     derived.Free()
     assert (x == comm.size).all()
-
-
-@pytest.mark.one_node
-@pytest.mark.parametrize("stride", [1, 2])
-def test_a_receive_is_pinned_only_while_its_messages_come_through_the_host(stride, comm, direct, gpu_kit, monkeypatch):
-    taken, take, length = [], pinned.take, pinned.SMALLEST // 8 + 1
-    monkeypatch.setattr(pinned, "take", lambda *arguments: taken.append(value) or take(*arguments))
-    out, datatype = gpu_kit.put(np.zeros(length * stride)), DOUBLE.Create_vector(length, 1, stride).Commit()
-    for value, put in enumerate((gpu_kit.put, np.array, np.array, gpu_kit.put, gpu_kit.put)):
-        direct.Sendrecv(put(np.full(length, float(value))), comm.rank, 0, [out, 1, datatype], comm.rank)
-        assert gpu_kit.get(out).tolist() == [value, 0][:stride] * length
-    datatype.Free()
-    assert taken == [2, 3]
 
 
 def test_blocking_calls_on_host_buffers_raise_as_mpi4pys(comm, direct):
@@ -338,7 +348,6 @@ def test_blocking_calls_on_host_buffers_raise_as_mpi4pys(comm, direct):
         direct.Recv(out, comm.rank, status=[])
     direct.Sendrecv([x, DOUBLE], comm.rank, 3, [out, DOUBLE], comm.rank, status=status)
     assert (out.tolist(), status.tag, status.Get_count(DOUBLE)) == (x.tolist(), 3, 4)
-    operations.until(lambda: not operations._freed)
 
 
 @pytest.mark.parametrize("persistent", [False, True], ids=["nonblocking", "persistent"])
@@ -449,7 +458,6 @@ def test_a_send_can_be_freed_and_a_pending_receive_into_a_gpu_array_cannot(comm,
     request.Wait()
     assert not sending
     assert gpu_kit.get(out).tolist() == [1, 1]
-    operations.until(lambda: not operations._freed)
 
 
 @pytest.mark.one_node
@@ -487,9 +495,10 @@ def test_bad_arguments_raise_and_leave_the_order_intact(comm, direct, gpu_kit):
 @pytest.mark.simulated
 @pytest.mark.one_node
 def test_a_message_is_staged_if_there_is_no_memory_to_park_it(comm, direct, gpu_kit, sim, routes, monkeypatch):
-    monkeypatch.setattr(places, "_idle", [])
     x, out = gpu_kit.put(np.ones(3)), gpu_kit.put(np.zeros(3))
-    with sim.failing("cuMemAlloc"):
+    with monkeypatch.context() as patch:
+        patch.setattr(channel.channels[direct.handle].parcels._buffer, "blocks", {})
+        patch.setattr(channel.channels[direct.handle].parcels._buffer, "_allocate", refuse)
         direct.Sendrecv_replace(x, (comm.rank + 1) % comm.size, source=(comm.rank - 1) % comm.size)
     assert routes() == {statistics.STAGED}
     direct.Sendrecv(x, comm.rank, 0, out, comm.rank)
@@ -497,18 +506,20 @@ def test_a_message_is_staged_if_there_is_no_memory_to_park_it(comm, direct, gpu_
 
 
 @pytest.mark.one_node
-def test_groups_for_reductions_are_bounded_and_end_with_their_communicators(comm, direct, gpu_kit, monkeypatch):
-    gc.collect()  # the communicators and requests of earlier tests
-    operations.until(lambda: not any(each._is_closed.is_set() for each in list(lazy_group._started)))
-    before, x = len(lazy_group._started), gpu_kit.put(np.ones(1))
-    monkeypatch.setattr(lazy_group, "MOST_GROUPS", before + 1)
-    derived = [direct.Dup() for _ in range(3)]
-    for each in derived:
-        each.Iallreduce(IN_PLACE, x).Wait()
-    assert (len(lazy_group._started), gpu_kit.get(x)[0]) == (before + 1, comm.size**3)
-    for each in derived[:: 1 if comm.rank else -1]:
-        each.Free()
-    operations.until(lambda: len(lazy_group._started) == before)
+def test_receives_that_are_completed_in_reverse_take_linear_time(comm, direct, gpu_kit):
+    def lines(count):
+        x, outs = gpu_kit.put(np.ones(1)), np.zeros((count, 1))
+        receiving = [direct.Irecv(out, comm.rank, tag) for tag, out in enumerate(outs)]
+        Request.Waitall([direct.Isend(x, comm.rank, tag) for tag in range(count)])
+        calls = itertools.count()
+        sys.setprofile(lambda *event: next(calls))
+        for request in reversed(receiving):
+            request.Wait()
+        sys.setprofile(None)
+        assert outs.all()
+        return next(calls)
+
+    assert lines(200) < 6 * lines(50)
 
 
 def test_threads_exchange_at_once(comm, direct, gpu_kit, gpu):

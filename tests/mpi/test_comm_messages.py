@@ -9,7 +9,7 @@ from mpi4py import MPI
 from mpi4py.MPI import DOUBLE, Request
 
 import mpigpushare as mgs
-from mpigpushare.compat import pinned, requests, spans, staging
+from mpigpushare.compat import pinned, requests
 from tests.support import kits
 from tests.support.twins import compare, complete_by_testing, each_of
 
@@ -294,7 +294,7 @@ def test_sends_that_nobody_waits_for_arrive_and_give_their_memory_back(freed, gp
     assert len(requests._entries) <= 8
     requests._sweep()
     assert not requests._entries
-    assert pinned.idle_bytes() <= idle + 9 * pinned.SMALLEST
+    assert pinned.idle_bytes() <= idle + 9 * pinned.SMALL_BYTES
     Request.Waitall(sending)
 
 
@@ -323,16 +323,16 @@ def test_idle_pinned_memory_is_bounded(gpu_kit, monkeypatch):
     assert 43_000 * 8 <= pinned.idle_bytes() < (31_000 + 43_000) * 8
 
 
-def test_the_copies_kept_for_small_messages_are_bounded(gpu_kit, monkeypatch):
-    monkeypatch.setattr(staging, "_MOST_REUSABLE", 4)
-    ours, x, out = mgs.Comm(MPI.COMM_SELF), gpu_kit.put(np.arange(20.0)), gpu_kit.put(np.zeros(20))
-    early = ours.Irecv(out[:1], 0, 1)
-    for index in (*range(1, 20), 0):
-        request = ours.Irecv(out[index : index + 1], 0, 0) if index else early
-        ours.Send(x[index : index + 1], 0, int(not index))
-        request.Wait()
-    assert gpu_kit.get(out).tolist() == list(range(20))
-    assert sum(len(span.idle) for span in spans._kept.values()) <= 4
+def test_small_messages_take_little_pinned_memory(gpu_kit, monkeypatch):
+    sizes, allocate = [], pinned.memory.allocate_pinned
+    monkeypatch.setattr(pinned.memory, "allocate_pinned", lambda gpu, size: sizes.append(size) or allocate(gpu, size))
+    ours, out = mgs.Comm(MPI.COMM_SELF), gpu_kit.put(np.zeros((1000, 2)))
+    receiving = [ours.Irecv(out[index], 0) for index in range(1000)]
+    for index in range(1000):
+        ours.Send(np.full(2, float(index)), 0)
+    MPI.Request.Waitall(receiving)
+    assert gpu_kit.get(out)[:, 1].tolist() == list(range(1000))
+    assert sum(sizes) <= 100 * 1000
 
 
 def test_a_wait_is_not_for_the_kernels_queued_since(gpu_kit):

@@ -210,3 +210,22 @@ def test_its_group_leaves_the_deadline_of_handles_and_events_alone(comm, gpu_kit
         with mgs.Group(timeout=60):
             assert process.timeout() == 4200
         ours.Free()
+
+
+def test_a_copy_of_a_predefined_communicator_is_null_after_free():
+    copy = mgs.Comm(MPI.COMM_WORLD)
+    copy.free()
+    assert not copy and MPI.COMM_WORLD
+
+
+@pytest.mark.parametrize(
+    "change",
+    [{"data": (1, 2, 3)}, {"data": (1,)}, {"shape": (-1,)}, {"strides": (4,)}, {"typestr": "?"}, {"data": 0}],
+)
+def test_a_malformed_interface_raises_as_in_mpi4py(change, gpu_kit):
+    x = gpu_kit.put(np.ones(4))
+    malformed = types.SimpleNamespace(__cuda_array_interface__=x.__cuda_array_interface__ | change)
+    with pytest.raises(Exception) as theirs:
+        MPI.COMM_SELF.Sendrecv([malformed, None], 0, 0, None, MPI.PROC_NULL)
+    with pytest.raises(theirs.type):
+        mgs.Comm(MPI.COMM_SELF).Sendrecv([malformed, None], 0, 0, None, MPI.PROC_NULL)

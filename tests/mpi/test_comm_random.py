@@ -3,14 +3,16 @@
 TEST_SEEDS=100:200 plays those programs instead of the usual few.
 """
 
+import itertools
 import os
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 from mpi4py import MPI
 
 import mpigpushare as mgs
-from mpigpushare.compat.direct import hub
+from mpigpushare.messages.parcels import Parcels
 from tests.support.random_programs import Program
 
 pytestmark = pytest.mark.gpu
@@ -30,8 +32,9 @@ def room_for_buffered_sends():
 @pytest.mark.parametrize("on_gpu", [1.0, 0.7], ids=["gpu", "mixed"])
 @pytest.mark.parametrize("direct", [False, True], ids=["usual", "direct"])
 def test_every_byte_and_status_is_as_under_mpi4py(seed, on_gpu, direct, comm, world, gpu_kit, monkeypatch):
-    if seed % 2:  # most of these messages are so small that they might be staged
-        monkeypatch.setattr(hub, "SMALL_BYTES", 0)
+    if seed % 2:  # some messages then find no room, and are staged
+        reserve = Parcels.reserve
+        monkeypatch.setattr(Parcels, "reserve", lambda *given: reserve(*given) if given[1] % 3 or given[-1] else None)
     plain, other = comm.Dup(), comm.Dup()
     ours = mgs.Comm(other, direct=direct)
     name = f"{seed} {on_gpu} {direct}"
@@ -41,4 +44,20 @@ def test_every_byte_and_status_is_as_under_mpi4py(seed, on_gpu, direct, comm, wo
     ours.Free()
     assert expected
     for (where, value), (_, wanted) in zip(found, expected, strict=True):
+        np.testing.assert_array_equal(value, wanted, where, strict=True)
+
+
+@pytest.mark.parametrize("direct", [False, True], ids=["usual", "direct"])
+def test_threads_play_at_once_as_under_mpi4py(direct, comm, world, gpu_kit, gpu):
+    def play(own, number, *on_gpus):
+        with gpu.current():
+            return Program(f"thread {number}", own, world.nodes, *on_gpus).play(_STEPS // 2)
+
+    plain, ours = comm.Dup(), [mgs.Comm(comm.Dup(), direct=direct) for _ in range(3)]
+    expected = [play(plain, number) for number in range(3)]
+    with ThreadPoolExecutor(3) as pool:
+        found = list(pool.map(play, ours, range(3), [gpu_kit] * 3, [0.8] * 3))
+    for each in (plain, *ours):
+        each.Free()
+    for (where, value), (_, wanted) in zip(itertools.chain(*found), itertools.chain(*expected), strict=True):
         np.testing.assert_array_equal(value, wanted, where, strict=True)

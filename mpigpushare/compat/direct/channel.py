@@ -1,62 +1,79 @@
-"""A direct communicator: how it becomes one, how that is inherited, and which of its empty messages are notes."""
+"""A direct communicator: how it becomes one, how that is inherited, and which parcel belongs to which receive."""
 
 import array
 import collections
 import functools
 import hashlib
+import itertools
+import operator
 import os
 import time
 from collections.abc import Hashable
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from mpi4py import MPI
 
-from ...cuda import driver
-from ...errors import MismatchError
-from ...node import gpu_choice, process, waiting
+from ... import seam
+from ...errors import MismatchError, is_agreed, summarize
+from ...group import Group
+from ...node import process, waiting
+from ...seam import Arrival, Parcels
 from ...settings import log
 from .. import comm_group
 from ..attributes import Attribute
 from ..original import Original, assign
-from . import lazy_group, operations
-from .hub import Announcement, Hub
-from .lazy_group import LazyGroup
-from .operations import lock
+from . import host
 
 WARN_AFTER = 10.0
+#: A message's parcel has its tag for a context. These are beyond every tag.
+COLLECTIVE, ASIDE = 1 << 31, (1 << 31) + 1
+
 _allreduce, _split_type = (Original(MPI.Comm, name).function for name in ("Allreduce", "Split_type"))
+_get_status = Original(MPI.Request, "Get_status").function
+_ORDER = operator.attrgetter("order")
+
+
+class Node(NamedTuple):
+    """What the direct communicators of some ranks share on a node. It lasts as long as the process."""
+
+    number: int
+    ranks: MPI.Group
+    rank: int
+    parcels: Parcels
+    members: tuple[int, ...]  # the world ranks of the communicator for which it was made
 
 
 class Posted(Protocol):
-    """A receive that MPI may match with a note."""
+    """A receive that MPI may match with an empty message."""
 
-    source: int
-    tag: int
-
-    def match(self) -> bool:
-        """Say whether it has its message, and that message's announcement if there is one."""
-
-    def advance(self) -> bool: ...
+    envelope: tuple[int, int]  # its source and tag
+    order: int
+    is_posted: bool
+    request: MPI.Request
+    status: MPI.Status | None
+    arrival: Arrival | None
 
 
 class Channel:
-    """Its methods are called under the lock."""
+    """The methods that concern receives need `requests.lock`."""
 
-    def __init__(self, hub: Hub, number: int, comm: MPI.Comm) -> None:
-        """`number` is equal on all ranks of the communicator, and that of no other on the hub."""
-        self.hub, self.number, self.comm = hub, number, MPI.Intracomm()
+    def __init__(self, node: Node, number: int, comm: MPI.Comm) -> None:
+        """`number` is equal on all ranks of the communicator, and that of no other on the node."""
+        self.node, self.parcels, self.number, self.comm = node, node.parcels, number, MPI.Intracomm()
         assign(self.comm, comm)  # which MPI may still be making
         self._is_attached = False
-        self.posted: dict[Posted, None] = {}  # in order, until they have matched
-        self.reductions: LazyGroup | None = None
-        self._derived: collections.Counter[Hashable] = collections.Counter()
+        self.posted: dict[tuple[int, int], collections.OrderedDict[Posted, None]] = {}  # by envelope, in order
+        self._order = itertools.count()
+        self._derived: dict[Hashable, itertools.count[int]] = {}
+        #: Gives the number of each collective that is started or made.
+        self.collectives = (number + count & (1 << 63) - 1 for count in itertools.count()).__next__
 
     @functools.cached_property
     def peers(self) -> dict[int, int]:
-        """The hub's number for each rank on this node."""
+        """The node's number for each rank that is on it."""
         comm = self.comm
         self.rank, self.size, group = comm.Get_rank(), comm.Get_size(), comm.Get_group()
-        ranks = self.hub.ranks.Translate_ranks(None, group)
+        ranks = self.node.ranks.Translate_ranks(None, group)
         group.free()
         self.attach()
         return {rank: peer for peer, rank in enumerate(ranks) if rank != MPI.UNDEFINED}
@@ -67,94 +84,83 @@ class Channel:
             self._is_attached = True
             _attribute.put(self.comm, self)
 
-    def next_number(self, kind: Hashable = None) -> int:
+    def next_number(self, kind: Hashable) -> int:
         """Return a new number, which is equal on all ranks that have asked for as many of this kind."""
-        self._derived[kind] += 1
-        digest = hashlib.blake2b(repr((self.number, kind, self._derived[kind])).encode(), digest_size=8).digest()
-        return int.from_bytes(digest, signed=True)
+        count = next(self._derived.setdefault(kind, itertools.count()))
+        return int.from_bytes(hashlib.blake2b(repr((self.number, kind, count)).encode(), digest_size=7).digest())
 
     def post(self, receive: Posted) -> None:
-        if not self.posted:
-            self.hub.receiving[self.number] = self._advance
-        self.posted[receive] = None
+        receive.order, receive.is_posted = next(self._order), True
+        self.posted.setdefault(receive.envelope, collections.OrderedDict())[receive] = None
 
     def unpost(self, receive: Posted) -> None:
-        del self.posted[receive]
-        if not self.posted:
-            del self.hub.receiving[self.number]
+        receive.is_posted, receives = False, self.posted[receive.envelope]
+        del receives[receive]
+        if not receives:
+            del self.posted[receive.envelope]
 
-    def is_note(self, status: MPI.Status) -> bool:
-        """Say whether a message has an announcement."""
+    def has_parcel(self, status: MPI.Status) -> bool:
         return not status.Get_count(MPI.BYTE) and status.source in self.peers and not status.Is_cancelled()
 
-    def announcement(self, status: MPI.Status, receive: Posted | None, takes: bool = True) -> Announcement | None:
-        """Return that of a note which a receive or a probe has found; or None if it cannot be told yet.
+    def match(self, receive: Posted, status: MPI.Status) -> None:
+        """Give a receive that MPI has completed its parcel, if it has one."""
+        self.unpost(receive)
+        if self.has_parcel(status):
+            receive.arrival = self.parcel(status, receive.order)
 
-        An earlier receive that could have matched this note has matched an earlier message, perhaps another note.
+    def parcel(self, status: MPI.Status, order: float = float("inf"), takes: bool = True) -> Arrival:
+        """Return that of an empty message which a receive or a probe has found.
+
+        Each earlier receive that could have matched the message has matched an earlier one, perhaps with a parcel too.
         """
         source, tag = status.source, status.tag
-        if next(iter(self.posted), receive) is not receive:
-            for earlier in list(self.posted):
-                if earlier is receive:
-                    break
-                could = earlier.source in (source, MPI.ANY_SOURCE) and earlier.tag in (tag, MPI.ANY_TAG)
-                if could and not earlier.match():
-                    return None
-                if could:
-                    earlier.advance()  # the progress thread looks only at those that are still posted
-        return self.hub.find((self.number, source, tag), takes)
+        while self.posted:
+            envelopes = (source, tag), (source, MPI.ANY_TAG), (MPI.ANY_SOURCE, tag), (MPI.ANY_SOURCE, MPI.ANY_TAG)
+            firsts = map(next, map(iter, filter(None, map(self.posted.get, envelopes))))
+            if not (earlier := min(firsts, key=_ORDER, default=None)) or earlier.order > order:
+                break
+            self._match_earlier(earlier)
+        return self.parcels.find((tag, self.number, self.peers[source]), takes)
 
     def close(self) -> None:
         if channels.get(self.comm.handle) is self:
             del channels[self.comm.handle]
-        if self.reductions:
-            self.reductions.close()
 
-    def _advance(self) -> None:
-        for receive in list(self.posted):
-            receive.advance()
+    def _match_earlier(self, receive: Posted) -> None:
+        """Its message may still be on its way, and is then not an empty one; but MPI does not promise that."""
+        if (status := receive.status) is None:
+            try:
+                is_complete = functools.partial(_get_status, receive.request, status := MPI.Status())
+                waiting.until(is_complete, None, str, warns=False, naps=False)
+            except MPI.Exception:  # the user's wait will raise it
+                self.unpost(receive)
+                return
+        self.match(receive, status)
 
 
 #: By the communicator's handle.
 channels: dict[int, Channel] = {}
+nodes: list[Node] = []
 _attribute = Attribute[Channel]()
-_hubs: dict[tuple[int, ...], Hub] = {}  # by the world ranks of the communicators that use them
 
 
-def open_on(comm: MPI.Intracomm, waits: bool) -> Channel | None:
-    """Make a communicator direct. Collective. Return its channel if every rank `waits`, and has a GPU in use."""
+def open_on(comm: MPI.Intracomm) -> None:
+    """Make a communicator direct. Collective."""
     if comm.handle in channels:
-        return None
+        return
     comm = MPI.Intracomm(comm)
-    can_thread = MPI.Query_thread() == MPI.THREAD_MULTIPLE
     _meet(comm)
-    own, world = comm.Get_group(), MPI.COMM_WORLD.Get_group()
-    key = tuple(own.Translate_ranks(None, world))
-    for group in (own, world):
-        group.free()
-    has_failed = (known := _hubs.get(key)) and known.group.is_settled.is_set() and not known.group.group
-    waits = waits and not has_failed and lazy_group.has_room(2) and driver.is_initialized()
-    gpu = gpu_choice.programs_gpu() if waits else None
-    facts = can_thread and MPI.UNDEFINED not in key, bool(known), bool(gpu), int.from_bytes(os.urandom(7))
-    least = array.array("q", facts)
+    members = tuple(comm_group.world_ranks(comm))
+    node = next((each for each in nodes if each.members == members), None)
+    least = array.array("q", (MPI.UNDEFINED not in members, bool(node), int.from_bytes(os.urandom(7))))
     _allreduce(comm, MPI.IN_PLACE, least, MPI.MIN)
-    is_possible, has_hub, all_have_gpus, number = least
-    if not is_possible:
-        if not comm.Get_rank():
-            log.warning("direct needs MPI_THREAD_MULTIPLE and ranks of one job; calls are staged, which is slower")
-        return None
-    if not has_hub:
-        node = MPI.Intracomm(_split_type(comm, MPI.COMM_TYPE_SHARED, comm.Get_rank()))
-        node.Set_errhandler(MPI.ERRORS_RETURN)
-        operations.alone()
-        _hubs[key] = Hub(node)
-    channel = channels[comm.handle] = Channel(hub := _hubs[key], number, comm)
-    assert channel.peers
-    hub.group.start(gpu if all_have_gpus else None)
-    if not all_have_gpus:
-        return None
-    operations.until(hub.group.is_settled.is_set)
-    return channel
+    is_one_job, have_all_a_node, number = least
+    if not is_one_job:
+        _warn(comm, "direct needs ranks of one job")
+        return
+    if node := node if have_all_a_node else _make_node(comm, members, number):
+        channels[comm.handle] = channel = Channel(node, number, comm)
+        assert channel.peers
 
 
 def inherit(parent: MPI.Comm, result: Any, method: str) -> None:
@@ -168,10 +174,9 @@ def inherit(parent: MPI.Comm, result: Any, method: str) -> None:
         members = tuple((group := comm.Get_group()).Translate_ranks(None, whole := parent.Get_group()))
         group.free()
         whole.free()
-    with lock:
-        number = channel.next_number(members)
+    number = channel.next_number(members)
     if comm:
-        channels[comm.handle] = derived = Channel(channel.hub, number, comm)
+        channels[comm.handle] = derived = Channel(channel.node, number, comm)
         if comm is result:  # else MPI is still making it
             derived.attach()
 
@@ -179,7 +184,33 @@ def inherit(parent: MPI.Comm, result: Any, method: str) -> None:
 def forget(comm: MPI.Comm) -> None:
     """Note that a communicator is about to be freed. Its requests go on."""
     if channel := channels.get(comm.handle):
+        assert channel.peers
         channel.close()
+
+
+def _make_node(comm: MPI.Intracomm, members: tuple[int, ...], number: int) -> Node | None:
+    """Collective. The program may not have chosen its GPU yet, so the Group has none."""
+    local, group, why = MPI.Intracomm(_split_type(comm, MPI.COMM_TYPE_SHARED, comm.Get_rank())), None, "on another node"
+    try:  # MPI has no deadlines
+        seam.disown_timeout(group := Group(local, device=None, timeout=None))
+    except Exception as error:
+        if not is_agreed(error):
+            raise
+        why = summarize(error)
+    ranks, is_made = local.Get_group(), array.array("q", (bool(group),))
+    local.Free()
+    _allreduce(comm, MPI.IN_PLACE, is_made, MPI.MIN)
+    if not is_made[0] or not group:
+        _warn(comm, f"the Group for direct calls could not be made ({why})")
+        return None
+    host.alone()
+    nodes.insert(0, node := Node(number, ranks, group.rank, seam.parcels(group), members))
+    return node
+
+
+def _warn(comm: MPI.Intracomm, why: str) -> None:
+    if not comm.Get_rank():
+        log.warning("%s; calls are staged, which is slower", why)
 
 
 def _meet(comm: MPI.Intracomm) -> None:
@@ -187,7 +218,7 @@ def _meet(comm: MPI.Intracomm) -> None:
     tally = array.array("q", (0, 0))
     is_complete, deadline = comm_group.start_vote(comm, comm_group.DIRECT_BALLOT, tally), time.monotonic() + WARN_AFTER
     awaited = f"rank {comm.Get_rank()} is waiting for every rank to give direct=True, or run --direct"
-    operations.until(lambda: is_complete() or time.monotonic() > deadline)
+    waiting.until(lambda: is_complete() or time.monotonic() > deadline, None, str, warns=False)
     if not is_complete():
         log.warning("after %.0f s, %s", WARN_AFTER, awaited)
     waiting.until(is_complete, process.DEFAULT_TIMEOUT, lambda: awaited)

@@ -1,37 +1,24 @@
 """Nonblocking and persistent collectives of a direct communicator whose ranks share a node.
 
-Their ranks cannot vote, since none may wait. So the route follows only from what MPI makes equal on all of them.
-One that only copies becomes messages on the hub's communicator, whatever its buffers are. A reduction is started on
-a Group that has no other calls, since ranks may start those of two communicators in different orders.
+Their ranks cannot vote, since none may wait. So the route follows only from what MPI makes equal on all of them,
+whatever their buffers are. Each rank leaves its parcels, and starts a barrier. When that is complete, all are there.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 from mpi4py import MPI
 
-from ... import seam
-from ...arrays.dtypes import DType
-from ...arrays.view import flat_at
-from ...group import Group
-from ...transport.reducer import Array
-from .. import spans, staging, statistics, translation
-from ..buffers import buffer_of, is_on_gpu
-from ..copy_stream import CopyStream
-from ..methods import Arguments, Method, is_in_place
-from ..once import once
-from ..original import Original
-from ..regions import Region
-from ..spans import Span
-from ..specs import Form, Use
-from ..staging import Staging
-from . import host, messages, places
-from .channel import Channel
-from .host_fold import HostFold
-from .hub import OTHER_GPU, Hub
-from .lazy_group import LazyGroup
+from ...seam import Arrival
+from ..buffers import buffer_of
+from ..copying import Copies
+from ..methods import Arguments, Method
+from ..specs import Use
+from ..staging import StandIn
+from . import host
+from .channel import COLLECTIVE, Channel
 from .messages import EMPTY
-from .operations import Operation, Several, Started, lock
+from .parcel import Incoming, Outgoing, message_of
 
 #: Beyond it, MPI's own trees beat a message from each rank to each other.
 MOST_RANKS = 32
@@ -40,9 +27,6 @@ COPYING = (
     *("alltoall", "alltoallv", "alltoallw", "neighbor_allgather", "neighbor_allgatherv"),
     *("neighbor_alltoall", "neighbor_alltoallv", "neighbor_alltoallw"),
 )
-#: With the Group's name for each.
-REDUCING = {"allreduce": "allreduce", "reduce": "reduce", "scan": "scan", "reduce_scatter_block": "reduce_scatter"}
-_ISEND = Original(MPI.Comm, "Isend")
 
 #: The specification of a message, and a rank.
 _Transfer = tuple[Any, int]
@@ -55,35 +39,88 @@ def why_not(channel: Channel) -> str:
     return f"over {MOST_RANKS} ranks" * (channel.size > MOST_RANKS)
 
 
-class Copying:
-    """The messages of a collective that only copies."""
+class Collective(StandIn):
+    """It sends some parcels, and is written from those of some senders. Ranks are the node's."""
 
-    def __init__(
-        self, channel: Channel, kind: str, method: Method, comm: Any, arguments: Arguments, number: int
-    ) -> None:
-        """Calls with one `number` are started in the same order on every rank."""
-        self._channel, self._tag, self._held = channel, channel.hub.tag(number, False), list[MPI.Datatype]()
-        sides: dict[bool, list[Any]] = {}
-        for parameter, use in method.uses(comm, arguments).items():
-            sides[use.writes] = self._split(arguments[parameter], use)
-        sent, received = sides.get(False), sides.get(True)
-        self._is_in_place = kind.startswith("alltoall") and not sent
-        if kind.startswith("neighbor"):
-            self._sends, self._receives = _among_neighbours(comm, "alltoall" in kind, sent, received)
-        else:
-            self._sends, self._receives = _among_all(channel, kind, arguments.get("root", 0), sent, received)
+    def __init__(self, channel: Channel, outgoing: Sequence[Outgoing], senders: Sequence[int]) -> None:
+        self._channel, self._outgoing, self._senders, self._number = channel, outgoing, senders, channel.collectives()
+        self._arrivals: Sequence[Arrival] = ()
 
-    def start(self, name: str) -> Operation:
-        carrier, peers, tag = _carrier(self._channel.hub), self._channel.peers, self._tag
-        parts: list[Started] = []
-        for spec, rank in self._sends:
-            parts.append(messages.send(carrier, _ISEND, spec, peers[rank], tag, (name, not parts), self._is_in_place))
-        for spec, rank in self._receives:
-            parts.append(messages.receive(carrier, spec, peers[rank], tag, (name, not parts)))
-        return Several(parts)
+    def load(self, copies: Copies) -> None:
+        for each in self._outgoing:
+            if self.starts_as and each.message:
+                each.message.array.refresh()
+            each.load(copies, True)
+
+    def announce(self) -> None:
+        for each in self._outgoing:
+            each.announce(COLLECTIVE, self._number)
+
+    def start(self, request: MPI.Request) -> None:
+        self.announce()
+        super().start(request)
+
+    def has_left(self) -> bool:
+        return False  # it has parcels to take
+
+    def unload(self, status: MPI.Status | None, copies: Copies) -> Exception | None:
+        parcels = self._channel.parcels
+        self._arrivals = [parcels.find((COLLECTIVE, self._number, sender)) for sender in self._senders]
+        parcels.await_marks([each.mark for each in self._outgoing])
+        return self._write(self._arrivals, copies)
+
+    def release(self) -> None:
+        self._channel.parcels.release(self._arrivals)
+        self._arrivals = ()
 
     def close(self) -> None:
+        for each in self._outgoing:
+            each.close()
+
+    def _write(self, arrivals: Sequence[Arrival], copies: Copies) -> Exception | None:
+        raise NotImplementedError
+
+
+class Copying(Collective):
+    """A collective that only copies."""
+
+    def __init__(self, channel: Channel, kind: str, method: Method, comm: Any, arguments: Arguments) -> None:
+        self._held, sides, parcels, peers = (
+            list[MPI.Datatype](),
+            dict[bool, list[Any]](),
+            channel.parcels,
+            channel.peers,
+        )
+        for parameter, use in method.uses(comm, arguments).items():
+            sides[use.writes] = self._split(arguments[parameter], use)
+        if kind.startswith("neighbor"):
+            sends, receives = _among_neighbours(comm, "alltoall" in kind, sides.get(False), sides.get(True))
+        else:
+            sends, receives = _among_all(channel, kind, arguments.get("root", 0), sides.get(False), sides.get(True))
+        outgoing = [
+            Outgoing(parcels, spec, [peers[rank] for rank in ranks], message_of(spec, False))
+            for spec, ranks in _with_all_readers(sends)
+        ]
+        self._incoming = [Incoming(parcels, spec, message_of(spec, True)) for spec, _ in receives]
+        super().__init__(channel, outgoing, [peers[rank] for _, rank in receives])
+        self.receives = any(each.message for each in self._incoming)
+        messages = [each.message for each in outgoing] + [each.message for each in self._incoming]
+        self.nbytes = sum(each.nbytes for each in messages if each)
+
+    def load(self, copies: Copies) -> None:
+        super().load(copies)
+        for each in self._incoming:
+            if self.starts_as and each.message:
+                each.message.array.refresh()
+            each.load(copies)
+
+    def close(self) -> None:
+        super().close()
         host.free(self._held)
+
+    def _write(self, arrivals: Sequence[Arrival], copies: Copies) -> Exception | None:
+        errors = [each.unload(arrival, copies) for each, arrival in zip(self._incoming, arrivals, strict=True)]
+        return next(filter(None, errors), None)
 
     def _split(self, spec: Any, use: Use) -> list[Any]:
         """Return the specification of each block."""
@@ -98,6 +135,16 @@ class Copying:
                 self._held.append(placed := datatype.Create_hindexed([count], [offset]).Commit())
                 found.append([array, 1, placed])
         return found
+
+
+def _with_all_readers(sends: Sequence[_Transfer]) -> list[tuple[Any, list[int]]]:
+    """Join sends of one block that follow each other, so that it is copied once."""
+    found: list[tuple[Any, list[int]]] = []
+    for spec, rank in sends:
+        if not found or found[-1][0] is not spec:
+            found.append((spec, []))
+        found[-1][1].append(rank)
+    return found
 
 
 def _among_all(
@@ -132,162 +179,3 @@ def _among_neighbours(
     if comm.topology == MPI.CART:  # where both neighbours on an axis are one rank, its first block is for the far side
         receives = [receives[index ^ 1] for index in range(len(receives))]
     return [each for each in sends if each[1] != MPI.PROC_NULL], [each for each in receives if each[1] != MPI.PROC_NULL]
-
-
-@once
-def _carrier(hub: Hub) -> Channel:
-    return Channel(hub, 0, hub.comm)
-
-
-def group_for(channel: Channel, number: int) -> LazyGroup:
-    """Return what will be the Group of one sequence of reductions."""
-    ranks = [channel.peers[rank] for rank in range(channel.size)]
-    return LazyGroup(channel.hub.members(ranks, number), _set_up)
-
-
-def _set_up(group: Group, stream: CopyStream, x: Region) -> None:
-    group.allreduce(x, out=x, stream=stream.handle)
-    stream.finish()
-
-
-def reduce(
-    lazy: LazyGroup, number: int, name: str, kind: str, method: Method, channel: Channel, arguments: Arguments
-) -> Operation | str:
-    """Start one of the reductions that have this number, or on every rank return a reason to leave it to MPI."""
-    began, root, collective = statistics.clock(), arguments.get("root", 0), REDUCING[kind]
-    source, target = _buffers(kind, channel, arguments)
-    if not (found := _arithmetic(source.datatype, arguments.get("op", MPI.SUM))) or root not in range(channel.size):
-        return "a Group has no such reduction"
-    gpus = {each.span.stream.gpu for each in (source, target) if each and each.span}
-    if gpus and not lazy.gpu:
-        lazy.start(next(iter(gpus)))
-    group, staged = lazy.for_next_reduction(), None
-    dtype, op = found
-    # Any order gives the same integers, and mpi4py names what is wrong with buffers that do not fit.
-    if not group and (dtype.kind not in "fc" or (target and not target.fits(source))):
-        return lazy.reason
-    if gpus and (not group or gpus != {lazy.gpu}):
-        (staged := Staging(method, channel.comm, arguments := arguments.copy(), False)).load()
-        source, target = _buffers(kind, channel, arguments)
-    started: Operation
-    if group:
-        started = _Reduction(lazy, group, collective, source, target, dtype.name, dtype.itemsize, op, root, staged)
-    else:
-        x, out = source.on_host(dtype), target.on_host(dtype) if target else None
-        if target is source:
-            x, out = x.copy(), x[: len(x) // source.rows]
-        started = HostFold(channel, number, collective, x, out, found, root, staged, (source, target))
-    if gpus:
-        route, reason = (statistics.STAGED, OTHER_GPU if group else lazy.reason) if staged else (statistics.DIRECT, "")
-        statistics.record(name, route, source.nbytes + (target.nbytes if target else 0), began, reason)
-    return started
-
-
-def _buffers(kind: str, channel: Channel, arguments: Arguments) -> "tuple[_Numbers, _Numbers | None]":
-    """Return what a reduction reads, and what it writes on this rank."""
-    x, out = arguments.get("sendbuf"), arguments.get("recvbuf")
-    rows = channel.size if kind == "reduce_scatter_block" else 1
-    if is_in_place(x):
-        return (both := _Numbers(out, True, rows)), both
-    has_result = kind != "reduce" or arguments.get("root", 0) == channel.rank
-    return _Numbers(x, False, rows), _Numbers(out, True, 1) if has_result else None
-
-
-class _Numbers:
-    """A reduction's buffer. If the Group can take its datatype, it is contiguous."""
-
-    span: Span | None = None
-
-    def __init__(self, spec: Any, writes: bool, rows: int) -> None:
-        self.array, self.rows = buffer_of(spec), rows
-        if is_on_gpu(spec):
-            span = self.span = spans.of(spec, writes, rows)
-            self.address, self.nbytes, self.datatype = span.start, span.nbytes, span.predefined
-            return
-        if type(spec) is np.ndarray and rows == 1:
-            raw, datatype = MPI.buffer(spec), host.datatype_of(spec.dtype)
-            self.address, self.nbytes, is_readonly = raw.address, raw.nbytes, raw.readonly
-        else:
-            view, ((offset, count, datatype), *_) = host.blocks(spec, Form.SIMPLE, rows)
-            self.address, self.nbytes, is_readonly = view.ptr + offset, rows * count * datatype.size, view.readonly
-        if writes and is_readonly:
-            raise BufferError("the receive buffer is read-only")
-        self.datatype = datatype if datatype.is_predefined else None
-
-    def fits(self, source: "_Numbers") -> bool:
-        return self is source or (self.datatype == source.datatype and self.nbytes * source.rows == source.nbytes)
-
-    def on_host(self, dtype: DType) -> Array:
-        return flat_at(self.address, self.nbytes, dtype.storage) if self.nbytes else np.empty(0, dtype.storage)
-
-    def region(self, dtype: str, shape: tuple[int, ...]) -> Region:
-        return places.numbers(self.array, self.address, shape, dtype, bool(self.span))
-
-
-class _Reduction(Operation):
-    def __init__(
-        self,
-        lazy: LazyGroup,
-        group: Group,
-        collective: str,
-        source: _Numbers,
-        target: _Numbers | None,
-        dtype: str,
-        itemsize: int,
-        op: str,
-        root: int,
-        staged: Staging | None,
-    ) -> None:
-        self._lazy, self._group, self._staged, self._keep = lazy, group, staged, (source, target)
-        length = source.nbytes // itemsize // source.rows
-        x = source.region(dtype, (source.rows, length) if collective == "reduce_scatter" else (length,))
-        out = target and target.region(dtype, (length if target is source else target.nbytes // itemsize,))
-        self.writes_gpu, stream = bool(staged or (target and target.span)), None
-        self._span = first = source.span or (target.span if target else None)
-        if first:
-            stream = messages.stream_of(first)
-            if target and (last := target.span) and last is not first and (not last.source or last.source() != stream):
-                last.wait_for_source()
-        with lock:
-            self._request = group.start(collective, x, out=out, op=op, root=root, stream=stream)
-            lazy.open_calls += 1
-        self._is_open = True
-
-    def block(self) -> None:
-        if self.is_done:
-            return
-        own, span = self._lazy.stream, self._span
-        try:
-            if not span:
-                self._request.wait()
-            else:  # the program's stream saves some events, but may have been given more work since
-                stream = span.source() if span.source else own.handle
-                self._request.wait(stream := stream if own.is_idle(stream) else own.handle)
-                own.finish(stream)
-        except Exception as error:
-            self.error = error
-        self.is_done = True
-
-    def _advance(self) -> bool:
-        return self._request.test()
-
-    def close(self) -> None:
-        if not self._is_open:
-            return
-        self._is_open = False
-        self._lazy.open_calls -= 1
-        seam.check(self._group)  # it may have been the watchdog that let the stream finish
-        if self._staged and not self.error:
-            staging.complete(self._staged, None)
-
-
-_known: dict[tuple[int, int], tuple[DType, str] | None] = {}
-
-
-def _arithmetic(datatype: MPI.Datatype | None, op: Any) -> tuple[DType, str] | None:
-    """Return the dtype and the operation with which a Group reduces as MPI would."""
-    if datatype is None or not isinstance(op, MPI.Op) or not op.is_predefined:
-        return None
-    if (key := (datatype.handle, op.handle)) not in _known:
-        _known[key] = translation.arithmetic(datatype, op)
-    return _known[key]

@@ -2,6 +2,7 @@
 
 import functools
 import sys
+import threading
 from typing import Any
 
 import numpy as np
@@ -12,11 +13,14 @@ from ...arrays.frameworks import LIBRARIES
 from ...arrays.view import View, contiguous_view
 from .. import buffers, specs
 from ..buffers import GpuArray
+from ..once import once
 from ..original import Original
 from ..specs import Block, Form
-from . import operations
 
-_sendrecv = Original(MPI.Comm, "Sendrecv").function
+BYTE = np.dtype(np.uint8)
+
+_sendrecv, _dup = (Original(MPI.Comm, name).function for name in ("Sendrecv", "Dup"))
+_lock = threading.Lock()  # or a thread could receive the message that another sends to itself
 _BYTE = dtypes.BY_NAME["uint8"]
 _SEQUENCES = (list, tuple)
 _NATIVE = "@=" + ("<" if sys.byteorder == "little" else ">!")  # as the first character of a format
@@ -28,9 +32,10 @@ def blocks(spec: Any, form: Form, count: int) -> tuple[View, list[Block]]:
     array, *items = spec if isinstance(spec, list | tuple) else [spec]
     if buffers.is_on_gpu(spec):
         found = buffers.read(array)
+        view = contiguous_view(found.ptr, (found.nbytes,), _BYTE, True)
     else:
         view, code = _read(array)
-        found = GpuArray(array, view, None, None)  # type: ignore[arg-type]
+        found = GpuArray(array, view.ptr, view.nbytes, view.dtype, None, None)  # type: ignore[arg-type]
         if code and len(items) > 1 and items[-1] is None:
             items[-1] = code
         elif (
@@ -41,13 +46,15 @@ def blocks(spec: Any, form: Form, count: int) -> tuple[View, list[Block]]:
         ):
             items.append(code)
     parts, start, tail = specs.PARSERS[form](found, items, count)
-    return found.view, specs.blocks_of(start, tail[0], tail[1], count) if form is Form.SIMPLE else parts
+    return view, specs.blocks_of(start, tail[0], tail[1], count) if form is Form.SIMPLE else parts
 
 
-@functools.lru_cache(64)
-def datatype_of(dtype: np.dtype[Any]) -> MPI.Datatype:
-    """Return the datatype that mpi4py takes for a NumPy array."""
-    return blocks(np.empty(1, dtype), Form.SIMPLE, 1)[1][0].datatype
+@once
+def alone() -> MPI.Intracomm:
+    """Return a communicator of ours with this rank alone, whose errors are raised."""
+    comm: MPI.Intracomm = _dup(MPI.Intracomm(MPI.COMM_SELF))
+    comm.Set_errhandler(MPI.ERRORS_RETURN)
+    return comm
 
 
 def nbytes(spec: Any) -> int:
@@ -69,14 +76,20 @@ def nbytes(spec: Any) -> int:
 
 def packed(spec: Any) -> Any:
     """Return the specification of a copy of a message."""
-    copy = as_bytes(np.empty(nbytes(spec), np.uint8))
-    _sendrecv(operations.alone(), spec, 0, 0, copy, 0, 0)
-    return copy
+    pack(spec, copy := np.empty(nbytes(spec), np.uint8))
+    return as_bytes(copy)
+
+
+def pack(spec: Any, data: np.ndarray[Any, Any]) -> None:
+    """Write a message's bytes one after another."""
+    with _lock:
+        _sendrecv(alone(), spec, 0, 0, as_bytes(data), 0, 0)
 
 
 def unpack(data: np.ndarray[Any, Any], spec: Any) -> None:
     """Write a message into a buffer that has room for it, as a receive would."""
-    _sendrecv(operations.alone(), as_bytes(data), 0, 0, spec, 0, 0)
+    with _lock:
+        _sendrecv(alone(), as_bytes(data), 0, 0, spec, 0, 0)
 
 
 def as_bytes(data: np.ndarray[Any, Any]) -> Any:

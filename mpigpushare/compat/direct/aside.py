@@ -1,0 +1,47 @@
+"""Parcels for the GPU arrays inside a pickle, which names each by a ticket."""
+
+import itertools
+from typing import Any
+
+from mpi4py import MPI
+
+from ...errors import Error
+from ..copying import Copies
+from . import channel
+from .parcel import Incoming, Outgoing, message_of
+
+#: The number of the node's Group, the sender's rank in that, and its number for the parcel.
+Ticket = tuple[int, int, int]
+
+_numbers = itertools.count()
+
+
+def send(comm: MPI.Comm, array: Any, dest: int) -> Ticket | None:
+    """Copy a contiguous GPU array aside for a rank. Return None if it has to go inside the pickle."""
+    found = channel.channels.get(comm.handle)
+    if not found or (peer := found.peers.get(dest)) is None:
+        return None
+    spec, copies, number = [array, MPI.BYTE], Copies(), next(_numbers)
+    outgoing = Outgoing(found.parcels, spec, (peer,), message_of(spec, False))
+    if not outgoing.load(copies, False):
+        return None
+    copies.run()
+    found.parcels.await_marks((outgoing.mark,))
+    outgoing.announce(channel.ASIDE, number)
+    return found.node.number, found.node.rank, number
+
+
+def receive(ticket: Ticket, out: Any) -> None:
+    """Fill a contiguous array, on a GPU or on the host."""
+    node_number, sender, number = ticket
+    parcels = next((each.parcels for each in channel.nodes if each.number == node_number), None)
+    if not parcels:
+        raise Error("this pickle has a GPU array that was sent to another process")
+    spec, copies = [out, MPI.BYTE], Copies()
+    incoming, arrival = Incoming(parcels, spec, message_of(spec, True)), parcels.find((channel.ASIDE, number, sender))
+    incoming.load(copies)
+    error = incoming.unload(arrival, copies)
+    copies.run()
+    parcels.release((arrival,))
+    if error:
+        raise error

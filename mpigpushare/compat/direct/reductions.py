@@ -1,0 +1,117 @@
+"""A nonblocking or persistent reduction of a direct communicator. Each rank that has a result reduces the parcels."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from mpi4py import MPI
+
+from ... import kernels
+from ...algorithms.choice import PINNED_STAGING_BYTES
+from ...algorithms.moves import arithmetic
+from ...algorithms.tasks import rows_of
+from ...arrays.dtypes import DType
+from ...arrays.view import flat_at
+from ...kernels import ALONE, Variant
+from ...seam import Arrival
+from ...transport.reducer import CHUNK_BYTES, Array, Reducer
+from .. import copying, specs, staging, translation
+from ..buffers import is_on_gpu
+from ..copying import Copies, Moment
+from ..methods import Arguments, is_in_place
+from ..specs import Form, Use
+from . import host
+from .channel import Channel
+from .collectives import Collective
+from .parcel import Outgoing, can_copy
+
+KINDS = "allreduce", "reduce", "scan", "reduce_scatter_block"
+
+
+class _Numbers:
+    """A reduction's buffer. If its datatype is predefined, it is one run."""
+
+    message: specs.Message | None = None
+
+    def __init__(self, spec: Any, writes: bool, blocks: int) -> None:
+        self.buffer = spec[0] if isinstance(spec, list | tuple) and spec else spec
+        if is_on_gpu(spec):
+            message = self.message = specs.parse(spec, Use(Form.SIMPLE, blocks, not writes, writes, ()))
+            self.address, self.nbytes, self.datatype = message.run, message.nbytes, message.tail[1]
+            return
+        view, ((offset, count, self.datatype), *_) = host.blocks(spec, Form.SIMPLE, blocks)
+        self.address, self.nbytes = view.ptr + offset, blocks * count * self.datatype.size
+        if writes and view.readonly:
+            raise BufferError("the receive buffer is read-only")
+
+
+def make(channel: Channel, kind: str, arguments: Arguments) -> Collective | None:
+    """Return None on every rank if it is to be left to MPI."""
+    x, out, root = arguments.get("sendbuf"), arguments.get("recvbuf"), arguments.get("root", 0)
+    blocks = channel.size if kind == "reduce_scatter_block" else 1
+    source = _Numbers(out if is_in_place(x) else x, is_in_place(x), blocks)
+    found = translation.arithmetic(source.datatype, arguments.get("op", MPI.SUM))
+    if not found or root not in range(channel.size):
+        return None
+    target = None
+    if kind != "reduce" or root == channel.rank:
+        target = source if is_in_place(x) else _Numbers(out, True, 1)
+        if target is not source and (target.datatype != source.datatype or target.nbytes * blocks != source.nbytes):
+            raise ValueError("mismatch in the send and receive counts, or in their datatypes")
+    return Reduction(channel, kind, root, source, target, *found)
+
+
+class Reduction(Collective):
+    _moment: Moment | None = None
+
+    def __init__(
+        self, channel: Channel, kind: str, root: int, source: _Numbers, target: _Numbers | None, dtype: DType, op: str
+    ) -> None:
+        ranks, rank, peers = range(channel.size), channel.rank, channel.peers
+        readers = (root,) if kind == "reduce" else ranks[rank:] if kind == "scan" else ranks
+        senders = () if not target else ranks[: rank + 1] if kind == "scan" else ranks
+        spec = b"" if source.message or not source.nbytes else flat_at(source.address, source.nbytes, host.BYTE)
+        outgoing = Outgoing(channel.parcels, spec, [peers[each] for each in readers], source.message)
+        super().__init__(channel, [outgoing], [peers[each] for each in senders])
+        self._source, self._target, self._arithmetic = source, target, arithmetic(dtype, op)
+        self._length = source.nbytes // channel.size if kind == "reduce_scatter_block" else source.nbytes
+        self._start = rank * self._length if kind == "reduce_scatter_block" else 0
+        self.receives = bool(target and target.message)
+        self.nbytes = outgoing.nbytes * bool(source.message) + self._length * self.receives
+
+    def load(self, copies: Copies) -> None:
+        super().load(copies)
+        if self._target and self._target is not self._source and (message := self._target.message):
+            if self.starts_as:
+                message.array.refresh()
+            self._moment = copies.moment(message.array)
+
+    def _write(self, arrivals: Sequence[Arrival], copies: Copies) -> None:
+        if self._moment:
+            self._moment.wait()
+        if not self._target or not self._length:
+            return
+        if not (message := self._target.message):
+            self._reduce_on_host(arrivals, flat_at(self._target.address, self._length, host.BYTE))
+        elif not self._reduce_on_gpu(arrivals, message):
+            self._reduce_on_host(arrivals, result := np.empty(self._length, np.uint8))
+            staging.upload(message, lambda spec: host.unpack(result, spec), self._length)
+
+    def _reduce_on_gpu(self, arrivals: Sequence[Arrival], message: specs.Message) -> bool:
+        """Return False if the CPU had better: a kernel costs a time-sliced rank a context switch."""
+        parcels, (element, fold), gpu = self._channel.parcels, self._arithmetic, message.array.gpu
+        if message.run % element.itemsize or not can_copy(parcels, message):
+            return False
+        addresses, are_on_host = zip(*map(parcels.on_gpu, arrivals), strict=True)
+        if not all(addresses) or (all(are_on_host) and self._length <= PINNED_STAGING_BYTES):
+            return False
+        kernel = kernels.load(gpu, Variant("slices", element.name, fold, pairs=len(arrivals) <= 2))
+        rows = rows_of([(self._length, [each + self._start for each in addresses], [message.run])])
+        copying.run(gpu, kernel.run(gpu.multiprocessors, False, rows, 0, ALONE, (), 0))
+        return True
+
+    def _reduce_on_host(self, arrivals: Sequence[Arrival], result: Array) -> None:
+        (element, fold), part = self._arithmetic, slice(self._start, self._start + self._length)
+        terms = [self._channel.parcels.on_host(each)[part].view(element.storage) for each in arrivals]
+        with np.errstate(all="ignore"):
+            Reducer(element, fold, np.empty(2 * CHUNK_BYTES, np.uint8)).run(terms, [result.view(element.storage)])
