@@ -13,6 +13,8 @@ RUN = ("-m", "mpigpushare", "run", "--direct")
 START = """
 import cupy
 from mpigpushare.compat import statistics
+from mpigpushare.compat.direct import messages
+messages.SMALL_BYTES = 0
 comm = MPI.COMM_WORLD
 x, out, other = cupy.full(4, comm.rank + 1.0), cupy.zeros(4), 1 - comm.rank
 def is_direct(name):
@@ -158,8 +160,9 @@ def test_arrays_on_a_second_gpu_are_staged():
 
     import mpigpushare as mgs
     from mpigpushare.compat import statistics
+    from mpigpushare.compat.direct import messages
 
-    rank, other = MPI.COMM_WORLD.rank, 1 - MPI.COMM_WORLD.rank
+    messages.SMALL_BYTES, rank, other = 0, MPI.COMM_WORLD.rank, 1 - MPI.COMM_WORLD.rank
     cupy.cuda.Device(rank).use()
     x, out = cupy.full(3, rank + 1.0), cupy.zeros(3)
     comm = mgs.Comm(MPI.COMM_WORLD, direct=True)

@@ -22,7 +22,16 @@ def kind_for(name, size):
 def attachments(rng, size, scatters):
     rows = [tuple(rng.choice([0, 1, rng.randrange(900)]) for _ in range(size)) for _ in range(size)]
     given = [(each, sum(each)) if scatters else (None, each[0]) for each in rows]
-    return b"".join(ragged.attachment(counts, size, length, -1) for counts, length in given)
+    return [word for counts, length in given for word in ragged.attachment(counts, size, length, -1)]
+
+
+def pulled_by(rank, kind, xs, out, nbytes, counts):
+    if kind.pattern.to_root and rank != kind.root:
+        return []
+    puller = tasks.Puller(kind, rank, len(xs))
+    words, width, sources, _ = puller.rows([xs[each] for each in puller.sources], out, nbytes, counts)
+    rows = [words[at : at + width] for at in range(0, len(words), width)]
+    return [(row[0], row[1 : 1 + sources], row[1 + sources :]) for row in rows]
 
 
 def written(all_tasks, is_prefix):
@@ -52,7 +61,7 @@ def test_pulling_and_slicing_make_the_same_results(name):
             )
         elif kind.pattern.scatters:
             nbytes *= size
-        pulled = [task for rank in range(size) for task in tasks.pulled(kind, rank, xs, outs[rank], nbytes, counts)]
+        pulled = [task for rank in range(size) for task in pulled_by(rank, kind, xs, outs[rank], nbytes, counts)]
         sliced = [
             task for rank in executors.ranks for task in tasks.sliced(kind, rank, xs, outs, nbytes, counts, executors)
         ]

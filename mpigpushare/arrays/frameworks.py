@@ -39,8 +39,11 @@ class CuPy(Library):
             operand.lay_out(array.strides)
         return operand
 
-    def ordinal(self, array: Any) -> int:
-        return array.data.device_id  # type: ignore[no-any-return]
+    def run_on_gpu(self, array: Any) -> tuple[int, int, DType, int] | None:
+        data = array.data
+        if not array._c_contiguous or type(data.mem) is self._unowned or data.device_id < 0:
+            return None
+        return data.ptr, array.nbytes, dtypes.of_numpy(array.dtype), data.device_id
 
     def read(self, array: Any, stream: int) -> View:
         return View(array.data.ptr, array.shape, array.strides, dtypes.of(array.dtype), True)
@@ -90,8 +93,9 @@ class PyTorch(Library):
             operand.lay_out(tuple([stride * dtype.itemsize for stride in array.stride()]))
         return operand
 
-    def ordinal(self, array: Any) -> int:
-        return array.get_device() if array.is_cuda else -1
+    def run_on_gpu(self, array: Any) -> tuple[int, int, DType, int] | None:
+        seen = array.is_cuda and self.glance(array, ordinal := array.get_device())
+        return (seen.ptr, seen.nbytes, seen.dtype, ordinal) if seen and not seen.layout and not seen.readonly else None
 
     def read(self, array: Any, stream: int) -> View:
         if array.layout is not self._torch.strided or array.device.type not in ("cpu", "cuda"):

@@ -40,9 +40,9 @@ class Library:
         """Describe an array that has memory, surely pageable or on this GPU, unless it takes `read` to do so."""
         return None
 
-    def ordinal(self, array: Any) -> int:
-        """Return that of the array's GPU, if the library knows it at once; else -1."""
-        return -1
+    def run_on_gpu(self, array: Any) -> tuple[int, int, DType, int] | None:
+        """Return the address, bytes, dtype and GPU of a writable array that is one run of the library's own memory."""
+        return None
 
     def read(self, array: Any, stream: int) -> View:
         if hasattr(array, "__dlpack__"):

@@ -21,7 +21,6 @@ from ..cuda import contexts, driver, pointers, streams
 from ..cuda import memory as cuda
 from ..cuda.device import Gpu, already_used, visible
 from ..errors import CudaError, Error
-from ..node import waiting
 from ..sharing import memory as memories
 
 #: Gives the stream on which work on an array is queued. None stands for any stream of its GPU.
@@ -48,15 +47,6 @@ class GpuArray:
         self.array, self.ptr, self.nbytes = array, ptr, nbytes
         self.dtype, self.gpu, self.source = dtype, gpu, source
 
-    def stream(self) -> int | None:
-        """Return the stream on which work on it is queued, or None for any. Wait for the program's own contexts."""
-        current = contexts.current_foreign(self.gpu)
-        if not current and not self.owner:
-            return self.source() if self.source else None
-        for context in {current, self.owner} - {0}:
-            waiting.for_context(self.gpu, context, None)
-        return contexts.primary_stream(self.gpu, self.source()) if self.source else None
-
     def refresh(self) -> None:
         """Read it again if it names its stream, or orders that before ours, only at the moment when it is read."""
         if not self.is_bare and not LIBRARIES[type(self.array)].has_current_stream:
@@ -80,10 +70,11 @@ def is_on_gpu(spec: Any) -> bool:
 def read(array: Any) -> GpuArray:
     """Describe a buffer that `is_on_gpu`."""
     library = LIBRARIES[type(array)]
-    if (ordinal := library.ordinal(array)) >= 0 and (seen := library.glance(array, ordinal)) and not seen.layout:
+    if run := library.run_on_gpu(array):
+        ptr, nbytes, dtype, ordinal = run
         gpu = visible()[ordinal]
-        found = GpuArray(array, seen.ptr, seen.nbytes, seen.dtype, gpu, library.current_stream(array, gpu))
-        found.readonly, found.is_plain = seen.readonly, not seen.readonly
+        found = GpuArray(array, ptr, nbytes, dtype, gpu, library.current_stream(array, gpu))
+        found.is_plain = True
         return found
     if type(array) is MPI.buffer:
         return _bare(array, View(array.address, (array.nbytes,), (1,), _BYTE, True, array.readonly))
@@ -94,8 +85,10 @@ def read(array: Any) -> GpuArray:
     view = view_of(array)
     if not view.contiguous and not view._replace(shape=view.shape[::-1], strides=view.strides[::-1]).contiguous:
         raise BufferError("the GPU array is not contiguous; pass a contiguous copy, or its base with a datatype")
-    if ordinal < 0 and hasattr(array, "__dlpack_device__"):
-        ordinal = array.__dlpack_device__()[1]
+    if isinstance(library, CuPy):
+        ordinal = array.data.device_id
+    else:
+        ordinal = array.__dlpack_device__()[1] if hasattr(array, "__dlpack_device__") else -1
     gpu = visible()[ordinal] if ordinal >= 0 else _gpu_at(view.ptr)
     found = _of_view(array, view, gpu, library.current_stream(array, gpu) or _legacy_default)
     found.owner = (address := library.foreign_address(array)) and contexts.foreign_owner(gpu, address)

@@ -128,11 +128,10 @@ class CommGroup:
 
     def _run(self, group: Group, translation: Translation) -> str:
         first, last = translation.buffers[0], translation.buffers[-1]
-        gpu, source = first.gpu, first.stream()
-        if last is not first and last.source is not first.source and source is not None and last.stream() != source:
-            copying.Copies().moment(last).wait()
-        with gpu.current():
-            stream = copying.stream_of(gpu).behind(source)
+        with copying.Copies() as ordered:
+            gpu, stream = first.gpu, ordered.stream(first)
+            if last is not first and (last.owner or (first.source and last.source is not first.source)):
+                ordered.moment(last).wait()
             if not translation.scratch_bytes:
                 return self._call(group, translation, stream, (), ())
             try:

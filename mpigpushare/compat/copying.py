@@ -3,21 +3,23 @@
 A wait is interruptible, lets MPI make progress, and like MPI's own has no deadline.
 """
 
+import contextlib
 import functools
 import itertools
-from collections.abc import Callable, Sequence
-from typing import Protocol
+from collections.abc import Callable
+from typing import Protocol, Self
 
 from ..algorithms.choice import PINNED_STAGING_BYTES
-from ..cuda import driver, steps, streams
+from ..cuda import contexts, driver, steps, streams
 from ..cuda.device import Gpu
 from ..errors import CudaError
 from ..kernels import copies
 from ..node import waiting
 from ..seam import Parcels
-from ..transport import copying
+from ..transport.copying import MOST_MEMCPYS, by_memcpys
 from .buffers import GpuArray
 from .once import once
+from .specs import Message
 
 _SPINS = range(64)
 _can_record_all = functools.cache(streams.can_record_all)
@@ -32,12 +34,12 @@ class CopyStream:
     def __init__(self, gpu: Gpu) -> None:
         self.gpu, self.handle = gpu, streams.create_stream(gpu)
         self.idle_events: list[int] = []
-        self._has_mps = bool(gpu.attribute("MPS_ENABLED"))
+        self.has_mps = bool(gpu.attribute("MPS_ENABLED"))
+        #: For more small copies than these, one launch is quicker. Without MPS it may cost a context switch.
+        self.most_memcpys = 2 if self.has_mps else MOST_MEMCPYS
 
-    def behind(self, source: int | None) -> int:
-        """Return a stream whose new work comes after that of another; or with None, after all of the GPU's."""
-        if source is not None:
-            return source
+    def behind_all(self) -> int:
+        """Put the stream behind all of the GPU's work, and return it."""
         if event := self.record(None):
             steps.wait_for_event(event, self.handle)
             self.idle_events.append(event)
@@ -58,34 +60,22 @@ class CopyStream:
             steps.record(event, source)
         return event
 
-    def queue(self, tasks: Sequence[copies.Task], stream: int, is_over_pcie: bool) -> None:
-        """Queue copies. A memcpy needs no compiler, and costs a time-sliced rank no context switch."""
-        is_one_launch = len(tasks) > 1 and (not is_over_pcie or self._has_mps or len(tasks) > copying.MOST_MEMCPYS)
-        if is_one_launch and is_over_pcie:
-            is_one_launch = sum([task[0] for task in tasks]) <= PINNED_STAGING_BYTES
-        if (is_one_launch and has_kernel(self.gpu)) or not copying.are_contiguous(tasks):
-            copies.copier(self.gpu).step(tasks)(stream)
-        else:
-            copying.by_memcpys(tasks, is_over_pcie and not self._has_mps)(stream)
-
 
 stream_of = once(CopyStream)
 
 
 class Moment:
-    """The work that has been queued on an array so far. Making one needs the GPU's context."""
+    """The work that has been queued on a stream so far, or on all of a GPU's."""
 
-    def __init__(self, gpu: Gpu, source: int | None) -> None:
-        self._stream = stream_of(gpu)
-        self._events = [self._stream.record(source)]
+    def __init__(self, own: CopyStream, source: int | None) -> None:
+        self._idle_events, self._event = own.idle_events, own.record(source)
 
     def wait(self) -> None:
-        for event in filter(None, self._events.copy()):
+        if event := self._event:
             _poll("cuEventQuery", event)
-            try:
-                self._stream.idle_events.append(self._events.pop())
-            except IndexError:  # another thread has
-                break
+            is_first, self._event = self._event, 0
+            if is_first:  # else another thread has given it back
+                self._idle_events.append(event)
 
 
 class Marked(Protocol):
@@ -93,59 +83,111 @@ class Marked(Protocol):
 
 
 class Copies:
-    """The copies of one call. They take one launch and one wait for each stream."""
+    """The copies of one call on so many buffers. Leaving it waits for them, but for those to the eager buffer.
 
-    def __init__(self) -> None:
-        #: By GPU and stream, which is None for any and -1 for ours: tasks, and whether all of those cross PCIe.
-        self._tasks: dict[tuple[Gpu, int | None], tuple[list[copies.Task], bool]] = {}
-        self._moments: dict[tuple[Gpu, int | None], Moment] = {}
-        self._parcels: dict[tuple[Parcels, int | None], list[tuple[list[copies.Task], bool, Marked]]] = {}
+    Within it the context of the GPU that it was last asked about is current.
+    """
+
+    own: CopyStream  # of that GPU
+    _gpu: Gpu | None = None
+    _undo: contextlib.ExitStack | None = None
+    _foreign = 0  # the program's own context, if that was current
+
+    def __init__(self, buffers: int = 1) -> None:
+        self._buffers = buffers
+        #: By stream, the tasks for its launch. Memcpys are queued at once.
+        self._tasks: dict[int, list[copies.Task]] = {}
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if self._gpu:
+            self._leave(not error)
+
+    def use(self, gpu: Gpu) -> None:
+        """Go on with a GPU."""
+        if gpu is self._gpu:
+            return
+        if self._gpu:
+            self._leave(True)
+        self._gpu, self.own = gpu, stream_of(gpu)
+        self._moments: dict[int | None, Moment] = {}
+        self._parked: dict[tuple[Parcels, int], list[tuple[list[copies.Task], bool, Marked]]] = {}
+        self._is_behind_all = False
+        if driver.current_context() != gpu.context:
+            self._foreign, self._undo = contexts.current_foreign(gpu), contextlib.ExitStack()
+            self._undo.enter_context(gpu.current())
+
+    def stream(self, array: GpuArray) -> int:
+        """Return a stream whose new work comes after that on an array."""
+        if (source := self._source(array)) is not None:
+            return source
+        if not self._is_behind_all:
+            self._is_behind_all = bool(self.own.behind_all())
+        return self.own.handle
 
     def moment(self, array: GpuArray) -> Moment:
-        if not (moment := self._moments.get(key := (array.gpu, array.stream()))):
-            with array.gpu.current():
-                moment = self._moments[key] = Moment(*key)
-        return moment
+        source = self._source(array)
+        return self._moments.get(source) or self._moments.setdefault(source, Moment(self.own, source))
 
-    def download(self, array: GpuArray, tasks: list[copies.Task]) -> None:
-        """Add copies to pinned memory that come after the work on an array."""
-        self._tasks.setdefault((array.gpu, array.stream()), ([], True))[0].extend(tasks)
+    def download(self, message: Message, address: int) -> None:
+        """Pack a message in pinned memory, after the work on its array."""
+        self._copy(message, address, message.nbytes, False, self.stream(message.array), True)
 
-    def upload(self, gpu: Gpu, tasks: list[copies.Task], is_over_pcie: bool = True) -> None:
-        """Add copies that can start at once."""
-        if earlier := self._tasks.get((gpu, -1)):
-            earlier[0].extend(tasks)
-            tasks, is_over_pcie = earlier[0], earlier[1] and is_over_pcie
-        self._tasks[gpu, -1] = tasks, is_over_pcie
+    def upload(self, message: Message, address: int, nbytes: int, is_on_host: bool = True) -> None:
+        """Unpack the first bytes of a message, on whose array there is no work."""
+        self.use(message.array.gpu)
+        self._copy(message, address, nbytes, True, self.own.handle, is_on_host)
 
-    def park(
-        self, parcels: Parcels, array: GpuArray, tasks: list[copies.Task], is_over_pcie: bool, parcel: "Marked"
-    ) -> None:
-        """Add copies to the eager buffer that come after the work on an array. Their parcel will get their mark."""
-        self._parcels.setdefault((parcels, array.stream()), []).append((tasks, is_over_pcie, parcel))
+    def park(self, parcels: Parcels, message: Message, address: int, is_on_host: bool, parcel: Marked) -> None:
+        """Pack a message in the eager buffer, after the work on its array. Its parcel will get the copy's mark."""
+        key, tasks = (parcels, self.stream(message.array)), message.tasks(address, message.nbytes, False)
+        self._parked.setdefault(key, []).append((tasks, is_on_host, parcel))
 
-    def run(self) -> None:
-        """Make the copies. Wait until every stream can see them, but for those to the eager buffer."""
-        for (parcels, source), parts in self._parcels.items():
-            task_lists, are_over_pcie, marked = zip(*parts, strict=True)
-            assert parcels.gpu
-            with parcels.gpu.current():
-                stream = stream_of(parcels.gpu).behind(source)
-                mark = parcels.copy([*itertools.chain(*task_lists)], stream, all(are_over_pcie))
+    def run(self, gpu: Gpu, step: steps.Step) -> None:
+        """Queue a step that can start at once, and wait for it."""
+        self.use(gpu)
+        step(self.own.handle)
+        finish(self.own.handle)
+
+    def _source(self, array: GpuArray) -> int | None:
+        """Return the stream on which work on an array is queued, or None for any. Wait for the program's contexts."""
+        self.use(array.gpu)
+        if not self._foreign and not array.owner:
+            return array.source() if array.source else None
+        for context in {self._foreign, array.owner} - {0}:
+            waiting.for_context(array.gpu, context, None)
+        return contexts.primary_stream(array.gpu, array.source()) if array.source else None
+
+    def _copy(self, message: Message, address: int, nbytes: int, unpack: bool, stream: int, is_on_host: bool) -> None:
+        tasks, gpu = message.tasks(address, nbytes, unpack), message.array.gpu
+        queued = self._tasks.setdefault(stream, [])
+        is_one_of_many = self._buffers > self.own.most_memcpys and nbytes <= PINNED_STAGING_BYTES
+        if not message.run or ((is_one_of_many or not is_on_host) and has_kernel(gpu)):
+            queued += tasks
+        else:
+            by_memcpys(tasks, not self.own.has_mps, stream)
+
+    def _leave(self, is_whole: bool) -> None:
+        try:
+            if is_whole and self._parked:
+                self._queue_parcels()
+            for stream, tasks in self._tasks.items():
+                if tasks and is_whole:
+                    copies.copier(self.own.gpu).step(tasks)(stream)
+                finish(stream)
+        finally:
+            self._gpu, self._tasks, self._foreign = None, {}, 0
+            if self._undo:
+                self._undo.close()
+
+    def _queue_parcels(self) -> None:
+        for (parcels, stream), parts in self._parked.items():
+            task_lists, are_on_host, marked = zip(*parts, strict=True)
+            mark = parcels.copy([*itertools.chain(*task_lists)], stream, all(are_on_host))
             for parcel in marked:
                 parcel.mark = mark
-        for (gpu, source), (tasks, is_over_pcie) in self._tasks.items():
-            own = stream_of(gpu)
-            with gpu.current():
-                own.queue(tasks, stream := own.handle if source == -1 else own.behind(source), is_over_pcie)
-                finish(stream)
-
-
-def run(gpu: Gpu, step: steps.Step) -> None:
-    """Queue a step that can start at once, and wait for it."""
-    with gpu.current():
-        step(stream := stream_of(gpu).handle)
-        finish(stream)
 
 
 def finish(stream: int, check: Callable[[], None] | None = None) -> None:

@@ -36,10 +36,12 @@ _freed_receives: set[StandIn] = set()
 
 def track(request: MPI.Request, stand_in: StandIn) -> MPI.Request:
     """Look after a request that has been started. Those that complete at once may all have one handle."""
-    if _has_completed(request, status := MPI.Status()):
-        staging.complete(stand_in, status)
-    else:
-        track_open(request, stand_in)
+    status = MPI.Status() if stand_in.receives or stand_in.has_parcels else None
+    if not _has_completed(request, status):
+        return track_open(request, stand_in)
+    if status is not None:
+        staging.deliver(stand_in, status)
+    stand_in.close()
     return request
 
 
@@ -75,7 +77,7 @@ def _take(requests: Sequence[MPI.Request]) -> list[StandIn | None]:
     return entries
 
 
-def _has_completed(request: MPI.Request, status: MPI.Status) -> bool:
+def _has_completed(request: MPI.Request, status: MPI.Status | None) -> bool:
     try:
         return bool(_get_status(request, status))
     except MPI.Exception:  # the user's wait will raise it
@@ -178,21 +180,21 @@ def _finish(pairs: Sequence[tuple[StandIn, MPI.Request]], completion: Completion
 
     Return the first error that MPI knows nothing of.
     """
-    copies, completed, ended, errors = Copies(), [], [], []
+    completed, ended, errors, receives = [], [], [], 0
     for entry, request in pairs:
         if entry.status is not None:
             completed.append(entry)
-            entry.is_active = False
+            entry.is_active, receives = False, receives + entry.receives
         if entry.is_disguised and request and not entry.is_active and completion.frees:
             _free(request)
         if request and (entry.is_active or entry.starts_as or entry.is_disguised):
             _entries[request.handle] = entry
         else:
             ended.append(entry)
-    for entry in completed:
-        status, entry.status = entry.status, None
-        errors.append(entry.unload(status, copies))
-    copies.run()
+    with Copies(receives) as copies:
+        for entry in completed:
+            status, entry.status = entry.status, None
+            errors.append(entry.unload(status, copies))
     for entry in completed:
         entry.release()
     for entry in ended:  # none is reused if that wait is interrupted
@@ -240,11 +242,11 @@ def _end_freed(entry: StandIn) -> bool:
 
 def start(requests: Sequence[MPI.Prequest]) -> None:
     """Start persistent requests, with one launch and one wait for all their copies."""
-    began, copies, entries = statistics.clock(), Copies(), [*map(_find, requests)]
+    began, entries = statistics.clock(), [*map(_find, requests)]
     ours = [entry for entry in entries if entry and entry.starts_as]
-    for each in ours:  # it still counts as active if its last wait failed
-        each.load(copies)
-    copies.run()
+    with Copies(sum([not each.receives for each in ours])) as copies:
+        for each in ours:  # it still counts as active if its last wait failed
+            each.load(copies)
     for entry, request in zip(entries, requests, strict=True):
         if not entry or not entry.starts_as:
             _start(request)

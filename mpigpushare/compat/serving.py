@@ -14,9 +14,10 @@ from . import comm_group as comm_groups
 from . import deferred_access, requests, staging, statistics, translation
 from .buffers import is_on_gpu
 from .comm_group import CommGroup
+from .copying import Copies
 from .methods import EXPOSING, Arguments, Fill, Method, Mode
 from .original import Function, Original
-from .specs import READ, WRITTEN
+from .specs import READ, WRITTEN, Message
 from .staging import Staging, StandIn
 from .statistics import STAGED, clock, record
 
@@ -125,7 +126,8 @@ def _call(mode: Mode, staged: StandIn, label: tuple[str, str, str], began: float
     try:
         if mode is Mode.PERSISTENT:  # each of its starts is loaded and counted
             return requests.track_persistent(call(*args), staged, label)
-        staging.fill(staged)
+        with Copies() as copies:
+            staged.load(copies)
         result = call(*args)
     except Exception:
         staged.close()
@@ -134,6 +136,13 @@ def _call(mode: Mode, staged: StandIn, label: tuple[str, str, str], began: float
         requests.track(result, staged)
     record(label[0], label[1], staged.nbytes, began, label[2])
     return result
+
+
+def send(isend: Function, comm: MPI.Comm, message: Message, dest: int, tag: int, label: tuple[str, str, str]) -> MPI.Request:
+    """Start a staged send with a method of mpi4py's."""
+    began, staged = clock(), staging.host_copy(message, READ, False)
+    request: MPI.Request = _call(Mode.NONBLOCKING, staged, label, began, isend, comm, staged.spec, dest, tag)
+    return request
 
 
 def _sending(original: Original, method: Method) -> Function:

@@ -39,36 +39,24 @@ class Use(NamedTuple):
 READ, WRITTEN = Use(Form.SIMPLE, 1, True, False, ()), Use(Form.SIMPLE, 1, False, True, ())
 #: Its offset in bytes, its length in elements, and its datatype.
 Block = tuple[int, int, MPI.Datatype]
+#: Likewise, with a Typemap.
+Typed = tuple[int, int, Typemap]
 
 _SEQUENCES = list, tuple
+_NULL = "message: datatype is null; to move a type that this MPI lacks, pass [array, MPI.BYTE]"
 
 
 class Message:
     """A specification on a GPU array. Its bytes stay known after its datatypes have been freed."""
 
-    def __init__(self, array: GpuArray, parsed: "_Parsed", unused: tuple[int, ...]) -> None:
-        #: `start` is the offset of the address that MPI takes, and `tail` what follows that address in a specification
-        #: that leaves nothing to infer. The blocks of the simple form are joined into one, unless some are unused.
-        self.array, (self.blocks, self.start, self.tail) = array, parsed
-        #: For each block its offset, its elements and their Typemap.
-        self.typed: list[tuple[int, int, Typemap]] = []
-        self.nbytes = lowest = highest = 0  # when packed
-        for offset, length, datatype in self.blocks:
-            if length < 0:
-                raise ValueError(f"message: negative count {length}")
-            if not length or (unused and len(self.typed) in unused):
-                self.typed.append((offset, 0, _NOTHING))
-                continue
-            typemap = typemaps.of(datatype)
-            self.typed.append((offset, length, typemap))
-            self.nbytes += length * typemap.size
-            low, high = (0, length * typemap.size) if typemap.plain else typemap.span(length)
-            if typemap.size and (offset + low < 0 or offset + high > array.nbytes):
-                lowest, highest = min(lowest, offset + low), max(highest, offset + high)
-        if lowest or highest:
-            _check_bounds(array, lowest, highest)
-        #: Its address, if it is plainly one run.
-        self.run = array.ptr + self.typed[0][0] if len(self.typed) == 1 and self.typed[0][2].plain else 0
+    run = 0  # its address, if it is one block that is one run
+
+    def __init__(self, array: GpuArray, start: int, tail: tuple[Any, ...], typed: list[Typed], nbytes: int) -> None:
+        """`start` is the offset of the address that MPI takes, and `tail` what follows that address in a specification
+        that leaves nothing to infer. The blocks of the simple form are joined into one, unless some are unused.
+        """
+        self.array, self.start, self.tail = array, start, tail
+        self.typed, self.nbytes = typed, nbytes
 
     @property
     def parts(self) -> list[Part]:
@@ -99,19 +87,52 @@ class Message:
 def parse(spec: Any, use: Use) -> Message:
     """Follow mpi4py's rules, and raise what it raises."""
     form, blocks, _, writes, unused = use
-    buffer, items = (spec[0], spec[1:]) if isinstance(spec, _SEQUENCES) else (spec, ())
-    if buffer is not spec and form is Form.BARE:
-        raise TypeError("expecting a buffer, not a message specification")
-    if (buffer is not spec or form is Form.GENERAL) and not 1 <= len(items) <= 3:
-        raise ValueError("message: expecting 2 to 4 items")
-    array = buffers.read(buffer)
+    if isinstance(spec, _SEQUENCES):
+        if form is Form.BARE:
+            raise TypeError("expecting a buffer, not a message specification")
+        if not 2 <= len(spec) <= 4:
+            raise ValueError("message: expecting 2 to 4 items")
+        array, items = buffers.read(spec[0]), spec[1:]
+    else:
+        array, items = buffers.read(spec), ()
     if writes and array.readonly:
         raise BufferError("the GPU array cannot be written: it is read-only, a JAX array or requires grad")
-    parsed = PARSERS[form](array, items, blocks)
-    if unused and form is Form.SIMPLE:
-        _, start, (count, datatype) = parsed
-        parsed = blocks_of(start, count, datatype, blocks), start, (count, datatype)
-    return Message(array, parsed, unused)
+    if form is not Form.SIMPLE:
+        return _of_blocks(array, *PARSERS[form](array, items, blocks), unused)
+    start, count, datatype, typemap = _counted(array, items, blocks)
+    length, nbytes = count * blocks, count * blocks * typemap.size
+    if unused or not typemap.plain or not 0 <= nbytes <= array.nbytes - start:
+        parts = blocks_of(start, count, datatype, blocks) if unused else [(start, length, datatype)]
+        return _of_blocks(array, parts, start, (count, datatype), unused)
+    message = Message(array, start, (count, datatype), [(start, length, typemap)], nbytes)
+    message.run = array.ptr + start
+    return message
+
+
+def _of_blocks(
+    array: GpuArray, blocks: list[Block], start: int, tail: tuple[Any, ...], unused: Sequence[int]
+) -> Message:
+    typed: list[Typed] = []
+    nbytes = lowest = highest = 0
+    for index, (offset, length, datatype) in enumerate(blocks):
+        if length < 0:
+            raise ValueError(f"message: negative count {length}")
+        if length and index not in unused and (typemap := typemaps.of(datatype)).size:
+            low, high = typemap.span(length)
+            nbytes, lowest, highest = (
+                nbytes + length * typemap.size,
+                min(lowest, offset + low),
+                max(highest, offset + high),
+            )
+            typed.append((offset, length, typemap))
+        else:
+            typed.append((offset, 0, _NOTHING))
+    if lowest < 0 or highest > array.nbytes:
+        _check_bounds(array, lowest, highest)
+    message = Message(array, start, tail, typed, nbytes)
+    if len(typed) == 1 and nbytes and nests.is_contiguous(message.nests):
+        message.run = array.ptr + message.nests[0].offset
+    return message
 
 
 def blocks_of(start: int, count: int, datatype: MPI.Datatype, blocks: int) -> list[Block]:
@@ -125,8 +146,15 @@ _NOTHING = Typemap((), 0, 0)
 
 
 def _simple(array: GpuArray, items: Sequence[Any], blocks: int) -> _Parsed:
-    count, displacement, datatype = _unpack(array, items, _SEQUENCES)
-    extent, offset = typemaps.of(datatype).extent, 0
+    start, count, datatype, _ = _counted(array, items, blocks)
+    return [(start, count * blocks, datatype)], start, (count, datatype)
+
+
+def _counted(array: GpuArray, items: Sequence[Any], blocks: int) -> tuple[int, int, MPI.Datatype, Typemap]:
+    """Return the offset, the count of each block and the datatype of the simple form."""
+    count, displacement, datatype = _unpack(array, items, _SEQUENCES) if items else (None, None, None)
+    datatype, typemap = _type_of(array.dtype) if datatype is None else (datatype, typemaps.of(datatype))
+    extent, offset = typemap.extent, 0
     if displacement is not None:
         if operator.index(displacement) < 0:
             raise ValueError(f"message: negative displacement {displacement}")
@@ -139,8 +167,7 @@ def _simple(array: GpuArray, items: Sequence[Any], blocks: int) -> _Parsed:
                 f"message: cannot infer count, number of entries {count * blocks + rest} "
                 f"is not a multiple of required number of blocks {blocks}"
             )
-    count = operator.index(count)
-    return [(offset, count * blocks, datatype)], offset, (count, datatype)
+    return offset, operator.index(count), datatype, typemap
 
 
 def _vector(array: GpuArray, items: Sequence[Any], blocks: int) -> _Parsed:
@@ -160,6 +187,8 @@ def _vector(array: GpuArray, items: Sequence[Any], blocks: int) -> _Parsed:
 
 
 def _general(array: GpuArray, items: Sequence[Any], blocks: int) -> _Parsed:
+    if not items:
+        raise ValueError("message: expecting 2 to 4 items")
     *layout, datatypes = items
     counts, offsets = layout[0] if len(layout) == 1 else layout or (None, None)
     if counts is None and offsets is None:
@@ -190,19 +219,20 @@ def _unpack(array: GpuArray, items: Sequence[Any], pairs: tuple[type, ...]) -> t
         if isinstance(counts, pairs):
             counts, displacements = counts  # type: ignore[misc]
     if datatype is None:
-        datatype = _datatype_of(array.dtype)
+        datatype = _type_of(array.dtype)[0]
     if not isinstance(datatype, MPI.Datatype):
         datatype = MPI.Datatype.fromcode(datatype)
     if not datatype:
-        raise ValueError("message: datatype is null; to move a type that this MPI lacks, pass [array, MPI.BYTE]")
+        raise ValueError(_NULL)
     return counts, displacements, datatype
 
 
 @functools.lru_cache(256)
-def _datatype_of(dtype: DType) -> MPI.Datatype:
-    if dtype.name == "bfloat16":
-        return MPI.BFLOAT16_T
-    return MPI.Datatype.fromcode("V" if dtype.kind == "V" else dtype.storage.char)
+def _type_of(dtype: DType) -> tuple[MPI.Datatype, Typemap]:
+    code = "V" if dtype.kind == "V" else dtype.storage.char
+    if not (datatype := MPI.BFLOAT16_T if dtype.name == "bfloat16" else MPI.Datatype.fromcode(code)):
+        raise ValueError(_NULL)
+    return datatype, typemaps.of(datatype)
 
 
 def _entries(nbytes: int, extent: int) -> int:

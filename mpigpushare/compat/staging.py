@@ -13,7 +13,7 @@ from ..arrays.frameworks import keeper
 from ..arrays.view import flat_at, ndarray_at
 from ..cuda import steps
 from ..node import cuda_aware
-from . import buffers, copying, nests, pinned, specs, statistics
+from . import buffers, copying, pinned, specs, statistics
 from .copying import Copies, Moment
 from .methods import Arguments, Fill, Method
 from .original import Original
@@ -33,6 +33,7 @@ class StandIn:
     nbytes = 0
     #: Whether it writes to a GPU array.
     receives = False
+    has_parcels = False  # that it has to take
     #: What MPI takes in the buffer's place.
     spec: Any
     #: The work that has to finish before the buffer is written.
@@ -50,7 +51,7 @@ class StandIn:
     starts_as: tuple[str, str, str] | None = None
 
     def load(self, copies: Copies) -> None:
-        """Read what is to be sent, after the work queued on the GPU memory; now, or when `copies` are run."""
+        """Read what is to be sent, after the work queued on the GPU memory; now, or as `copies` is left."""
 
     def start(self, request: MPI.Request) -> None:
         """Start its persistent request, once it is loaded."""
@@ -74,7 +75,7 @@ class StandIn:
         return True
 
     def unload(self, status: MPI.Status | None, copies: Copies) -> Exception | None:
-        """Write what was received; now, or when `copies` are run. Return an error that MPI knows nothing of."""
+        """Write what was received; now, or as `copies` is left. Return an error that MPI knows nothing of."""
         return None
 
     def release(self) -> None:
@@ -131,7 +132,7 @@ def for_message(spec: Any, use: Use) -> tuple[StandIn, str]:
 def host_copy(message: Message, use: Use, counted: bool, may_pack: bool = True) -> StandIn:
     """Return the host copy of one buffer. If it is `counted`, a status will say how much of it was written."""
     gpu, nbytes = message.array.gpu, message.nbytes
-    if may_pack and nbytes and (message.run or nests.is_contiguous(message.nests) or copying.has_kernel(gpu)):
+    if may_pack and nbytes and (message.run or copying.has_kernel(gpu)):
         tail = message.tail if message.run and message.tail[1].is_predefined else (nbytes, MPI.BYTE)
         if tail[0] <= _MOST_COUNT and (block := pinned.take(gpu, nbytes)):
             return _Packed(message, block, tail, use, counted)
@@ -140,14 +141,14 @@ def host_copy(message: Message, use: Use, counted: bool, may_pack: bool = True) 
 
 def fill(stand_in: StandIn) -> None:
     """Load one stand-in."""
-    stand_in.load(copies := Copies())
-    copies.run()
+    with Copies() as copies:
+        stand_in.load(copies)
 
 
 def deliver(stand_in: StandIn, status: MPI.Status | None) -> None:
     """Write what was received, and wait until every stream can see it."""
-    error = stand_in.unload(status, copies := Copies())
-    copies.run()
+    with Copies() as copies:
+        error = stand_in.unload(status, copies)
     stand_in.release()
     if error:
         raise error
@@ -179,7 +180,7 @@ class _Packed(StandIn):
         if self.starts_as:
             message.array.refresh()
         if self._reads:
-            copies.download(message.array, message.tasks(self._address, self.nbytes, False))
+            copies.download(message, self._address)
         else:
             self.moment = copies.moment(message.array)
 
@@ -187,7 +188,7 @@ class _Packed(StandIn):
         if self.moment:
             self.moment.wait()
         if self.receives and 0 < (nbytes := arrived(status) if self._counted else self.nbytes) <= self.nbytes:
-            copies.upload(self._message.array.gpu, self._message.tasks(self._address, nbytes, True))
+            copies.upload(self._message, self._address, nbytes)
 
     def close(self) -> None:
         while self._blocks:
@@ -229,7 +230,7 @@ class _Mirror(StandIn):
             if len(rows) > _MOST_DOWNLOADS:
                 first = min(each.offset for each in rows)
                 rows = [Rows(first, max(each.end for each in rows) - first)]
-            copying.run(self._array.gpu, self._copy(rows, to_gpu=False))
+            copies.run(self._array.gpu, self._copy(rows, to_gpu=False))
 
     def unload(self, status: MPI.Status | None, copies: Copies) -> None:
         rows = self._rows if self.receives else []
@@ -239,7 +240,7 @@ class _Mirror(StandIn):
         if self.moment:
             self.moment.wait()
         if rows:
-            copying.run(self._array.gpu, self._copy(rows, to_gpu=True))
+            copies.run(self._array.gpu, self._copy(rows, to_gpu=True))
 
     def close(self) -> None:
         if block := self._block:

@@ -25,16 +25,9 @@ clock = time.perf_counter
 totals: dict[tuple[str, str, str], list[float]] = {}
 
 
-def record(name: str, route: str, nbytes: int, began: float, reason: str = "", calls: int = 1) -> None:
-    """Count a call that began at that reading of `clock`, and whose GPU buffers sent and received `nbytes` in all.
-
-    Copies that are made later, when a request completes, add their time to its call with `calls=0`.
-    """
-    seconds = clock() - began
-    try:
-        total = totals[name, route, reason]
-    except KeyError:
-        total = totals.setdefault((name, route, reason), [0, 0, 0.0])
-    total[0] += calls
+def record(name: str, route: str, nbytes: int, began: float, reason: str = "") -> None:
+    """Count a call that began at that reading of `clock`, and whose GPU buffers sent and received `nbytes` in all."""
+    total = totals.get((name, route, reason)) or totals.setdefault((name, route, reason), [0, 0, 0.0])
+    total[0] += 1
     total[1] += nbytes
-    total[2] += seconds
+    total[2] += clock() - began

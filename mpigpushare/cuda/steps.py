@@ -58,13 +58,12 @@ def launch(function: int, blocks: int, threads: int, argument: bytes, stream: in
 
 
 def copy(target: int, source: int, nbytes: int) -> Step:
-    submit = driver.entry_point("cuMemcpyAsync")
+    return functools.partial(queue_copy, target, source, nbytes)
 
-    def step(stream: int) -> None:
-        if status := submit(target, source, nbytes, stream):
-            raise driver.failure("cuMemcpyAsync", status)
 
-    return step
+def queue_copy(target: int, source: int, nbytes: int, stream: int) -> None:
+    if status := driver.entry_point("cuMemcpyAsync")(target, source, nbytes, stream):
+        raise driver.failure("cuMemcpyAsync", status)
 
 
 def copy_rows(target: int, source: int, width: int, pitch: int, height: int) -> Step:

@@ -96,7 +96,7 @@ class Copier:
                 assert not pairs
                 return self._in_turn(tasks, guard, tick)
         function, blocks, pack, grid = self._grids(nbytes + _GRAIN - 1 & -_GRAIN, len(words), len(tasks), len(pairs))
-        return functools.partial(steps.launch, function, blocks, THREADS, pack(*guard, tick, grid, *words))
+        return functools.partial(steps.launch, function, blocks, THREADS, pack(*guard, tick % 2**32, grid, *words))
 
     def fits(self, tasks: Sequence[Task], pairs: int) -> bool:
         """Say whether tasks and so many pairs fit one launch."""
@@ -110,7 +110,7 @@ class Copier:
                 launches.append([])
                 words = len(each)
             launches[-1].append(each)
-        return steps.chain([self.step(some, guard, (tick - (some is not launches[-1])) % 2**32) for some in launches])
+        return steps.chain([self.step(some, guard, tick - (some is not launches[-1])) for some in launches])
 
     def _grid(self, nbytes: int, words: int, tasks: int, pairs: int) -> tuple[int, int, Callable[..., bytes], bytes]:
         """Return the kernel, its blocks, what packs its argument, and the part of that which describes the tiles."""

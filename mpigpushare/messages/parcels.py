@@ -4,6 +4,7 @@ A parcel lies whole in its sender's eager buffer before it is announced, so its 
 sender. The front end makes the copies out of the buffer, and says when they are complete.
 """
 
+import functools
 from collections.abc import Sequence
 
 import numpy as np
@@ -35,12 +36,12 @@ class Parcels:
     """Any thread may use it. The Group is made without a GPU, since the program may not have chosen one yet."""
 
     def __init__(self, worker: Worker, messages: Messages) -> None:
-        self._worker, self._messages, self._counters = worker, messages, worker.counters
+        self._worker, self._counters = worker, worker.counters
         self._endpoint, self._outbox, self._inbox = messages.endpoint, messages.endpoint.outbox, messages.endpoint.inbox
         self._links, self._buffer = messages.endpoint.links, messages.endpoint.outbox.buffer
         self._peers = Peers(range(worker.membership.world.size), headers.IN_GROUP)
         self.gpu: Gpu | None = None
-        self._is_time_sliced = False
+        self.is_time_sliced = functools.cache(self._is_time_sliced)
 
     def take_gpu(self, gpu: Gpu) -> bool:
         """Say whether this is the rank's GPU, which the first one becomes."""
@@ -49,16 +50,15 @@ class Parcels:
                 if not self.gpu:
                     self._worker.membership.take_gpu(gpu)
                     self._counters.prepare()
-                    self._is_time_sliced = self._peers.size > len(visible()) and not self._worker.membership.member.mps
                     self.gpu = gpu
         return gpu is self.gpu
 
     def reserve(self, nbytes: int, readers: Sequence[int], is_from_gpu: bool, is_needed: bool) -> Spot | None:
         """Return room for a parcel. If it `is_needed`, host memory is taken without bound."""
-        with self._worker.lock, self._messages:
+        with self._worker.lock:
             self._check()
             self._endpoint.poll()
-            on_gpu = is_from_gpu and not (self._is_time_sliced and nbytes <= PINNED_STAGING_BYTES)
+            on_gpu = is_from_gpu and not (nbytes <= PINNED_STAGING_BYTES and self.is_time_sliced(self.gpu))
             for reader in readers if on_gpu else ():
                 on_gpu &= self._endpoint.probes.reads_gpu(self._links[reader], nbytes)
             try:
@@ -92,7 +92,7 @@ class Parcels:
     ) -> None:
         """Tell ranks of a parcel that is there from a mark on. An empty one has no spot."""
         outbox = self._outbox
-        with self._worker.lock, self._messages:
+        with self._worker.lock:
             if spot and len(readers) > 1:
                 outbox.readers[spot] = len(readers)
             for reader in readers:
@@ -102,6 +102,7 @@ class Parcels:
                 send.link.post(
                     HEADER.pack(headers.MESSAGE, 0, context, send.number, tag, 0, nbytes, block, start, mark)
                 )
+            self._note_backlog()
 
     def find(self, envelope: Envelope, takes: bool = True) -> Arrival:
         """Return the oldest parcel with a context, a tag and a sender. It must have been announced, or be about to."""
@@ -128,7 +129,7 @@ class Parcels:
         _, _, _, block, offset, mark, _ = arrival.pieces[0]
         link = arrival.link
         if link.has_probe or not (found := link.addresses.get(block)):
-            with self._worker.lock, self._messages:
+            with self._worker.lock:
                 found = self._inbox.address(link, block)
         self.await_marks((mark,))
         return found[0] and found[0] + offset, found[1]
@@ -148,15 +149,23 @@ class Parcels:
 
     def release(self, arrivals: Sequence[Arrival]) -> None:
         """Tell the senders that parcels will be read no more."""
-        with self._worker.lock, self._messages:
+        with self._worker.lock:
             for arrival in arrivals:
                 arrival.link.post(HEADER.pack(headers.TAKEN, 0, 0, arrival.number, 0, 0, 0, 0, 0, 0))
+            self._note_backlog()
+
+    def _is_time_sliced(self, gpu: Gpu) -> bool:
+        """A wrong guess costs only speed."""
+        return self._peers.size > len(visible()) and not gpu.attribute("MPS_ENABLED")
+
+    def _note_backlog(self) -> None:
+        if self._links.backlogged:
+            self._worker.note_pending()
 
     def _has_come(self, envelope: Envelope) -> bool:
         with self._worker.lock:
             if envelope not in self._inbox.matching.unexpected:
-                with self._messages:
-                    self._endpoint.advance_in_call()
+                self._endpoint.advance()
             return envelope in self._inbox.matching.unexpected
 
     def _check(self) -> None:

@@ -1,6 +1,7 @@
 """Copying runs of an array's bytes, counted in C order, to or from contiguous memory. `step` chooses how on a GPU."""
 
 import ctypes
+import functools
 import math
 from collections.abc import Iterator, Sequence
 
@@ -32,29 +33,23 @@ def task(view: View, run: Copy, unpack: bool) -> copies.Task:
 
 def suit_copy_engines(tasks: Sequence[copies.Task]) -> bool:
     """Say whether copies to or from pinned memory are better made by memcpys, which need no context switch."""
-    return len(tasks) <= MOST_MEMCPYS and are_contiguous(tasks)
-
-
-def are_contiguous(tasks: Sequence[copies.Task]) -> bool:
-    return sum(map(len, tasks)) == _CONTIGUOUS * len(tasks)
+    return len(tasks) <= MOST_MEMCPYS and sum(map(len, tasks)) == _CONTIGUOUS * len(tasks)
 
 
 def step(gpu: Gpu, tasks: Sequence[copies.Task], over_pcie: bool = False) -> Step:
     """Return the step that makes copies: as a rule in one launch."""
     if not over_pcie or not suit_copy_engines(tasks):
         return copies.copier(gpu).step(tasks)
-    return by_memcpys(tasks, True)
+    return functools.partial(by_memcpys, tasks, True)
 
 
-def by_memcpys(tasks: Sequence[copies.Task], may_time_slice: bool) -> Step:
-    """Return the step that makes contiguous copies without a kernel."""
-    found = []
+def by_memcpys(tasks: Sequence[copies.Task], may_time_slice: bool, stream: int) -> None:
+    """Queue contiguous copies to or from pinned memory without a kernel."""
     for nbytes, _, source, target in tasks:
-        if nbytes < _LEAST_FLAT_BYTES and not nbytes % 2 and may_time_slice:
-            found.append(steps.copy_rows(target, source, nbytes // 2, nbytes // 2, 2))
+        if may_time_slice and nbytes < _LEAST_FLAT_BYTES and not nbytes % 2:
+            steps.copy_rows(target, source, nbytes // 2, nbytes // 2, 2)(stream)
         else:
-            found.append(steps.copy(target, source, nbytes))
-    return steps.chain(found)
+            steps.queue_copy(target, source, nbytes, stream)
 
 
 def _units(view: View) -> tuple[int, list[tuple[int, int]]]:

@@ -76,7 +76,7 @@ class Counter:
             copying.step(self._counters.gpu, tasks, over_pcie)(stream)
             return self.mark(stream)
         tick = next(self._ticks)
-        self._counters.copier.step(tasks, self._guard, tick & MASK)(stream)
+        self._counters.copier.step(tasks, self._guard, tick)(stream)
         self.latest = mark = tick << WORD_BITS | self.word
         return mark
 

@@ -34,6 +34,11 @@ def direct(comm):
 
 
 @pytest.fixture(autouse=True)
+def _small_messages_too(monkeypatch):
+    monkeypatch.setattr(messages, "SMALL_BYTES", 0)
+
+
+@pytest.fixture(autouse=True)
 def _nothing_is_left(comm):
     yield
     requests._sweep()
@@ -264,6 +269,13 @@ def test_data_stays_on_the_gpus(direct, gpu_kit, routes):
 
     Player(direct, gpu_kit).play(piece)
     assert routes() == {statistics.DIRECT}
+
+
+@pytest.mark.worlds("mps-2", "spread-4", "real-mps-2")
+def test_small_messages_are_staged_among_the_others(comm, direct, gpu_kit, routes, monkeypatch):
+    monkeypatch.setattr(messages, "SMALL_BYTES", 24)
+    assert compare(host_and_gpu_messages_keep_their_order, comm, direct, gpu_kit)
+    assert {(route, reason) for _, route, reason in statistics.totals} > {("direct", ""), ("staged", messages.SMALL)}
 
 
 @pytest.mark.one_node

@@ -12,6 +12,7 @@ import pytest
 from mpi4py import MPI
 
 import mpigpushare as mgs
+from mpigpushare.compat.direct import messages
 from mpigpushare.messages.parcels import Parcels
 from tests.support.random_programs import Program
 
@@ -32,6 +33,7 @@ def room_for_buffered_sends():
 @pytest.mark.parametrize("on_gpu", [1.0, 0.7], ids=["gpu", "mixed"])
 @pytest.mark.parametrize("direct", [False, True], ids=["usual", "direct"])
 def test_every_byte_and_status_is_as_under_mpi4py(seed, on_gpu, direct, comm, world, gpu_kit, monkeypatch):
+    monkeypatch.setattr(messages, "SMALL_BYTES", 8)
     if seed % 2:  # some messages then find no room, and are staged
         reserve = Parcels.reserve
         monkeypatch.setattr(Parcels, "reserve", lambda *given: reserve(*given) if given[1] % 3 or given[-1] else None)
@@ -48,7 +50,9 @@ def test_every_byte_and_status_is_as_under_mpi4py(seed, on_gpu, direct, comm, wo
 
 
 @pytest.mark.parametrize("direct", [False, True], ids=["usual", "direct"])
-def test_threads_play_at_once_as_under_mpi4py(direct, comm, world, gpu_kit, gpu):
+def test_threads_play_at_once_as_under_mpi4py(direct, comm, world, gpu_kit, gpu, monkeypatch):
+    monkeypatch.setattr(messages, "SMALL_BYTES", 8)
+
     def play(own, number, *on_gpus):
         with gpu.current():
             return Program(f"thread {number}", own, world.nodes, *on_gpus).play(_STEPS // 2)

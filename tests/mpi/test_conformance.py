@@ -238,7 +238,7 @@ def test_an_event_orders_two_streams_and_may_be_destroyed_at_once(bench, gpu):
     assert streams.has_happened(gpu, event)
     steps.batch([steps.wait_for_bit(address, 1)])(other)
     streams.order(gpu, other, bench.stream)
-    steps.record(event)(bench.stream)
+    steps.record(event, bench.stream)
     blocked = bench.stays_busy(), streams.has_happened(gpu, event)
     words[0] = 1
     bench.run()
@@ -292,7 +292,7 @@ def test_allocating_spoils_a_capture(bench, gpu):
 @pytest.mark.parametrize("mode", ["GLOBAL", "THREAD_LOCAL", "RELAXED"])
 def test_another_thread_may_query_an_event_during_a_global_capture_only_in_another_mode(bench, gpu, mode):
     modes, event, capturing = driver.bindings().CUstreamCaptureMode, bench.new_event(), bench.new_stream()
-    bench.run(steps.record(event))
+    bench.run(lambda stream: steps.record(event, stream))
 
     def query():
         before = gpu.call("cuThreadExchangeStreamCaptureMode", getattr(modes, f"CU_STREAM_CAPTURE_MODE_{mode}"))

@@ -16,16 +16,22 @@ Ticket = tuple[int, int, int]
 _numbers = itertools.count()
 
 
+def reaches(comm: MPI.Comm, dest: int) -> bool:
+    """Say whether arrays can be sent aside to a rank."""
+    found = channel.channels.get(comm.handle)
+    return bool(found and dest in found.peers)
+
+
 def send(comm: MPI.Comm, array: Any, dest: int) -> Ticket | None:
     """Copy a contiguous GPU array aside for a rank. Return None if it has to go inside the pickle."""
     found = channel.channels.get(comm.handle)
     if not found or (peer := found.peers.get(dest)) is None:
         return None
-    spec, copies, number = [array, MPI.BYTE], Copies(), next(_numbers)
+    spec, number = [array, MPI.BYTE], next(_numbers)
     outgoing = Outgoing(found.parcels, spec, (peer,), message_of(spec, False))
-    if not outgoing.load(copies, False):
-        return None
-    copies.run()
+    with Copies() as copies:
+        if not outgoing.load(copies, False):
+            return None
     found.parcels.await_marks((outgoing.mark,))
     outgoing.announce(channel.ASIDE, number)
     return found.node.number, found.node.rank, number
@@ -37,11 +43,11 @@ def receive(ticket: Ticket, out: Any) -> None:
     parcels = next((each.parcels for each in channel.nodes if each.number == node_number), None)
     if not parcels:
         raise Error("this pickle has a GPU array that was sent to another process")
-    spec, copies = [out, MPI.BYTE], Copies()
+    spec = [out, MPI.BYTE]
     incoming, arrival = Incoming(parcels, spec, message_of(spec, True)), parcels.find((channel.ASIDE, number, sender))
-    incoming.load(copies)
-    error = incoming.unload(arrival, copies)
-    copies.run()
+    with Copies() as copies:
+        incoming.load(copies)
+        error = incoming.unload(arrival, copies)
     parcels.release((arrival,))
     if error:
         raise error

@@ -42,6 +42,8 @@ def why_not(channel: Channel) -> str:
 class Collective(StandIn):
     """It sends some parcels, and is written from those of some senders. Ranks are the node's."""
 
+    has_parcels = True
+
     def __init__(self, channel: Channel, outgoing: Sequence[Outgoing], senders: Sequence[int]) -> None:
         self._channel, self._outgoing, self._senders, self._number = channel, outgoing, senders, channel.collectives()
         self._arrivals: Sequence[Arrival] = ()

@@ -12,7 +12,7 @@ from ..copying import Copies
 from ..methods import STAGED
 from ..original import Function, Original, assign
 from ..requests import lock
-from ..specs import READ, WRITTEN
+from ..specs import READ, WRITTEN, Message
 from ..staging import StandIn
 from . import host
 from .channel import Channel
@@ -22,6 +22,9 @@ EMPTY = [MPI.BOTTOM, 0, MPI.BYTE]
 FROM_HOST = "the sender staged it, or sent host memory"
 FAR = "on another node, or PROC_NULL"
 NO_ROOM = "no room on the GPU, or the array is on a second GPU"
+#: Up to here MPI carries a message through the host in less time than it takes to announce and find a parcel.
+SMALL_BYTES = 64 << 10
+SMALL = "small, so this is quicker"
 
 _start, _free = Original(MPI.Prequest, "Start").function, Original(MPI.Request, "Free").function
 _irecv = Original(MPI.Comm, "Irecv")
@@ -41,14 +44,15 @@ def send(channel: Channel, kind: str, buf: Any, dest: int, tag: int, name: str, 
             spec = host.packed(buf) if copies and dest != MPI.PROC_NULL else buf
             return isend.function(channel.comm, spec, dest, tag)  # type: ignore[no-any-return]
         message = None
-    elif peer is None or (kind == "Bsend" and specs.parse(buf, READ).nbytes):
-        return _stage(channel, isend, buf, dest, tag, name, FAR if peer is None else "buffered", copies)
-    else:
-        message = specs.parse(buf, READ)
+    elif peer is None:
+        return _stage(channel, isend, buf, dest, tag, name, FAR, copies)
+    elif reason := _why_staged(channel, kind, message := specs.parse(buf, READ)):
+        return serving.send(isend.function, channel.comm, message, dest, tag, (name, statistics.STAGED, reason))
     began, started = statistics.clock(), Send(channel, Outgoing(channel.parcels, buf, (peer,), message), tag)
     staging.fill(started)
     if not started.has_parcel:
-        return _stage(channel, isend, buf, dest, tag, name, NO_ROOM, copies)
+        assert message
+        return serving.send(isend.function, channel.comm, message, dest, tag, (name, statistics.STAGED, NO_ROOM))
     try:  # a nonblocking one would be complete at once, and have no handle of its own
         request = init.function(channel.comm, EMPTY, dest, tag)
         started.start(request)
@@ -65,7 +69,7 @@ def send_init(channel: Channel, kind: str, buf: Any, dest: int, tag: int) -> MPI
     """Return a persistent send, or None if it is to be served as on any communicator."""
     init, message = SENDS[kind][0], specs.parse(buf, READ) if is_on_gpu(buf) else None
     outgoing = Outgoing(channel.parcels, buf, (channel.peers[dest],), message)
-    if outgoing.nbytes and (not message or kind == "Bsend"):
+    if outgoing.nbytes and (not message or _why_staged(channel, kind, message)):
         return None
     started = Send(channel, outgoing, tag)
     request = init.function(channel.comm, EMPTY, dest, tag)
@@ -101,6 +105,13 @@ def wait(request: MPI.Request, status: MPI.Status | None) -> None:
 
 def not_a_pickle() -> Error:
     return Error("a GPU array that was sent on a direct communicator cannot be received as a pickle; use Recv")
+
+
+def _why_staged(channel: Channel, kind: str, message: Message) -> str:
+    if kind == "Bsend" and message.nbytes:
+        return "buffered"
+    is_small = 0 < message.nbytes <= SMALL_BYTES
+    return SMALL if is_small and not channel.parcels.is_time_sliced(message.array.gpu) else ""
 
 
 def _stage(
@@ -170,14 +181,14 @@ class Receive(StandIn):
         if message:
             self._staged = staging.host_copy(message, WRITTEN, True)
             self.nbytes, self.receives, buf = message.nbytes, True, self._staged.spec
-        self.spec = host.hold(buf, self._held)
-        self._incoming = Incoming(channel.parcels, self.spec, message)
+        # The program may free a derived datatype.
+        self.spec = buf if message and message.run and message.tail[1].is_predefined else host.hold(buf, self._held)
+        self._message = message
 
     def load(self, copies: Copies) -> None:
         if self._staged:
             self._staged.starts_as = self.starts_as
             self._staged.load(copies)
-            self._incoming.moment = self._staged.moment
 
     def start(self, request: MPI.Request) -> None:
         with lock:
@@ -203,7 +214,9 @@ class Receive(StandIn):
                 self._staged.unload(status, copies)
                 statistics.record(self._name, statistics.STAGED, staging.arrived(status), began, FROM_HOST)
             return None
-        error = not_a_pickle() if self._unpickles else self._incoming.unload(self.arrival, copies)
+        incoming = Incoming(self._channel.parcels, self.spec, self._message)
+        incoming.moment = self._staged.moment if self._staged else None
+        error = not_a_pickle() if self._unpickles else incoming.unload(self.arrival, copies)
         status.Set_elements(MPI.BYTE, 0 if error else self.arrival.nbytes)
         if error:
             status.error = MPI.ERR_TRUNCATE if isinstance(error, MPI.Exception) else MPI.ERR_OTHER
@@ -221,6 +234,6 @@ class Receive(StandIn):
             with lock:
                 self._channel.unpost(self)
         if staged := self._staged:
-            self._staged = None
+            self._staged = self._message = None
             staged.close()
         host.free(self._held)

@@ -159,7 +159,9 @@ def _persistent_message(original: Original, method: Method, channel: Channel, co
         dest, kind = arguments["dest"], name.removesuffix("_init")
         if dest in channel.peers and (request := messages.send_init(channel, kind, buf, dest, arguments.get("tag", 0))):
             return request
-        return _leave_to_mpi(original, method, comm, arguments, "buffered" if dest in channel.peers else messages.FAR)
+        return _leave_to_mpi(
+            original, method, comm, arguments, "small, or buffered" if dest in channel.peers else messages.FAR
+        )
     source, tag = arguments.get("source", MPI.ANY_SOURCE), arguments.get("tag", MPI.ANY_TAG)
     if source not in channel.peers and source != MPI.ANY_SOURCE:
         return _leave_to_mpi(original, method, comm, arguments, messages.FAR)

@@ -40,7 +40,7 @@ class Outgoing:
         address, is_on_host = parcels.address(spot) if is_direct else (0, True)
         self._spot = spot
         if message and address:
-            copies.park(parcels, message.array, message.tasks(address, self.nbytes, False), is_on_host, self)
+            copies.park(parcels, message, address, is_on_host, self)
             return True
         try:
             self._load_on_host(spot)
@@ -100,7 +100,7 @@ class Incoming:
         if self.moment:
             self.moment.wait()
         if address:
-            copies.upload(message.array.gpu, message.tasks(address, nbytes, True), is_on_host)
+            copies.upload(message, address, nbytes, is_on_host)
         else:
             staging.upload(message, lambda spec: host.unpack(parcels.on_host(arrival), spec), nbytes)
         return None

@@ -15,7 +15,7 @@ from ...arrays.view import flat_at
 from ...kernels import ALONE, Variant
 from ...seam import Arrival
 from ...transport.reducer import CHUNK_BYTES, Array, Reducer
-from .. import copying, specs, staging, translation
+from .. import specs, staging, translation
 from ..buffers import is_on_gpu
 from ..copying import Copies, Moment
 from ..methods import Arguments, is_in_place
@@ -93,11 +93,11 @@ class Reduction(Collective):
             return
         if not (message := self._target.message):
             self._reduce_on_host(arrivals, flat_at(self._target.address, self._length, host.BYTE))
-        elif not self._reduce_on_gpu(arrivals, message):
+        elif not self._reduce_on_gpu(arrivals, message, copies):
             self._reduce_on_host(arrivals, result := np.empty(self._length, np.uint8))
             staging.upload(message, lambda spec: host.unpack(result, spec), self._length)
 
-    def _reduce_on_gpu(self, arrivals: Sequence[Arrival], message: specs.Message) -> bool:
+    def _reduce_on_gpu(self, arrivals: Sequence[Arrival], message: specs.Message, copies: Copies) -> bool:
         """Return False if the CPU had better: a kernel costs a time-sliced rank a context switch."""
         parcels, (element, fold), gpu = self._channel.parcels, self._arithmetic, message.array.gpu
         if message.run % element.itemsize or not can_copy(parcels, message):
@@ -107,7 +107,7 @@ class Reduction(Collective):
             return False
         kernel = kernels.load(gpu, Variant("slices", element.name, fold, pairs=len(arrivals) <= 2))
         rows = rows_of([(self._length, [each + self._start for each in addresses], [message.run])])
-        copying.run(gpu, kernel.run(gpu.multiprocessors, False, rows, 0, ALONE, (), 0))
+        copies.run(gpu, kernel.run(gpu.multiprocessors, False, rows, 0, ALONE, (), 0))
         return True
 
     def _reduce_on_host(self, arrivals: Sequence[Arrival], result: Array) -> None:
