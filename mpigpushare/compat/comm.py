@@ -6,7 +6,7 @@ from typing import Any, Self
 
 from mpi4py import MPI
 
-from . import comm_group, deferred_access, kept_groups, request_methods, serving
+from . import comm_group, deferred_access, kept_groups, objects, request_methods, serving
 from .buffers import is_on_gpu
 from .direct import channel
 from .direct import methods as direct_methods
@@ -136,6 +136,7 @@ def take_over(direct: bool = False) -> None:
         setattr(MPI, name, _predefined(name))
     for owner in (MPI.Comm, MPI.Intracomm, MPI.Topocomm):
         _serve(owner, into=owner)
+    objects.amend(MPI.Comm)
     for owner in (MPI.Comm, MPI.Intracomm, MPI.Cartcomm):
         for name in vars(owner).keys() & _INHERITING:
             original = Original(owner, name)
@@ -260,6 +261,8 @@ def _build() -> None:
     for owner in STAGED.keys() | REFUSED.keys():
         if not issubclass(owner, MPI.Comm):
             _serve(owner, into=owner)
+    objects.amend(Comm)
+    objects.amend(Intercomm)
     _guard_attach_buffer()
     request_methods.amend()
     deferred_access.amend()
