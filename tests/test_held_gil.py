@@ -81,3 +81,25 @@ def test_only_a_segment_is_reopened():
     assert segment.reopen(os.getpid(), other) is segment.reopen(0, fd) is None
     os.close(fd)
     os.close(other)
+
+
+FIRST_REDUCTIONS = """
+import os, sys, threading, time
+from mpi4py import MPI
+
+world = MPI.COMM_WORLD
+inter = MPI.COMM_SELF.Create_intercomm(0, world, 1 - world.rank)
+calls = [world.allreduce, world.Dup().reduce, world.Split().scan, MPI.Intracomm(world.Dup()).exscan, inter.allreduce]
+for number, call in enumerate(calls):
+    path = os.path.join(sys.argv[1], str(number))
+    if world.rank == 0:
+        threading.Timer(0.1, os.mkdir, [path]).start()
+    while world.rank == 1 and not os.path.exists(path):
+        time.sleep(0.01)
+    call(1)
+"""
+
+
+def test_under_run_threads_go_on_during_a_first_reduction_of_objects(tmp_path):
+    """Rank 1 joins each only after a thread of rank 0 has run."""
+    jobs.run("-m", "mpigpushare", "run", "-c", FIRST_REDUCTIONS, str(tmp_path), ranks=2, timeout=60).check()
