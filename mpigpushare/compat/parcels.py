@@ -128,7 +128,7 @@ def _array_types() -> list[type]:
     if ndarray := getattr(sys.modules.get("cupy"), "ndarray", None):
         kinds.append(ndarray)
     if (is_started := getattr(sys.modules.get("torch.cuda"), "is_initialized", None)) and is_started():
-        kinds += sys.modules["torch"].TypedStorage, sys.modules["torch"].UntypedStorage
+        kinds.append(sys.modules["torch"].TypedStorage)
     return kinds
 
 
@@ -162,7 +162,7 @@ def _contiguous(found: Any, smallest: int) -> Any:
         if found.data.device_id != sys.modules["cupy"].cuda.runtime.getDevice():
             return None
         return found if found.flags.c_contiguous else found.copy(order="C")
-    torch, storage = sys.modules["torch"], getattr(found, "_untyped_storage", found)
+    torch, storage = sys.modules["torch"], found._untyped_storage
     if storage.device.type != "cuda" or storage.nbytes() < smallest:
         return None
     return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
@@ -171,7 +171,7 @@ def _contiguous(found: Any, smallest: int) -> Any:
 def _outline(array: Any, found: Any) -> Outline:
     if _is_cupy(array):
         return Outline("cupy", array.shape, _name(array.dtype), array.nbytes)
-    storage_dtype = "" if found is array else _name(getattr(found, "dtype", "uint8"))
+    storage_dtype = "" if found is array else _name(found.dtype)
     return Outline("torch", tuple(array.shape), _name(array.dtype), array.nbytes, array.get_device(), storage_dtype)
 
 

@@ -172,7 +172,7 @@ def test_operands_that_are_too_large_for_one_rank_are_pickled(comm, ours, gpu_ki
 @each_of({**CALLS, "sum": lambda comm, obj: comm.allreduce(obj[0]), "root's": lambda comm, obj: comm.reduce(obj[0])})
 def test_tensors_keep_their_kind(comm, ours, gpu_kit, piece):
     torch, x = gpu_kit.xp, data(gpu_kit, comm.rank, 4 * LENGTH)
-    obj = [x.clone().requires_grad_(), torch.nn.Parameter(x), x.bfloat16(), x.to(torch.uint16)]
+    obj = [x.clone().requires_grad_(), torch.nn.Parameter(x), x.bfloat16(), x[5:]]
     assert described(gpu_kit, piece(ours, obj)) == described(gpu_kit, piece(comm, obj))
 
 
