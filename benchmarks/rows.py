@@ -32,7 +32,7 @@ class Row:
         return self.error or (f"wrong result from {', '.join(self.wrong)}" if self.wrong else None)
 
     def __str__(self) -> str:
-        cells = [f"{self.step:<15} {format_size(self.size):>8}"]
+        cells = [f"{self.step:<17} {format_size(self.size):>8}"]
         for name, time_us in self.time_us.items():
             ratio = self.time_us[OURS] / time_us
             cells.append(f"{time_us:9.1f} us" if name == OURS else f"{name} {time_us:.1f} ({ratio:.2f}x)")

@@ -138,7 +138,9 @@ def _call(mode: Mode, staged: StandIn, label: tuple[str, str, str], began: float
     return result
 
 
-def send(isend: Function, comm: MPI.Comm, message: Message, dest: int, tag: int, label: tuple[str, str, str]) -> MPI.Request:
+def send(
+    isend: Function, comm: MPI.Comm, message: Message, dest: int, tag: int, label: tuple[str, str, str]
+) -> MPI.Request:
     """Start a staged send with a method of mpi4py's."""
     began, staged = clock(), staging.host_copy(message, READ, False)
     request: MPI.Request = _call(Mode.NONBLOCKING, staged, label, began, isend, comm, staged.spec, dest, tag)
