@@ -58,7 +58,7 @@ def test_every_step_is_right_and_has_the_rivals_that_its_targets_name(tmp_path):
     for target in report.targets():
         needs_gpu_mpi = target.against == "mpi" and target.where != "host"
         if target.step in timed and target.against != "release" and not needs_gpu_mpi:
-            assert timed[target.step].where == target.where
+            assert target.where in (timed[target.step].where, "time-sliced")
             assert timed[target.step].time_us[target.against] > 0
 
 

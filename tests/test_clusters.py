@@ -118,8 +118,8 @@ def test_ranks_that_share_a_gpu_leave_only_small_folds_to_their_cpus(mps, most):
 def check_small_copies(by_kernel):
     import cupy
 
-    copied, copy = [], steps.copy
-    steps.copy = lambda target, source, nbytes: copied.append(nbytes) or copy(target, source, nbytes)
+    copied, copy = [], steps.queue_copy
+    steps.queue_copy = lambda *arguments: copied.append(arguments) or copy(*arguments)
     with mgs.Group(timeout=100) as group:
         for count, has_memcpys in ((1 << 16, not by_kernel), (1 << 19, True)):
             copied.clear()

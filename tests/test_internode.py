@@ -240,7 +240,7 @@ def play(rng, name, cluster, routes, length, scale, root=0, in_place=False):
             parts = [np.split(array, np.cumsum(each)[:-1]) for array, each in zip(arrays, rows, strict=True)]
             expected = [np.concatenate([each[r] for each in parts]) for r in ranks]
         else:
-            posted = b"".join(ragged.attachment(None, size, len(array), -1) for array in arrays)
+            posted = [word for array in arrays for word in ragged.attachment(None, size, len(array), -1)]
             counts, expected = (
                 [ragged.settle(posted, r, size, False).counts for r in ranks],
                 [np.concatenate(arrays)] * size,
@@ -397,7 +397,8 @@ def plan(name, node_of, route, total):
         own = ragged.attachment((rows,) * size, size, rows * size, rows * size)
         counts = ragged.settle_own(own, site.neighbours, tell, lambda data: tell(data * size)).counts
     elif name == "allgatherv":
-        posted = tell(ragged.attachment(None, size, rows, rows * size) * size)
+        posted = ragged.attachment(None, size, rows, rows * size) * size
+        tell(bytes(8 * len(posted)))
         counts = ragged.settle(posted, site.rank, size, False).counts
     is_one_of_many = "gather" in name or name == "scan"  # whose x travels whole, from every rank or node
     assert list(internode.rounds(site, kind, 4 if counts else 4 * rows if is_one_of_many else total, counts))

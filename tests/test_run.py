@@ -406,7 +406,7 @@ print("returned", x, flush=True)
 """
     result = jobs.run("-c", code, ranks=2)
     assert "still waiting" in result.stdout and "returned" not in result.stdout, str(result)
-    assert "Each must make it from Python" in result.stderr
+    assert "Each must make the call from Python" in result.stderr
 
 
 def test_a_direct_communicator_is_forgotten_whichever_object_frees_it():

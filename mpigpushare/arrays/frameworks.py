@@ -182,7 +182,11 @@ class Numba(Library):
 
     def glance(self, array: Any, ordinal: int) -> Operand | None:
         """Making its interface takes longer than the rest of a small call."""
-        if not hasattr(array, "gpu_data") or not (nbytes := int(array.nbytes)) or not array.is_c_contiguous():
+        if (
+            not hasattr(array, "device_ctypes_pointer")
+            or not (nbytes := int(array.nbytes))
+            or not array.is_c_contiguous()
+        ):
             return None
         ptr = array.device_ctypes_pointer.value
         if (found := pointers.inspect(ptr)).kind != pointers.PLAIN or found.ordinal != ordinal or ptr % ALIGNMENT:

@@ -64,8 +64,6 @@ def main(arguments: argparse.Namespace) -> int:
         run_command_line(command)
     except BaseException as error:
         set_abort_status(error if isinstance(error, SystemExit | KeyboardInterrupt) else 1)
-        if _MPI in sys.modules and not (isinstance(error, SystemExit) and error.code in (None, 0)):
-            importlib.import_module("..compat.report", __package__).note_failure()
         raise
     return 0
 

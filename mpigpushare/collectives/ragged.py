@@ -11,12 +11,18 @@ import itertools
 import operator
 import struct
 from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
 
 from ..algorithms.moves import Counts
 
-#: What all ranks' attachments come to: the counts; the rows of each rank's result; the row of an allgatherv's result at
-#: which this rank's x belongs; and the ranks whose out has another length.
-Lengths = tuple[Counts, Sequence[int], int, Sequence[int]]
+
+class Lengths(NamedTuple):
+    """What all ranks' attachments come to."""
+
+    counts: Counts
+    rows: Sequence[int]  # of each rank's result
+    own_start: int  # the row of an allgatherv's result at which this rank's x belongs
+    wrong: Sequence[int]  # the ranks whose out has another length
 
 
 def counts_of(counts: Iterable[int]) -> tuple[int, ...]:
@@ -45,7 +51,7 @@ def settle(table: Sequence[int], rank: int, size: int, scatters: bool) -> Length
     else:
         rows, own_start = [sum(sent)] * size, sum(sent[:rank])
     counts = Counts(table, width, max(table[width - 2 :: width]), max(*sent, *rows))
-    return counts, rows, own_start, _wrong(table[width - 1 :: width], rows)
+    return Lengths(counts, rows, own_start, _wrong(table[width - 1 :: width], rows))
 
 
 def settle_own(
@@ -65,7 +71,7 @@ def settle_own(
     table = _numbers(allgather(struct.pack("4q", places[-1], starts[-1], offer, max(sent[r] for r in neighbours))))
     rows, longest = list(table[::4]), max(table[4 * r + 3] for r in neighbours)
     counts = Counts([*starts, *places], len(starts), longest, max(*rows, *table[1::4]))
-    return counts, rows, 0, _wrong(table[2::4], rows)
+    return Lengths(counts, rows, 0, _wrong(table[2::4], rows))
 
 
 def _numbers(data: bytes) -> list[int]:

@@ -155,8 +155,9 @@ def _says_gpu(array: Any) -> bool:
 def _points_at_host(array: Any) -> bool:
     """Say whether an object that calls itself a GPU array lies in ordinary host memory, as those of test suites do."""
     interface = getattr(array, "__cuda_array_interface__", None)
-    if interface is not None:  # mpi4py says what is wrong with a malformed one, and would warn of a record's fields
-        array = types.SimpleNamespace(__cuda_array_interface__={**interface, "descr": None})
+    if interface is not None:  # mpi4py says what is wrong with a malformed one, but knows neither records nor dates
+        plain = {"descr": None, "shape": tuple(interface["shape"]), "typestr": interface["typestr"].split("[")[0]}
+        array = types.SimpleNamespace(__cuda_array_interface__={**interface, **plain})
     address = MPI.buffer(array).address
     if driver.is_initialized():
         return bool(address) and pointers.is_pageable(address)

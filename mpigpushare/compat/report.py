@@ -16,7 +16,7 @@ from mpi4py import MPI
 
 from ..cuda import driver
 from ..cuda.device import visible
-from ..node import mpi, process
+from ..node import mpi, process, shutdown
 from ..settings import configure_logging, log
 from . import host_calls, statistics
 from .original import Function, Original
@@ -34,7 +34,7 @@ _LEAST_SHARE = 0.05  # of the time since MPI started
 _HEADINGS = ("call", "count", "bytes", "seconds", "route", "why")
 
 _igather, _igatherv = (Original(MPI.Comm, name).function for name in ("Igather", "Igatherv"))
-_has_failed = _has_ended = False
+_has_ended = False
 
 
 def install(stats: bool) -> None:
@@ -43,16 +43,11 @@ def install(stats: bool) -> None:
         host_calls.count()
     end = functools.partial(_end, stats, statistics.clock())
     atexit.register(end)
+    mpi.before_abort(shutdown.note_abort)
     if MPI.Is_initialized():
         mpi.before_finalize(end)
     else:
         MPI.Init, MPI.Init_thread = _starting(MPI.Init, end), _starting(MPI.Init_thread, end)
-
-
-def note_failure() -> None:
-    """This rank is about to abort the job, and must wait for no other."""
-    global _has_failed
-    _has_failed = True
 
 
 def table(ranks: Sequence[Totals]) -> str:
@@ -101,14 +96,14 @@ def _end(stats: bool, began: float) -> None:
         return
     _has_ended = True
     totals, seconds, world = dict(statistics.totals), statistics.clock() - began, MPI.COMM_WORLD
-    ranks = _gathered(totals) if stats and not _has_failed else [totals]
+    ranks = _gathered(totals) if stats and not shutdown.is_failing() else [totals]
     if world.Get_rank():
         return
     if stats:
         whose = "rank 0" if len(ranks) == 1 else f"{len(ranks)} ranks (seconds: the slowest rank's)"
         sys.stderr.write(f"mpigpushare: in {seconds:.2f} s, the MPI calls of {whose}\n{table(ranks)}\n")
         sys.stderr.flush()
-    if not _has_failed and world.Get_size() > 1 and (hint := remedy(totals, seconds) or _unused(ranks)):
+    if not shutdown.is_failing() and world.Get_size() > 1 and (hint := remedy(totals, seconds) or _unused(ranks)):
         configure_logging()
         log.warning("mpigpushare: hint: %s", hint)
 

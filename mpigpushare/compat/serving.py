@@ -154,7 +154,7 @@ def _sending(original: Original, method: Method) -> Function:
         if not is_on_gpu(buf):
             return function(comm, buf, dest, tag)
         if dest == PROC_NULL:
-            return function(comm, None, dest, tag)
+            return stage(original, method, comm, {"buf": buf, "dest": dest, "tag": tag}, _REASONS[type(comm)])
         began, (staged, route) = clock(), staging.for_message(buf, READ)
         result = _call(mode, staged, (name, route, _REASONS[type(comm)]), began, function, comm, staged.spec, dest, tag)
         if mode is Mode.BLOCKING:
@@ -171,7 +171,7 @@ def _receiving(original: Original, method: Method) -> Function:
         if not is_on_gpu(buf):
             return function(comm, buf, source, tag, *rest)
         if source == PROC_NULL:
-            return function(comm, None, source, tag, *rest)
+            return stage(original, method, comm, original.bind((buf, source, tag, *rest), {}), _REASONS[type(comm)])
         began, (staged, route) = clock(), staging.for_message(buf, WRITTEN)
         label = name, route, _REASONS[type(comm)]
         result = _call(mode, staged, label, began, function, comm, staged.spec, source, tag, *rest)

@@ -105,6 +105,16 @@ class Messages:
             finally:
                 worker.lock.release()
 
+    def catch_up(self) -> None:
+        """Read the headers that have come, unless another thread is at work: a send may have been refused by now."""
+        if self.endpoint.may_have_news() and self._worker.lock.acquire(False):
+            try:
+                if not self.endpoint.is_in_call and not self._worker.health.alarm[0]:
+                    with self:
+                        self.endpoint.poll()
+            finally:
+                self._worker.lock.release()
+
     def answer(self, send: Send) -> bool:
         """Note that a send's request is complete, and say whether it is the one to raise the send's error."""
         send.has_request = False

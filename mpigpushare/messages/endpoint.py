@@ -48,6 +48,9 @@ class Endpoint:
             for peer, data, enclosed in self.links.from_other_nodes():
                 self._read(self.links[peer], data, enclosed)
 
+    def may_have_news(self) -> bool:
+        return self._rings.has_news() or self.links.spans_nodes
+
     def advance(self) -> None:
         if not self.is_in_call and not self._health.alarm[0]:
             self.is_in_call = True

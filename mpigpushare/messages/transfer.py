@@ -26,6 +26,7 @@ class Owner(Protocol):
 
     def wait(self, transfer: "Transfer", stream: int | None) -> None: ...
     def hurry(self, transfer: "Transfer") -> None: ...
+    def catch_up(self) -> None: ...
     def answer(self, send: "Send") -> bool: ...
 
 
@@ -69,6 +70,7 @@ class Send(Transfer):
     has_request = False  # whether one is open, which is to raise the error
 
     def outcome(self, stream: int | None) -> None:
+        self.owner.catch_up()
         if self.owner.answer(self) and self.error:
             raise self.error
 

@@ -352,6 +352,20 @@ def before_finalize(callback: Callable[[], None]) -> None:
     MPI.COMM_SELF.Set_attr(MPI.Comm.Create_keyval(delete_fn=lambda *_: callback()), True)
 
 
+@functools.cache
+def before_abort(callback: Callable[[int], None]) -> None:
+    """Call a function with the status when mpi4py's runner, or ours, decides to abort the job at exit."""
+    from mpi4py import MPI
+
+    set_status = MPI._set_abort_status
+
+    def note_and_set(status: int) -> None:
+        callback(status)
+        set_status(status)
+
+    MPI._set_abort_status = note_and_set
+
+
 def abort_now(status: int) -> None:
     """End the whole job from a process that is not exiting."""
     time.sleep(_LAST_WORDS)

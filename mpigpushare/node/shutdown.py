@@ -22,8 +22,6 @@ from .health import Health
 
 #: After a timeout, how long MPI_Finalize may wait for the rank that was late.
 PATIENCE = 20
-#: Under `python -m mpi4py`, how long this process may serve its peers at exit: an abort may be pending.
-_BRIEF_STAY = 5.0
 _TOP_LEVELS = ("__main__", "runpy")
 
 #: Each open Group, and how it finishes its queued work and tells its peers that this rank is leaving.
@@ -43,6 +41,7 @@ def install(provider: type[Bootstrap]) -> None:
     _install_hooks()
     if mpi.is_running():
         mpi.before_finalize(_at_finalize)
+        mpi.before_abort(note_abort)
 
 
 @functools.cache
@@ -67,6 +66,18 @@ def fail_at_exit(status: int = 1) -> None:
     """Have the process end the job when it exits, with the first status that was given."""
     global _status
     _status = _status or status
+
+
+def is_failing() -> bool:
+    return bool(_status)
+
+
+def note_abort(status: int) -> None:
+    """The job will be aborted at exit, as by `sys.exit(1)` under `python -m mpi4py`: wait for no other rank."""
+    if status and not _status and not process.forked:
+        for health in list(open_groups):
+            health.abandon(sys.exception() or SystemExit(status))
+        fail_at_exit(status)
 
 
 @functools.cache
@@ -126,13 +137,12 @@ def _leave() -> list[Health]:
 
 def _stay(health: Health) -> None:
     """Go on handing out memory until the node's other ranks have left too."""
-    limit = _BRIEF_STAY if "mpi4py.run" in sys.modules else health.timeout
 
     def awaited() -> str:
         return f"rank {health.labels[health.rank]} is exiting before {_names_of_present(health)}"
 
     try:
-        waiting.until(lambda: health.failed or not health.present(), limit, awaited)
+        waiting.until(lambda: health.failed or not health.present(), health.timeout, awaited)
     except TimeoutError:
         log.info("%s, which can map no more of its memory", awaited())
     except KeyboardInterrupt as error:

@@ -74,14 +74,14 @@ def wire(group, monkeypatch):
 @pytest.fixture
 def copies(wire, monkeypatch):
     """Note each memcpy as it is queued: its way, its bytes, its stream, and how many messages are under way."""
-    noted, copy = [], steps.copy
+    noted, copy = [], steps.queue_copy
 
-    def noting(target, source, nbytes):
+    def noting(target, source, nbytes, stream):
         way = tuple(pointers.inspect(each).kind == pointers.PLAIN for each in (source, target))
-        step = copy(target, source, nbytes)
-        return lambda stream: (noted.append((way, nbytes, stream, wire.in_flight)), step(stream))
+        noted.append((way, nbytes, stream, wire.in_flight))
+        copy(target, source, nbytes, stream)
 
-    monkeypatch.setattr(steps, "copy", noting)
+    monkeypatch.setattr(steps, "queue_copy", noting)
     return noted
 
 
@@ -174,14 +174,12 @@ def test_copying_out_and_in_overlap_with_mpi(group, gpu_kit, copies, short_round
 def test_the_next_call_leaves_the_staging_to_a_neighbour_that_is_copying_in(
     group, gpu_kit, small_folds_on_cpus, monkeypatch
 ):
-    def late(target, source, nbytes, copy=steps.copy):
-        is_late, step = (
-            group.rank == 0 and pointers.inspect(target).kind == pointers.PLAIN,
-            copy(target, source, nbytes),
-        )
-        return lambda stream: (is_late and gpu_kit.delay(0.05), step(stream))
+    def late(target, source, nbytes, stream, copy=steps.queue_copy):
+        if group.rank == 0 and pointers.inspect(target).kind == pointers.PLAIN:
+            gpu_kit.delay(0.05)
+        copy(target, source, nbytes, stream)
 
-    monkeypatch.setattr(steps, "copy", late)
+    monkeypatch.setattr(steps, "queue_copy", late)
     arrays = [gpu_kit.put(np.full(LENGTH, turn, "f4")) for turn in range(3)]
     for _ in range(3):
         for x in arrays:

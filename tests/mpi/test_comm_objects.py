@@ -21,7 +21,6 @@ def test_it_is_the_same_communicator(comm):
     assert isinstance(ours, MPI.Intracomm)
     assert (ours, ours.py2f(), ours.allreduce(1)) == (comm, comm.py2f(), comm.size)
     assert ours.Allreduce.__doc__ == comm.Allreduce.__doc__
-    ours.free()
     with pytest.raises(MPI.Exception):
         ours.Free()
     assert ours == comm

@@ -172,9 +172,10 @@ def test_an_mpi_that_knows_cuda_gets_the_pointer_after_the_stream(owner, name, r
     x, seen, spy = gpu_kit.put(np.zeros(6)), [], original.Original(owner, name)
     aside, stream, first = gpu_kit.new_stream(), gpu_kit.new_stream(), spy.parameters[0]
 
-    def function(owner, **arguments):
+    def function(owner, *given, **arguments):
+        spec = spy.bind(given, arguments)[first]
         with gpu_kit.use(aside):
-            seen.append((MPI.buffer(arguments[first][0]).address, *arguments[first][1:], gpu_kit.get(x)[0]))
+            seen.append((MPI.buffer(spec[0]).address, *spec[1:], gpu_kit.get(x)[0]))
         return Request()
 
     spy.function, target = function, MPI.COMM_SELF if owner is MPI.Comm else owner()
