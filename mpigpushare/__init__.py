@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from .sharing.allocator import cupy_allocator
     from .sharing.array import SharedArray
     from .sharing.event import Event
+    from .sharing.groupless import empty, export
     from .sharing.handle import Handle
     from .sharing.table import Table
 
@@ -55,6 +56,8 @@ __all__ = [
     "Topology",
     "UnreachableError",
     "cupy_allocator",
+    "empty",
+    "export",
 ]
 
 # Imported at first use. Comm would initialise MPI, and the others load NumPy, which a program under
@@ -70,6 +73,8 @@ _MODULES = {
     "Table": ".sharing.table",
     "Topology": ".node.topology",
     "cupy_allocator": ".sharing.allocator",
+    "empty": ".sharing.groupless",
+    "export": ".sharing.groupless",
 }
 
 

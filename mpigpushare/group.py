@@ -20,6 +20,7 @@ from .messages import plan as exchange_plan
 from .messages.entries import Entry
 from .messages.transfer import Peers
 from .node import membership as memberships
+from .node import rendezvous, shutdown
 from .node.topology import Topology
 from .sharing import array, deferred, event
 from .sharing.array import SharedArray
@@ -61,6 +62,31 @@ class Group:
         node._wire(engine.node, life, node)
         self._wire(engine, life, node)
         self._owns_life = True
+
+    @classmethod
+    def connect(
+        cls,
+        name: str,
+        rank: int,
+        size: int,
+        *,
+        device: Literal["auto"] | int | None = "auto",
+        timeout: float | None = 1800.0,
+        strict: bool = False,
+        wait: Literal["auto", "kernel", "stream"] = "auto",
+    ) -> "Group":
+        """Make a Group of the `size` processes of this user and node that give the same name. It needs no MPI."""
+        return cls(
+            rendezvous.connect(name, rank, size, timeout), device=device, timeout=timeout, strict=strict, wait=wait
+        )
+
+    @functools.cached_property
+    def gpu(self) -> "Group":
+        """The Group of the ranks on this rank's GPU, or of the node's that have none. It is closed with this one."""
+        if self.node is not self:
+            return self.node.gpu
+        ranks = [rank for rank, member in enumerate(self._membership.members) if member.device == self.device]
+        return self if len(ranks) == self.size else _GpuGroup(self, ranks)
 
     def _wire(self, engine: Engine, life: Life, node: "Group") -> None:
         self._engine, self._life = engine, life
@@ -200,18 +226,19 @@ class Group:
         return array.empty(self._membership, shape, dtype, memory)
 
     def share(self, x: Any) -> Table:
-        """Build the table of every rank's x, without copying. Shapes and dtypes may differ."""
+        """Build the table of every rank's x, without copying: an array, a list or dict of them, or None."""
         with self._engine.session():
             table = offers.share(self._engine, x)
             self._life.watch(table)
             return table
 
     def export(self, x: Any) -> Handle:
-        """Return a picklable handle to x, for any rank of this node. Not collective."""
+        """Return a picklable handle to an array, or a list or dict of them, for this node. Not collective."""
         self._membership.control.health.check()
         deferred.collect()
         offer = offers.make(self._engine, x)
-        self._life.remember(offer.ticket)
+        for ticket in offer.tickets:
+            self._life.remember(ticket)
         return Handle(offer)
 
     def event(self) -> Event:
@@ -276,3 +303,37 @@ class Group:
             raise UnreachableError(f"rank {rank} is on another node; notify and wait work within one")
         peer = self._membership.ranks.index(rank % self.size)
         self._calls.on_stream(functools.partial(self._messages.signal, action, peer), (), stream)
+
+
+class _GpuGroup(Group):
+    """The ranks of one of a node's GPUs. They meet at the first call that needs it, so most Groups pay nothing."""
+
+    def __init__(self, node: Group, ranks: list[int]) -> None:
+        self._parent, self._ranks, self._owns_life = node, ranks, False
+        self.rank, self.size, self.device = ranks.index(node.rank), len(ranks), node.device
+        self.node = self.gpu = self
+        self.topology = Topology([node._membership.members[rank] for rank in ranks], node._membership.verdicts)
+
+    def __getattr__(self, name: str) -> Any:
+        """Join the other ranks, when a method first asks for something that `_wire` gives."""
+        if name not in ("_engine", "_life", "_membership", "_messages", "_calls", "_plans"):
+            raise AttributeError(f"'Group' object has no attribute {name!r}")
+        node = self._parent._membership
+        node.control.health.check()
+        ranks, (_, timeout, strict, wait) = rendezvous.of_gpu(node, self._ranks), node.options
+        options: dict[str, Any] = {"timeout": timeout, "strict": strict, "wait": wait}
+        try:
+            super().__init__(ranks, device=node.gpu.ordinal if node.gpu else None, **options)
+        finally:
+            shutdown.install(type(node.world))  # which still ends the job
+        self._owns_life, self._parent._life.close_part = False, self._life.close
+        return getattr(self, name)
+
+    def empty(self, shape: int | Iterable[int], dtype: Any, *, memory: str | None = None) -> SharedArray:
+        return self._parent.empty(shape, dtype, memory=memory)
+
+    def export(self, x: Any) -> Handle:
+        return self._parent.export(x)
+
+    def event(self) -> Event:
+        return self._parent.event()

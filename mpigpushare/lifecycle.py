@@ -3,7 +3,7 @@
 import contextlib
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from .calls.request import Requests, and_more
 from .calls.worker import Worker
@@ -35,6 +35,8 @@ class Life:
         self._plans: set[Plan] = set()
         self._tables: set[weakref.ref[Table]] = set()  # a WeakSet would run Python code when one dies
         self._tickets: list[ledger.Ticket] = []
+        #: Closes the Group of this GPU's ranks, once that has a Life of its own.
+        self.close_part: Callable[..., None] | None = None
         #: Whether messages and requests that are left at exit are an error. A front end may have rules of its own.
         self.minds_leftovers = True
         self._misuses: list[str] = []
@@ -104,6 +106,8 @@ class Life:
                 raise
             finally:
                 self._end()
+                if self.close_part:
+                    self.close_part(cause, waits=waits)
         if not health.raised and not cause and (failure := health.failure()):
             health.raised = True
             raise failure

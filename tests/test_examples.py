@@ -69,3 +69,11 @@ def test_an_example_that_needs_a_gpu_says_so(name):
     result = jobs.run(EXAMPLES / name, node=Node(), visible=[""])
     assert result.returncode
     assert "this example needs a GPU" in result.stderr
+
+
+def test_shared_weights(gpu_node):
+    """PyTorch cannot use a simulated GPU, so there the weights lie in host memory."""
+    pytest.importorskip("torch")
+    output = run("shared_weights.py", ranks=4, node=gpu_node if gpu_node is jobs.REAL else None)
+    assert "4 ranks hold 64 MiB of weights instead of 256 MiB" in output
+    assert "every rank's answer is right" in output

@@ -116,7 +116,7 @@ def test_a_forked_child_is_refused_and_harms_nothing(node):
         worker = multiprocessing.get_context("fork").Process(target=child)
         worker.start(), worker.join()
         assert worker.exitcode == 0
-        assert mgs.sharing.ledger.is_own_and_valid(table._offers[rank].ticket)
+        assert mgs.sharing.ledger.is_own_and_valid(table._offers[rank].tickets[0])
         assert (kit.get(plan()) == 3).all() and (kit.get(kit.wrap(table[1 - rank])) == 2 - rank).all()
         group.close()
     """

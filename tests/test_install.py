@@ -51,8 +51,8 @@ def git_url(source):
     return f"git+{source.as_uri()}"
 
 
-@pytest.mark.parametrize("package", [built_wheel, git_url])
-def test_the_demo_runs_from_an_installed_copy(package, tmp_path):
+def install(package, tmp_path):
+    """Return a new environment's folder, its site-packages and variables, and a folder outside the checkout."""
     source, prefix, elsewhere = tmp_path / "source", tmp_path / "env", tmp_path / "elsewhere"
     elsewhere.mkdir()
     shutil.copytree(ROOT / "mpigpushare", source / "mpigpushare", ignore=shutil.ignore_patterns("__pycache__"))
@@ -72,7 +72,13 @@ def test_the_demo_runs_from_an_installed_copy(package, tmp_path):
 
     run(python, "-m", "pip", "install", *OFFLINE, "--ignore-installed", package(source), env=env)
     shutil.rmtree(source)
+    return prefix, site, env, elsewhere
 
+
+@pytest.mark.parametrize("package", [built_wheel, git_url])
+def test_the_demo_runs_from_an_installed_copy(package, tmp_path):
+    prefix, site, env, elsewhere = install(package, tmp_path)
+    python = prefix / "bin" / "python"
     origin = run(python, "-c", "import mpigpushare; print(mpigpushare.__file__)", env=env, cwd=elsewhere)
     assert Path(origin.strip()) == site / "mpigpushare" / "__init__.py"
     kernels = {path.name: path.read_bytes() for path in (ROOT / KERNELS).glob("*.cu*")}
@@ -84,6 +90,18 @@ def test_the_demo_runs_from_an_installed_copy(package, tmp_path):
     output = run(ROOT / "launch/mpirun.sh", "-n", "4", "mpigpushare", "demo", env=env, cwd=elsewhere)
     assert output.count("4 ranks, with") == 1
     assert "Correct" in output
+
+
+def test_sharing_runs_from_a_wheel_with_no_mpi_library(gpu_node, tmp_path):
+    prefix, site, env, elsewhere = install(built_wheel, tmp_path)
+    python = prefix / "bin" / "python"
+    (site / "mpi4py.py").write_text("raise RuntimeError('cannot load MPI library')")  # before the borrowed one
+    env |= {} if gpu_node is jobs.REAL else gpu_node.environment(env)
+    assert subprocess.run([python, "-c", "from mpi4py import MPI"], env=env, capture_output=True).returncode
+    origin = run(python, "-c", "import mpigpushare; print(mpigpushare.__file__)", env=env, cwd=elsewhere)
+    assert Path(origin.strip()).is_relative_to(site)
+    output = run(python, shutil.copy(ROOT / "examples/worker_pool.py", elsewhere), env=env, cwd=elsewhere)
+    assert output.count("is right") == 2
 
 
 @pytest.mark.simulated

@@ -26,7 +26,7 @@ def test_the_manual_has_the_limits():
         "open Groups in a process": f"{membership.MAX_GROUPS:,}",
         "dimensions of an array": f"{MAX_DIMENSIONS:,}",
         "live handles, table entries, events and mapped arrays that a process offers": f"{ledger.MAX_GRANTS:,}",
-        "processes that ever map one process's memory": f"{ledger._MAX_IMPORTERS:,}",
+        "living processes that have mapped one process's memory": f"{ledger._MAX_IMPORTERS:,}",
         "allocations that a process keeps mapped for ordinary calls": (
             f"{registrations.MAX_REGISTRATIONS:,}, "
             f"and {registrations.MAX_ORDINARY_BYTES >> 30} GiB of other libraries' arrays"

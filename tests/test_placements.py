@@ -240,11 +240,11 @@ def print_a_handle():
 
 
 def open_a_foreign_handle(sent):
-    with mgs.Group(), pytest.raises(mgs.UnreachableError, match="from another job"):
+    with mgs.Group(), pytest.raises(mgs.StaleHandleError, match="is gone"):
         pickle.loads(bytes.fromhex(sent)).open()
 
 
-def test_a_handle_from_another_job():
+def test_a_handle_from_a_job_that_has_ended():
     sent = jobs.call(print_a_handle, ranks=1).check().stdout.strip()
     jobs.call(open_a_foreign_handle, sent, ranks=1).check()
 

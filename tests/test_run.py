@@ -349,7 +349,7 @@ def test_a_bare_pointer_reaches_through_its_allocation_and_no_further():
                 comm.Sendrecv([pointer, 1, MPI.DOUBLE.Create_vector(3, 1, 1 << 28).Commit()], 0, 0, out)
 
 
-def test_a_handle_is_refused_in_a_child_of_multiprocessing(tmp_path):
+def test_a_ranks_handle_opens_in_its_children_unless_they_are_forked(tmp_path):
     (tmp_path / "parent.py").write_text("""
 import multiprocessing, mpigpushare as mgs
 def child(handle):
@@ -365,7 +365,7 @@ if __name__ == "__main__":
             process.join()
 """)
     spawned, served, forked = jobs.run(tmp_path / "parent.py", ranks=1).check().stdout.splitlines()
-    assert "a child of multiprocessing" in spawned
+    assert spawned == "<SharedArray int8[4] in host memory>"
     assert served == spawned
     assert "forked process" in forked
 

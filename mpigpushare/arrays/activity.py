@@ -1,9 +1,11 @@
-"""Whether the program has put an array library on a GPU, which a context alone does not show."""
+"""What the program's array libraries are doing on a GPU, which a context alone does not show."""
 
 import sys
 from collections.abc import Callable
 from typing import Any
 
+from ..cuda import streams
+from ..cuda.device import Gpu
 from . import private
 
 # By module. None of these starts its library. JAX and Numba have no public way to ask.
@@ -18,3 +20,13 @@ _TESTS: dict[str, Callable[[Any], object]] = {
 def has_library_on_gpu() -> bool:
     """Say whether CuPy has allocated on the current GPU, or PyTorch, JAX or Numba has started."""
     return any(test(module) for name, test in _TESTS.items() if (module := sys.modules.get(name)))
+
+
+def is_capturing(gpu: Gpu) -> bool:
+    """Say whether this thread's current stream in CuPy or PyTorch is being captured in a graph."""
+    handles = []
+    if cupy := sys.modules.get("cupy"):
+        handles.append(cupy.cuda.get_current_stream(gpu.ordinal).ptr)
+    if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
+        handles.append(torch.cuda.current_stream(gpu.ordinal).cuda_stream)
+    return any(streams.is_capturing(gpu, handle) for handle in handles)

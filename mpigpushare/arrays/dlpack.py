@@ -72,6 +72,8 @@ def write(view: View, keep: object, device: tuple[int, int], max_version: tuple[
     tensor, _ = _open(capsule)
     tensor.device_type, tensor.device_id = device
     tensor.code = view.dtype.dlpack_code
+    if view.dtype.name == dtypes.FLOAT4_PAIR:
+        tensor.bits, tensor.lanes = 4, 2
     return capsule
 
 

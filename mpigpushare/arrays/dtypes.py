@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import importlib
 import math
 from typing import Any, NamedTuple
 
@@ -31,8 +32,14 @@ class DType(NamedTuple):
 
     @property
     def numpy(self) -> np.dtype[Any]:
-        """NumPy's own type. Without ml_dtypes, bfloat16 is two opaque bytes."""
-        return _numpy_bfloat16() if self.name == "bfloat16" else self.storage if self.native is None else self.native
+        """NumPy's own type. Without ml_dtypes, bfloat16 and float8 are opaque bytes."""
+        if self.native is not None:
+            return self.native
+        return _of_ml_dtypes(self.name, self.itemsize) if self.is_of_ml_dtypes else self.storage
+
+    @property
+    def is_of_ml_dtypes(self) -> bool:
+        return self.name == "bfloat16" or self.name in _DLPACK_CODES
 
 
 @functools.lru_cache(256)
@@ -56,6 +63,9 @@ BY_NAME = {
 # DLPack's codes from 7 on.
 _FLOAT8 = ("e3m4", "e4m3", "e4m3b11fnuz", "e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e8m0fnu")
 _DLPACK_CODES = {f"float8_{name}": code for code, name in enumerate(_FLOAT8, 7)}
+#: Each of its bytes holds two numbers.
+FLOAT4_PAIR = "float4_e2m1fn_x2"
+_TORCH_CODES = {"complex32": 5, FLOAT4_PAIR: 17}
 
 
 def of(dtype: Any) -> DType:
@@ -64,6 +74,8 @@ def of(dtype: Any) -> DType:
         return of_numpy(dtype)
     if type(dtype).__module__ == "torch":
         return of_torch(dtype)
+    if isinstance(dtype, str) and dtype in _DLPACK_CODES:
+        return DType(dtype, "V", 1, _DLPACK_CODES[dtype])
     return BY_NAME[dtype] if isinstance(dtype, str) and dtype in BY_NAME else of(np.dtype(dtype))
 
 
@@ -106,12 +118,12 @@ def _spelling(dtype: np.dtype[Any]) -> str:
 def of_torch(dtype: Any) -> DType:
     if (name := str(dtype).removeprefix("torch.")).startswith("q"):
         raise TypeError(f"dtype {dtype} is not supported: a quantized tensor is more than its bytes")
-    return BY_NAME.get(name) or DType(name, "V", dtype.itemsize, _DLPACK_CODES.get(name, -1))
+    return BY_NAME.get(name) or DType(name, "V", dtype.itemsize, (_DLPACK_CODES | _TORCH_CODES).get(name, -1))
 
 
 @functools.cache
-def _numpy_bfloat16() -> np.dtype[Any]:
-    dtype: Any = "V2"
-    with contextlib.suppress(ImportError):
-        from ml_dtypes import bfloat16 as dtype  # type: ignore[no-redef,unused-ignore]
+def _of_ml_dtypes(name: str, itemsize: int) -> np.dtype[Any]:
+    dtype: Any = f"V{itemsize}"
+    with contextlib.suppress(ImportError, AttributeError):
+        dtype = getattr(importlib.import_module("ml_dtypes"), name)
     return np.dtype(dtype)  # type: ignore[no-any-return,unused-ignore]

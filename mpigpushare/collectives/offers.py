@@ -3,22 +3,25 @@
 import contextlib
 from typing import Any
 
-from ..arrays import dtypes
 from ..arrays.frameworks import LIBRARIES
-from ..sharing import exports, ledger, registrations
-from ..sharing.handle import Offer
+from ..cuda.device import Gpu
+from ..sharing import exports, registrations
+from ..sharing.exports import Place
+from ..sharing.offer import Offer
 from ..sharing.table import Table
 from .agreement import Description
 from .engine import Engine
 
 
 def make(engine: Engine, x: Any) -> Offer:
-    library = LIBRARIES[type(x)]
-    place = exports.locate(library.read(x, engine.worker.streams.resolve(None, x)), engine.membership)
-    dtypes.known(place.view.dtype)
-    if (root := library.root(x)) is not None:  # collectives need not wait to see it twice
-        registrations.has_come_back(root, place.view.ptr)
-    return Offer.make(place, x, engine.membership.gpu)
+    def locate(array: Any) -> tuple[Place, Gpu | None]:
+        library = LIBRARIES[type(array)]
+        place = exports.locate(library.read(array, engine.worker.streams.resolve(None, array)), engine.membership)
+        if (root := library.root(array)) is not None:  # collectives need not wait to see it twice
+            registrations.has_come_back(root, place.view.ptr)
+        return place, engine.membership.gpu
+
+    return Offer.make(x, locate)
 
 
 def share(engine: Engine, x: Any) -> Table:
@@ -31,8 +34,8 @@ def share(engine: Engine, x: Any) -> Table:
         def describe() -> Description:
             nonlocal own
             own = make(engine, x)
-            undo.callback(ledger.revoke, own.ticket)
-            return Description("share", extra=own.layout.on_gpu)
+            undo.callback(own.revoke)
+            return Description("share", extra=own.owner is not None)
 
         def claim() -> None:
             nonlocal table

@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import functools
+import os
 import sys
 import uuid
 from dataclasses import dataclass, field
@@ -148,6 +149,9 @@ def visible() -> tuple[Gpu, ...]:
     if driver.absence():
         return ()
     return tuple(_gpus.setdefault(ordinal, Gpu(ordinal)) for ordinal in range(driver.call("cuDeviceGetCount")))
+
+
+os.register_at_fork(after_in_child=visible.cache_clear)
 
 
 def current() -> Gpu | None:

@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import functools
+import os
 import re
 import sys
 import threading
@@ -10,9 +11,13 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from ..errors import CudaError
+from ..errors import CudaError, LaunchError
 
 NOT_READY = 600
+FORKED = (
+    "this process was forked from one that had started CUDA, so it cannot use a GPU; "
+    'start it with multiprocessing.get_context("spawn") or "forkserver"'
+)
 _ABI_VERSION = 12000
 _OLDEST_BINDINGS = 12, 9, 1
 _LEGACY_STREAM = 1  # cuGetProcAddress: stream 0 is the legacy default stream
@@ -65,11 +70,27 @@ def absence() -> str | None:
     except RuntimeError:
         return "no NVIDIA driver was found"
     except CudaError as error:
+        if "NOT_INITIALIZED" in str(error):
+            return FORKED
         return f"the driver shows no GPU: {error}; check CUDA_VISIBLE_DEVICES"
     release = sys.modules["cuda.bindings"].__version__
     if tuple(map(int, re.findall(r"\d+", release)[:3])) < _OLDEST_BINDINGS:
         return f"cuda-bindings {release} holds the GIL while it waits for a GPU; install 12.9.1 or later"
     return None
+
+
+def _ask_again_in_child() -> None:
+    if absence.cache_info().currsize and not absence():
+        absence.cache_clear()
+
+
+os.register_at_fork(after_in_child=_ask_again_in_child)
+
+
+def refuse_if_forked() -> None:
+    """Raise in a process that cannot use the GPUs which its parent could."""
+    if absence() == FORKED:
+        raise LaunchError(FORKED)
 
 
 def is_initialized() -> bool:

@@ -54,6 +54,7 @@ def preference(choice: object, label: int) -> Preference:
     first, on_node = (started.local_rank, started.local_size) if started else (0, 0)
     if choice is None:
         return Preference(Wish((), None), on_node)
+    driver.refuse_if_forked()
     _first_gpu_came_with_context()  # before this Group makes one
     gpus, doubtful, has_moved = cuda_device.visible(), None, False
     if isinstance(choice, str) and choice == "auto":

@@ -46,6 +46,7 @@ class Membership:
     verdicts: Verdicts
     control: Control
     gpu: Gpu | None
+    key: str  # names the Group on this node
 
     @property
     def neighbours(self) -> list[Member]:
@@ -72,6 +73,10 @@ class Membership:
             return self
         members, ranks = self.neighbours, list(range(self.local.size))
         return dataclasses.replace(self, world=self.local, members=members, ranks=ranks)
+
+    @property
+    def name(self) -> str:
+        return f"rank {self.world.label}"
 
     def need_gpu(self) -> Gpu:
         """Return this rank's GPU, or raise with the reason why it has none."""
@@ -204,7 +209,8 @@ def _settle_in(options: Options, world: Bootstrap, local: Bootstrap, introductio
         if other.device and is_near:
             process.users[other.device.uuid].add(other.process)
     gpu_choice.warn(preferences, [members[rank] for rank in ranks], control.health.labels, local.rank)
-    return Membership(options, settings.overrides(), world, local, members, ranks, Verdicts(), control, gpu)
+    overrides = settings.overrides()
+    return Membership(options, overrides, world, local, members, ranks, Verdicts(), control, gpu, keys[ranks[0]])
 
 
 def _fetch_page(world: Bootstrap, leader: int, owner: process.Identity, key: str) -> segment.Segment:

@@ -5,6 +5,7 @@ import math
 import os
 import secrets
 import socket
+import sys
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -38,6 +39,7 @@ def _job() -> str:
 
 
 me = Identity(secrets.token_hex(12), socket.gethostname(), _job())
+#: Whether it was forked from a rank, and so can use nothing. Any other child starts afresh.
 forked = False
 #: This process's number in the whole job, once it has begun to join a Group.
 world_rank: int | None = None
@@ -74,8 +76,11 @@ def name() -> str:
 
 
 def _note_fork() -> None:
-    global forked
-    forked = True
+    global forked, me, node_token
+    forked = world_rank is not None or "mpi4py.MPI" in sys.modules
+    if not forked:
+        me = me._replace(token=secrets.token_hex(12))
+        node_token, on_this_node[me] = me.token, True
 
 
 os.register_at_fork(after_in_child=_note_fork)

@@ -4,6 +4,7 @@ It queues no waits on a GPU, only work that can start at once, and it waits for 
 """
 
 import contextlib
+import os
 import queue
 import threading
 from collections.abc import Callable
@@ -24,7 +25,7 @@ _wakes: "queue.SimpleQueue[object]" = queue.SimpleQueue()
 wake = _wakes.put
 _jobs: set[Job] = set()
 _is_asleep, _naps = True, 0
-_unstarted = [threading.Thread(target=lambda: _run(), name="mpigpushare-progress", daemon=True)]
+_unstarted: list[threading.Thread] = []
 
 
 def start() -> None:
@@ -72,3 +73,14 @@ def _run_jobs() -> None:
                 _jobs.add(job)
         except Exception:  # requests still advance in the program's own calls
             log.exception("the progress thread failed")
+
+
+def _make_thread() -> None:
+    global _is_asleep
+    _is_asleep = True
+    _jobs.clear()
+    _unstarted[:] = [threading.Thread(target=_run, name="mpigpushare-progress", daemon=True)]
+
+
+_make_thread()
+os.register_at_fork(after_in_child=_make_thread)

@@ -125,11 +125,25 @@ class FileStore:
     def multi_get(self, keys: list[str]) -> list[bytes]:
         return [self._values[key] for key in keys]
 
+    def under(self, prefix: str) -> dict[str, bytes]:
+        """Return the keys with a prefix and their values, in the order in which all processes see them."""
+        self.check([])
+        return {key: value for key, value in self._values.items() if key.startswith(prefix)}
+
+    def fileno(self) -> int:
+        return self._file.fileno()
+
     def delete_key(self, key: str) -> None:
         """A Group's few rounds are not worth deleting."""
 
     def __del__(self) -> None:
         self._file.close()
+
+
+def new_file() -> int:
+    fd = segment.memfd("mpigpushare-store")
+    os.fchmod(fd, 0o600)
+    return fd
 
 
 def shared_file(ranks: Bootstrap, what: str) -> int:
@@ -139,8 +153,7 @@ def shared_file(ranks: Bootstrap, what: str) -> int:
         try:
             if ranks.rank == 0:
                 watchdog.start()
-                undo.callback(os.close, fd := segment.memfd("mpigpushare-store"))
-                os.fchmod(fd, 0o600)
+                undo.callback(os.close, fd := new_file())
                 _offered[key] = "", fd
             owner, owners_key = ranks.gather((process.me, key), what)[0]
             if fd is None:

@@ -32,7 +32,9 @@ _SPARES = 2
 _CREDENTIALS = struct.Struct("iII")
 
 services: dict[str, Service] = {}
+#: One for each open Group, and those that belong to none.
 looks: list[Look] = []
+own_looks: list[Look] = []
 _selector = selectors.PollSelector()  # holds no descriptor, and shares nothing with a forked child
 _listener: socket.socket | None = None
 _sockets: set[socket.socket] = set()
@@ -159,7 +161,7 @@ def _credentials(connection: socket.socket) -> tuple[int, ...]:
     return _CREDENTIALS.unpack(connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size))
 
 
-def _is_own_user(connection: socket.socket) -> bool:
+def is_own_user(connection: socket.socket) -> bool:
     """Ask the kernel whether the other end is this user's. An abstract socket has no file permissions."""
     return _credentials(connection)[1] == os.geteuid()
 
@@ -183,7 +185,7 @@ def _connect(peer: Identity) -> socket.socket:
     try:
         connection.setblocking(False)
         connection.connect(_address(peer))
-        if not _is_own_user(connection):
+        if not is_own_user(connection):
             raise ConnectionRefusedError("the process belongs to another user")
     except BaseException:
         connection.close()
@@ -207,7 +209,7 @@ def _accept(listener: socket.socket) -> None:
         else:
             time.sleep(_INTERVAL / 10)
         return
-    if not _is_own_user(connection):
+    if not is_own_user(connection):
         connection.close()
         return
     _sockets.add(connection)
@@ -236,7 +238,7 @@ def _run() -> None:
             key.data(key.fileobj)
         if time.monotonic() >= due:
             _keep_spares()
-            urgent = sum(map(_give_look, looks.copy()))
+            urgent = sum(map(_give_look, looks + own_looks))
             due = time.monotonic() + (_URGENT_INTERVAL if urgent else _INTERVAL)
 
 
@@ -250,8 +252,11 @@ def _give_look(look: Look) -> bool:
 
 def _close_in_child() -> None:
     """Close the parent's sockets. A child that kept them open would hide its parent's death."""
+    global _listener, _lock, _selector
     for each in list(_sockets):
         each.close()
+    _sockets.clear()
+    _listener, _lock, _selector = None, threading.Lock(), selectors.PollSelector()
 
 
 os.register_at_fork(after_in_child=_close_in_child)

@@ -12,13 +12,15 @@ from ..arrays import dlpack, dtypes
 from ..arrays.frameworks import LIBRARIES
 from ..arrays.library import Library
 from ..arrays.view import MAX_DIMENSIONS, Shape, View, contiguous_view
+from ..cuda import driver
 from ..cuda.device import Device, Gpu, current, visible
-from ..errors import CudaError
-from ..node import process
-from ..node.membership import Membership
-from . import deferred, host, legacy, vmm
+from ..errors import CudaError, TimeoutError
+from ..node import alone, process, waiting
+from ..node.alone import Alone, Site
+from . import deferred, host, ledger, legacy, prompt, vmm
 from .memory import DEVICE, HOST, VMM, Holder, Memory
 
+_RELEASE_SECONDS = 1.0  # for which an allocation that does not fit waits for other processes to let go
 _NOT_FOR_NUMPY = "this SharedArray is in GPU memory; wrap it with CuPy, PyTorch or Numba"
 
 
@@ -69,8 +71,12 @@ class SharedArray:
 
     @property
     def __cuda_array_interface__(self) -> dict[str, Any]:
+        if self._view.on_gpu:
+            driver.refuse_if_forked()
+        elif process.world_rank is None:  # the program may have begun to use a GPU, or have been forked
+            self._gpu = self._gpu if self._gpu and not driver.absence() else alone.gpu_for(None)
         if not self._view.on_gpu and not (self._gpu and self._gpu.in_use()):
-            raise AttributeError("this SharedArray is in host memory, and this rank is using no GPU")
+            raise AttributeError("this SharedArray is in host memory, and this process is using no GPU")
         if self._memory and self._gpu and not self._view.on_gpu and not host.pin(self._memory, self._gpu):
             raise AttributeError(f"this SharedArray serves only the CPU: {self._memory.refusal}")
         if self._would_be_copied():
@@ -96,13 +102,18 @@ class SharedArray:
         dl_device: tuple[int, int] | None = None,
         copy: bool | None = None,
     ) -> object:
+        if self._view.on_gpu:
+            driver.refuse_if_forked()
         device = self.__dlpack_device__()
         if copy or (dl_device is not None and tuple(dl_device) != device):
             raise BufferError("a SharedArray is exported in place, never as a copy or on another device")
         return dlpack.write(self._view, self, device, max_version)
 
     def __reduce__(self) -> Any:
-        raise TypeError("a SharedArray cannot be pickled or copied; send group.export(array) instead")
+        raise TypeError(
+            "a SharedArray can be pickled only by multiprocessing, and never copied; send mpigpushare.export(array) "
+            "or group.export(array) instead"
+        )
 
     def __repr__(self) -> str:
         return f"<SharedArray {self._view.dtype.name}{list(self.shape)} in {self.owner or 'host memory'}>"
@@ -145,7 +156,7 @@ class SharedArray:
             "data": data,
             "shape": view.shape,
             "strides": strides,
-            "typestr": self.dtype.str,
+            "typestr": f"|V{view.dtype.itemsize}" if view.dtype.is_of_ml_dtypes else self.dtype.str,
             **({"descr": self.dtype.descr} if self.dtype.names else {}),
         }
 
@@ -192,45 +203,56 @@ class Layout(NamedTuple):
         return SharedArray(view, memory, keep, memory.gpu if memory and self.on_gpu else gpu)
 
 
-def allocate(membership: Membership, kind: str, nbytes: int) -> Holder:
+def allocate(site: Site, kind: str, nbytes: int) -> Holder:
     if kind == HOST:
         memory = host.allocate(nbytes)
-        if gpu := membership.gpu_in_use():
+        if gpu := site.gpu_in_use():
             host.pin(memory, gpu)
         return Holder(memory)
-    return Holder(
-        vmm.allocate(membership.need_gpu(), nbytes) if kind == VMM else legacy.allocate(membership.need_gpu(), nbytes)
-    )
+    return Holder(vmm.allocate(site.need_gpu(), nbytes) if kind == VMM else legacy.allocate(site.need_gpu(), nbytes))
 
 
-def _allocate_after_freeing(membership: Membership, kind: str, nbytes: int) -> Holder:
+def _allocate_after_freeing(site: Site, kind: str, nbytes: int) -> Holder:
     deferred.collect()
     if deferred.is_behind():  # it gave up on a busy GPU, which is right only while there is room
         with contextlib.suppress(CudaError, MemoryError):
-            return allocate(membership, kind, nbytes)
+            return allocate(site, kind, nbytes)
         deferred.collect(surely=True)
-    return allocate(membership, kind, nbytes)
+    while isinstance(site, Alone) and ledger.awaits_peers():
+        with contextlib.suppress(CudaError, MemoryError):
+            return allocate(site, kind, nbytes)
+        try:
+            waiting.until(lambda: ledger.can_retire() or not ledger.awaits_peers(), _RELEASE_SECONDS, str)
+        except TimeoutError:
+            break
+        deferred.collect(surely=True)
+    return allocate(site, kind, nbytes)
 
 
-def empty(membership: Membership, shape: Any, dtype: Any, kind: str | None) -> SharedArray:
+def empty(site: Site, shape: Any, dtype: Any, kind: str | None) -> SharedArray:
     lengths = tuple(map(operator.index, shape if isinstance(shape, Iterable) else [shape]))
     if min(lengths, default=0) < 0 or len(lengths) > MAX_DIMENSIONS:
         raise ValueError(f"shape must be at most {MAX_DIMENSIONS} lengths, none negative, not {shape!r}")
     if kind not in (None, DEVICE, VMM, HOST):
         raise ValueError(f"memory must be 'device', 'vmm' or 'host', not {kind!r}")
-    kind = kind or (DEVICE if membership.gpu else HOST)
-    view = contiguous_view(0, lengths, dtypes.known(dtypes.of(dtype)), kind != HOST)
+    kind = kind or (DEVICE if site.gpu else HOST)
+    view = contiguous_view(0, lengths, dtypes.of(dtype), kind != HOST)
     if view.nbytes >> 62:
         raise ValueError(f"an array of shape {lengths} is too large for any memory on {process.me.host}")
     try:
-        holder = _allocate_after_freeing(membership, kind, view.nbytes)
+        holder = _allocate_after_freeing(site, kind, view.nbytes)
     except CudaError as error:
-        if not membership.gpu:
+        if not site.gpu:
             raise
-        remedy = "group.trim() gives back what is cached" if "OUT_OF_MEMORY" in str(error) else "try another kind"
+        remedy = (
+            "other processes may hold arrays" if isinstance(site, Alone) else "group.trim() gives back what is cached"
+        )
+        remedy = remedy if "OUT_OF_MEMORY" in str(error) else "try another kind"
         what = f"{view.nbytes:,} bytes of {kind} memory"
-        raise CudaError(f"rank {membership.world.label} cannot allocate {what}: {error}; {remedy}") from None
-    return SharedArray(view._replace(ptr=holder.memory.ptr), holder.memory, holder, membership.gpu)
+        raise CudaError(f"{site.name} cannot allocate {what}: {error}; {remedy}") from None
+    if isinstance(site, Alone):
+        prompt.hold(holder.memory)
+    return SharedArray(view._replace(ptr=holder.memory.ptr), holder.memory, holder, site.gpu)
 
 
 def part(array: SharedArray, start: int, shape: Shape) -> SharedArray:

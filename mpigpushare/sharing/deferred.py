@@ -7,6 +7,7 @@ import collections
 import contextlib
 import functools
 import itertools
+import os
 import threading
 import weakref
 from collections.abc import Callable
@@ -33,6 +34,7 @@ _note_change: Callable[..., object] = functools.partial(
 )
 _followers: dict[int, "_Follower"] = {}  # a weak reference that dies first calls nothing
 _due: collections.deque["_Follower"] = collections.deque()
+_inherited: list["_Follower"] = []
 _is_collecting = False
 
 
@@ -47,6 +49,10 @@ class Cleanup(contextlib.ExitStack):
     def __init__(self, gpu: Gpu | None = None) -> None:
         super().__init__()
         self.gpus = {gpu} if gpu else set()
+        #: Says whether the work that concerns it has finished, where that is known without a wait. See prompt.py.
+        self.is_finished: Callable[[], bool] | None = None
+        self.witness: weakref.ref[object] | None = None
+        self.event: int | None = None
 
     def follow(self, owner: object, *, is_memory: bool = True) -> "Cleanup":
         """Fall due when an object dies. If that `is_memory`, `version` changes then too."""
@@ -71,6 +77,23 @@ def is_locked_here() -> bool:
 def is_behind() -> bool:
     """Say whether anything is due."""
     return bool(_due)
+
+
+def due() -> list[Cleanup]:
+    """Return what is due. Any thread may ask."""
+    return [follower.cleanup for follower in _due.copy()]
+
+
+def collect_finished() -> None:
+    """Free and unmap whatever is due and known to be finished. The caller has the lock."""
+    if _is_collecting:
+        return
+    for _ in range(len(_due)):
+        cleanup = _due[0].cleanup
+        if cleanup.is_finished and cleanup.is_finished():
+            _close_first()
+        else:
+            _due.append(_due.popleft())
 
 
 def collect(*, surely: bool = False) -> None:
@@ -106,7 +129,22 @@ def _collect(is_brief: bool) -> None:
                 return
             raise
         for _ in range(count):
-            try:
-                _followers.pop(id(_due.popleft())).cleanup.close()
-            except CudaError as error:
-                log.warning("could not release shared memory: %s", error)
+            _close_first()
+
+
+def _close_first() -> None:
+    try:
+        _followers.pop(id(_due.popleft())).cleanup.close()
+    except CudaError as error:
+        log.warning("could not release shared memory: %s", error)
+
+
+def _start_afresh() -> None:
+    """A forked child undoes nothing of its parent's."""
+    global _due, _is_collecting, lock
+    _inherited.extend(_followers.values())
+    _followers.clear()
+    _due, _is_collecting, lock = collections.deque(), False, threading.RLock()
+
+
+os.register_at_fork(after_in_child=_start_afresh)

@@ -6,10 +6,10 @@ from ..arrays.library import stream_handle
 from ..cuda import contexts, streams
 from ..cuda.device import Gpu
 from ..errors import CudaError, UnreachableError
-from ..node import process, waiting
+from ..node import alone, process, waiting
 from . import deferred, imports, ledger
-from .handle import Sealed
 from .ledger import Ticket
+from .offer import Sealed
 
 
 class _Opened:
@@ -75,7 +75,7 @@ def create(gpu: Gpu) -> tuple[Event, Ticket]:
 
 
 def _attach(ticket: Ticket) -> _Opened:
-    if not (gpu := process.gpu):
+    if not (gpu := alone.gpu_for(ticket.owner)):
         raise UnreachableError(f"this process on {process.me.host} has no GPU on which to use an event")
     ledger.check_exporter(ticket)
     ledger.claim(ticket)

@@ -9,7 +9,7 @@ from ..cuda import pointers
 from ..cuda.device import Gpu, visible
 from ..errors import CudaError, NotShareableError
 from ..node import process
-from ..node.membership import Membership
+from ..node.alone import Site
 from . import ledger, legacy
 from . import memory as memories
 from .ledger import Ticket
@@ -23,27 +23,27 @@ class Place(NamedTuple):
     pinned: bool = False  # host memory on which a stream may be at work
 
 
-def locate(view: View, membership: Membership) -> Place:
+def locate(view: View, site: Site) -> Place:
     """Ask the pointer, not the protocol, which memory it is."""
     if len(view.shape) > MAX_DIMENSIONS:
         raise ValueError(f"an array can have {MAX_DIMENSIONS} dimensions, not {len(view.shape)}")
     if not view.nbytes:
-        return Place(view._replace(on_gpu=view.on_gpu and membership.gpu is not None), None, "empty")
+        return Place(view._replace(on_gpu=view.on_gpu and site.gpu is not None), None, "empty")
     if not view.ptr:
         raise TypeError("the array has no memory of its own; for a wrapper such as a DTensor, pass x.to_local()")
     if found := memories.find(view.ptr):
         memory, offset = found
         on_host = memory.kind == HOST
         if not on_host and memory.gpu:
-            _check_gpu(memory.gpu.ordinal, membership)
+            _check_gpu(memory.gpu.ordinal, site)
         if view.on_gpu == on_host or view.ptr != memory.ptr + offset:
             view = view._replace(ptr=memory.ptr + offset, on_gpu=not on_host)
         kind = "another rank's memory" if memory.imported else memory.kind
         return Place(view, memory, kind, pinned=on_host and memory.device_ptr is not None)
     # mpi4py programs wrap device pointers as host buffers, so with a GPU in use even those are asked about.
-    if not view.on_gpu and (not membership.gpu or pointers.is_pageable(view.ptr) or not membership.gpu.in_use()):
+    if not view.on_gpu and (not site.gpu or pointers.is_pageable(view.ptr) or not site.gpu.in_use()):
         return Place(view, None, pointers.PAGEABLE)
-    membership.need_gpu()
+    site.need_gpu()
     pointer = pointers.inspect(view.ptr)
     if pointer.kind == pointers.PINNED:
         return Place(view._replace(ptr=pointers.host_address(view.ptr), on_gpu=False), None, pointer.kind, True)
@@ -52,7 +52,7 @@ def locate(view: View, membership: Membership) -> Place:
     if pointer.kind == pointers.MANAGED and not view.on_gpu:  # the CPU can use it, and its owner expects that
         return Place(view, None, pointer.kind, pinned=True)
     if pointer.ordinal is not None:
-        _check_gpu(pointer.ordinal, membership)
+        _check_gpu(pointer.ordinal, site)
     return Place(view if view.on_gpu else view._replace(on_gpu=True), None, pointer.kind)
 
 
@@ -81,14 +81,14 @@ def grant(memory: Memory, keep: object = None) -> Ticket:
     )
 
 
-def _check_gpu(ordinal: int, membership: Membership) -> None:
-    if ordinal != (gpu := membership.need_gpu()).ordinal:
+def _check_gpu(ordinal: int, site: Site) -> None:
+    if ordinal != (gpu := site.need_gpu()).ordinal:
         for_jax = (
             f'. JAX ignores use(): call jax.config.update("jax_cuda_visible_devices", "{gpu.ordinal}"), which is '
             "str(group.device.ordinal), before anything that asks JAX for an array or a device"
         )
         raise ValueError(
-            f"the array is on GPU {ordinal} ({visible()[ordinal].device}), but rank {membership.world.label} uses GPU "
+            f"the array is on GPU {ordinal} ({visible()[ordinal].device}), but {site.name} uses GPU "
             f"{gpu.ordinal}; call group.device.use() before allocating, or make the Group with device={ordinal}"
             + for_jax
             * ("jax" in sys.modules)

@@ -1,97 +1,53 @@
-"""Handle: a picklable name for one array, which any rank of the node can open."""
+"""Handle: a picklable name for an array, or a list or dict of them, which any process of the node can open."""
 
-import pickle
-import sys
-import zlib
-from typing import Any, NamedTuple
+from collections.abc import Iterable
+from typing import Any
 
-from ..arrays.frameworks import keeper
+from ..cuda import driver
 from ..cuda.device import Gpu
-from ..errors import Error, UnreachableError
-from ..node import process
-from . import deferred, exports, ledger
-from .array import Layout, SharedArray
-from .exports import Place
+from ..errors import Error
+from ..node import alone, process, waiting
+from . import deferred, ledger
 from .imports import Claim
-from .ledger import Ticket
-from .memory import DEVICE, HOST, Memory
-
-
-class Offer(NamedTuple):
-    """One array, as its exporter describes it."""
-
-    ticket: Ticket
-    layout: Layout
-
-    @classmethod
-    def make(cls, place: Place, array: object, gpu: Gpu | None) -> "Offer":
-        if place.view.nbytes:
-            memory = exports.exportable(place, gpu)
-        else:  # nothing to map, but its lifetime follows the same rules
-            memory = Memory(HOST, 0, 0, None, gpu.device if gpu and place.view.on_gpu else None)
-        offset = place.view.ptr - memory.ptr if place.view.nbytes else 0
-        return cls(exports.grant(memory, (keeper(array), place.view.keep)), Layout.of(place.view, offset))
-
-    def open(self, claim: Claim, gpu: Gpu | None) -> SharedArray:
-        if self.ticket.size:
-            return self.layout.over(claim.map(gpu), claim, gpu)
-        owner = self.ticket.owner
-        return self.layout.over(Memory(DEVICE, 0, 0, gpu, owner) if owner else None, claim, gpu)
-
-
-class Sealed:
-    """A value that travels between processes with a checksum, and is valid on one node of one job."""
-
-    def __init__(self, value: object) -> None:
-        content = pickle.dumps(value)
-        self._sealed = zlib.crc32(content).to_bytes(4) + content
-
-    def open(self, what: str) -> Any:
-        checksum, content = self._sealed[:4], self._sealed[4:]
-        if zlib.crc32(content).to_bytes(4) != checksum:
-            raise Error(f"this {what} was damaged on its way; send it whole, as a pickled object")
-        if process.forked and (process.world_rank is not None or not _is_of_multiprocessing()):
-            raise Error(f"a {what} cannot be used in a forked process")
-        value = pickle.loads(content)
-        maker = (value if isinstance(value, Ticket) else value.ticket).process
-        near = process.on_this_node.get(maker)
-        if near is None and process.world_rank is None and _is_of_multiprocessing():
-            raise UnreachableError(
-                f"a {what} can be used only in a rank, and this process is a child of multiprocessing; send it a copy"
-            )
-        if near is False or (near is None and maker.host != process.me.host):
-            raise UnreachableError(f"this {what} is from another node ({maker.host}); memory is shared only within one")
-        if near is None and maker.job != process.me.job:
-            raise UnreachableError(f"this {what} is from another job, and is valid only in the job that made it")
-        return value
-
-
-def _is_of_multiprocessing() -> bool:
-    module = sys.modules.get("multiprocessing")
-    return bool(module and module.parent_process())
+from .offer import Offer, Sealed
 
 
 class Handle:
-    """Names an exported array. The memory lives until `release` has been called and the last view is gone."""
+    """Names what was exported. The memory lives until `release` has been called and the last view is gone."""
 
-    def __init__(self, offer: Offer) -> None:
-        self._offer, layout = Sealed(offer), offer.layout
-        self._label = f"{layout.dtype.name}{list(layout.shape)} in {offer.ticket.owner or 'host memory'}"
+    def __init__(self, offer: Offer, gpus: set[Gpu] | None = None) -> None:
+        """`gpus` are given where it belongs to no Group. Their work is finished whenever it is pickled."""
+        self._offer, self._label = Sealed(offer), f"{offer.label} in {offer.owner or 'host memory'}"
+        self._gpus, self._is_prompt = gpus, gpus is not None
 
     def __repr__(self) -> str:
         return f"<Handle to {self._label}>"
 
-    def open(self) -> SharedArray:
-        """Map the array, in any rank of the exporter's node."""
+    def __getstate__(self) -> dict[str, Any]:
+        if self._gpus is not None:  # host memory may have been given to a GPU since
+            finish_work(filter(None, {*self._gpus, alone.gpu_for(None)}))
+        return {**vars(self), "_gpus": None}
+
+    def open(self) -> Any:
+        """Map the array, in any process of the exporter's user and node. Return a SharedArray, or a list or dict."""
         offer: Offer = self._offer.open("Handle")
         deferred.collect()
-        ledger.check_exporter(offer.ticket)
-        return offer.open(Claim(offer.ticket), process.gpu)
+        ledger.check_exporter(offer.tickets[0])
+        is_prompt = self._is_prompt or process.world_rank is None
+        claims = [Claim(ticket, is_prompt=is_prompt) for ticket in offer.tickets]
+        return offer.open(claims, [claim.choose_gpu() for claim in claims])
 
     def release(self) -> None:
         """Let go of the array, in the exporter. Views that are already open stay valid."""
         offer: Offer = self._offer.open("Handle")
-        if offer.ticket.process != process.me:
+        if offer.tickets[0].process != process.me:
             raise Error("only the exporter can release a Handle; an importer just drops its views")
-        ledger.revoke(offer.ticket)
+        offer.revoke()
         deferred.collect()
+
+
+def finish_work(gpus: Iterable[Gpu]) -> None:
+    """Wait for the work on every stream. The thread that pickles is seldom the one that has queued it."""
+    for gpu in gpus:
+        if not driver.absence():  # else this process was forked, and the work is its parent's
+            waiting.for_gpu(gpu, process.timeout())

@@ -1,11 +1,12 @@
 """Claiming other processes' memory, and mapping it on first use."""
 
 import collections
+import os
 
 from ..cuda.device import Gpu
 from ..errors import CudaError, UnreachableError
-from ..node import process
-from . import deferred, host, ledger, legacy, vmm
+from ..node import alone, process
+from . import deferred, host, ledger, legacy, prompt, vmm
 from .ledger import Ticket
 from .memory import HOST, VMM, Memory
 
@@ -14,20 +15,29 @@ _Key = tuple[process.Identity, str, int, Gpu | None]
 # Each allocation is mapped once, however many claims lie in it. Never keyed by address: those are reused.
 _mappings: dict[_Key, Memory] = {}
 _users: collections.Counter[_Key] = collections.Counter()
+os.register_at_fork(after_in_child=_mappings.clear)
+os.register_at_fork(after_in_child=_users.clear)
 
 
 class Claim:
     """Keeps a grant's memory alive. It ends after this object is gone and this process's GPU work has finished."""
 
-    def __init__(self, ticket: Ticket) -> None:
+    def __init__(self, ticket: Ticket, *, even_revoked: bool = False, is_prompt: bool = False) -> None:
         self.ticket = ticket
         self.memory: Memory | None = None
         self._cleanup = deferred.Cleanup()
         if ticket.process == process.me:  # a process cannot open its own handle
-            self.memory, self._keep = ledger.held(ticket)
+            memory, self.keep = ledger.held(ticket, even_revoked=even_revoked)
+            self.memory, self._holder = memory, prompt.hold(memory) if memory.is_prompt else None
         else:
-            ledger.claim(ticket)
+            ledger.claim(ticket, even_revoked=even_revoked)
             self._cleanup.follow(self).callback(ledger.unclaim, ticket)
+            if is_prompt:
+                prompt.follow(self, self._cleanup)
+
+    def choose_gpu(self) -> Gpu | None:
+        """Return the GPU on which to use the memory, where no Group says."""
+        return (self.memory and self.memory.gpu) or alone.gpu_for(self.ticket.owner)
 
     def map(self, gpu: Gpu | None) -> Memory:
         """Return the memory as this process sees it; device memory is mapped for `gpu`."""
@@ -69,7 +79,7 @@ def _attach(ticket: Ticket, gpu: Gpu | None) -> Memory:
     if ticket.kind == HOST:
         return host.attach(ticket)
     if not gpu:
-        reason = f"the memory is on {ticket.owner}, and this rank has no GPU"
+        reason = f"the memory is on {ticket.owner}, and this process has no GPU"
     elif barred := process.barred.get((ticket.process, ticket.kind, gpu)):
         reason = barred
     elif ticket.refusal:

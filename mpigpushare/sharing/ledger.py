@@ -1,23 +1,26 @@
-"""Who may map what: the one lifetime mechanism behind handles, tables, events and collectives.
+"""Who may map what: the one lifetime mechanism behind handles, tables, events, references and collectives.
 
-Each process has a ledger in shared memory. A grant is a row: its serial number while it is valid, and a
-claim byte for each importing process.
+Each process has a ledger in shared memory. A grant is a row: its serial number, with a flag once it is revoked, and a
+claim byte in the column of each importing process.
 
   importer: set the claim, fence, read the serial; if it differs, clear the claim and give up.
-  exporter: clear the serial, fence, read the claims; hold the memory until all are clear.
+  exporter: clear the serial, fence, read the claims; if one is set, hold the memory and put the serial back.
 
-One of the two sees the other's store, so nothing is freed under a mapping.
+One of the two sees the other's store, so nothing is freed under a mapping. An importer owns its column by a lock on
+that byte of the file. The kernel ends the lock with the process, and a claim in a column without one is void.
 """
 
 import collections
+import ctypes
 import fcntl
 import itertools
 import os
+import struct
 from typing import Any, NamedTuple
 
 from ..cuda.device import Device
 from ..errors import Error, StaleHandleError
-from ..node import process, segment, waiting, watchdog
+from ..node import process, segment, watchdog
 from ..node.process import Identity
 from ..node.segment import fence
 from . import deferred
@@ -25,7 +28,9 @@ from . import deferred
 MAX_GRANTS = 1 << 16
 _MAX_IMPORTERS = 504
 _ROW_BYTES = 8 + _MAX_IMPORTERS
-_NO_CLAIMS = bytes(_MAX_IMPORTERS)
+_REVOKED = 1 << 63
+_MOST_LEDGERS = 64  # of other processes, beyond which those without a claim are closed
+_FLOCK = struct.Struct("hhqqi0q")  # type, whence, start, length, process
 
 
 class Ticket(NamedTuple):
@@ -52,8 +57,8 @@ class _Grant(NamedTuple):
 
 
 class _Rows:
-    def __init__(self, pages: segment.Segment) -> None:
-        self._bytes, self._words = pages.bytes, pages.bytes.cast("Q")
+    def __init__(self, pages: segment.Segment, fd: int) -> None:
+        self._bytes, self._words, self.fd = pages.bytes, pages.bytes.cast("Q"), fd
 
     def serial(self, row: int) -> int:
         return self._words[row * _ROW_BYTES // 8]
@@ -65,22 +70,44 @@ class _Rows:
     def claims(self, row: int) -> memoryview:
         return self._bytes[row * _ROW_BYTES + 8 : (row + 1) * _ROW_BYTES]
 
-    def next_column(self) -> int:
-        """Count one more importer, in the word after the rows. The caller holds the file's lock."""
-        self._words[-1] += 1
-        return self._words[-1] - 1
+    def note_use(self, row: int) -> None:
+        """Keep the number of rows that have been used, in the word after the last."""
+        self._words[-1] = max(self._words[-1], row + 1)
+
+    def take_column(self) -> int:
+        """Lock a column for this process, and clear what an earlier one has left in it."""
+        for column in range(_MAX_IMPORTERS):
+            try:
+                fcntl.lockf(self.fd, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, column)
+            except (BlockingIOError, PermissionError):
+                continue
+            used = self._words[-1]
+            self._bytes[8 + column : used * _ROW_BYTES : _ROW_BYTES] = bytes(used)
+            return column
+        raise Error(f"at most {_MAX_IMPORTERS} processes can map the memory of one")
+
+    def is_claimed(self, row: int) -> bool:
+        """Say whether a living process claims a row."""
+        claims, column = self.claims(row).tobytes(), -1
+        while (column := claims.find(1, column + 1)) >= 0:
+            found = fcntl.fcntl(self.fd, fcntl.F_GETLK, _FLOCK.pack(fcntl.F_WRLCK, os.SEEK_SET, column, 1, 0))
+            if _FLOCK.unpack(found)[0] != fcntl.F_UNLCK:
+                return True
+        return False
 
 
 class _Exporter:
     def __init__(self) -> None:
         pages, self.fd = segment.create(MAX_GRANTS * _ROW_BYTES + 8, reserved=0)
-        self.rows = _Rows(pages)
+        self.rows = _Rows(pages, self.fd)
         self.grants: dict[int, _Grant] = {}  # by serial, revoked ones included until they are retired
-        self.revoked: set[int] = set()
+        self.ending: dict[
+            int, int
+        ] = {}  # the row, by serial, of those that are revoked or that an importer will revoke
         self.free_rows: list[int] = []
         self.serials = itertools.count(1)
         watchdog.services.update(ledger=self._serve_ledger, memory=self._serve_memory)
-        deferred.sweeps.append(self.retire)
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))  # peers may run on while the interpreter frees its objects
 
     def _serve_ledger(self, _: str) -> tuple[str, int]:
         return "", self.fd
@@ -89,14 +116,26 @@ class _Exporter:
         grant = self.grants.get(int(serial)) if serial.isdecimal() else None
         return ("", grant.fd) if grant and grant.fd is not None else None
 
+    def unwanted(self) -> list[tuple[int, int]]:
+        """Return the serial and row of each revoked grant that seems to have no claim. Any thread may ask."""
+        rows, ending = self.rows, self.ending.copy()
+        return [
+            (serial, row) for serial, row in ending.items() if rows.serial(row) != serial and not rows.is_claimed(row)
+        ]
+
     def retire(self) -> None:
-        for serial in list(self.revoked):
-            if self.rows.claims(row := self.grants[serial].row).tobytes() == _NO_CLAIMS:
-                fence()
-                self.revoked.remove(serial)
-                self.grants[serial] = _Grant(row, None, None, None)  # first: whoever finds it retired may allocate
-                del self.grants[serial]
-                self.free_rows.append(row)
+        for serial, row in self.unwanted():
+            if serial not in self.ending:  # a finaliser has called this again
+                continue
+            self.rows.set_serial(row, 0)
+            if self.rows.is_claimed(row):
+                self.rows.set_serial(row, serial | _REVOKED)
+                continue
+            fence()
+            del self.ending[serial]
+            self.grants[serial] = _Grant(row, None, None, None)  # first: whoever finds it retired may allocate
+            del self.grants[serial]
+            self.free_rows.append(row)
 
 
 _exporter: _Exporter | None = None
@@ -113,6 +152,7 @@ def grant(subject: object, keep: object = None, fd: int | None = None) -> tuple[
             raise Error(f"a process can share {MAX_GRANTS} arrays at once; release handles and close tables")
         row, serial = own.free_rows.pop() if own.free_rows else len(own.grants), next(own.serials)
         own.grants[serial] = _Grant(row, subject, keep, fd)
+        own.rows.note_use(row)
         own.rows.set_serial(row, serial)
         return row, serial, own.fd
 
@@ -120,8 +160,26 @@ def grant(subject: object, keep: object = None, fd: int | None = None) -> tuple[
 def revoke(ticket: Ticket) -> None:
     with deferred.lock:
         if _exporter and is_own_and_valid(ticket) and not process.forked:  # a child shares its parent's ledger
-            _exporter.rows.set_serial(ticket.row, 0)
-            _exporter.revoked.add(ticket.serial)
+            _exporter.rows.set_serial(ticket.row, ticket.serial | _REVOKED)
+            _exporter.ending[ticket.serial] = ticket.row
+
+
+def expect_receipt(ticket: Ticket) -> None:
+    """Leave it to a grant's receiver to revoke it."""
+    with deferred.lock:
+        assert _exporter
+        _exporter.ending[ticket.serial] = ticket.row
+
+
+def give_receipt(ticket: Ticket) -> None:
+    """Revoke such a grant, in any process."""
+    if ticket.process == process.me:
+        revoke(ticket)
+        return
+    with deferred.lock:
+        claim(ticket)  # keeps the row from being used again meanwhile
+        _ledgers[ticket.process][0].set_serial(ticket.row, ticket.serial | _REVOKED)
+        unclaim(ticket)
 
 
 def is_own_and_valid(ticket: Ticket) -> bool:
@@ -142,6 +200,11 @@ def retire() -> None:
             _exporter.retire()
 
 
+def can_retire() -> bool:
+    """Say whether `retire` has anything to do. This takes no lock."""
+    return bool(_exporter and _exporter.unwanted())
+
+
 def is_retired(ticket: Ticket) -> bool:
     return not _exporter or ticket.serial not in _exporter.grants
 
@@ -152,26 +215,26 @@ def has_grants() -> bool:
 
 def awaits_peers() -> bool:
     """Say whether memory is held for a grant that has been revoked."""
-    return bool(_exporter and _exporter.revoked)
+    return bool(_exporter and _exporter.ending)
 
 
-def held(ticket: Ticket) -> tuple[Any, object]:
+def held(ticket: Ticket, *, even_revoked: bool = False) -> tuple[Any, object]:
     """Return the subject of a grant of this process, and what is kept with it."""
     with deferred.lock:
-        if not _exporter or not is_own_and_valid(ticket):
+        if not _exporter or not (is_own_and_valid(ticket) or (even_revoked and not is_retired(ticket))):
             raise _stale(ticket)
         own = _exporter.grants[ticket.serial]
         return own.subject, own.keep
 
 
-def claim(ticket: Ticket) -> None:
-    """Keep the exporter from letting go until `unclaim`."""
+def claim(ticket: Ticket, *, even_revoked: bool = False) -> None:
+    """Keep the exporter from letting go until `unclaim`. A revoked grant is there while someone else claims it."""
     with deferred.lock:
         rows, column = _ledger_of(ticket)
         _claims[ticket.process, ticket.row] += 1  # an old ticket for a reused row shares its byte
         rows.claims(ticket.row)[column] = 1
         fence()
-        if rows.serial(ticket.row) != ticket.serial:
+        if rows.serial(ticket.row) not in (ticket.serial, ticket.serial | _REVOKED * even_revoked):
             unclaim(ticket)
             raise _stale(ticket)
 
@@ -203,26 +266,21 @@ def fetch_descriptor(ticket: Ticket) -> int:
 
 def _ledger_of(ticket: Ticket) -> tuple[_Rows, int]:
     if ticket.process not in _ledgers:
+        if len(_ledgers) >= _MOST_LEDGERS:
+            _close_unclaimed()
         fd = _request(ticket, "ledger", "", ticket.ledger_fd)
         try:
-            rows = _Rows(segment.Segment(fd))
-            awaited = f"{process.name()} is waiting for its turn to map the memory of another"
-            waiting.until(lambda: _lock(fd), process.timeout(), lambda: awaited)
-            column = rows.next_column()
-        finally:
-            os.close(fd)  # which unlocks it
-        if column >= _MAX_IMPORTERS:
-            raise Error(f"at most {_MAX_IMPORTERS} processes can map the memory of one")
-        _ledgers[ticket.process] = rows, column
+            rows = _Rows(segment.Segment(fd), fd)
+            _ledgers[ticket.process] = rows, rows.take_column()
+        except BaseException:
+            os.close(fd)
+            raise
     return _ledgers[ticket.process]
 
 
-def _lock(fd: int) -> bool:
-    try:
-        fcntl.lockf(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    return True
+def _close_unclaimed() -> None:
+    for exporter in _ledgers.keys() - {exporter for exporter, _ in _claims}:
+        os.close(_ledgers.pop(exporter)[0].fd)
 
 
 def _request(ticket: Ticket, service: str, argument: str, fd: int | None) -> int:
@@ -240,3 +298,16 @@ def _stale(ticket: Ticket) -> StaleHandleError:
     return StaleHandleError(
         f"the exporter on {ticket.process.host} has released this or closed its Group; open it before that"
     )
+
+
+def _start_afresh() -> None:
+    """A forked child has neither its parent's grants nor its claims."""
+    global _exporter
+    if not process.forked:
+        _exporter = None
+        _claims.clear()
+        _close_unclaimed()
+
+
+deferred.sweeps.append(retire)
+os.register_at_fork(after_in_child=_start_afresh)

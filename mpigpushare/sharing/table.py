@@ -3,6 +3,7 @@
 import operator
 from collections.abc import Iterator
 from types import TracebackType
+from typing import Any
 
 import numpy as np
 
@@ -11,10 +12,10 @@ from ..cuda.device import Device
 from ..errors import Error, UnreachableError
 from ..node.membership import Membership
 from . import array as arrays
-from . import deferred, ledger
+from . import deferred
 from .array import SharedArray
-from .handle import Offer
 from .imports import Claim
+from .offer import Offer
 
 
 class Table:
@@ -22,11 +23,11 @@ class Table:
 
     def __init__(self, membership: Membership, offers: dict[int, Offer]) -> None:
         self._membership, self._offers = membership, offers
-        self._claims = {rank: Claim(offer.ticket) for rank, offer in offers.items()}
-        self._views: dict[int, SharedArray] = {}
+        self._claims = {rank: list(map(Claim, offer.tickets)) for rank, offer in offers.items()}
+        self._views: dict[int, Any] = {}
         self._pointers: SharedArray | None = None
         self._cleanup = deferred.Cleanup().follow(self)
-        self._cleanup.callback(ledger.revoke, offers[membership.world.rank].ticket)
+        self._cleanup.callback(offers[membership.world.rank].revoke)
 
     @property
     def ranks(self) -> tuple[int, ...]:
@@ -36,12 +37,13 @@ class Table:
     def __len__(self) -> int:
         return self._membership.world.size
 
-    def __iter__(self) -> Iterator[SharedArray]:
+    def __iter__(self) -> Iterator[Any]:
         return (self[rank] for rank in range(len(self)))
 
     __contains__ = None  # it would map every entry, only to compare arrays with a rank
 
-    def __getitem__(self, rank: int) -> SharedArray:
+    def __getitem__(self, rank: int) -> Any:
+        """Return what a rank has offered: a SharedArray, a list or dict of them, or None."""
         rank = self._near(rank)
         if not self._claims:
             raise Error("this table is closed")
@@ -49,7 +51,8 @@ class Table:
             if (health := self._membership.control.health).dead:  # its memory may have gone with it
                 health.check()
             try:
-                self._views[rank] = self._offers[rank].open(self._claims[rank], self._membership.gpu)
+                claims = self._claims[rank]
+                self._views[rank] = self._offers[rank].open(claims, [self._membership.gpu] * len(claims))
             except UnreachableError as error:
                 raise UnreachableError(
                     f"rank {self._membership.world.rank} has no route to rank {rank}: {error}"
@@ -58,18 +61,20 @@ class Table:
 
     def owner(self, rank: int) -> Device | None:
         """Return the GPU on which a rank's array lies, or None for host memory. Nothing is mapped for this."""
-        return self._offers[self._near(rank)].ticket.owner
+        return self._offers[self._near(rank)].owner
 
     def is_mapped(self, rank: int) -> bool:
         rank = self._index(rank)
         return bool(self._claims) and (rank in self._views or rank == self._membership.world.rank)
 
     def pointers(self) -> SharedArray:
-        """Return a device array of each rank's address for this rank's kernels; 0 for ranks on other nodes."""
+        """Return a device array of each rank's address for this rank's kernels; 0 where there is none."""
         if not self._pointers:
             gpu, addresses = self._membership.need_gpu(), np.zeros(len(self), np.uint64)
             views = [self[rank] for rank in self.ranks]
-            addresses[list(self.ranks)] = [view._kernel_address() for view in views]
+            if any(isinstance(view, list | dict) for view in views):
+                raise TypeError("pointers() needs one array or None from each rank, not a list or dict")
+            addresses[list(self.ranks)] = [view._kernel_address() if view else 0 for view in views]
             pointers = arrays.empty(self._membership, len(self), np.uint64, "device")
             pointers._keep = pointers._keep, views
             with streams.private_stream(gpu) as stream:
@@ -100,7 +105,7 @@ class Table:
         for rank, member in enumerate(membership.members):
             array, owner, route = "-", None, membership.verdicts.route(membership.members[own], member)
             if offer := self._offers.get(rank):
-                array, owner = f"{offer.layout.dtype.name}{list(offer.layout.shape)}", offer.ticket.owner
+                array, owner = offer.label, offer.owner
                 route = route if owner or rank == own else "shared host memory"
             rows.append((str(rank), member.process.host, array, str(owner or "-"), route))
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]

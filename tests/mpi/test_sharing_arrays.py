@@ -96,7 +96,7 @@ def test_a_view_keeps_the_memory(group, kit):
         ((1,) * 65, "int8", None, ValueError, "at most 64"),
         (1.5, "int8", None, TypeError, "integer"),
         (1, object, None, TypeError, "not supported"),
-        (1, ">i4", None, TypeError, "native byte order"),
+        (1, "U", None, TypeError, "fixed size"),
         (1, "int8", "managed", ValueError, "'device', 'vmm' or 'host'"),
         ((1 << 40, 1 << 40), "int8", None, ValueError, "too large"),
         (1 << 50, "int8", "host", MemoryError, "more than this node has"),

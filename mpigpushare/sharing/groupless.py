@@ -1,0 +1,58 @@
+"""`mpigpushare.empty` and `mpigpushare.export`, which need neither a Group nor MPI."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from ..arrays.frameworks import LIBRARIES
+from ..arrays.view import View
+from ..cuda import pointers
+from ..cuda.device import Gpu, visible
+from ..node import alone
+from ..node.alone import Alone
+from . import array as arrays
+from . import deferred, exports, prompt
+from . import memory as memories
+from .array import SharedArray
+from .exports import Place
+from .handle import Handle
+from .memory import HOST
+from .offer import Offer, refuse_in_child_of_rank
+
+
+def empty(shape: int | Iterable[int], dtype: Any, memory: str | None = None) -> SharedArray:
+    """Allocate memory that other processes can map: "device", "vmm" or "host". The default is the current GPU's.
+
+    The array goes through `multiprocessing` and `concurrent.futures` as a reference.
+    """
+    refuse_in_child_of_rank("mpigpushare.empty")
+    gpu = alone.gpu_for(None) if memory == HOST else alone.gpu_for_new_memory()
+    return arrays.empty(Alone(gpu), shape, dtype, memory)
+
+
+def export(x: Any) -> Handle:
+    """Return a picklable handle to an array, or a list or dict of them, for any process of this user on this node.
+
+    It holds the memory until its `release`. Pickling it waits for this process's GPU work.
+    """
+    refuse_in_child_of_rank("mpigpushare.export")
+    gpus: set[Gpu] = set()
+
+    def locate(array: Any) -> tuple[Place, Gpu | None]:
+        view = LIBRARIES[type(array)].read(array, 0)
+        if gpu := _gpu_of(view):
+            gpus.add(gpu)
+        return exports.locate(view, Alone(gpu)), gpu
+
+    deferred.collect()
+    prompt.start()
+    return Handle(Offer.make(x, locate), gpus)
+
+
+def _gpu_of(view: View) -> Gpu | None:
+    if found := memories.find(view.ptr):
+        return found[0].gpu
+    if not view.on_gpu:
+        return None
+    usual = alone.gpu_for_new_memory()
+    ordinal = pointers.inspect(view.ptr).ordinal if usual and view.nbytes else None
+    return usual if ordinal is None else visible()[ordinal]
