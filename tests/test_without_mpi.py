@@ -137,6 +137,16 @@ def test_dead_workers_leave_their_places_to_others():
     assert len(ledger._ledgers) <= 2
 
 
+def use_host_memory_first():
+    shared = filled(1, "host")
+    importlib.import_module("cupy").asarray(shared)[...] = 2
+    assert first(pickle.loads(ForkingPickler.dumps(shared))) == 2
+
+
+def test_cupy_copies_no_host_memory_in_a_process_that_has_yet_to_use_a_gpu(gpu_node):
+    jobs.call(use_host_memory_first, node=gpu_node).check()
+
+
 def first_of_handle(handle):
     return first(handle.open())
 

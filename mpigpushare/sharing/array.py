@@ -86,6 +86,8 @@ class SharedArray:
     @property
     def __cupy_get_ndarray__(self) -> Callable[[], Any]:
         """CuPy comes here where there is no CUDA array interface."""
+        if not self._view.on_gpu and process.world_rank is None:
+            return self._pinned_for_cupy
         if not self._would_be_copied():
             raise AttributeError("CuPy needs no other way to this SharedArray")
         return self._for_cupy
@@ -139,6 +141,13 @@ class SharedArray:
                 "current, and writes to it would be lost; call group.device.use() first"
             )
         return sys.modules["cupy"].from_dlpack(self)
+
+    def _pinned_for_cupy(self) -> Any:
+        """Begin to use a GPU, where no Group has chosen one. CuPy would otherwise copy host memory."""
+        self._gpu = Alone(alone.gpu_for_new_memory()).need_gpu()
+        with self._gpu.current():
+            self._kernel_address()  # which raises if it cannot be pinned
+        return sys.modules["cupy"].asarray(self)
 
     def _kernel_address(self) -> int:
         if not self._memory or not self.nbytes:
