@@ -99,15 +99,13 @@ class Life:
             self._closed = True
             try:
                 self._let_go()
-                self._part(waits)
+                self._part(cause, waits)
                 leftovers = self.leftovers() if is_orderly and not health.failed else None
             except BaseException as error:
                 health.abandon(error)
                 raise
             finally:
                 self._end()
-                if self.close_part:
-                    self.close_part(cause, waits=waits)
         if not health.raised and not cause and (failure := health.failure()):
             health.raised = True
             raise failure
@@ -221,7 +219,7 @@ class Life:
             for ticket in self._tickets:
                 ledger.revoke(ticket)
 
-    def _part(self, waits: bool) -> None:
+    def _part(self, cause: BaseException | None, waits: bool) -> None:
         """Wait until every rank has let go, and then free what the others had mapped.
 
         A rank that has raised does not wait: a peer's GPU may be waiting for it in another Group, which it is
@@ -229,6 +227,8 @@ class Life:
         """
         health = self._health
         health.depart(CLOSED)
+        if self.close_part:  # now, so that a rank which waits in either Group sees this one leave
+            self.close_part(cause, waits=waits and not health.failed)
         if waits and not health.failed and not self._has_raised:
             control = self._membership.control
             awaited = control.awaited(health.present, "close the Group")

@@ -133,3 +133,10 @@ def test_report(tmp_path, capsys):
     with pytest.raises(SystemExit):
         report.main([str(ours), "--release", str(ours)])
     assert "both sides timed new" in capsys.readouterr().err
+
+
+def test_sharing_prints_its_figures():
+    """Whether it meets its targets depends on the machine's load."""
+    pytest.importorskip("torch")
+    result = jobs.run("-m", "benchmarks.sharing", "--mib", "1")
+    assert result.stdout.count("torch.multiprocessing") == 3 and "for a target of 50" in result.stdout, str(result)

@@ -1,6 +1,7 @@
 """Which rank gets which GPU, and who owns what, on nodes that no world has."""
 
 import collections
+import contextlib
 import ctypes
 import os
 import pickle
@@ -271,3 +272,15 @@ def outlive_the_exporter():
 
 def test_a_handle_of_a_process_that_has_ended():
     jobs.call(outlive_the_exporter, node=Node(), env={"SLURM_JOB_ID": "1", "SLURM_STEP_ID": "0"}).check()
+
+
+@pytest.mark.simulated
+@pytest.mark.parametrize("has_met", [False, True])
+@jobs.in_job(ranks=3, node=Node(gpus=2), visible=["0", "0", "1"])
+def test_a_rank_closes_while_another_waits_in_the_group_of_their_gpu(has_met):
+    with contextlib.suppress(mgs.Error), mgs.Group(timeout=60) as group:
+        if has_met:
+            group.gpu.barrier()
+        if group.rank == 0:
+            with pytest.raises(mgs.PeerFailedError, match="rank 1 closed the Group"):
+                group.gpu.barrier()

@@ -14,12 +14,11 @@ import operator
 import os
 import secrets
 import socket
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from ..errors import LaunchError, MismatchError, PeerFailedError, TimeoutError, name_ranks, summarize
 from . import process, store, waiting, watchdog
 from .control import MAX_RANKS
-from .health import Health
 from .membership import Membership, is_timeout
 from .store import FileStore, StoreBootstrap
 
@@ -44,7 +43,14 @@ def of_gpu(node: Membership, ranks: Sequence[int]) -> StoreBootstrap:
     world_ranks: list[int | None] = [getattr(label, "world", label) for label in labels]
     world_ranks[own := ranks.index(node.world.rank)] = node.world.world_rank
     meeting = _Meeting(f"{node.key}/{ranks[0]}", "group.gpu", own, world_ranks)
-    return meeting.attend(node.world.timeout, node.control.health)
+    health = node.control.health
+
+    def check() -> None:
+        if gone := list(filter(health.makes_no_calls, ranks)):
+            health.report_departure(gone)
+        health.check()
+
+    return meeting.attend(node.world.timeout, check)
 
 
 class _Meeting:
@@ -57,9 +63,9 @@ class _Meeting:
         self._is_host = False
         self._present = {rank}
 
-    def attend(self, timeout: float | None, health: Health | None) -> StoreBootstrap:
+    def attend(self, timeout: float | None, check: Callable[[], None] | None) -> StoreBootstrap:
         try:
-            waiting.until(self._advance, timeout, self._awaited, health.check if health else None)
+            waiting.until(self._advance, timeout, self._awaited, check)
         except BaseException as error:
             if self._store:
                 self._append(self._key + "/left", [isinstance(error, TimeoutError), summarize(error)])

@@ -138,7 +138,7 @@ class SharedArray:
         if self._gpu is not (present := current() or visible()[0]):
             raise ValueError(
                 f"CuPy would copy this SharedArray of GPU {self._gpu.ordinal} to GPU {present.ordinal}, which is "
-                "current, and writes to it would be lost; call group.device.use() first"
+                "current, and writes to it would be lost; call group.device.use() first, or wrap it with from_dlpack"
             )
         return sys.modules["cupy"].from_dlpack(self)
 

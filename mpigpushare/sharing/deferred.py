@@ -85,15 +85,22 @@ def due() -> list[Cleanup]:
 
 
 def collect_finished() -> None:
-    """Free and unmap whatever is due and known to be finished. The caller has the lock."""
-    if _is_collecting:
+    """Free and unmap whatever is due and known to be finished, unless another thread is at work on the tables."""
+    global _is_collecting
+    if not _due or not lock.acquire(False):
         return
-    for _ in range(len(_due)):
-        cleanup = _due[0].cleanup
-        if cleanup.is_finished and cleanup.is_finished():
-            _close_first()
-        else:
-            _due.append(_due.popleft())
+    was_collecting, _is_collecting = _is_collecting, True
+    try:
+        # Freeing waits for the GPU all the same, and keeps this process's other threads from queueing work.
+        if not was_collecting and all(plan.is_answered() for plan in plans.copy()):
+            for _ in range(len(_due)):
+                if (is_finished := _due[0].cleanup.is_finished) and is_finished():
+                    _close_first()
+                else:
+                    _due.rotate(-1)
+    finally:
+        _is_collecting = was_collecting
+        lock.release()
 
 
 def collect(*, surely: bool = False) -> None:

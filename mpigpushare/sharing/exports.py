@@ -62,7 +62,8 @@ def exportable(place: Place, gpu: Gpu | None) -> Memory:
         return legacy.around(gpu, place.view.ptr, pointers.inspect(place.view.ptr).buffer_id)
     if not place.memory or place.memory.imported:
         raise NotShareableError(
-            f"the array is in {place.kind}, which cannot be shared without a copy; allocate it with group.empty"
+            f"the array is in {place.kind}, which cannot be shared without a copy; allocate it with group.empty "
+            "or mpigpushare.empty"
         )
     return place.memory
 

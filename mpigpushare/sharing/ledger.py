@@ -13,9 +13,11 @@ that byte of the file. The kernel ends the lock with the process, and a claim in
 import collections
 import ctypes
 import fcntl
+import functools
 import itertools
 import os
 import struct
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from ..cuda.device import Device
@@ -86,12 +88,15 @@ class _Rows:
             return column
         raise Error(f"at most {_MAX_IMPORTERS} processes can map the memory of one")
 
-    def is_claimed(self, row: int) -> bool:
+    def is_locked(self, column: int) -> bool:
+        found = fcntl.fcntl(self.fd, fcntl.F_GETLK, _FLOCK.pack(fcntl.F_WRLCK, os.SEEK_SET, column, 1, 0))
+        return bool(_FLOCK.unpack(found)[0] != fcntl.F_UNLCK)
+
+    def is_claimed(self, row: int, is_locked: Callable[[int], bool]) -> bool:
         """Say whether a living process claims a row."""
         claims, column = self.claims(row).tobytes(), -1
         while (column := claims.find(1, column + 1)) >= 0:
-            found = fcntl.fcntl(self.fd, fcntl.F_GETLK, _FLOCK.pack(fcntl.F_WRLCK, os.SEEK_SET, column, 1, 0))
-            if _FLOCK.unpack(found)[0] != fcntl.F_UNLCK:
+            if is_locked(column):
                 return True
         return False
 
@@ -118,17 +123,18 @@ class _Exporter:
 
     def unwanted(self) -> list[tuple[int, int]]:
         """Return the serial and row of each revoked grant that seems to have no claim. Any thread may ask."""
-        rows, ending = self.rows, self.ending.copy()
-        return [
-            (serial, row) for serial, row in ending.items() if rows.serial(row) != serial and not rows.is_claimed(row)
-        ]
+        if not (ending := self.ending.copy()):
+            return []
+        rows, is_locked = self.rows, functools.cache(self.rows.is_locked)
+        revoked = [(serial, row) for serial, row in ending.items() if rows.serial(row) != serial]
+        return [(serial, row) for serial, row in revoked if not rows.is_claimed(row, is_locked)]
 
     def retire(self) -> None:
         for serial, row in self.unwanted():
             if serial not in self.ending:  # a finaliser has called this again
                 continue
             self.rows.set_serial(row, 0)
-            if self.rows.is_claimed(row):
+            if self.rows.is_claimed(row, self.rows.is_locked):
                 self.rows.set_serial(row, serial | _REVOKED)
                 continue
             fence()
@@ -269,6 +275,8 @@ def _ledger_of(ticket: Ticket) -> tuple[_Rows, int]:
         if len(_ledgers) >= _MOST_LEDGERS:
             _close_unclaimed()
         fd = _request(ticket, "ledger", "", ticket.ledger_fd)
+        if ticket.process in _ledgers:  # a request has advanced meanwhile. Closing any descriptor would end the lock
+            return _ledgers[ticket.process]
         try:
             rows = _Rows(segment.Segment(fd), fd)
             _ledgers[ticket.process] = rows, rows.take_column()

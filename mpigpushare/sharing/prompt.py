@@ -45,21 +45,20 @@ def hold(memory: Memory) -> Holder:
         return holder
 
 
-def release() -> bool:
-    """Take step 3, unless another thread is at work on the tables."""
-    if deferred.lock.acquire(False):
+def _release() -> bool:
+    """Take step 3. What has to be left is found again at the next look."""
+    if deferred.lock.acquire(False):  # its holder may be waiting for the GPU
         try:
             ledger.retire()
-            if all(plan.is_answered() for plan in deferred.plans.copy()):  # freeing waits for the GPU
-                deferred.collect_finished()
         finally:
             deferred.lock.release()
+    deferred.collect_finished()
     return False
 
 
 def _look() -> bool:
     if any(each.is_finished for each in deferred.due()) or ledger.can_retire():
-        progress.need(release)
+        progress.need(_release)
     return False
 
 

@@ -66,7 +66,7 @@ def _send(array: SharedArray) -> tuple[Any, ...]:
 def _receive(reference: _Reference) -> SharedArray:
     try:
         array = _open(reference)
-        prompt.release()  # after the opening, which may have found the memory still mapped
+        deferred.collect_finished()  # after the opening, which may have found the memory still mapped
         if not process.timeouts and not all(cleanup.is_finished for cleanup in deferred.due()):
             deferred.collect()  # there is no open Group whose calls would
     except (Error, OSError) as error:

@@ -1,5 +1,6 @@
 /* Claim and revoke (sharing/ledger.py). Rank 0 grants a row, revokes it, frees the memory and uses the row again.
 
+   It may first find a claim, and put the serial back for a while.
    The others hold a ticket for either grant. None may use memory that has been freed. */
 
 #define AGENTS RANKS
@@ -20,6 +21,7 @@ active proctype exporter() {
     store(0, SERIAL, serial);
     fence(0);
     granted = serial;
+    if :: serial == 1 -> store(0, SERIAL, 0); fence(0); store(0, SERIAL, serial) :: skip fi;
     store(0, SERIAL, 0);
 #ifndef NO_REVOKE_FENCE
     fence(0);

@@ -21,6 +21,7 @@ SAMPLES = {
     "test_deadlocks.py::test_a_stuck_stream_*": 0,
     "test_examples_mpi4py.py::*": 0,
     "test_install.py::test_the_demo_runs_*": 0,
+    "test_install.py::test_sharing_runs_*": 0,
     "test_kernels_compile.py::test_eight_processes_*": 0,
     "test_kernels_on_cpu.py::test_a_planted_fault_*": 4,
     "test_limits.py::test_32_ranks": 0,
@@ -84,6 +85,7 @@ SAMPLES = {
     "test_random_programs.py::*": 1,
     "test_routes.py::*": 1,
     "test_run.py::*": 1,
+    "test_without_mpi.py::*": 1,
 }
 #: The tests of tests/mpi that depend little on placement, so that no world repeats a case of another.
 ONCE = (
