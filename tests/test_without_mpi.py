@@ -1,5 +1,6 @@
 """Arrays, handles and Groups of plain processes, which no launcher has started."""
 
+import hashlib
 import importlib
 import multiprocessing
 import os
@@ -11,6 +12,7 @@ import time
 import warnings
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing.reduction import ForkingPickler
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -185,7 +187,7 @@ def drop_during_a_capture():
         stream.begin_capture()
         x += 1
         del shared
-        time.sleep(0.4)
+        assert soon(freed[1].__len__)
         stream.end_capture().launch(stream)
     stream.synchronize()
     assert (freed, int(x[0])) == ([[], [True]], 2)
@@ -291,11 +293,12 @@ def test_connect(gpu_node):
     [
         ((0, 1), (2, 3), (30, 30), r"MismatchError: rank . connects to .* with size ., but rank . with size ."),
         ((1, 1), (3, 3), (30, 30), "MismatchError: two processes connect to the Group .* as rank 1"),
-        ((1, 3), (4, 4), (1, 30), "TimeoutError: .*rank 1 is waiting for ranks 0, 2 to connect"),
+        ((1, 3), (4, 4), (2, 30), "TimeoutError: .*rank 1 is waiting for ranks 0, 2 to connect"),
     ],
 )
 @in_job()
 def test_ranks_that_do_not_fit(ranks, sizes, timeouts, message):
+    importlib.import_module("mpigpushare.group")  # so that both ranks come at once
     with pool_of(2, "fork") as pool:
         for found in pool.map(as_rank, [str(os.getpid())] * 2, ranks, sizes, timeouts):
             assert re.match(message, found), found
@@ -313,7 +316,7 @@ def test_another_user_cannot_connect():
     with pool_of(2, "fork") as pool, pool_of(1, "fork") as strangers:
         strangers.submit(int).result()
         host = pool.submit(as_rank, name, 0, 2)
-        time.sleep(0.5)
+        assert soon(lambda: hashlib.sha256(name.encode()).hexdigest() in Path("/proc/net/unix").read_text("latin-1"))
         assert "LaunchError: another user's process" in strangers.submit(as_another_user, name, 1, 2).result()
         assert [pool.submit(as_rank, name, 1, 2).result(), host.result()] == [(3, 2), (3, 1)]
 
