@@ -35,7 +35,7 @@ class Target(NamedTuple):
 
     def __str__(self) -> str:
         needs = _NEEDS[self.kind].format(bound=self.bound, against=self.against)
-        return f"{self.where:<20} {self.step:<15} {format_size(self.size):>7}  {needs:<24}"
+        return f"{self.where:<20} {self.step:<17} {format_size(self.size):>7}  {needs:<24}"
 
 
 def targets() -> Iterator[Target]:

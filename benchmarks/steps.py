@@ -22,7 +22,7 @@ from mpi4py import MPI
 
 import mpigpushare as mgs
 from mpigpushare.cli import libraries, values
-from mpigpushare.cli.bench import machine, message_workloads, nccl, options, step_peers, timing
+from mpigpushare.cli.bench import comm_workloads, machine, message_workloads, nccl, options, step_peers, timing
 from mpigpushare.cli.bench import workloads as collective_workloads
 from mpigpushare.cli.bench.cases import KIB, MIB, Case
 from mpigpushare.cli.bench.checking import Checker
@@ -40,14 +40,15 @@ WARM_UP_CALLS = 6  # made twice; the second time sizes the blocks
 GRACE_SECONDS = 30  # beyond the Groups' timeout, before a row counts as hung
 
 Maker = Callable[[Setting], Workload]
-_BENCH: dict[str, Maker] = {**collective_workloads.WORKLOADS, **message_workloads.WORKLOADS}
+_BENCH: dict[str, Maker] = {**collective_workloads.WORKLOADS, **message_workloads.WORKLOADS, **comm_workloads.WORKLOADS}
 
 
 class Step(NamedTuple):
     make: Maker
-    rivals: dict[str, Maker]  # "nccl", "mpi", or "kept" for that step of our own
+    rivals: dict[str, Maker]  # a peer of the bench's; or "kept" and "comm", for a step through the Group and Comm
     size: int | None = None  # if it has only one
     on_host: bool = False
+    through: str = "group"  # or "comm", or "direct"
 
 
 def _beside(make: Maker, *peers: str) -> Step:
@@ -69,6 +70,18 @@ STEPS = {
     "plan": Step(workloads.planned, {}),
     "list": Step(workloads.listed, {}),
     "huge": Step(_BENCH["repeated"], {}, 256 * MIB),
+    "comm-halo": Step(_BENCH["comm-halo"], {"staged": _BENCH["halo"]}, through="comm"),
+    "direct-halo": Step(_BENCH["comm-halo"], {"mpi": _BENCH["halo"], "comm": _BENCH["comm-halo"]}, through="direct"),
+    "direct-persistent": _beside(workloads.persistent_halo, "mpi", "comm")._replace(through="direct"),
+    "comm-allreduce": Step(_BENCH["direct-allreduce"], {"kept": _BENCH["repeated"]}, through="comm"),
+    "direct-iallreduce": Step(_BENCH["direct-iallreduce"], {"comm": _BENCH["direct-allreduce"]}, through="direct"),
+    "object-allreduce": Step(workloads.of_objects, {"comm": _BENCH["direct-allreduce"]}, 16 * MIB, through="comm"),
+    "object-bcast": Step(
+        functools.partial(workloads.broadcast, as_object=True),
+        {"comm": functools.partial(workloads.broadcast, as_object=False)},
+        16 * MIB,
+        through="comm",
+    ),
     "numpy-allreduce": Step(_BENCH["new-length"], {"mpi": _BENCH["new-length"]}, 4 * KIB, on_host=True),
     "numpy-requests": Step(
         workloads.halo_of_new_lengths, {"mpi": workloads.halo_of_new_lengths}, 4 * KIB, on_host=True
@@ -94,7 +107,8 @@ class Harness:
         cleanup.enter_context(self.rig.cleanup).enter_context(group)
         self._checker, self._machine, self._on_host = Checker(self.rig), machine.describe(self.rig), on_host
         say(f"# {self._machine}; {self._machine.mpi}")
-        self._rivals = {"kept"}
+        self._rivals = {"kept", "comm", "staged"}
+        self._comms = functools.cache(lambda kind: mgs.Comm(WORLD.Dup(), direct=kind == "direct"))
         if on_host or arguments.cuda_aware:
             self._rivals.add("mpi")
         # Where ranks time-slice, each of NCCL's calls takes tens of milliseconds.
@@ -128,17 +142,21 @@ class Harness:
         step, case = STEPS[row.step], Case("allreduce", "float32", "sum", row.size, True, WORLD.size)
         makers = {OURS: step.make} | {name: make for name, make in step.rivals.items() if name in self._rivals}
         made = {
-            name: self.rig.together(functools.partial(self._prepare, name, make, case, stack))
+            name: self.rig.together(functools.partial(self._prepare, name, step, make, case, stack))
             for name, make in makers.items()
         }
         row.time_us = self._time_in_turns({name: workload for name, (_, workload) in made.items()})
         row.wrong = [name for name, (setting, workload) in made.items() if self._count_wrong(setting, workload)]
 
-    def _prepare(self, name: str, make: Maker, case: Case, stack: contextlib.ExitStack) -> tuple[Setting, Workload]:
+    def _prepare(
+        self, name: str, step: Step, make: Maker, case: Case, stack: contextlib.ExitStack
+    ) -> tuple[Setting, Workload]:
         contender: Any = self.rig.group
         if name in step_peers.PEERS:
-            is_plain = make is workloads.halo_of_new_lengths  # it calls mpi4py itself
+            is_plain = make in (workloads.halo_of_new_lengths, workloads.persistent_halo)  # it calls mpi4py itself
             contender = WORLD if is_plain else step_peers.PEERS[name](self.rig, case, stack)
+        elif name == "comm" or (name == OURS and step.through != "group"):
+            contender = self._comms(step.through if name == OURS else name)
         setting = Setting(self.rig, case, contender, stack)
         self._fill(setting, seed=0)
         return setting, make(setting)

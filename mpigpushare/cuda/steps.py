@@ -58,13 +58,12 @@ def launch(function: int, blocks: int, threads: int, argument: bytes, stream: in
 
 
 def copy(target: int, source: int, nbytes: int) -> Step:
-    submit = driver.entry_point("cuMemcpyAsync")
+    return functools.partial(queue_copy, target, source, nbytes)
 
-    def step(stream: int) -> None:
-        if status := submit(target, source, nbytes, stream):
-            raise driver.failure("cuMemcpyAsync", status)
 
-    return step
+def queue_copy(target: int, source: int, nbytes: int, stream: int) -> None:
+    if status := driver.entry_point("cuMemcpyAsync")(target, source, nbytes, stream):
+        raise driver.failure("cuMemcpyAsync", status)
 
 
 def copy_rows(target: int, source: int, width: int, pitch: int, height: int) -> Step:
@@ -80,14 +79,13 @@ def copy_rows(target: int, source: int, width: int, pitch: int, height: int) -> 
     return lambda stream: driver.call("cuMemcpy2DAsync", rows, stream)
 
 
-def record(event: int) -> Step:
-    submit = driver.entry_point("cuEventRecord")
+def record(event: int, stream: int) -> None:
+    if status := driver.entry_point("cuEventRecord")(event, stream):
+        raise driver.failure("cuEventRecord", status)
 
-    def step(stream: int) -> None:
-        if status := submit(event, stream):
-            raise driver.failure("cuEventRecord", status)
 
-    return step
+def wait_for_event(event: int, stream: int) -> None:
+    driver.call("cuStreamWaitEvent", stream, event, 0)
 
 
 def graph(executable: int) -> Step:

@@ -26,7 +26,8 @@ from .memory import Holder, Memory
 def start() -> None:
     """Have the watchdog serve this process's memory, and take step 2."""
     watchdog.start()
-    watchdog.own_looks[:] = [_look]
+    if _look not in watchdog.chores:
+        watchdog.chores.append(_look)
 
 
 def follow(owner: object, cleanup: Cleanup) -> None:
