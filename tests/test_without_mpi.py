@@ -210,6 +210,17 @@ def test_an_allocation_waits_for_a_worker_to_let_go():
             mgs.empty(2 << 20, "int8")
 
 
+def mapped_beside(shared):
+    return importlib.import_module("tests.simnode.control").open_mappings()
+
+
+@simulated
+@in_job(node=Node())
+def test_a_quick_stream_of_arrays_does_not_pile_up():
+    with pool_of(1, "spawn") as pool:
+        assert max(pool.submit(mapped_beside, mgs.empty(4, "int8")).result() for _ in range(50)) <= 4
+
+
 @simulated
 @in_job(node=Node(driver_version=12040))
 def test_with_an_old_driver_the_next_call_releases():
@@ -221,7 +232,7 @@ def test_with_an_old_driver_the_next_call_releases():
 
 def try_cuda(shared, handle):
     uses = [lambda: first(shared), handle.open, lambda: mgs.empty(1, "int8"), lambda: mgs.Group.connect("one", 0, 1)]
-    for use in [*uses, lambda: first(globals()["kept"]), lambda: ForkingPickler.dumps(globals()["kept"])]:
+    for use in [*uses, lambda: np.from_dlpack(globals()["kept"]), lambda: ForkingPickler.dumps(globals()["kept"])]:
         with pytest.raises(mgs.LaunchError, match=r"forked from one that had started CUDA.*spawn"):
             use()
     assert "could not be opened" in repr(shared)
@@ -236,7 +247,7 @@ def fork_after_cuda():
 
 
 def test_a_forked_child_that_cannot_use_cuda_is_told_so(gpu_node):
-    jobs.call(fork_after_cuda, node=gpu_node).check()
+    assert "this process was forked" in jobs.call(fork_after_cuda, node=gpu_node).check().stderr
 
 
 def export_from_last_gpu():

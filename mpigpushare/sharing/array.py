@@ -17,7 +17,7 @@ from ..cuda.device import Device, Gpu, current, visible
 from ..errors import CudaError, TimeoutError
 from ..node import alone, process, waiting
 from ..node.alone import Alone, Site
-from . import deferred, host, ledger, legacy, prompt, vmm
+from . import deferred, host, ledger, legacy, vmm
 from .memory import DEVICE, HOST, VMM, Holder, Memory
 
 _RELEASE_SECONDS = 1.0  # for which an allocation that does not fit waits for other processes to let go
@@ -94,6 +94,8 @@ class SharedArray:
 
     def __dlpack_device__(self) -> tuple[int, int]:
         """The GPU that can use the address, which for a peer's memory is not its owner."""
+        if self._view.on_gpu:
+            driver.refuse_if_forked()
         return (dlpack.CUDA, self._gpu.ordinal) if self._gpu and self._view.on_gpu else (dlpack.CPU, 0)
 
     def __dlpack__(
@@ -104,8 +106,6 @@ class SharedArray:
         dl_device: tuple[int, int] | None = None,
         copy: bool | None = None,
     ) -> object:
-        if self._view.on_gpu:
-            driver.refuse_if_forked()
         device = self.__dlpack_device__()
         if copy or (dl_device is not None and tuple(dl_device) != device):
             raise BufferError("a SharedArray is exported in place, never as a copy or on another device")
@@ -259,8 +259,6 @@ def empty(site: Site, shape: Any, dtype: Any, kind: str | None) -> SharedArray:
         remedy = remedy if "OUT_OF_MEMORY" in str(error) else "try another kind"
         what = f"{view.nbytes:,} bytes of {kind} memory"
         raise CudaError(f"{site.name} cannot allocate {what}: {error}; {remedy}") from None
-    if isinstance(site, Alone):
-        prompt.hold(holder.memory)
     return SharedArray(view._replace(ptr=holder.memory.ptr), holder.memory, holder, site.gpu)
 
 

@@ -1,5 +1,6 @@
 """Finding out what memory an array lies in, and granting it to peers."""
 
+import contextlib
 import sys
 from typing import NamedTuple
 
@@ -68,10 +69,18 @@ def exportable(place: Place, gpu: Gpu | None) -> Memory:
     return place.memory
 
 
+def prepare(memory: Memory) -> None:
+    """Do in advance what would delay the first grant of memory that is made to be sent."""
+    ledger.start()
+    if memory.kind == DEVICE and memory.gpu:
+        with contextlib.suppress(CudaError):  # the grant will say so
+            memory.token = cuda.export_legacy(memory.gpu, memory.ptr)
+
+
 def grant(memory: Memory, keep: object = None) -> Ticket:
     """Offer an allocation, and hold it and `keep` for as long as any peer may have it mapped."""
-    token, refusal = b"", None
-    if memory.kind == DEVICE and memory.gpu:
+    token, refusal = memory.token, None
+    if memory.kind == DEVICE and memory.gpu and not token:
         try:
             token = cuda.export_legacy(memory.gpu, memory.ptr)
         except CudaError as error:  # only an attempt to map it is an error

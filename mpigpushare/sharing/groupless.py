@@ -26,7 +26,11 @@ def empty(shape: int | Iterable[int], dtype: Any, memory: str | None = None) -> 
     """
     refuse_in_child_of_rank("mpigpushare.empty")
     gpu = alone.gpu_for(None) if memory == HOST else alone.gpu_for_new_memory()
-    return arrays.empty(Alone(gpu), shape, dtype, memory)
+    array = arrays.empty(Alone(gpu), shape, dtype, memory)
+    assert array._memory
+    prompt.hold(array._memory)
+    exports.prepare(array._memory)
+    return array
 
 
 def export(x: Any) -> Handle:

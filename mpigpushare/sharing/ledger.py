@@ -30,6 +30,7 @@ from . import deferred
 MAX_GRANTS = 1 << 16
 _MAX_IMPORTERS = 504
 _ROW_BYTES = 8 + _MAX_IMPORTERS
+_EXPORTERS_COLUMN = _MAX_IMPORTERS  # only a lock, which shows that it lives
 _REVOKED = 1 << 63
 _MOST_LEDGERS = 64  # of other processes, beyond which those without a claim are closed
 _FLOCK = struct.Struct("hhqqi0q")  # type, whence, start, length, process
@@ -105,6 +106,7 @@ class _Exporter:
     def __init__(self) -> None:
         pages, self.fd = segment.create(MAX_GRANTS * _ROW_BYTES + 8, reserved=0)
         self.rows = _Rows(pages, self.fd)
+        fcntl.lockf(self.fd, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, _EXPORTERS_COLUMN)
         self.grants: dict[int, _Grant] = {}  # by serial, revoked ones included until they are retired
         self.ending: dict[
             int, int
@@ -149,11 +151,18 @@ _ledgers: dict[Identity, tuple[_Rows, int]] = {}
 _claims: collections.Counter[tuple[Identity, int]] = collections.Counter()
 
 
-def grant(subject: object, keep: object = None, fd: int | None = None) -> tuple[int, int, int]:
-    """Hold `subject` and `keep` until the grant is revoked and unclaimed. Return its row, serial and ledger's fd."""
+def start() -> _Exporter:
+    """Make this process's ledger, unless it has one."""
     global _exporter
     with deferred.lock:
-        _exporter = own = _exporter or _Exporter()
+        _exporter = _exporter or _Exporter()
+        return _exporter
+
+
+def grant(subject: object, keep: object = None, fd: int | None = None) -> tuple[int, int, int]:
+    """Hold `subject` and `keep` until the grant is revoked and unclaimed. Return its row, serial and ledger's fd."""
+    with deferred.lock:
+        own = start()
         if len(own.grants) >= MAX_GRANTS:
             raise Error(f"a process can share {MAX_GRANTS} arrays at once; release handles and close tables")
         row, serial = own.free_rows.pop() if own.free_rows else len(own.grants), next(own.serials)
@@ -259,10 +268,9 @@ def unclaim(ticket: Ticket) -> None:
 def check_exporter(ticket: Ticket) -> None:
     """Raise if the exporter has ended. Its ledger outlives it, and the driver may open a handle to nothing."""
     if ticket.process != process.me:
-        try:
-            watchdog.Watch(ticket.process).close()
-        except ConnectionError as error:
-            raise _gone(ticket, error) from None
+        with deferred.lock:
+            if not _ledger_of(ticket)[0].is_locked(_EXPORTERS_COLUMN):
+                raise _gone(ticket, "it has exited or died")
 
 
 def fetch_descriptor(ticket: Ticket) -> int:
@@ -298,7 +306,7 @@ def _request(ticket: Ticket, service: str, argument: str, fd: int | None) -> int
         raise _gone(ticket, error) from None
 
 
-def _gone(ticket: Ticket, cause: ConnectionError) -> StaleHandleError:
+def _gone(ticket: Ticket, cause: object) -> StaleHandleError:
     return StaleHandleError(f"the exporting process on {ticket.process.host} is gone ({cause})")
 
 

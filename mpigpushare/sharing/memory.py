@@ -31,6 +31,7 @@ class Memory:
     cleanup: deferred.Cleanup = field(default_factory=deferred.Cleanup)
     is_open: bool = True
     holder: "weakref.ref[Holder] | None" = None
+    token: bytes = b""  # the driver's IPC handle, if that was fetched in advance
     is_prompt: bool = False  # whether it is freed without a further call; then only views keep its holder
 
     def index(self, start: int) -> None:

@@ -64,7 +64,10 @@ def _look() -> bool:
 
 
 def _note_death(reference: "weakref.ref[Cleanup]", _: object) -> None:
-    """Take step 1. This takes no lock."""
+    """Take step 1, and step 3 for earlier deaths, so that a quick stream of arrays does not pile up.
+
+    This one's memory stays mapped for now, since a worker is often sent the same array again.
+    """
     try:
         if (cleanup := reference()) is None or sys.is_finalizing():
             return
@@ -73,6 +76,8 @@ def _note_death(reference: "weakref.ref[Cleanup]", _: object) -> None:
         elif len(cleanup.gpus) == 1 and not waiting.thread.is_background and not driver.absence():
             with contextlib.suppress(CudaError):
                 _record(cleanup, *cleanup.gpus)
+            if cleanup.is_finished and not deferred.is_locked_here():
+                deferred.collect_finished()
     except KeyboardInterrupt:  # Python would swallow it here, so have it raised again in a moment
         progress.need(_thread.interrupt_main)  # type: ignore[arg-type]
 

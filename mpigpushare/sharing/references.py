@@ -12,8 +12,9 @@ from multiprocessing.reduction import ForkingPickler
 from typing import Any, NamedTuple
 
 from ..cuda import driver
-from ..errors import Error, StaleHandleError
+from ..errors import Error, LaunchError, StaleHandleError
 from ..node import process
+from ..settings import log
 from . import deferred, exports, ledger, prompt
 from .array import Layout, SharedArray
 from .handle import finish_work
@@ -66,10 +67,11 @@ def _send(array: SharedArray) -> tuple[Any, ...]:
 def _receive(reference: _Reference) -> SharedArray:
     try:
         array = _open(reference)
-        deferred.collect_finished()  # after the opening, which may have found the memory still mapped
         if not process.timeouts and not all(cleanup.is_finished for cleanup in deferred.due()):
             deferred.collect()  # there is no open Group whose calls would
     except (Error, OSError) as error:
+        if isinstance(error, LaunchError):  # CuPy and PyTorch fail by themselves before they look at the array
+            log.warning("cannot open a SharedArray: %s", str(error))
         return _Unopened(type(error)(*error.args))  # a traceback would keep the claim
     return array
 
