@@ -3,7 +3,7 @@
 import contextlib
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from .calls.request import Requests, and_more
 from .calls.worker import Worker
@@ -35,6 +35,8 @@ class Life:
         self._plans: set[Plan] = set()
         self._tables: set[weakref.ref[Table]] = set()  # a WeakSet would run Python code when one dies
         self._tickets: list[ledger.Ticket] = []
+        #: Closes the Group of this GPU's ranks, once that has a Life of its own.
+        self.close_part: Callable[..., None] | None = None
         #: Whether messages and requests that are left at exit are an error. A front end may have rules of its own.
         self.minds_leftovers = True
         self._misuses: list[str] = []
@@ -97,7 +99,7 @@ class Life:
             self._closed = True
             try:
                 self._let_go()
-                self._part(waits)
+                self._part(cause, waits)
                 leftovers = self.leftovers() if is_orderly and not health.failed else None
             except BaseException as error:
                 health.abandon(error)
@@ -217,7 +219,7 @@ class Life:
             for ticket in self._tickets:
                 ledger.revoke(ticket)
 
-    def _part(self, waits: bool) -> None:
+    def _part(self, cause: BaseException | None, waits: bool) -> None:
         """Wait until every rank has let go, and then free what the others had mapped.
 
         A rank that has raised does not wait: a peer's GPU may be waiting for it in another Group, which it is
@@ -225,6 +227,8 @@ class Life:
         """
         health = self._health
         health.depart(CLOSED)
+        if self.close_part:  # now, so that a rank which waits in either Group sees this one leave
+            self.close_part(cause, waits=waits and not health.failed)
         if waits and not health.failed and not self._has_raised:
             control = self._membership.control
             awaited = control.awaited(health.present, "close the Group")

@@ -46,6 +46,7 @@ class Membership:
     verdicts: Verdicts
     control: Control
     gpu: Gpu | None
+    key: str  # names the Group on this node
 
     @property
     def neighbours(self) -> list[Member]:
@@ -72,6 +73,10 @@ class Membership:
             return self
         members, ranks = self.neighbours, list(range(self.local.size))
         return dataclasses.replace(self, world=self.local, members=members, ranks=ranks)
+
+    @property
+    def name(self) -> str:
+        return f"rank {self.world.label}"
 
     def take_gpu(self, gpu: Gpu) -> None:
         """Give a rank that has joined without one a GPU, for messages. The other ranks do not hear of it."""
@@ -209,7 +214,8 @@ def _settle_in(options: Options, world: Bootstrap, local: Bootstrap, introductio
         if other.device and is_near:
             process.users[other.device.uuid].add(other.process)
     gpu_choice.warn(preferences, [members[rank] for rank in ranks], control.health.labels, local.rank)
-    return Membership(options, settings.overrides(), world, local, members, ranks, Verdicts(), control, gpu)
+    overrides = settings.overrides()
+    return Membership(options, overrides, world, local, members, ranks, Verdicts(), control, gpu, keys[ranks[0]])
 
 
 def _fetch_page(world: Bootstrap, leader: int, owner: process.Identity, key: str) -> segment.Segment:
