@@ -1,5 +1,6 @@
 """`python -m mpigpushare run`, and what needs a process of its own to show about Comm."""
 
+import os
 import re
 import subprocess
 import sys
@@ -33,7 +34,7 @@ def test_a_program_can_come_from_standard_input():
     assert done.stdout.startswith("__main__ ['-', 'a']")
 
 
-@pytest.mark.parametrize("arguments", [[], ["-m"], ["-rc", "threads", "x.py"]], ids=str)
+@pytest.mark.parametrize("arguments", [[], ["-m"], ["-rc", "threads", "x.py"], ["true"]], ids=str)
 def test_a_bad_command_line_is_explained(arguments):
     result = jobs.run(*RUN, *arguments)
     assert result.returncode == 2
@@ -422,3 +423,17 @@ for name in ("Free", "free"):
     assert list(channels) == [MPI.COMM_WORLD.handle], name
 """
     jobs.run(*RUN, "--direct", "-c", code, ranks=2).check()
+
+
+@pytest.mark.parametrize(
+    "start", [f"#!{sys.executable}", "#!/bin/sh\n'''exec' python \"$0\"\n'''"], ids=["pip", "long"]
+)
+def test_a_console_script_is_found_on_the_path(start, tmp_path):
+    (tool := tmp_path / "bin/tool").parent.mkdir()
+    tool.write_text(f"{start}\nimport sys\nfrom mpi4py import MPI\nprint(sys.argv, type(MPI.COMM_WORLD).__name__)")
+    tool.chmod(0o755)
+    options = {"cwd": tmp_path, "env": {"PATH": f"{tool.parent}:{os.environ['PATH']}"}}
+    (tmp_path / "tool").mkdir()  # which Python cannot run
+    assert jobs.run(*RUN, "tool", "-h", **options).check().stdout == f"{[str(tool), '-h']} Comm\n"
+    (tmp_path / "tool/__main__.py").write_text("print('the local one')")
+    assert jobs.run(*RUN, "tool", **options).check().stdout == "the local one\n"
