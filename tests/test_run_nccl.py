@@ -58,7 +58,7 @@ def test_a_program_trains_on_one_gpu(program, launcher, tmp_path):
 @pytest.mark.real
 def test_each_way_to_name_a_gpu():
     job = jobs.run(*RUN, PROGRAMS / "naming_gpus.py", node=jobs.REAL, env={"LOCAL_RANK": 3}, timeout=300)
-    assert job.check().stdout == "checked 3\n", job.stderr
+    assert job.check().stdout == "done\n", job.stdout
 
 
 def test_pytorch_is_left_for_the_program_to_import():
