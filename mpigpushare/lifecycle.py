@@ -13,12 +13,13 @@ from .collectives.started import Queue
 from .errors import CudaError, Error, MismatchError, TimeoutError, summarize
 from .messages import leaving
 from .messages.calls import Messages
-from .node import process, shutdown, waiting
+from .node import process, shutdown, time_slicing, waiting
 from .node.health import CLOSED, EXITED
 from .node.membership import Membership
 from .settings import log
 from .sharing import allocator, deferred, ledger, registrations
 from .sharing.table import Table
+from .transport.counters import WORD_BITS
 
 _IS_CLOSED = "this Group is closed"
 _PATIENCE = 0.5  # seconds for which a rank that leaves by an exception waits for the others to call its plans
@@ -243,10 +244,15 @@ class Life:
         health.stop(_IS_CLOSED)
         self.messages.endpoint.links.close()
         shutdown.note_closed(health)
+        self._note_time_slicing()
         # Another node may have sent to this rank in vain, and a new communicator could be given those messages.
         if not ((health.failed or self._has_raised) and self.engine.node is not self.engine):
             membership.world.close()
         membership.local.close()
+
+    def _note_time_slicing(self) -> None:
+        if not self._has_left:
+            time_slicing.note(self._membership, max(self.worker.counters.latest()) >> WORD_BITS)
 
     def _leave(self) -> bool:
         """Leave as the process exits or MPI is finalised. Return whether peers may yet ask for its memory."""
@@ -259,6 +265,7 @@ class Life:
         if leftovers and self.minds_leftovers:
             log.error("%s", leftovers)
             shutdown.fail_at_exit()
+        self._note_time_slicing()
         self._has_left = True
         self._health.refuse("this Group cannot be used after MPI_Finalize, or while the process exits")
         if self.worker.statistics:

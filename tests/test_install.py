@@ -16,9 +16,11 @@ import pytest
 from mpigpushare.node import segment
 from scripts import environment
 from tests.simnode import Node
+from tests.slurm.mock_mps import MockMPS
 from tests.support import jobs
 
 ROOT = Path(__file__).parents[1]
+LAUNCH = ROOT / "launch"
 KERNELS = Path("mpigpushare/kernels")
 # Offline: the dependencies and the build backend are borrowed from the environment that runs the tests.
 OFFLINE = ["--quiet", "--no-deps", "--no-index", "--no-build-isolation"]
@@ -81,7 +83,15 @@ def test_the_demo_runs_from_an_installed_copy(package, tmp_path):
     assert (site / "mpigpushare" / "py.typed").exists()
     assert shutil.which("mpigpushare", path=env["PATH"]) == str(prefix / "bin" / "mpigpushare")
 
-    output = run(ROOT / "launch/mpirun.sh", "-n", "4", "mpigpushare", "demo", env=env, cwd=elsewhere)
+    printed = {path.name: run("mpigpushare", "script", path.stem, env=env, cwd=elsewhere) for path in LAUNCH.iterdir()}
+    assert printed == {path.name: path.read_text() for path in LAUNCH.iterdir()}
+    (elsewhere / "mpirun.sh").write_text(printed["mpirun.sh"])
+    with MockMPS(tmp_path) as mps:
+        env |= mps.environment | {"PATH": f"{tmp_path / 'bin'}:{env['PATH']}"}
+        output = run(
+            "mpigpushare", "mps", "bash", "mpirun.sh", "-n", "4", "mpigpushare", "demo", env=env, cwd=elsewhere
+        )
+        assert (mps.requests(), mps.leftovers()) == (["start", "quit"], [])
     assert output.count("4 ranks, with") == 1
     assert "Correct" in output
 

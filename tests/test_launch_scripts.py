@@ -1,4 +1,4 @@
-"""The MPS and mpiexec wrappers in launch/. The sbatch scripts are submitted in slurm/."""
+"""The MPS and mpiexec wrappers in launch/, and their commands. The sbatch scripts are submitted in slurm/."""
 
 import json
 import os
@@ -16,6 +16,7 @@ from tests.slurm.mock_mps import MockMPS
 LAUNCH = Path(__file__).parents[1] / "launch"
 WITH_MPS = LAUNCH / "with-mps.sh"
 MPIRUN = LAUNCH / "mpirun.sh"
+COMMAND = [sys.executable, "-m", "mpigpushare"]
 AWKWARD = ["two words", "it's", 'say "hi"', "$HOME `id` *", "", "back\\slash", "-n"]
 # The suite itself may be running under a launcher or a real MPS daemon.
 INHERITED = ("OMPI_COMM_WORLD_", "MPI_LOCAL", "PALS_", "SLURM_", "CUDA_MPS_")
@@ -318,3 +319,43 @@ def test_a_batch_script_names_the_plugin_unless_the_site_knows_better(tmp_path, 
     assert first_option(*cray, SLURM_MPI_TYPE="pmix") == "--mpi=pmix"
     assert first_option("MPICH", "MPICH Version: 4.0.0") == "--mpi=pmi2"
     assert first_option("Open MPI", "Open MPI v4.0.0\0") == "--mpi=pmix"
+
+
+@pytest.mark.parametrize("before", [[], ["--"]], ids=str)
+def test_the_mps_command_passes_on_its_arguments_and_status(before, mps, env):
+    code = "import json, sys; print(json.dumps(sys.argv[1:])); sys.exit(7)"
+    done = run(*COMMAND, "mps", *before, *python(code), *AWKWARD, "--", "-h", env=env)
+    assert (done.returncode, json.loads(done.stdout)) == (7, [*AWKWARD, "--", "-h"])
+    assert (mps.requests(), mps.leftovers()) == (["start", "quit"], [])
+
+
+def test_the_mps_command_leaves_no_signal_ignored(env):
+    ours, theirs = (
+        run(*wrapper, "grep", "SigIgn", "/proc/self/status", env=env) for wrapper in ([*COMMAND, "mps"], [WITH_MPS])
+    )
+    assert ours.stdout == theirs.stdout != ""
+
+
+def test_ranks_under_the_mps_command_share_a_daemon(mps, env):
+    done = run(MPIRUN, "-n", "2", *COMMAND, "mps", *python("from mpi4py import MPI; MPI.COMM_WORLD.Barrier()"), env=env)
+    assert done.returncode == 0, done.stderr
+    assert (mps.requests(), mps.leftovers()) == (["start", "quit"], [])
+
+
+def test_the_mps_command_needs_bash(tmp_path):
+    done = run("env", f"PATH={tmp_path}", *COMMAND, "mps", "true", env=environment())
+    assert (done.returncode, done.stderr) == (1, "mpigpushare mps: cannot start bash: No such file or directory\n")
+
+
+@pytest.mark.parametrize("name", ["shared-gpu", "shared-gpu.sbatch"])
+def test_a_script_is_printed(name):
+    assert run(*COMMAND, "script", name, env=environment()).stdout == (LAUNCH / "shared-gpu.sbatch").read_text()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "text"), [(["mps"], "name a command"), (["script", "../script.py"], "gpu-per-rank")], ids=str
+)
+def test_a_bad_command_line_is_explained(arguments, text):
+    done = run(*COMMAND, *arguments, env=environment())
+    assert (done.returncode, done.stdout) == (2, "")
+    assert text in done.stderr

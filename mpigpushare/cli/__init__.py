@@ -13,7 +13,7 @@ from typing import Any, NoReturn
 
 from .. import __version__
 
-_COMMANDS = ("demo", "doctor", "bench", "run")
+_COMMANDS = ("demo", "doctor", "bench", "run", "mps", "script")
 _RANK_VARIABLES = ("OMPI_COMM_WORLD_RANK", "PMIX_RANK", "PMI_RANK", "PALS_RANKID")
 _PATIENCE = 5.0  # seconds
 

@@ -13,7 +13,7 @@ from . import driver
 
 #: Compute modes: no process can use the GPU, or only one, which may be an MPS server.
 PROHIBITED, EXCLUSIVE = "prohibited", "exclusive"
-FOR_EXCLUSIVE = "give each rank a GPU of its own, or run under MPS, as launch/with-mps.sh does"
+FOR_EXCLUSIVE = "give each rank a GPU of its own, or run under MPS, as `mpigpushare mps` does"
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from typing import Any
 
 from ..errors import Error, TimeoutError, name_ranks
 from ..settings import log
-from . import mpi, process, waiting, watchdog
+from . import mpi, process, time_slicing, waiting, watchdog
 from .blocking import flush
 from .bootstrap import Bootstrap
 from .health import Health
@@ -176,7 +176,9 @@ def _at_exit() -> None:
     if _status:
         flush()
         _provider.abort(_status)
-    elif mpi.world_size() > 1:
+        return
+    time_slicing.report()
+    if mpi.world_size() > 1:
         _bound_finalize()
 
 

@@ -78,7 +78,10 @@ def test_one_failing_rank_ends_the_job(sbatch, script, how):
     assert job.status != 0
 
 
-def test_mps_is_one_daemon_on_each_node(sbatch, work, tmp_path):
+@pytest.mark.parametrize("wrapper", ["beside", "the package's"])
+def test_mps_is_one_daemon_on_each_node(wrapper, sbatch, work, tmp_path):
+    if wrapper != "beside":
+        (tmp_path / "my launch/with-mps.sh").unlink()
     code = REPORT + "import subprocess; subprocess.run('nvidia-cuda-mps-control', input=b'client', check=True)"
     with MockMPS(tmp_path) as mps:
         job = sbatch("--nodes=2", SCRIPTS[1], "-c", code, *AWKWARD, MPS="1", **mps.environment)
@@ -101,9 +104,8 @@ def test_a_failure_under_mps_ends_the_job_and_its_daemons(sbatch, tmp_path):
         assert mps.running() == []
 
 
-def test_a_script_moved_away_from_the_mps_wrapper_says_so(sbatch, tmp_path):
-    (tmp_path / "my launch/with-mps.sh").unlink()
-    job = sbatch("", SCRIPTS[1], "-c", "pass", MPS="1")
+def test_an_mps_wrapper_that_is_named_must_exist(sbatch):
+    job = sbatch("", SCRIPTS[1], "-c", "pass", MPS="1", WITH_MPS="nowhere.sh")
     assert job.status == 1
     assert "set WITH_MPS" in job.output
 

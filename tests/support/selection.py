@@ -84,6 +84,8 @@ SAMPLES = {
     "test_random_programs.py::*": 1,
     "test_routes.py::*": 1,
     "test_run.py::*": 1,
+    "test_run_nccl.py::test_a_program_trains_on_the_cpu": 1,
+    "test_time_slicing.py::*": 1,
 }
 #: The tests of tests/mpi that depend little on placement, so that no world repeats a case of another.
 ONCE = (

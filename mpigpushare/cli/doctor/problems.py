@@ -63,7 +63,7 @@ def _with_gpus(ranks: list[dict[str, Any]]) -> Iterator[Problem]:
     for uuid in (uuid for uuid, states in mps.items() if len(states) > 1):
         yield problem(
             f"only some ranks on {uuid} are under MPS, so all are treated as time-sliced",
-            "give every rank the same CUDA_MPS_PIPE_DIRECTORY, as launch/with-mps.sh does",
+            "give every rank the same CUDA_MPS_PIPE_DIRECTORY, as `mpigpushare mps` does",
         )
 
 

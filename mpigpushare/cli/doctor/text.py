@@ -71,7 +71,7 @@ def _node(node: dict[str, Any]) -> Iterator[str]:
             way += ", on flags in host memory" * (how["wait"] == "kernel" and how["flags"] == "host")
         yield f"A {size} allreduce ({how['bytes'] >> 10:,} KiB): {way}"
     if node["time_sliced"]:
-        yield "Ranks take turns on a GPU. Under MPS their kernels would overlap: see launch/with-mps.sh."
+        yield "Ranks take turns on a GPU. Under MPS their kernels would overlap: use `mpigpushare mps COMMAND`."
 
 
 def _checks(full: dict[str, Any]) -> Iterator[str]:
