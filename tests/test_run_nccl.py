@@ -66,6 +66,13 @@ def test_pytorch_is_left_for_the_program_to_import():
     assert sorted(jobs.run(*RUN, "-c", code, ranks=2).check().stdout.splitlines()) == ["False 0 2", "False 1 2"]
 
 
+@pytest.mark.parametrize("torchrun", [["torchrun"], ["-m", "torch.distributed.run"]], ids=str)
+def test_the_launcher_must_come_first(torchrun):
+    result = jobs.run(*RUN, *torchrun, "train.py")
+    assert result.returncode == 2
+    assert "use: torchrun [OPTION ...] -m mpigpushare run --nccl" in result.stderr
+
+
 def test_the_amended_functions(tmp_path):
     """One process does all, since importing PyTorch's compiler takes seconds."""
     stand_in = tmp_path / "lightning_fabric/accelerators"

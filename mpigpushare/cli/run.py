@@ -63,6 +63,10 @@ def main(arguments: argparse.Namespace) -> int:
                 sys.path[0] = directory
     if not command:
         arguments.refuse("name a script, a module after -m, or code after -c")
+    if arguments.nccl and _is_torchrun(command):
+        arguments.refuse(
+            "--nccl would not reach the ranks; use: torchrun [OPTION ...] -m mpigpushare run --nccl SCRIPT"
+        )
     if command is arguments.script and (found := _on_path(command[0])):
         if not _is_python(found):
             arguments.refuse(f"{found} is not a Python script; name its module after -m")
@@ -96,6 +100,10 @@ def _is_python(path: str) -> bool:
     with open(path, "rb") as file:
         first, second = file.readline(4096), file.readline(4096)
     return first.startswith(b"#!") and (b"python" in first or second.startswith(b"'''exec'"))
+
+
+def _is_torchrun(command: list[str]) -> bool:
+    return os.path.basename(command[0]) == "torchrun" or command[:2] == ["-m", "torch.distributed.run"]
 
 
 def _set_torchrun_variables() -> None:

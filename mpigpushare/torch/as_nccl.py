@@ -32,7 +32,7 @@ _FACTORIES = (
 )
 _FACTORY_METHODS = ("new_tensor", "new_empty", "new_zeros", "new_ones", "new_full")
 
-_asked_for: dict[str, str] = {}  # the backend that the program named, by the name of each group that was served
+_asked_for: dict[str, str] = {}  # the backend that the program named, by the name of each group
 _has_chosen_gpu = False
 
 
@@ -83,9 +83,11 @@ def _init_process_group(stock: Function, *args: Any, **kwargs: Any) -> Any:
 def _make_group(stock: Function, *args: Any, **kwargs: Any) -> Any:
     call = inspect.signature(stock).bind(*args, **kwargs)
     backend = call.arguments["backend"]
+    if backend == NAME and dist.is_initialized():  # new_group takes the default group's
+        backend = dist.get_backend()
+    _asked_for[call.arguments["group_name"]] = backend
     if not _means_nccl(backend):
         return stock(*args, **kwargs)
-    _asked_for[call.arguments["group_name"]] = backend
     device = fold(call.arguments.get("device_id"))
     call.arguments.update(backend=dist.Backend(NAME), backend_options=None, device_id=device)
     if not torch.cuda.is_available():

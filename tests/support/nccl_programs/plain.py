@@ -25,7 +25,7 @@ for backend in (None, "nccl", "cpu:gloo,cuda:nccl"):
     count = torch.ones(1, device=device)
     dist.all_reduce(count, group=group)
     assert (count.item(), group.name()) == (size, dist.group.WORLD.name())
-assert dist.get_backend(group) == backend
+    assert dist.get_backend(group) == (backend or "nccl")
 assert dist.new_group(backend="gloo").name() == "gloo"
 
 common.report(model, expected, local_rank == 0)
