@@ -19,7 +19,7 @@ from ..arrays.operand import Operand
 from ..arrays.view import Loan
 from ..cuda import driver, streams
 from ..errors import Error
-from ..node import callers, progress, waiting
+from ..node import callers, process, progress, waiting
 from ..node.membership import Membership
 from ..settings import log
 from ..sharing import deferred, registrations
@@ -133,6 +133,7 @@ class Worker:
         if (
             not self.counters.is_prepared
             or driver.current_context() == (gpu := self.counters.gpu).context
+            or process.forked
             or gpu.was_reset()
         ):
             return _AS_IT_IS
