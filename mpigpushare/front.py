@@ -11,6 +11,7 @@ from .calls import crossing, gradients
 from .calls.crossing import Crossing
 from .calls.gradients import Rule
 from .calls.request import Request, Requests
+from .calls.streams import Captured
 from .collectives import ragged
 from .collectives.call import Call
 from .collectives.engine import Engine
@@ -18,7 +19,7 @@ from .collectives.plan import Plan
 from .collectives.reader import WITHOUT_ARRAYS
 from .collectives.table import COLLECTIVES, ROOTED, op_name, root_number
 from .cuda import driver
-from .messages import headers
+from .messages import captured, headers
 from .messages.calls import Messages
 from .messages.entries import Entry
 from .messages.transfer import Peers, Transfer
@@ -128,17 +129,27 @@ class Front:
 
     def exchange(self, name: str, sends: Sequence[Entry], receives: Sequence[Entry], stream: Any) -> None:
         arrays = [*map(_ARRAY, sends), *map(_ARRAY, receives)]
-        if len({*map(type, arrays)}) == 1 and self._is_plain(arrays[0], None):
-            self._exchange(name, self.peers, sends, receives, stream)
+        try:
+            if len({*map(type, arrays)}) == 1 and self._is_plain(arrays[0], None):
+                self._exchange(name, self.peers, sends, receives, stream)
+            else:
+                self._with_care(functools.partial(self._exchange, name, self.peers, sends, receives), arrays, stream)
+        except Captured:
+            if name not in ("exchange", "sendrecv"):
+                raise
         else:
-            self._with_care(functools.partial(self._exchange, name, self.peers, sends, receives), arrays, stream)
+            return
+        captured.exchange(self._engine, self._messages, name, sends, receives, stream)
 
     def sendrecv(self, x: Any, out: Any, dest: Any, source: Any, tag: Any, stream: Any) -> Any:
         has_gradient = gradients.are_needed(x)
         own_x, own_out = gradients.detached(x, out) if has_gradient else (x, out)
         if out is None:
             call = functools.partial(self._sendrecv, "sendrecv", self.peers, (own_x, dest, tag), source)
-            own_out = self._with_care(call, [own_x], stream)[0]
+            with contextlib.suppress(Captured):
+                own_out = self._with_care(call, [own_x], stream)[0]
+            if own_out is None:
+                own_out = captured.sendrecv(self._engine, self._messages, (own_x, dest, tag), source, stream)
         else:
             self.exchange("sendrecv", ((own_x, dest, tag),), ((own_out, source, tag),), stream)
         return self._recorded("sendrecv", None, x, out, own_out) if has_gradient else own_out

@@ -5,6 +5,7 @@ import threading
 import weakref
 from collections.abc import Callable, Iterator
 
+from .calls import graphs
 from .calls.request import Requests, and_more
 from .calls.worker import Worker
 from .collectives.engine import Engine
@@ -172,9 +173,8 @@ class Life:
         health.begin_raising(cause)
 
         def will_finish() -> bool:
-            return (
-                health.failed or health.are_all_raising() or not any(plan._may_wait_in_vain() for plan in self._plans)
-            )
+            may_wait = graphs.has_any(self.worker) or any(plan._may_wait_in_vain() for plan in self._plans)
+            return health.failed or health.are_all_raising() or not may_wait
 
         try:
             waiting.until(lambda: was_finished or will_finish(), _PATIENCE, str)
@@ -212,6 +212,7 @@ class Life:
             last_first.callback(self.engine.close)
             last_first.callback(self.messages.endpoint.close)
             last_first.callback(self.requests.close)
+            last_first.callback(graphs.let_go, self.worker)
             for plan in list(self._plans):
                 plan._drop()
             for reference in self._tables.copy():

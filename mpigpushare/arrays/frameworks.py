@@ -4,7 +4,7 @@ import contextlib
 import functools
 import math
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -23,6 +23,7 @@ HISTORY = "mpigpushare_call"
 
 class CuPy(Library):
     is_known = has_current_stream = frees_in_order = allocates = True
+    orders_streams = False
 
     def __init__(self) -> None:
         self._cupy = cupy = sys.modules["cupy"]
@@ -64,6 +65,9 @@ class CuPy(Library):
     def can_lose_memory(self, array: Any) -> bool:
         return isinstance(array.data.mem, self._unowned)
 
+    def are_of_graphs(self, arrays: Sequence[Any]) -> list[bool]:
+        return [isinstance(each.data.mem, self._cupy.cuda.MemoryAsync) for each in arrays]
+
     def empty(self, shape: Shape, dtype: DType, gpu: Gpu | None) -> Any:
         return self._cupy.ndarray(shape, dtype.numpy) if gpu else np.empty(shape, dtype.numpy)
 
@@ -74,6 +78,7 @@ class CuPy(Library):
 
 class PyTorch(Library):
     is_known = has_current_stream = has_gradients = frees_in_order = tracks_streams = allocates = True
+    orders_streams = False
 
     def __init__(self) -> None:
         self._torch = sys.modules["torch"]
@@ -138,6 +143,14 @@ class PyTorch(Library):
 
     def bytes_held(self, array: Any) -> int:
         return int(array.untyped_storage().nbytes())
+
+    def are_of_graphs(self, arrays: Sequence[Any]) -> list[bool]:
+        cuda = self._torch.cuda
+        if cuda.get_allocator_backend() != "native":
+            return [True for _ in arrays]
+        private = [each for each in cuda.memory_snapshot() if any(each["segment_pool_id"])]
+        spans = [range(each["address"], each["address"] + each["total_size"]) for each in private]
+        return [any(array.data_ptr() in span for span in spans) for array in arrays]
 
     def empty(self, shape: Shape, dtype: DType, gpu: Gpu | None) -> Any:
         torch = self._torch

@@ -3,7 +3,7 @@
 import contextlib
 import ctypes
 import operator
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -102,6 +102,10 @@ class Library:
     def can_lose_memory(self, array: Any) -> bool:
         """Say whether the memory can be freed although what `memory` returned is held."""
         return True
+
+    def are_of_graphs(self, arrays: Sequence[Any]) -> list[bool]:
+        """Say for each of some GPU arrays whether it may have been allocated for a CUDA graph."""
+        return [False for _ in arrays]
 
     def empty(self, shape: Shape, dtype: DType, gpu: Gpu | None) -> Any:
         """Return a new array on the host, or on a GPU whose context is current."""

@@ -18,7 +18,6 @@ from ..sharing import exports, legacy
 from ..sharing.exports import Place
 from ..transport import copying
 from ..transport.counters import Counters
-from .streams import CAPTURED
 
 _ADDRESS = operator.attrgetter("ptr")
 
@@ -32,7 +31,9 @@ def inspect(membership: Membership, array: Any, stream: int) -> Operand:
     """Read an array for which a glance is not enough, and ask the driver about its memory."""
     gpu, library = membership.gpu, LIBRARIES[type(array)]
     if gpu and library.orders_streams and streams.is_capturing(gpu, stream):
-        raise ValueError(CAPTURED)
+        raise ValueError(
+            f"a call on a {type(array).__name__} cannot be captured in a CUDA graph; capture a plan of it instead"
+        )
     place = exports.locate(library.read(array, stream), membership)
     operand = Operand.of_view(array, view := place.view)
     operand.place, operand.is_pinned = place, place.pinned
@@ -113,6 +114,7 @@ class Snapshot(Operand):
 
     def __init__(self, membership: Membership, x: Operand) -> None:
         self._source, memory = x, legacy.allocate(membership.need_gpu(), x.nbytes) if x.on_gpu else None
+        self.memory = memory
         host = None if memory else np.empty(x.shape, x.dtype.storage)
         ptr = memory.ptr if memory else host.ctypes.data if host is not None else 0
         super().__init__(x.array, ptr, x.shape, x.dtype, x.nbytes, x.on_gpu)

@@ -9,6 +9,7 @@ from ..arrays.operand import Operand
 class Operation:
     # An operation begins with these.
     is_done = False
+    is_captured = False  # in a graph, on its `home`
     #: Once it is done: the marks from which its arrays are the program's again.
     marks: Sequence[int] = ()
     error: BaseException | None = None

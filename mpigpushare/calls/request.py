@@ -81,6 +81,8 @@ class Request:
             if handle is not None:
                 worker.streams.admit(handle)
             operation.wait(handle)
+        elif operation.is_captured and handle is not None:
+            operation.wait(handle)
         if self._watch:
             self._complete(handle)
 

@@ -68,6 +68,13 @@ class Results:
             return self._wrapped(library, like, shape, lease.ptr, lease.holder, lease)
         return self._own(library, like, shape) if library.allocates and is_current else self._fresh(like, shape)
 
+    def new_for_graph(self, like: Operand, shape: Shape, stream: int, is_current: bool) -> Operand:
+        """Like `new`, but never from the pool, whose order of reuse knows nothing of replays."""
+        library = LIBRARIES[type(like.array)]
+        if library.tracks_streams or not like.on_gpu:
+            return self.new(like, shape, stream, is_current)
+        return self._own(library, like, shape) if library.allocates and is_current else self._fresh(like, shape)
+
     def moment(self, stream: int) -> Moment:
         return Moment(_arena_of(stream), self.pool.count_returns())
 

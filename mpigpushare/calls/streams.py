@@ -1,6 +1,7 @@
 """Which stream a Group's call uses."""
 
-from collections.abc import Callable, Iterable
+import contextlib
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from ..arrays.frameworks import LIBRARIES, flattened
@@ -11,7 +12,14 @@ from ..node import process
 from ..node.membership import Membership
 from ..transport.counters import Counters
 
-CAPTURED = "an ordinary call cannot be captured in a CUDA graph; capture a plan from group.plan instead"
+
+class Captured(ValueError):
+    """A call's stream is being captured in a graph. The program sees this only if the call cannot be."""
+
+    def __init__(self) -> None:
+        super().__init__(
+            "this call cannot be captured in a CUDA graph; collectives of fixed shape, exchange and sendrecv can"
+        )
 
 
 class Streams:
@@ -21,6 +29,7 @@ class Streams:
         self.current: Callable[[], int] = int
         self.known = 0  # the last stream found to be of this rank's GPU
         self._identity = 0  # of the last that was admitted
+        self.admits_captures = False
 
     def source(self, arrays: Iterable[Any]) -> Callable[[], int]:
         """Return what gives the current stream of the first array whose library has one, and note that library."""
@@ -43,13 +52,26 @@ class Streams:
         """Refuse a stream that an ordinary call cannot use."""
         if stream > PER_THREAD_DEFAULT:
             if (identity := streams.identity(stream)) != self._identity:
-                if identity is None:
-                    raise ValueError(CAPTURED)
                 self.check_gpu(stream)
+                if identity is None:
+                    self.refuse_capture(stream)
+                    return
                 self._counters.forget(stream)  # the driver may have given it the handle of one that is gone
                 self._identity = identity
-        elif stream == PER_THREAD_DEFAULT and streams.is_capturing(self._membership.need_gpu(), stream):
-            raise ValueError(CAPTURED)
+        elif stream == PER_THREAD_DEFAULT:
+            self.refuse_capture(stream)
+
+    def refuse_capture(self, stream: int) -> None:
+        if self._gpu and not self.admits_captures and streams.is_capturing(self._gpu, stream):
+            raise Captured
+
+    @contextlib.contextmanager
+    def admitting_captures(self) -> Iterator[None]:
+        self.admits_captures = True
+        try:
+            yield
+        finally:
+            self.admits_captures = False
 
     def is_captured(self, stream: Any, *arguments: Any) -> bool:
         """Say whether a call with these arguments would be refused for its stream."""

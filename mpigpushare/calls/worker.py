@@ -11,13 +11,13 @@ import contextlib
 import logging
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Protocol
 
 from ..arrays.frameworks import LIBRARIES
 from ..arrays.operand import Operand
 from ..arrays.view import Loan
-from ..cuda import driver, streams
+from ..cuda import captures, driver, streams
 from ..errors import Error
 from ..node import callers, process, progress, waiting
 from ..node.membership import Membership
@@ -139,6 +139,12 @@ class Worker:
             return _AS_IT_IS
         waiting.spare_captures(gpu)
         return gpu.current()
+
+    @contextlib.contextmanager
+    def setting_up(self) -> Iterator[None]:
+        """Like `context`, for allocating and mapping: a started call may be taken on while a graph is captured."""
+        with self.context(), captures.relaxed() if self.counters.is_prepared else _AS_IT_IS:
+            yield
 
     def tidy(self, stream: Any, *arguments: Any) -> None:
         """Free what the user has let go of, unless a call with these arguments is being captured in a graph."""

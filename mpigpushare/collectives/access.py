@@ -29,6 +29,9 @@ class Access:
         if operand.is_packed:
             call.reason = f"{_name(call, side)} is strided, unaligned or exchanged in place"
             return None
+        if operand.is_of_graph:
+            call.reason = f"{_name(call, side)} is a temporary of a graph"
+            return None
         found = None if self._is_planned else registrations.find(operand.ptr)
         if not found or not found.memory or not self._can_map(found.memory.kind):
             found = self._register(call, operand, side)

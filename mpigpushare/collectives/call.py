@@ -10,6 +10,7 @@ from ..arrays.operand import Operand
 from ..calls.operands import Snapshot
 from ..calls.operation import Operation
 from ..calls.results import Moment
+from ..cuda import streams
 from ..errors import is_agreed
 from .agreement import NO_PLACES, PACKETS, Description
 from .pauses import Pause, Steps
@@ -97,13 +98,18 @@ class Call(Operation):
         return Description(self.name, tuple(terms))
 
     def release(self, is_home: bool) -> Sequence[Operand]:
+        if self.is_captured:
+            return ()
         if not is_home:
             return self.arrays()
         return [each for each in self.arrays() if each.needs_care] if self.needs_care else ()
 
     def wait(self, stream: int | None) -> None:
         assert self.queue
-        self.queue.wait(self, stream)
+        if not self.is_captured:
+            self.queue.wait(self, stream)
+        elif self.home and stream is not None and streams.is_capturing(self.queue.gpu(), self.home):
+            streams.order(self.queue.gpu(), self.home, stream)
 
     def hurry(self) -> None:
         assert self.queue

@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
+from ..calls.streams import Captured
 from ..calls.worker import Worker
 from ..node.membership import Membership
 from ..sharing.array import SharedArray
@@ -14,6 +15,7 @@ from . import pauses
 from .across_nodes import AcrossNodes
 from .agreement import NO_RECORD, Description, Link
 from .call import Call
+from .captured import Captures
 from .pauses import Steps
 from .reader import Reader
 from .runner import Runner
@@ -39,6 +41,7 @@ class Engine:
         self.ways: Ways = Ways(membership, worker, self._link, cpu, internode)
         self.reader = Reader(membership, worker, self.ways.is_written_by_peers)
         self.runner: Runner = Runner(membership, worker, self._link, self.reader, self.ways)
+        self.captures: Captures = Captures(self)
 
     def call(self, name: str, x: Any, out: Any, op: Any, root: Any, stream: Any, counts: Any = None) -> Any:
         """Make a collective, a barrier or a fence. Here and in `start`, see `Worker.use_stream` for the context."""
@@ -49,8 +52,13 @@ class Engine:
             worker.tidy(stream, x, out)
             try:
                 self.reader.read(call, x, out, op, root, stream, counts)
+            except Captured:
+                call.is_captured = True
             except Exception as error:
                 call.problem = error
+            if call.is_captured:
+                self.captures.collective(call, x, out, op, root, stream)
+                return call.result(call.home)
             self._run(call)
             if call.needs_care:
                 worker.hand_back(call.release(True), [worker.counters.last_collective], call.home, True)
@@ -65,8 +73,14 @@ class Engine:
             try:
                 if not call.problem:
                     self.reader.read(call, x, out, op, root, stream, counts)
+            except Captured:
+                call.is_captured = True
             except Exception as error:
                 call.problem, call.home = error, None
+            if call.is_captured:
+                self.queue.catch_up()
+                self.captures.collective(call, x, out, op, root, stream)
+                return
             call.steps = self.runner.steps(call) if self.node is self else self._across_nodes(call)
             self.queue.start(call)
 

@@ -7,35 +7,23 @@ from collections.abc import Callable, Sequence
 from types import TracebackType
 from typing import Any
 
-from .. import kernels
-from ..algorithms import choice
-from ..algorithms.choice import BLOCK_BYTES, IN_KERNEL, LAST_TO_ARRIVE, Placement
-from ..algorithms.moves import largest_array
-from ..algorithms.schedule import IN_VMM, ON_GPU
+from ..algorithms.schedule import ON_GPU
 from ..arrays.frameworks import LIBRARIES, keeper
 from ..arrays.library import stream_handle
 from ..arrays.operand import Operand
 from ..calls import crossing
 from ..cuda import driver, streams
-from ..cuda.steps import Step
 from ..errors import Error
-from ..kernels import Variant, copies
 from ..node import callers
 from ..node.membership import Membership
-from ..sharing import deferred, legacy
-from ..sharing.mappings import Mappings
-from ..transport import copying, protocols
-from ..transport.channel import Channel
+from ..sharing import deferred
 from ..transport.gpus import Gpus
 from ..transport.program import Program
-from ..transport.protocols import Phase, Steps
-from ..transport.rounds import Schedule, Scheduler
-from ..transport.staging import Staging
-from .access import Access
 from .agreement import Description
 from .call import Call
 from .engine import Engine
-from .in_rounds import batches, runs_on_gpus
+from .in_rounds import runs_on_gpus
+from .planning import Planner
 from .table import COLLECTIVES, ROOTED, op_name, root_number
 
 
@@ -191,14 +179,13 @@ def make(engine: Engine, name: Any, x: Any, out: Any, op: Any, root: Any) -> Pla
 
 def _on_gpus(engine: Engine, gpus: Gpus, call: Call, out: Any) -> Plan:
     membership = engine.membership
-    assert gpus.placement
     with contextlib.ExitStack() as owned:
         held = call, [keeper(each.array) for each in call.arrays()]
         owned.callback(lambda: held)  # until the plan is closed
-        if call.name == "allreduce" and not call.is_list and 0 < call.nbytes <= choice.packet_bytes(gpus.placement):
-            program, route = _by_packets(membership, gpus.placement, call, owned), "packets"
-        else:
-            program, route = _in_rounds(membership, gpus, call, owned)
+        planner = Planner(membership, gpus, owned, call)
+        owned.callback(lambda: planner)
+        phases, in_turn, route = planner.work(call)
+        program = Program(membership, phases, in_turn, planner.channel.counts, range(membership.control.size))
         for each in call.arrays():
             if each.has_history:
                 LIBRARIES[type(each.array)].forget_history(each.array)
@@ -210,90 +197,3 @@ def _on_gpus(engine: Engine, gpus: Gpus, call: Call, out: Any) -> Plan:
 
         run = queueing(engine, program, source_of(engine, call.source, call.arrays()), call.arrays(), then)
         return Plan(membership, run, program, owned.pop_all())
-
-
-def _by_packets(membership: Membership, placement: Placement, call: Call, owned: contextlib.ExitStack) -> Program:
-    gpu, control, (x,), (out,) = membership.need_gpu(), membership.control, call.xs, call.outs
-    blocks, kind = -(-x.nbytes // BLOCK_BYTES), call.kind
-    channel = Channel(membership, placement, blocks)
-    owned.callback(channel.close)
-    work: list[Step] = []
-
-    def prepare() -> None:
-        kernel = kernels.load(gpu, Variant("packets", kind.element.name, kind.fold, kernels.words_for(control.size)))
-        spare = legacy.allocate(gpu, x.nbytes) if x.is_packed or out.is_packed else None
-        owned.callback(lambda: spare)
-        source, target = (spare.ptr if spare and each.is_packed else each.ptr for each in (x, out))
-        work.extend(_snapshots(membership, call))
-        if x.is_packed:
-            work.append(copying.step(gpu, [copies.task(x.nbytes, x.ptr, source, x.layout)]))
-        count = x.nbytes // kind.element.itemsize
-        work.append(
-            kernel.packets(
-                blocks, channel.packets_sync, source, target, count, channel.packet_capacity, channel.packets
-            )
-        )
-        if out.is_packed:
-            work.append(copying.step(gpu, [copies.task(x.nbytes, target, out.ptr, (), out.layout)]))
-
-    control.confirm(prepare, "load a kernel")
-    return Program(membership, [[], work], (), channel.counts, range(control.size))
-
-
-def _in_rounds(membership: Membership, gpus: Gpus, call: Call, owned: contextlib.ExitStack) -> tuple[Program, str]:
-    control, placement, kind = membership.control, gpus.placement, call.kind
-    assert placement
-    mappings = Mappings(membership)
-    owned.callback(mappings.drop)
-    access, staging = Access(membership, mappings, gpus, is_planned=True), Staging(membership, mappings, is_exact=True)
-    waiting, executors = choice.executors_of_plan(placement, control.rank, kind.pattern, kind.root)
-    rows = control.confirm(lambda: access.for_rounds(call, None, executors), "export its arrays")
-    mappings.update(gpus.mapped_ranks, gpus.executes)
-    channel = Channel(membership, placement, 0)
-    owned.callback(channel.close)
-    scheduler, all_rounds, remarks = Scheduler(membership, gpus, mappings, staging), [], []
-    for batch in batches(call, [word for row in rows for word in row], control.size):
-        runs_on_gpus(gpus, batch.access & IN_VMM)
-        work = scheduler.build(batch.kind, batch.parts, None, executors)
-        nbytes = largest_array(kind.pattern, control.size, sum(part.nbytes for part in batch.parts), None)
-        blocks = choice.waiting_blocks(placement, kind.pattern, nbytes) if waiting == IN_KERNEL else 0
-        all_rounds.append(_steps_of(membership, placement, channel, work, blocks))
-        remarks.append(work.remark)
-
-    def phases(parity: int | None = None) -> list[Phase]:
-        found: list[Phase] = []
-        for rounds in all_rounds:
-            if waiting == IN_KERNEL:
-                found += protocols.in_kernels(channel, rounds)
-            elif waiting == LAST_TO_ARRIVE:
-                found += protocols.last_to_arrive(channel, rounds, parity)
-            else:
-                found += protocols.stream_flags(channel, rounds, executors.ranks)
-        return [[*_snapshots(membership, call), *found[0]], *found[1:]] if found else []
-
-    in_turn = [phases(0), phases(1)] if waiting == LAST_TO_ARRIVE and sum(map(len, all_rounds)) == 1 else []
-    program = Program(membership, phases(), in_turn, channel.counts, range(control.size))
-    return program, " and ".join(dict.fromkeys(waiting + remark for remark in remarks))
-
-
-def _steps_of(
-    membership: Membership, placement: Placement, channel: Channel, work: Schedule, waiting_blocks: int
-) -> list[Steps]:
-    """Grids that wait have `waiting_blocks` on every rank."""
-
-    def copy(tasks: Sequence[copies.Task]) -> list[Step]:
-        return [copying.step(membership.need_gpu(), tasks, work.over_pcie)] if tasks else []
-
-    def launch(tasks: Sequence[Any], duties: int, sync: bytes) -> list[Step]:
-        blocks, barriers = waiting_blocks or choice.blocks_for(tasks, placement.blocks), channel.barriers
-        return (
-            [work.kernel.slices(blocks, tasks, duties, sync, barriers if waiting_blocks else ())] if work.kernel else []
-        )
-
-    return [
-        Steps(copy(each.copy_in), functools.partial(launch, each.tasks), copy(each.copy_out)) for each in work.rounds
-    ]
-
-
-def _snapshots(membership: Membership, call: Call) -> list[Step]:
-    return [copying.step(membership.need_gpu(), [each.task()]) for each in call.snapshots]

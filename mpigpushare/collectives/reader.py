@@ -18,6 +18,7 @@ from ..arrays.view import Shape
 from ..calls import operands
 from ..calls.operands import Snapshot
 from ..calls.worker import Worker
+from ..cuda.streams import LEGACY_DEFAULT
 from ..node.control import MAILBOX_BYTES
 from ..node.membership import Membership
 from . import ragged
@@ -68,6 +69,8 @@ class Reader:
             self._read_array(call, x, out, op, root)
         if call.memories & ON_GPU or call.has_pinned:
             self._use_stream(call)
+        elif call.stream > LEGACY_DEFAULT and call.likes:
+            self._streams.refuse_capture(call.stream)
         if out is not None:
             call.given = out
         elif call.is_ragged:
@@ -80,7 +83,9 @@ class Reader:
         results, for_peers, outs = self._worker.results, self.is_written_by_peers(call), []
         for like in call.likes:
             shape = result_shape(call.kind, like.shape, self._rank, self._size, rows) or ()
-            if call.moment:
+            if call.is_captured:
+                outs.append(results.new_for_graph(like, shape, call.stream, call.is_home_current))
+            elif call.moment:
                 outs.append(
                     results.new_since(call.moment, like, shape, lambda: self._worker.counters.collectives_stream)
                 )
@@ -213,6 +218,7 @@ class Reader:
             call.needs_care |= any(each.needs_care for each in call.likes)
 
     def _take_snapshot(self, call: Call, index: int) -> None:
+        self._streams.refuse_capture(call.stream)  # which allocating would spoil
         if call.xs is call.likes:
             call.xs = list(call.xs)
         assert isinstance(call.xs, list)
@@ -222,7 +228,7 @@ class Reader:
     def _use_stream(self, call: Call) -> None:
         self._worker.use_stream(call.stream)
         call.home = call.stream
-        if call.needs_care:
+        if call.needs_care and not call.is_captured:
             self._worker.follow_producers(call.arrays(), call.stream)
 
 

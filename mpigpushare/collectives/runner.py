@@ -214,7 +214,7 @@ class Runner:
         return fields
 
     def _section(self, action: Callable[[], _Result]) -> Steps[_Result]:
-        return pauses.section(action, self._worker.context)
+        return pauses.section(action, self._worker.setting_up)
 
     def _queued_work(self) -> Callable[[], bool] | None:
         """A peer can have left a call only once all have come to its last meeting."""

@@ -9,6 +9,7 @@ from ..arrays.library import stream_handle
 from ..arrays.operand import Operand
 from ..calls import operands
 from ..calls.worker import Worker
+from ..cuda.streams import LEGACY_DEFAULT
 from .headers import ANY_SOURCE
 from .transfer import Peers, Receive, Send
 
@@ -66,6 +67,8 @@ class Reader:
                 operands.entangled([(None, each.array) for each in exchange.receives], "receives")
         if exchange.stream is not None:
             self._worker.use_stream(handle)
+        elif handle > LEGACY_DEFAULT:
+            self._streams.refuse_capture(handle)
         return exchange
 
     def _read_all(

@@ -80,6 +80,7 @@ class Neighbours:
         #: Whether every rank's copies fit one launch. If not, the phases are of no use.
         self.fits = all(control.confirm(lambda: self._connect(offers), "map a peer's array"))
         self.is_staged = bool(self._fill or self._empty)
+        self._ends = []  # whether their arrays are held is not for it to say
 
     def _offer(self) -> _Offer:
         """Make stand-ins where they are needed, and grant what peers are to use."""

@@ -58,7 +58,7 @@ class Outbox:
         _, mark = self._copy_in(sends, stream, False)
         for send in sends:
             if send.length == send.nbytes and (send.link.local >= 0 or not send.nbytes):
-                self._post_whole(send, mark if send.array.on_gpu else 0)
+                self._post_whole(send, mark if send.array.on_gpu and send.nbytes else 0)  # a mark is of one node
                 continue
             if stream is not None and send.array.on_gpu:
                 send.after = mark = mark or self._counters.enter(stream).mark(stream)

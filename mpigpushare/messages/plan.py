@@ -4,7 +4,7 @@ import collections
 import contextlib
 import functools
 import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from ..algorithms.schedule import IN_VMM, ON_GPU, ON_HOST
@@ -35,6 +35,57 @@ _MOST_PROBLEMS = 3
 _Name = tuple[int, int, int, int]
 
 
+class Pairing:
+    """This rank's messages in an exchange of all ranks, each matched with its other end. Its methods are collective."""
+
+    exchange: Exchange
+    #: ON_GPU, ON_HOST and IN_VMM, if any rank has such an array.
+    accesses: int
+
+    def __init__(self, engine: Engine, name: str, read: Callable[[], Exchange]) -> None:
+        self._membership = engine.membership
+        descriptions = engine.meet(lambda: self._describe(name, read()))
+        *sides, accesses = zip(*(each.extra for each in descriptions), strict=True)
+        sent, expected = (dict(each for listed in side for each in listed) for side in sides)
+        _check(name, sent, expected, engine)
+        self.accesses = functools.reduce(operator.or_, accesses)
+        self.linked = _linked(engine.membership.world.rank, list(sent))
+        self.arrays = [each.array for each in _transfers(self.exchange)]
+
+    def connect(self, gpus: Gpus, owned: contextlib.ExitStack) -> Neighbours:
+        """Map the arrays, or their stand-ins, for as long as `owned` is open."""
+        membership, ends = self._membership, list[End]()
+        assert gpus.placement
+
+        def register() -> None:
+            entangled = entries.entangled(self.exchange)
+            for index, (transfer, name) in enumerate(zip(_transfers(self.exchange), self._names, strict=True)):
+                array, registration = transfer.array, None
+                place = operands.locate(array, membership)
+                is_reached = access.is_exportable(place) and (place.kind != VMM or VMM in gpus.mappable)
+                if transfer.nbytes and is_reached and index not in entangled and not array.is_of_graph:
+                    registration = Registration(exports.exportable(place, membership.gpu), keeper(array.array))
+                ends.append(End(array, transfer.rank, name, isinstance(transfer, Send), registration))
+
+        membership.control.confirm(register, "export its arrays")
+        neighbours = Neighbours(membership, ends, gpus.placement, owned)
+        owned.callback(lambda: neighbours)
+        return neighbours
+
+    def _describe(self, name: str, exchange: Exchange) -> Description:
+        self.exchange, rank = exchange, self._membership.world.rank
+        if any(each.rank == headers.ANY_SOURCE for each in exchange.receives):
+            raise ValueError(f"the receives of {name} must name their ranks; source=None is for ordinary calls")
+        for send in exchange.sends:
+            plan.check_own_memory(send.array)
+        self._names = _names([(rank, each.rank, each.tag) for each in exchange.sends])
+        self._names += _names([(each.rank, rank, each.tag) for each in exchange.receives])
+        arrays, count = [each.array for each in _transfers(exchange)], len(exchange.sends)
+        listed = [(each, _contents(array)) for each, array in zip(self._names, arrays, strict=True)]
+        bits = functools.reduce(operator.or_, [_access(array, self._membership) for array in arrays], 0)
+        return Description(name, extra=(listed[:count], listed[count:], bits))
+
+
 def make(
     engine: Engine, messages: Messages, peers: Peers, sends: Iterable[Entry], receives: Iterable[Entry]
 ) -> tuple[Plan, list[Any]]:
@@ -42,39 +93,18 @@ def make(
 
     `peers` has a context of the plan's own. Where the CPUs take part, the plan is an ordinary exchange in that.
     """
-    membership, rank = engine.membership, engine.membership.world.rank
-    exchange: Exchange
-    names: list[_Name]
+    membership = engine.membership
     given: list[tuple[Entry, ...]] = []
 
-    def describe() -> Description:
-        nonlocal exchange, names
+    def read() -> Exchange:
         given.extend(tuple(map(tuple, entries.checked(*each))) for each in ((sends, "sends"), (receives, "receives")))
-        exchange = messages.reader.read(
-            Peers(range(membership.world.size), peers.context), given[0], given[1], None, True
-        )
-        if any(each.rank == headers.ANY_SOURCE for each in exchange.receives):
-            raise ValueError("a plan's receives must name their ranks; source=None is for ordinary calls")
-        for send in exchange.sends:
-            plan.check_own_memory(send.array)
-        names = _names([(rank, each.rank, each.tag) for each in exchange.sends])
-        names += _names([(each.rank, rank, each.tag) for each in exchange.receives])
-        arrays, count = [each.array for each in _transfers(exchange)], len(exchange.sends)
-        listed = [(name, _contents(array)) for name, array in zip(names, arrays, strict=True)]
-        bits = functools.reduce(operator.or_, [_access(array, membership) for array in arrays], 0)
-        return Description("plan_exchange", extra=(listed[:count], listed[count:], bits))
+        return messages.reader.read(Peers(range(membership.world.size), peers.context), given[0], given[1], None, True)
 
-    *sides, accesses = zip(*(each.extra for each in engine.meet(describe)), strict=True)
-    sent, expected = (dict(each for listed in side for each in listed) for side in sides)
-    _check(sent, expected, engine)
+    pairing = Pairing(engine, "plan_exchange", read)
     outs, arrays = [entry[0] for entry in given[1]], [entry[0] for entry in (*given[0], *given[1])]
-    bits = functools.reduce(operator.or_, accesses)
+    bits = pairing.accesses
     gpus = engine.set_up_gpus() if bits & (ON_GPU | ON_HOST) == ON_GPU and engine.node is engine else None
-    if (
-        gpus
-        and runs_on_gpus(gpus, bits & IN_VMM)
-        and (found := _on_gpus(engine, gpus, exchange, names, _linked(rank, list(sent)), outs))
-    ):
+    if gpus and runs_on_gpus(gpus, bits & IN_VMM) and (found := _on_gpus(engine, gpus, pairing, outs)):
         return found, arrays
 
     def ordinary(stream: Any) -> list[Any]:
@@ -85,29 +115,15 @@ def make(
     return Plan(membership, ordinary), arrays
 
 
-def _on_gpus(
-    engine: Engine, gpus: Gpus, exchange: Exchange, names: Sequence[_Name], linked: set[int], outs: list[Any]
-) -> Plan | None:
+def _on_gpus(engine: Engine, gpus: Gpus, pairing: Pairing, outs: list[Any]) -> Plan | None:
     """Return None if some rank's copies do not fit one launch."""
-    membership, transfers, ends = engine.membership, _transfers(exchange), list[End]()
-    arrays, statistics = [each.array for each in transfers], engine.worker.statistics
-    assert gpus.placement
-
-    def register() -> None:
-        entangled = entries.entangled(exchange)
-        for index, (transfer, name) in enumerate(zip(transfers, names, strict=True)):
-            place, registration = operands.locate(transfer.array, membership), None
-            is_reached = access.is_exportable(place) and (place.kind != VMM or VMM in gpus.mappable)
-            if transfer.nbytes and is_reached and index not in entangled:
-                registration = Registration(exports.exportable(place, membership.gpu), keeper(transfer.array.array))
-            ends.append(End(transfer.array, transfer.rank, name, isinstance(transfer, Send), registration))
-
-    membership.control.confirm(register, "export its arrays")
+    membership, exchange, arrays = engine.membership, pairing.exchange, pairing.arrays
+    statistics = engine.worker.statistics
     with contextlib.ExitStack() as owned:
-        neighbours = Neighbours(membership, ends, gpus.placement, owned)
+        neighbours = pairing.connect(gpus, owned)
         if not neighbours.fits:
             return None
-        held = neighbours, [keeper(each.array) for each in arrays]
+        held = arrays, [keeper(each.array) for each in arrays]
         owned.callback(lambda: held)  # until the plan is closed
         for each in arrays:
             if each.has_history:
@@ -120,7 +136,7 @@ def _on_gpus(
                 statistics.count("plan_exchange", route, reason, nbytes)
             return outs.copy()
 
-        program = Program(membership, neighbours.phases, (), neighbours.counts, linked)
+        program = Program(membership, neighbours.phases, (), neighbours.counts, pairing.linked)
         run = plan.queueing(engine, program, plan.source_of(engine, exchange.source, arrays), arrays, then)
         return Plan(membership, run, program, owned.pop_all())
 
@@ -156,7 +172,9 @@ def _linked(rank: int, names: Sequence[_Name]) -> set[int]:
     return linked
 
 
-def _check(sent: dict[_Name, tuple[int, str]], expected: dict[_Name, tuple[int, str]], engine: Engine) -> None:
+def _check(
+    call: str, sent: dict[_Name, tuple[int, str]], expected: dict[_Name, tuple[int, str]], engine: Engine
+) -> None:
     """Raise, on every rank alike, unless each send has its receive."""
     if sent == expected:
         return
@@ -167,4 +185,4 @@ def _check(sent: dict[_Name, tuple[int, str]], expected: dict[_Name, tuple[int, 
         problems.append(
             f"with tag {tag} rank {labels[sender]} sends {what} where rank {labels[receiver]} expects {wanted}"
         )
-    raise agreed(MismatchError(f"the ranks' calls of plan_exchange differ: {'; '.join(problems[:_MOST_PROBLEMS])}"))
+    raise agreed(MismatchError(f"the ranks' calls of {call} differ: {'; '.join(problems[:_MOST_PROBLEMS])}"))

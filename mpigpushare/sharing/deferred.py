@@ -10,7 +10,7 @@ import itertools
 import os
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Protocol
 
 from ..cuda.device import Gpu
@@ -38,6 +38,15 @@ _inherited: list["_Follower"] = []
 _is_collecting = False
 
 
+class _Thread(threading.local):
+    postpones = False
+    #: For the cleanups that it makes.
+    is_finished: Callable[[], bool] | None = None
+
+
+_thread = _Thread()
+
+
 class QueuedPlan(Protocol):
     def is_answered(self) -> bool:
         """Say whether the other ranks have queued all that this rank's calls of the plan wait for."""
@@ -50,7 +59,7 @@ class Cleanup(contextlib.ExitStack):
         super().__init__()
         self.gpus = {gpu} if gpu else set()
         #: Says whether the work that concerns it has finished, where that is known without a wait. See prompt.py.
-        self.is_finished: Callable[[], bool] | None = None
+        self.is_finished = _thread.is_finished
         self.witness: weakref.ref[object] | None = None
         self.event: int | None = None
 
@@ -68,6 +77,36 @@ class _Follower(weakref.ref[object]):
     __slots__ = ("change", "cleanup")
     change: weakref.ref[object] | None
     cleanup: Cleanup
+
+
+@contextlib.contextmanager
+def postponed() -> Iterator[None]:
+    """Have `collect` do nothing on this thread."""
+    _thread.postpones = True
+    try:
+        yield
+    finally:
+        _thread.postpones = False
+
+
+@contextlib.contextmanager
+def needing_no_wait(gpu: Gpu) -> Iterator[None]:
+    """Promise that what this thread allocates or claims will be kept until all work on it has finished."""
+    _thread.is_finished = at_once(gpu)
+    try:
+        yield
+    finally:
+        _thread.is_finished = None
+
+
+def at_once(gpu: Gpu) -> Callable[[], bool]:
+    """Return the `is_finished` of such memory."""
+
+    def is_finished() -> bool:
+        waiting.spare_captures(gpu)
+        return True
+
+    return is_finished
 
 
 def is_locked_here() -> bool:
@@ -110,7 +149,7 @@ def collect(*, surely: bool = False) -> None:
     only briefly, and else leaves all for later, unless it must `surely` be done now.
     """
     global _is_collecting
-    if process.forked:
+    if process.forked or _thread.postpones:
         return
     with lock:
         if _is_collecting:  # its wait is advancing a request

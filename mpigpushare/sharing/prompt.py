@@ -46,7 +46,7 @@ def hold(memory: Memory) -> Holder:
         return holder
 
 
-def _release() -> bool:
+def release() -> bool:
     """Take step 3. What has to be left is found again at the next look."""
     if deferred.lock.acquire(False):  # its holder may be waiting for the GPU
         try:
@@ -59,7 +59,7 @@ def _release() -> bool:
 
 def _look() -> bool:
     if any(each.is_finished for each in deferred.due()) or ledger.can_retire():
-        progress.need(_release)
+        progress.need(release)
     return False
 
 

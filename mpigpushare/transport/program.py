@@ -25,7 +25,7 @@ class _Form:
     """Some phases: each alone, all at once, and as a graph, which queues in half the time."""
 
     def __init__(self, gpu: Gpu, phases: Sequence[Phase]) -> None:
-        self.phases, self.whole = list(map(_link, phases)), _link([each for phase in phases for each in phase])
+        self.phases, self.whole = list(map(_link, phases)), joined(phases)
         self.graph = self.whole
         try:
             if any(phases):
@@ -79,6 +79,11 @@ class Program:
     def _advance(self, phases: int) -> None:
         self._count += phases
         self._counts[self._rank] = _UNCOUNTED if self.was_captured else self._count
+
+
+def joined(phases: Sequence[Phase]) -> Step:
+    """Return the step that queues all phases at once."""
+    return _link([each for phase in phases for each in phase])
 
 
 def _link(phase: Phase) -> Step:

@@ -312,3 +312,13 @@ def test_a_call_of_the_node_group_is_not_taken_for_the_same_call_across_nodes(gr
         with pytest.raises(mgs.MismatchError, match="a call across nodes on rank 0, allreduce on rank 1"):
             (group.node if group.rank else group).allreduce(x, out=x)
     assert (kit.get(group.allreduce(x)) == group.size).all()
+
+
+def test_an_empty_message_beside_a_full_one_takes_no_mark_to_another_node(gpu_kit):
+    with mgs.Group(timeout=60) as group:
+        x, nothing, last = gpu_kit.put(np.full(9, group.rank)), gpu_kit.put(np.zeros(0)), group.size - 1
+        if group.rank == last - 1:
+            group.exchange([(x, last), (nothing, last)], [])
+        elif group.rank == last:
+            group.exchange([], [(x, last - 1), (nothing, last - 1)])
+            assert gpu_kit.get(x)[0] == last - 1

@@ -69,13 +69,13 @@ def test_a_bad_argument_raises_only_on_its_rank_and_posts_nothing(group, kit):
 
 @pytest.mark.gpu
 @pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")
-def test_an_eager_call_cannot_be_captured(group, kit):
+def test_a_lone_message_cannot_be_captured(group, kit):
     check_ring(group, kit)
     x = blank(kit, SMALL)
 
     def queue():
         for call in (group.send, group.recv, group.isend, group.irecv):
-            with pytest.raises(ValueError, match=r"capture.*plan"):
+            with pytest.raises(ValueError, match=r"cannot be captured.*exchange"):
                 call(x, 0)
 
     kit.capture(queue)

@@ -9,7 +9,6 @@ import numpy as np
 import pytest
 
 import mpigpushare as mgs
-from mpigpushare.calls import worker
 from mpigpushare.cuda import driver, memory, steps, streams
 from tests.support.kits import by_name
 
@@ -122,24 +121,6 @@ def test_shared_arrays_follow_the_stream_of_the_library_last_seen(group, kit):
         kit.write(view, 1)
         group.allreduce(shared, out=shared)
         assert (kit.get(view) == group.size).all()
-
-
-@pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")
-def test_an_eager_call_cannot_be_captured(group, kit, monkeypatch):
-    x, mapped = kit.put(np.ones(4, "i4")), [group.empty(1 << 20, "i4")]
-    group.allreduce(mapped[0], out=mapped[0])
-    group.allreduce(x, out=x)
-    monkeypatch.setattr(worker, "_TIDY_EVERY", 1)
-
-    def queue():
-        mapped.clear()  # so that there is something to free, which would spoil the capture
-        group.barrier()
-        for out in (x, None):
-            with pytest.raises(ValueError, match="capture a plan"):
-                group.allreduce(x, out=out)
-
-    kit.capture(queue)
-    assert kit.get(group.allreduce(x)).tolist() == [group.size**2] * 4
 
 
 def test_the_copy_of_an_overlapping_x_comes_after_the_call_before(group, kit):

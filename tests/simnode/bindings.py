@@ -10,7 +10,9 @@ import traceback
 from . import devices, events, faults, modules, pages, pointers, state, streams, transfers, virtual  # noqa: F401
 from .state import Refused, api, counts, node, violation
 
-_HANDLE = re.compile(r"CU(deviceptr|device|context|stream|event|module|function|graph|graphExec|memGeneric\w+)")
+_HANDLE = re.compile(
+    r"CU(deviceptr|device|context|stream|event|module|function|graph|graphExec|userObject|memGeneric\w+)"
+)
 _BEFORE_INIT = ("cuInit", "cuDriverGetVersion", "cuGetProcAddress")
 _WORD, _UINT = ctypes.c_uint64, ctypes.c_uint
 _forked = False

@@ -3,11 +3,13 @@
 Streams may share a hardware queue. Their work still overlaps, but none passes a wait that was queued before it.
 """
 
+import ctypes
 import gc
 import itertools
 import queue
 import threading
 import traceback
+import weakref
 
 from . import devices
 from .state import Refused, api, blocking_call, lock, node, violation
@@ -21,6 +23,7 @@ _free_handles = []
 streams = {}  # by handle; default streams by context and thread
 _graphs = {}
 _captures = []
+_user_objects, _retained = {}, {}
 _thread = threading.local()
 
 
@@ -55,12 +58,20 @@ class Work:
         self._gate.set()
 
 
+class UserObject:
+    """Its function is called once no graph, executable or launch has it."""
+
+    def __init__(self, address, destroy):
+        weakref.finalize(self, ctypes.CFUNCTYPE(None, ctypes.c_void_p)(destroy), address).atexit = False
+
+
 class Capture:
     """Operations in the order of their calls, which is one of the orders that a graph allows."""
 
     def __init__(self, origin, mode):
         self.streams, self.mode, self.thread = [origin], mode, threading.get_ident()
-        self.operations, self.spoiled = [], False
+        self.operations, self.spoiled, self.graph = [], False, next(handles)
+        _graphs[self.graph] = self.operations
 
     def refuse(self, what, status="STREAM_CAPTURE_UNSUPPORTED"):
         self.spoiled = True
@@ -267,16 +278,32 @@ def cuStreamEndCapture(handle):
     for stream in capture.streams:
         stream.capture = None
     if capture.spoiled:
+        cuGraphDestroy(capture.graph)
         raise Refused("STREAM_CAPTURE_INVALIDATED")
-    graph = next(handles)
-    _graphs[graph] = capture.operations
-    return graph
+    return capture.graph
+
+
+@api("CUstreamCaptureStatus")
+def cuStreamGetCaptureInfo(handle):
+    capture = find(handle).capture
+    return (1 + capture.spoiled, capture.graph, capture.graph, [], 0) if capture else (0, 0, 0, [], 0)
+
+
+@api("CUuserObject")
+def cuUserObjectCreate(address, destroy, references, flags):
+    _user_objects[handle := next(handles)] = UserObject(address, destroy)
+    return handle
+
+
+@api()
+def cuGraphRetainUserObject(graph, handle, references, flags):
+    _retained.setdefault(graph, []).append(_user_objects.pop(handle))
 
 
 @api("CUgraphExec")
 def cuGraphInstantiate(graph, flags):
     executable = next(handles)
-    _graphs[executable] = _graphs[graph]
+    _graphs[executable], _retained[executable] = _graphs[graph], list(_retained.get(graph, ()))
     return executable
 
 
@@ -287,13 +314,17 @@ def cuGraphLaunch(executable, handle):
         if resolve and not all(region.mapped for region in regions):
             run, regions = resolve()
         stream.submit(run, regions, resolve=resolve)
+    if retained := list(_retained.get(executable, ())):
+        stream.submit(retained.clear)
 
 
 @api()
 def cuGraphDestroy(graph):
     del _graphs[graph]
+    _retained.pop(graph, None)
 
 
 @api()
 def cuGraphExecDestroy(executable):
     del _graphs[executable]
+    _retained.pop(executable, None)
