@@ -8,7 +8,8 @@ from tests.support import jobs
 
 PACKAGE = jobs.ROOT / "mpigpushare"
 FLOORS = [
-    *("__main__", "cli", "__init__", "torch", "compat", "seam", "group", "lifecycle", "front", "messages"),
+    *("__main__", "cli", "__init__", "torch", "compat", "seam", "group", "lifecycle", "front"),
+    *("jax_calls", "messages"),
     *(
         "collectives",
         "calls",
@@ -51,6 +52,13 @@ def test_only_one_floor_imports_cuda():
 def test_importing_initialises_neither_mpi_nor_cuda():
     code = "import sys; from mpigpushare import *; print(sorted({'mpi4py.MPI', 'cuda.bindings'} & set(sys.modules)))"
     assert subprocess.check_output([sys.executable, "-c", code], cwd=jobs.ROOT, text=True).strip() == "[]"
+
+
+def test_jax_is_not_imported_before_its_first_tracer():
+    code = (
+        "import sys, numpy, mpigpushare as mgs; mgs.Group(device=None).allreduce([numpy.ones(1)]); print(*sys.modules)"
+    )
+    assert {"jax", "mpigpushare.jax_calls.primitive"}.isdisjoint(jobs.run("-c", code).check().stdout.split())
 
 
 def test_run_leaves_numpy_for_the_program_to_configure():

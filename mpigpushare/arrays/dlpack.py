@@ -56,6 +56,13 @@ def read(array: Any, stream: int) -> View:
     return View(address, shape, strides, dtype, device != CPU, readonly, None, capsule, bool(flags & _IS_COPIED))
 
 
+def address_of(array: Any) -> tuple[int, int | None]:
+    """Return the address of an array whose export orders no streams, and its GPU's ordinal or None."""
+    capsule = array.__dlpack__()
+    tensor = _Tensor.from_address(_content(capsule, b"dltensor"))
+    return (tensor.data or 0) + tensor.byte_offset, None if tensor.device_type == CPU else tensor.device_id
+
+
 def write(view: View, keep: object, device: tuple[int, int], max_version: tuple[int, int] | None) -> object:
     """Return a capsule that keeps `keep` alive.
 

@@ -160,7 +160,9 @@ class PyTorch(Library):
 
 
 class Jax(Library):
-    is_known, stays_on_stream = True, False
+    """It is not `is_known`, since `jax_calls` has to see a call on a constant of a function that is being traced."""
+
+    stays_on_stream = False
 
     def current_stream(self, array: Any, gpu: Gpu) -> None:
         return None
@@ -173,7 +175,18 @@ class Jax(Library):
         jax = sys.modules["jax"]
         if isinstance(result, np.ndarray):
             return jax.device_put(result, like.device)
-        return jax.numpy.from_dlpack(_Pending(result, stream))
+        is_complete = streams.is_idle(visible()[result.__dlpack_device__()[1]], stream)  # as after the end of a Loan
+        return jax.numpy.from_dlpack(result if is_complete else _Pending(result, stream))
+
+
+class Tracers(Jax):
+    """Those that `jax_calls` has not taken."""
+
+    def read(self, array: Any, stream: int) -> View:
+        raise TypeError(
+            "this call cannot be traced by JAX. Under jit, grad and vmap, use the Group's collectives of fixed shape, "
+            "sendrecv or exchange"
+        )
 
 
 class Numba(Library):
@@ -267,7 +280,7 @@ class _Libraries(dict[type, Library]):
         elif ("torch", "Tensor") in bases:
             library = PyTorch
         elif packages & {"jax", "jaxlib"}:
-            library = Jax
+            library = Tracers if ("jax", "Tracer") in bases else Jax
         elif "numba" in packages:
             library = Numba
         elif hasattr(kind, "__array_namespace__") and not issubclass(kind, np.generic):
