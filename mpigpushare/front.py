@@ -6,6 +6,7 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from . import jax_calls
 from .arrays.frameworks import LIBRARIES, flattened
 from .calls import crossing, gradients
 from .calls.crossing import Crossing
@@ -45,6 +46,8 @@ class Front:
             self._requests.note_dropped()
         if self._is_plain(x, out):
             return self._call(name, x, out, op, root, stream, counts)
+        if jax_calls.takes_collective(name, x):
+            return jax_calls.collective(self._for_jax(), name, x, out, op, root, stream)
         try:
             found = name != "barrier" and self._crossing(flattened(x, out), stream)
             has_gradient = LIBRARIES[type(x)].needs_gradient(x)
@@ -126,15 +129,22 @@ class Front:
         with found.around(stream) as own_stream:
             return call(own_stream)
 
-    def exchange(self, name: str, sends: Sequence[Entry], receives: Sequence[Entry], stream: Any) -> None:
+    def exchange(self, name: str, sends: Sequence[Entry], receives: Sequence[Entry], stream: Any) -> Any:
+        """Return the arrays received if they are new ones, as JAX's are."""
         arrays = [*map(_ARRAY, sends), *map(_ARRAY, receives)]
         if len({*map(type, arrays)}) == 1 and self._is_plain(arrays[0], None):
             self._exchange(name, self.peers, sends, receives, stream)
+        elif name == "exchange" and jax_calls.takes_exchange(sends, receives):
+            return jax_calls.exchange(self._for_jax(), sends, receives, stream)
         else:
             self._with_care(functools.partial(self._exchange, name, self.peers, sends, receives), arrays, stream)
+        return None
 
     def sendrecv(self, x: Any, out: Any, dest: Any, source: Any, tag: Any, stream: Any) -> Any:
-        has_gradient = gradients.are_needed(x)
+        library = LIBRARIES[type(x)]
+        if not library.is_known and jax_calls.takes_sendrecv(x):
+            return jax_calls.sendrecv(self._for_jax(), x, out, dest, source, tag, stream)
+        has_gradient = library.needs_gradient(x)
         own_x, own_out = gradients.detached(x, out) if has_gradient else (x, out)
         if out is None:
             call = functools.partial(self._sendrecv, "sendrecv", self.peers, (own_x, dest, tag), source)
@@ -166,6 +176,9 @@ class Front:
         if library.has_gradients and library.needs_gradient(x):
             return False
         return not self._gpu or driver.current_context() == self._gpu.retained
+
+    def _for_jax(self) -> jax_calls.Target:
+        return jax_calls.Target(self._engine, self.collective, self.exchange)
 
     def _crossing(self, arrays: Sequence[Any], stream: Any) -> Crossing | None:
         return crossing.find(self._gpu, arrays, stream, self._streams.current)

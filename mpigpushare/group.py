@@ -159,8 +159,7 @@ class Group:
     def exchange(self, sends: Iterable[Entry], receives: Iterable[Entry], *, stream: Any = None) -> list[Any]:
         """Send and receive at once. Each is (array, rank) or (array, rank, tag). Return the arrays received."""
         sends, receives = entries.checked(sends, "sends"), entries.checked(receives, "receives")
-        self._calls.exchange("exchange", sends, receives, stream)
-        return [entry[0] for entry in receives]
+        return self._calls.exchange("exchange", sends, receives, stream) or [entry[0] for entry in receives]
 
     def isend(self, x: Any, dest: int, *, tag: int = 0, stream: Any = None) -> Request:
         """Start to send x, which must not change until the request is complete."""

@@ -29,6 +29,7 @@ from .statistics import Statistics
 from .streams import Streams
 
 _TIDY_EVERY = 256
+_NO_THREAD = -1
 _AS_IT_IS = contextlib.nullcontext()
 
 
@@ -63,6 +64,7 @@ class Worker:
         #: The thread that is in a call, or 0; and those that wait for a started collective.
         self.caller = 0
         self.waiters: set[int] = set()
+        self._finish_earlier: Callable[[], None] | None = None
         self._undo: contextlib.ExitStack | None = None  # as the call ends
         self._held: collections.deque[tuple[Sequence[int], object]] = collections.deque()
         self._version, self._moves_seen, self._is_stopped = deferred.version, 0, False
@@ -108,6 +110,11 @@ class Worker:
     def forget_waiter(self, waiter: int) -> None:
         self.waiters.discard(waiter)
         callers.unfinished.discard(waiter)
+
+    def put_calls_behind(self, finish_earlier: Callable[[], None]) -> None:
+        """Have every later call begin with a wait for calls that the program has made, but that have yet to enter."""
+        self._finish_earlier = finish_earlier
+        self.waiters.add(_NO_THREAD)  # which sends each call through `_check_caller`, at no cost to other Groups
 
     def has_caller(self, thread: int) -> bool:
         return thread == self.caller or thread in self.waiters
@@ -231,6 +238,8 @@ class Worker:
                 "this Group was called from within one of its own calls, as by a signal handler; have the handler set "
                 "a flag, and make the call afterwards"
             )
+        if self._finish_earlier:
+            self._finish_earlier()
         if is_alone and self.caller:
             raise Error(
                 "another thread is in a call on this Group; use it from one thread at a time, or give each its own"
