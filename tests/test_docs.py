@@ -1,5 +1,6 @@
 """The manual's programs run, its links lead somewhere, and it lists the interface and the settings."""
 
+import importlib.util
 import re
 
 import pytest
@@ -20,6 +21,8 @@ REFERENCE = (jobs.ROOT / "docs/reference.md").read_text()
 
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_a_program_of_the_manual(name, gpu_node, tmp_path):
+    if "import jax" in PROGRAMS[name] and not importlib.util.find_spec("jax"):
+        pytest.skip("needs JAX")
     script = tmp_path / "program.py"
     script.write_text(PROGRAMS[name] + "\nprint('finished')\n")
     node = gpu_node if "cupy" in PROGRAMS[name] else None

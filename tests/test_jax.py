@@ -14,7 +14,7 @@ needs_jax = pytest.mark.skipif(not importlib.util.find_spec("jax"), reason="need
 CPU, SLICED, MPS = "cpu", *(pytest.param(each, marks=pytest.mark.real) for each in ("sliced", "mps"))
 PROGRAMS = {
     "calls": ("every_call", "pytrees", "control_flow", "order", "two_groups", "batches", "refusals"),
-    "derivatives": ("derivatives", "derivatives_of_messages", "derivatives_of_loops"),
+    "derivatives": ("derivatives", "derivatives_of_messages", "derivatives_of_loops", "checkpoints"),
 }
 
 

@@ -243,9 +243,34 @@ def _keep_calls_in_loops() -> None:
     rules[jax.lax.scan_p] = split_scan_for_checkpoint
 
 
+def _keep_calls_without_results() -> None:
+    """Differentiating a checkpoint drops its backward pass if it has no results, as on a rank that only sends."""
+    new_recipe, handle = private.find(_PARTIAL_EVAL, "new_eqn_recipe"), private.find(_PARTIAL_EVAL, "EffectHandle")
+
+    def new_kept_recipe(trace: Any, *arguments: Any, **options: Any) -> Any:
+        recipe = new_recipe(trace, *arguments, **options)
+        if _EFFECT in recipe.effects:
+            trace.effect_handles.append(handle(list(recipe.in_tracers), recipe))
+        return recipe
+
+    jax._src.interpreters.partial_eval.new_eqn_recipe = new_kept_recipe
+
+
+def _save_while_loops() -> None:
+    """Have a checkpoint save the results of a while_loop with calls in it. It would fail to repeat the loop."""
+    rules = private.find(_PARTIAL_EVAL, "partial_eval_jaxpr_custom_rules")
+    split = rules[jax.lax.while_p]
+
+    def split_unless_ours(policy: Any, unknowns: Sequence[bool], are_saved: Sequence[bool], loop: Any) -> Any:
+        if _EFFECT not in loop.effects or any(unknowns):
+            return split(policy, unknowns, are_saved, loop)
+        return loop, None, [False] * len(loop.outvars), [False] * len(loop.outvars), []
+
+    rules[jax.lax.while_p] = split_unless_ours
+
+
 def _register() -> None:
-    allowed = "control_flow_allowed", "custom_derivatives_allowed", "remat_allowed"
-    for kind in "ordered", "lowerable", "partial_eval_kept", *allowed:
+    for kind in "ordered", "lowerable", "control_flow_allowed", "custom_derivatives_allowed", "remat_allowed":
         private.find("jax._src.effects", f"{kind}_effects").add_type(_Communication)
     private.find("jax.experimental.buffer_callback", "Buffer")  # the type of the callback's arrays
     _primitive.multiple_results = True
@@ -256,6 +281,8 @@ def _register() -> None:
     ad.primitive_transposes[_primitive] = _transpose
     batching.primitive_batchers[_primitive] = _batch
     _keep_calls_in_loops()
+    _keep_calls_without_results()
+    _save_while_loops()
 
 
 _register()

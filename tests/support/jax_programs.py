@@ -243,6 +243,22 @@ def derivatives_of_loops(group):
     assert_close(list(jax.jit(functools.partial(second, plain))(xs[group.rank])), expected)
 
 
+def checkpoints(group):
+    """Away from the root the first has no result. The second holds a loop that is not differentiated."""
+
+    def at_root(x):
+        total = group.reduce(x, root=ROOT)
+        return 0.0 if total is None else 3 * total
+
+    def scaled(x):
+        start = 1, lax.stop_gradient(x)
+        _, factor = lax.while_loop(lambda c: c[0] < 3, lambda c: (c[0] + 1, group.allreduce(c[1])), start)
+        return factor * x
+
+    assert jax.jit(jax.grad(jax.checkpoint(at_root)))(1.0) == 3
+    assert jax.jit(jax.grad(jax.checkpoint(scaled)))(1.0) == group.size**2
+
+
 def refusals(group):
     """They are raised while JAX traces, and leave the Group working."""
     cases = [
