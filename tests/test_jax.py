@@ -20,9 +20,10 @@ PROGRAMS = {
 
 def run(*arguments, place, ranks):
     """Run Python on some ranks, each of which takes GPU memory only as it needs it."""
-    env = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"} | ({"JAX_PLATFORMS": "cpu"} if place == "cpu" else {})
+    env = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"} | {"JAX_PLATFORMS": None if place in ("sliced", "mps") else "cpu"}
     wrapper = [jobs.ROOT / "launch/with-mps.sh"] * (place == "mps")
-    return jobs.run(*arguments, ranks=ranks, node=None if place == "cpu" else jobs.REAL, env=env, wrapper=wrapper)
+    node = {"cpu": None, "beside a GPU": Node()}.get(place, jobs.REAL)
+    return jobs.run(*arguments, ranks=ranks, node=node, env=env, wrapper=wrapper)
 
 
 def code(call):
@@ -37,7 +38,7 @@ def test_programs(programs, place):
 
 
 @needs_jax
-@pytest.mark.parametrize("place", [CPU, SLICED])
+@pytest.mark.parametrize("place", [CPU, pytest.param("beside a GPU", marks=pytest.mark.simulated), SLICED])
 def test_a_mismatch_is_named_and_fails_only_its_group(place):
     run("-m", "mpi4py", *code("mismatches()"), place=place, ranks=2).check()
 

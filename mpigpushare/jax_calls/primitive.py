@@ -9,6 +9,7 @@ A gradient is that of the sum of all ranks' losses. So each rank transposes each
 import contextvars
 import functools
 import math
+import sys
 import threading
 import weakref
 from collections.abc import Callable, Sequence
@@ -64,22 +65,26 @@ _EFFECT = _Communication()
 def bind(call: Traced, operands: Sequence[Any]) -> list[Any]:
     """Add a call to the function that is being traced, or outside one run it. Return its results."""
     worker = call.target.engine.worker
-    worker.put_calls_behind(_finish_functions)
+    worker.put_calls_behind(functools.partial(_finish_functions, worker.health))
     _healths.add(worker.health)
     return list(_primitive.bind(*map(jnp.asarray, operands), call=call))
 
 
-def _finish_functions() -> None:
+def _finish_functions(health: Health) -> None:
     """Wait for the calls in the functions that this thread has dispatched, which XLA may run on another."""
-    if threading.get_ident() not in _threads_in_callbacks and (token := _tokens.current_tokens.pop(_EFFECT, None)):
+    if threading.get_ident() in _threads_in_callbacks:
+        return
+    if token := _tokens.current_tokens.pop(_EFFECT, None):
         try:
             token.block_until_ready()
         except jax.errors.JaxRuntimeError as error:  # calls on any Group may have been left out
-            for health in list(_healths):
-                _fail(health, error)
+            for each in list(_healths):
+                _fail(each, error)
         except BaseException:
             _tokens.current_tokens[_EFFECT] = token
             raise
+    if health.alarm[0] and isinstance(sys.exception(), jax.errors.JaxRuntimeError):
+        health.raised = True  # the program has seen the failure, and is leaving the Group by it
 
 
 def _fail(health: Health, error: BaseException) -> None:

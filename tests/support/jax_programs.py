@@ -25,7 +25,7 @@ def new_group():
     group = mgs.Group(timeout=40)
     if group.device:
         jax.config.update("jax_cuda_visible_devices", str(group.device.ordinal))
-    assert jax.default_backend() == ("gpu" if group.device else "cpu")
+    assert jax.default_backend() == os.environ.get("JAX_PLATFORMS", "gpu")
     return group
 
 
@@ -288,6 +288,8 @@ def refusals(group):
 
 def mismatches():
     with pytest.raises(jax.errors.JaxRuntimeError, match=r"(?s)MismatchError.*shape"), new_group() as group:
+        if group.device:  # so that it has had work there
+            group.allreduce(group.empty(2, "f4"))
         jax.jit(group.allreduce)(jnp.ones(2 + group.rank)).block_until_ready()
     with pytest.raises(mgs.PeerFailedError, match=r"(?s)MismatchError.*op"), new_group() as group:
         with contextlib.suppress(jax.errors.JaxRuntimeError):  # nobody looks at the result
