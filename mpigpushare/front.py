@@ -46,7 +46,7 @@ class Front:
             self._requests.note_dropped()
         if self._is_plain(x, out):
             return self._call(name, x, out, op, root, stream, counts)
-        if jax_calls.takes_collective(name, x):
+        if jax_calls.takes_collective(name, x, out, stream):
             return jax_calls.collective(self._for_jax(), name, x, out, op, root, stream)
         try:
             found = name != "barrier" and self._crossing(flattened(x, out), stream)

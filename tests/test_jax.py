@@ -13,7 +13,7 @@ from tests.support import jobs, kits, mishaps
 needs_jax = pytest.mark.skipif(not importlib.util.find_spec("jax"), reason="needs JAX")
 CPU, SLICED, MPS = "cpu", *(pytest.param(each, marks=pytest.mark.real) for each in ("sliced", "mps"))
 PROGRAMS = {
-    "calls": ("every_call", "pytrees", "control_flow", "order", "two_groups", "batches", "refusals"),
+    "calls": ("every_call", "pytrees", "control_flow", "order", "two_groups", "batches", "refusals", "ordinary_calls"),
     "derivatives": ("derivatives", "derivatives_of_messages", "derivatives_of_loops", "checkpoints"),
 }
 

@@ -8,6 +8,8 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from ..arrays import dlpack, dtypes, private
 from ..arrays.dtypes import ALIGNMENT, DType
 from ..arrays.frameworks import LIBRARIES, Jax
@@ -15,7 +17,7 @@ from ..arrays.library import Library
 from ..arrays.operand import Operand
 from ..arrays.view import Shape, View, contiguous_view
 from ..collectives.engine import Engine
-from ..collectives.table import COLLECTIVES, digest_of, kind_of, op_name, result_shape, root_number
+from ..collectives.table import COLLECTIVES, ROOTED, digest_of, kind_of, op_name, result_shape, root_number
 from ..messages.entries import Entry
 
 #: The rank and the tag of a message. A receive from any rank has None.
@@ -49,6 +51,11 @@ class TracedCollective(NamedTuple):
     op: str | None
     root: int | None
     is_list: bool
+
+    @classmethod
+    def of(cls, target: Target, name: str, op: Any, root: Any, is_list: bool) -> "TracedCollective":
+        op = op_name(op) if COLLECTIVES[name].pattern.folds else None
+        return cls(target, name, op, root_number(root) if name in ROOTED else None, is_list)
 
     def results(self, operands: Sequence[Any]) -> list[tuple[Shape, Any]]:
         """Check the operands, and return the shape and dtype of each result."""
@@ -122,11 +129,13 @@ class _Buffers(Library):
 LIBRARIES[Buffer] = _Buffers()
 
 
-def takes_collective(name: str, x: Any) -> bool:
-    """Say whether a call is being traced, or is on a pytree that no ordinary call takes."""
-    if name not in COLLECTIVES or COLLECTIVES[name].pattern.ragged:
+def takes_collective(name: str, x: Any, out: Any, stream: Any) -> bool:
+    """Say whether a call is being traced, is on a pytree that no ordinary call takes, or is for `ordinary`."""
+    if name not in COLLECTIVES or COLLECTIVES[name].pattern.ragged or not _has_jax(x):
         return False
-    return _has_jax(x) and (_is_tracing() or not _is_flat(x, COLLECTIVES[name].takes_lists))
+    if _is_tracing() or not _is_flat(x, COLLECTIVES[name].takes_lists):
+        return True
+    return out is None and stream is None and _is_on_gpu(x)
 
 
 def takes_sendrecv(x: Any) -> bool:
@@ -141,18 +150,17 @@ def takes_exchange(sends: Sequence[Entry], receives: Sequence[Entry]) -> bool:
 
 
 def collective(target: Target, name: str, x: Any, out: Any, op: Any, root: Any, stream: Any) -> Any:
+    is_array = isinstance(LIBRARIES[type(x)], Jax)
+    if is_array and not _is_tracing():
+        from . import ordinary
+
+        return ordinary.collective(target, name, x, op, root)
     from . import primitive
 
     _refuse(out, stream)
     leaves, tree = sys.modules["jax"].tree.flatten(x)
-    pattern, takes_lists = COLLECTIVES[name]
-    is_list = takes_lists and not isinstance(LIBRARIES[type(x)], Jax)
-    op, root = (
-        op_name(op) if pattern.folds else None,
-        root_number(root) if pattern.from_root or pattern.to_root else None,
-    )
-    call = TracedCollective(target, name, op, root, is_list)
-    parts = [leaves] if is_list else [[leaf] for leaf in leaves]
+    call = TracedCollective.of(target, name, op, root, COLLECTIVES[name].takes_lists and not is_array)
+    parts = [leaves] if call.is_list else [[leaf] for leaf in leaves]
     results = [result for part in parts for result in primitive.bind(call, part)]
     return tree.unflatten(results) if results else None
 
@@ -197,6 +205,14 @@ def _is_flat(tree: Any, may_be_list: bool) -> bool:
     return may_be_list and isinstance(tree, list | tuple) and sys.modules["jax"].tree_util.all_leaves(tree)
 
 
+def _is_on_gpu(x: Any) -> bool:
+    """Say whether it is one array, with elements, in the memory of one GPU."""
+    try:
+        return bool(x.device.platform == "gpu" and x.sharding.memory_kind == "device" and x.size)
+    except (AttributeError, RuntimeError):  # a list, or an array that is sharded or deleted
+        return False
+
+
 def _refuse(out: Any, stream: Any) -> None:
     if out is not None or stream is not None:
         raise TypeError(
@@ -226,7 +242,9 @@ def _below(limit: int, value: Any, role: str) -> int:
 
 
 def _dtype_of(x: Any) -> DType:
-    """XLA packs the types of less than a byte."""
-    if (name := str(x.dtype)) not in dtypes.BY_NAME and not name.startswith("float8"):
-        raise TypeError(f"dtype {name} is not supported" + "; pass jax.random.key_data(key)" * name.startswith("key"))
-    return dtypes.of(x.dtype)
+    """Types of less than a byte, which XLA packs, have no DLPack code."""
+    if not isinstance(x.dtype, np.dtype):
+        raise TypeError(f"dtype {x.dtype} is not supported; of a random key, pass jax.random.key_data(key)")
+    if (dtype := dtypes.of(x.dtype)).dlpack_code < 0:
+        raise TypeError(f"dtype {dtype.name} is not supported")
+    return dtype

@@ -5,6 +5,8 @@ import functools
 import math
 import os
 import signal
+import sys
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +15,7 @@ import pytest
 from jax import lax
 
 import mpigpushare as mgs
+from mpigpushare import jax_calls
 
 from . import reference
 from .reference import assert_same_bits
@@ -284,6 +287,27 @@ def refusals(group):
             jax.jit(function)(np.ones(7, "f4"))
     scaled = jax.grad(lambda x: x * group.allreduce(lax.stop_gradient(x), op="max"))
     assert jax.jit(scaled)(float(group.rank)) == group.size - 1
+
+
+def ordinary_calls(group):
+    """On a GPU these run in a compiled function, which the program must not notice. The CPU is made to do the same."""
+    arrays = reference.inputs(group.size, (group.size, 2), "f4")
+    x = jax.device_put(arrays[group.rank])
+    with mock.patch.object(jax_calls, "_is_on_gpu", jax_calls._is_on_gpu if group.device else lambda x: True):
+        for name in reference.FIXED_SIZE:
+            assert_same_trees(call(group, name, "sum", x), reference.result(name, arrays, group.rank, root=ROOT))
+        first = jax.jit(lambda x: group.allreduce(slowly(x)[0]))(x)
+        second = group.allreduce(jax.jit(slowly)(x))
+        assert group.allreduce(np.ones(5)).tolist() == [group.size] * 5
+        assert_same_trees([first, second], [reference.fold(arrays)[0], reference.fold(arrays)])
+        with pytest.raises(mgs.MismatchError, match="shape"):
+            group.allreduce(x if group.rank else x[0])
+        with pytest.raises(ValueError if group.rank == 0 else mgs.PeerFailedError, match="root must be a rank"):
+            group.bcast(x, root=0 if group.rank else -1)
+        total = group.allreduce(x)
+        assert_same_trees(jax.jit(jnp.negative, donate_argnums=0)(x), -arrays[group.rank])
+        assert_same_trees(total, reference.fold(arrays))
+    assert "mpigpushare.jax_calls.ordinary" in sys.modules
 
 
 def mismatches():
