@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from mpi4py import MPI
 
+import mpigpushare as mgs
 from mpigpushare.cli.bench.message_workloads import LEFTWARD, RIGHTWARD, Halo
 from mpigpushare.cli.bench.reference import Array, Stretch, starting_at
 from mpigpushare.cli.bench.rig import UnavailableError
@@ -76,6 +77,56 @@ def halo_of_new_lengths(setting: Setting) -> Workload:
         return from_left, from_right
 
     return Workload(step, halo.expected, distinct=len(lengths))
+
+
+def persistent_halo(setting: Setting) -> Workload:
+    """Start persistent requests on bare pointers. A CUDA-aware MPI knows no streams, so for that the step waits."""
+    x, halo, multiply, comm = setting.x, Halo(setting), setting.multiply, setting.contender
+    wait = int if isinstance(comm, mgs.Comm) else setting.rig.quick_wait
+
+    def bare(array: Any) -> list[Any]:
+        return [MPI.buffer.fromaddress(setting.address(array), array.nbytes), len(array), MPI.FLOAT]
+
+    requests = [comm.Recv_init(bare(array), *envelope) for array, *envelope in halo.receives]
+    requests += [comm.Send_init(bare(array), *envelope) for array, *envelope in halo.sends]
+    for request in requests:
+        setting.stack.callback(request.Free)
+
+    def step() -> None:
+        multiply(x, 2, out=halo.face)
+        wait()
+        MPI.Prequest.Startall(requests)
+        MPI.Request.Waitall(requests)
+
+    return Workload(step, halo.expected)
+
+
+def of_objects(setting: Setting) -> Workload:
+    x, t, multiply, allreduce = (
+        setting.x,
+        setting.empty(setting.case.count),
+        setting.multiply,
+        setting.contender.allreduce,
+    )
+
+    def step() -> Any:
+        multiply(x, 2, out=t)
+        return allreduce(t)
+
+    return Workload(step, setting.summed)
+
+
+def broadcast(setting: Setting, *, as_object: bool) -> Workload:
+    x, t, multiply, comm = setting.x, setting.empty(setting.case.count), setting.multiply, setting.contender
+
+    def step() -> Any:
+        multiply(x, 2, out=t)
+        return comm.bcast(None if comm.rank else t) if as_object else comm.Bcast(t) or t
+
+    def expected(result: Any, inputs: Sequence[Array]) -> Iterator[tuple[int, Stretch]]:
+        yield setting.address(result), Stretch(inputs[0], len(result))
+
+    return Workload(step, expected)
 
 
 def on_torch(setting: Setting) -> Workload:

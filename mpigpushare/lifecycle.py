@@ -3,7 +3,7 @@
 import contextlib
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from .calls.request import Requests, and_more
 from .calls.worker import Worker
@@ -13,12 +13,13 @@ from .collectives.started import Queue
 from .errors import CudaError, Error, MismatchError, TimeoutError, summarize
 from .messages import leaving
 from .messages.calls import Messages
-from .node import process, shutdown, waiting
+from .node import process, shutdown, time_slicing, waiting
 from .node.health import CLOSED, EXITED
 from .node.membership import Membership
 from .settings import log
 from .sharing import allocator, deferred, ledger, registrations
 from .sharing.table import Table
+from .transport.counters import WORD_BITS
 
 _IS_CLOSED = "this Group is closed"
 _PATIENCE = 0.5  # seconds for which a rank that leaves by an exception waits for the others to call its plans
@@ -35,6 +36,8 @@ class Life:
         self._plans: set[Plan] = set()
         self._tables: set[weakref.ref[Table]] = set()  # a WeakSet would run Python code when one dies
         self._tickets: list[ledger.Ticket] = []
+        #: Closes the Group of this GPU's ranks, once that has a Life of its own.
+        self.close_part: Callable[..., None] | None = None
         #: Whether messages and requests that are left at exit are an error. A front end may have rules of its own.
         self.minds_leftovers = True
         self._misuses: list[str] = []
@@ -97,7 +100,7 @@ class Life:
             self._closed = True
             try:
                 self._let_go()
-                self._part(waits)
+                self._part(cause, waits)
                 leftovers = self.leftovers() if is_orderly and not health.failed else None
             except BaseException as error:
                 health.abandon(error)
@@ -217,7 +220,7 @@ class Life:
             for ticket in self._tickets:
                 ledger.revoke(ticket)
 
-    def _part(self, waits: bool) -> None:
+    def _part(self, cause: BaseException | None, waits: bool) -> None:
         """Wait until every rank has let go, and then free what the others had mapped.
 
         A rank that has raised does not wait: a peer's GPU may be waiting for it in another Group, which it is
@@ -225,6 +228,8 @@ class Life:
         """
         health = self._health
         health.depart(CLOSED)
+        if self.close_part:  # now, so that a rank which waits in either Group sees this one leave
+            self.close_part(cause, waits=waits and not health.failed)
         if waits and not health.failed and not self._has_raised:
             control = self._membership.control
             awaited = control.awaited(health.present, "close the Group")
@@ -243,10 +248,15 @@ class Life:
         health.stop(_IS_CLOSED)
         self.messages.endpoint.links.close()
         shutdown.note_closed(health)
+        self._note_time_slicing()
         # Another node may have sent to this rank in vain, and a new communicator could be given those messages.
         if not ((health.failed or self._has_raised) and self.engine.node is not self.engine):
             membership.world.close()
         membership.local.close()
+
+    def _note_time_slicing(self) -> None:
+        if not self._has_left:
+            time_slicing.note(self._membership, max(self.worker.counters.latest()) >> WORD_BITS)
 
     def _leave(self) -> bool:
         """Leave as the process exits or MPI is finalised. Return whether peers may yet ask for its memory."""
@@ -259,6 +269,7 @@ class Life:
         if leftovers and self.minds_leftovers:
             log.error("%s", leftovers)
             shutdown.fail_at_exit()
+        self._note_time_slicing()
         self._has_left = True
         self._health.refuse("this Group cannot be used after MPI_Finalize, or while the process exits")
         if self.worker.statistics:

@@ -58,7 +58,7 @@ def test_every_step_is_right_and_has_the_rivals_that_its_targets_name(tmp_path):
     for target in report.targets():
         needs_gpu_mpi = target.against == "mpi" and target.where != "host"
         if target.step in timed and target.against != "release" and not needs_gpu_mpi:
-            assert timed[target.step].where == target.where
+            assert target.where in (timed[target.step].where, "time-sliced")
             assert timed[target.step].time_us[target.against] > 0
 
 
@@ -133,3 +133,10 @@ def test_report(tmp_path, capsys):
     with pytest.raises(SystemExit):
         report.main([str(ours), "--release", str(ours)])
     assert "both sides timed new" in capsys.readouterr().err
+
+
+def test_sharing_prints_its_figures():
+    """Whether it meets its targets depends on the machine's load."""
+    pytest.importorskip("torch")
+    result = jobs.run("-m", "benchmarks.sharing", "--mib", "1")
+    assert result.stdout.count("torch.multiprocessing") == 3 and "for a target of 50" in result.stdout, str(result)

@@ -16,9 +16,11 @@ import pytest
 from mpigpushare.node import segment
 from scripts import environment
 from tests.simnode import Node
+from tests.slurm.mock_mps import MockMPS
 from tests.support import jobs
 
 ROOT = Path(__file__).parents[1]
+LAUNCH = ROOT / "launch"
 KERNELS = Path("mpigpushare/kernels")
 # Offline: the dependencies and the build backend are borrowed from the environment that runs the tests.
 OFFLINE = ["--quiet", "--no-deps", "--no-index", "--no-build-isolation"]
@@ -51,8 +53,8 @@ def git_url(source):
     return f"git+{source.as_uri()}"
 
 
-@pytest.mark.parametrize("package", [built_wheel, git_url])
-def test_the_demo_runs_from_an_installed_copy(package, tmp_path):
+def install(package, tmp_path):
+    """Return a new environment's folder, its site-packages and variables, and a folder outside the checkout."""
     source, prefix, elsewhere = tmp_path / "source", tmp_path / "env", tmp_path / "elsewhere"
     elsewhere.mkdir()
     shutil.copytree(ROOT / "mpigpushare", source / "mpigpushare", ignore=shutil.ignore_patterns("__pycache__"))
@@ -72,7 +74,13 @@ def test_the_demo_runs_from_an_installed_copy(package, tmp_path):
 
     run(python, "-m", "pip", "install", *OFFLINE, "--ignore-installed", package(source), env=env)
     shutil.rmtree(source)
+    return prefix, site, env, elsewhere
 
+
+@pytest.mark.parametrize("package", [built_wheel, git_url])
+def test_the_demo_runs_from_an_installed_copy(package, tmp_path):
+    prefix, site, env, elsewhere = install(package, tmp_path)
+    python = prefix / "bin" / "python"
     origin = run(python, "-c", "import mpigpushare; print(mpigpushare.__file__)", env=env, cwd=elsewhere)
     assert Path(origin.strip()) == site / "mpigpushare" / "__init__.py"
     kernels = {path.name: path.read_bytes() for path in (ROOT / KERNELS).glob("*.cu*")}
@@ -81,9 +89,29 @@ def test_the_demo_runs_from_an_installed_copy(package, tmp_path):
     assert (site / "mpigpushare" / "py.typed").exists()
     assert shutil.which("mpigpushare", path=env["PATH"]) == str(prefix / "bin" / "mpigpushare")
 
-    output = run(ROOT / "launch/mpirun.sh", "-n", "4", "mpigpushare", "demo", env=env, cwd=elsewhere)
+    printed = {path.name: run("mpigpushare", "script", path.stem, env=env, cwd=elsewhere) for path in LAUNCH.iterdir()}
+    assert printed == {path.name: path.read_text() for path in LAUNCH.iterdir()}
+    (elsewhere / "mpirun.sh").write_text(printed["mpirun.sh"])
+    with MockMPS(tmp_path) as mps:
+        env |= mps.environment | {"PATH": f"{tmp_path / 'bin'}:{env['PATH']}"}
+        output = run(
+            "mpigpushare", "mps", "bash", "mpirun.sh", "-n", "4", "mpigpushare", "demo", env=env, cwd=elsewhere
+        )
+        assert (mps.requests(), mps.leftovers()) == (["start", "quit"], [])
     assert output.count("4 ranks, with") == 1
     assert "Correct" in output
+
+
+def test_sharing_runs_from_a_wheel_with_no_mpi_library(gpu_node, tmp_path):
+    prefix, site, env, elsewhere = install(built_wheel, tmp_path)
+    python = prefix / "bin" / "python"
+    (site / "mpi4py.py").write_text("raise RuntimeError('cannot load MPI library')")  # before the borrowed one
+    env |= {} if gpu_node is jobs.REAL else gpu_node.environment(env)
+    assert subprocess.run([python, "-c", "from mpi4py import MPI"], env=env, capture_output=True).returncode
+    origin = run(python, "-c", "import mpigpushare; print(mpigpushare.__file__)", env=env, cwd=elsewhere)
+    assert Path(origin.strip()).is_relative_to(site)
+    output = run(python, shutil.copy(ROOT / "examples/worker_pool.py", elsewhere), env=env, cwd=elsewhere)
+    assert output.count("is right") == 2
 
 
 @pytest.mark.simulated

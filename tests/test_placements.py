@@ -1,6 +1,7 @@
 """Which rank gets which GPU, and who owns what, on nodes that no world has."""
 
 import collections
+import contextlib
 import ctypes
 import os
 import pickle
@@ -240,11 +241,11 @@ def print_a_handle():
 
 
 def open_a_foreign_handle(sent):
-    with mgs.Group(), pytest.raises(mgs.UnreachableError, match="from another job"):
+    with mgs.Group(), pytest.raises(mgs.StaleHandleError, match="is gone"):
         pickle.loads(bytes.fromhex(sent)).open()
 
 
-def test_a_handle_from_another_job():
+def test_a_handle_from_a_job_that_has_ended():
     sent = jobs.call(print_a_handle, ranks=1).check().stdout.strip()
     jobs.call(open_a_foreign_handle, sent, ranks=1).check()
 
@@ -271,3 +272,15 @@ def outlive_the_exporter():
 
 def test_a_handle_of_a_process_that_has_ended():
     jobs.call(outlive_the_exporter, node=Node(), env={"SLURM_JOB_ID": "1", "SLURM_STEP_ID": "0"}).check()
+
+
+@pytest.mark.simulated
+@pytest.mark.parametrize("has_met", [False, True])
+@jobs.in_job(ranks=3, node=Node(gpus=2), visible=["0", "0", "1"])
+def test_a_rank_closes_while_another_waits_in_the_group_of_their_gpu(has_met):
+    with contextlib.suppress(mgs.Error), mgs.Group(timeout=60) as group:
+        if has_met:
+            group.gpu.barrier()
+        if group.rank == 0:
+            with pytest.raises(mgs.PeerFailedError, match="rank 1 closed the Group"):
+                group.gpu.barrier()

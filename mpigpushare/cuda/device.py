@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import functools
+import os
 import sys
 import uuid
 from dataclasses import dataclass, field
@@ -13,7 +14,7 @@ from . import driver
 
 #: Compute modes: no process can use the GPU, or only one, which may be an MPS server.
 PROHIBITED, EXCLUSIVE = "prohibited", "exclusive"
-FOR_EXCLUSIVE = "give each rank a GPU of its own, or run under MPS, as launch/with-mps.sh does"
+FOR_EXCLUSIVE = "give each rank a GPU of its own, or run under MPS, as `mpigpushare mps` does"
 
 
 @dataclass(frozen=True)
@@ -148,6 +149,9 @@ def visible() -> tuple[Gpu, ...]:
     if driver.absence():
         return ()
     return tuple(_gpus.setdefault(ordinal, Gpu(ordinal)) for ordinal in range(driver.call("cuDeviceGetCount")))
+
+
+os.register_at_fork(after_in_child=visible.cache_clear)
 
 
 def current() -> Gpu | None:
