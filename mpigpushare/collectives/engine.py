@@ -132,7 +132,7 @@ class Engine:
             raise
 
     def _across_nodes(self, call: Call) -> Steps[None]:
-        return pauses.section(lambda: self._run(call), self.worker.context)
+        return pauses.section(lambda: self._run(call), self.worker.setting_up)
 
     def _run_for_nodes(self, name: str, x: SharedArray, out: SharedArray, op: str | None, *rest: Any) -> None:
         """Run this node's part in a call across nodes."""
