@@ -45,7 +45,7 @@ _BENCH: dict[str, Maker] = {**collective_workloads.WORKLOADS, **message_workload
 
 class Step(NamedTuple):
     make: Maker
-    rivals: dict[str, Maker]  # a peer of the bench's; or "kept" and "comm", for a step through the Group and Comm
+    rivals: dict[str, Maker]  # a peer of the bench's; or "kept", "plan" and "comm", for a step of our own
     size: int | None = None  # if it has only one
     on_host: bool = False
     through: str = "group"  # or "comm", or "direct"
@@ -68,6 +68,10 @@ STEPS = {
     "halo-plan": Step(_BENCH["halo-plan"], {}),
     "started": Step(_BENCH["started"], {"kept": _BENCH["repeated"]}),
     "plan": Step(workloads.planned, {}),
+    "captured": Step(
+        workloads.captured(_BENCH["repeated"]),
+        {"plan": workloads.captured(workloads.planned), "nccl": workloads.captured(_BENCH["repeated"])},
+    ),
     "list": Step(workloads.listed, {}),
     "huge": Step(_BENCH["repeated"], {}, 256 * MIB),
     "comm-halo": Step(_BENCH["comm-halo"], {"staged": _BENCH["halo"]}, through="comm"),
@@ -107,7 +111,7 @@ class Harness:
         cleanup.enter_context(self.rig.cleanup).enter_context(group)
         self._checker, self._machine, self._on_host = Checker(self.rig), machine.describe(self.rig), on_host
         say(f"# {self._machine}; {self._machine.mpi}")
-        self._rivals = {"kept", "comm", "staged"}
+        self._rivals = {"kept", "plan", "comm", "staged"}
         self._comms = functools.cache(lambda kind: mgs.Comm(WORLD.Dup(), direct=kind == "direct"))
         if on_host or arguments.cuda_aware:
             self._rivals.add("mpi")

@@ -4,7 +4,7 @@ import importlib
 import importlib.util
 import itertools
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -28,6 +28,25 @@ def planned(setting: Setting) -> Workload:
         return plan(stream)
 
     return Workload(step, setting.summed)
+
+
+def captured(make: Callable[[Setting], Workload]) -> Callable[[Setting], Workload]:
+    """Return the maker of a step that replays another, captured in a CUDA graph."""
+
+    def make_graph(setting: Setting) -> Workload:
+        workload, stream = make(setting), setting.module.cuda.get_current_stream()
+        workload.call()
+        stream.begin_capture()
+        result = workload.call()
+        graph = stream.end_capture()
+
+        def step() -> Any:
+            graph.launch(stream)
+            return result
+
+        return Workload(step, workload.expected)
+
+    return make_graph
 
 
 def listed(setting: Setting) -> Workload:

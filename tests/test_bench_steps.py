@@ -190,9 +190,14 @@ class NcclOverMpi:
         return cupy.ndarray(count.value, "f4", cupy.cuda.MemoryPointer(memory, 0))
 
     def ncclAllReduce(self, send, receive, count, dtype, op, communicator, stream):
+        from mpigpushare.cuda import streams
+
         assert op == 0
-        total = self.rig.comm.allreduce(self.array(send, count, dtype, stream).get())
-        self.array(receive, count, dtype, stream).set(total)
+        x, out = (self.array(each, count, dtype, stream) for each in (send, receive))
+        if streams.is_capturing(self.rig.gpu, stream.value or 0):  # MPI's calls cannot be captured
+            self.rig.group.allreduce(x, out=out)
+        else:
+            out.set(self.rig.comm.allreduce(x.get()))
         return 0
 
     def ncclGroupStart(self):

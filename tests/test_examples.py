@@ -77,3 +77,9 @@ def test_shared_weights(gpu_node):
     output = run("shared_weights.py", ranks=4, node=gpu_node if gpu_node is jobs.REAL else None)
     assert "4 ranks hold 64 MiB of weights instead of 256 MiB" in output
     assert "every rank's answer is right" in output
+
+
+def test_conjugate_gradients_in_a_graph(gpu_node):
+    assert (
+        "iterations, error" in jobs.run(EXAMPLES / "cg_graph.py", "--points", 24, ranks=3, node=gpu_node).check().stdout
+    )

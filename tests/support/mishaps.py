@@ -24,7 +24,9 @@ class Workload:
         self.x, self.out = x, out = [kit.put(np.ones(length, np.float32)) for _ in range(2)]
         if kind in QUEUED:
             self.plan = group.plan("allreduce", x, out=out)
-            self.call = kit.capture(self.plan) if kind == "graph" else self.plan
+            self.call = self.plan
+            if kind == "graph":
+                self.call = kit.capture(lambda: (group.allreduce(x, out=out), self.plan()))
         elif kind == "fence":
             self.call = group.fence
         else:
