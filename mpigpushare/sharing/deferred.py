@@ -13,6 +13,7 @@ import weakref
 from collections.abc import Callable, Iterator
 from typing import Protocol
 
+from ..arrays import activity
 from ..cuda.device import Gpu
 from ..errors import CudaError, TimeoutError
 from ..node import process, waiting
@@ -167,8 +168,11 @@ def _collect(is_brief: bool) -> None:
             sweep()
         if not (count := len(_due)):
             return
+        gpus = set[Gpu]().union(*(_due[i].cleanup.gpus for i in range(count)))
+        if any(map(activity.is_capturing, gpus)):  # a wait would spoil the graph
+            return
         try:
-            for gpu in set().union(*(_due[i].cleanup.gpus for i in range(count))):
+            for gpu in gpus:
                 waiting.for_gpu(gpu, _BRIEF_WAIT if is_brief else process.timeout())
         except TimeoutError:
             if is_brief:

@@ -133,6 +133,7 @@ class CupyKit(_OnGpu, NumpyKit):
     def capture(self, queue):
         """Capture what a function queues. Return a function that replays it on the current stream."""
         self.synchronize()
+        gc.collect()  # or an earlier test's graph could be destroyed within the capture
         with self.new_stream() as stream:
             stream.begin_capture(self._cuda.runtime.streamCaptureModeGlobal)  # as strict as PyTorch
             try:
