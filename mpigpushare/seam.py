@@ -2,15 +2,25 @@
 
 import collections
 import contextlib
+from typing import Any, NoReturn
 
-from .errors import Error
+from .calls.request import Request
+from .collectives.call import Call
+from .collectives.pauses import Meeting
+from .errors import Error, TimeoutError
 from .group import Group
 from .messages.courier import Bytes, Courier
-from .messages.transfer import Transfer
-from .node import process
+from .messages.transfer import Receive, Send, Transfer
+from .node import process, waiting
+from .node.health import CLOSED
+from .node.process import Identity
+from .settings import log
+from .sharing import deferred
 from .sharing.memory import HOST
 
 __all__ = ["Bytes", "Courier", "Transfer"]
+
+_PARTING = 0.5  # seconds for which a rank that has closed waits for the others
 
 
 def has_failed(group: Group) -> bool:
@@ -50,3 +60,110 @@ def leave(group: Group) -> None:
     """Close a Group on which no rank will call again, without waiting for the others to close it too."""
     with contextlib.suppress(Error):  # a failure concerns the calls that were made, and they have raised it
         group._life.close(waits=False)
+
+
+def close_alone(group: Group) -> None:
+    """Close a Group once this rank's messages have been received, however long the other ranks go on.
+
+    If they close in a moment too, what they had mapped is freed now, and otherwise in a later call or at exit.
+    """
+    health = group._membership.control.health
+    if health.alarm[0]:
+        group.close()
+        return
+    try:
+        with group._engine.session():
+            group._life.hand_over(CLOSED)
+            if leftovers := group._life.leftovers():
+                log.info("%s", str(leftovers))
+            _await_readers(group)
+    finally:
+        group._life.close(waits=False)
+    with contextlib.suppress(TimeoutError):
+        waiting.until(lambda: health.failed or not health.present(), _PARTING, str)
+    deferred.collect()
+
+
+def _await_readers(group: Group) -> None:
+    """Wait until the receivers' GPUs have read this rank's messages, whose memory ends with the process."""
+    group._life.worker.counters.wait_on_cpu([mark for mark, _ in group._messages.endpoint.outbox.buffer.draining])
+
+
+def fail(group: Group, error: Exception) -> None:
+    """Fail a Group on all ranks, for an error that the program knows of."""
+    group._membership.control.health.abandon(error)
+
+
+def refuse(group: Group, error: Exception) -> NoReturn:
+    """Take the place of a collective that this rank cannot call, so that all ranks raise."""
+    with group._engine.session():
+        group._engine.refuse(error)
+
+
+def has_raised(group: Group) -> bool:
+    """Say whether a Group has failed, and the program has been told."""
+    health = group._membership.control.health
+    return health.failed and health.raised
+
+
+def dead(group: Group) -> set[Identity]:
+    return group._membership.control.health.dead
+
+
+def excuse(group: Group) -> None:
+    """Take it that the program has been told of a Group's failure."""
+    group._membership.control.health.raised = True
+
+
+def set_timeout(group: Group, seconds: float) -> None:
+    membership = group._membership
+    for each in (membership.world, membership.local, membership.control, membership.control.health):
+        each.timeout = seconds
+
+
+def shares_gpu(group: Group) -> bool:
+    """Say whether a Group is on one node, where some rank's GPU has other processes too. Collective."""
+    membership = group._membership
+    is_shared = membership.is_time_sliced or membership.member.mps
+    return group.node is group and any(membership.control.gather(is_shared))
+
+
+def stay_on_callers_stream(group: Group) -> None:
+    """Have a started collective of any size run on its own stream, if that is the one that waits for it."""
+    group._engine.queue.overlaps = False
+
+
+def spare_captures(group: Group) -> None:
+    """Keep this thread, if it is one of ours, from spoiling the graphs that the program captures on a Group's GPU."""
+    waiting.spare_captures(group._membership.need_gpu())
+
+
+def is_done(request: Request) -> bool:
+    """Say whether this rank has queued all of a request's work. Unlike `test`, this advances nothing."""
+    return request._operation.is_done
+
+
+def has_met(group: Group, request: Request) -> bool:
+    """Say whether the other ranks have made their calls for a request, or never will. Across nodes it may guess so."""
+    operation = request._operation
+    group._life.worker.advance()
+    if operation.is_done or group._membership.control.health.alarm[0]:
+        return True
+    if isinstance(operation, Call):
+        return not isinstance(operation.pause, Meeting) or bool(operation.pause.ready())
+    if (isinstance(operation, Receive) and operation.arrival) or (isinstance(operation, Send) and operation.is_cleared):
+        return True
+    operation.hurry()  # raises if its peer has left
+    return False
+
+
+def result(request: Request) -> Any:
+    """Return the result of a request whose `test` has been true. Unlike `wait`, this is no call on its Group."""
+    return request._result
+
+
+def awaited(group: Group, request: Request) -> str:
+    """Say for whom a request is waiting, as far as that is known."""
+    if isinstance(request._operation, Call) and (wait := group._engine.queue.awaited()):
+        return wait.text
+    return f"rank {group._membership.world.label} is waiting for its {request._operation}"

@@ -31,6 +31,8 @@ class Queue:
         self.pending: collections.deque[Call] = collections.deque()
         self.moves, self._since = 0, 0.0
         self._is_stepping = False
+        #: Whether a large call that is waited for runs beside the program's kernels, unless the GPU is time-sliced.
+        self.overlaps = True
         worker.jobs.append(self)
 
     def start(self, call: Call) -> None:
@@ -217,4 +219,4 @@ class Queue:
         """Say whether a call gains nothing from the communication stream."""
         if stream != call.home or stream == streams.PER_THREAD_DEFAULT:
             return False
-        return call.nbytes < OVERLAP_BYTES or self._membership.is_time_sliced
+        return call.nbytes < OVERLAP_BYTES or self._membership.is_time_sliced or not self.overlaps
