@@ -144,16 +144,15 @@ def is_done(request: Request) -> bool:
 
 
 def has_met(group: Group, request: Request) -> bool:
-    """Say whether the other ranks have made their calls for a request, or never will. Across nodes it may guess so."""
+    """Say whether the other ranks have made their calls for a request, or never will. In doubt it says so."""
     operation = request._operation
-    group._life.worker.advance()
     if operation.is_done or group._membership.control.health.alarm[0]:
         return True
     if isinstance(operation, Call):
         return not isinstance(operation.pause, Meeting) or bool(operation.pause.ready())
     if (isinstance(operation, Receive) and operation.arrival) or (isinstance(operation, Send) and operation.is_cleared):
         return True
-    operation.hurry()  # raises if its peer has left
+    operation.hurry()  # reads the peer's news, and raises if it has left
     return False
 
 

@@ -10,7 +10,6 @@ import sys
 import weakref
 from datetime import timedelta
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -83,7 +82,7 @@ def test_a_rank_that_closes_alone_stays_until_its_message_is_read():
     from mpi4py import MPI
 
     import mpigpushare as mgs
-    from mpigpushare.torch import seam
+    from mpigpushare import seam
     from tests.simnode import control
 
     group = mgs.Group()
@@ -91,14 +90,14 @@ def test_a_rank_that_closes_alone_stays_until_its_message_is_read():
     group.allreduce(x, out=x)
     if group.rank == 0:
         group.send(cupy.asarray(np.full(1 << 20, 7, "float32")), 1)
-        seam.close(group)
+        seam.close_alone(group)
     else:
         control.delay(1.5)
         group.recv(x, 0)
     MPI.COMM_WORLD.Barrier()
     if group.rank == 1:
         assert cupy.cuda.get_current_stream().done and (x.get() == 7).all()
-        seam.close(group)
+        seam.close_alone(group)
 
 
 @jobs.in_job()
@@ -222,12 +221,10 @@ def test_a_release_that_differs_is_named():
         start(store=dist.HashStore(), rank=0, world_size=1)
 
 
-def start_with_batches_as_on_a_gpu():
+@contextlib.contextmanager
+def batches_as_on_a_gpu():
     dist, checks = start()
-    from mpigpushare.torch import completion
-
-    note = completion.note_message
-    completion.note_message = lambda work, channel: note(work, SimpleNamespace(ordinal=0))
+    from tests.support import torch_streams
 
     def batch(x, out, group=None):
         peer = 1 - dist.get_rank()
@@ -235,13 +232,17 @@ def start_with_batches_as_on_a_gpu():
             [dist.P2POp(dist.isend, x, peer, group), dist.P2POp(dist.irecv, out, peer, group)]
         )
 
-    return dist, checks("cpu").zeros, batch
+    with torch_streams.as_on_a_gpu():
+        yield dist, checks("cpu").zeros, batch
 
 
 @jobs.in_job(ranks=2)
 def test_later_messages_join_no_batch_of_gloos_nor_one_that_has_failed():
-    dist, zeros, batch = start_with_batches_as_on_a_gpu()
+    with batches_as_on_a_gpu() as tools:
+        later_messages_join_no_batch(*tools)
 
+
+def later_messages_join_no_batch(dist, zeros, batch):
     def ping_pong():
         """In one batch, rank 0 would wait for an answer to what it has yet to send."""
         if dist.get_rank():
@@ -264,11 +265,11 @@ def test_later_messages_join_no_batch_of_gloos_nor_one_that_has_failed():
 
 @jobs.in_job(ranks=2)
 def test_a_batch_that_is_only_polled_lets_go_of_its_tensors():
-    _, zeros, batch = start_with_batches_as_on_a_gpu()
     gc.disable()
-    works = batch(x := zeros(1), out := zeros(1))
-    tensors = weakref.ref(x), weakref.ref(out)
-    while not works[0].is_completed():
-        pass
+    with batches_as_on_a_gpu() as (_, zeros, batch):
+        works = batch(x := zeros(1), out := zeros(1))
+        tensors = weakref.ref(x), weakref.ref(out)
+        while not works[0].is_completed():
+            pass
     del works, x, out
     assert not any(each() is not None for each in tensors)

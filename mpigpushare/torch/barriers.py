@@ -1,15 +1,14 @@
 """monitored_barrier, which names the ranks that do not come."""
 
 import functools
+from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from ..errors import TimeoutError, name_ranks
-from ..node import waiting
-from . import seam
+from ..errors import name_ranks
 from .channel import Channel
 
 _TAG = 1 << 62  # PyTorch's tags have 32 bits
@@ -29,26 +28,22 @@ def amend_monitored_barrier(backend: str) -> None:
     dist.monitored_barrier = dist.distributed_c10d.monitored_barrier = monitored_barrier
 
 
-def monitored(channel: Channel, timeout: float | None) -> None:
+def monitored(channel: Channel, labels: Sequence[int], timeout: float | None) -> None:
     """Have every rank report to rank 0. If one is late, the Group fails on all ranks with its name."""
     group = channel.group
     if group.rank:
-        channel.message(group.isend, torch.empty(0), 0, _TAG).wait()
+        channel.message("send", torch.empty(0), 0, _TAG).wait()
     else:
-        reports = {rank: channel.message(group.irecv, torch.empty(0), rank, _TAG) for rank in range(1, group.size)}
+        reports = {rank: channel.message("recv", torch.empty(0), rank, _TAG) for rank in range(1, group.size)}
 
         def late() -> list[int]:
-            return [rank for rank, work in reports.items() if not (work.is_ready() or seam.has_left(group, rank))]
+            return [rank for rank, work in reports.items() if not work.is_completed()]
 
         def awaited() -> str:
-            names = name_ranks(seam.label(group, rank) for rank in late())
-            return f"rank {seam.label(group, 0)} is waiting in monitored_barrier for {names}"
+            names = name_ranks(labels[rank] for rank in late())
+            return f"rank {labels[0]} is waiting in monitored_barrier for {names}"
 
-        try:
-            waiting.until(lambda: not late(), timeout, awaited)
-        except TimeoutError as error:
-            seam.fail(group, error)
-            raise
+        channel.until(lambda: not late(), timeout, awaited)
         for work in reports.values():
             work.wait()
     channel.barrier(None)

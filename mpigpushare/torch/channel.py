@@ -1,72 +1,82 @@
-"""Channel: a Group that any thread may call, and its Works that are not finished."""
+"""Channel: a Group that any thread may call, and its open Works.
 
-import concurrent.futures
+NCCL runs a group's collectives and batches of messages on one stream, so that each sees the results of those before it,
+and its end is theirs too. Here those stand in a *line*, and are finished in its order.
+"""
+
 import contextlib
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from datetime import timedelta
 from typing import Any, NoReturn
 
 import torch
 
-from .. import seam as front_end
+from .. import seam
 from ..calls.request import Request
 from ..errors import Error, TimeoutError
 from ..group import Group
 from ..node import waiting
-from . import seam
-from .agenda import Agenda, Choice
-from .arrivals import Arrivals
-from .forms import Call, Tensor, Translation, movable, writable
-from .futures import Future
+from .forms import Tensor, Translation, movable, writable
 from .work import Work
 
 _OURS = "mpigpushare"  # begins the names of the library's threads
+_FEW = 4  # open Works
 #: Those that are open.
 channels: "list[Channel]" = []
 _known_deaths: set[object] = set()
+_End = tuple[Any, Any]
 
 
 class Channel:
     """A process group has one for CPU tensors and one for CUDA tensors, so that two threads can use one each."""
 
-    def __init__(self, group: Group, timeout: float | None, arrivals: Arrivals | None = None) -> None:
-        """There are `arrivals` where ranks share a GPU."""
-        self.group, self.timeout, self.arrivals = group, timeout, arrivals
+    def __init__(self, group: Group, timeout: float | None) -> None:
+        """Collective."""
+        self.group, self.timeout = group, timeout
         self.ordinal = group.device.ordinal if group.device else None
         self.device = torch.device("cuda", self.ordinal) if group.device else None
-        self.lock, self.agenda = threading.RLock(), Agenda()
-        #: Those that have requests, in the order of their calls. This keeps their tensors if the program drops them.
+        self.shares_gpu = bool(group.device) and seam.shares_gpu(group)
+        self.is_closed = self.is_exiting = False
+        #: The open Works in the order of their calls, and those of them in the line. They keep their tensors.
         self.open: dict[Work, None] = {}
-        self._futures = concurrent.futures.ThreadPoolExecutor(1, f"{_OURS}-futures")
+        self.line: dict[Work, None] = {}
+        # The stream and event at which a Work of the line was last finished; and likewise a loose one.
+        self._end: _End | None = None
+        self._loose_end: _End | None = None
+        self._lock = threading.RLock()  # of the Group, which takes one thread's call at a time
         self._side: Any = None
         self._streams: dict[int, Any] = {}  # by handle, since making one takes longer than all else here
         self._crowd = 1
-        self._done = Work(self, None, Translation(group.rank, group.size))
-        front_end.allow_leftovers(group)
+        self._done = Work(self, Translation(group.rank, group.size), None, False)
+        seam.allow_leftovers(group)
+        if self.shares_gpu:
+            seam.stay_on_callers_stream(group)
         channels.append(self)
 
     def run(self, translation: Translation, stream: Any, timeout: timedelta | None = None) -> Work:
         """Carry out a blocking collective. As with NCCL, there is nothing left to wait for."""
-        if self.agenda.unfinished:
-            self.agenda.catch_up(self.may_block)
-        if requests := self.hand_over(translation.calls, translation.returned, bool if timeout else self.may_block):
-            Work(self, stream, translation).follow(requests).wait(timeout)
-        else:
-            self.finish_before(None)
-            for step in translation.after:
-                step()
+        if timeout or self.line or _has_company():
+            self.start(translation, stream).wait(timeout)
+            return self._done
+        if stream:
+            self.follow_line(stream)
+        with self._lock:
+            for name, x, out, keywords in translation.calls:
+                call = getattr(self.group, name)
+                translation.returned.append(call() if x is None else call(x, out=out, **keywords))
+        translation.conclude()
         return self._done
 
     def start(self, translation: Translation, stream: Any) -> Work:
-        """Start a collective, or put it on the agenda. This waits for no rank."""
-        work, agenda = Work(self, stream, translation), self.agenda
-        if (self.arrivals or agenda.unfinished) and not agenda.is_in_step():
-            agenda.add(work)
-            if not self.arrivals:
-                agenda.hurry()
-        elif requests := self.hand_over(translation.calls, translation.returned, bool):
-            self.keep(work.follow(requests))
+        """Start a collective. This waits for no rank."""
+        self._let_go()
+        if stream:
+            _follow(self._loose_end, stream)
+        work = Work(self, translation, stream, True)
+        with self._lock:  # the line has the order of the calls
+            work.requests = [self.group.start(name, x, out, **keywords) for name, x, out, keywords in translation.calls]
+            self.keep(work)
         return work
 
     def barrier(self, timeout: timedelta | None) -> Work:
@@ -77,49 +87,91 @@ class Channel:
     def start_barrier(self) -> Work:
         """Start a barrier. Waiting for it also waits on the CPU for the current stream."""
         translation = Translation(self.group.rank, self.group.size)
-        translation.barrier(self.stream() if self.device and torch.cuda.is_initialized() else None)
-        return self.start(translation, None)
+        translation.barrier(stream := self.stream() if self.device and torch.cuda.is_initialized() else None)
+        return self.start(translation, stream)
 
-    def message(self, start: Callable[..., Request], tensor: Tensor, peer: int | None, tag: int) -> Work:
-        """Start the Group's isend or irecv."""
-        stream, translation = self.stream(), Translation(self.group.rank, self.group.size)
-        translation.result.append(tensor)
-        with self.lock:
-            request = start(movable(writable(tensor)), peer, tag=tag)
-        return self.keep(Work(self, stream, translation).follow_message(request, peer))
+    def message(self, name: str, tensor: Tensor, peer: int | None, tag: int) -> Work:
+        """Start a "send" or a "recv" that stands alone."""
+        work = self.for_messages(name, False)
+        self.add_message(work, name, tensor, peer, tag)
+        self.keep(work)
+        return work
 
-    def hand_over(self, calls: Sequence[Call], returned: list[Any], makes: Choice) -> Sequence[Request]:
-        """Make a collective's calls and note what they have returned, or start them and return their requests."""
-        group = self.group
-        with self.lock:
-            if self.arrivals:
-                self.arrivals.note()
-            if not makes():
-                return [group.start(name, x, out, **keywords) for name, x, out, keywords in calls]
-            for name, x, out, keywords in calls:
-                if x is None:
-                    group.barrier()
-                else:
-                    returned.append(getattr(group, name)(x, out=out, **keywords))
-        return ()
+    def for_messages(self, name: str, is_batch: bool) -> Work:
+        """Return a Work that has no message yet, and is to be kept once it has all."""
+        self._let_go()
+        return Work(self, Translation(self.group.rank, self.group.size, name), self.stream(), is_batch)
 
-    def finish_before(self, last: Work | None) -> None:
-        """Finish the open collectives before one that has run, since NCCL runs all on one stream."""
-        for work in self.open.copy():
-            if not work.is_message and (not last or work.number < last.number) and work.is_ready():
-                work.finish_here()
+    def add_message(self, work: Work, name: str, tensor: Tensor, peer: Any, tag: int) -> None:
+        if work.is_in_line:
+            (alone := Translation(self.group.rank, self.group.size)).message(tensor, name == "recv")
+            self.make_way(alone, tensor)
+            self.follow_line(self.stream())
+        with self._lock:
+            start = self.group.isend if name == "send" else self.group.irecv
+            work.requests.append(start(movable(writable(tensor)), peer, tag=tag))
+        work.translation.message(tensor, name == "recv")
+        work.peer = peer
 
-    def may_block(self) -> bool:
-        """Say whether to make a call that is waited for. That keeps other threads out, whose calls a rank may need."""
-        return bool(self.arrivals and self.arrivals.all_come()) or not self._has_company()
+    def keep(self, work: Work) -> None:
+        self.open[work] = None
+        if work.is_in_line:
+            self.line[work] = None
+
+    def make_way(self, translation: Translation, arguments: object) -> bool:
+        """Finish the Works whose tensors a new call uses, unless the Group orders the two. Say if there were any."""
+        for work in reversed(self.line.copy()):
+            if translation.conflicts_with(work.translation, arguments):
+                work.finish_in_order()
+                return True
+        return False
 
     def refuse(self, error: Exception) -> NoReturn:
         """Raise a bad argument of a collective, and tell the other ranks."""
-        self.agenda.catch_up(self.may_block)
-        with self.lock:
-            if self.arrivals:
-                self.arrivals.note()
+        with self._lock:
             seam.refuse(self.group, error)
+
+    def admit(self) -> None:
+        if waiting.thread.is_background:
+            raise Error(
+                "this callback runs on mpigpushare's progress thread, where it cannot make or wait for a call of "
+                "torch.distributed. Wait for its future first, and make the call after that"
+            )
+
+    def up_to(self, work: Work) -> list[Work]:
+        """Return the Works that have to be finished for one to be, in their order."""
+        line = list(self.line) if work in self.line else []
+        return line[: line.index(work) + 1] if work in line else [work]
+
+    def forget(self, work: Work) -> None:
+        self.open.pop(work, None)
+        self.line.pop(work, None)
+
+    def wait(self, request: Request, is_message: bool) -> Any:
+        """The Group's wait for a message keeps other threads out, though the peer may need a call of theirs first."""
+        if not is_message:
+            return request.wait()
+        if not seam.is_done(request) and _has_company():
+            group = self.group
+            self.until(lambda: seam.has_met(group, request), self.timeout, lambda: seam.awaited(group, request))
+        with self._lock:
+            return request.wait()
+
+    def ranks_come(self, work: Work, seconds: float) -> bool:
+        """Say whether the other ranks make their calls for a Work within some time."""
+        try:
+            waiting.until(lambda: all(seam.has_met(self.group, each) for each in work.requests), seconds, str)
+        except Error:  # whoever finishes the Work meets any other than this timeout again
+            return False
+        return True
+
+    def until(self, ready: Callable[[], bool], timeout: float | None, awaited: Callable[[], str]) -> None:
+        """Wait, and at the deadline fail the Group on all ranks."""
+        try:
+            waiting.until(ready, timeout, awaited)
+        except TimeoutError as error:
+            seam.fail(self.group, error)
+            raise
 
     def stream(self) -> Any:
         """Return the current stream, or None on the CPU."""
@@ -133,102 +185,48 @@ class Channel:
             )
         return self._streams.get(handle) or self._streams.setdefault(handle, torch.cuda.current_stream(self.device))
 
-    def is_current(self, stream: Any) -> bool:
-        return self._streams.get(torch._C._cuda_getCurrentRawStream(self.ordinal)) is stream
-
     @contextlib.contextmanager
-    def on(self, stream: Any) -> Iterator[None]:
-        """Make a stream current. Without its GPU, going back would make a context on a new thread's GPU 0."""
-        if stream:
-            with torch.cuda.device(self.ordinal), torch.cuda.stream(stream):
+    def on_side_stream(self) -> Iterator[None]:
+        """Make a stream of our own current. Without its GPU, going back would make a context on a thread's GPU 0."""
+        with torch.cuda.device(self.ordinal):
+            self._side = self._side or torch.cuda.Stream(self.device)
+            with torch.cuda.stream(self._side):
                 yield
-        else:
-            yield
 
-    def side_stream(self) -> Any:
-        """Return the stream on which futures are completed."""
-        if self._side is None:
-            self._side = torch.cuda.Stream(self.device)
-        return self._side
+    def for_futures(self) -> contextlib.AbstractContextManager[None]:
+        """Return a context in which to complete a future. With a GPU of its own, a rank's stream goes on meanwhile."""
+        return contextlib.nullcontext() if self.ordinal is None or self.shares_gpu else self.on_side_stream()
 
-    def promise(self, work: Work, future: Future) -> None:
-        """Have a Work's future completed. Messages may end in any order, so each has a thread.
+    def note_end(self, stream: Any, event: Any, is_loose: bool) -> None:
+        self._end = stream, event
+        if is_loose:
+            self._loose_end = self._end
 
-        DDP waits for its futures in C++, where nothing can take a step. Its backward pass cannot end without the other
-        ranks anyway, so there a collective is made now if they come.
-        """
-        agenda, is_in_backward = self.agenda, torch._C._current_graph_task_id() != -1
-        if self.arrivals and is_in_backward and len(agenda.unfinished) == 1:
-            agenda.finish(work, self.arrivals.all_come_as_a_rule)
-        if work.is_finished() or agenda.is_in_step():  # the futures' thread may be waiting for this step
-            future.complete()
-        elif work.is_message:  # its callbacks may call, so it is company
-            threading.Thread(target=future.complete, name=f"future of {_OURS}", daemon=True).start()
-        else:
-            self._futures.submit(future.complete)
+    def follow_line(self, stream: Any) -> None:
+        """Put a stream behind the Works of the line that are finished."""
+        _follow(self._end, stream)
 
-    def keep(self, work: Work) -> Work:
-        """Hold a Work that has requests. Whenever their number has doubled, let go of those that have ended."""
-        if not self.open:
-            self._crowd = 1
-        elif len(self.open) > self._crowd:
-            for each in self.open.copy():
-                each.finish_if_ended()
-            self._crowd = 2 * len(self.open)
-        self.open[work] = None
-        return work
-
-    def advance(self, request: Request, is_message: bool) -> bool:
-        """Advance a request, and say whether it is settled."""
-        if not seam.has_run(request):
-            with self.lock if is_message else contextlib.nullcontext(), contextlib.suppress(Error):
-                request.test()  # its error is raised again by `wait`
-        return self.is_settled(request)
-
-    def is_settled(self, request: Request) -> bool:
-        """Say whether waiting for a request would wait for no rank."""
-        return seam.has_run(request) or front_end.has_failed(self.group)
-
-    def await_turn(self, work: Work, timeout: float) -> None:
-        """Wait until the agenda's thread has started a Work."""
-        self.agenda.hurry()
-        awaited = f"rank {seam.label(self.group, self.group.rank)} is waiting for an earlier call, or for its callback"
-        self._wait(lambda: work not in self.agenda.unfinished, timeout, lambda: awaited)
-
-    def await_ranks(self, request: Request, is_message: bool, peer: int | None, timeout: float | None) -> None:
-        """Wait for a request's ranks, where the Group's own wait will not do.
-
-        That wait has only the Group's deadline. For a message it also keeps other threads out, though the peer may
-        need one of their calls first.
-        """
-        if seam.has_run(request) or not (timeout or (is_message and self._has_company())):
-            return
-        self.agenda.hurry()
-        self._wait(
-            lambda: self.advance(request, is_message) or (is_message and seam.has_left(self.group, peer)),
-            timeout or self.timeout,
-            lambda: seam.awaited(self.group, request),
-        )
+    def has_line_passed(self) -> bool:
+        return not (end := self._end) or bool(end[1].query())
 
     def synchronize(self) -> None:
-        """Wait on the CPU for this rank's collectives, and for the current stream."""
-        self.agenda.catch_up(self.may_block)
-        for work in self.open.copy():
-            if not work.is_message:
-                work.finish_unasked()
+        """Wait on the CPU for the line, and for the current stream."""
+        for work in self.line.copy():
+            work.finish()
         if self.device and torch.cuda.is_initialized():
-            self.stream().synchronize()
+            self.follow_line(stream := self.stream())
+            stream.synchronize()
 
     def close(self) -> None:
         """Finish what the program has not waited for, and close the Group. Raise its failure if no call has yet."""
         try:
-            self.agenda.catch_up(self.may_block)
             for work in self.open.copy():
-                if not work.is_message or work.is_ready() or not work.is_receive():
-                    work.finish_unasked()
+                is_receive = work.translation.is_message and work.translation.written
+                if not is_receive or self.ranks_come(work, 0):
+                    work.finish()
         finally:
             with self._ending():
-                seam.close(self.group)
+                seam.close_alone(self.group)
 
     def abort(self) -> None:
         """Fail the Group, which ends every wait on it, and leave it."""
@@ -238,29 +236,42 @@ class Channel:
     def leave(self) -> None:
         """Close the Group without waiting for any rank."""
         with self._ending():
-            front_end.leave(self.group)
+            seam.leave(self.group)
 
     @contextlib.contextmanager
     def _ending(self) -> Iterator[None]:
-        self._futures.shutdown(wait=False)
+        self.is_closed = True
         if self in channels:
             channels.remove(self)
-        with self.lock:
+        for work in self.open.copy():
+            work.await_background()
+        with self._lock:
             yield
-        self.open.clear()
+        for work in self.open.copy():
+            work.cancel()
 
-    def _wait(self, ready: Callable[[], bool], timeout: float | None, awaited: Callable[[], str]) -> None:
-        try:
-            waiting.until(ready, timeout, awaited)
-        except TimeoutError as error:
-            seam.fail(self.group, error)
-            raise
+    def _let_go(self) -> None:
+        """Whenever the open Works have doubled, finish those that have ended: the program may have dropped them."""
+        if len(self.open) <= max(self._crowd, _FEW):
+            self._crowd = min(self._crowd, 2 * len(self.open))
+            return
+        is_line_held_up = False
+        for work in self.open.copy():
+            if not (work.is_in_line and is_line_held_up):
+                has_ended = all(map(seam.is_done, work.requests)) and work.has_ended()
+                is_line_held_up |= work.is_in_line and not has_ended
+        self._crowd = 2 * len(self.open)
 
-    def _has_company(self) -> bool:
-        """Say whether another thread could call this channel."""
-        own = threading.get_ident()
-        others = (each for each in threading.enumerate() if each.ident != own and not each.name.startswith(_OURS))
-        return bool(self.agenda.unfinished) or any(others)
+
+def _follow(end: _End | None, stream: Any) -> None:
+    if end and end[0] is not stream and not end[1].query():
+        stream.wait_event(end[1])
+
+
+def _has_company() -> bool:
+    """Say whether another thread could call. A blocking call of a Group's would keep it out."""
+    own = threading.get_ident()
+    return any(each.ident != own and not each.name.startswith(_OURS) for each in threading.enumerate())
 
 
 def excuse_known_deaths() -> None:
@@ -271,3 +282,12 @@ def excuse_known_deaths() -> None:
     for channel in channels:
         if (dead := seam.dead(channel.group)) and dead <= _known_deaths:
             seam.excuse(channel.group)
+
+
+def prepare_exit() -> None:
+    """A thread that is in PyTorch's C++ when the interpreter ends would abort the process."""
+    excuse_known_deaths()
+    for channel in channels:
+        channel.is_exiting = True
+        for work in channel.open.copy():
+            work.await_background()

@@ -8,8 +8,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from ..node import waiting
 from . import hooks
 from .channel import Channel, channels
+from .forms import Tensor
 from .work import Work
 
 
@@ -17,7 +19,7 @@ class _Thread(threading.local):
     """The call of batch_isend_irecv that the thread is in."""
 
     def __init__(self) -> None:
-        self.batch: list[Work] = []
+        self.batch: tuple[Channel, Work] | None = None
         self.missing = 0
 
 
@@ -32,32 +34,32 @@ def amend(backend: str) -> None:
         hooks.wrap("torch._C", "_accelerator_synchronizeDevice", _synchronize)
 
 
-def note_message(work: Work, channel: Channel) -> Work:
-    """With CPU tensors each message of a batch ends alone, as it does with gloo."""
-    if _thread.missing:
-        _thread.missing -= 1
-        if channel.ordinal is not None:
-            _thread.batch.append(work)
-            work.batch = _thread.batch
-        if not _thread.missing:
-            end_batch()
+def message(channel: Channel, name: str, tensor: Tensor, peer: int | None, tag: int) -> Work:
+    """Start a message. Those of a batch share a Work; but with CPU tensors each ends alone, as it does with gloo."""
+    if _thread.missing and channel.ordinal is not None:
+        _, work = _thread.batch = _thread.batch or (channel, channel.for_messages("batch", True))
+        channel.add_message(work, name, tensor, peer, tag)
+    else:
+        work = channel.message(name, tensor, peer, tag)
+    _thread.missing -= 1
+    if _thread.missing <= 0:
+        end_batch()
     return work
 
 
 def end_batch() -> None:
-    _thread.batch, _thread.missing = [], 0
+    batch, _thread.batch, _thread.missing = _thread.batch, None, 0
+    if batch and batch[1].requests:
+        channel, work = batch
+        channel.keep(work)
 
 
 def complete_all(ordinal: int) -> None:
-    """Put every call on a GPU on its stream. A callback's later calls cannot be made before it has returned."""
-    on_gpu = [channel for channel in channels.copy() if channel.ordinal == ordinal]
-    is_in_callback = any(channel.agenda.is_in_step() for channel in channels.copy())
-    for channel in on_gpu:
-        if not is_in_callback:
-            channel.agenda.catch_up(channel.may_block)
-    for channel in on_gpu:
-        for work in channel.open.copy():
-            work.finish_unasked()
+    """Put every call on a GPU on the current stream."""
+    for channel in channels.copy():
+        if channel.ordinal == ordinal:
+            for work in channel.open.copy():
+                work.finish()
 
 
 def _begin_batch(backend: str, check: Callable[[Sequence[Any]], None], operations: Sequence[Any]) -> None:
@@ -70,6 +72,6 @@ def _begin_batch(backend: str, check: Callable[[Sequence[Any]], None], operation
 
 
 def _synchronize(stock: Callable[..., None], *device: Any) -> None:
-    if any(channel.open or channel.agenda.unfinished for channel in channels.copy()):
+    if any(channel.open for channel in channels.copy()) and not waiting.thread.is_background:
         complete_all(device[0] if device else torch.cuda.current_device())
     stock(*device)

@@ -1,7 +1,7 @@
 """The forms of PyTorch's collectives, each translated to a Group's calls. Nothing here involves another rank."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -29,19 +29,45 @@ Call = tuple[str, Any, Any, dict[str, Any]]
 
 
 class Translation:
-    """One of PyTorch's collectives. Each public method adds the calls of a form.
+    """One of PyTorch's collectives. A method for each form adds its calls.
 
     Tensors are flattened, since PyTorch asks only that the ranks agree on their numbers of elements.
     """
 
-    def __init__(self, rank: int, size: int) -> None:
-        self._rank, self._size = rank, size
+    is_message = False
+    #: Whether it has copied an input, so that the Group's calls will read the copy.
+    has_copied = False
+    #: Of a barrier: the stream for which its Work waits on the CPU.
+    synchronizes: Any = None
+
+    def __init__(self, rank: int, size: int, name: str = "") -> None:
+        self._rank, self._size, self.name = rank, size, name
         self.calls: list[Call] = []
         #: What is left to do once the calls are complete, such as to fill a list's tensors.
         self.after: list[Callable[[], object]] = []
         #: By then, what each call has returned.
         self.returned: list[Any] = []
         self.result: list[Tensor] = []
+        #: The program's tensors that it writes.
+        self.written: list[Tensor] = []
+
+    def conclude(self) -> None:
+        for step in self.after:
+            step()
+
+    def let_go(self) -> None:
+        """Keep only the result."""
+        self.calls, self.after, self.returned, self.written = [], [], [], []
+
+    def is_loose(self) -> bool:
+        """Say whether the Group's later collectives may overtake a part of it."""
+        return self.is_message or bool(self.after)
+
+    def conflicts_with(self, earlier: "Translation", arguments: object) -> bool:
+        """Say whether one of two calls writes what the other uses, in an order that the Group does not see to."""
+        if not (self.has_copied or self.is_message or earlier.is_loose()):
+            return False
+        return _overlap(arguments, earlier.written) or _overlap(self.written, (earlier.calls, earlier.result))
 
     def allreduce(self, tensors: Sequence[Tensor], op: Any) -> None:
         if len(tensors) == 1 and tensors[0].is_sparse:
@@ -128,7 +154,12 @@ class Translation:
 
     def barrier(self, stream: Any) -> None:
         self.calls.append(("barrier", None, None, {}))
-        self.after += [stream.synchronize] if stream else []
+        self.name, self.synchronizes = "barrier", stream
+
+    def message(self, tensor: Tensor, is_received: bool) -> None:
+        self.is_message = True
+        self.result.append(tensor)
+        self.written += [tensor] * is_received
 
     def _allreduce_sparse(self, tensor: Tensor, op: Any) -> None:
         """Every rank gathers all entries, and adds up those of equal indices."""
@@ -165,7 +196,7 @@ class Translation:
             return xs, name
         if kind != dist.ReduceOp.PREMUL_SUM:
             raise ValueError(f"mpigpushare has no reduce operation {kind}")
-        factor = op.__getstate__()[1]
+        factor, self.has_copied = op.__getstate__()[1], True
         return [x * (factor.reshape(()) if torch.is_tensor(factor) else factor) for x in xs], "sum"
 
     def _fold_into(self, collective: str, out: Tensor | None, x: Tensor, op: Any, **root: int) -> None:
@@ -176,6 +207,7 @@ class Translation:
     def _in_place(self, tensor: Tensor, is_written: bool = True) -> Tensor:
         """Return a tensor flattened, or if it has no such view, a copy that is copied back afterwards."""
         flat = _flat(tensor := writable(tensor))
+        self.written += [tensor] * is_written
         if flat is not tensor and is_written and not tensor.is_contiguous():
             self.after.append(functools.partial(tensor.copy_, flat.view(tensor.shape)))
         return flat
@@ -184,6 +216,7 @@ class Translation:
         """Return an output in another shape, or if it has no such view, a tensor that is copied to it afterwards."""
         _check_count("output", out, shape[0] * (shape[1] if len(shape) > 1 else 1))
         self.result.append(out)
+        self.written.append(out)
         if (out := writable(out)).is_contiguous():
             return out if out.shape == shape else out.view(*shape)
         room = out.new_empty(out.shape)
@@ -198,10 +231,12 @@ class Translation:
         for out, part in zip(outs, room.split(counts), strict=True):
             self.after.append(functools.partial(writable(out).copy_, part.view(out.shape)))
         self.result += outs
+        self.written += outs
         return room
 
     def _joined(self, xs: Sequence[Tensor], like: Tensor) -> Tensor:
         self._check_list(xs, like)
+        self.has_copied = True
         return torch.cat([_flat(x) for x in xs])
 
     def _counts(self, side: str, tensor: Tensor, rows: Sequence[int]) -> list[int]:
@@ -236,6 +271,29 @@ def writable(tensor: Tensor) -> Tensor:
 def movable(tensor: Tensor) -> Tensor:
     """Return a tensor in a dtype that a Group can copy."""
     return tensor.view(stand_in) if (stand_in := _STAND_INS.get(tensor.dtype)) else tensor
+
+
+def tensors_in(nest: object) -> Iterator[Tensor]:
+    """Yield the dense tensors in nested lists and tuples."""
+    if isinstance(nest, list | tuple):
+        for each in nest:
+            yield from tensors_in(each)
+    elif isinstance(nest, torch.Tensor) and nest.layout is torch.strided:
+        yield nest
+
+
+def _overlap(some: object, others: object) -> bool:
+    spans = _spans(others)
+    return any(start < their_end and theirs < end for start, end in _spans(some) for theirs, their_end in spans)
+
+
+def _spans(nest: object) -> list[tuple[int, int]]:
+    """Return the addresses of the contiguous tensors, which are all that NCCL takes."""
+    return [
+        (each.data_ptr(), each.data_ptr() + each.nbytes)
+        for each in tensors_in(nest)
+        if each.is_contiguous() and each.numel()
+    ]
 
 
 def _flat(tensor: Tensor) -> Tensor:

@@ -14,6 +14,12 @@ OLDEST, NEWEST = "2.11", "2.16"
 C10D = "torch.distributed.distributed_c10d"
 _USED = {
     "torch._C": ("_current_graph_task_id", "_distributed_c10d._register_work"),
+    "torch.autograd": (
+        "Variable._execution_engine.queue_callback",
+        "_profiler_enabled",
+        "_record_function_with_args_enter",
+        "_record_function_with_args_exit",
+    ),
     "torch.distributed.rendezvous": ("_rendezvous_handlers",),
     C10D: ("_resolve_process_group", "_world.pg_map"),
 }

@@ -9,16 +9,31 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from .. import seam as front_end
-from . import barriers, completion, joining, operators, seam
-from .arrivals import Arrivals
-from .channel import Channel, excuse_known_deaths
+from .. import seam
+from . import barriers, completion, joining, operators, profiling
+from .channel import Channel, excuse_known_deaths, prepare_exit
 from .forms import Tensor, Translation
 from .work import Work, Works
 
 NAME = "mpigpushare"
 Tensors = Sequence[Tensor]
 _SEQUENCES = list, tuple
+#: What NCCL's backend calls each form in a profile.
+_NAMES: dict[Callable[..., None], str] = {
+    Translation.allreduce: "all_reduce",
+    Translation.reduce: "reduce",
+    Translation.broadcast: "broadcast",
+    Translation.allgather: "all_gather",
+    Translation.allgather_coalesced: "all_gather_coalesced",
+    Translation.allgather_single: "_all_gather_base",
+    Translation.gather: "gather",
+    Translation.gather_single: "gather",
+    Translation.scatter: "scatter",
+    Translation.reduce_scatter: "reduce_scatter",
+    Translation.reduce_scatter_single: "_reduce_scatter_base",
+    Translation.alltoall_single: "all_to_all",
+    Translation.alltoall: "all_to_all",
+}
 
 
 class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
@@ -29,15 +44,13 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         super().__init__(options.group_rank, options.group_size)
         self._rank, self._size, self._store = options.group_rank, options.group_size, options.store
         self._name, self._description, self._calls = options.group_id, "", 0
+        self._labels = list(options.global_ranks_in_group) or range(self._size)
         self._coalesced: list[Work] | None = None
         timeout = options.timeout.total_seconds() or None
-        on_cpu, on_gpu = joining.join(options)
-        self._channels = [Channel(on_cpu, timeout)]
-        if on_gpu:
-            self._channels.append(Channel(on_gpu, timeout, Arrivals(on_cpu) if seam.shares_gpu(on_gpu) else None))
+        self._channels = [Channel(group, timeout) for group in joining.join(options) if group]
         operators.amend(ProcessGroup)
-        atexit.unregister(excuse_known_deaths)
-        atexit.register(excuse_known_deaths)  # after the Groups' own, so that it runs first
+        atexit.unregister(prepare_exit)
+        atexit.register(prepare_exit)  # after the Groups' own, so that it runs first
 
     def allreduce(self, tensors: Any, opts: Any = None, timeout: object = None, *, op: Any = None) -> Work:
         tensors = _listed(tensors)
@@ -102,10 +115,10 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         return self._collective(Translation.alltoall, xs, opts, outs, xs)
 
     def send(self, tensors: Tensors, dstRank: int, tag: int = 0) -> Work:
-        return self._message("isend", tensors, dstRank, tag)
+        return self._message("send", tensors, dstRank, tag)
 
     def recv(self, tensors: Tensors, srcRank: int | None, tag: int = 0) -> Work:
-        return self._message("irecv", tensors, srcRank, tag)
+        return self._message("recv", tensors, srcRank, tag)
 
     def recv_anysource(self, tensors: Tensors, tag: int = 0) -> Work:
         return self.recv(tensors, None, tag)
@@ -113,20 +126,23 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
     def barrier(self, opts: Any = None, timeout: timedelta | None = None) -> Work:
         """Meet on the GPUs' channel if there is one, since a checkpoint's thread may be using the other."""
         is_async, timeout = getattr(opts, "asyncOp", True), getattr(opts, "timeout", timeout)
-        if is_async:
-            return self._note(self._channels[-1].start_barrier())
-        for channel in self._channels:
-            channel.synchronize()
-        return self._note(self._channels[-1].barrier(timeout if timeout and timeout > timedelta(0) else None))
+        self._channels[-1].admit()
+        with profiling.of_call("barrier", ()):
+            if is_async:
+                return self._note(self._channels[-1].start_barrier())
+            for channel in self._channels:
+                channel.synchronize()
+            return self._note(self._channels[-1].barrier(timeout if timeout and timeout > timedelta(0) else None))
 
     def monitored_barrier(self, timeout: timedelta | None = None, wait_all_ranks: bool = False) -> None:
         channel = self._channels[0]
-        barriers.monitored(channel, channel.timeout if timeout is None else timeout.total_seconds())
+        channel.admit()
+        barriers.monitored(channel, self._labels, channel.timeout if timeout is None else timeout.total_seconds())
 
     def shutdown(self) -> None:
         """Close the channels. After a failure wait for no rank, and raise it if no call has yet."""
         excuse_known_deaths()
-        failed = [channel for channel in self._channels if front_end.has_failed(channel.group)]
+        failed = [channel for channel in self._channels if seam.has_failed(channel.group)]
         is_known = any(seam.has_raised(channel.group) for channel in failed)
         with contextlib.ExitStack() as each:
             for channel in self._channels:
@@ -187,23 +203,28 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         return Works(works)
 
     def _collective(self, form: Callable[..., None], tensors: Tensors, opts: Any, *arguments: Any) -> Work:
-        channel, translation = self._channels[-1], Translation(self._rank, self._size)
-        try:
-            channel = self._channel(tensors)
-            form(translation, *arguments)
-        except Exception as error:
-            channel.refuse(error)
-        call = channel.start if getattr(opts, "asyncOp", True) else channel.run
-        return self._note(call(translation, channel.stream()))
+        channel, name = self._channels[-1], _NAMES[form]
+        channel.admit()
+        with profiling.of_call(name, tensors):
+            try:
+                channel = self._channel(tensors)
+                form(translation := Translation(self._rank, self._size, name), *arguments)
+                if channel.line and channel.make_way(translation, arguments):  # it may have copied too soon
+                    form(translation := Translation(self._rank, self._size, name), *arguments)
+            except Exception as error:
+                channel.refuse(error)
+            call = channel.start if getattr(opts, "asyncOp", True) else channel.run
+            return self._note(call(translation, channel.stream()))
 
     def _message(self, name: str, tensors: Tensors, peer: int | None, tag: int) -> Work:
         try:
             (tensor,), channel = tensors, self._channel(tensors)
-            work = channel.message(getattr(channel.group, name), tensor, peer, tag)
+            channel.admit()
+            with profiling.of_call(name, tensors):
+                return self._note(completion.message(channel, name, tensor, peer, tag))
         except BaseException:
             completion.end_batch()
             raise
-        return self._note(completion.note_message(work, channel))
 
     def _channel(self, tensors: Tensors) -> Channel:
         if not tensors or not tensors[0].is_cuda:

@@ -1,71 +1,60 @@
-"""Work: a call's end, as PyTorch sees it.
+"""Work: a call's requests, as PyTorch sees them.
 
 As with NCCL, `wait` puts the current stream behind the call, and a Work holds its tensors until then. Unlike NCCL's,
 it first waits on the CPU until the other ranks have called.
 """
 
 import contextlib
-import itertools
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
 
+from .. import seam
 from ..calls.request import Request
-from ..errors import summarize
+from ..errors import Error, summarize
+from ..node import progress, waiting
 from ..settings import log
-from . import seam
-from .agenda import Choice
-from .forms import Translation
+from . import profiling
+from .forms import Translation, tensors_in
 from .futures import Future
 
 if TYPE_CHECKING:
     from .channel import Channel
 
-_numbers = itertools.count()
+PATIENCE = 0.5  # seconds for which a backward pass waits for the other ranks, before it goes on without them
 
 
 class Work(dist.Work):  # type: ignore[misc]
-    """A Work is on its channel's agenda, then has requests, and then is finished. It may skip either state."""
+    """A Work is *open* until a thread of the program's finishes it, or any thread finds that it has ended."""
 
-    is_message = False
-    #: The messages that end together with this one.
-    batch: list["Work"] | None = None
-    _peer: int | None = None
-    _requests: Sequence[Request] = ()
-    _error: BaseException | None = None
+    #: Of a message: its rank, or until it is finished None for any.
+    peer: int | None = None
+    _is_awaited = False
+    _error: Exception | None = None
     _future: Future | None = None
     _event: Any = None  # of its end, once it is finished
 
-    def __init__(self, channel: "Channel", stream: Any, translation: Translation) -> None:
+    def __init__(self, channel: "Channel", translation: Translation, stream: Any, is_in_line: bool) -> None:
         """`stream` is that of the call, or None on the CPU."""
         super().__init__()
-        self.number = next(_numbers)
-        self._channel, self._stream, self._result = channel, stream, translation.result
-        self._calls, self._returned, self._after = translation.calls, translation.returned, translation.after
+        self.translation, self.is_in_line = translation, is_in_line
+        self.requests: list[Request] = []
+        self._channel, self._stream, self._finishing = channel, stream, threading.RLock()
 
     def wait(self, timeout: timedelta | None = None) -> bool:
-        for work in self.batch or (self,):
-            work._wait(timeout)
-        if self._channel.open and not self.is_message:
-            self._channel.finish_before(self)
-        return True
-
-    def _wait(self, timeout: timedelta | None) -> None:
-        channel, seconds = self._channel, timeout.total_seconds() if timeout else None
-        stream = self._stream and channel.stream()
-        if seconds:
-            channel.await_turn(self, seconds)
-        channel.agenda.finish(self, channel.may_block)
-        if self._requests:
-            self._finish(stream, seconds)
+        channel = self._channel
+        if timeout:
+            channel.until(self.is_completed, timeout.total_seconds(), self._awaited)
+        self.finish_in_order()
         if self._error:
             raise self._error
-        if stream is not self._stream:
-            stream.wait_event(self._event)
+        if self.translation.synchronizes:
+            self.translation.synchronizes.synchronize()
+        return True
 
     def synchronize(self) -> None:
         self.wait()
@@ -74,15 +63,7 @@ class Work(dist.Work):  # type: ignore[misc]
         self.wait()
 
     def is_completed(self) -> bool:
-        return all([work._has_ended() for work in self.batch or (self,)])  # noqa: C419 (each is advanced)
-
-    def _has_ended(self) -> bool:
-        if self in self._channel.agenda.unfinished:
-            self._channel.agenda.hurry()
-            return False
-        if self._requests and self.is_ready():
-            self.finish_if_ended()
-        return not self._requests and (self._event is None or bool(self._event.query()))
+        return self.have_all_ended() and (self._event is None or bool(self._event.query()))
 
     def is_success(self) -> bool:
         return self._error is None
@@ -91,143 +72,179 @@ class Work(dist.Work):  # type: ignore[misc]
         return self._error
 
     def result(self) -> list[Any]:
-        return self._result
+        return self.translation.result
 
     def source_rank(self) -> int | None:
-        return self._peer
+        return self.peer
 
     _source_rank = source_rank
 
     def get_future(self) -> Any:
-        if self._future is None:
-            channel = self._channel
-            self._future = Future(self, self._stream and channel.device, None if self.is_message else channel.agenda)
-            channel.promise(self, self._future)
-        return self._future
+        """Return a future that the program's own calls complete, or else the progress thread.
 
-    def take(self, makes: Choice) -> None:
-        """Give the calls to the Group. They can be made only where the call's stream is the current one."""
-        channel, stream = self._channel, self._stream
-        try:
-            if stream and not channel.is_current(stream):
-                with channel.on(stream):
-                    requests = channel.hand_over(self._calls, self._returned, bool)
-            else:
-                requests = channel.hand_over(self._calls, self._returned, makes)
-            if requests:
-                channel.keep(self.follow(requests))
-            else:
-                self._conclude(stream)
-        except BaseException as error:
-            self._error, self._stream = error, None
-            if not isinstance(error, Exception):
-                raise
-            self._log_error()
-
-    def follow(self, requests: Sequence[Request]) -> "Work":
-        """Note that the calls have been started."""
-        self._finishing, self._requests = threading.Lock(), requests
-        return self
-
-    def follow_message(self, request: Request, peer: int | None) -> "Work":
-        self.is_message, self._peer = True, peer
-        return self.follow([request])
-
-    def is_finished(self) -> bool:
-        return self not in self._channel.agenda.unfinished and not self._requests
-
-    def is_ready(self) -> bool:
-        """Say whether `wait` would wait for no rank, once the calls have been started."""
-        return all(self._channel.advance(request, self.is_message) for request in self._requests)
-
-    def is_receive(self) -> bool:
-        return any(map(seam.is_receive, self._requests))
-
-    def finish_unasked(self) -> None:
-        """Finish on the call's own stream, once the calls have been started."""
-        with self._channel.on(stream := self._stream):
-            self._finish(stream, None)
-        if self._error:
-            self._log_error()
-
-    def finish_here(self) -> None:
-        """Finish on the current stream, unless another thread is finishing it."""
-        if not self._finishing.locked():
-            self._finish(self._stream and self._channel.stream(), None)
-            if self._error:
-                self._log_error()
-
-    def finish_if_ended(self) -> None:
-        """Finish if that holds up neither this thread nor a stream."""
-        if self._finishing.locked() or not all(map(self._channel.is_settled, requests := self._requests)):
-            return
-        with contextlib.suppress(Exception), self._channel.lock:  # finishing meets the same error
-            if not all(request.test() for request in requests):
-                return
-        self.finish_unasked()
-
-    def on_stream_of_future(self) -> Any:
-        """Return a context in which waiting for this Work holds up none of the program's streams."""
+        DDP waits for its futures in C++, where no call is made. So a backward pass completes them before it ends; and
+        where ranks share a GPU, at once, on the caller's stream.
+        """
+        if self._future is not None:
+            return self._future
         channel = self._channel
-        if not self._stream or (self.is_finished() and channel.is_current(self._stream)):
-            return contextlib.nullcontext()
-        return channel.on(channel.side_stream())
+        future = Future(self, self._stream and channel.device)
+        with self._finishing:
+            self._future = future
+            if not self.requests:
+                with channel.for_futures():
+                    self._follow()
+                    future.complete()
+                return future
+        if not self.translation.is_message and torch._C._current_graph_task_id() != -1:
+            if channel.shares_gpu:
+                self._finish_if_ranks_come()
+            else:
+                torch.autograd.Variable._execution_engine.queue_callback(self._finish_if_ranks_come)
+        if self.requests and not self.have_all_ended():
+            progress.need(self._watch)
+        return future
 
-    def _log_error(self) -> None:
-        """The program may never wait."""
-        log.error("an asynchronous call has failed: %s", self._error and summarize(self._error))
+    def finish_for_future(self) -> None:
+        with self._channel.for_futures():
+            self.finish_in_order()
 
-    def _finish(self, stream: Any, timeout: float | None) -> None:
-        """Complete the requests on the current stream, which is `stream`."""
+    def finish_in_order(self) -> None:
+        """Finish this Work and those before it in the line, and put the current stream behind them."""
+        for work in self._channel.up_to(self):
+            work.finish(is_asked=work is self)
+        self._follow()
+
+    def finish(self, is_asked: bool = False) -> None:
+        """Wait for the other ranks, and complete the requests on the current stream."""
         channel = self._channel
         with self._finishing:
-            if not self._requests:
+            if not self.requests:
                 return
-            for request in self._requests:
+            channel.admit()
+            if self._is_awaited:
+                raise Error("a signal handler cannot wait for the call that it has interrupted; have it set a flag")
+            stream = self._stream and channel.stream()
+            with profiling.of_wait(self.translation.name):
+                self._wait_for_requests()
+                self._conclude(stream, is_asked)
+
+    def have_all_ended(self) -> bool:
+        """Like `finish_in_order`, as far as that holds up neither this thread nor a stream. Say whether it has."""
+        return all(work.has_ended() for work in self._channel.up_to(self))
+
+    def has_ended(self) -> bool:
+        """Finish if the requests are complete on the GPU too. The Works before it in the line must be finished."""
+        channel, translation = self._channel, self.translation
+        if not self._finishing.acquire(False):
+            return False
+        try:
+            if not self.requests:
+                return True
+            if not self._are_requests_complete():
+                return False
+            translation.returned += map(seam.result, self.requests)
+            stream = self._stream if translation.after or self._future is not None else None
+            with channel.on_side_stream() if stream else contextlib.nullcontext():
+                self._conclude(stream and channel.stream(), False)
+            return True
+        finally:
+            self._finishing.release()
+
+    def cancel(self) -> None:
+        """Fail, since the channel has been closed. A thread that is waiting for this Work finds that by itself."""
+        if self._finishing.acquire(False):
+            try:
+                if self.requests:
+                    self._error = Error("the process group is closed")
+                    self._conclude(None, True)
+            finally:
+                self._finishing.release()
+
+    def await_background(self) -> None:
+        """Return when the progress thread is not in the midst of this Work's future."""
+        if self._future is not None and self._finishing.acquire(timeout=1):  # else the program is waiting for it
+            self._finishing.release()
+
+    def _wait_for_requests(self) -> None:
+        self._is_awaited = True
+        try:
+            for request in self.requests:
                 try:
-                    channel.await_ranks(request, self.is_message, self._peer, timeout)
-                    with channel.lock if self.is_message else contextlib.nullcontext():
-                        self._returned.append(request.wait())
+                    self.translation.returned.append(self._channel.wait(request, self.translation.is_message))
                 except Exception as error:
                     self._error = self._error or error
-            if self._peer is None:
-                self._peer = request.source
-            if stream is not self._stream:  # else the allocator could reuse their memory on the call's stream
-                for tensor in _on_gpu((self._calls, self._returned, self._result)):
+        finally:
+            self._is_awaited = False
+
+    def _are_requests_complete(self) -> bool:
+        channel = self._channel
+        if channel.is_closed or self._is_awaited:
+            return False
+        if waiting.thread.is_background:
+            if channel.device:
+                seam.spare_captures(channel.group)
+            if not self.translation.is_message and not all(map(seam.is_done, self.requests)):
+                return False  # across nodes `test` may have to wait
+        return all(map(self._test, self.requests)) and (not self.is_in_line or channel.has_line_passed())
+
+    def _test(self, request: Request) -> bool:
+        try:
+            return request.test()
+        except Exception as error:
+            self._error = self._error or error
+            return True
+
+    def _watch(self) -> bool:
+        """The progress thread's job."""
+        return not self._channel.is_exiting and not self.have_all_ended()
+
+    def _finish_if_ranks_come(self) -> None:
+        channel = self._channel
+        with channel.for_futures():
+            for work in channel.up_to(self):
+                if not channel.ranks_come(work, PATIENCE):
+                    return
+                work.finish()
+
+    def _awaited(self) -> str:
+        open_ones = (request for work in self._channel.up_to(self) for request in work.requests)
+        return next((seam.awaited(self._channel.group, each) for each in open_ones), "this rank is waiting for its GPU")
+
+    def _follow(self) -> None:
+        """Put the current stream behind the end."""
+        if self._event is not None and (stream := self._channel.stream()) is not self._stream:
+            stream.wait_event(self._event)
+
+    def _conclude(self, stream: Any, is_asked: bool) -> None:
+        """Do what follows the requests on the current stream, which is `stream`, and let go of their tensors."""
+        channel, translation = self._channel, self.translation
+        if stream and self.is_in_line:
+            channel.follow_line(stream)
+        if stream and stream is not self._stream:  # else the allocator could reuse their memory on the call's stream
+            for tensor in tensors_in(
+                (translation.calls, translation.returned, translation.result, translation.written)
+            ):
+                if tensor.is_cuda:
                     tensor.record_stream(stream)
-            self._conclude(stream)
-            self._requests = ()
-            channel.open.pop(self, None)
-            if self.batch:  # or its Works would keep each other's tensors until a garbage collection
-                self.batch[self.batch.index(self)] = self._end()
-
-    def _end(self) -> "Work":
-        """Return a Work that has ended as this one has, and holds no tensor."""
-        end = Work(self._channel, self._stream, Translation(self._channel.group.rank, self._channel.group.size))
-        end._event, end._error = self._event, self._error
-        return end
-
-    def _conclude(self, stream: Any) -> None:
-        """Do what follows the calls on the current stream, which is `stream`, and let go of their tensors."""
-        if self._after and not self._error:
-            try:
+        try:
+            if translation.after and not self._error:
                 with torch.inference_mode():  # which the call may have been in
-                    for step in self._after:
-                        step()
-            except Exception as error:
-                self._error = error
+                    translation.conclude()
+        except Exception as error:
+            self._error = error
         if stream:
             self._event, self._stream = stream.record_event(), stream
-        self._calls, self._returned, self._after = [], [], []
-
-
-def _on_gpu(nest: object) -> Iterator[Any]:
-    """Yield the tensors that a Group can have used on the GPU."""
-    if isinstance(nest, list | tuple):
-        for each in nest:
-            yield from _on_gpu(each)
-    elif isinstance(nest, torch.Tensor) and nest.is_cuda and nest.layout is torch.strided:
-        yield nest
+            if self.is_in_line:
+                channel.note_end(stream, self._event, translation.is_loose())
+        if self._error and not is_asked:  # the program may never wait
+            log.error("an asynchronous call has failed: %s", summarize(self._error))
+        self.peer = self.requests[0].source if self.peer is None else self.peer
+        self.requests = []
+        translation.let_go()
+        if self._future is not None:
+            self._future.complete()
+        channel.forget(self)  # last, so that a synchronize waits for the future's callbacks
 
 
 class Works(dist.Work):  # type: ignore[misc]

@@ -3,6 +3,7 @@
 import concurrent.futures
 import contextlib
 import itertools
+import signal
 import time
 import warnings
 from datetime import timedelta
@@ -13,8 +14,9 @@ import torch.distributed as dist
 from torch.distributed import ReduceOp
 
 import mpigpushare as mgs
-from mpigpushare.torch import agenda, arrivals
 from tests.support import torch_streams
+
+A_WHILE = 0.04  # seconds, in which the progress thread carries out a call
 
 
 class Checks:
@@ -34,10 +36,20 @@ class Checks:
     def all(self):
         """CPU tensors also go the way of those on a shared GPU."""
         self.orders()
+        self.backward()
         if self.device.type == "cpu":
             as_on_a_shared_gpu(dist.group.WORLD)
             torch_streams.check(self)
-        for check in (self.put_off, self.backward, self.subgroups, self.timeouts, self.abort, self.parting):
+            self.signal_handler()
+        for check in (
+            self.unasked,
+            self.backward,
+            self.profile,
+            self.subgroups,
+            self.timeouts,
+            self.abort,
+            self.parting,
+        ):
             check()
         if self.device.type == "cuda":
             self.streams()
@@ -45,11 +57,24 @@ class Checks:
             self.completions(torch.accelerator.synchronize)
             self.lifetimes()
             self.capture()
+            self.as_with_a_gpu_each()
+
+    def as_with_a_gpu_each(self):
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(dist.group.WORLD._channels[-1], "shares_gpu", False)
+            for check in (self.late_rank, self.callbacks, self.backward, self.streams):
+                check()
 
     def orders(self):
         for check in (self.forms, self.late_rank, self.callbacks, self.callback_of_a_message, self.dropped_work):
             check()
-        for check in (self.inference, self.threads, self.bad_calls, self.earlier_works):
+        for check in (
+            self.inference,
+            self.threads,
+            self.bad_calls,
+            self.earlier_works,
+            self.callback_in_the_background,
+        ):
             check()
 
     def of(self, rank, *shape, dtype=torch.float32):
@@ -165,7 +190,7 @@ class Checks:
         for is_async in (False, True):
             outs = [self.zeros(3) for _ in self.ranks]
             first = dist.all_gather(outs, self.of(self.rank, 3), async_op=True)
-            time.sleep(2 * agenda.DELAY)
+            time.sleep(A_WHILE)
             _caller(is_async)(dist.all_reduce, self.zeros(1))
             _same(outs, [self.of(rank, 3) for rank in self.ranks])
             first.wait()
@@ -180,7 +205,7 @@ class Checks:
                 [dist.P2POp(dist.isend, x, self.next), dist.P2POp(dist.irecv, out, self.previous)]
             )
 
-        for delay in (0, 2 * agenda.DELAY):
+        for delay in (0, A_WHILE):
             outs = [self.zeros(3) for _ in self.ranks]
             works = [dist.all_reduce(x := self.of(self.rank, 3), async_op=True)]
             works += [dist.all_gather(outs, self.of(self.rank, 3), async_op=True), *batch(out := self.zeros(3))]
@@ -208,10 +233,11 @@ class Checks:
         _same(xs, [self.sum(3), self.sum(2, 2)])
 
     def inference(self):
-        """The futures' thread fills tensors of a mode that it is not in."""
+        """The progress thread fills tensors of a mode that it is not in."""
         with torch.inference_mode():
             outs = [self.zeros(3) for _ in self.ranks]
-            dist.all_gather(outs, self.of(self.rank, 3), async_op=True).get_future().wait()
+            future = dist.all_gather(outs, self.of(self.rank, 3), async_op=True).get_future()
+            torch.futures.wait_all([future])
         _same(outs, [self.of(rank, 3) for rank in self.ranks])
 
     def objects(self):
@@ -265,74 +291,92 @@ class Checks:
         dist.monitored_barrier()
 
     def late_rank(self):
-        """Rank 1 calls only after a message that rank 0 sends once it has a callback on a future, and later Works."""
+        """Rank 1 calls only after a message that rank 0 sends once it has a future, and later Works."""
         x, token = self.of(self.rank, 4), torch.zeros(1)
         if self.rank == 1:
             dist.recv(token, 0)
         work = dist.all_reduce(x, async_op=True)
-        future = work.get_future().then(lambda done: done.value()[0] * 2)
+        future = work.get_future()
         later = [dist.all_reduce(y := self.of(self.rank, 2), async_op=True), dist.barrier(async_op=True)]
         if self.rank == 0:
             assert not any(each.is_completed() for each in (work, *later)) and not future.done()
             dist.send(token, 1)
-        _same(future.wait(), 2 * self.sum(4))
+        _same(future.then(lambda done: done.value()[0] * 2).wait(), 2 * self.sum(4))
         work.wait()
         _same(work.result(), [self.sum(4)])
         assert all(each.wait(timedelta(seconds=60)) for each in later)
         _same(y, self.sum(2))
 
-    def put_off(self):
-        """Where ranks share a GPU an asynchronous call waits for none. It is made in `wait`, or else started."""
+    def unasked(self):
+        """An asynchronous call is carried out without its wait, and a failed one leaves its neighbours alone."""
         group = dist.new_group()
-        channel = as_on_a_shared_gpu(group, self.device)
         work = dist.all_reduce(x := self.of(self.rank, 3), group=group, async_op=True)
         if self.rank == 1:
             work.wait()
         dist.barrier()
         work.wait()
         _same(x, self.sum(3))
-        with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(arrivals, "PATIENCE", 600)
-            patch.setattr(agenda.Agenda, "_time_left", lambda _: agenda.DELAY)
-            patch.setattr(channel.group, "start", None)
-            if self.rank == 1:
-                dist.recv(torch.zeros(1), 0)
-            first = dist.all_reduce(x := self.of(self.rank, 3), group=group, async_op=True)
-            second = dist.all_reduce(self.zeros(1 + (self.rank == 1)), group=group, async_op=True)
-            if self.rank == 0:
-                dist.send(torch.zeros(1), 1)
-            with pytest.raises(mgs.MismatchError, match="rank 1"):
-                second.wait()
-            first.wait()
-            _same(x, self.sum(3))
+        first = dist.all_reduce(x := self.of(self.rank, 3), group=group, async_op=True)
+        second = dist.all_reduce(self.zeros(1 + (self.rank == 1)), group=group, async_op=True)
+        with pytest.raises(mgs.MismatchError, match="rank 1"):
+            second.wait()
+        first.wait()
+        _same(x, self.sum(3))
         dist.destroy_process_group(group)
 
     def backward(self):
-        """In a backward pass a future is complete at once, but a rank that is always late is not waited for."""
-        group, futures, waits = dist.new_group(), [], []
-        channel = as_on_a_shared_gpu(group, self.device)
-        leaf, all_come = self.zeros(1).requires_grad_(), channel.arrivals.all_come
+        """A backward pass completes its futures, but goes on without a rank that does not come."""
+        group, futures, leaf = dist.group.WORLD, [], self.zeros(1).requires_grad_()
         leaf.register_hook(lambda grad: futures.append(group.allreduce([grad.clone()]).get_future()))
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(arrivals, "PATIENCE", 60)
-            patch.setattr(agenda, "DELAY", 1)
+            patch.setattr("mpigpushare.torch.work.PATIENCE", 60)
+            time.sleep(A_WHILE * self.rank)
             leaf.sum().backward()
             assert futures[0].done()
+        dist.all_reduce(self.zeros(1))
+        if self.rank == 1:
+            dist.recv(torch.zeros(1), 0)
+        leaf.sum().backward()
+        if self.rank == 0:
+            dist.send(torch.zeros(1), 1)
+        _same(torch.futures.wait_all(futures), [[self.zeros(1) + self.size]] * 2)
 
-        def counted():
-            waits.append(len(futures)) if torch._C._current_graph_task_id() != -1 else None
-            return all_come()
+    def profile(self):
+        """torch.profiler has a range for each call, with its shapes, and one for each wait."""
+        x = self.zeros(5)
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], record_shapes=True) as profiler:
+            dist.all_reduce(x)
+            dist.all_gather_into_tensor(self.zeros(5 * self.size), x, async_op=True).wait()
+            dist.send(x, self.next)
+            dist.recv(x, self.previous)
+            dist.barrier()
+        found = {each.name: each.input_shapes for each in profiler.events()}
+        for name in ("all_reduce", "_all_gather_base", "send", "recv"):
+            assert found[f"mpigpushare:{name}"] == [[5]]
+        assert {"mpigpushare:barrier", "mpigpushare:wait:_all_gather_base"} <= set(found)
 
-        channel.arrivals.all_come = counted
-        for _ in range(20):
-            if self.rank == 1:
-                dist.recv(torch.zeros(1), 0)
-            leaf.sum().backward()
-            if self.rank == 0:
-                dist.send(torch.zeros(1), 1)
-            _same(futures[-1].wait(), [self.zeros(1) + self.size])
-        assert self.rank or len(waits) <= 3, waits
-        dist.destroy_process_group(group)
+    def signal_handler(self):
+        """A handler's call, while its thread waits in another, raises at once."""
+        errors = []
+
+        def handle(*_):
+            for call in (lambda: dist.all_reduce(self.zeros(1)), dist.barrier):
+                with pytest.raises(mgs.Error, match="signal handler") as caught:
+                    call()
+                errors.append(caught.value)
+            dist.send(torch.zeros(1), 1, aside)
+
+        aside, before = dist.new_group(), signal.signal(signal.SIGALRM, handle)
+        work = dist.all_reduce(x := self.of(self.rank, 3), async_op=True) if self.rank != 1 else None
+        if self.rank == 0:
+            signal.setitimer(signal.ITIMER_REAL, 0.2)
+        if self.rank == 1:
+            dist.recv(torch.zeros(1), 0, aside)
+        work.wait() if work else dist.all_reduce(x := self.of(self.rank, 3))
+        _same(x, self.sum(3))
+        assert len(errors) == 2 * (self.rank == 0)
+        signal.signal(signal.SIGALRM, before)
+        dist.destroy_process_group(aside)
 
     def callbacks(self):
         """Collectives in callbacks, as PowerSGD's, come in one order on all ranks."""
@@ -356,6 +400,14 @@ class Checks:
         dist.send(self.of(self.rank, 2), self.next)
         seen.result(60).wait()
         _same(out, self.of(self.previous, 2))
+
+    def callback_in_the_background(self):
+        """The progress thread runs it, and must not be made to wait for a rank."""
+        future = dist.irecv(self.zeros(2), self.previous).get_future().then(lambda _: dist.barrier())
+        dist.barrier()
+        dist.send(self.zeros(2), self.next)
+        with pytest.raises(RuntimeError, match="progress thread"):
+            future.wait()
 
     def dropped_work(self):
         outs = [[self.zeros(3) for _ in self.ranks] for _ in range(5)]
@@ -459,11 +511,13 @@ class Checks:
         """Aborting a group ends this rank's open calls, and the other ranks' too."""
         group = dist.new_group()
         work = dist.irecv(self.zeros(1), self.next, group)
+        future = work.get_future()
         dist.barrier()
         if self.rank == 1:
             dist.distributed_c10d._abort_process_group(group)
-        with pytest.raises(mgs.Error, match="closed" if self.rank == 1 else "rank 1.*aborted"):
+        with pytest.raises(mgs.Error, match="closed|aborted" if self.rank == 1 else "rank 1.*aborted"):
             work.wait()
+        assert future.done()
         dist.barrier()
         if self.rank != 1:
             dist.destroy_process_group(group)
@@ -502,7 +556,7 @@ class Checks:
     def lifetimes(self):
         """A Work keeps an input that the program drops, whose memory another stream would reuse at once."""
         side, count = torch.cuda.Stream(), 1 << 18
-        for delay in (0, 0.06):  # after which the agenda's thread has started it
+        for delay in (0, 0.06):  # after which the progress thread has taken it up
             x, out = self.of(self.rank, count), self.zeros(self.size * count)
             side.wait_stream(torch.cuda.current_stream())
             with torch.cuda.stream(side):
@@ -524,10 +578,8 @@ class Checks:
 
 
 def as_on_a_shared_gpu(group, device="cpu"):
-    """Have a process group treat a device's tensors as it does where ranks share a GPU. Return their channel."""
-    channel = group._channel([torch.zeros(1, device=device)])
-    channel.arrivals = channel.arrivals or arrivals.Arrivals(group._channels[0].group)
-    return channel
+    """Have a process group treat a device's tensors as it does where ranks share a GPU."""
+    group._channel([torch.zeros(1, device=device)]).shares_gpu = True
 
 
 def _caller(is_async):

@@ -48,23 +48,45 @@ def on(stream):
         _thread.stream = outer
 
 
-def check(checks):
-    """Run checks of the default process group as if its CPU tensors had streams."""
+@contextlib.contextmanager
+def as_on_a_gpu():
+    """Have the default process group treat CPU tensors as if they had streams. Yield the GPU's synchronize."""
+    channel = dist.group.WORLD._channels[0]
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda _: id(current()), raising=False)
         patch.setattr(torch.cuda, "is_current_stream_capturing", lambda: current().is_capturing)
         for name, stand_in in {"Stream": Stream, "stream": on, "current_stream": current}.items():
             patch.setattr(torch.cuda, name, stand_in)
         patch.setattr(torch.cuda, "device", contextlib.nullcontext)
-        patch.setattr(dist.group.WORLD._channels[0], "ordinal", 0)
+        patch.setattr(channel, "ordinal", 0)
+        yield lambda: completion.complete_all(0)
+        completion.complete_all(0)
+
+
+def check(checks):
+    with as_on_a_gpu() as synchronize:
         checks.orders()
-        checks.completions(lambda: completion.complete_all(0))
+        checks.completions(synchronize)
         for waits_first in (False, True):
             _follow(checks, waits_first)
+        _follow_the_line(checks)
         with on(Stream()), pytest.raises(mgs.Error, match="cannot be captured"):
             current().is_capturing = True
             dist.all_reduce(checks.zeros(1))
         dist.barrier()
+
+
+def _follow_the_line(checks):
+    """Whoever uses a list's tensors in a later call comes behind their copies, which another stream has made."""
+    filler, user = Stream(), Stream()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Event, "query", lambda _: False)
+        with on(filler):
+            dist.all_gather(outs := [checks.zeros(3) for _ in checks.ranks], checks.zeros(3), async_op=True).wait()
+        with on(user):
+            work = dist.all_reduce(outs[0], async_op=True)
+        assert user.behind >= filler.behind != set()
+        work.wait()
 
 
 def _follow(checks, waits_first):
