@@ -131,13 +131,6 @@ class Channel:
         with self._lock:
             seam.refuse(self.group, error)
 
-    def admit(self) -> None:
-        if waiting.thread.is_background:
-            raise Error(
-                "this callback runs on mpigpushare's progress thread, where it cannot make or wait for a call of "
-                "torch.distributed. Wait for its future first, and make the call after that"
-            )
-
     def up_to(self, work: Work) -> list[Work]:
         """Return the Works that have to be finished for one to be, in their order."""
         line = list(self.line) if work in self.line else []

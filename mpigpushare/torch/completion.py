@@ -8,8 +8,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from ..node import waiting
-from . import hooks
+from . import futures, hooks
 from .channel import Channel, channels
 from .forms import Tensor
 from .work import Work
@@ -72,6 +71,6 @@ def _begin_batch(backend: str, check: Callable[[Sequence[Any]], None], operation
 
 
 def _synchronize(stock: Callable[..., None], *device: Any) -> None:
-    if any(channel.open for channel in channels.copy()) and not waiting.thread.is_background:
+    if any(channel.open for channel in channels.copy()) and not futures.thread.is_in_callback:
         complete_all(device[0] if device else torch.cuda.current_device())
     stock(*device)

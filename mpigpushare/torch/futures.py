@@ -1,12 +1,32 @@
 """A Work's future. NCCL's is complete from the start; this one becomes so when it is used, or its call has ended."""
 
+import threading
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
 
+from ..errors import Error
+
 if TYPE_CHECKING:
     from .work import Work
+
+
+class _Thread(threading.local):
+    #: Whether it is running callbacks that were added before their future was complete.
+    is_in_callback = False
+
+
+thread = _Thread()
+
+
+def refuse_in_callback() -> None:
+    """Such a callback may be on the progress thread, and has no place in the order of the program's calls."""
+    if thread.is_in_callback:
+        raise Error(
+            "a callback of a message's future, or of collect_all, cannot make or wait for a call of torch.distributed. "
+            "Wait for the future, and make the call after that"
+        )
 
 
 class Future(torch.futures.Future):  # type: ignore[misc]
@@ -32,10 +52,13 @@ class Future(torch.futures.Future):  # type: ignore[misc]
 
     def complete(self) -> None:
         """Set the result of the Work, which the current stream is behind."""
-        if (work := self._work) is not None:
-            self._error = work.exception()
+        if (work := self._work) is None:
+            return
+        self._error, was_in_callback, thread.is_in_callback = work.exception(), thread.is_in_callback, True
+        try:
             self.set_result(_Failure(self._error) if self._error else work.result())
-            self._work = None
+        finally:
+            self._work, thread.is_in_callback = None, was_in_callback
 
     def _prepare_callback(self) -> None:
         """Have a collective's callback run at once, as with NCCL: it may call others, which have one order.

@@ -13,6 +13,7 @@ from .. import seam
 from . import barriers, completion, joining, operators, profiling
 from .channel import Channel, excuse_known_deaths, prepare_exit
 from .forms import Tensor, Translation
+from .futures import refuse_in_callback
 from .work import Work, Works
 
 NAME = "mpigpushare"
@@ -126,7 +127,7 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
     def barrier(self, opts: Any = None, timeout: timedelta | None = None) -> Work:
         """Meet on the GPUs' channel if there is one, since a checkpoint's thread may be using the other."""
         is_async, timeout = getattr(opts, "asyncOp", True), getattr(opts, "timeout", timeout)
-        self._channels[-1].admit()
+        refuse_in_callback()
         with profiling.of_call("barrier", ()):
             if is_async:
                 return self._note(self._channels[-1].start_barrier())
@@ -136,7 +137,7 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
 
     def monitored_barrier(self, timeout: timedelta | None = None, wait_all_ranks: bool = False) -> None:
         channel = self._channels[0]
-        channel.admit()
+        refuse_in_callback()
         barriers.monitored(channel, self._labels, channel.timeout if timeout is None else timeout.total_seconds())
 
     def shutdown(self) -> None:
@@ -204,7 +205,7 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
 
     def _collective(self, form: Callable[..., None], tensors: Tensors, opts: Any, *arguments: Any) -> Work:
         channel, name = self._channels[-1], _NAMES[form]
-        channel.admit()
+        refuse_in_callback()
         with profiling.of_call(name, tensors):
             try:
                 channel = self._channel(tensors)
@@ -219,7 +220,7 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
     def _message(self, name: str, tensors: Tensors, peer: int | None, tag: int) -> Work:
         try:
             (tensor,), channel = tensors, self._channel(tensors)
-            channel.admit()
+            refuse_in_callback()
             with profiling.of_call(name, tensors):
                 return self._note(completion.message(channel, name, tensor, peer, tag))
         except BaseException:

@@ -20,7 +20,7 @@ from ..node import progress, waiting
 from ..settings import log
 from . import profiling
 from .forms import Translation, tensors_in
-from .futures import Future
+from .futures import Future, refuse_in_callback
 
 if TYPE_CHECKING:
     from .channel import Channel
@@ -121,7 +121,7 @@ class Work(dist.Work):  # type: ignore[misc]
         with self._finishing:
             if not self.requests:
                 return
-            channel.admit()
+            refuse_in_callback()
             if self._is_awaited:
                 raise Error("a signal handler cannot wait for the call that it has interrupted; have it set a flag")
             stream = self._stream and channel.stream()
@@ -222,9 +222,8 @@ class Work(dist.Work):  # type: ignore[misc]
         if stream and self.is_in_line:
             channel.follow_line(stream)
         if stream and stream is not self._stream:  # else the allocator could reuse their memory on the call's stream
-            for tensor in tensors_in(
-                (translation.calls, translation.returned, translation.result, translation.written)
-            ):
+            used = translation.calls, translation.returned, translation.result, translation.written
+            for tensor in tensors_in(used):
                 if tensor.is_cuda:
                     tensor.record_stream(stream)
         try:

@@ -406,7 +406,7 @@ class Checks:
         future = dist.irecv(self.zeros(2), self.previous).get_future().then(lambda _: dist.barrier())
         dist.barrier()
         dist.send(self.zeros(2), self.next)
-        with pytest.raises(RuntimeError, match="progress thread"):
+        with pytest.raises(RuntimeError, match="cannot make or wait"):
             future.wait()
 
     def dropped_work(self):
