@@ -69,7 +69,7 @@ def on_the_gpu():
 @jobs.in_job(ranks=2, hosts=[1, 1])
 def test_across_nodes():
     dist, checks = start()
-    checks("cpu").forms()
+    checks("cpu").orders()
     checks("cpu").subgroups()
     dist.destroy_process_group()
 

@@ -15,7 +15,7 @@ import torch.distributed as dist
 
 from .. import seam
 from ..calls.request import Request
-from ..errors import Error, summarize
+from ..errors import Error, is_agreed, summarize
 from ..node import progress, waiting
 from ..settings import log
 from . import profiling
@@ -96,12 +96,13 @@ class Work(dist.Work):  # type: ignore[misc]
                     self._follow()
                     future.complete()
                 return future
-        if not self.translation.is_message and torch._C._current_graph_task_id() != -1:
-            if channel.shares_gpu:
-                self._finish_if_ranks_come()
-            else:
-                torch.autograd.Variable._execution_engine.queue_callback(self._finish_if_ranks_come)
-        if self.requests and not self.have_all_ended():
+        if self.translation.is_message or torch._C._current_graph_task_id() == -1:
+            self.have_all_ended()  # where MPI serves only this thread, that carries out a call across nodes
+        elif channel.shares_gpu:
+            self._finish_if_ranks_come()
+        else:
+            torch.autograd.Variable._execution_engine.queue_callback(self._finish_if_ranks_come)
+        if self.requests:
             progress.need(self._watch)
         return future
 
@@ -193,6 +194,8 @@ class Work(dist.Work):  # type: ignore[misc]
             return request.test()
         except Exception as error:
             self._error = self._error or error
+            if not is_agreed(error):  # this Work tells the program, whichever thread has found it
+                seam.excuse(self._channel.group)
             return True
 
     def _watch(self) -> bool:

@@ -68,14 +68,9 @@ class Checks:
     def orders(self):
         for check in (self.forms, self.late_rank, self.callbacks, self.callback_of_a_message, self.dropped_work):
             check()
-        for check in (
-            self.inference,
-            self.threads,
-            self.bad_calls,
-            self.earlier_works,
-            self.callback_in_the_background,
-        ):
+        for check in (self.inference, self.threads, self.bad_calls, self.earlier_works, self.finished_work):
             check()
+        self.callback_in_the_background()
 
     def of(self, rank, *shape, dtype=torch.float32):
         """Return the values that a rank contributes."""
@@ -392,6 +387,22 @@ class Checks:
         dist.all_reduce(x := self.of(self.rank, 6))
         _same([first.wait(), x], [self.size * self.sum(5), self.sum(6)])
 
+    def finished_work(self):
+        """Its future is complete from the start. The Works of coalesced calls have one between them."""
+        work, seen = dist.all_reduce(self.of(self.rank, 3), async_op=True), []
+        work.block_current_stream()
+        work.synchronize()
+        assert work.get_future().done() and work.get_future() is work.get_future()
+        work.get_future().add_done_callback(lambda done: seen.append(done.value()))
+        _same(seen, [[self.sum(3)]])
+        dist.group.WORLD._start_coalescing(self.device)
+        dist.all_reduce(x := self.of(self.rank, 2), async_op=True)
+        works = dist.group.WORLD._end_coalescing(self.device)
+        works.get_future().wait()
+        while not works.is_completed():
+            time.sleep(0.001)
+        _same(x, self.sum(2))
+
     def callback_of_a_message(self):
         """It holds up no collective, since the message may be sent only after that."""
         seen = concurrent.futures.Future()
@@ -515,6 +526,7 @@ class Checks:
         dist.barrier()
         if self.rank == 1:
             dist.distributed_c10d._abort_process_group(group)
+        time.sleep(A_WHILE * (self.rank == 0))  # for the progress thread to find the failure
         with pytest.raises(mgs.Error, match="closed|aborted" if self.rank == 1 else "rank 1.*aborted"):
             work.wait()
         assert future.done()
