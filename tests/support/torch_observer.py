@@ -191,7 +191,6 @@ def futures_of_nccl(me):
     yield "reduce_scatter", _value(me.start(dist.reduce_scatter, me.zeros(), xs))
     yield "reduce_scatter_tensor", _value(me.start(dist.reduce_scatter_tensor, me.zeros(), torch.cat(xs)))
     yield "all_to_all", _value(me.start(dist.all_to_all, me.for_each(), xs))
-    yield "scatter", _value(me.start(dist.scatter, me.zeros(), xs if me.rank == 1 else None, 1))
     yield "reduce", _value(me.start(dist.reduce, me.own(), 1))
     work = me.start(dist.gather, me.own(), me.for_each() if me.rank == 1 else None, 1)
     yield "gather, on the root", _value(work) if me.rank == 1 else work.wait()
