@@ -18,7 +18,7 @@ from ..errors import Error, TimeoutError
 from ..group import Group
 from ..node import waiting
 from .forms import Tensor, Translation, movable, writable
-from .work import Work
+from .work import CapturedWork, Work
 
 _OURS = "mpigpushare"  # begins the names of the library's threads
 _FEW = 4  # open Works
@@ -61,12 +61,13 @@ class Channel:
             return self._done
         if stream:
             self.follow_line(stream)
-        with self._lock:
-            for name, x, out, keywords in translation.calls:
-                call = getattr(self.group, name)
-                translation.returned.append(call() if x is None else call(x, out=out, **keywords))
-        translation.conclude()
+        self._call(translation)
         return self._done
+
+    def capture(self, translation: Translation) -> CapturedWork:
+        """Add a collective to the graph that is being captured. The ranks agree at once, even if it is asynchronous."""
+        self._call(translation)
+        return CapturedWork(translation.result, self.device)
 
     def start(self, translation: Translation, stream: Any) -> Work:
         """Start a collective. This waits for no rank."""
@@ -172,11 +173,13 @@ class Channel:
             return None
         handle = torch._C._cuda_getCurrentRawStream(self.ordinal)
         if handle and torch.cuda.is_current_stream_capturing():
-            raise Error(
-                "mpigpushare's torch.distributed calls cannot be captured in a CUDA graph. Call them between graphs, "
-                "or capture a plan of an mpigpushare.Group"
-            )
+            raise Error("a message, a barrier or the wait for an earlier call cannot be captured in a CUDA graph")
         return self._streams.get(handle) or self._streams.setdefault(handle, torch.cuda.current_stream(self.device))
+
+    def is_capturing(self) -> bool:
+        if self.ordinal is None:
+            return False
+        return bool(torch._C._cuda_getCurrentRawStream(self.ordinal) and torch.cuda.is_current_stream_capturing())
 
     @contextlib.contextmanager
     def on_side_stream(self) -> Iterator[None]:
@@ -230,6 +233,13 @@ class Channel:
         """Close the Group without waiting for any rank."""
         with self._ending():
             seam.leave(self.group)
+
+    def _call(self, translation: Translation) -> None:
+        with self._lock:
+            for name, x, out, keywords in translation.calls:
+                call = getattr(self.group, name)
+                translation.returned.append(call() if x is None else call(x, out=out, **keywords))
+        translation.conclude()
 
     @contextlib.contextmanager
     def _ending(self) -> Iterator[None]:

@@ -14,7 +14,7 @@ from . import barriers, completion, joining, operators, profiling
 from .channel import Channel, excuse_known_deaths, prepare_exit
 from .forms import Tensor, Translation
 from .futures import refuse_in_callback
-from .work import Work, Works
+from .work import Works
 
 NAME = "mpigpushare"
 Tensors = Sequence[Tensor]
@@ -46,60 +46,60 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         self._rank, self._size, self._store = options.group_rank, options.group_size, options.store
         self._name, self._description, self._calls = options.group_id, "", 0
         self._labels = list(options.global_ranks_in_group) or range(self._size)
-        self._coalesced: list[Work] | None = None
+        self._coalesced: list[dist.Work] | None = None
         timeout = options.timeout.total_seconds() or None
         self._channels = [Channel(group, timeout) for group in joining.join(options) if group]
         operators.amend(ProcessGroup)
         atexit.unregister(prepare_exit)
         atexit.register(prepare_exit)  # after the Groups' own, so that it runs first
 
-    def allreduce(self, tensors: Any, opts: Any = None, timeout: object = None, *, op: Any = None) -> Work:
+    def allreduce(self, tensors: Any, opts: Any = None, timeout: object = None, *, op: Any = None) -> dist.Work:
         tensors = _listed(tensors)
         return self._collective(Translation.allreduce, tensors, opts, tensors, _op(opts if op is None else op))
 
     allreduce_coalesced = allreduce
 
-    def reduce(self, tensors: Any, opts: Any = None, op: Any = None, *, root: int | None = None) -> Work:
+    def reduce(self, tensors: Any, opts: Any = None, op: Any = None, *, root: int | None = None) -> dist.Work:
         tensors, op = _listed(tensors), _op(opts if op is None else op)
         return self._collective(Translation.reduce, tensors, opts, tensors, op, _root(opts, root))
 
-    def broadcast(self, tensors: Any, opts: Any = None, *, root: int | None = None) -> Work:
+    def broadcast(self, tensors: Any, opts: Any = None, *, root: int | None = None) -> dist.Work:
         tensors = _listed(tensors)
         return self._collective(Translation.broadcast, tensors, opts, tensors, _root(opts, root))
 
-    def allgather(self, outs: Any, xs: Any, opts: Any = None) -> Work:
+    def allgather(self, outs: Any, xs: Any, opts: Any = None) -> dist.Work:
         if torch.is_tensor(xs):
             outs, xs = [outs], [xs]
         return self._collective(Translation.allgather, xs, opts, outs, xs)
 
-    def allgather_coalesced(self, outs: Sequence[Tensors], xs: Tensors, opts: Any = None) -> Work:
+    def allgather_coalesced(self, outs: Sequence[Tensors], xs: Tensors, opts: Any = None) -> dist.Work:
         return self._collective(Translation.allgather_coalesced, xs, opts, outs, xs)
 
-    def all_gather_single(self, outs: Any, xs: Any, opts: Any = None) -> Work:
+    def all_gather_single(self, outs: Any, xs: Any, opts: Any = None) -> dist.Work:
         xs = _listed(xs)
         return self._collective(Translation.allgather_single, xs, opts, _listed(outs), xs)
 
     _allgather_base = all_gather_single_coalesced = allgather_into_tensor_coalesced = all_gather_single
 
-    def gather(self, outs: Any, xs: Any, opts: Any = None, *, root: int | None = None) -> Work:
+    def gather(self, outs: Any, xs: Any, opts: Any = None, *, root: int | None = None) -> dist.Work:
         if torch.is_tensor(xs):
             outs, xs = [outs], [xs]
         return self._collective(Translation.gather, xs, opts, outs, xs, _root(opts, root))
 
-    def gather_single(self, out: Tensor, x: Tensor, opts: Any = None) -> Work:
+    def gather_single(self, out: Tensor, x: Tensor, opts: Any = None) -> dist.Work:
         return self._collective(Translation.gather_single, [x], opts, out, x, _root(opts, None))
 
-    def scatter(self, outs: Any, xs: Any, opts: Any = None, *, root: int | None = None) -> Work:
+    def scatter(self, outs: Any, xs: Any, opts: Any = None, *, root: int | None = None) -> dist.Work:
         if torch.is_tensor(outs):
             outs, xs = [outs], [xs]
         return self._collective(Translation.scatter, outs, opts, outs, xs, _root(opts, root))
 
-    def reduce_scatter(self, outs: Any, xs: Any, opts: Any = None, *, op: Any = None) -> Work:
+    def reduce_scatter(self, outs: Any, xs: Any, opts: Any = None, *, op: Any = None) -> dist.Work:
         if torch.is_tensor(outs):
             outs, xs = [outs], [xs]
         return self._collective(Translation.reduce_scatter, outs, opts, outs, xs, _op(opts if op is None else op))
 
-    def reduce_scatter_single(self, outs: Any, xs: Any, opts: Any = None) -> Work:
+    def reduce_scatter_single(self, outs: Any, xs: Any, opts: Any = None) -> dist.Work:
         xs = _listed(xs)
         return self._collective(Translation.reduce_scatter_single, xs, opts, _listed(outs), xs, _op(opts))
 
@@ -107,24 +107,24 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
 
     def all_to_all_single(
         self, out: Tensor, x: Tensor, out_rows: Sequence[int], x_rows: Sequence[int], opts: Any = None
-    ) -> Work:
+    ) -> dist.Work:
         return self._collective(Translation.alltoall_single, [x], opts, out, x, out_rows, x_rows)
 
     alltoall_base = all_to_all_single
 
-    def alltoall(self, outs: Tensors, xs: Tensors, opts: Any = None) -> Work:
+    def alltoall(self, outs: Tensors, xs: Tensors, opts: Any = None) -> dist.Work:
         return self._collective(Translation.alltoall, xs, opts, outs, xs)
 
-    def send(self, tensors: Tensors, dstRank: int, tag: int = 0) -> Work:
+    def send(self, tensors: Tensors, dstRank: int, tag: int = 0) -> dist.Work:
         return self._message("send", tensors, dstRank, tag)
 
-    def recv(self, tensors: Tensors, srcRank: int | None, tag: int = 0) -> Work:
+    def recv(self, tensors: Tensors, srcRank: int | None, tag: int = 0) -> dist.Work:
         return self._message("recv", tensors, srcRank, tag)
 
-    def recv_anysource(self, tensors: Tensors, tag: int = 0) -> Work:
+    def recv_anysource(self, tensors: Tensors, tag: int = 0) -> dist.Work:
         return self.recv(tensors, None, tag)
 
-    def barrier(self, opts: Any = None, timeout: timedelta | None = None) -> Work:
+    def barrier(self, opts: Any = None, timeout: timedelta | None = None) -> dist.Work:
         """Meet on the GPUs' channel if there is one, since a checkpoint's thread may be using the other."""
         is_async, timeout = getattr(opts, "asyncOp", True), getattr(opts, "timeout", timeout)
         refuse_in_callback()
@@ -203,21 +203,24 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         works, self._coalesced = self._coalesced or [], None
         return Works(works)
 
-    def _collective(self, form: Callable[..., None], tensors: Tensors, opts: Any, *arguments: Any) -> Work:
+    def _collective(self, form: Callable[..., None], tensors: Tensors, opts: Any, *arguments: Any) -> dist.Work:
         channel, name = self._channels[-1], _NAMES[form]
         refuse_in_callback()
         with profiling.of_call(name, tensors):
             try:
                 channel = self._channel(tensors)
                 form(translation := Translation(self._rank, self._size, name), *arguments)
-                if channel.line and channel.make_way(translation, arguments):  # it may have copied too soon
-                    form(translation := Translation(self._rank, self._size, name), *arguments)
+                is_captured = channel.is_capturing()
+                if channel.line and not is_captured and channel.make_way(translation, arguments):
+                    form(translation := Translation(self._rank, self._size, name), *arguments)  # it copied too soon
             except Exception as error:
                 channel.refuse(error)
+            if is_captured:
+                return self._note(channel.capture(translation))
             call = channel.start if getattr(opts, "asyncOp", True) else channel.run
             return self._note(call(translation, channel.stream()))
 
-    def _message(self, name: str, tensors: Tensors, peer: int | None, tag: int) -> Work:
+    def _message(self, name: str, tensors: Tensors, peer: int | None, tag: int) -> dist.Work:
         try:
             (tensor,), channel = tensors, self._channel(tensors)
             refuse_in_callback()
@@ -237,7 +240,7 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
             )
         return channel
 
-    def _note(self, work: Work) -> Work:
+    def _note(self, work: dist.Work) -> dist.Work:
         self._calls += 1
         if self._coalesced is not None:
             self._coalesced.append(work)

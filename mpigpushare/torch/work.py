@@ -216,7 +216,9 @@ class Work(dist.Work):  # type: ignore[misc]
 
     def _follow(self) -> None:
         """Put the current stream behind the end."""
-        if self._event is not None and (stream := self._channel.stream()) is not self._stream:
+        if self._event is None or self._channel.is_capturing():  # a graph cannot wait for what is outside it
+            return
+        if (stream := self._channel.stream()) is not self._stream:
             stream.wait_event(self._event)
 
     def _conclude(self, stream: Any, is_asked: bool) -> None:
@@ -249,10 +251,38 @@ class Work(dist.Work):  # type: ignore[misc]
         channel.forget(self)  # last, so that a synchronize waits for the future's callbacks
 
 
+class CapturedWork(dist.Work):  # type: ignore[misc]
+    """A call that is in a CUDA graph. Waiting for it orders another stream of that capture behind it."""
+
+    def __init__(self, result: list[Any], device: Any) -> None:
+        super().__init__()
+        self._result, self._device = result, device
+        self._event = torch.cuda.current_stream(device).record_event()
+
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        if torch.cuda.is_current_stream_capturing():
+            torch.cuda.current_stream(self._device).wait_event(self._event)
+        return True
+
+    synchronize = block_current_stream = wait
+
+    def is_completed(self) -> bool:
+        return True
+
+    def result(self) -> list[Any]:
+        return self._result
+
+    def get_future(self) -> Any:
+        self.wait()
+        future = torch.futures.Future(devices=[self._device] if self._device else None)
+        future.set_result(self._result)
+        return future
+
+
 class Works(dist.Work):  # type: ignore[misc]
     """The Works of the calls that were coalesced, as one."""
 
-    def __init__(self, works: Sequence[Work]) -> None:
+    def __init__(self, works: Sequence[dist.Work]) -> None:
         super().__init__()
         self._works = works
 

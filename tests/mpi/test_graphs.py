@@ -182,6 +182,22 @@ def test_a_graph_holds_its_arrays_until_it_is_gone(group, gpu_kit):
 
 
 @one_node
+def test_the_release_of_a_graph_spoils_no_other_capture(group, gpu_kit, memory):
+    x, (left, right) = gpu_kit.put(np.ones(300_000)), neighbours(group)
+    replay = gpu_kit.capture(lambda: (group.allreduce(x, out=x, op="max"), group.sendrecv(x, right, source=left)))
+    replay()
+    gpu_kit.synchronize()
+
+    def while_it_is_released():
+        time.sleep(0.6)
+        gpu_kit.write(x, 2)
+
+    del replay
+    gpu_kit.capture(while_it_is_released)()
+    assert gpu_kit.get(x)[0] == 2
+
+
+@one_node
 def test_captures_leave_no_memory_without_another_call(group, gpu_kit, memory, world):
     x, (left, right) = gpu_kit.put(np.ones(300_000, "f4")), neighbours(group)
 

@@ -582,11 +582,22 @@ class Checks:
             assert not any(map(torch.any, others))
 
     def capture(self):
-        x = self.zeros(1)
-        with pytest.raises(mgs.Error, match="cannot be captured"), torch.cuda.graph(torch.cuda.CUDAGraph()):
-            dist.all_reduce(x.add_(1))
-        dist.all_reduce(x := self.of(self.rank, 3))
-        _same(x, self.sum(3))
+        x, parts, side = self.zeros(3), [self.zeros(3) for _ in range(self.size)], torch.cuda.Stream()
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            dist.all_reduce(total := x * 2)
+            work = dist.all_gather(parts, total + x, async_op=True)
+            with torch.cuda.stream(side):
+                work.wait()
+                first = parts[0] - total
+            torch.cuda.current_stream().wait_stream(side)
+            (largest,) = dist.all_reduce(x + 1, dist.ReduceOp.MAX, async_op=True).get_future().wait()
+            with pytest.raises(mgs.Error, match=r"message.*cannot be captured"):
+                dist.isend(x, (self.rank + 1) % self.size)
+        for step in (1, 2):
+            x.fill_(step + self.rank)
+            graph.replay()
+            dist.all_reduce(expected := x * 2)
+            assert total.equal(expected) and (first == step).all() and (largest == step + self.size).all()
 
 
 def as_on_a_shared_gpu(group, device="cpu"):

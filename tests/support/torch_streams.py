@@ -70,10 +70,21 @@ def check(checks):
         for waits_first in (False, True):
             _follow(checks, waits_first)
         _follow_the_line(checks)
-        with on(Stream()), pytest.raises(mgs.Error, match="cannot be captured"):
-            current().is_capturing = True
-            dist.all_reduce(checks.zeros(1))
+        _capture(checks)
         dist.barrier()
+
+
+def _capture(checks):
+    """The call is made at once, and any stream of the capture that waits for it comes behind it."""
+    x, first, second = checks.zeros(1) + 1, Stream(), Stream()
+    first.is_capturing = second.is_capturing = True
+    with on(first):
+        work = dist.all_reduce(x, async_op=True)
+        with pytest.raises(mgs.Error, match="cannot be captured"):
+            dist.isend(x, (checks.rank + 1) % checks.size)
+    assert work.is_completed() and work.result()[0].item() == checks.size and not second.behind
+    with on(second):
+        assert work.get_future().wait()[0] is x and second.behind == first.behind
 
 
 def _follow_the_line(checks):
