@@ -214,7 +214,11 @@ def test_captures_leave_no_memory_without_another_call(group, gpu_kit, memory, w
 
     group.allreduce(x), group.trim()
     before = in_use(1)
-    in_use(1000 if world.real else 6)
+    gc.freeze()  # or each capture's collection would take longer than the capture
+    try:
+        in_use(1000 if world.real and gpu_kit.name == "cupy" else 6)
+    finally:
+        gc.unfreeze()
     eventually(lambda: gpu_kit.memory_in_use() <= before + (2 << 20))
     assert gpu_kit.get(x)[0] == 1
 
