@@ -252,15 +252,18 @@ class Work(dist.Work):  # type: ignore[misc]
 
 
 class CapturedWork(dist.Work):  # type: ignore[misc]
-    """A call that is in a CUDA graph. Waiting for it orders another stream of that capture behind it."""
+    """A call that is in a CUDA graph. Waiting for it puts a stream behind it, and so into its capture."""
 
     def __init__(self, result: list[Any], device: Any) -> None:
         super().__init__()
         self._result, self._device = result, device
-        self._event = torch.cuda.current_stream(device).record_event()
+        self._stream = torch.cuda.current_stream(device)
+        self._event = self._stream.record_event()
 
     def wait(self, timeout: timedelta | None = None) -> bool:
-        if torch.cuda.is_current_stream_capturing():
+        with torch.cuda.stream(self._stream):
+            is_capturing = torch.cuda.is_current_stream_capturing()
+        if is_capturing:
             torch.cuda.current_stream(self._device).wait_event(self._event)
         return True
 

@@ -77,7 +77,7 @@ def check(checks):
 def _capture(checks):
     """The call is made at once, and any stream of the capture that waits for it comes behind it."""
     x, first, second = checks.zeros(1) + 1, Stream(), Stream()
-    first.is_capturing = second.is_capturing = True
+    first.is_capturing = True
     with on(first):
         work = dist.all_reduce(x, async_op=True)
         with pytest.raises(mgs.Error, match="cannot be captured"):
