@@ -1,4 +1,4 @@
-"""Diffusion in a periodic box: each rank has a cube of it, and exchanges six faces with its neighbours at each step.
+"""Diffusion in a box with cold walls: each rank has a cube of it, and exchanges faces with its neighbours at each step.
 
     mpiexec -n 4 python examples/halo.py
 
@@ -26,21 +26,20 @@ with mgs.Group() as group:
         group.device.use()
     else:
         xp = np
-    grid = MPI.COMM_WORLD.Create_cart(MPI.Compute_dims(group.size, 3), periods=[True] * 3)
+    grid = MPI.COMM_WORLD.Create_cart(MPI.Compute_dims(group.size, 3), periods=[False] * 3)
     box = np.random.default_rng(0).random([ranks * EDGE for ranks in grid.dims])
     own = tuple(slice(place * EDGE, (place + 1) * EDGE) for place in grid.coords)
 
-    u = xp.zeros((EDGE + 2,) * 3)  # its outer layer is the halo
+    u = xp.zeros((EDGE + 2,) * 3)  # its outer layer is the halo, which stays zero at a wall
     inside = u[INSIDE, INSIDE, INSIDE]
     inside[...] = xp.asarray(box[own])
 
-    # The faces are strided views. Both neighbours on an axis may be the same rank, even this one, hence the tags.
+    # The faces are strided views. Beyond a wall the neighbour is MPI.PROC_NULL, and nothing moves.
     sends, receives = [], []
     for axis in range(3):
         below, above = grid.Shift(axis, 1)
-        up, down = 2 * axis, 2 * axis + 1
-        sends += [(along(u, axis, -2), above, up), (along(u, axis, 1), below, down)]
-        receives += [(along(u, axis, 0), below, up), (along(u, axis, -1), above, down)]
+        sends += [(along(u, axis, -2), above), (along(u, axis, 1), below)]
+        receives += [(along(u, axis, 0), below), (along(u, axis, -1), above)]
 
     with group.plan_exchange(sends, receives) as exchange:
         for _ in range(STEPS):
@@ -48,6 +47,7 @@ with mgs.Group() as group:
             inside[...] = sum((along(u, axis, side) for axis in range(3) for side in (BELOW, ABOVE)), inside) / 7
 
     for _ in range(STEPS):  # the whole box, in one process
-        box = sum((np.roll(box, shift, axis) for axis in range(3) for shift in (1, -1)), box) / 7
+        walled = np.pad(box, 1)
+        box = sum((along(walled, axis, side) for axis in range(3) for side in (BELOW, ABOVE)), box) / 7
     assert xp.allclose(inside, xp.asarray(box[own]), rtol=1e-12, atol=0)
     print(f"rank {group.rank}: {STEPS} steps are right")

@@ -10,18 +10,18 @@ from .arrays.frameworks import LIBRARIES, flattened
 from .calls import crossing, gradients
 from .calls.crossing import Crossing
 from .calls.gradients import Rule
+from .calls.operation import Operation
 from .calls.request import Request, Requests
-from .collectives import ragged
 from .collectives.call import Call
 from .collectives.engine import Engine
 from .collectives.plan import Plan
 from .collectives.reader import WITHOUT_ARRAYS
-from .collectives.table import COLLECTIVES, ROOTED, op_name, root_number
+from .collectives.table import COLLECTIVES, RAGGED, ROOTED, op_name, root_number
 from .cuda import driver
 from .messages import headers
 from .messages.calls import Messages
 from .messages.entries import Entry
-from .messages.transfer import Peers, Transfer
+from .messages.transfer import Peers
 from .tracing import traced
 
 _ARRAY = operator.itemgetter(0)
@@ -36,6 +36,7 @@ class Front:
         self._gpu, self._streams = engine.membership.gpu, engine.worker.streams
         self._call, self._exchange = traced(engine.call), traced(messages.exchange)
         self._sendrecv, self._context = traced(messages.sendrecv), engine.worker.context
+        self._recv_new = traced(messages.recv_new)
         self.peers = Peers(range(whole.membership.world.size), headers.IN_GROUP)
         if engine is not whole:
             self.peers = Peers(whole.membership.ranks, headers.ON_NODE)
@@ -143,7 +144,11 @@ class Front:
             self.exchange("sendrecv", ((own_x, dest, tag),), ((own_out, source, tag),), stream)
         return self._recorded("sendrecv", None, x, out, own_out) if has_gradient else own_out
 
-    def message(self, begin: Callable[[Peers, Entry, Any], Transfer], entry: Entry, stream: Any) -> Request:
+    def recv_new(self, like: Any, source: Any, tag: Any, stream: Any) -> Any:
+        call = functools.partial(self._recv_new, "recv", self.peers, (like, source, tag))
+        return self._with_care(call, [like], stream)[0]
+
+    def message(self, begin: Callable[[Peers, Entry, Any], Operation], entry: Entry, stream: Any) -> Request:
         """Start an isend or an irecv."""
         if self._is_plain(entry[0], None):
             return Request(self._requests, begin(self.peers, entry, stream), stream)
@@ -172,15 +177,18 @@ class Front:
 
     def _recorded(self, name: str, op: Any, x: Any, out: Any, result: Any, is_needed: bool = True) -> Any:
         """Return a call's result, or the program's own out in its place, with autograd's record."""
+        if type(result) is tuple:  # with a ragged call's counts
+            return self._recorded(name, op, x, out, result[0], is_needed), result[1]
         if result is None:
             return None
+        rows = _rows_filled(result, out) if name in RAGGED and out is not None else None
         if out is not None:
             result = list(out) if isinstance(out, tuple) else out
         if is_needed:
             folds = name in COLLECTIVES and COLLECTIVES[name].pattern.folds
             rule = Rule(name, op_name(op) if folds else None, self._engine.membership.world.size, self._backward)
             gradients.record(rule, x, result)
-        return result
+        return result if rows is None else LIBRARIES[type(result)].first_rows(result, rows)
 
     def _backward(self, name: str, x: Any, op: Any) -> Any:
         return self.collective(name, x, None, op, None, None)
@@ -193,8 +201,15 @@ def _arguments_of(name: Any, x: Any, out: Any, op: Any, root: Any, counts: Any) 
     if name in WITHOUT_ARRAYS:
         return None, None, None, None, None
     pattern = COLLECTIVES[name].pattern
-    counts = ragged.counts_of(() if counts is None else counts) if pattern.ragged and pattern.scatters else None
+    if counts is not None and counts.return_counts and not (pattern.ragged and pattern.gathers):
+        raise ValueError(f"return_counts is for allgatherv, gatherv and alltoallv, not for {name}")
     return x, out, op if pattern.folds else None, root_number(root) if name in ROOTED else None, counts
+
+
+def _rows_filled(result: Any, out: Any) -> int | None:
+    """Return those of a ragged call's result, if its out has more."""
+    part, whole = flattened(result)[0], flattened(out)[0]
+    return part.shape[0] if part is not whole and part.shape != whole.shape else None
 
 
 def _copied(arrays: Any) -> Any:

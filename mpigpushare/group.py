@@ -11,8 +11,9 @@ from .collectives import offers, plan
 from .collectives.agreement import Description
 from .collectives.engine import Engine
 from .collectives.plan import Plan
+from .collectives.ragged import Options
 from .cuda.device import Device
-from .errors import Error, UnreachableError
+from .errors import Error, UnreachableError, agreed
 from .front import Front
 from .lifecycle import Life
 from .messages import entries
@@ -116,21 +117,37 @@ class Group:
         """Give rank r the fold of x over ranks 0 to r."""
         return self._calls.collective("scan", x, out, op, None, stream)
 
+    def exscan(self, x: Any, *, out: Any = None, op: Any = "sum", stream: Any = None) -> Any:
+        """Give rank r the fold of x over ranks 0 to r - 1. Return None on rank 0."""
+        return self._calls.collective("exscan", x, out, op, None, stream)
+
     def allgather(self, x: Any, *, out: Any = None, stream: Any = None) -> Any:
         """Stack every rank's x along a new leading axis."""
         return self._calls.collective("allgather", x, out, None, None, stream)
 
-    def allgatherv(self, x: Any, *, out: Any = None, stream: Any = None) -> Any:
-        """Join every rank's x, of any length, along axis 0."""
-        return self._calls.collective("allgatherv", x, out, None, None, stream)
+    def allgatherv(self, x: Any, *, out: Any = None, stream: Any = None, return_counts: bool = False) -> Any:
+        """Join every rank's x, of any length, along axis 0. For lists, `out` and `return_counts`, see `alltoallv`."""
+        return self._calls.collective("allgatherv", x, out, None, None, stream, Options(None, return_counts))
 
     def gather(self, x: Any, *, out: Any = None, root: int = 0, stream: Any = None) -> Any:
         """Stack every rank's x on the root. Return None elsewhere."""
         return self._calls.collective("gather", x, out, None, root, stream)
 
+    def gatherv(
+        self, x: Any, *, out: Any = None, root: int = 0, stream: Any = None, return_counts: bool = False
+    ) -> Any:
+        """Like `allgatherv`, but only the root gets the rows. Elsewhere they are None."""
+        return self._calls.collective("gatherv", x, out, None, root, stream, Options(None, return_counts))
+
     def scatter(self, x: Any, *, out: Any = None, root: int = 0, stream: Any = None) -> Any:
         """Give rank r entry r of the root's x. Elsewhere x is only a template."""
         return self._calls.collective("scatter", x, out, None, root, stream)
+
+    def scatterv(
+        self, x: Any, counts: Iterable[int] | None, *, out: Any = None, root: int = 0, stream: Any = None
+    ) -> Any:
+        """Give each rank r the next counts[r] rows of the root's x. Elsewhere x is a template, and counts unused."""
+        return self._calls.collective("scatterv", x, out, None, root, stream, Options(counts))
 
     def bcast(self, x: Any, *, out: Any = None, root: int = 0, stream: Any = None) -> Any:
         """Give every rank the root's x, an array or a list of them. Elsewhere x is only a template."""
@@ -140,9 +157,15 @@ class Group:
         """Transpose x's leading axis with the ranks."""
         return self._calls.collective("alltoall", x, out, None, None, stream)
 
-    def alltoallv(self, x: Any, counts: Iterable[int], *, out: Any = None, stream: Any = None) -> Any:
-        """Send the next counts[r] rows of x to each rank r. Return the rows received, in rank order."""
-        return self._calls.collective("alltoallv", x, out, None, None, stream, () if counts is None else counts)
+    def alltoallv(
+        self, x: Any, counts: Iterable[int], *, out: Any = None, stream: Any = None, return_counts: bool = False
+    ) -> Any:
+        """Send the next counts[r] rows of x to each rank r. Return the rows received, in rank order.
+
+        x may be a list of arrays with equally many rows. If `out` has rows to spare, the result is a view of those
+        filled. With `return_counts` it comes in a pair with a list of the rows from each rank.
+        """
+        return self._calls.collective("alltoallv", x, out, None, None, stream, Options(counts, return_counts))
 
     def plan(self, collective: str, x: Any, *, out: Any = None, op: Any = "sum", root: int = 0) -> Plan:
         """Agree on a collective over these arrays once, so that calling the plan only queues it."""
@@ -163,16 +186,25 @@ class Group:
         stream: Any = None,
         *,
         counts: Iterable[int] | None = None,
+        return_counts: bool = False,
     ) -> Request:
-        """Start a collective, a barrier or a fence, and wait for no rank. `counts` is for alltoallv."""
-        return self._calls.start(collective, x, out, op, root, stream, counts)
+        """Start a collective, a barrier or a fence, and wait for no rank. The last two are for the ragged calls."""
+        options = Options(counts, return_counts) if return_counts or counts is not None else None
+        return self._calls.start(collective, x, out, op, root, stream, options)
 
     def send(self, x: Any, dest: int, *, tag: int = 0, stream: Any = None) -> None:
         """Send x to a rank. This waits for the receiver only when the buffer is full."""
         self._calls.exchange("send", ((x, dest, tag),), (), stream)
 
-    def recv(self, out: Any, source: int | None, *, tag: int = 0, stream: Any = None) -> Any:
-        """Receive into out from a rank, or with None from any. Return out."""
+    def recv(self, out: Any, source: int | None, *, tag: int = 0, stream: Any = None, like: Any = None) -> Any:
+        """Receive into out from a rank, or with None from any. Return out.
+
+        With None for out, return a new array of the library, dtype and place of `like`, shaped as it was sent.
+        """
+        if like is not None:
+            if out is not None:
+                raise agreed(ValueError("recv takes an out, or None and `like`, but not both"))
+            return self._calls.recv_new(like, source, tag, stream)
         self._calls.exchange("recv", (), ((out, source, tag),), stream)
         return out
 

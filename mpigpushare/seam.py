@@ -4,6 +4,7 @@ import collections
 import contextlib
 from typing import Any
 
+from .collectives.ragged import ExactCounts
 from .errors import Error
 from .group import Group
 from .messages.buffer import Spot
@@ -12,7 +13,7 @@ from .messages.transfer import Arrival
 from .node import process
 from .sharing.memory import HOST
 
-__all__ = ["Arrival", "Parcels", "Spot"]
+__all__ = ["Arrival", "ExactCounts", "Parcels", "Spot"]
 
 
 def collective(group: Group, name: str, x: Any, out: Any, op: Any, root: Any, stream: int, counts: Any) -> None:

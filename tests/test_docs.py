@@ -57,6 +57,7 @@ def test_objects_have_their_public_members_and_no_others():
         array = group.empty(4, "f4")
         members = {
             group: f"{COLLECTIVES} rank size node device topology split trim close barrier fence notify wait plan "
+            "exscan gatherv scatterv "
             "gpu connect empty share export event send recv sendrecv exchange isend irecv start plan_exchange",
             group.device: "uuid pci_bus_id name ordinal use",
             group.topology: "",

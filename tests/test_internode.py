@@ -127,15 +127,17 @@ class Player:
             yield "waiting"
 
 
+def ragged_results(name, arrays, counts, root):
+    found = [reference.ragged_parts(name, arrays, counts, rank, root) for rank in range(len(arrays))]
+    return [parts and np.concatenate(parts) for parts in found]
+
+
 def on_node(present):
     """Run a collective of a node's GPUs."""
     name, size, root = present[0][1].name, len(present), present[0][1].root
     xs = [player.at((action.space, action.x[0]), action.x[1]).view(FLOAT).copy() for player, action in present]
-    if name == "alltoallv":
-        parts = [np.split(x, np.cumsum(action.counts)[:-1] // 4) for x, (_, action) in zip(xs, present, strict=True)]
-        results = [np.concatenate([each[r] for each in parts]) for r in range(size)]
-    elif name == "allgatherv":
-        results = [np.concatenate(xs)] * size
+    if name in reference.RAGGED:
+        results = ragged_results(name, xs, [np.array(action.counts or ()) // 4 for _, action in present], root)
     else:
         xs = [x.reshape(size, -1) if name in reference.BY_RANK else x for x in xs]
         assert len({x.shape for x in xs}) == 1
@@ -196,7 +198,7 @@ def settle_own(cluster, rows, offers=None):
             barrier.wait(10)
             return b"".join(each[part] for each in boxes[step])
 
-        own = ragged.attachment(tuple(rows[rank]), size, sum(rows[rank]), offers[rank] if offers else -1)
+        own = ragged.attachment(tuple(rows[rank]), size, sum(rows[rank]), offers[rank] if offers else ragged.ANY_ROWS)
         found[rank] = ragged.settle_own(
             own,
             cluster.ranks_of[cluster.node_of[rank]],
@@ -213,7 +215,8 @@ def settle_own(cluster, rows, offers=None):
 def by_nodes(cluster, name, arrays, rank, root):
     """Return a rank's result, if each node folds its own ranks and the nodes' results are folded in order."""
     if name in reference.REDUCING:
-        last = rank if name == "scan" else cluster.size
+        if (last := {"scan": rank, "exscan": rank - 1}.get(name, cluster.size)) < 0:
+            return None
         folds = [
             reference.fold([arrays[r] for r in ranks if r <= last]) for ranks in cluster.ranks_of if ranks[0] <= last
         ]
@@ -234,17 +237,15 @@ def play(rng, name, cluster, routes, length, scale, root=0, in_place=False):
     size, ranks, kind, counts = cluster.size, range(cluster.size), kind_for(name, root), [None] * cluster.size
     if COLLECTIVES[name].pattern.ragged:
         rows = [[rng.choice((0, 0, 1, rng.randint(0, length), length)) for _ in ranks] for _ in ranks]
-        arrays = [reference.random(r, (sum(rows[r]) if name == "alltoallv" else rows[r][0],), FLOAT) for r in ranks]
-        if name == "alltoallv":
+        if name == "scatterv":
+            rows = [row if r == root else [0] * size for r, row in enumerate(rows)]
+        arrays = [reference.random(r, (sum(rows[r]) if kind.pattern.scatters else rows[r][0],), FLOAT) for r in ranks]
+        expected = ragged_results(name, arrays, rows, root)
+        if kind.pattern.scatters:
             counts = [lengths.counts for lengths in settle_own(cluster, rows)]
-            parts = [np.split(array, np.cumsum(each)[:-1]) for array, each in zip(arrays, rows, strict=True)]
-            expected = [np.concatenate([each[r] for each in parts]) for r in ranks]
         else:
-            posted = [word for array in arrays for word in ragged.attachment(None, size, len(array), -1)]
-            counts, expected = (
-                [ragged.settle(posted, r, size, False).counts for r in ranks],
-                [np.concatenate(arrays)] * size,
-            )
+            posted = [word for array in arrays for word in ragged.attachment(None, size, len(array), ragged.ANY_ROWS)]
+            counts = [ragged.settle(posted, r, size, False).counts for r in ranks]
     else:
         arrays = reference.inputs(size, (size, length) if name in reference.BY_RANK else (length,), FLOAT, length)
         expected = [by_nodes(cluster, name, arrays, rank, root) for rank in ranks]
@@ -259,7 +260,7 @@ def play(rng, name, cluster, routes, length, scale, root=0, in_place=False):
                 out = x if len(out) == len(x) else x.reshape(size, -1)[rank]
         site = Site(cluster, rank, routes[cluster.node_of[rank]], scale, is_large)
         rounds = internode.rounds(site, kind, 4 if counts[rank] else len(x), counts[rank], rng.random() < 0.5)
-        players.append(Player(game, site, None if name in ("bcast", "scatter") and rank != root else x, out, rounds))
+        players.append(Player(game, site, None if kind.pattern.from_root and rank != root else x, out, rounds))
     with np.errstate(all="ignore"):
         game.play(players)
     for player, result in zip(players, expected, strict=True):
@@ -275,7 +276,7 @@ def test_any_placement_length_and_routes_give_the_bits_of_a_fold_by_nodes(name):
         rng = random.Random(f"{name} {seed}")
         cluster = random_cluster(rng)
         routes = [rng.choice(ROUTES) for _ in cluster.ranks_of]
-        most = 400 if name in reference.BY_RANK or "gather" in name or name == "alltoallv" else 3000
+        most = 400 if name in reference.BY_RANK or "gather" in name or name in reference.RAGGED else 3000
         length = rng.choice((1, 3, rng.randrange(1, 60), rng.randrange(most), rng.randrange(most)))
         play(rng, name, cluster, routes, length, rng.choice((256, 1024)), rng.randrange(cluster.size), seed % 3 == 0)
 
@@ -303,7 +304,7 @@ def test_no_more_passes_through_a_ranks_staging_than_crosses_between_nodes(name,
         loaded = sum(game.copied[r, space, STAGING] for r in ranks for space in (X, WORK))
         unloaded = [game.copied[r, STAGING, OUT] for r in ranks]
         if name in reference.REDUCING:  # the node's fold, which meets the others' there
-            assert loaded == nbytes * {"reduce_scatter": 6, "scan": 3 if node else 1}.get(name, 1)
+            assert loaded == nbytes * {"reduce_scatter": 6, "scan": 3 if node else 1, "exscan": 5}.get(name, 1)
         elif name.startswith("allgather") or name == "bcast":
             is_root = name == "bcast" and not node and route == ON_DEVICES
             assert (loaded, unloaded) == (sent, [sent if is_root else received] * 3)
@@ -393,14 +394,14 @@ def plan(name, node_of, route, total):
         told.append(data)
         return data
 
-    if name == "alltoallv":
+    if name in ("alltoallv", "scatterv"):
         own = ragged.attachment((rows,) * size, size, rows * size, rows * size)
         counts = ragged.settle_own(own, site.neighbours, tell, lambda data: tell(data * size)).counts
-    elif name == "allgatherv":
+    elif name in reference.RAGGED:
         posted = ragged.attachment(None, size, rows, rows * size) * size
         tell(bytes(8 * len(posted)))
         counts = ragged.settle(posted, site.rank, size, False).counts
-    is_one_of_many = "gather" in name or name == "scan"  # whose x travels whole, from every rank or node
+    is_one_of_many = "gather" in name or "scan" in name  # whose x travels whole, from every rank or node
     assert list(internode.rounds(site, kind, 4 if counts else 4 * rows if is_one_of_many else total, counts))
     assert internode.relays(site.cluster, site.rank, 64)
     assert sum(map(len, told)) <= 40 * size

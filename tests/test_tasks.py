@@ -22,11 +22,11 @@ def kind_for(name, size):
 def attachments(rng, size, scatters):
     rows = [tuple(rng.choice([0, 1, rng.randrange(900)]) for _ in range(size)) for _ in range(size)]
     given = [(each, sum(each)) if scatters else (None, each[0]) for each in rows]
-    return [word for counts, length in given for word in ragged.attachment(counts, size, length, -1)]
+    return [word for counts, length in given for word in ragged.attachment(counts, size, length, ragged.ANY_ROWS)]
 
 
 def pulled_by(rank, kind, xs, out, nbytes, counts):
-    if kind.pattern.to_root and rank != kind.root:
+    if (kind.pattern.to_root and rank != kind.root) or (kind.pattern.exclusive and not rank):
         return []
     puller = tasks.Puller(kind, rank, len(xs))
     words, width, sources, _ = puller.rows([xs[each] for each in puller.sources], out, nbytes, counts)
@@ -66,7 +66,7 @@ def test_pulling_and_slicing_make_the_same_results(name):
             task for rank in executors.ranks for task in tasks.sliced(kind, rank, xs, outs, nbytes, counts, executors)
         ]
         assert written(pulled, False) == written(sliced, kind.pattern.prefix)
-        assert pulled or kind.pattern.ragged
+        assert pulled or kind.pattern.ragged or (kind.pattern.exclusive and size == 1)
 
 
 def test_the_work_of_a_rank_in_an_alltoallv_grows_with_the_ranks_and_not_their_square():

@@ -161,7 +161,7 @@ def takes_chain(placement: Placement, kind: Kind, nbytes: int) -> bool:
     A rank's result must then be all that the next one needs. Those of half types and averages are not.
     """
     size = len(placement.gpu_of)
-    if not kind.pattern.prefix or nbytes < _CHAIN_CHUNKS_PER_RANK * size * CHAIN_CHUNK_BYTES:
+    if kind.name != "scan" or nbytes < _CHAIN_CHUNKS_PER_RANK * size * CHAIN_CHUNK_BYTES:
         return False
     is_exact = kind.fold != "avg" and kind.element.name not in ("float16", "bfloat16")
     return (
@@ -195,4 +195,4 @@ def task_words(pattern: Pattern, executors: Executors, arrays: int) -> int:
     if not (pattern.scatters or pattern.gathers):
         return arrays * (1 + 2 * size)
     homes = max(collections.Counter(executors.of).values())
-    return homes * (3 * size if pattern.scatters and pattern.gathers else 2 + size)
+    return arrays * homes * (3 * size if pattern.scatters and pattern.gathers else 2 + size)

@@ -34,7 +34,7 @@ _NONE: Run = 0, 0
 def rounds(site: Site, kind: Kind, nbytes: int, counts: Counts | None, reaches_x: bool = False) -> Iterator[Round]:
     """Give this rank's rounds. `nbytes` is of x, or with `counts` of one row. With `reaches_x` a CPU can fold from x.
 
-    The `counts` of an alltoallv are this rank's own: see `ragged.settle_own`.
+    The `counts` of a call that scatters are this rank's own: see `ragged.settle_own`.
     """
     pattern = kind.pattern
     if pattern.prefix:
@@ -87,10 +87,11 @@ def _segments(site: Site, kind: Kind, nbytes: int, counts: Counts | None) -> tup
         return sends, receives, counts.longest * nbytes
     if counts:
         receives = _between([row * nbytes for row in itertools.accumulate(counts.starts[1 :: counts.width], initial=0)])
-        return [(0, receives[rank][1])] * size, receives, max(receives[r][1] for r in site.neighbours)
-    each = nbytes // size if pattern.scatters else nbytes
-    sends = [(r * each * pattern.scatters, each) for r in range(size)]
-    receives = [(r * each * pattern.gathers, each) for r in range(size)]
+        sends, each = [(0, receives[rank][1])] * size, max(receives[r][1] for r in site.neighbours)
+    else:
+        each = nbytes // size if pattern.scatters else nbytes
+        sends = [(r * each * pattern.scatters, each) for r in range(size)]
+        receives = [(r * each * pattern.gathers, each) for r in range(size)]
     if root is None:
         return sends, receives, each
     # All ranks use one array for the root alone, and only the root uses its other one.
@@ -187,7 +188,10 @@ def _reduce_scatter(site: Site, nbytes: int, reaches_x: bool) -> Iterator[Round]
 
 
 def _scan(site: Site, kind: Kind, nbytes: int) -> Iterator[Round]:
-    """A rank's result is the fold of the prefixes, each within its node, of every node's last rank up to it."""
+    """A rank's result is the fold of the prefixes, each within its node, of every node's last rank up to it.
+
+    In an exscan it is of the last ranks before it. One of those may be a neighbour, which `on_node.scanned` sees to.
+    """
     rank, here, node_of, ranks_of = site.rank, site.node, site.cluster.node_of, site.cluster.ranks_of
     # A node gets those prefixes of other nodes that end a run of ranks and come before its own last rank.
     sources = [r for r, (node, following) in enumerate(itertools.pairwise(node_of)) if node != following]
@@ -201,20 +205,26 @@ def _scan(site: Site, kind: Kind, nbytes: int) -> Iterator[Round]:
     is_source = rank in sources_of[here]
     takers = [node for node, ranks in enumerate(ranks_of) if is_source and node != here and rank < ranks[-1]]
     taken = [source for source in sources if node_of[source] != here and source < site.neighbours[-1]]
-    weights = tuple(bisect.bisect(ranks, rank) for ranks in ranks_of if ranks[0] <= rank)
+    exclusive = kind.pattern.exclusive
+    weights = tuple(bisect.bisect(ranks, rank - exclusive) for ranks in ranks_of if ranks[0] <= rank - exclusive)
     terms = [ranks[weight - 1] for ranks, weight in zip(ranks_of, weights, strict=False)]
     # Whether what the GPUs have folded is this rank's result already.
-    is_whole = len(terms) == 1 and site.size > 1 and site.route != ON_CPUS and kind.fold != "avg"
+    is_whole = len(terms) == 1 and site.size > 1 and site.route != ON_CPUS and kind.fold != "avg" and not exclusive
     window = min(round_down(site.window // len(sources)), site.piece)
-    for skip, (slot, this) in zip(range(0, nbytes, window), on_node.scanned(site, nbytes, window), strict=True):
+    scanned = on_node.scanned(site, nbytes, window, exclusive)
+    for skip, (slot, this) in zip(range(0, nbytes, window), scanned, strict=True):
         length, collect = min(window, nbytes - skip), _Post()
         for node in takers:
             run, total = (count(node, rank) * length, length), count(node, ranks_of[node][-1]) * length
             collect.sends += _to_shares(site, slot, node, run, total)
         places, unload = _from_ranks(site, slot, [(source, length) for source in taken], collect)
         places[rank], (*load, hold) = slot.held, this.load
+        if exclusive and site.local:
+            places[site.neighbours[site.local - 1]] = on_node.previous_prefix(site, slot)
         if is_whole and type(hold) is Copy:
             load += [hold] * bool(takers) + [hold._replace(target=(OUT, skip))]
+        elif not terms:
+            load.append(hold)
         else:
             load.append(hold)
             unload.append(Fold(length, [(STAGING, places[r]) for r in terms], [(STAGING, slot.terms)], weights))

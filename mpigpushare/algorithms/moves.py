@@ -1,5 +1,6 @@
 """Every collective as a list of moves: read these ranks' bytes, fold them, and write them to those."""
 
+import itertools
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
@@ -19,6 +20,7 @@ class Pattern(NamedTuple):
     scatters: bool = False  # x has a segment for each rank
     gathers: bool = False  # out has a segment from each rank
     ragged: bool = False  # segments differ in their numbers of rows
+    exclusive: bool = False  # with `prefix`: rank r gets that of ranks 0 to r - 1, and rank 0 nothing
 
 
 class Kind(NamedTuple):
@@ -94,9 +96,14 @@ def moves_of(
     sources, targets = at_root if pattern.from_root else ranks, at_root if pattern.to_root else ranks
     if not nbytes:
         return []
+    if pattern.exclusive:  # an out is written before its rank's x is read, so the two share no slot
+        return [Move(nbytes, ranks[:-1], 0, ranks[1:], 0, target_slot=1)] * (size > 1)
     if not pattern.gathers:
         if not pattern.scatters:
             return [Move(nbytes, sources, 0, targets, 0)]
+        if counts:
+            runs = enumerate(itertools.pairwise(counts.starts[sources[0] * counts.width :][: size + 1]))
+            return [Move((b - a) * nbytes, sources, a * nbytes, (r,), 0, r, r, r) for r, (a, b) in runs if b > a]
         part = nbytes // size
         return [Move(part, sources, r * part, (r,), 0, r, r, r) for r in ranks]
     moves, end = [], 0

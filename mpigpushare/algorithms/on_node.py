@@ -75,12 +75,12 @@ def _inbox(slot: Slot, giver: int, taker: int, pitch: int) -> Place:
     return STAGING, (slot.common if is_next else slot.inboxes[giver]) + taker * pitch
 
 
-def scanned(site: Site, nbytes: int, window: int) -> Iterator[tuple[Slot, Round]]:
+def scanned(site: Site, nbytes: int, window: int, exclusive: bool) -> Iterator[tuple[Slot, Round]]:
     """Give rounds that leave in `held` the fold of a window over the node's ranks up to this one.
 
-    Each load ends with the copy there.
+    Each load ends with the copy there. With `exclusive` they also leave the `previous_prefix`.
     """
-    batch = site.work_bytes // window * window
+    batch = site.work_bytes // (1 + exclusive) // window * window
     for skip, slot in zip(range(0, nbytes, window), itertools.cycle(site.slots)):
         length = min(window, nbytes - skip)
         if site.size == 1:
@@ -97,8 +97,17 @@ def scanned(site: Site, nbytes: int, window: int) -> Iterator[tuple[Slot, Round]
             load: list[Action] = []
             if not skip % batch:
                 run = 0, min(batch, nbytes - skip)
-                load += Copy(run[1], (X, skip), (WORK, 0)), OnNode("scan", WORK, run, run)
+                load.append(Copy(run[1], (X, skip), (WORK, 0)))
+                load += [OnNode("exscan", WORK, run, (batch, run[1]))] * exclusive
+                load.append(OnNode("scan", WORK, run, run))
+            if exclusive and site.local:
+                load.append(Copy(length, (WORK, batch + skip % batch), (STAGING, previous_prefix(site, slot))))
             yield slot, Round([*load, Copy(length, (WORK, skip % batch), (STAGING, slot.held))])
+
+
+def previous_prefix(site: Site, slot: Slot) -> int:
+    """Return where the staging has the fold over the node's ranks before this one."""
+    return slot.inboxes[site.local - 1] if site.route == ON_CPUS else slot.terms
 
 
 def spread(site: Site, slot: Slot, nbytes: int) -> list[Action]:

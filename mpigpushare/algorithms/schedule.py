@@ -171,7 +171,7 @@ def _pieces(move: Move, executors: Executors, lag: int, window: int) -> Iterator
 
 
 def _slots(pattern: Pattern, size: int) -> int:
-    return size * (pattern.scatters + pattern.gathers) or 1
+    return size * (pattern.scatters + pattern.gathers) or 1 + pattern.exclusive
 
 
 def _padded(nbytes: int) -> int:

@@ -26,8 +26,8 @@ class Executor:
         #: Unless the array is divided: of which ranks it reads all of x, and writes all of out.
         self._whole: tuple[Sequence[int], Sequence[int]] | None = None
         if not (pattern.scatters or pattern.gathers) and list(executors.ranks) == [rank]:
-            (move,) = moves_of(kind, size, 1, None, ())
-            self._whole = move.sources, move.targets
+            for move in moves_of(kind, size, 1, None, ()):  # at most one
+                self._whole = move.sources, move.targets
 
     def rows(self, addresses: list[int], units: Sequence[int], counts: Counts | None) -> Rows:
         """`addresses` has for each rank in turn those of its xs, and of its outs. `units` are as `nbytes` below."""
@@ -51,7 +51,7 @@ class Puller:
     def __init__(self, kind: Kind, rank: int, size: int) -> None:
         self._pattern, self._rank, self._size = kind.pattern, rank, size
         #: The ranks whose xs it reads.
-        self.sources = range(rank + 1 if kind.pattern.prefix else size)
+        self.sources = range(rank + 1 - kind.pattern.exclusive if kind.pattern.prefix else size)
         if kind.pattern.from_root and kind.root is not None:
             self.sources = range(kind.root, kind.root + 1)
 
@@ -59,9 +59,7 @@ class Puller:
         """`xs` are those of the `sources`. `nbytes` is of x, or with `counts` of one row."""
         pattern = self._pattern
         if counts:
-            column = self._rank if pattern.scatters else 0
-            firsts, lasts = counts.starts[column :: counts.width], counts.starts[column + 1 :: counts.width]
-            return _gathered(xs, firsts, lasts, nbytes, out)
+            return _gathered(xs, *self._segments(counts), nbytes, out)
         if pattern.scatters:
             nbytes //= self._size
             xs = [x + self._rank * nbytes for x in xs]
@@ -75,6 +73,23 @@ class Puller:
         """Each source has the arrays of its list at these offsets from its x."""
         reads = [map(x.__add__, offsets) for x in xs]
         return list(itertools.chain(*zip(units, *reads, outs, strict=True))), 2 + len(xs), len(xs), 1
+
+    def rows_of_ragged_list(self, xs: Sequence[int], outs: Iterable[int], units: Sequence[int], counts: Counts) -> Rows:
+        """Each source has the arrays of its list one after another from its x, each rounded up to 128 bytes."""
+        (firsts, lasts), words = self._segments(counts), list[int]()
+        lengths = self._column(counts, self._size if self._pattern.scatters else 1)
+        for out, unit in zip(outs, units, strict=True):
+            words += _gathered(xs, firsts, lasts, unit, out)[0]
+            xs = [x + (rows * unit + 127 & -128) for x, rows in zip(xs, lengths, strict=True)]
+        return words, 3, 1, 1
+
+    def _segments(self, counts: Counts) -> tuple[Sequence[int], Sequence[int]]:
+        """Return the rows of each source's x at which this rank's segment starts, and those at which it ends."""
+        column = self._rank if self._pattern.scatters else 0
+        return self._column(counts, column), self._column(counts, column + 1)
+
+    def _column(self, counts: Counts, column: int) -> Sequence[int]:
+        return counts.starts[column :: counts.width][self.sources.start : self.sources.stop]
 
 
 def _gathered(xs: Sequence[int], firsts: Sequence[int], lasts: Sequence[int], unit: int, out: int) -> Rows:

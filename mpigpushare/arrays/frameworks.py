@@ -237,6 +237,9 @@ class Lists(Library):
     def memory(self, array: Any) -> object:
         return [keeper(each) for each in array]
 
+    def first_rows(self, array: Any, rows: int) -> Any:
+        return [LIBRARIES[type(each)].first_rows(each, rows) for each in array]
+
     def adopt(self, result: Any, like: Any, stream: int) -> Any:
         return [LIBRARIES[type(x)].adopt(each, x, stream) for each, x in zip(result, like, strict=True)]
 

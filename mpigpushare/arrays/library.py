@@ -103,6 +103,13 @@ class Library:
         """Say whether the memory can be freed although what `memory` returned is held."""
         return True
 
+    def has_views(self, array: Any) -> bool:
+        """Say whether `first_rows` works."""
+        return hasattr(array, "__getitem__")
+
+    def first_rows(self, array: Any, rows: int) -> Any:
+        return array[:rows]
+
     def empty(self, shape: Shape, dtype: DType, gpu: Gpu | None) -> Any:
         """Return a new array on the host, or on a GPU whose context is current."""
         raise NotImplementedError
@@ -178,9 +185,9 @@ def stream_handle(stream: Any) -> int:
 
 def _hint(value: object) -> str:
     if value is None:
-        return ". Every rank passes an x; away from the root of bcast or scatter it gives the shape and dtype"
+        return ". Every rank passes an x; away from the root of bcast, scatter or scatterv it gives the shape and dtype"
     is_many = isinstance(value, Iterable) and not isinstance(value, str)
-    return ". For several arrays at once, allreduce, reduce and bcast take a list" * is_many
+    return ". For several arrays at once, the ragged calls, allreduce, reduce and bcast take a list" * is_many
 
 
 def _from_interface(interface: dict[str, Any], on_gpu: bool, dtype: DType | None = None) -> View:

@@ -68,7 +68,7 @@ class Ahead(Sliced):
         self._note_faults(fields)
         launches = self._launches(call, fields)  # before the next meeting
         channel, pattern = self.barriers.enter(call.stream), call.kind.pattern
-        largest = largest_array(pattern, self._size, call.units[0] if call.counts else call.nbytes, call.counts)
+        largest = largest_array(pattern, self._size, sum(call.units) if call.counts else call.nbytes, call.counts)
         blocks = choice.waiting_blocks(self._placement, pattern, largest)
         for kernel, rows in launches if largest else ():
             kernel.run(blocks, True, rows, ENTER | LEAVE, channel.barrier_sync, channel.barriers, 0)(call.stream)

@@ -13,6 +13,7 @@ from ..calls.results import Moment
 from ..errors import is_agreed
 from .agreement import NO_PLACES, PACKETS, Description
 from .pauses import Pause, Steps
+from .ragged import ANY_ROWS
 from .table import COLLECTIVES
 
 if TYPE_CHECKING:
@@ -45,6 +46,10 @@ class Call(Operation):
     #: Of a ragged call: the rows for each rank, as the program gave them; and all ranks' rows, once they are known.
     own_counts: tuple[int, ...] | None = None
     counts: Counts | None = None
+    #: The rows that it sends; its room (see ragged.py); and the rows of its result, once they are known.
+    own_rows, room, rows = 0, ANY_ROWS, 0
+    #: If the program has asked for them, the rows from each rank.
+    received: list[int] | None = None
     #: Whether it takes those to say if x is its own segment of out.
     needs_counts = False
     #: Whether `home` is the current stream, which a library's allocator follows.
@@ -90,7 +95,7 @@ class Call(Operation):
         terms: list[tuple[str, object]] = [("x", f"a list of {len(self.likes)}" if self.is_list else "one array")]
         for index, like in enumerate(self.likes):
             of = f" of x[{index}]" if self.is_list else ""
-            shape = ("a row's shape", like.shape[1:]) if self.is_ragged else (f"shape{of}", like.shape)
+            shape = (f"a row's shape{of}", like.shape[1:]) if self.is_ragged else (f"shape{of}", like.shape)
             terms += (f"dtype{of}", like.dtype.name), shape
         if self.likes:
             terms += ("op", self.kind.op), ("root", self.kind.root)
@@ -116,10 +121,9 @@ class Call(Operation):
             if self.error:
                 queue.health.raised |= not is_agreed(self.error)
                 raise self.error
-            if self.moment and self.home is not None:
-                array = self.outs[0].array
+            for array in [each.array for each in self.outs] if self.moment and self.home is not None else ():
                 LIBRARIES[type(array)].record_stream(array, self.source() if stream is None else stream, queue.gpu())
-            return self.result(stream)
+            return self.ragged_result(stream) if self.is_ragged else self.result(stream)
         finally:  # its request may outlive the arrays
             self.likes, self.xs, self.outs, self.given = (), (), (), None
 
@@ -133,6 +137,13 @@ class Call(Operation):
             return LIBRARIES[type(like)].adopt(self.outs[0].array, like, stream or 0)
         made = zip(self.outs, self.likes, strict=True)
         return [LIBRARIES[type(like.array)].adopt(out.array, like.array, stream or 0) for out, like in made]
+
+    def ragged_result(self, stream: int | None) -> Any:
+        """Like `result`, with only the rows that are filled, and with the counts if the program has asked for them."""
+        result = self.result(stream)
+        if self.given is not None and self.has_result and self.rows < ~self.room:
+            result = LIBRARIES[type(result)].first_rows(result, self.rows)
+        return result if self.received is None else (result, self.received)
 
     def __str__(self) -> str:
         return f"start({self.name!r})"

@@ -37,7 +37,7 @@ class _Algorithm(NamedTuple):
 
 
 class Eager(Way):
-    number = EAGER
+    number, needs_places = EAGER, False
 
     def __init__(self, membership: Membership, counters: Counters, placement: Placement) -> None:
         self._membership, self._counters, self._placement = membership, counters, placement
@@ -84,11 +84,13 @@ class Eager(Way):
         if not call.outs:
             counters.last_collective = counter.mark(stream, fields[MARK::FIELDS])
             return
-        if call.is_list:
+        if not call.is_list:
+            rows = puller.rows(xs, call.outs[0].ptr, call.units[0], call.counts)
+        elif call.counts:
+            rows = puller.rows_of_ragged_list(xs, map(_ADDRESS, call.outs), call.units, call.counts)
+        else:
             offsets = [0, *itertools.accumulate([nbytes + 127 & -128 for nbytes in call.units[:-1]])]
             rows = puller.rows_of_list(xs, offsets, map(_ADDRESS, call.outs), call.units)
-        else:
-            rows = puller.rows(xs, call.outs[0].ptr, call.units[0], call.counts)
         counter.wait(fields[MARK::FIELDS], stream)
         counters.last_collective = counter.launch(kernel, rows, self._placement.blocks, stream)
 

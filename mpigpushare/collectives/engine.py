@@ -56,7 +56,7 @@ class Engine:
                 worker.hand_back(call.release(True), [worker.counters.last_collective], call.home, True)
             if worker.after_collective:
                 worker.after_collective()
-        return call.result(call.home)
+        return call.ragged_result(call.home) if call.is_ragged else call.result(call.home)
 
     def start(self, call: Call, x: Any, out: Any, op: Any, root: Any, stream: Any, counts: Any) -> None:
         """Start a call. A bad argument is raised when it runs, so that the other ranks hear of it."""

@@ -104,7 +104,8 @@ class InRounds(Way):
             counters.enter_collective(stream, call.after)
         for kind, access, parts in batches(call, table, self._membership.world.size):
             if self.internode:
-                routes.append(self.internode.run(kind, parts, call.counts, access, stream))
+                for together in [[part] for part in parts] if call.counts else [parts]:  # rows do not make one array
+                    routes.append(self.internode.run(kind, together, call.counts, access, stream))
                 continue
             gpus = None if access & ON_HOST else self.set_up_gpus()
             if gpus and runs_on_gpus(gpus, access & IN_VMM) and gpus.placement:

@@ -53,9 +53,9 @@ class Inline(Way):
     def run(self, call: Call, fields: Sequence[int]) -> None:
         for out in call.outs:
             if out.is_packed:
-                spare = np.empty(out.nbytes, np.uint8)
-                self._write(call, spare.ctypes.data, out.nbytes)
-                copying.on_host(out.view, Copy(0, out.nbytes, spare.ctypes.data), unpack=True)
+                spare = np.empty(call.rows * call.units[0] if call.is_ragged else out.nbytes, np.uint8)
+                self._write(call, spare.ctypes.data, spare.size)
+                copying.on_host(out.view, Copy(0, spare.size, spare.ctypes.data), unpack=True)
             elif out.nbytes:
                 self._write(call, out.ptr, out.nbytes)
 

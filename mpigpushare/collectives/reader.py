@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 
 from ..algorithms.moves import Kind
 from ..algorithms.schedule import ON_GPU
+from ..arrays import scalars
 from ..arrays.frameworks import LIBRARIES, flattened
 from ..arrays.library import stream_handle
 from ..arrays.operand import Operand
@@ -23,16 +24,19 @@ from ..node.membership import Membership
 from . import ragged
 from .agreement import AHEAD, PLACES_BYTES, ROUNDS, SIGNATURE_BITS
 from .call import Call
-from .table import COLLECTIVES, digest_of, kind_of, op_name, result_shape, root_number
+from .table import COLLECTIVES, RAGGED, digest_of, kind_of, op_name, result_shape, root_number
 
 WITHOUT_ARRAYS = {name: digest_of(name) & SIGNATURE_BITS for name in ("barrier", "fence")}
+_NOT_OF_FIXED_SHAPE = {*WITHOUT_ARRAYS, *RAGGED}
 _DIGEST, _DTYPE_NAME, _SHAPE, _NBYTES, _READONLY, _IS_PACKED = map(
     operator.attrgetter, ("digest", "dtype.name", "shape", "nbytes", "readonly", "is_packed")
 )
 _LISTS = list, tuple
 #: Every rank gives an x, and gets a result of its shape.
 _ELEMENTWISE = "allreduce", "scan"
+_TAKE_NUMBERS = "allreduce", "reduce", "scan", "exscan"
 _TERMS = operator.attrgetter("dtype", "shape")
+_ELEMENT_BYTES = operator.attrgetter("element.itemsize")
 _Result = TypeVar("_Result")
 _LIST_DIGESTS = {name: digest_of((name, "of a list")) & SIGNATURE_BITS for name in COLLECTIVES}
 
@@ -58,10 +62,11 @@ class Reader:
             op = op_name(op)
         if root is not None:
             root = root_number(root)
-        if counts is not None:
-            call.own_counts = ragged.counts_of(counts)
-        if call.name in WITHOUT_ARRAYS:
-            self._read_ordering(call)
+        if call.name in _NOT_OF_FIXED_SHAPE:
+            if call.name in WITHOUT_ARRAYS:
+                self._read_ordering(call)
+            else:
+                self._read_ragged(call, x, out, root, counts)
         elif is_list and COLLECTIVES[call.name].takes_lists:
             self._read_list(call, x, out, op, root)
         else:
@@ -92,13 +97,16 @@ class Reader:
             self._use_stream(call)
 
     def separate(self, call: Call, index: int = 0, own_start: int | None = None) -> None:
-        """See to it that an x can be read while its out is written. `own_start` is x's row in an allgatherv's out."""
+        """See to it that an x can be read while its out is written. `own_start` is x's row in a ragged out."""
         x, out, pattern = call.xs[index], call.outs[index], call.kind.pattern
         if not operands.share_memory(x, out):
             return
+        if pattern.ragged and (pattern.scatters or call.is_list):
+            self._take_snapshot(call, index)
+            return
         if pattern.scatters == pattern.gathers:
-            is_same = x.ptr == out.ptr and x.layout == out.layout and not pattern.ragged
-            if is_same and pattern.scatters:  # each part is staged before it is overwritten
+            is_same = x.ptr == out.ptr and x.layout == out.layout
+            if is_same and (pattern.scatters or pattern.exclusive):  # each part is staged before it is overwritten
                 call.xs = [copy.copy(x)]
                 call.xs[0].is_packed = True
             elif not is_same:
@@ -119,7 +127,7 @@ class Reader:
             call.has_pinned = len(self._membership.ranks) < self._size  # other nodes cannot wait for a mark
 
     def _read_array(self, call: Call, x: Any, out: Any, op: Any, root: Any) -> None:
-        like = operands.read(self._membership, x, call.stream)
+        like = LIBRARIES[type(x)].glance(x, self._membership.ordinal) or self._inspect(call, x, op)
         call.kind = kind = kind_of(call.name, like.dtype, op, root, self._size)
         call.likes = likes = (like,)
         call.nbytes, shape = like.nbytes, like.shape
@@ -140,16 +148,82 @@ class Reader:
             if call.xs:
                 self.separate(call)
 
+    def _inspect(self, call: Call, x: Any, op: Any) -> Operand:
+        if type(x) in scalars.DTYPES and call.name in _TAKE_NUMBERS and not call.is_planned:
+            return operands.read(self._membership, scalars.as_array(x, op), call.stream)
+        return operands.inspect(self._membership, x, call.stream)
+
     def _read_pattern(self, call: Call, like: Operand) -> Shape:
         """Note what a call does that has a root or segments, and return the shape of its result."""
-        kind = call.kind
-        shape = result_shape(kind, like.shape, self._rank, self._size)
+        shape = result_shape(call.kind, like.shape, self._rank, self._size)
         call.has_result = shape is not None
-        if kind.pattern.ragged:
-            call.is_ragged, call.signature = True, hash((kind.digest, like.shape[1:])) & SIGNATURE_BITS
-            call.units = (math.prod(like.shape[1:]) * like.dtype.itemsize,)
         self._take_xs(call)
         return shape or ()
+
+    def _read_ragged(self, call: Call, x: Any, out: Any, root: Any, counts: Any) -> None:
+        options = counts if type(counts) is ragged.Options else ragged.Options(counts)
+        call.is_ragged, call.is_list = True, isinstance(x, _LISTS)
+        if call.is_list:
+            self._read_ragged_list(call, x, root)
+        else:
+            like = operands.read(self._membership, x, call.stream)
+            call.likes, call.kind, call.nbytes = (
+                (like,),
+                kind_of(call.name, like.dtype, None, root, self._size),
+                like.nbytes,
+            )
+            call.units, call.signature = (
+                (_row_bytes(like, call.name),),
+                hash((call.kind.digest, like.shape[1:])) & SIGNATURE_BITS,
+            )
+        pattern = call.kind.pattern
+        call.has_result = not pattern.to_root or root == self._rank
+        self._take_xs(call)
+        call.add(call.likes if out is None else call.xs)
+        if call.xs:
+            call.own_rows = call.likes[0].shape[0]
+        else:
+            call.nbytes = 0
+        if pattern.scatters:
+            call.own_counts = ragged.counts_of(options.counts) if call.xs else (0,) * self._size
+        if options.return_counts:
+            call.received = []
+        if out is not None and call.has_result:
+            self._read_ragged_outs(call, x, out, type(options.counts) is ragged.ExactCounts)
+
+    def _read_ragged_list(self, call: Call, xs: Sequence[Any], root: Any) -> None:
+        """Nothing is combined, so the kernel for the narrowest of its elements copies all."""
+        if not xs:
+            raise ValueError(f"the list of {call.name} needs at least one array")
+        call.likes = likes = self._read_all(xs, call.stream)
+        call.units = _of_each(_row_bytes, likes, itertools.repeat(call.name))
+        kinds = [kind_of(call.name, like.dtype, None, root, self._size) for like in likes]
+        call.kind = min(kinds, key=_ELEMENT_BYTES)
+        _check_rows(likes, "x")
+        call.nbytes = sum([like.nbytes + 127 & -128 for like in likes])
+        row_shapes = [like.shape[1:] for like in likes]
+        call.signature = hash((_LIST_DIGESTS[call.name], *map(_DIGEST, kinds), *row_shapes)) & SIGNATURE_BITS
+        if PLACES_BYTES * len(xs) > MAILBOX_BYTES:
+            call.most_direct = ROUNDS
+
+    def _read_ragged_outs(self, call: Call, x: Any, out: Any, fills_out: bool) -> None:
+        """Their rows are checked once all lengths are known. Each has an Operand of its own, even if it is its x."""
+        if call.is_list:
+            _check_outs(x, out)
+            call.outs = outs = self._read_all(out, call.stream)
+            _of_each(lambda like, each: _check_out(call, like, like.shape, each), call.likes, outs)
+            _check_rows(outs, "out")
+            call.add(outs)
+            self._separate_list(call)
+        else:
+            call.outs = outs = (operands.read(self._membership, out, call.stream),)
+            _check_out(call, call.likes[0], call.likes[0].shape, outs[0])
+            call.add(outs)
+            if call.xs:
+                self.separate(call)
+        for each in outs:
+            fills_out = fills_out or not LIBRARIES[type(each.array)].has_views(each.array)
+        call.room = outs[0].shape[0] if fills_out else ~outs[0].shape[0]
 
     def _read_list(self, call: Call, xs: Sequence[Any], outs: Any, op: Any, root: Any) -> None:
         call.is_list, call.signature = True, _LIST_DIGESTS[call.name]
@@ -198,6 +272,10 @@ class Reader:
             _of_each(lambda like, out: _check_out(call, like, like.shape, out), likes, outs)
         if outs is not call.xs:
             call.add(outs)
+        self._separate_list(call)
+
+    def _separate_list(self, call: Call) -> None:
+        outs = call.outs
         if not operands.lie_apart(outs if outs is call.xs else {*call.xs, *outs}):
             entangled = operands.entangled(list(itertools.zip_longest(call.xs, outs)))
             for index, x in enumerate(call.xs):
@@ -226,8 +304,10 @@ class Reader:
             self._worker.follow_producers(call.arrays(), call.stream)
 
 
-def wrong_shape(kind: Kind, shape: Shape, found: Shape) -> ValueError:
-    return ValueError(f"out must have shape {shape} for this {kind.name}, not {found}")
+def wrong_shape(kind: Kind, shape: Shape, found: Shape, may_be_longer: bool = False) -> ValueError:
+    return ValueError(
+        f"out must have shape {shape}{', or more rows,' * may_be_longer} for this {kind.name}, not {found}"
+    )
 
 
 def _of_each(function: Callable[..., _Result], *lists: Iterable[Any]) -> list[_Result]:
@@ -251,6 +331,17 @@ def _check_out(call: Call, like: Operand, shape: Shape, out: Operand) -> None:
         shape = *(out.shape[:1] or (0,)), *shape[1:]
     if out.shape != shape:
         raise wrong_shape(call.kind, shape, out.shape)
+
+
+def _row_bytes(like: Operand, name: str) -> int:
+    if not like.shape:
+        raise ValueError(f"{name} needs an array with at least one axis")
+    return math.prod(like.shape[1:]) * like.dtype.itemsize
+
+
+def _check_rows(arrays: Sequence[Operand], name: str) -> None:
+    if len({*(rows := [each.shape[0] for each in arrays])}) > 1:
+        raise ValueError(f"the arrays of {name} must have equally many rows, not {rows}")
 
 
 def _check_outs(xs: Sequence[Any], outs: Any) -> None:

@@ -147,10 +147,11 @@ class Runner:
         """Say whether the call can be offered only once all lengths are known."""
         if call.counts:
             return False
-        out_rows = call.outs[0].shape[0] if call.outs else -1
-        call.attachment = ragged.attachment(call.own_counts, self._size, call.likes[0].shape[0], out_rows)
+        call.attachment = ragged.attachment(call.own_counts, self._size, call.own_rows, call.room)
         self._link.attach(call.attachment)
-        if call.needs_counts or (not call.outs and call.way.is_written_by_peers(call)):
+        if call.is_list:  # its places would be attached too
+            call.needs = UNSIZED * call.way.needs_places
+        elif call.needs_counts or (not call.outs and call.has_result and call.way.is_written_by_peers(call)):
             call.needs = UNSIZED
         return call.needs == UNSIZED
 
@@ -197,10 +198,13 @@ class Runner:
         if wrong:
             if rank in wrong:
                 shape = call.outs[0].shape
-                call.problem = wrong_shape(call.kind, (rows[rank], *shape[1:]), shape)
+                call.problem = wrong_shape(call.kind, (rows[rank], *shape[1:]), shape, call.room < 0)
             return ()
+        call.rows = rows[rank]
+        if call.received is not None:
+            call.received = ragged.received(call.counts, rank, scatters, scatters and isinstance(link, AcrossNodes))
         try:
-            if not call.outs:
+            if not call.outs and call.has_result:
                 self._reader.make_results(call, rows[rank])
                 at = FIELDS * rank + PLACES + 2 * OUT + 1  # no peer needs this address, which has only now come to be
                 return *fields[:at], call.outs[0].ptr, *fields[at + 1 :]

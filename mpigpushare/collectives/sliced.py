@@ -61,6 +61,7 @@ class Sliced(Way):
         # Of the call that has been offered:
         self._algorithm: _Algorithm
         self._copies_out: Sequence[copies.Task] = ()
+        self._staged_outs: Sequence[tuple[int, int]] = ()  # each one's place in the list, and its address
         self._is_over_pcie = False
 
     def suits(self, call: Call) -> bool:
@@ -140,22 +141,23 @@ class Sliced(Way):
         """Give arrays places in the staging, if it holds them. An out of x's shape takes x's place."""
         pattern, outs_at, used = call.kind.pattern, len(places) // 2, 0
         for at, array in staged.items():
-            if at - outs_at in staged and not (pattern.scatters or pattern.gathers):
+            if at - outs_at in staged and not (pattern.scatters or pattern.gathers or pattern.exclusive):
                 places[at + 1] = places[at - outs_at + 1]
             else:
                 places[at + 1], used = used, used + (array.nbytes + 127 & -128)
         self._is_over_pcie = is_pinned = choice.stages_in_host_memory(self._placement, used)
         if (size := self._staging.size_for(used, is_pinned)) < used:
             return False
-        region, copies_out = self._staging.region(size, is_pinned), []
+        region, copies_out, staged_outs = self._staging.region(size, is_pinned), [], []
         for at, array in staged.items():
             places[at], address = region, self._mappings.bases[region] + places[at + 1]
             if at < outs_at:
                 copies_in.append(copies.task(array.nbytes, array.ptr, address, array.layout))
             else:
                 copies_out.append(copies.task(array.nbytes, address, array.ptr, (), array.layout))
+                staged_outs.append(((at - outs_at) // 2, address))
         self._counters.copier.prepare(sum(map(len, copies_out or copies_in)))  # while a failure can still be agreed on
-        self._copies_out = copies_out
+        self._copies_out, self._staged_outs = copies_out, staged_outs
         call.remarks |= STAGED
         return True
 
@@ -193,11 +195,19 @@ class Sliced(Way):
     def _finish(self, call: Call, answers: Sequence[int]) -> None:
         counters, stream = self._counters, call.stream
         counter = counters.enter_collective(stream, call.after)
-        if self._copies_out:
+        if self._copies_out and (tasks := self._filled_rows(call) if call.is_ragged else self._copies_out):
             counter.wait(answers, stream)
-            counters.last_collective = counter.copy(self._copies_out, stream, self._is_over_pcie)
+            counters.last_collective = counter.copy(tasks, stream, self._is_over_pcie)
         else:
             counters.last_collective = counter.mark(stream, answers)
+
+    def _filled_rows(self, call: Call) -> list[copies.Task]:
+        """Return a ragged call's copies out of the staging, which leave the rows to spare alone."""
+        return [
+            copies.task(call.rows * call.units[index], address, call.outs[index].ptr, (), call.outs[index].layout)
+            for index, address in self._staged_outs
+            if call.rows
+        ]
 
     def _load(self, kind: Kind, arrays: int) -> _Algorithm:
         """Return who executes a call of so many arrays, and load this rank's kernel for it."""

@@ -22,15 +22,19 @@ COLLECTIVES = {
     "reduce": Collective(Pattern(folds=True, to_root=True), takes_lists=True),
     "reduce_scatter": Collective(Pattern(folds=True, scatters=True)),
     "scan": Collective(Pattern(folds=True, prefix=True)),
+    "exscan": Collective(Pattern(folds=True, prefix=True, exclusive=True)),
     "allgather": Collective(Pattern(gathers=True)),
     "gather": Collective(Pattern(gathers=True, to_root=True)),
     "scatter": Collective(Pattern(scatters=True, from_root=True)),
     "bcast": Collective(Pattern(from_root=True), takes_lists=True),
     "alltoall": Collective(Pattern(scatters=True, gathers=True)),
-    "allgatherv": Collective(Pattern(gathers=True, ragged=True)),
-    "alltoallv": Collective(Pattern(scatters=True, gathers=True, ragged=True)),
+    "allgatherv": Collective(Pattern(gathers=True, ragged=True), takes_lists=True),
+    "gatherv": Collective(Pattern(gathers=True, to_root=True, ragged=True), takes_lists=True),
+    "scatterv": Collective(Pattern(scatters=True, from_root=True, ragged=True), takes_lists=True),
+    "alltoallv": Collective(Pattern(scatters=True, gathers=True, ragged=True), takes_lists=True),
 }
 ROOTED = tuple(name for name, (pattern, _) in COLLECTIVES.items() if pattern.from_root or pattern.to_root)
+RAGGED = tuple(name for name, (pattern, _) in COLLECTIVES.items() if pattern.ragged)
 
 #: The kinds of dtype that each operation takes.
 OPERATIONS = {
@@ -63,18 +67,16 @@ def result_shape(kind: Kind, shape: Shape, rank: int, size: int, rows: int = 0) 
     """Check x's shape, and return that of this rank's result, if it has one. A ragged one has `rows`."""
     pattern = kind.pattern
     if pattern.ragged:
-        if not shape:
-            raise ValueError(f"{kind.name} needs an array with at least one axis")
-        return rows, *shape[1:]
-    if pattern.scatters:
+        shape = rows, *shape[1:]
+    elif pattern.scatters:
         if shape[:1] != (size,):
             raise ValueError(
                 f"{kind.name} needs a leading axis of length {size}, one entry a rank, but x has shape {shape}"
             )
         shape = shape[1:]
-    if pattern.to_root and rank != kind.root:
+    if (pattern.to_root and rank != kind.root) or (pattern.exclusive and not rank):
         return None
-    return (size, *shape) if pattern.gathers else shape
+    return (size, *shape) if pattern.gathers and not pattern.ragged else shape
 
 
 def op_name(op: Any) -> str:

@@ -11,6 +11,8 @@ from .pauses import Steps
 class Way:
     #: See agreement.py.
     number: int
+    #: Whether ranks tell each other where their arrays lie.
+    needs_places = True
 
     def suits(self, call: Call) -> bool:
         """Say whether this rank's side of a call could go this way."""

@@ -161,9 +161,9 @@ class CommGroup:
         reason, gpu = "", translation.buffers[0].gpu
         if packing:
             copies.copier(gpu).step(packing)(stream)
+        collective, x, out, op, root, counts = translation.group_call
         try:
-            for collective, x, out, op, root, counts in translation.calls:
-                seam.collective(group, collective, x, out, op, root, stream, counts)
+            seam.collective(group, collective, x, out, op, root, stream, counts)
         except Exception as error:
             reason = self._excuse(group, collective, error)
         if unpacking and not reason:
@@ -177,7 +177,7 @@ class CommGroup:
         try:
             group.allgather(Refusal(problem))
         except Exception as error:
-            return self._excuse(group, translation.calls[0][0], error)
+            return self._excuse(group, translation.group_call[0], error)
         raise problem
 
     def _excuse(self, group: Group, collective: str, error: Exception) -> str:

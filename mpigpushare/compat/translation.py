@@ -1,4 +1,4 @@
-"""A blocking collective as calls of a Group, where there are some that do the same."""
+"""A blocking collective as a call of a Group, where there is one that does the same."""
 
 import functools
 import operator
@@ -82,7 +82,7 @@ class Translation:
     #: What must be equal on all ranks, besides the collective, root, arithmetic and shape.
     terms: Sequence[int] = ()
     scratch_bytes = 0
-    calls: list[GroupCall]
+    group_call: GroupCall
     digest: int  # equal on ranks whose calls fit together
 
     def __init__(
@@ -118,7 +118,7 @@ class Translation:
         return Region(array, address, (rows, length // rows) if rows else (length,), self.dtype, nbytes)
 
     def copy(self, message: Nests, address: int, offset: int, unpack: bool) -> None:
-        """Pack a message to an offset of the scratch before the Group's calls, or unpack it after them."""
+        """Pack a message to an offset of the scratch before the Group's call, or unpack it after that."""
         self._copies.append((message, address, offset, unpack))
 
     def place(self, scratch: int) -> tuple[list[copies.Task], list[copies.Task]]:
@@ -141,7 +141,7 @@ class Translation:
         return found
 
 
-_Form = Callable[[Translation], list[GroupCall]]
+_Form = Callable[[Translation], GroupCall]
 
 
 def _given(blocks: _Blocks | None) -> _Blocks:
@@ -150,38 +150,25 @@ def _given(blocks: _Blocks | None) -> _Blocks:
     return blocks
 
 
-def _fold(collective: str, call: Translation) -> list[GroupCall]:
+def _fold(collective: str, call: Translation) -> GroupCall:
     sent, received = _given(call.send or call.receive), call.receive
     if collective != "reduce" or call.rank == call.root:
         _require(_given(received).nbytes == sent.nbytes)
+    if collective == "exscan" and call.rank == 0:  # its buffer stays as it is
+        received = None
     x = call.x(sent)
     out = x if received is sent and x.buffer else call.out(received) if received else None
-    return [(collective, x, out, call.op, call.root if collective == "reduce" else None, None)]
+    return collective, x, out, call.op, call.root if collective == "reduce" else None, None
 
 
-def _exscan(call: Translation) -> list[GroupCall]:
-    """A scan, whose results each go on to the next rank."""
-    out = _given(call.receive)
-    x, nbytes, has_next = call.send or out, out.nbytes, call.rank + 1 < call.size
-    _require(x.nbytes == nbytes)
-    scanned = call.spare(nbytes)
-    (length,) = scanned.shape
-    sent = scanned if has_next else call.spare(0)
-    counts = [length * (rank == call.rank + 1) for rank in range(call.size)]
-    return [
-        ("scan", call.x(x), scanned, call.op, None, None),
-        ("alltoallv", sent, call.out(out if call.rank else out.picked()), None, None, counts),
-    ]
-
-
-def _reduce_scatter_block(call: Translation) -> list[GroupCall]:
+def _reduce_scatter_block(call: Translation) -> GroupCall:
     x = _given(call.send or call.receive)
     out = _given(call.receive) if call.send else x.picked(0)
     _require(out.nbytes * call.size == x.nbytes)
-    return [("reduce_scatter", call.x(x, call.size), call.out(out), call.op, None, None)]
+    return "reduce_scatter", call.x(x, call.size), call.out(out), call.op, None, None
 
 
-def _reduce_scatter(call: Translation) -> list[GroupCall]:
+def _reduce_scatter(call: Translation) -> GroupCall:
     """With unequal counts it is an allreduce, of which each rank keeps its part."""
     x, out = _given(call.send or call.receive), _given(call.receive)
     if (recvcounts := call.arguments.get("recvcounts")) is None:
@@ -192,28 +179,28 @@ def _reduce_scatter(call: Translation) -> list[GroupCall]:
     _require(not call.send or out.nbytes == lengths[call.rank])
     out = out.beginning(lengths[call.rank])
     if len(set(lengths)) == 1:
-        return [("reduce_scatter", call.x(x, call.size), call.out(out), call.op, None, None)]
+        return "reduce_scatter", call.x(x, call.size), call.out(out), call.op, None, None
     call.terms, folded = lengths, call.spare(x.nbytes)
     call.copy(nests.joined(out.parts), out.array.ptr, folded.address + sum(lengths[: call.rank]), unpack=True)
-    return [("allreduce", call.x(x), folded, call.op, None, None)]
+    return "allreduce", call.x(x), folded, call.op, None, None
 
 
-def _bcast(call: Translation) -> list[GroupCall]:
+def _bcast(call: Translation) -> GroupCall:
     both = call.x(call.send, packed=call.send.array.readonly) if call.send else call.out(_given(call.receive))
-    return [("bcast", both, both, None, call.root, None)]
+    return "bcast", both, both, None, call.root, None
 
 
-def _gather(collective: str, call: Translation) -> list[GroupCall]:
+def _gather(collective: str, call: Translation) -> GroupCall:
     root = call.root if collective == "gather" else None
     if root not in (None, call.rank):
-        return [(collective, call.x(_given(call.send)), None, None, root, None)]
+        return collective, call.x(_given(call.send)), None, None, root, None
     out = _given(call.receive)
     x = call.send or out.picked(call.rank)
     _require(x.nbytes * call.size == out.nbytes)
-    return [(collective, call.x(x), call.out(out, call.size), None, root, None)]
+    return collective, call.x(x), call.out(out, call.size), None, root, None
 
 
-def _scatter(call: Translation) -> list[GroupCall]:
+def _scatter(call: Translation) -> GroupCall:
     if call.rank == call.root:
         sent = _given(call.send)
         _require(not call.receive or call.receive.nbytes * call.size == sent.nbytes)
@@ -221,49 +208,42 @@ def _scatter(call: Translation) -> list[GroupCall]:
     else:
         out = call.out(_given(call.receive))
         x = call.at(None, _ALIGNMENT, call.size * out.nbytes, call.size)  # it is never read
-    return [("scatter", x, out, None, call.root, None)]
+    return "scatter", x, out, None, call.root, None
 
 
-def _alltoall(call: Translation) -> list[GroupCall]:
+def _alltoall(call: Translation) -> GroupCall:
     out = _given(call.receive)
     x = call.send or out
     _require(x.nbytes == out.nbytes)
-    return [("alltoall", call.x(x, call.size), call.out(out, call.size), None, None, None)]
+    return "alltoall", call.x(x, call.size), call.out(out, call.size), None, None, None
 
 
-def _allgatherv(call: Translation) -> list[GroupCall]:
+def _gatherv(collective: str, call: Translation) -> GroupCall:
+    root = call.root if collective == "gatherv" else None
+    if root not in (None, call.rank):
+        return collective, call.x(_given(call.send)), None, None, root, None
     out = _given(call.receive)
     x = call.send or out.picked(call.rank)
     _require(x.nbytes == out.parts[call.rank].nbytes)
-    return [("allgatherv", call.x(x), call.out(out), None, None, None)]
+    return collective, call.x(x), call.out(out), None, root, None
 
 
-def _alltoallv(call: Translation) -> list[GroupCall]:
+def _alltoallv(call: Translation) -> GroupCall:
     out = _given(call.receive)
     x = call.send or out
-    return [("alltoallv", call.x(x, packed=x is out), call.out(out), None, None, x.lengths)]
+    return "alltoallv", call.x(x, packed=x is out), call.out(out), None, None, x.lengths
 
 
-def _gatherv(call: Translation) -> list[GroupCall]:
-    out = _given(call.receive) if call.rank == call.root else _given(call.send).picked()
-    if call.send:
-        x = call.send
-    else:
-        x, out = out.picked(), out.picked(*(rank for rank in range(call.size) if rank != call.root))
-    counts = [x.nbytes * (rank == call.root) for rank in range(call.size)]
-    return [("alltoallv", call.x(x), call.out(out), None, None, counts)]
-
-
-def _scatterv(call: Translation) -> list[GroupCall]:
+def _scatterv(call: Translation) -> GroupCall:
     if call.rank != call.root:
-        out = _given(call.receive)
-        return [("alltoallv", call.x(out.picked()), call.out(out), None, None, [0] * call.size)]
+        out = call.out(_given(call.receive))
+        return "scatterv", out, out, None, call.root, None
     x = _given(call.send)
     own = call.out(call.receive) if call.receive else call.spare(x.parts[call.rank].nbytes)
-    return [("alltoallv", call.x(x), own, None, None, x.lengths)]
+    return "scatterv", call.x(x), own, None, call.root, x.lengths
 
 
-def _neighbours(gathers: bool, call: Translation) -> list[GroupCall]:
+def _neighbours(gathers: bool, call: Translation) -> GroupCall:
     """An all-to-all in which the blocks are sorted by rank.
 
     Blocks for one rank match in their order. On a grid, what is sent down an axis is received from up it.
@@ -276,12 +256,11 @@ def _neighbours(gathers: bool, call: Translation) -> list[GroupCall]:
     out, counts = receive.picked(*(index ^ flip for _, index in incoming)), [0] * call.size
     for (rank, _), nbytes in zip(outgoing, x.lengths, strict=True):
         counts[rank] += nbytes
-    return [("alltoallv", call.x(x), call.out(out), None, None, counts)]
+    return "alltoallv", call.x(x), call.out(out), None, None, counts
 
 
 _REDUCTIONS: dict[str, _Form] = {
-    **{name: functools.partial(_fold, name.lower()) for name in ("Allreduce", "Reduce", "Scan")},
-    "Exscan": _exscan,
+    **{name: functools.partial(_fold, name.lower()) for name in ("Allreduce", "Reduce", "Scan", "Exscan")},
     "Reduce_scatter": _reduce_scatter,
     "Reduce_scatter_block": _reduce_scatter_block,
 }
@@ -292,9 +271,8 @@ FORMS: dict[str, _Form] = {
     "Bcast": _bcast,
     "Scatter": _scatter,
     "Alltoall": _alltoall,
-    "Allgatherv": _allgatherv,
+    **{name: functools.partial(_gatherv, name.lower()) for name in ("Gatherv", "Allgatherv")},
     **dict.fromkeys(("Alltoallv", "Alltoallw"), _alltoallv),
-    "Gatherv": _gatherv,
     "Scatterv": _scatterv,
     **{f"Neighbor_allgather{form}": functools.partial(_neighbours, True) for form in ("", "v")},
     **{f"Neighbor_alltoall{form}": functools.partial(_neighbours, False) for form in ("", "v", "w")},
@@ -326,9 +304,9 @@ def _translate(name: str, method: Method, comm: MPI.Intracomm, arguments: Argume
         if not (found := arithmetic(datatypes[0], arguments.get("op", MPI.SUM))):
             raise _InexpressibleError("an operation or a datatype that a Group does not reduce")
         call.dtype, call.op = found
-    call.calls = FORMS[name](call)
+    call.group_call = FORMS[name](call)
     # Moves count bytes, so buffers of any shape and datatype match if their type signatures do.
-    collective, x = call.calls[0][:2]
+    collective, x = call.group_call[:2]
     shape = () if collective.endswith("v") else x.shape
     call.digest = 1 + hash((_digest(name, collective, call.dtype.name, call.op), call.root, shape, *call.terms)) % 2**62
     return call

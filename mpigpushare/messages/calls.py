@@ -1,20 +1,23 @@
 """A Group's point-to-point calls: read, post, and wait. Only the two ranks of a message take part."""
 
 import contextlib
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from ..arrays.frameworks import LIBRARIES
 from ..arrays.library import stream_handle
+from ..arrays.operand import Operand
+from ..arrays.view import Shape
 from ..calls.operands import Snapshot
 from ..calls.worker import Worker
 from ..errors import Error, TimeoutError, agreed
 from ..node import waiting
-from . import entries
+from . import entries, headers
 from .endpoint import Endpoint
 from .entries import Entry, Exchange
 from .signals import Signals
-from .transfer import Peers, Receive, Send, Transfer
+from .transfer import Arrival, NullTransfer, Peers, Receive, Send, Transfer
 
 _PATIENCE = 0.2  # seconds for which a call that is about to raise waits for news of its own sends
 
@@ -46,23 +49,47 @@ class Messages:
                 self._carry_out(exchange)
 
     def sendrecv(self, name: str, peers: Peers, send: Entry, source: Any, stream: Any) -> Any:
-        """Send, and receive a new array like the one that is sent."""
+        """Send, and receive a new array like the one that is sent. From PROC_NULL there is none."""
         with self._worker:
             self._worker.tidy(stream, send[0])
             exchange = self._read(peers, (send,), (), stream, False)
-            like, handle = exchange.sends[0].array, exchange.stream or 0
+            template = exchange if exchange.sends else self._read_template(peers, send[0], stream)
+            like, handle = template.sends[0].array, template.stream or 0
+            out = self._new(like, like.shape, handle, stream is None)
+            receiving = self._read(peers, (), ((out, source, send[2]),), handle, False)
+            if exchange.sends:
+                exchange.receives = receiving.receives
+            with self:
+                self._carry_out(exchange if exchange.sends else receiving)
+        return LIBRARIES[type(like.array)].adopt(out, like.array, handle) if receiving.receives else None
+
+    def recv_new(self, name: str, peers: Peers, entry: Entry, stream: Any) -> Any:
+        """Wait until a message is announced, and receive it in a new array like the entry's but for its shape."""
+        given, source, tag = entry
+        with self._worker:
+            self._worker.tidy(stream, given)
+            template = self._read_template(peers, given, stream)
+            like, handle = template.sends[0].array, template.stream or 0
             try:
-                out = self._worker.results.new(like, like.shape, handle, stream is None).array
-            except Exception as error:
+                probe = entries.probe(peers, like, source, tag)
+            except (TypeError, ValueError) as error:
                 raise agreed(error) from None
-            exchange.receives = self._read(peers, (), ((out, source, send[2]),), handle, False).receives
+            if not probe:
+                return None
+            with self:
+                arrival = self._await_announcement(probe)
+            shape = headers.shape_of(like.dtype, arrival.nbytes, arrival.code, arrival.details)
+            out = self._new(like, shape, handle, stream is None)
+            exchange = self._read(peers, (), ((out, source, tag),), handle, False)
             with self:
                 self._carry_out(exchange)
-        return LIBRARIES[type(like.array)].adopt(out, like.array, handle)
+        return LIBRARIES[type(given)].adopt(out, given, handle)
 
-    def isend(self, peers: Peers, entry: Entry, stream: Any) -> Send:
+    def isend(self, peers: Peers, entry: Entry, stream: Any) -> Send | NullTransfer:
         with self._worker, self:
             exchange = self._read(peers, (entry,), (), stream, False)
+            if not exchange.sends:
+                return NullTransfer("isend to")
             (send,) = exchange.sends
             send.owner, send.held, send.home, send.source = self, send.array, exchange.stream, exchange.source
             send.has_request = True
@@ -71,9 +98,11 @@ class Messages:
                 self._outbox.advance()
         return send
 
-    def irecv(self, peers: Peers, entry: Entry, stream: Any) -> Receive:
+    def irecv(self, peers: Peers, entry: Entry, stream: Any) -> Receive | NullTransfer:
         with self._worker, self:
             exchange = self._read(peers, (), (entry,), stream, False)
+            if not exchange.receives:
+                return NullTransfer("irecv from", entry[0], operator.index(entry[1]))
             (receive,) = exchange.receives
             receive.owner, receive.held, receive.home = self, receive.array, exchange.stream
             receive.source = exchange.source
@@ -162,6 +191,28 @@ class Messages:
             raise agreed(error) from None
         self._worker.after_collective = self._after_collective
         return exchange
+
+    def _read_template(self, peers: Peers, like: Any, stream: Any) -> Exchange:
+        """Read the array that a new one is to be like, as a send that is never posted."""
+        return self._read(peers, ((like, 0, 0),), (), stream, False)
+
+    def _new(self, like: Operand, shape: Shape, stream: int, is_current: bool) -> Any:
+        try:
+            return self._worker.results.new(like, shape, stream, is_current).array
+        except Exception as error:
+            raise agreed(error) from None
+
+    def _await_announcement(self, probe: Receive) -> Arrival:
+        endpoint, matching = self.endpoint, self._inbox.matching
+
+        def may_end() -> object:
+            endpoint.advance_in_call()
+            return matching.peek(probe) or self._has_refusal()
+
+        while not (arrival := matching.peek(probe)):
+            endpoint.wait(may_end, lambda: endpoint.awaited((), (probe,)))
+            self.raise_refusal("This call has not been made")
+        return arrival
 
     def _carry_out(self, exchange: Exchange) -> None:
         sends, receives, stream = exchange.sends, exchange.receives, exchange.stream

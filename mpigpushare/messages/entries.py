@@ -9,6 +9,7 @@ from ..arrays.library import stream_handle
 from ..arrays.operand import Operand
 from ..calls import operands
 from ..calls.worker import Worker
+from ..node import mpi
 from .headers import ANY_SOURCE
 from .transfer import Peers, Receive, Send
 
@@ -54,7 +55,7 @@ class Reader:
     def read(
         self, peers: Peers, sends: Sequence[Entry], receives: Sequence[Entry], stream: Any, are_lists: bool
     ) -> Exchange:
-        """Read a call's arrays. With `are_lists`, an error says which entry it is about."""
+        """Read a call's arrays. With `are_lists`, an error says which entry it is about. PROC_NULL's are left out."""
         exchange = Exchange()
         exchange.source = source = self._streams.source(map(_FIRST, (*sends, *receives)))
         handle = source() if stream is None else stream_handle(stream)
@@ -73,11 +74,15 @@ class Reader:
     ) -> list[_End]:
         found: list[_End] = []
         entry: Entry
+        skipped = 0
         try:
             for entry in entries:
                 given, rank, tag = entry if len(entry) == 3 else [*entry, 0]
                 if not (type(rank) is type(tag) is int and 0 <= rank < peers.size and 0 <= tag < _TAGS):
                     rank, tag = _rank(peers, rank, kind is Receive), _tag(tag)
+                    if rank is None:
+                        skipped += 1
+                        continue
                 array = LIBRARIES[type(given)].glance(given, self._membership.ordinal) or self._inspect(given, stream)
                 if kind is Receive and (array.readonly or array.layout):
                     operands.check_writable(array, "Use sendrecv without it")
@@ -87,14 +92,21 @@ class Reader:
                     _note(exchange, array, stream)
                 found.append(kind(array, rank if rank == ANY_SOURCE else peers.ranks[rank], tag, peers))
         except (TypeError, ValueError) as error:
-            which = f"{'sends' if kind is Send else 'receives'}[{len(found)}]"
+            which = f"{'sends' if kind is Send else 'receives'}[{len(found) + skipped}]"
             raise (operands.in_list(error, which) if is_list else error) from None
         return found
 
     def _inspect(self, given: Any, stream: int) -> Operand:
         if given is None or isinstance(given, list | tuple):
-            raise TypeError(f"a {type(given).__name__} is not an array, and a message is one array")
+            hint = ". For a new array, call recv(None, source, like=x)" * (given is None)
+            raise TypeError(f"a {type(given).__name__} is not an array, and a message is one array{hint}")
         return operands.inspect(self._membership, given, stream)
+
+
+def probe(peers: Peers, like: Operand, source: Any, tag: Any) -> Receive | None:
+    """Return a receive that is never posted, and only names the message that it would get. PROC_NULL has none."""
+    rank, tag = _rank(peers, source, True), _tag(tag)
+    return None if rank is None else Receive(like, rank if rank == ANY_SOURCE else peers.ranks[rank], tag, peers)
 
 
 def entangled(exchange: Exchange) -> set[int]:
@@ -118,16 +130,21 @@ def _form(name: str) -> str:
     return f"{name} must be a list of (array, rank) or (array, rank, tag)"
 
 
-def _rank(peers: Peers, rank: Any, is_receive: bool) -> int:
+def _rank(peers: Peers, rank: Any, is_receive: bool) -> int | None:
+    """Return None for MPI.PROC_NULL."""
     name = "source" if is_receive else "dest"
     if rank is None and is_receive:
         return ANY_SOURCE
     choices = f"a rank from 0 to {peers.size - 1}{', or None for any' * is_receive}"
     if not hasattr(rank, "__index__") or getattr(rank, "shape", None):
         raise TypeError(f"{name} must be {choices}, not {rank!r:.60}")
-    if operator.index(rank) not in range(peers.size):
-        raise ValueError(f"{name} must be {choices}, not {rank!r}")
-    return operator.index(rank)
+    if (number := operator.index(rank)) in range(peers.size):
+        return number
+    if (meaning := mpi.rank_name(number)) == "PROC_NULL":
+        return None
+    if meaning and is_receive:
+        return ANY_SOURCE
+    raise ValueError(f"{name} must be {choices}, not {rank!r}{f', which is MPI.{meaning}' * bool(meaning)}")
 
 
 def _tag(tag: Any) -> int:

@@ -1,6 +1,6 @@
 """The headers by which two ranks move a message.
 
-MESSAGE   to the receiver: its context, tag, dtype and size; and if it is in the buffer, where and from which mark.
+MESSAGE   to the receiver: its context, tag, dtype, size and shape; if it is in the buffer, where and from which mark.
 PIECE     a run of a message that was not there when it was announced.
 CLEAR     to the sender: a receive has matched, and can read pieces.
 TAKEN     a place has been read, or will have been at a mark.
@@ -16,6 +16,7 @@ import zlib
 
 from ..arrays import dtypes
 from ..arrays.dtypes import DType
+from ..arrays.view import Shape
 
 MESSAGE, PIECE, CLEAR, TAKEN, REFUSE, GRANT, PROBE, ROUTE = range(8)
 #: Kind, bytes of the details that follow, context, number, tag, dtype, bytes, and a place: block, offset and mark.
@@ -42,6 +43,19 @@ def code_of(dtype: DType) -> tuple[int, bytes]:
     if dtype.name in _NAMES:
         return _NAMES.index(dtype.name), b""
     return ~zlib.crc32(dtype.name.encode()), pickle.dumps((dtype.name[:_LONGEST_NAME], dtype.itemsize))
+
+
+def shape_details(shape: Shape) -> bytes:
+    """Return what follows the details of the dtype, unless the array has one axis."""
+    return struct.pack(f"{len(shape) + 1}q", len(shape), *shape)
+
+
+def shape_of(dtype: DType, nbytes: int, code: int, details: bytes) -> Shape:
+    """Return the shape of a message, which is flat unless it has this dtype."""
+    own_code, of_dtype = code_of(dtype)
+    if code != own_code or len(details) == len(of_dtype):
+        return (nbytes // dtype.itemsize,)
+    return tuple(memoryview(details[len(of_dtype) :]).cast("q")[1:])
 
 
 def contents(nbytes: int, code: int, details: bytes) -> str:

@@ -28,6 +28,12 @@ class Matching:
         self.posted.setdefault(envelope, collections.deque()).append(receive)
         return None
 
+    def peek(self, receive: Receive) -> Arrival | None:
+        """Return the earliest message that a receive would match, and leave it."""
+        envelope = receive.peers.context, receive.tag, receive.rank
+        arrivals = self.unexpected.get(self._earliest(envelope) if receive.rank < 0 else envelope)
+        return arrivals[0] if arrivals else None
+
     def receive_for(self, arrival: Arrival) -> Receive | None:
         """Take the earliest receive that a message matches, or else keep the message."""
         envelope = arrival.context, arrival.tag, arrival.link.peer

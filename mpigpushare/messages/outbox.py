@@ -232,9 +232,12 @@ class Outbox:
 
 def _announcement(send: Send, block: int, start: int, mark: int) -> bytes:
     code, details = headers.code_of(send.array.dtype)
-    context = send.peers.context
+    if len(send.array.shape) != 1:
+        details += headers.shape_details(send.array.shape)
     return (
-        HEADER.pack(MESSAGE, len(details), context, send.number, send.tag, code, send.nbytes, block, start, mark)
+        HEADER.pack(
+            MESSAGE, len(details), send.peers.context, send.number, send.tag, code, send.nbytes, block, start, mark
+        )
         + details
     )
 

@@ -81,6 +81,30 @@ class Send(Transfer):
         return f"isend to {self._peer()}"
 
 
+class NullTransfer(Operation):
+    """An isend to MPI.PROC_NULL, or an irecv from it, which is done from the start."""
+
+    is_done = True
+
+    def __init__(self, name: str, out: Any = None, source: int | None = None) -> None:
+        self._name, self._out, self._source = name, out, source
+
+    def release(self, is_home: bool) -> Sequence[Operand]:
+        return ()
+
+    def wait(self, stream: int | None) -> None:
+        """There is nothing to wait for."""
+
+    def outcome(self, stream: int | None) -> Any:
+        return self._out
+
+    def peer(self) -> int | None:
+        return self._source
+
+    def __str__(self) -> str:
+        return f"{self._name} MPI.PROC_NULL"
+
+
 #: A run of a message that can be read: its number, start and bytes; its block, offset and mark; and enclosed data.
 Piece = tuple[int, int, int, int, int, int, Array | None]
 

@@ -269,6 +269,12 @@ def op_name(op: Any) -> str:
     raise ValueError(f"of MPI's operations only {', '.join(map(str.upper, _OPERATIONS))} are supported")
 
 
+def rank_name(rank: int) -> str | None:
+    """Return "PROC_NULL" or "ANY_SOURCE" if the MPI that the program has loaded gives a number that meaning."""
+    mpi = _loaded()
+    return next((name for name in ("PROC_NULL", "ANY_SOURCE") if mpi and rank == getattr(mpi, name)), None)
+
+
 def library() -> str:
     """Name the MPI that mpi4py has loaded, and its file."""
     from mpi4py import MPI

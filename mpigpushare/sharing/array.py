@@ -186,6 +186,13 @@ class SharedArrays(Library):
     def memory(self, array: SharedArray) -> object:
         return array._keep
 
+    def has_views(self, array: SharedArray) -> bool:
+        return True
+
+    def first_rows(self, array: SharedArray, rows: int) -> SharedArray:
+        view = array._view._replace(shape=(rows, *array.shape[1:]))
+        return SharedArray(view, array._memory, array._keep, array._gpu)
+
 
 LIBRARIES[SharedArray] = SharedArrays()
 

@@ -120,11 +120,11 @@ class Translation:
     def alltoall_single(self, out: Tensor, x: Tensor, out_rows: Sequence[int], x_rows: Sequence[int]) -> None:
         """Always the ragged call: a rank with equal splits cannot tell whether the others' are equal."""
         room = self._room(out, sum(self._counts("output", out, out_rows)))
-        self._add("alltoallv", _flat(x), room, counts=self._counts("input", x, x_rows))
+        self._add("alltoallv", _flat(x), room, counts=ExactCounts(self._counts("input", x, x_rows)))
 
     def alltoall(self, outs: Sequence[Tensor], xs: Sequence[Tensor]) -> None:
         x = self._joined(xs, outs[0])
-        self._add("alltoallv", x, self._joined_room(outs, x), counts=[each.numel() for each in xs])
+        self._add("alltoallv", x, self._joined_room(outs, x), counts=ExactCounts(each.numel() for each in xs))
 
     def barrier(self, stream: Any) -> None:
         self.calls.append(("barrier", None, None, {}))

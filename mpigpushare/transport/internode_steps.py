@@ -121,7 +121,7 @@ class Binder:
 
         x = array(x_run, name in ("reduce_scatter", "scatter", "alltoall"))
         out = x if out_run == x_run else array(out_run, name in ("allgather", "gather", "alltoall"))
-        op, call = self._node_op if name in ("reduce_scatter", "scan") else None, resources.on_node
+        op, call = self._node_op if name in ("reduce_scatter", "scan", "exscan") else None, resources.on_node
         counts = counts and tuple(nbytes // element.itemsize for nbytes in counts)
 
         def run(stream: int) -> None:

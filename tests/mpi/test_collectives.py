@@ -95,6 +95,15 @@ def test_in_place(group, kit, name, length):
         x.check(reference.result(name, arrays, group.rank), name)
 
 
+@pytest.mark.parametrize("length", [5, 200_001])
+def test_exscan_in_place_leaves_rank_0_alone(group, kit, length):
+    arrays = reference.inputs(group.size, [length], "i4")
+    for kind in ("plain", "shared", "strided"):
+        x = Placed(kit, group, arrays[group.rank], kind)
+        assert group.exscan(x.array, out=x.array) is (x.array if group.rank else None)
+        x.check(reference.fold(arrays[: group.rank or 1]))
+
+
 @pytest.mark.parametrize("length", [5, 100_001])
 def test_in_place_as_mpi_has_it(group, kit, length):
     arrays = reference.inputs(group.size, (group.size, length), "i4")

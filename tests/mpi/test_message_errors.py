@@ -28,11 +28,11 @@ def overlapping():
 
 BAD_CALLS = {
     "dest too high": (lambda g, x: g.send(x, g.size), ValueError, "rank"),
-    "dest negative": (lambda g, x: g.isend(x, -1), ValueError, "rank"),
+    "dest negative": (lambda g, x: g.isend(x, -7), ValueError, "rank"),
     "dest None": (lambda g, x: g.send(x, None), TypeError, "rank"),
     "dest a float": (lambda g, x: g.send(x, 0.0), TypeError, "rank"),
     "source too high": (lambda g, x: g.recv(x, g.size), ValueError, "rank"),
-    "source negative": (lambda g, x: g.irecv(x, -1), ValueError, "rank"),
+    "source negative": (lambda g, x: g.irecv(x, -7), ValueError, "rank"),
     "source a string": (lambda g, x: g.sendrecv(x, 0, source="0"), TypeError, "rank"),
     "tag negative": (lambda g, x: g.send(x, 0, tag=-1), ValueError, "tag"),
     "tag too high": (lambda g, x: g.irecv(x, 0, tag=2**63), ValueError, "tag"),

@@ -106,7 +106,11 @@ def test_a_mistake_in_a_new_shape_raises_everywhere_and_writes_nothing(group, ki
 
     mistakes = [
         ({"length": 71}, mgs.MismatchError, "shape is"),
-        ({"change": lambda shape: (shape[0] + 1, *shape[1:])}, ValueError, "out must have shape"),
+        (
+            {"change": lambda shape: (shape[0] + (-1 if name in RAGGED else 1), *shape[1:])},
+            ValueError,
+            "out must have shape",
+        ),
         ({"change": lambda shape: (*shape[:-1], shape[-1] - 1)}, ValueError, "out must have shape"),
         ({"change": lambda shape: (*shape, 1)}, ValueError, "out must have shape"),
         *[({"counts": (2,) * size}, ValueError, "counts must be")] * (name == "alltoallv"),

@@ -21,8 +21,9 @@ UFUNCS = {
     "land": np.logical_and,
     "lor": np.logical_or,
 }
-REDUCING = ("allreduce", "reduce", "reduce_scatter", "scan")
-ROOTED = ("reduce", "gather", "scatter", "bcast")
+REDUCING = ("allreduce", "reduce", "reduce_scatter", "scan", "exscan")
+ROOTED = ("reduce", "gather", "scatter", "bcast", "gatherv", "scatterv")
+RAGGED = ("allgatherv", "gatherv", "scatterv", "alltoallv")
 BY_RANK = ("reduce_scatter", "scatter", "alltoall")
 FIXED_SIZE = (*REDUCING, "allgather", "gather", "scatter", "bcast", "alltoall")
 
@@ -69,6 +70,8 @@ def fold(arrays, op="sum"):
 def result(name, arrays, rank, op="sum", root=0):
     if name in ("reduce", "gather") and rank != root:
         return None
+    if name == "exscan":
+        return fold(arrays[:rank], op) if rank else None
     expected = {
         "allreduce": lambda: fold(arrays, op),
         "reduce": lambda: fold(arrays, op),
@@ -81,6 +84,14 @@ def result(name, arrays, rank, op="sum", root=0):
         "alltoall": lambda: np.stack([array[rank] for array in arrays]),
     }
     return np.asarray(expected[name]())
+
+
+def ragged_parts(name, arrays, counts, rank, root=0):
+    """Return the rows that a rank gets from each, or None. Rank s has counts[s][r] rows for rank r, if it scatters."""
+    if name in ("allgatherv", "gatherv"):
+        return None if name == "gatherv" and rank != root else arrays
+    senders = [root] if name == "scatterv" else range(len(arrays))
+    return [np.split(arrays[s], np.cumsum(counts[s])[:-1])[rank] for s in senders]
 
 
 def options(name, op="sum", root=0):

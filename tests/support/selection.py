@@ -96,6 +96,7 @@ ONCE = (
     "mpi/test_conformance*",
     "mpi/test_dtypes.py::*",
     "mpi/test_earlier_calls.py::*",
+    "mpi/test_everyday.py::test_bad_*",
     "mpi/test_gradients.py::*",
     "mpi/test_two_libraries.py::*",
     "mpi/test_failed_groups.py::*",
