@@ -30,7 +30,7 @@ from mpigpushare.cli.bench.results import TIME_SLICED
 from mpigpushare.cli.bench.rig import Call, FailedElsewhereError, Rig, UnavailableError
 from mpigpushare.cli.bench.workloads import Setting, Workload
 
-from . import rows, workloads
+from . import particles, rows, workloads
 from .rows import OURS, Row
 
 WORLD = MPI.COMM_WORLD
@@ -45,7 +45,7 @@ _BENCH: dict[str, Maker] = {**collective_workloads.WORKLOADS, **message_workload
 
 class Step(NamedTuple):
     make: Maker
-    rivals: dict[str, Maker]  # a peer of the bench's; or "kept" and "comm", for a step through the Group and Comm
+    rivals: dict[str, Maker]  # a peer of the bench's; or "kept", "comm" and "by-hand", which need none
     size: int | None = None  # if it has only one
     on_host: bool = False
     through: str = "group"  # or "comm", or "direct"
@@ -70,6 +70,7 @@ STEPS = {
     "plan": Step(workloads.planned, {}),
     "list": Step(workloads.listed, {}),
     "huge": Step(_BENCH["repeated"], {}, 256 * MIB),
+    "particles": Step(particles.in_one_call, {"by-hand": particles.by_hand}, 768 * KIB),
     "comm-halo": Step(_BENCH["comm-halo"], {"staged": _BENCH["halo"]}, through="comm"),
     "direct-halo": Step(_BENCH["comm-halo"], {"mpi": _BENCH["halo"], "comm": _BENCH["comm-halo"]}, through="direct"),
     "direct-persistent": _beside(workloads.persistent_halo, "mpi", "comm")._replace(through="direct"),
@@ -107,7 +108,7 @@ class Harness:
         cleanup.enter_context(self.rig.cleanup).enter_context(group)
         self._checker, self._machine, self._on_host = Checker(self.rig), machine.describe(self.rig), on_host
         say(f"# {self._machine}; {self._machine.mpi}")
-        self._rivals = {"kept", "comm", "staged"}
+        self._rivals = {"kept", "comm", "staged", "by-hand"}
         self._comms = functools.cache(lambda kind: mgs.Comm(WORLD.Dup(), direct=kind == "direct"))
         if on_host or arguments.cuda_aware:
             self._rivals.add("mpi")

@@ -23,6 +23,7 @@ def run_steps(prepare, words, status):
 
     steps.BLOCKS = steps.WARM_UP_CALLS = 1
     steps.STEPS["huge"] = steps.STEPS["huge"]._replace(size=64 * KIB)
+    steps.STEPS["particles"] = steps.STEPS["particles"]._replace(size=4 * KIB)
     globals()[prepare]()
     assert steps.main([*QUICK, *words]) == status
 

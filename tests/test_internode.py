@@ -361,7 +361,7 @@ def test_relays_bring_every_record_to_every_rank():
 
 def test_every_rank_learns_whose_out_is_wrong():
     cluster, rows = Cluster([0, 1, 0]), [[1, 9, 2], [3, 0, 0], [4, 1, 0]]
-    for offers, wrong in ([8, 10, 2], []), ([8, 11, -1], [1]), ([8, -1, 2], []):
+    for offers, wrong in ([8, 10, 2], []), ([8, 11, ~2], [1]), ([8, ragged.ANY_ROWS, 2], []), ([~9, ~10, ~1], [2]):
         found = settle_own(cluster, rows, offers)
         assert [(each.rows, list(each.wrong), each.counts.most) for each in found] == [([8, 10, 2], wrong, 12)] * 3
         assert [each.counts.longest for each in found] == [4, 0, 4]
@@ -387,7 +387,12 @@ def work_of(action):
 
 def plan(name, node_of, route, total):
     """Work out one rank's rounds, from what it is told, for arrays that have some bytes in all."""
-    size, kind, told, rows = len(node_of), kind_for(name, 1), [], total // len(node_of) // 4
+    size, kind, told, rows = (
+        len(node_of),
+        kind_for(name, len(node_of) // 2 if name == "scatterv" else 1),
+        [],
+        total // len(node_of) // 4,
+    )
     site, counts = Site(Cluster(node_of), size // 2, route, transport.WINDOW_BYTES, route != ON_CPUS), None
 
     def tell(data):

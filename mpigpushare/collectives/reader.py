@@ -216,7 +216,7 @@ class Reader:
             call.add(outs)
             self._separate_list(call)
         else:
-            call.outs = outs = (operands.read(self._membership, out, call.stream),)
+            call.outs = outs = [operands.read(self._membership, out, call.stream)]
             _check_out(call, call.likes[0], call.likes[0].shape, outs[0])
             call.add(outs)
             if call.xs:

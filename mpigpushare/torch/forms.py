@@ -7,6 +7,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from ..seam import ExactCounts
+
 Tensor = Any
 _OPS = {
     dist.ReduceOp.SUM: "sum",

@@ -7,6 +7,7 @@ import pytest
 from mpi4py import MPI
 
 import mpigpushare as mgs
+from mpigpushare import seam
 from mpigpushare.transport import internode, staging
 from tests.support import reference
 from tests.support.layouts import KINDS, Placed
@@ -118,6 +119,11 @@ def test_a_shared_array_with_rows_to_spare(group, kit):
     found = group.allgatherv(kit.put(np.full((1, 3), group.rank, "i4")), out=out)
     assert (type(found), found.ptr) == (mgs.SharedArray, out.ptr)
     assert kit.get(kit.wrap(found)).tolist() == [[rank] * 3 for rank in range(group.size)]
+
+
+def test_a_front_end_can_refuse_rows_to_spare(group):
+    with pytest.raises((ValueError, mgs.PeerFailedError), match=rf"out must have shape \({group.size},\) for"):
+        group.alltoallv(np.ones(group.size), seam.ExactCounts([1] * group.size), out=np.ones(group.size + 1))
 
 
 def spread(group, rows):
@@ -284,6 +290,6 @@ def test_bad_messages(group, kit):
         with pytest.raises(error, match=message):
             call()
     group.send(kit.put(np.ones((2, 2), "i4")), own)
-    with pytest.raises(mgs.MismatchError, match="sent 4 elements of int32, but .* float32"):
+    with pytest.raises(mgs.MismatchError, match=r"sent 4 elements of int32, but .* float32"):
         group.recv(None, own, like=x)
     assert group.allreduce(1) == group.size

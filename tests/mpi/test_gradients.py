@@ -78,6 +78,15 @@ def test_others_raise_only_if_the_backward_pass_reaches_them(group, kit, call):
         (result.sum() + x.sum()).backward()
 
 
+@pytest.mark.parametrize("spare", [0, 2])
+def test_a_ragged_result_keeps_its_counts_and_its_rows(group, kit, spare):
+    xs, outs = [leaf(kit, 2), leaf(kit, 2)], [kit.put(np.zeros(2 * group.size + spare, "f4")) for _ in range(2)]
+    (first, _), counts = group.allgatherv(xs, out=outs, return_counts=True)
+    assert (first.tolist(), counts) == ([1, 1] * group.size, [2] * group.size)
+    with pytest.raises(mgs.Error, match="has no gradient"):
+        first.sum().backward()
+
+
 def test_a_result_can_be_an_out_again(group, kit):
     x, out = leaf(kit, 2), kit.put(np.zeros(2, "f4"))
     for _ in range(2):

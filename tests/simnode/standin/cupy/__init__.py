@@ -11,7 +11,7 @@ from ._array import compute, ndarray, upload
 __version__ = "14.0.0+simulated"
 
 _COMPUTED = "sum prod min max mean std all any dot vdot inner outer where clip cumsum argmax roll diff \
-concatenate stack tile allclose isclose array_equal count_nonzero tensordot einsum round"
+concatenate stack tile allclose isclose array_equal count_nonzero tensordot einsum round argsort"
 _UPLOADED = ("arange", "linspace", "eye", "identity")
 _PASSED_ON = ("dtype", "pi", "e", "inf", "nan", "newaxis", "finfo", "iinfo", "result_type")
 
@@ -29,6 +29,11 @@ def __getattr__(name):
 
 def _uploading(function):
     return lambda *arguments, **options: upload(function(*arguments, **options))
+
+
+def flatnonzero(array):
+    """The result's length depends on the data, so this waits for the stream, as CuPy does."""
+    return upload(np.flatnonzero(array.get()))
 
 
 def empty(shape, dtype=float, order="C"):
