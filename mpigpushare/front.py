@@ -15,6 +15,7 @@ from .calls.request import Request, Requests
 from .collectives.call import Call
 from .collectives.engine import Engine
 from .collectives.plan import Plan
+from .collectives.ragged import ReturnCounts
 from .collectives.reader import WITHOUT_ARRAYS
 from .collectives.table import COLLECTIVES, RAGGED, ROOTED, op_name, root_number
 from .cuda import driver
@@ -201,7 +202,7 @@ def _arguments_of(name: Any, x: Any, out: Any, op: Any, root: Any, counts: Any) 
     if name in WITHOUT_ARRAYS:
         return None, None, None, None, None
     pattern = COLLECTIVES[name].pattern
-    if counts is not None and counts.return_counts and not (pattern.ragged and pattern.gathers):
+    if type(counts) is ReturnCounts and not (pattern.ragged and pattern.gathers):
         raise ValueError(f"return_counts is for allgatherv, gatherv and alltoallv, not for {name}")
     return x, out, op if pattern.folds else None, root_number(root) if name in ROOTED else None, counts
 

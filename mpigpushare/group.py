@@ -11,7 +11,7 @@ from .collectives import offers, plan
 from .collectives.agreement import Description
 from .collectives.engine import Engine
 from .collectives.plan import Plan
-from .collectives.ragged import Options
+from .collectives.ragged import ReturnCounts
 from .cuda.device import Device
 from .errors import Error, UnreachableError, agreed
 from .front import Front
@@ -127,7 +127,8 @@ class Group:
 
     def allgatherv(self, x: Any, *, out: Any = None, stream: Any = None, return_counts: bool = False) -> Any:
         """Join every rank's x, of any length, along axis 0. For lists, `out` and `return_counts`, see `alltoallv`."""
-        return self._calls.collective("allgatherv", x, out, None, None, stream, Options(None, return_counts))
+        counts = ReturnCounts(None) if return_counts else None
+        return self._calls.collective("allgatherv", x, out, None, None, stream, counts)
 
     def gather(self, x: Any, *, out: Any = None, root: int = 0, stream: Any = None) -> Any:
         """Stack every rank's x on the root. Return None elsewhere."""
@@ -137,7 +138,8 @@ class Group:
         self, x: Any, *, out: Any = None, root: int = 0, stream: Any = None, return_counts: bool = False
     ) -> Any:
         """Like `allgatherv`, but only the root gets the rows. Elsewhere they are None."""
-        return self._calls.collective("gatherv", x, out, None, root, stream, Options(None, return_counts))
+        counts = ReturnCounts(None) if return_counts else None
+        return self._calls.collective("gatherv", x, out, None, root, stream, counts)
 
     def scatter(self, x: Any, *, out: Any = None, root: int = 0, stream: Any = None) -> Any:
         """Give rank r entry r of the root's x. Elsewhere x is only a template."""
@@ -147,7 +149,7 @@ class Group:
         self, x: Any, counts: Iterable[int] | None, *, out: Any = None, root: int = 0, stream: Any = None
     ) -> Any:
         """Give each rank r the next counts[r] rows of the root's x. Elsewhere x is a template, and counts unused."""
-        return self._calls.collective("scatterv", x, out, None, root, stream, Options(counts))
+        return self._calls.collective("scatterv", x, out, None, root, stream, counts)
 
     def bcast(self, x: Any, *, out: Any = None, root: int = 0, stream: Any = None) -> Any:
         """Give every rank the root's x, an array or a list of them. Elsewhere x is only a template."""
@@ -165,7 +167,8 @@ class Group:
         x may be a list of arrays with equally many rows. If `out` has rows to spare, the result is a view of those
         filled. With `return_counts` it comes in a pair with a list of the rows from each rank.
         """
-        return self._calls.collective("alltoallv", x, out, None, None, stream, Options(counts, return_counts))
+        given = ReturnCounts(counts) if return_counts else counts
+        return self._calls.collective("alltoallv", x, out, None, None, stream, given)
 
     def plan(self, collective: str, x: Any, *, out: Any = None, op: Any = "sum", root: int = 0) -> Plan:
         """Agree on a collective over these arrays once, so that calling the plan only queues it."""
@@ -189,8 +192,9 @@ class Group:
         return_counts: bool = False,
     ) -> Request:
         """Start a collective, a barrier or a fence, and wait for no rank. The last two are for the ragged calls."""
-        options = Options(counts, return_counts) if return_counts or counts is not None else None
-        return self._calls.start(collective, x, out, op, root, stream, options)
+        return self._calls.start(
+            collective, x, out, op, root, stream, ReturnCounts(counts) if return_counts else counts
+        )
 
     def send(self, x: Any, dest: int, *, tag: int = 0, stream: Any = None) -> None:
         """Send x to a rank. This waits for the receiver only when the buffer is full."""

@@ -51,6 +51,13 @@ def check_unequal_lengths(group, put, get):
     reference.assert_same_bits(get(group.allgatherv(put(arrays[rank]))), np.concatenate(arrays))
     received = [arrays[s][sum(counts[s][:rank]) :][: counts[s][rank]] for s in ranks]
     reference.assert_same_bits(get(group.alltoallv(put(arrays[rank]), counts[rank])), np.concatenate(received))
+    for root in (0, 1, group.size - 1):
+        lists = [put(arrays[rank]), put(arrays[rank][:, 0])]
+        gathered, scattered = group.gatherv(lists, root=root), group.scatterv(lists, counts[rank], root=root)
+        reference.assert_same_bits(get(scattered[1]), received[root][:, 0])
+        assert (gathered is None) == (rank != root)
+        if gathered:
+            reference.assert_same_bits(get(gathered[1]), np.concatenate(arrays)[:, 0])
 
 
 def check_errors(group, put, get):

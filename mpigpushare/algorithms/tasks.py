@@ -50,6 +50,7 @@ class Puller:
 
     def __init__(self, kind: Kind, rank: int, size: int) -> None:
         self._pattern, self._rank, self._size = kind.pattern, rank, size
+        self._column = rank if kind.pattern.scatters else 0  # of a ragged call's counts
         #: The ranks whose xs it reads.
         self.sources = range(rank + 1 - kind.pattern.exclusive if kind.pattern.prefix else size)
         if kind.pattern.from_root and kind.root is not None:
@@ -59,7 +60,9 @@ class Puller:
         """`xs` are those of the `sources`. `nbytes` is of x, or with `counts` of one row."""
         pattern = self._pattern
         if counts:
-            return _gathered(xs, *self._segments(counts), nbytes, out)
+            start, width = self.sources.start * counts.width + self._column, counts.width
+            stop = self.sources.stop * width
+            return _gathered(xs, counts.starts[start:stop:width], counts.starts[start + 1 : stop : width], nbytes, out)
         if pattern.scatters:
             nbytes //= self._size
             xs = [x + self._rank * nbytes for x in xs]
@@ -76,20 +79,12 @@ class Puller:
 
     def rows_of_ragged_list(self, xs: Sequence[int], outs: Iterable[int], units: Sequence[int], counts: Counts) -> Rows:
         """Each source has the arrays of its list one after another from its x, each rounded up to 128 bytes."""
-        (firsts, lasts), words = self._segments(counts), list[int]()
-        lengths = self._column(counts, self._size if self._pattern.scatters else 1)
+        end, words = self._size if self._pattern.scatters else 1, list[int]()
+        lengths = [counts.starts[source * counts.width + end] for source in self.sources]
         for out, unit in zip(outs, units, strict=True):
-            words += _gathered(xs, firsts, lasts, unit, out)[0]
+            words += self.rows(xs, out, unit, counts)[0]
             xs = [x + (rows * unit + 127 & -128) for x, rows in zip(xs, lengths, strict=True)]
         return words, 3, 1, 1
-
-    def _segments(self, counts: Counts) -> tuple[Sequence[int], Sequence[int]]:
-        """Return the rows of each source's x at which this rank's segment starts, and those at which it ends."""
-        column = self._rank if self._pattern.scatters else 0
-        return self._column(counts, column), self._column(counts, column + 1)
-
-    def _column(self, counts: Counts, column: int) -> Sequence[int]:
-        return counts.starts[column :: counts.width][self.sources.start : self.sources.stop]
 
 
 def _gathered(xs: Sequence[int], firsts: Sequence[int], lasts: Sequence[int], unit: int, out: int) -> Rows:

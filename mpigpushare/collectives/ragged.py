@@ -20,11 +20,10 @@ from ..algorithms.moves import Counts
 ANY_ROWS = ~(1 << 62)
 
 
-class Options(NamedTuple):
-    """What a ragged call takes besides its arrays. Bare counts, or None, stand for these."""
+class ReturnCounts(NamedTuple):
+    """Takes the place of a call's counts, if any, when the program asks for the rows from each rank."""
 
-    counts: Iterable[int] | None = None
-    return_counts: bool = False
+    counts: Iterable[int] | None
 
 
 class ExactCounts(tuple[int, ...]):

@@ -161,7 +161,8 @@ class Reader:
         return shape or ()
 
     def _read_ragged(self, call: Call, x: Any, out: Any, root: Any, counts: Any) -> None:
-        options = counts if type(counts) is ragged.Options else ragged.Options(counts)
+        if type(counts) is ragged.ReturnCounts:
+            counts, call.received = counts.counts, []
         call.is_ragged, call.is_list = True, isinstance(x, _LISTS)
         if call.is_list:
             self._read_ragged_list(call, x, root)
@@ -185,11 +186,9 @@ class Reader:
         else:
             call.nbytes = 0
         if pattern.scatters:
-            call.own_counts = ragged.counts_of(options.counts) if call.xs else (0,) * self._size
-        if options.return_counts:
-            call.received = []
+            call.own_counts = ragged.counts_of(counts) if call.xs else (0,) * self._size
         if out is not None and call.has_result:
-            self._read_ragged_outs(call, x, out, type(options.counts) is ragged.ExactCounts)
+            self._read_ragged_outs(call, x, out, type(counts) is ragged.ExactCounts)
 
     def _read_ragged_list(self, call: Call, xs: Sequence[Any], root: Any) -> None:
         """Nothing is combined, so the kernel for the narrowest of its elements copies all."""

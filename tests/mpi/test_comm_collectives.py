@@ -391,8 +391,8 @@ def test_all_ranks_stage_if_one_has_no_memory_for_packing(comm, gpu_kit, monkeyp
 
     if comm.rank == comm.size - 1:
         monkeypatch.setattr(scratch, "take", refuse)
-    compare(exscan, comm, gpu_kit)
-    assert staged_calls == ["Exscan"] * 2
+    compare(reduce_scatter_unevenly_in_place, comm, gpu_kit)
+    assert staged_calls == ["Reduce_scatter"]
 
 
 def test_a_root_may_send_from_a_buffer_that_cannot_be_written(comm, gpu_kit, staged_calls):

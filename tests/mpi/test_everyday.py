@@ -20,7 +20,7 @@ class Ragged:
     """One rank's side of a ragged call on the first so many `COLUMNS`."""
 
     def __init__(self, group, name, scale, columns):
-        ranks, rank, root = range(group.size), group.rank, group.size - 1
+        ranks, rank, root = range(group.size), group.rank, scale % group.size
         counts = [[(3 * sender + receiver + 1) % 4 * scale for receiver in ranks] for sender in ranks]
         lengths = [sum(row) if name in ("scatterv", "alltoallv") else row[0] for row in counts]
         self.group, self.name, self.options, self.xs, self.expected = (
@@ -76,7 +76,7 @@ class Ragged:
 @pytest.mark.parametrize("columns", [1, 3])
 @pytest.mark.parametrize("name", RAGGED)
 def test_ragged_calls(group, kit, name, columns):
-    for turn, scale in enumerate((0, 1, 7, 20_001)):
+    for turn, scale in enumerate((0, 1, 8, 20_001)):
         case = Ragged(group, name, scale, columns)
         xs = [kit.put(each) for each in case.xs]
         for started in (False, True):
