@@ -28,6 +28,8 @@ def least(name, size):
     """Return the fewest bytes that the busiest link can carry one way, as a multiple of those of x."""
     if name == "allreduce":  # the ranks must send 2 (N - 1) values for each element, over N links
         return 2 * (size - 1) / size
+    if name == "exscan":  # not the fewest: it is sliced as an allreduce is, and takes no chain
+        return 2 * (size - 1) / size
     if name in ("allgather", "allgatherv", "gather"):  # some rank receives every other's x
         return size - 1
     if name in ("bcast", "reduce", "scan"):  # some rank receives a value for each element

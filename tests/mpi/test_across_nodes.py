@@ -112,9 +112,10 @@ def check(group, kit, name, kinds=("plain", "plain"), dtype="f4", op="sum", leng
     if name.endswith("v"):
         counts = [[(s + 2 * r) % 4 * length // 3 for r in range(size)] for s in range(size)]
         arrays = [reference.random(s, (sum(counts[s]),), dtype) for s in range(size)]
-        options = {"counts": counts[rank]} if name == "alltoallv" else {}
-        parts = [np.split(arrays[s], np.cumsum(counts[s]))[rank] for s in range(size)] if options else arrays
-        expected = np.concatenate(parts)
+        options = reference.options(name, root=root)
+        options |= {"counts": counts[rank]} if name in ("alltoallv", "scatterv") else {}
+        parts = reference.ragged_parts(name, arrays, counts, rank, root)
+        expected = np.concatenate(parts) if parts else None
     else:
         arrays = reference.inputs(size, (size, length) if name in reference.BY_RANK else (length,), dtype, exact=True)
         options, expected = reference.options(name, op, root), reference.result(name, arrays, rank, op, root)
@@ -138,7 +139,7 @@ def test_only_one_nodes_worth_crosses(group, kit, comm, wire, name):
     assert comm.allreduce(sum(wire.sent)) == (CROSSING | CROSSING_BY_RANK)[name] * 4 * LENGTH
 
 
-ALL = [*reference.FIXED_SIZE, "allgatherv", "alltoallv"]
+ALL = [*reference.FIXED_SIZE, *reference.RAGGED]
 
 
 # In arrays of LENGTH, what each rank copies to the host, and from it.

@@ -102,6 +102,10 @@ def test_exscan_in_place_leaves_rank_0_alone(group, kit, length):
         x = Placed(kit, group, arrays[group.rank], kind)
         assert group.exscan(x.array, out=x.array) is (x.array if group.rank else None)
         x.check(reference.fold(arrays[: group.rank or 1]))
+    x = Placed(kit, group, arrays[group.rank], "plain")
+    with group.plan("exscan", x.array, out=x.array) as plan:
+        plan()
+        x.check(reference.fold(arrays[: group.rank or 1]))
 
 
 @pytest.mark.parametrize("length", [5, 100_001])

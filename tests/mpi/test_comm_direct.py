@@ -325,8 +325,9 @@ def test_reductions_have_the_bits_of_a_groups(comm, direct, kit):
         return request, x if in_place else out, expected
 
     cases = [("f4", "sum", 33, False), ("f8", "prod", 7, True), ("c8", "sum", 5, False), ("f4", "min", 0, False)]
+    names = [name for name in reference.REDUCING if name != "exscan"]  # which is staged
     for own in (direct, derived := direct.Dup()):
-        started = [start(own, name, *case) for name in reference.REDUCING for case in cases]
+        started = [start(own, name, *case) for name in names for case in cases]
         for request, out, expected in started[:: 1 if comm.rank % 2 else -1]:
             request.Wait()
             if expected is not None:

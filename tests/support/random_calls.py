@@ -23,7 +23,7 @@ from . import kits, queues, reference
 
 _DTYPES = ("i4", "f4", "u1")  # few, because a real GPU compiles kernels for each
 _NBYTES = {0: 1, 4: 3, 400: 8, 4096: 8, 70_000: 6, 300_000: 3, 1_200_000: 2, 4_400_000: 1}  # with their weights
-_TAKE_LISTS, _IN_PLACE = ("allreduce", "reduce", "bcast"), ("allreduce", "scan", "bcast")
+_TAKE_LISTS, _IN_PLACE = ("allreduce", "reduce", "bcast"), ("allreduce", "scan", "exscan", "bcast")
 _RAGGED = ("allgatherv", "alltoallv")
 _MOST_OPEN, _MOST_UNREAD, _MOST_PLANS = 5, 12, 3
 
