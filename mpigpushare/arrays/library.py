@@ -3,7 +3,7 @@
 import contextlib
 import ctypes
 import operator
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -109,6 +109,10 @@ class Library:
 
     def first_rows(self, array: Any, rows: int) -> Any:
         return array[:rows]
+
+    def are_of_graphs(self, arrays: Sequence[Any]) -> list[bool]:
+        """Say for each of some GPU arrays whether it may have been allocated for a CUDA graph."""
+        return [False for _ in arrays]
 
     def empty(self, shape: Shape, dtype: DType, gpu: Gpu | None) -> Any:
         """Return a new array on the host, or on a GPU whose context is current."""

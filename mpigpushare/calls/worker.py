@@ -11,13 +11,13 @@ import contextlib
 import logging
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Protocol
 
 from ..arrays.frameworks import LIBRARIES
 from ..arrays.operand import Operand
 from ..arrays.view import Loan
-from ..cuda import driver, streams
+from ..cuda import captures, driver, streams
 from ..errors import Error
 from ..node import callers, process, progress, waiting
 from ..node.membership import Membership
@@ -31,6 +31,7 @@ from .streams import Streams
 
 _TIDY_EVERY = 256
 _AWAY_SECONDS, _MOST_SPARED = 0.0003, 4
+_NO_THREAD = -1
 _AS_IT_IS = contextlib.nullcontext()
 
 
@@ -65,6 +66,7 @@ class Worker:
         #: The thread that is in a call, or 0; and those that wait for a started collective.
         self.caller = 0
         self.waiters: set[int] = set()
+        self._finish_earlier: Callable[[], None] | None = None
         self._undo: contextlib.ExitStack | None = None  # as the call ends
         self._held: collections.deque[tuple[Sequence[int], object]] = collections.deque()
         self._version, self._moves_seen, self._is_stopped = deferred.version, 0, False
@@ -112,6 +114,11 @@ class Worker:
         self.waiters.discard(waiter)
         callers.unfinished.discard(waiter)
 
+    def put_calls_behind(self, finish_earlier: Callable[[], None]) -> None:
+        """Have every later call begin with a wait for calls that the program has made, but that have yet to enter."""
+        self._finish_earlier = finish_earlier
+        self.waiters.add(_NO_THREAD)  # which sends each call through `_check_caller`, at no cost to other Groups
+
     def has_caller(self, thread: int) -> bool:
         return thread == self.caller or thread in self.waiters
 
@@ -139,6 +146,12 @@ class Worker:
             return _AS_IT_IS
         waiting.spare_captures(gpu)
         return gpu.current()
+
+    @contextlib.contextmanager
+    def setting_up(self) -> Iterator[None]:
+        """Like `context`, for allocating and mapping: a started call may be taken on while a graph is captured."""
+        with self.context(), captures.relaxed() if self.counters.is_prepared else _AS_IT_IS:
+            yield
 
     def tidy(self, stream: Any, *arguments: Any) -> None:
         """Free what the user has let go of, unless a call with these arguments is being captured in a graph."""
@@ -236,6 +249,8 @@ class Worker:
                 "this Group was called from within one of its own calls, as by a signal handler; have the handler set "
                 "a flag, and make the call afterwards"
             )
+        if self._finish_earlier:
+            self._finish_earlier()
         if is_alone and self.caller:
             raise Error(
                 "another thread is in a call on this Group; use it from one thread at a time, or give each its own"

@@ -77,7 +77,7 @@ class InRounds(Way):
         internode: InternodeTransport | None,
     ) -> None:
         self._membership, self._counters, self._mappings = membership, worker.counters, worker.mappings
-        self._context, self._access, self._places, self._staging = worker.context, access, places, staging
+        self._context, self._access, self._places, self._staging = worker.setting_up, access, places, staging
         self.cpu, self.internode, self._route = cpu, internode, ""
 
     def is_written_by_peers(self, call: Call) -> bool:
