@@ -7,6 +7,7 @@ from typing import Any, NoReturn
 from .calls.request import Request
 from .collectives.call import Call
 from .collectives.pauses import Meeting
+from .collectives.ragged import ExactCounts
 from .errors import Error, TimeoutError
 from .group import Group
 from .messages.buffer import Spot
@@ -19,7 +20,7 @@ from .settings import log
 from .sharing import deferred
 from .sharing.memory import HOST
 
-__all__ = ["Arrival", "Parcels", "Spot"]
+__all__ = ["Arrival", "ExactCounts", "Parcels", "Spot"]
 
 _PARTING = 0.5  # seconds for which a rank that has closed waits for the others
 

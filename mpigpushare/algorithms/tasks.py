@@ -26,8 +26,8 @@ class Executor:
         #: Unless the array is divided: of which ranks it reads all of x, and writes all of out.
         self._whole: tuple[Sequence[int], Sequence[int]] | None = None
         if not (pattern.scatters or pattern.gathers) and list(executors.ranks) == [rank]:
-            (move,) = moves_of(kind, size, 1, None, ())
-            self._whole = move.sources, move.targets
+            for move in moves_of(kind, size, 1, None, ()):  # at most one
+                self._whole = move.sources, move.targets
 
     def rows(self, addresses: list[int], units: Sequence[int], counts: Counts | None) -> Rows:
         """`addresses` has for each rank in turn those of its xs, and of its outs. `units` are as `nbytes` below."""
@@ -50,8 +50,9 @@ class Puller:
 
     def __init__(self, kind: Kind, rank: int, size: int) -> None:
         self._pattern, self._rank, self._size = kind.pattern, rank, size
+        self._column = rank if kind.pattern.scatters else 0  # of a ragged call's counts
         #: The ranks whose xs it reads.
-        self.sources = range(rank + 1 if kind.pattern.prefix else size)
+        self.sources = range(rank + 1 - kind.pattern.exclusive if kind.pattern.prefix else size)
         if kind.pattern.from_root and kind.root is not None:
             self.sources = range(kind.root, kind.root + 1)
 
@@ -59,9 +60,9 @@ class Puller:
         """`xs` are those of the `sources`. `nbytes` is of x, or with `counts` of one row."""
         pattern = self._pattern
         if counts:
-            column = self._rank if pattern.scatters else 0
-            firsts, lasts = counts.starts[column :: counts.width], counts.starts[column + 1 :: counts.width]
-            return _gathered(xs, firsts, lasts, nbytes, out)
+            start, width = self.sources.start * counts.width + self._column, counts.width
+            stop = self.sources.stop * width
+            return _gathered(xs, counts.starts[start:stop:width], counts.starts[start + 1 : stop : width], nbytes, out)
         if pattern.scatters:
             nbytes //= self._size
             xs = [x + self._rank * nbytes for x in xs]
@@ -75,6 +76,15 @@ class Puller:
         """Each source has the arrays of its list at these offsets from its x."""
         reads = [map(x.__add__, offsets) for x in xs]
         return list(itertools.chain(*zip(units, *reads, outs, strict=True))), 2 + len(xs), len(xs), 1
+
+    def rows_of_ragged_list(self, xs: Sequence[int], outs: Iterable[int], units: Sequence[int], counts: Counts) -> Rows:
+        """Each source has the arrays of its list one after another from its x, each rounded up to 128 bytes."""
+        end, words = self._size if self._pattern.scatters else 1, list[int]()
+        lengths = [counts.starts[source * counts.width + end] for source in self.sources]
+        for out, unit in zip(outs, units, strict=True):
+            words += self.rows(xs, out, unit, counts)[0]
+            xs = [x + (rows * unit + 127 & -128) for x, rows in zip(xs, lengths, strict=True)]
+        return words, 3, 1, 1
 
 
 def _gathered(xs: Sequence[int], firsts: Sequence[int], lasts: Sequence[int], unit: int, out: int) -> Rows:
