@@ -154,7 +154,7 @@ class Reader:
                 self.separate(call)
 
     def _inspect(self, call: Call, x: Any, op: Any) -> Operand:
-        if type(x) in scalars.DTYPES and call.name in _TAKE_NUMBERS and not call.is_planned:
+        if type(x) in scalars.DTYPES and call.name in _TAKE_NUMBERS and (call.is_captured or not call.is_planned):
             return operands.read(self._membership, scalars.as_array(x, op), call.stream)
         return operands.inspect(self._membership, x, call.stream)
 

@@ -6,6 +6,7 @@ import weakref
 
 import numpy as np
 import pytest
+from mpi4py import MPI
 
 import mpigpushare as mgs
 from mpigpushare.arrays.frameworks import LIBRARIES
@@ -105,6 +106,15 @@ def test_exchange_and_sendrecv(group, gpu_kit, memory, length):
         replay()
         found = [set(kit.get(each).tolist()) for each in (from_left, from_right, passed_on, x)]
         assert found == [{step + rank} for rank in (left, right, (left - 1) % group.size, left)]
+
+
+@one_node
+def test_a_line_with_ends(group, gpu_kit):
+    x, rank = gpu_kit.put(np.full(4, group.rank)), group.rank
+    right, left = rank + 1 if rank + 1 < group.size else MPI.PROC_NULL, rank - 1 if rank else MPI.PROC_NULL
+    replay, found = capture(gpu_kit, lambda: group.sendrecv(x, right, source=left))
+    replay()
+    assert gpu_kit.get(found)[0] == rank - 1 if rank else found is None
 
 
 @one_node
@@ -229,6 +239,7 @@ def test_what_cannot_be_captured_is_named_on_every_rank(group, gpu_kit, world):
     far = "several nodes" if world.nodes > 1 else None
     refused = [
         (lambda: group.allreduce(on_host), far or "allreduce of host arrays"),
+        (lambda: group.allreduce(1.5), far or "allreduce of host arrays"),
         (lambda: group.sendrecv(on_host, right, source=left), far or "sendrecv of host arrays"),
         (lambda: group.allgatherv(x), "allgatherv cannot be captured.*lengths"),
         (group.fence, "fence cannot be captured"),
