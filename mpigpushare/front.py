@@ -157,9 +157,12 @@ class Front:
         own_x, own_out = gradients.detached(x, out) if has_gradient else (x, out)
         if out is None:
             call = functools.partial(self._sendrecv, "sendrecv", self.peers, (own_x, dest, tag), source)
-            with contextlib.suppress(Captured):
+            is_captured = False
+            try:
                 own_out = self._with_care(call, [own_x], stream)[0]
-            if own_out is None:
+            except Captured:
+                is_captured = True
+            if is_captured:
                 own_out = captured.sendrecv(self._engine, self._messages, (own_x, dest, tag), source, stream)
         else:
             self.exchange("sendrecv", ((own_x, dest, tag),), ((own_out, source, tag),), stream)

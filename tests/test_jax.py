@@ -14,7 +14,7 @@ needs_jax = pytest.mark.skipif(not importlib.util.find_spec("jax"), reason="need
 CPU, SLICED, MPS = "cpu", *(pytest.param(each, marks=pytest.mark.real) for each in ("sliced", "mps"))
 PROGRAMS = {
     "calls": ("every_call", "pytrees", "control_flow", "order", "two_groups", "batches", "refusals", "ordinary_calls"),
-    "derivatives": ("derivatives", "derivatives_of_messages", "derivatives_of_loops", "checkpoints"),
+    "derivatives": ("derivatives", "derivatives_of_messages", "a_line_of_ranks", "derivatives_of_loops", "checkpoints"),
 }
 
 

@@ -18,7 +18,8 @@ from ..arrays.operand import Operand
 from ..arrays.view import Shape, View, contiguous_view
 from ..collectives.engine import Engine
 from ..collectives.table import COLLECTIVES, ROOTED, digest_of, kind_of, op_name, result_shape, root_number
-from ..messages.entries import Entry
+from ..messages.entries import Entry, is_null
+from ..node import mpi
 
 #: The rank and the tag of a message. A receive from any rank has None.
 Peer = tuple[int | None, int]
@@ -167,14 +168,21 @@ def collective(target: Target, name: str, x: Any, out: Any, op: Any, root: Any, 
 
 def sendrecv(target: Target, x: Any, out: Any, dest: Any, source: Any, tag: Any, stream: Any) -> Any:
     _refuse(out, stream)
-    return exchange(target, [(x, dest, tag)], [(x, source, tag)], stream)[0]
+    (received,) = exchange(target, [(x, dest, tag)], [(x, source, tag)], stream)
+    return None if is_null(source) else received
 
 
 def exchange(target: Target, sends: Sequence[Entry], receives: Sequence[Entry], stream: Any) -> list[Any]:
-    """Each array of a pytree is one message."""
+    """Each array of a pytree is one message. What comes from PROC_NULL is the template itself."""
+    _refuse(None, stream)
+    sends, named = ([entry for entry in side if not is_null(entry[1])] for side in (sends, receives))
+    received = iter(_bind_exchange(target, sends, named) if sends or named else ())
+    return [entry[0] if is_null(entry[1]) else next(received) for entry in receives]
+
+
+def _bind_exchange(target: Target, sends: Sequence[Entry], receives: Sequence[Entry]) -> list[Any]:
     from . import primitive
 
-    _refuse(None, stream)
     xs, _ = sys.modules["jax"].tree.flatten([entry[0] for entry in sends])
     templates, tree = sys.modules["jax"].tree.flatten([entry[0] for entry in receives])
     if others := [each for each in templates if not isinstance(LIBRARIES[type(each)], Jax)]:
@@ -225,6 +233,8 @@ def _peers(entries: Sequence[Entry], role: str, size: int) -> tuple[Peer, ...]:
     peers: list[Peer] = []
     for entry in entries:
         tree, rank, tag = entry if len(entry) == 3 else (*entry, 0)
+        if role == "source" and isinstance(rank, int) and mpi.rank_name(rank) == "ANY_SOURCE":
+            rank = None
         if rank is not None or role == "dest":
             rank = _below(size, rank, role)
         peers += [(rank, _below(1 << 63, tag, "tag"))] * len(sys.modules["jax"].tree.leaves(tree))

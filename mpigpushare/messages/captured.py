@@ -13,7 +13,7 @@ from ..errors import Error, agreed
 from ..transport import program
 from . import headers
 from .calls import Messages
-from .entries import Entry, Exchange
+from .entries import Entry, Exchange, is_null
 from .plan import Pairing
 from .transfer import Peers
 
@@ -25,7 +25,7 @@ def exchange(
 
 
 def sendrecv(engine: Engine, messages: Messages, send: Entry, source: Any, stream: Any) -> Any:
-    """Send, and receive a new array like the one that is sent."""
+    """Send, and receive a new array like the one that is sent. From PROC_NULL there is none."""
     x, out, home = send[0], None, 0
 
     def receives(handle: int) -> Sequence[Entry]:
@@ -35,7 +35,7 @@ def sendrecv(engine: Engine, messages: Messages, send: Entry, source: Any, strea
         return ((out, source, send[2]),)
 
     _capture(engine, messages, "sendrecv", (send,), receives, stream)
-    return LIBRARIES[type(x)].adopt(out, x, home)
+    return None if is_null(source) else LIBRARIES[type(x)].adopt(out, x, home)
 
 
 def _capture(

@@ -1,5 +1,6 @@
 """Reading and checking the sends and receives of one call. Nothing here involves another rank."""
 
+import numbers
 import operator
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
@@ -104,6 +105,10 @@ class Reader:
             hint = ". For a new array, call recv(None, source, like=x)" * (given is None)
             raise TypeError(f"a {type(given).__name__} is not an array, and a message is one array{hint}")
         return operands.inspect(self._membership, given, stream)
+
+
+def is_null(rank: Any) -> bool:
+    return isinstance(rank, numbers.Integral) and mpi.rank_name(int(rank)) == "PROC_NULL"
 
 
 def probe(peers: Peers, like: Operand, source: Any, tag: Any) -> Receive | None:

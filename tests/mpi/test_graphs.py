@@ -108,6 +108,25 @@ def test_exchange_and_sendrecv(group, gpu_kit, memory, length):
 
 
 @one_node
+def test_a_line_of_ranks_ends_in_proc_null(group, gpu_kit):
+    from mpi4py import MPI
+
+    kit, rank = gpu_kit, group.rank
+    left, right = rank - 1 if rank else MPI.PROC_NULL, rank + 1 if rank + 1 < group.size else MPI.PROC_NULL
+    x, from_right = (kit.put(np.full(3, -1, "i4")) for _ in range(2))
+
+    def calls():
+        group.exchange([(x, left)], [(from_right, right)])
+        return group.sendrecv(x, right, source=left)
+
+    replay, from_left = capture(kit, calls)
+    kit.write(x, rank)
+    replay()
+    assert kit.get(from_right).tolist() == [-1 if right == MPI.PROC_NULL else right] * 3
+    assert kit.get(from_left).tolist() == [left] * 3 if rank else from_left is None
+
+
+@one_node
 def test_a_rank_without_messages_takes_part(group, gpu_kit):
     x, last = gpu_kit.put(np.full(4, group.rank + 1)), group.size - 1
     group.allreduce(x)  # from which an exchange without arrays knows the stream

@@ -199,6 +199,22 @@ def derivatives(group):
     assert_same_trees(outside, backward[0])
 
 
+def a_line_of_ranks(group):
+    """Its ends are MPI.PROC_NULL, from which a rank gets its template."""
+    from mpi4py import MPI
+
+    rank, is_last = group.rank, group.rank == group.size - 1
+    before, after = rank - 1 if rank else MPI.PROC_NULL, MPI.PROC_NULL if is_last else rank + 1
+
+    def program(x):
+        return group.exchange([(2 * x, after)], [(10 * x, before)])[0]
+
+    value, gradient = jax.jit(jax.value_and_grad(program))(rank + 1.0)
+    assert (value, gradient) == (2 * rank if rank else 10, 2 * (not is_last) + 10 * (not rank))
+    found = jax.jit(lambda x: group.sendrecv(x, after, source=MPI.ANY_SOURCE if rank else before))(rank)
+    assert found == before if rank else found is None
+
+
 def derivatives_of_messages(group):
     """Rank 0 sends in one call what rank 1 receives in two, with one tag, beside an integer."""
 
