@@ -218,7 +218,7 @@ def _sweep() -> None:
             if entry.receives:
                 log.error("a receive into a GPU array was completed out of mpigpushare's sight, and its data is lost")
         else:
-            is_sent = not entry.starts_as and not entry.receives and not entry.is_posted and entry.has_left()
+            is_sent = not entry.starts_as and not entry.receives and not entry.has_parcels and entry.has_left()
             if is_sent and _has_completed(entry.request, MPI.Status()):
                 entry.close()
                 is_over = not entry.is_disguised

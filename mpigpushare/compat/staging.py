@@ -33,7 +33,7 @@ class StandIn:
     nbytes = 0
     #: Whether it writes to a GPU array.
     receives = False
-    has_parcels = False  # that it has to take
+    has_parcels = False  # that it may have to take
     #: What MPI takes in the buffer's place.
     spec: Any
     #: The work that has to finish before the buffer is written.

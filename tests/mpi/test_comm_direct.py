@@ -118,6 +118,17 @@ def matched_messages_are_received_in_any_order(p):
     p.see(host, [facts(status) for status in statuses])
 
 
+def host_receives_stay_open_among_many_requests(p):
+    sending = [p.comm.Isend(p.data(2), p.next, tag) for tag in (1, 1, 2)]
+    hosts = np.zeros((2, 2))
+    early = [p.comm.Irecv(hosts[0], p.previous, 1), p.comm.Mprobe(p.previous, 2).Irecv(hosts[1])]
+    p.comm.Recv(p.blank(2), p.previous, 1)
+    many = [p.comm.Irecv(p.blank(1), p.previous, 3) for _ in range(8)]
+    many += [p.comm.Isend(p.data(1), p.next, 3) for _ in range(8)]
+    Request.Waitall([*early, *many, *sending])
+    p.see(hosts)
+
+
 def pickles_among_messages(p):
     sending = [p.comm.isend("a", p.next), p.comm.Isend(b"", p.next), p.comm.Isend(p.data(2), p.next)]
     sending += [p.comm.Isend(b"", p.next), p.comm.isend(["b"], p.next), p.comm.Isend(p.data(3), p.next)]
@@ -209,6 +220,7 @@ def collectives_with_host_buffers_on_one_rank(p):
             host_and_gpu_messages_keep_their_order,
             probes_count_the_bytes_behind_posted_receives,
             pickles_among_messages,
+            host_receives_stay_open_among_many_requests,
         ),
         *(matched_messages_are_received_in_any_order, host_buffers_with_datatypes_that_are_freed),
         *(lists_of_every_kind_of_request, communicators_keep_their_messages_apart, neighbours_that_are_one_rank),

@@ -170,6 +170,7 @@ class Send(StandIn):
 class Receive(StandIn):
     """MPI gets a buffer with room for the whole message, since that may come from a host buffer, or staged."""
 
+    has_parcels = True
     order = 0  # among those that its channel has posted
     arrival: Arrival | None = None
     _staged: StandIn | None = None
