@@ -184,10 +184,11 @@ def _finish(pairs: Sequence[tuple[StandIn, MPI.Request]], completion: Completion
     for entry, request in pairs:
         if entry.status is not None:
             completed.append(entry)
-            entry.is_active, receives = False, receives + entry.receives
-        if entry.is_disguised and request and not entry.is_active and completion.frees:
+            entry.is_active = not completion.frees and (entry.is_disguised or entry.amends_status)
+            receives += entry.receives
+        if entry.is_disguised and request and not entry.is_active:
             _free(request)
-        if request and (entry.is_active or entry.starts_as or entry.is_disguised):
+        if request and (entry.is_active or entry.starts_as):
             _entries[request.handle] = entry
         else:
             ended.append(entry)

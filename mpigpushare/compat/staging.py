@@ -34,6 +34,7 @@ class StandIn:
     #: Whether it writes to a GPU array.
     receives = False
     has_parcels = False  # that it may have to take
+    amends_status = False  # so it is unloaded whenever it is reported as complete, and must write only once
     #: What MPI takes in the buffer's place.
     spec: Any
     #: The work that has to finish before the buffer is written.

@@ -129,6 +129,23 @@ def host_receives_stay_open_among_many_requests(p):
     p.see(hosts)
 
 
+def a_look_at_a_request_leaves_it_as_it_was(p):
+    persistent = p.comm.Recv_init(p.blank(5), p.previous)
+    for length in (3, 2):
+        persistent.Start()
+        receiving = [persistent, p.comm.Irecv(p.blank(5), p.previous), p.comm.Irecv(np.zeros(5), p.previous)]
+        sending = [p.comm.Isend(p.data(length), p.next) for _ in receiving]
+        for request in receiving:
+            for complete in (request.Get_status, request.Get_status, request.Test):
+                while not complete(status := MPI.Status()):
+                    pass
+                p.see(facts(status))
+        while not all(request.Get_status() for request in sending):
+            pass
+        p.see(sorted(Request.Waitany(sending) for _ in sending))
+    persistent.Free()
+
+
 def pickles_among_messages(p):
     sending = [p.comm.isend("a", p.next), p.comm.Isend(b"", p.next), p.comm.Isend(p.data(2), p.next)]
     sending += [p.comm.Isend(b"", p.next), p.comm.isend(["b"], p.next), p.comm.Isend(p.data(3), p.next)]
@@ -221,6 +238,7 @@ def collectives_with_host_buffers_on_one_rank(p):
             probes_count_the_bytes_behind_posted_receives,
             pickles_among_messages,
             host_receives_stay_open_among_many_requests,
+            a_look_at_a_request_leaves_it_as_it_was,
         ),
         *(matched_messages_are_received_in_any_order, host_buffers_with_datatypes_that_are_freed),
         *(lists_of_every_kind_of_request, communicators_keep_their_messages_apart, neighbours_that_are_one_rank),

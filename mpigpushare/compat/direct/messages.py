@@ -170,10 +170,11 @@ class Send(StandIn):
 class Receive(StandIn):
     """MPI gets a buffer with room for the whole message, since that may come from a host buffer, or staged."""
 
-    has_parcels = True
+    has_parcels = amends_status = True
     order = 0  # among those that its channel has posted
     arrival: Arrival | None = None
     _staged: StandIn | None = None
+    _delivered: int | None = None  # bytes
 
     def __init__(self, channel: Channel, buf: Any, envelope: tuple[int, int], name: str, unpickles: bool) -> None:
         self._channel, self.envelope, self._name, self._unpickles = channel, envelope, name, unpickles
@@ -194,7 +195,7 @@ class Receive(StandIn):
     def start(self, request: MPI.Request) -> None:
         with lock:
             _start(request)
-            self.request = request
+            self.request, self._delivered = request, None
             self._channel.post(self)
 
     def count(self, began: float) -> None:
@@ -209,20 +210,11 @@ class Receive(StandIn):
 
     def unload(self, status: MPI.Status | None, copies: Copies) -> Exception | None:
         assert status is not None
-        began, error = statistics.clock(), None
-        if not self.arrival or not self.arrival.nbytes:
-            if self._staged:
-                self._staged.unload(status, copies)
-                statistics.record(self._name, statistics.STAGED, staging.arrived(status), began, FROM_HOST)
+        if self._delivered is not None:
+            status.Set_elements(MPI.BYTE, self._delivered)
             return None
-        incoming = Incoming(self._channel.parcels, self.spec, self._message)
-        incoming.moment = self._staged.moment if self._staged else None
-        error = not_a_pickle() if self._unpickles else incoming.unload(self.arrival, copies)
-        status.Set_elements(MPI.BYTE, 0 if error else self.arrival.nbytes)
-        if error:
-            status.error = MPI.ERR_TRUNCATE if isinstance(error, MPI.Exception) else MPI.ERR_OTHER
-        elif self._staged:
-            statistics.record(self._name, statistics.DIRECT, self.arrival.nbytes, began)
+        error = self._deliver(status, copies)
+        self._delivered = staging.arrived(status)
         return error
 
     def release(self) -> None:
@@ -238,3 +230,20 @@ class Receive(StandIn):
             self._staged = self._message = None
             staged.close()
         host.free(self._held)
+
+    def _deliver(self, status: MPI.Status, copies: Copies) -> Exception | None:
+        began = statistics.clock()
+        if not self.arrival or not self.arrival.nbytes:
+            if self._staged:
+                self._staged.unload(status, copies)
+                statistics.record(self._name, statistics.STAGED, staging.arrived(status), began, FROM_HOST)
+            return None
+        incoming = Incoming(self._channel.parcels, self.spec, self._message)
+        incoming.moment = self._staged.moment if self._staged else None
+        error = not_a_pickle() if self._unpickles else incoming.unload(self.arrival, copies)
+        status.Set_elements(MPI.BYTE, 0 if error else self.arrival.nbytes)
+        if error:
+            status.error = MPI.ERR_TRUNCATE if isinstance(error, MPI.Exception) else MPI.ERR_OTHER
+        elif self._staged:
+            statistics.record(self._name, statistics.DIRECT, self.arrival.nbytes, began)
+        return error
