@@ -21,6 +21,7 @@ from .original import Function, Original, assign, pass_on
 from .staging import StandIn
 
 #: Held while MPI starts or tests a direct message, so that no thread sees it before we have noted that.
+#: And while a sweep looks at a request, so that no thread takes that meanwhile.
 lock = threading.RLock()
 
 _get_status, _test, _free = (Original(MPI.Request, name).function for name in ("Get_status", "Test", "Free"))
@@ -71,7 +72,8 @@ def _take(requests: Sequence[MPI.Request]) -> list[StandIn | None]:
         handles = [*map(_HANDLE, requests)]
     except (AttributeError, TypeError):  # mpi4py will say what is wrong
         return []
-    entries = [*map(_entries.pop, handles, _NONES)]
+    with lock:
+        entries = [*map(_entries.pop, handles, _NONES)]
     if not all(map(_REQUEST, filter(None, entries))):
         return [entry if entry and entry.request else None for entry in entries]
     return entries
@@ -211,34 +213,41 @@ wait = Completer("Wait")
 def _sweep() -> None:
     """Take back the memory of sends for which nobody waits, and end the requests that have been freed."""
     for handle, entry in list(_entries.items()):
-        if not (entry.is_freed or entry.thread == threading.get_ident()) or _entries.pop(handle, None) is not entry:
-            continue
         if entry.is_freed:
-            is_over = _end_freed(entry)
-        elif is_over := not entry.request:
-            if entry.receives:
-                log.error("a receive into a GPU array was completed out of mpigpushare's sight, and its data is lost")
-        else:
-            is_sent = not entry.starts_as and not entry.receives and not entry.has_parcels and entry.has_left()
-            if is_sent and _has_completed(entry.request, MPI.Status()):
-                entry.close()
-                is_over = not entry.is_disguised
-        if is_over:
-            entry.close()
-        else:
-            _entries[handle] = entry
+            _end_freed(handle, entry)
+        elif entry.thread == threading.get_ident():
+            _close_if_over(handle, entry)
 
 
-def _end_freed(entry: StandIn) -> bool:
+def _close_if_over(handle: int, entry: StandIn) -> None:
+    """An entry that is still needed never leaves its place, since another thread may come to wait for its request."""
     with lock:
-        if not entry.has_left() or not _test(entry.request, status := MPI.Status()):
-            return False
+        if _entries.get(handle) is not entry:
+            return
+        if entry.request:
+            is_send = not entry.starts_as and not entry.receives and not entry.has_parcels
+            if not (is_send and entry.has_left() and _has_completed(entry.request, MPI.Status())):
+                return
+        elif entry.receives:
+            log.error("a receive into a GPU array was completed out of mpigpushare's sight, and its data is lost")
+        if not (entry.request and entry.is_disguised):
+            del _entries[handle]
+    entry.close()
+
+
+def _end_freed(handle: int, entry: StandIn) -> None:
+    with lock:
+        if _entries.get(handle) is not entry or not entry.has_left():
+            return
+        del _entries[handle]
+        if not _test(entry.request, status := MPI.Status()):
+            _entries[handle] = entry
+            return
         _note_statuses([(entry, status)])
     _freed_receives.discard(entry)
     if entry.request:
         _free(entry.request)
     staging.complete(entry, status)
-    return True
 
 
 def start(requests: Sequence[MPI.Prequest]) -> None:
@@ -293,7 +302,7 @@ def free(original: Function, request: MPI.Request) -> None:
         entry.is_active, entry.status = False, None
         staging.deliver(entry, status)
     if not entry.is_active:
-        del _entries[request.handle]
+        _take((request,))
         original(request)
         entry.close()
     elif entry.receives:

@@ -515,6 +515,23 @@ def test_sends_that_nobody_waits_for_let_go_of_their_arrays(comm, direct, gpu_ki
     Request.Waitall(dropped)
 
 
+@pytest.mark.one_node
+def test_another_thread_may_wait_for_a_request_that_is_being_swept(comm, direct, gpu_kit, monkeypatch):
+    sending, has_left = direct.Isend(gpu_kit.put(np.ones(2)), comm.rank), messages.Send.has_left
+    direct.Recv(np.zeros(2), comm.rank)
+    waiter = threading.Thread(target=sending.Wait)
+
+    def meet_waiter(send):
+        waiter.start()
+        waiter.join(0.05)
+        return has_left(send)
+
+    monkeypatch.setattr(messages.Send, "has_left", meet_waiter)
+    requests._sweep()
+    waiter.join()
+    assert not sending
+
+
 def test_bad_arguments_raise_and_leave_the_order_intact(comm, direct, gpu_kit):
     x, out = gpu_kit.put(np.ones(2)), gpu_kit.put(np.zeros(2))
     for call, error in (
