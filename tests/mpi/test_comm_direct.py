@@ -566,6 +566,19 @@ def test_a_message_is_staged_if_there_is_no_memory_to_park_it(comm, direct, gpu_
 
 
 @pytest.mark.one_node
+def test_a_send_whose_copy_fails_gives_its_room_back(comm, direct, gpu_kit, monkeypatch):
+    x, parcels, cancelled = gpu_kit.put(np.ones(3)), channel.channels[direct.handle].parcels, []
+    persistent, cancel = direct.Send_init(x, comm.rank), parcels.cancel
+    monkeypatch.setattr(parcels, "copy", refuse)
+    monkeypatch.setattr(parcels, "cancel", lambda *arguments: cancelled.append(cancel(*arguments)))
+    for call in (functools.partial(direct.Isend, x, comm.rank), persistent.Start, persistent.Start):
+        with pytest.raises(MemoryError):
+            call()
+    persistent.Free()
+    assert len(cancelled) == 3
+
+
+@pytest.mark.one_node
 def test_receives_that_are_completed_in_reverse_take_linear_time(comm, direct, gpu_kit):
     def lines(count):
         x, outs = gpu_kit.put(np.ones(1)), np.zeros((count, 1))

@@ -49,11 +49,12 @@ def send(channel: Channel, kind: str, buf: Any, dest: int, tag: int, name: str, 
     elif reason := _why_staged(channel, kind, message := specs.parse(buf, READ)):
         return serving.send(isend.function, channel.comm, message, dest, tag, (name, statistics.STAGED, reason))
     began, started = statistics.clock(), Send(channel, Outgoing(channel.parcels, buf, (peer,), message), tag)
-    staging.fill(started)
-    if not started.has_parcel:
-        assert message
-        return serving.send(isend.function, channel.comm, message, dest, tag, (name, statistics.STAGED, NO_ROOM))
-    try:  # a nonblocking one would be complete at once, and have no handle of its own
+    try:
+        staging.fill(started)
+        if not started.has_parcel:
+            assert message
+            return serving.send(isend.function, channel.comm, message, dest, tag, (name, statistics.STAGED, NO_ROOM))
+        # A nonblocking one would be complete at once, and have no handle of its own.
         request = init.function(channel.comm, EMPTY, dest, tag)
         started.start(request)
     except BaseException:

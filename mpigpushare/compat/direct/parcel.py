@@ -29,7 +29,8 @@ class Outgoing:
 
     def load(self, copies: Copies, is_needed: bool) -> bool:
         """Copy the buffer, or add that to `copies`. Unless it `is_needed`, return False if it had better be staged."""
-        parcels, message, self._spot, self.mark = self._parcels, self.message, None, 0
+        self.cancel()  # the room of a start that has failed
+        parcels, message, self.mark = self._parcels, self.message, 0
         if not self.nbytes:
             return True
         is_direct = bool(message and can_copy(parcels, message))
