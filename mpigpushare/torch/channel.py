@@ -248,10 +248,12 @@ class Channel:
             channels.remove(self)
         for work in self.open.copy():
             work.await_background()
-        with self._lock:
-            yield
-        for work in self.open.copy():
-            work.cancel()
+        try:
+            with self._lock:
+                yield
+        finally:
+            for work in self.open.copy():
+                work.cancel()
 
     def _let_go(self) -> None:
         """Whenever the open Works have doubled, finish those that have ended: the program may have dropped them."""

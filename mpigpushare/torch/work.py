@@ -163,8 +163,8 @@ class Work(dist.Work):  # type: ignore[misc]
                 self._finishing.release()
 
     def await_background(self) -> None:
-        """Return when the progress thread is not in the midst of this Work's future."""
-        if self._future is not None and self._finishing.acquire(timeout=1):  # else the program is waiting for it
+        """Return when the progress thread is not in the midst of this Work, for its future or a later one's."""
+        if not self._is_awaited and self._finishing.acquire(timeout=1):  # else the program is waiting for it
             self._finishing.release()
 
     def _wait_for_requests(self) -> None:
@@ -183,6 +183,8 @@ class Work(dist.Work):  # type: ignore[misc]
         if channel.is_closed or self._is_awaited:
             return False
         if waiting.thread.is_background:
+            if channel.is_exiting:
+                return False
             if channel.device:
                 seam.spare_captures(channel.group)
             if not self.translation.is_message and not all(map(seam.is_done, self.requests)):
