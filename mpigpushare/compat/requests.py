@@ -25,7 +25,7 @@ from .staging import StandIn
 lock = threading.RLock()
 
 _get_status, _test, _free = (Original(MPI.Request, name).function for name in ("Get_status", "Test", "Free"))
-_start = Original(MPI.Prequest, "Start").function
+_start, _isend = Original(MPI.Prequest, "Start").function, Original(MPI.Comm, "Isend").function
 _SWEEP_FROM = 8
 _NONES = itertools.repeat(None)
 _HANDLE, _REQUEST, _IS_POSTED = attrgetter("handle"), attrgetter("request"), attrgetter("is_posted")
@@ -186,10 +186,12 @@ def _finish(pairs: Sequence[tuple[StandIn, MPI.Request]], completion: Completion
     for entry, request in pairs:
         if entry.status is not None:
             completed.append(entry)
-            entry.is_active = not completion.frees and (entry.is_disguised or entry.amends_status)
+            entry.is_active = entry.amends_status and not completion.frees
             receives += entry.receives
         if entry.is_disguised and request and not entry.is_active:
             _free(request)
+            if not completion.frees:  # a later Waitany must report it, and MPICH's would pass over a persistent one
+                assign(request, _isend(MPI.COMM_SELF, b"", MPI.PROC_NULL))
         if request and (entry.is_active or entry.starts_as):
             _entries[request.handle] = entry
         else:
