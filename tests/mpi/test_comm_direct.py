@@ -118,6 +118,35 @@ def matched_messages_are_received_in_any_order(p):
     p.see(host, [facts(status) for status in statuses])
 
 
+def host_receives_stay_open_among_many_requests(p):
+    sending = [p.comm.Isend(p.data(2), p.next, tag) for tag in (1, 1, 2)]
+    hosts = np.zeros((2, 2))
+    early = [p.comm.Irecv(hosts[0], p.previous, 1), p.comm.Mprobe(p.previous, 2).Irecv(hosts[1])]
+    p.comm.Recv(p.blank(2), p.previous, 1)
+    many = [p.comm.Irecv(p.blank(1), p.previous, 3) for _ in range(8)]
+    many += [p.comm.Isend(p.data(1), p.next, 3) for _ in range(8)]
+    Request.Waitall([*early, *many, *sending])
+    p.see(hosts)
+
+
+def a_look_at_a_request_leaves_it_as_it_was(p):
+    persistent = p.comm.Recv_init(p.blank(5), p.previous)
+    for length in (3, 2):
+        persistent.Start()
+        receiving = [persistent, p.comm.Irecv(p.blank(5), p.previous), p.comm.Irecv(np.zeros(5), p.previous)]
+        sending = [p.comm.Isend(p.data(length), p.next) for _ in receiving]
+        for request in receiving:
+            for complete in (request.Get_status, request.Get_status, request.Test):
+                while not complete(status := MPI.Status()):
+                    pass
+                if status.source >= 0:  # MPICH forgets a persistent request's status at the first look
+                    p.see(facts(status))
+        while not all(request.Get_status() for request in sending):
+            pass
+        p.see(sorted(Request.Waitany(sending) for _ in sending))
+    persistent.Free()
+
+
 def pickles_among_messages(p):
     sending = [p.comm.isend("a", p.next), p.comm.Isend(b"", p.next), p.comm.Isend(p.data(2), p.next)]
     sending += [p.comm.Isend(b"", p.next), p.comm.isend(["b"], p.next), p.comm.Isend(p.data(3), p.next)]
@@ -209,6 +238,8 @@ def collectives_with_host_buffers_on_one_rank(p):
             host_and_gpu_messages_keep_their_order,
             probes_count_the_bytes_behind_posted_receives,
             pickles_among_messages,
+            host_receives_stay_open_among_many_requests,
+            a_look_at_a_request_leaves_it_as_it_was,
         ),
         *(matched_messages_are_received_in_any_order, host_buffers_with_datatypes_that_are_freed),
         *(lists_of_every_kind_of_request, communicators_keep_their_messages_apart, neighbours_that_are_one_rank),
@@ -485,6 +516,23 @@ def test_sends_that_nobody_waits_for_let_go_of_their_arrays(comm, direct, gpu_ki
     Request.Waitall(dropped)
 
 
+@pytest.mark.one_node
+def test_another_thread_may_wait_for_a_request_that_is_being_swept(comm, direct, gpu_kit, monkeypatch):
+    sending, has_left = direct.Isend(gpu_kit.put(np.ones(2)), comm.rank), messages.Send.has_left
+    direct.Recv(np.zeros(2), comm.rank)
+    waiter = threading.Thread(target=sending.Wait)
+
+    def meet_waiter(send):
+        waiter.start()
+        waiter.join(0.05)
+        return has_left(send)
+
+    monkeypatch.setattr(messages.Send, "has_left", meet_waiter)
+    requests._sweep()
+    waiter.join()
+    assert not sending
+
+
 def test_bad_arguments_raise_and_leave_the_order_intact(comm, direct, gpu_kit):
     x, out = gpu_kit.put(np.ones(2)), gpu_kit.put(np.zeros(2))
     for call, error in (
@@ -516,6 +564,19 @@ def test_a_message_is_staged_if_there_is_no_memory_to_park_it(comm, direct, gpu_
     assert routes() == {statistics.STAGED}
     direct.Sendrecv(x, comm.rank, 0, out, comm.rank)
     assert gpu_kit.get(out).tolist() == [1] * 3
+
+
+@pytest.mark.one_node
+def test_a_send_whose_copy_fails_gives_its_room_back(comm, direct, gpu_kit, monkeypatch):
+    x, parcels, cancelled = gpu_kit.put(np.ones(3)), channel.channels[direct.handle].parcels, []
+    persistent, cancel = direct.Send_init(x, comm.rank), parcels.cancel
+    monkeypatch.setattr(parcels, "copy", refuse)
+    monkeypatch.setattr(parcels, "cancel", lambda *arguments: cancelled.append(cancel(*arguments)))
+    for call in (functools.partial(direct.Isend, x, comm.rank), persistent.Start, persistent.Start):
+        with pytest.raises(MemoryError):
+            call()
+    persistent.Free()
+    assert len(cancelled) == 3
 
 
 @pytest.mark.one_node
