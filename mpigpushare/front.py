@@ -23,7 +23,7 @@ from .collectives.table import COLLECTIVES, RAGGED, ROOTED, op_name, root_number
 from .cuda import driver
 from .messages import captured, headers
 from .messages.calls import Messages
-from .messages.entries import Entry
+from .messages.entries import Entry, is_null
 from .messages.transfer import Peers
 from .tracing import traced
 
@@ -155,7 +155,7 @@ class Front:
             return jax_calls.sendrecv(self._for_jax(), x, out, dest, source, tag, stream)
         has_gradient = library.needs_gradient(x)
         own_x, own_out = gradients.detached(x, out) if has_gradient else (x, out)
-        if out is None:
+        if out is None and not is_null(source):
             call = functools.partial(self._sendrecv, "sendrecv", self.peers, (own_x, dest, tag), source)
             with contextlib.suppress(Captured):
                 own_out = self._with_care(call, [own_x], stream)[0]

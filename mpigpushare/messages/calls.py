@@ -49,7 +49,7 @@ class Messages:
                 self._carry_out(exchange)
 
     def sendrecv(self, name: str, peers: Peers, send: Entry, source: Any, stream: Any) -> Any:
-        """Send, and receive a new array like the one that is sent. From PROC_NULL there is none."""
+        """Send, and receive a new array like the one that is sent."""
         with self._worker:
             self._worker.tidy(stream, send[0])
             exchange = self._read(peers, (send,), (), stream, False)
@@ -61,7 +61,7 @@ class Messages:
                 exchange.receives = receiving.receives
             with self:
                 self._carry_out(exchange if exchange.sends else receiving)
-        return LIBRARIES[type(like.array)].adopt(out, like.array, handle) if receiving.receives else None
+        return LIBRARIES[type(like.array)].adopt(out, like.array, handle)
 
     def recv_new(self, name: str, peers: Peers, entry: Entry, stream: Any) -> Any:
         """Wait until a message is announced, and receive it in a new array like the entry's but for its shape."""

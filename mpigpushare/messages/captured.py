@@ -25,7 +25,7 @@ def exchange(
 
 
 def sendrecv(engine: Engine, messages: Messages, send: Entry, source: Any, stream: Any) -> Any:
-    """Send, and receive a new array like the one that is sent. From PROC_NULL there is none."""
+    """Send, and receive a new array like the one that is sent."""
     x, out, home = send[0], None, 0
 
     def receives(handle: int) -> Sequence[Entry]:
@@ -34,8 +34,8 @@ def sendrecv(engine: Engine, messages: Messages, send: Entry, source: Any, strea
         out = engine.worker.results.new_for_graph(like, like.shape, handle, stream is None).array
         return ((out, source, send[2]),)
 
-    made = _capture(engine, messages, "sendrecv", (send,), receives, stream)
-    return LIBRARIES[type(x)].adopt(out, x, home) if made.receives else None
+    _capture(engine, messages, "sendrecv", (send,), receives, stream)
+    return LIBRARIES[type(x)].adopt(out, x, home)
 
 
 def _capture(
@@ -45,7 +45,7 @@ def _capture(
     sends: Sequence[Entry],
     make_receives: Callable[[int], Sequence[Entry]],
     stream: Any,
-) -> Exchange:
+) -> None:
     worker, peers = engine.worker, Peers(range(engine.membership.world.size), headers.IN_GROUP)
     graph: Graph
     handle = 0
@@ -67,4 +67,3 @@ def _capture(
         graph.hold(worker, pairing.arrays)
         graph.owned[worker].push(owned.pop_all())
         graph.add(program.joined(neighbours.phases), handle)
-    return pairing.exchange

@@ -112,6 +112,14 @@ def probe(peers: Peers, like: Operand, source: Any, tag: Any) -> Receive | None:
     return None if rank is None else Receive(like, rank if rank == ANY_SOURCE else peers.ranks[rank], tag, peers)
 
 
+def is_null(rank: Any) -> bool:
+    """Say whether a rank that has not been checked is MPI.PROC_NULL."""
+    try:
+        return rank is not None and (number := operator.index(rank)) < 0 and mpi.rank_name(number) == "PROC_NULL"
+    except TypeError:
+        return False
+
+
 def entangled(exchange: Exchange) -> set[int]:
     """Return the places of the sends that are not done, and share memory with a receive."""
     receives, sends = exchange.receives, exchange.sends

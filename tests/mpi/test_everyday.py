@@ -234,6 +234,7 @@ def test_a_line_of_ranks_ends_in_proc_null(group, kit):
     assert kit.get(found).tolist() == [left] * 5 if rank else found is None
     assert group.recv(None, MPI.PROC_NULL, like=x) is None
     assert group.isend(None, MPI.PROC_NULL).test()
+    assert group.sendrecv(None, MPI.PROC_NULL, source=MPI.PROC_NULL) is None
 
 
 def test_a_plan_in_which_some_ranks_have_only_proc_null(group, kit):
