@@ -39,6 +39,7 @@ _ADJOINTS = {
     "gather": "scatter",
     "scatter": "gather",
     "scan": "allgather",  # and a sum over the ranks from this one on
+    "exscan": "allgather",  # likewise, from the next
 }
 _LOOPS, _PARTIAL_EVAL = "jax._src.lax.control_flow.loops", "jax._src.interpreters.partial_eval"
 _TOKEN, _TokenSet = (
@@ -172,13 +173,15 @@ def _transpose(cotangents: Sequence[Any], *operands: Any, call: Traced) -> list[
 
 def _transpose_collective(call: TracedCollective, cotangents: Sequence[Any], zeros: list[Any]) -> list[Any]:
     name, rank, size = _ADJOINTS[call.name], call.target.rank, call.target.size
+    pattern = COLLECTIVES[call.name].pattern
     if call.op == "avg":
-        cotangents = [each / (rank + 1 if call.name == "scan" else size) for each in cotangents]
-    if not cotangents:  # away from the root, which needs templates
+        terms = rank + 1 - pattern.exclusive if pattern.prefix else size
+        cotangents = [each / terms for each in cotangents]
+    if not cotangents:  # a rank without a result still needs operands
         cotangents = [jnp.broadcast_to(each, (size, *each.shape)) if name == "scatter" else each for each in zeros]
     found = bind(call._replace(name=name, op="sum" if COLLECTIVES[name].pattern.folds else None), cotangents)
-    if call.name == "scan":
-        return [each[rank:].sum(0) for each in found]
+    if pattern.prefix:
+        return [each[rank + pattern.exclusive :].sum(0) for each in found]
     return found or zeros
 
 
