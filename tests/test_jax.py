@@ -15,6 +15,7 @@ CPU, SLICED, MPS = "cpu", *(pytest.param(each, marks=pytest.mark.real) for each 
 PROGRAMS = {
     "calls": ("every_call", "pytrees", "control_flow", "order", "two_groups", "batches", "refusals", "ordinary_calls"),
     "derivatives": ("derivatives", "derivatives_of_messages", "derivatives_of_loops", "checkpoints"),
+    "ends": ("a_line_with_ends",),
 }
 
 

@@ -18,9 +18,10 @@ from ..arrays.operand import Operand
 from ..arrays.view import Shape, View, contiguous_view
 from ..collectives.engine import Engine
 from ..collectives.table import COLLECTIVES, ROOTED, digest_of, kind_of, op_name, result_shape, root_number
-from ..messages.entries import Entry
+from ..messages.entries import Entry, is_null
+from ..node import mpi
 
-#: The rank and the tag of a message. A receive from any rank has None.
+#: The rank and the tag of a message. A receive from any rank has None. The rank may be MPI.PROC_NULL.
 Peer = tuple[int | None, int]
 
 
@@ -167,7 +168,8 @@ def collective(target: Target, name: str, x: Any, out: Any, op: Any, root: Any, 
 
 def sendrecv(target: Target, x: Any, out: Any, dest: Any, source: Any, tag: Any, stream: Any) -> Any:
     _refuse(out, stream)
-    return exchange(target, [(x, dest, tag)], [(x, source, tag)], stream)[0]
+    (received,) = exchange(target, [(x, dest, tag)], [(x, source, tag)], stream)
+    return None if is_null(source) else received
 
 
 def exchange(target: Target, sends: Sequence[Entry], receives: Sequence[Entry], stream: Any) -> list[Any]:
@@ -225,17 +227,26 @@ def _peers(entries: Sequence[Entry], role: str, size: int) -> tuple[Peer, ...]:
     peers: list[Peer] = []
     for entry in entries:
         tree, rank, tag = entry if len(entry) == 3 else (*entry, 0)
-        if rank is not None or role == "dest":
-            rank = _below(size, rank, role)
-        peers += [(rank, _below(1 << 63, tag, "tag"))] * len(sys.modules["jax"].tree.leaves(tree))
+        peer = _rank(rank, role, size), _below(1 << 63, _known(tag, "tag"), "tag")
+        peers += [peer] * len(sys.modules["jax"].tree.leaves(tree))
     return tuple(peers)
 
 
-def _below(limit: int, value: Any, role: str) -> int:
+def _rank(rank: Any, role: str, size: int) -> int | None:
+    if role == "source" and (rank is None or mpi.rank_name(_known(rank, role)) == "ANY_SOURCE"):
+        return None
+    number = _known(rank, role)
+    return number if is_null(number) else _below(size, number, role)
+
+
+def _known(value: Any, role: str) -> int:
     try:
-        number = operator.index(value)
+        return operator.index(value)
     except TypeError:
         raise TypeError(f"{role} must be an integer that is known while JAX traces, not {value!r:.60}") from None
+
+
+def _below(limit: int, number: int, role: str) -> int:
     if not 0 <= number < limit:
         raise ValueError(f"{role} must be from 0 to {limit - 1}, not {number}")
     return number

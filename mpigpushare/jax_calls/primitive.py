@@ -24,6 +24,7 @@ from jax.interpreters import ad, batching, mlir
 from ..arrays import dtypes, private
 from ..collectives.table import COLLECTIVES
 from ..errors import Error
+from ..messages.entries import is_null
 from ..node.health import Health
 from . import Buffer, TracedCollective, TracedExchange
 
@@ -68,7 +69,13 @@ def bind(call: Traced, operands: Sequence[Any]) -> list[Any]:
     worker = call.target.engine.worker
     worker.put_calls_behind(functools.partial(_finish_functions, worker.health))
     _healths.add(worker.health)
-    return list(_primitive.bind(*map(jnp.asarray, operands), call=call))
+    operands = [*map(jnp.asarray, operands)]
+    results = list(_primitive.bind(*operands, call=call))
+    if isinstance(call, TracedExchange):
+        for index, (rank, _) in enumerate(call.receives):
+            if is_null(rank):  # its result is never written
+                results[index] = operands[len(call.sends) + index]
+    return results
 
 
 def _finish_functions(health: Health) -> None:

@@ -218,6 +218,33 @@ def derivatives_of_messages(group):
     assert (value, tangent, gradient) == (314 * (group.rank == 1), 5 * 314 * (group.rank == 1), 314 * (group.rank == 0))
 
 
+def a_line_with_ends(group):
+    """Against one process that holds every rank's x. Only the send to PROC_NULL depends on the last rank's."""
+    from mpi4py import MPI
+
+    rank, null = group.rank, MPI.PROC_NULL
+    left, right = rank - 1 if rank else null, rank + 1 if rank + 1 < group.size else null
+
+    def distributed(x):
+        below, above = group.exchange([(x, right), (x, left)], [(jnp.ones(2), left), (2 * x, right)])
+        return jnp.sin(below + 3 * above) + group.exchange([(x, right)], [(jnp.zeros(2), left)])[0]
+
+    def whole(xs):
+        below, above = jnp.vstack([jnp.ones(2), xs[:-1]]), jnp.vstack([xs[1:], 2 * xs[-1]])
+        return jnp.sin(below + 3 * above) + below.at[0].set(0)
+
+    def forms(step, x):
+        gradient = jax.grad(lambda x: (step(x) ** 2).sum())(x)
+        return [*jax.jvp(step, (x,), (5 * x,)), gradient, jax.vmap(step)(jnp.stack([x, -x]))[1]]
+
+    xs = np.stack(reference.inputs(group.size, (2,), "f4"))
+    expected = [each[rank] for each in jax.jit(functools.partial(forms, whole))(xs)]
+    assert_close(jax.jit(functools.partial(forms, distributed))(xs[rank]), expected)
+    source = MPI.ANY_SOURCE if rank else null
+    found = jax.jit(lambda x: group.sendrecv(x, right, source=source, tag=1))(xs[rank])
+    assert_same_trees(found, xs[left] if rank else None)
+
+
 def derivatives_of_loops(group):
     """Against one process that holds every rank's x. Away from the root, the bcast does not depend on the loop."""
     data = np.arange(8, dtype="f4").reshape(4, 2) / 8
