@@ -46,11 +46,18 @@ class GpuArray:
     def __init__(self, array: Any, ptr: int, nbytes: int, dtype: DType, gpu: Gpu, source: Source) -> None:
         self.array, self.ptr, self.nbytes = array, ptr, nbytes
         self.dtype, self.gpu, self.source = dtype, gpu, source
+        self._refuse_capture()
 
     def refresh(self) -> None:
         """Read it again if it names its stream, or orders that before ours, only at the moment when it is read."""
         if not self.is_bare and not LIBRARIES[type(self.array)].has_current_stream:
             self.source = read(self.array).source
+        else:
+            self._refuse_capture()
+
+    def _refuse_capture(self) -> None:
+        if self.source and (stream := self.source()) and streams.is_capturing(self.gpu, stream):
+            raise ValueError("mpi4py's calls wait for the GPU, and cannot be captured in a CUDA graph; a Group's can")
 
 
 def buffer_of(spec: Any) -> Any:

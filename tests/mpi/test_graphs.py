@@ -273,3 +273,34 @@ def test_calls_that_differ_under_capture(group, gpu_kit):
     gpu_kit.capture(lambda: differ(lambda: group.allreduce(x[: 2 + bool(group.rank)]), "shape"))
     gpu_kit.capture(lambda: differ(lambda: group.exchange([(x, right)], [(x[:1], left)]), "expects"))
     assert gpu_kit.get(group.allreduce(x))[0] == group.size
+
+
+@pytest.mark.parametrize("direct", [False, True])
+def test_calls_of_a_comm_are_refused(comm, gpu_kit, direct):
+    wrapped = mgs.Comm(comm.Dup(), direct=direct)
+    x, out = gpu_kit.put(np.ones(100_000)), gpu_kit.put(np.zeros(100_000))
+    left, right = neighbours(wrapped)
+    persistent = [wrapped.Recv_init(out, left), wrapped.Send_init(x, right)]
+    refused = [
+        lambda: wrapped.Allreduce(x, out),
+        lambda: wrapped.Iallreduce(x, out),
+        lambda: wrapped.Sendrecv(x, right, recvbuf=out, source=left),
+        lambda: wrapped.Isend(x, right),
+        lambda: wrapped.Irecv(out, left),
+        lambda: MPI.Prequest.Startall(persistent),
+    ]
+
+    def calls():
+        for call in refused:
+            with pytest.raises(ValueError, match="mpi4py's calls .* cannot be captured"):
+                call()
+
+    wrapped.Allreduce(x, out)
+    gpu_kit.capture(calls)
+    MPI.Prequest.Startall(persistent)
+    MPI.Request.Waitall(persistent)
+    assert gpu_kit.get(out)[0] == 1
+    wrapped.Iallreduce(x, out).Wait()
+    assert gpu_kit.get(out)[0] == comm.size
+    for each in (*persistent, wrapped):
+        each.Free()
