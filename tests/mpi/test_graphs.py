@@ -292,7 +292,7 @@ def test_calls_of_a_comm_are_refused(comm, gpu_kit, direct):
 
     def calls():
         for call in refused:
-            with pytest.raises(ValueError, match="mpi4py's calls .* cannot be captured"):
+            with pytest.raises(ValueError, match=r"mpi4py's calls .* cannot be captured"):
                 call()
 
     wrapped.Allreduce(x, out)
