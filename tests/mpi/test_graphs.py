@@ -109,12 +109,20 @@ def test_exchange_and_sendrecv(group, gpu_kit, memory, length):
 
 
 @one_node
-def test_a_line_with_ends(group, gpu_kit):
-    x, rank = gpu_kit.put(np.full(4, group.rank)), group.rank
-    right, left = rank + 1 if rank + 1 < group.size else MPI.PROC_NULL, rank - 1 if rank else MPI.PROC_NULL
-    replay, found = capture(gpu_kit, lambda: group.sendrecv(x, right, source=left))
+def test_a_line_of_ranks_ends_in_proc_null(group, gpu_kit):
+    kit, rank = gpu_kit, group.rank
+    left, right = rank - 1 if rank else MPI.PROC_NULL, rank + 1 if rank + 1 < group.size else MPI.PROC_NULL
+    x, from_right = (kit.put(np.full(3, -1, "i4")) for _ in range(2))
+
+    def calls():
+        group.exchange([(x, left)], [(from_right, right)])
+        return group.sendrecv(x, right, source=left)
+
+    replay, from_left = capture(kit, calls)
+    kit.write(x, rank)
     replay()
-    assert gpu_kit.get(found)[0] == rank - 1 if rank else found is None
+    assert kit.get(from_right).tolist() == [-1 if right == MPI.PROC_NULL else right] * 3
+    assert kit.get(from_left).tolist() == [left] * 3 if rank else from_left is None
 
 
 @one_node
