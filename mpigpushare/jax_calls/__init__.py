@@ -21,7 +21,7 @@ from ..collectives.table import COLLECTIVES, ROOTED, digest_of, kind_of, op_name
 from ..messages.entries import Entry, is_null
 from ..node import mpi
 
-#: The rank and the tag of a message. A receive from any rank has None.
+#: The rank and the tag of a message. A receive from any rank has None. The rank may be MPI.PROC_NULL.
 Peer = tuple[int | None, int]
 
 
@@ -173,16 +173,10 @@ def sendrecv(target: Target, x: Any, out: Any, dest: Any, source: Any, tag: Any,
 
 
 def exchange(target: Target, sends: Sequence[Entry], receives: Sequence[Entry], stream: Any) -> list[Any]:
-    """Each array of a pytree is one message. What comes from PROC_NULL is the template itself."""
-    _refuse(None, stream)
-    sends, named = ([entry for entry in side if not is_null(entry[1])] for side in (sends, receives))
-    received = iter(_bind_exchange(target, sends, named) if sends or named else ())
-    return [entry[0] if is_null(entry[1]) else next(received) for entry in receives]
-
-
-def _bind_exchange(target: Target, sends: Sequence[Entry], receives: Sequence[Entry]) -> list[Any]:
+    """Each array of a pytree is one message."""
     from . import primitive
 
+    _refuse(None, stream)
     xs, _ = sys.modules["jax"].tree.flatten([entry[0] for entry in sends])
     templates, tree = sys.modules["jax"].tree.flatten([entry[0] for entry in receives])
     if others := [each for each in templates if not isinstance(LIBRARIES[type(each)], Jax)]:
@@ -233,19 +227,26 @@ def _peers(entries: Sequence[Entry], role: str, size: int) -> tuple[Peer, ...]:
     peers: list[Peer] = []
     for entry in entries:
         tree, rank, tag = entry if len(entry) == 3 else (*entry, 0)
-        if role == "source" and isinstance(rank, int) and mpi.rank_name(rank) == "ANY_SOURCE":
-            rank = None
-        if rank is not None or role == "dest":
-            rank = _below(size, rank, role)
-        peers += [(rank, _below(1 << 63, tag, "tag"))] * len(sys.modules["jax"].tree.leaves(tree))
+        peer = _rank(rank, role, size), _below(1 << 63, _known(tag, "tag"), "tag")
+        peers += [peer] * len(sys.modules["jax"].tree.leaves(tree))
     return tuple(peers)
 
 
-def _below(limit: int, value: Any, role: str) -> int:
+def _rank(rank: Any, role: str, size: int) -> int | None:
+    if role == "source" and (rank is None or mpi.rank_name(_known(rank, role)) == "ANY_SOURCE"):
+        return None
+    number = _known(rank, role)
+    return number if is_null(number) else _below(size, number, role)
+
+
+def _known(value: Any, role: str) -> int:
     try:
-        number = operator.index(value)
+        return operator.index(value)
     except TypeError:
         raise TypeError(f"{role} must be an integer that is known while JAX traces, not {value!r:.60}") from None
+
+
+def _below(limit: int, number: int, role: str) -> int:
     if not 0 <= number < limit:
         raise ValueError(f"{role} must be from 0 to {limit - 1}, not {number}")
     return number

@@ -24,6 +24,7 @@ from jax.interpreters import ad, batching, mlir
 from ..arrays import dtypes, private
 from ..collectives.table import COLLECTIVES
 from ..errors import Error
+from ..messages.entries import is_null
 from ..node.health import Health
 from . import Buffer, TracedCollective, TracedExchange
 
@@ -68,7 +69,13 @@ def bind(call: Traced, operands: Sequence[Any]) -> list[Any]:
     worker = call.target.engine.worker
     worker.put_calls_behind(functools.partial(_finish_functions, worker.health))
     _healths.add(worker.health)
-    return list(_primitive.bind(*map(jnp.asarray, operands), call=call))
+    operands = [*map(jnp.asarray, operands)]
+    results = list(_primitive.bind(*operands, call=call))
+    if isinstance(call, TracedExchange):
+        for index, (rank, _) in enumerate(call.receives):
+            if is_null(rank):  # its result is never written
+                results[index] = operands[len(call.sends) + index]
+    return results
 
 
 def _finish_functions(health: Health) -> None:
@@ -173,12 +180,14 @@ def _transpose(cotangents: Sequence[Any], *operands: Any, call: Traced) -> list[
 
 def _transpose_collective(call: TracedCollective, cotangents: Sequence[Any], zeros: list[Any]) -> list[Any]:
     name, rank, size = _ADJOINTS[call.name], call.target.rank, call.target.size
+    pattern = COLLECTIVES[call.name].pattern
     if call.op == "avg":
-        cotangents = [each / {"scan": rank + 1, "exscan": rank}.get(call.name, size) for each in cotangents]
-    if not cotangents:  # away from the root, which needs templates
+        terms = rank + 1 - pattern.exclusive if pattern.prefix else size
+        cotangents = [each / terms for each in cotangents]
+    if not cotangents:  # a rank without a result still needs operands
         cotangents = [jnp.broadcast_to(each, (size, *each.shape)) if name == "scatter" else each for each in zeros]
     found = bind(call._replace(name=name, op="sum" if COLLECTIVES[name].pattern.folds else None), cotangents)
-    if (pattern := COLLECTIVES[call.name].pattern).prefix:
+    if pattern.prefix:
         return [each[rank + pattern.exclusive :].sum(0) for each in found]
     return found or zeros
 

@@ -1,6 +1,5 @@
 """Reading and checking the sends and receives of one call. Nothing here involves another rank."""
 
-import numbers
 import operator
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
@@ -107,14 +106,18 @@ class Reader:
         return operands.inspect(self._membership, given, stream)
 
 
-def is_null(rank: Any) -> bool:
-    return isinstance(rank, numbers.Integral) and mpi.rank_name(int(rank)) == "PROC_NULL"
-
-
 def probe(peers: Peers, like: Operand, source: Any, tag: Any) -> Receive | None:
     """Return a receive that is never posted, and only names the message that it would get. PROC_NULL has none."""
     rank, tag = _rank(peers, source, True), _tag(tag)
     return None if rank is None else Receive(like, rank if rank == ANY_SOURCE else peers.ranks[rank], tag, peers)
+
+
+def is_null(rank: Any) -> bool:
+    """Say whether a rank that has not been checked is MPI.PROC_NULL."""
+    try:
+        return rank is not None and (number := operator.index(rank)) < 0 and mpi.rank_name(number) == "PROC_NULL"
+    except TypeError:
+        return False
 
 
 def entangled(exchange: Exchange) -> set[int]:
