@@ -17,7 +17,7 @@ install = "$(PYTHON)" scripts/environment.py "$(VENV)" --mpi "$(MPI)"
 python = "$(VENV)/bin/python"
 pytest = $(python) -m pytest -rfEs
 
-.PHONY: demo test test-all test-gpu test-gpu-all test-newest lint
+.PHONY: demo test test-all test-gpu test-gpu-all test-newest lint docs
 .NOTPARALLEL:
 
 demo:
@@ -47,3 +47,8 @@ lint:
 	$(python) -m ruff format --check .
 	$(python) -m mypy
 	shellcheck .ci/run launch/* $(wildcard tests/*/*.sh scripts/*.sh)
+
+# The manual as a site, from build/site/docs/index.html on. A warning fails it.
+docs:
+	@$(install) --for docs
+	$(python) -m sphinx --quiet --fresh-env --fail-on-warning --conf-dir docs . build/site

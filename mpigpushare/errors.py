@@ -7,7 +7,7 @@ _AGREED = "_mpigpushare_agreed"
 
 
 class Error(Exception):
-    """Base of every error of mpigpushare."""
+    """Base of every error of mpigpushare. A message says which rank, what happened and what to do."""
 
 
 class MismatchError(Error):
@@ -15,19 +15,19 @@ class MismatchError(Error):
 
 
 class PeerFailedError(Error):
-    """Another rank passed a bad argument, raised, left or died."""
+    """Another rank passed a bad argument, raised, left or died. Read that rank's error."""
 
 
 class TimeoutError(Error, builtins.TimeoutError):
-    """A wait passed the Group's deadline."""
+    """A wait passed the Group's deadline, or ranks wait for each other in a cycle. The Group has failed."""
 
 
 class NotShareableError(Error):
-    """The memory is of a kind that another process cannot map."""
+    """Another process cannot map memory of this kind: managed, from an async pool, or ordinary host memory."""
 
 
 class UnreachableError(Error):
-    """This process has no route to that memory."""
+    """This process has no route to that memory or rank; or a strict Group would need a slower route."""
 
 
 class StaleHandleError(Error):

@@ -37,6 +37,8 @@ def requirements(purpose, driver):
         return [f"cu{cuda or 13}", "test"], []
     if purpose == "lint":
         return [], ["ruff", "mypy"]
+    if purpose == "docs":
+        return [], ["sphinx>=8.2,<10", "myst-parser>=4,<6"]
     if not cuda:
         sys.exit("This machine has no NVIDIA driver for CUDA 12 or later. `make test` needs none.")
     return [f"cu{cuda}", "test"], arrays
@@ -103,7 +105,8 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("directory", type=Path)
     parser.add_argument("--mpi", choices=["auto", "openmpi", "mpich"], default="auto")
-    parser.add_argument("--for", dest="purpose", choices=["run", "test", "test-gpu", "lint", "newest"], default="run")
+    purposes = ["run", "test", "test-gpu", "lint", "docs", "newest"]
+    parser.add_argument("--for", dest="purpose", choices=purposes, default="run")
     arguments = parser.parse_args()
     venv = arguments.directory.resolve()
     if arguments.purpose == "newest":
@@ -123,7 +126,7 @@ def main():
         if subprocess.run([sys.executable, "-m", "venv", venv]).returncode:
             sys.exit(f"Could not create {venv}. On Debian and Ubuntu that needs the package python3-venv.")
     pip_install(python, extras, packages)
-    if arguments.purpose != "lint" and (wheel := mpi_wheel(python, arguments.mpi)):
+    if arguments.purpose not in ("lint", "docs") and (wheel := mpi_wheel(python, arguments.mpi)):
         pip_install(python, [wheel])
     stamp.write_text(digest)
 

@@ -57,8 +57,8 @@ def test_steps_on_numpy_arrays(timed):
     assert (run.rows, run.table_ms) == ([], None)
     assert [(row.size, row.calls) for row in run.steps if row.step == "kept-results"] == [(256 * KIB, FEW_RESULTS)]
     assert all(f" {step} " in said for step in OF_ONE_ARRAY)
-    page = (jobs.ROOT / "docs/bench.md").read_text()
-    assert not [key for key in (*STEPS, *vars(run.steps[0])) if f"`{key}`" not in page]
+    for page, keys in ("steps.md", STEPS), ("bench.md", vars(run.steps[0])):
+        assert not [key for key in keys if f"`{key}`" not in (jobs.ROOT / "docs" / page).read_text()]
 
 
 def test_steps_on_a_gpu(timed, gpu_node):

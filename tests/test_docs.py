@@ -1,15 +1,20 @@
-"""The manual's programs run, its links lead somewhere, and it lists the interface and the settings."""
+"""The manual's programs and the docstrings' examples run, its links lead somewhere, and it lists the interface."""
 
+import doctest
+import functools
 import importlib.util
+import inspect
+import os
 import re
 
+import numpy
 import pytest
 
 import mpigpushare as mgs
 from tests.simnode import Node
 from tests.support import jobs
 
-PAGES = [jobs.ROOT / "README.md", *sorted((jobs.ROOT / "docs").glob("*.md"))]
+PAGES = [*sorted(jobs.ROOT.glob("*.md")), *sorted((jobs.ROOT / "docs").glob("*.md"))]
 PROGRAMS = {
     f"{page.stem}-{number}": code
     for page in PAGES
@@ -39,9 +44,43 @@ def test_links(page):
             assert anchor in [re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings]
 
 
-def test_the_reference_has_every_public_name():
-    names = [*mgs.__all__, "Comm", *(name for name in vars(mgs.Group) if not name.startswith("_"))]
-    assert [name for name in names if not re.search(rf"[`.]{name}\b", REFERENCE)] == []
+def test_the_api_page_has_every_public_name():
+    listed = re.findall(r"^\.\. auto\w+:: (\w+)", (jobs.ROOT / "docs/api.rst").read_text(), re.M)
+    assert sorted(listed) == sorted([*mgs.__all__, "Comm"])
+
+
+def public_objects():
+    """Return the package's classes and functions, and the methods and properties of those classes, by name."""
+    found = {name: getattr(mgs, name) for name in mgs.__all__}
+    for name, owner in list(found.items()):
+        for member, value in vars(owner).items():
+            is_public = not member.startswith("_") or member in ("__call__", "__getitem__")
+            if is_public and (inspect.isroutine(value) or isinstance(value, property | functools.cached_property)):
+                found[f"{name}.{member}"] = getattr(owner, member)
+    return found
+
+
+def test_every_public_name_has_a_docstring():
+    assert [name for name, each in public_objects().items() if not each.__doc__] == []
+
+
+class AnyOutput(doctest.OutputChecker):
+    def check_output(self, want, got, optionflags):
+        return True
+
+
+@jobs.in_job(ranks=2, node=Node())
+def test_the_examples_of_the_docstrings():
+    """They show rank 0's output. The other rank only has to raise nothing."""
+    with mgs.Group() as group:
+        group.device.use()
+        runner = doctest.DocTestRunner(AnyOutput() if group.rank else None, verbose=False)
+        given = {"mgs": mgs, "numpy": numpy, "group": group, "rank": group.rank}
+        given["name"] = f"example-{group.allreduce(os.getpid(), op='max')}"
+        for name, each in {**public_objects(), "Comm": mgs.Comm}.items():
+            example = doctest.DocTestParser().get_doctest(each.__doc__, given, name, None, 0)
+            assert not runner.run(example).failed, name
+    assert runner.tries > 50
 
 
 def test_the_reference_has_every_setting():

@@ -163,7 +163,7 @@ def test_a_release_of_jax_without_our_hook_is_named(monkeypatch):
         activity.has_library_on_gpu()
 
 
-FOR_JAX = re.search(r"^jax\.config.*", (jobs.ROOT / "docs/reference.md").read_text(), re.M)[0]
+FOR_JAX = re.search(r"jax\.config.*", (jobs.ROOT / "docs/jax.md").read_text())[0]
 
 
 class Jax:

@@ -16,7 +16,11 @@ _LEAST_ORPHANS = 16
 
 
 class Request:
-    """A send, a receive or a collective under way. Complete it with `wait`, or with a `test` that is true."""
+    """A call under way, from `Group.isend`, `Group.irecv` or `Group.start`.
+
+    Complete it with `wait`, or with a `test` that is true, and leave its arrays alone until then. One that is dropped,
+    or still open at `Group.close`, is carried out if it can be, and `close` raises.
+    """
 
     #: The other streams of its arrays.
     _crossing: Crossing | None = None
@@ -37,7 +41,11 @@ class Request:
     def wait(self, stream: Any = None) -> Any:
         """Wait for the other ranks, order the call on a stream, and return its result.
 
-        The stream is by default the one that the call was given, or else the current one.
+        Args:
+            stream: By default the one that the call was given, or else the current one.
+
+        Raises:
+            Error, TypeError, ValueError: What the blocking call would have raised.
         """
         stream = self._stream if stream is None else stream
         if self._watch or not self._requests.is_closed:
@@ -54,7 +62,7 @@ class Request:
             del self  # else a cycle through the traceback would keep the caller's arrays
 
     def test(self) -> bool:
-        """Say whether the call is complete, on the GPU too. This waits for no rank."""
+        """Say whether the call is complete, on the GPU too. This waits for no rank, and raises what `wait` would."""
         operation, worker = self._operation, self._requests.worker
         if self._watch:
             if not operation.is_done:

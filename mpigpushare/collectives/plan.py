@@ -28,7 +28,12 @@ from .table import COLLECTIVES, ROOTED, op_name, root_number
 
 
 class Plan:
-    """A collective on fixed arrays. Call it to queue the collective; it returns what holds the result."""
+    """A collective or an exchange on fixed arrays, from `Group.plan` or `Group.plan_exchange`. `with` closes it.
+
+    It holds its arrays, and has flags and staging of its own. A call on GPU arrays checks nothing, takes no lock and
+    may return before the other ranks have called. So order the calls of plans yourself, by one stream or by events, and
+    in the same way on every rank.
+    """
 
     def __init__(
         self,
@@ -37,7 +42,8 @@ class Plan:
         program: Program | None = None,
         owned: contextlib.ExitStack | None = None,
     ) -> None:
-        #: Whether a call can be captured in a CUDA graph.
+        #: Whether a call can be captured in a CUDA graph. It needs GPU arrays on one node, and a driver that pins
+        #: host memory. An exchange may have at most some hundreds of messages a rank.
         self.capturable = program is not None
         self._membership, self._run, self._program = membership, run, program
         self._owned = owned or contextlib.ExitStack()
@@ -46,10 +52,15 @@ class Plan:
             self._owned.callback(deferred.plans.discard, program)
 
     def __call__(self, stream: Any = None) -> Any:
+        """Queue the call on `stream`, by default that of an ordinary call, and return what holds the result.
+
+        Raises:
+            Error: The plan is closed, or the Group has failed.
+        """
         return self._run(stream)
 
     def close(self) -> None:
-        """Wait for this rank's GPU work, and let go of the arrays. Replay no graph of the plan after this."""
+        """Wait for this rank's GPU work, and let go of the arrays. Not collective. Replay no graph of it afterwards."""
         if self._run is _closed:
             return
         if self.capturable:

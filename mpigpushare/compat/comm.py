@@ -39,12 +39,25 @@ def _repr(comm: MPI.Comm) -> str:
 
 
 class Comm(MPI.Intracomm):
-    """`comm`, with buffer methods that take GPU arrays on any MPI. All of its ranks must use it.
+    """An mpi4py communicator whose methods take GPU arrays, on any MPI. All of its ranks must use it.
 
-    It is the same communicator, not a duplicate. Making one is not collective, but for the first with `direct`.
+    Making one is not collective, but for the first with `direct`. Its methods are mpi4py's.
 
-    With `direct` on every rank, messages and nonblocking calls stay on a node's GPUs too. Every call on the
-    communicator, and on those derived from it, must then go through a Comm.
+    Args:
+        comm: The communicator to wrap. The result has the same handle, and is no duplicate.
+        direct: Keep messages and nonblocking calls on a node's GPUs too. Every rank must give it. Every call on the
+            communicator, and on those derived from it, must then go through a Comm.
+
+    Raises:
+        MismatchError: Only some ranks gave `direct`.
+
+    Example:
+        >>> import cupy
+        >>> from mpi4py import MPI
+        >>> comm, x = mgs.Comm(MPI.COMM_WORLD), cupy.ones(4)
+        >>> comm.Allreduce(MPI.IN_PLACE, x)  # complete on return
+        >>> float(x[0])
+        2.0
     """
 
     __repr__ = _repr

@@ -28,6 +28,7 @@ _REMEDIES = {
     statistics.NOT_DIRECT: (4e9, "staging messages through the host; `run --direct` keeps them on the GPUs"),
     statistics.TEMPORARY: (5e10, "copying temporaries; `cupy.cuda.set_allocator(mgs.cupy_allocator)` avoids that"),
 }
+#: A hint needs a loss that the user would notice, on messages whose copies cost more than their calls.
 _LEAST_MEAN_BYTES = 256 << 10
 _LEAST_SECONDS = 0.05
 _LEAST_SHARE = 0.05  # of the time since MPI started

@@ -19,7 +19,7 @@ FOR_EXCLUSIVE = "give each rank a GPU of its own, or run under MPS, as `mpigpush
 
 @dataclass(frozen=True)
 class Device:
-    """A GPU. Two Devices are equal when their UUIDs are."""
+    """A GPU, with its `uuid`, `pci_bus_id` and `name`. Two Devices are equal when their UUIDs are."""
 
     uuid: str
     pci_bus_id: str = field(compare=False)
@@ -31,7 +31,11 @@ class Device:
         return next((gpu.ordinal for gpu in visible() if gpu.device == self), None)
 
     def use(self) -> None:
-        """Make this the current GPU of the calling thread."""
+        """Make this the calling thread's current GPU, for CuPy, PyTorch and Numba. No other call changes that.
+
+        Raises:
+            UnreachableError: The GPU is hidden from this process.
+        """
         if self.ordinal is None:
             raise UnreachableError(f"{self} is hidden from this process; check CUDA_VISIBLE_DEVICES")
         gpu = visible()[self.ordinal]

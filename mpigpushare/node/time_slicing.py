@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from .membership import Membership
 
 _SWITCH = 137e-6  # seconds that an H100 takes to turn to another process
+#: A loss is worth a warning from this share of the job's time on, and from so many seconds.
 _LEAST_SHARE = 0.1
 _LEAST_SECONDS = 1.0
 _MARKS_PER_CALL = 2  # at most, on one counter

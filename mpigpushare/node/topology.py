@@ -72,7 +72,7 @@ class Verdicts:
 
 
 class Topology:
-    """Each rank's host and GPU, and the route between each pair. Print it."""
+    """Each rank's host and GPU, and each pair's route with the reason for any fallback. Print it."""
 
     def __init__(self, members: Sequence[Member], verdicts: Verdicts) -> None:
         self._members, self._verdicts = members, verdicts

@@ -19,7 +19,15 @@ class _OddSizeError(Exception):
 
 
 def cupy_allocator(size: int) -> Any:
-    """Allocate for CuPy from a pool that collectives use in place: `cupy.cuda.set_allocator(mgs.cupy_allocator)`."""
+    """Allocate `size` bytes for CuPy from a pool whose blocks peers keep mapped, so that temporaries are not staged.
+
+    The pool is separate from CuPy's default one. Its idle blocks are freed when one of its allocations runs out of
+    memory, or by `Group.trim`.
+
+    Example:
+        >>> import cupy
+        >>> cupy.cuda.set_allocator(mgs.cupy_allocator)  # before you allocate
+    """
     pool = _pool()
     while True:
         try:

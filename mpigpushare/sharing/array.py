@@ -25,9 +25,17 @@ _NOT_FOR_NUMPY = "this SharedArray is in GPU memory; wrap it with CuPy, PyTorch 
 
 
 class SharedArray:
-    """A typed view of shareable memory. Wrap it with CuPy, PyTorch, Numba or NumPy to compute on it.
+    """A typed view of shareable memory, from `empty`, `Group.empty`, a `Table` or a `Handle`.
 
-    It keeps its memory alive, and so does every array made from it.
+    Wrap it with CuPy, PyTorch, Numba or NumPy to compute on it. That neither copies nor synchronizes. It keeps its
+    memory alive, and so does every array made from it. `multiprocessing` can send it, but plain `pickle` refuses.
+
+    Example:
+        >>> import cupy
+        >>> shared = group.empty(4, "float32")
+        >>> cupy.from_dlpack(shared)[...] = 1
+        >>> shared.nbytes, shared.owner == group.device
+        (16, True)
     """
 
     def __init__(self, view: View, memory: Memory | None, keep: object, gpu: Gpu | None) -> None:
@@ -35,14 +43,17 @@ class SharedArray:
 
     @property
     def shape(self) -> Shape:
+        """The length of each axis."""
         return self._view.shape
 
     @property
     def dtype(self) -> np.dtype[Any]:
+        """The elements' type, as a NumPy dtype."""
         return self._view.dtype.numpy
 
     @property
     def nbytes(self) -> int:
+        """The bytes of all elements."""
         return self._view.nbytes
 
     @property

@@ -19,9 +19,18 @@ class _Opened:
 
 
 class Event:
-    """A picklable interprocess event. It lives until its maker's Group is closed and every copy is gone.
+    """A picklable interprocess event, from `Group.event`, which any rank of the node can record and wait for.
 
-    A wait covers only what was recorded before it was issued, so tell the waiter after you record.
+    A wait covers only a record that has already been called, so record first, and then tell the waiting rank. The event
+    lives until its maker's Group is closed and every copy is gone. Each method raises `UnreachableError` in a process
+    that has no route to it.
+
+    Example:
+        >>> event = group.event()
+        >>> event.record()
+        >>> event.synchronize()
+        >>> event.query()
+        True
     """
 
     def __init__(self, ticket: Sealed) -> None:
@@ -29,6 +38,7 @@ class Event:
         self._opened: _Opened | None = None
 
     def record(self, stream: Any = None) -> None:
+        """Record the event after the work on `stream`, whose default is as for `Group.fence`."""
         event = self._open()
         gpu, handle = event.gpu, _handle(stream)
         if foreign := contexts.current_foreign(gpu):
@@ -36,7 +46,7 @@ class Event:
         streams.record(gpu, event.handle, handle)
 
     def wait(self, stream: Any = None) -> None:
-        """Make a stream wait for the latest record."""
+        """Make `stream` wait for the latest record. The CPU does not wait."""
         event = self._open()
         gpu, handle = event.gpu, _handle(stream)
         if foreign := contexts.current_foreign(gpu):
@@ -51,6 +61,7 @@ class Event:
         return streams.has_happened(event.gpu, event.handle)
 
     def synchronize(self) -> None:
+        """Wait on the CPU until `query` is true, or raise `TimeoutError` after the open Groups' longest timeout."""
         waiting.until(self.query, process.timeout(), lambda: "this process is waiting for an interprocess event")
 
     def __reduce__(self) -> tuple[Any, ...]:

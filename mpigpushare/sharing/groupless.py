@@ -20,9 +20,17 @@ from .offer import Offer, refuse_in_child_of_rank
 
 
 def empty(shape: int | Iterable[int], dtype: Any, memory: str | None = None) -> SharedArray:
-    """Allocate memory that other processes can map: "device", "vmm" or "host". The default is the current GPU's.
+    """Allocate a `SharedArray` on the current GPU, without a Group or MPI.
 
-    The array goes through `multiprocessing` and `concurrent.futures` as a reference.
+    It goes through the queues, pipes and pools of `multiprocessing` and `concurrent.futures` without a copy. The
+    arguments and the errors are as for `Group.empty`.
+
+    Raises:
+        LaunchError: GPU memory was asked for in a process that was forked after CUDA had started.
+
+    Example:
+        >>> shared = mgs.empty((2, 3), "float32", memory="host")
+        >>> numpy.asarray(shared)[...] = 1
     """
     refuse_in_child_of_rank("mpigpushare.empty")
     gpu = alone.gpu_for(None) if memory == HOST else alone.gpu_for_new_memory()
@@ -34,9 +42,22 @@ def empty(shape: int | Iterable[int], dtype: Any, memory: str | None = None) -> 
 
 
 def export(x: Any) -> Handle:
-    """Return a picklable handle to an array, or a list or dict of them, for any process of this user on this node.
+    """Return a picklable `Handle` for any process of this user and node, without a Group or MPI.
 
-    It holds the memory until its `release`. Pickling it waits for this process's GPU work.
+    It holds the memory until its `release`. Pickling it waits for this process's work on that GPU.
+
+    Args:
+        x: An array of any library, or a list or dict of them.
+
+    Raises:
+        NotShareableError: x is in memory that cannot be shared. Allocate it with `empty`.
+
+    Example:
+        >>> import pickle
+        >>> handle = mgs.export(mgs.empty(4, "int8"))
+        >>> pickle.loads(pickle.dumps(handle)).open().shape
+        (4,)
+        >>> handle.release()
     """
     refuse_in_child_of_rank("mpigpushare.export")
     gpus: set[Gpu] = set()

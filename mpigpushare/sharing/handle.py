@@ -13,7 +13,10 @@ from .offer import Offer, Sealed
 
 
 class Handle:
-    """Names what was exported. The memory lives until `release` has been called and the last view is gone."""
+    """A picklable name for what `export` or `Group.export` was given. Take one only from a process that you trust.
+
+    The memory lives until `release` has been called and the last view is gone.
+    """
 
     def __init__(self, offer: Offer, gpus: set[Gpu] | None = None) -> None:
         """`gpus` are given where it belongs to no Group. Their work is finished whenever it is pickled."""
@@ -29,7 +32,18 @@ class Handle:
         return {**vars(self), "_gpus": None}
 
     def open(self) -> Any:
-        """Map the array, in any process of the exporter's user and node. Return a SharedArray, or a list or dict."""
+        """Map the memory, in any process of the exporter's user and node, the exporter included.
+
+        It uses the GPU of the process's newest Group, if it has had one.
+
+        Returns:
+            A `SharedArray`, or a list or dict of them.
+
+        Raises:
+            StaleHandleError: The handle was released, or its exporter has ended.
+            UnreachableError: It is from another node, or there is no route to its GPU.
+            Error: It is damaged.
+        """
         offer: Offer = self._offer.open("Handle")
         deferred.collect()
         ledger.check_exporter(offer.tickets[0])
@@ -38,7 +52,11 @@ class Handle:
         return offer.open(claims, [claim.choose_gpu() for claim in claims])
 
     def release(self) -> None:
-        """Let go of the array, in the exporter. Views that are already open stay valid."""
+        """End the offer. Views that are already open stay valid.
+
+        Raises:
+            Error: This process is not the exporter.
+        """
         offer: Offer = self._offer.open("Handle")
         if offer.tickets[0].process != process.me:
             raise Error("only the exporter can release a Handle; an importer just drops its views")

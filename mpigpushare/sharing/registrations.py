@@ -26,12 +26,11 @@ from .memory import Memory
 
 MAX_REGISTRATIONS = 4096
 MAX_ORDINARY_BYTES = 32 << 30
-IDLE_CALLS = 8192  # a registration that has not been used for this many calls closes
+IDLE_CALLS = 8192  # a registration unused for this many calls closes, so that peers do not map it for ever
 SHORT_LIFE = 64  # calls in which mapping and unmapping have not paid
-UNAWAITED_BYTES = 32 << 20  # of all the anchors whose deaths do not wait
-RELEASE_SECONDS = (
-    2.0  # for which a death waits at most: a peer first finishes its queued work, which may wait for this rank
-)
+UNAWAITED_BYTES = 32 << 20  # of all the anchors whose deaths do not wait: too little for the next allocation to miss
+#: For which a death waits at most: a peer first finishes its queued work, which may wait for this rank.
+RELEASE_SECONDS = 2.0
 _NAP = 0.0001
 _MOST_REMEMBERED = 1024
 

@@ -19,7 +19,16 @@ from .offer import Offer
 
 
 class Table:
-    """The arrays of `Group.share`, indexed by Group rank. Views outlive the table."""
+    """The arrays of `Group.share`, indexed by rank. `with` closes it, and views outlive it.
+
+    Its length is the Group's size. Iterating gives every entry, so across nodes go through `ranks` instead. Printing it
+    shows each rank's host, array, GPU and route.
+
+    Example:
+        >>> with group.share({"w": group.empty(4, "int8")} if group.rank == 0 else None) as table:
+        ...     table[0]["w"].shape, table[1]
+        ((4,), None)
+    """
 
     def __init__(self, membership: Membership, offers: dict[int, Offer]) -> None:
         self._membership, self._offers = membership, offers
@@ -43,7 +52,19 @@ class Table:
     __contains__ = None  # it would map every entry, only to compare arrays with a rank
 
     def __getitem__(self, rank: int) -> Any:
-        """Return what a rank has offered: a SharedArray, a list or dict of them, or None."""
+        """Return what a rank has offered, mapped on first use. This rank's entry is its own memory.
+
+        Args:
+            rank: A rank of this node. Negative ones wrap.
+
+        Returns:
+            A `SharedArray`, a list or dict of them, or None.
+
+        Raises:
+            IndexError: There is no such rank.
+            UnreachableError: It is on another node, or there is no route to its memory.
+            Error: The table is closed.
+        """
         rank = self._near(rank)
         if not self._claims:
             raise Error("this table is closed")
@@ -64,11 +85,18 @@ class Table:
         return self._offers[self._near(rank)].owner
 
     def is_mapped(self, rank: int) -> bool:
+        """Say whether a rank's entry has been mapped, without mapping it."""
         rank = self._index(rank)
         return bool(self._claims) and (rank in self._views or rank == self._membership.world.rank)
 
     def pointers(self) -> SharedArray:
-        """Return a device array of each rank's address for this rank's kernels; 0 where there is none."""
+        """Return a uint64 device array of each rank's address, for this rank's kernels.
+
+        The address is 0 for other nodes, None and empty arrays. It is valid only in this process, even under MPS.
+
+        Raises:
+            TypeError: A rank has offered a list or a dict.
+        """
         if not self._pointers:
             gpu, addresses = self._membership.need_gpu(), np.zeros(len(self), np.uint64)
             views = [self[rank] for rank in self.ranks]

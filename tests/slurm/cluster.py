@@ -84,7 +84,7 @@ def _obstacle():
     if os.geteuid() != 0:
         return "the Slurm tests need root, for a private network namespace"
     if missing := [name for name in PROGRAMS if not shutil.which(name)]:
-        return f"the Slurm tests need {', '.join(missing)}; docs/launching.md lists the packages"
+        return f"the Slurm tests need {', '.join(missing)}; CONTRIBUTING.md lists the packages"
     if subprocess.run(["unshare", "--net", "--mount", "--uts", "true"], capture_output=True).returncode:
         return "the Slurm tests need to create namespaces, which this machine forbids"
     return None
