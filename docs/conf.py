@@ -9,8 +9,8 @@ include_patterns = ["README.md", "CHANGELOG.md", "CONTRIBUTING.md", "docs", "doc
 exclude_patterns = [".*", "build"]
 myst_heading_anchors = 3
 default_role = "py:obj"
+smartquotes = False  # the quotes in docstrings are Python's
 html_theme = "nature"
 
-autodoc_mock_imports = ["mpi4py"]  # so that building needs no MPI
 autodoc_default_options = {"members": True, "member-order": "bysource"}
 autodoc_typehints = "none"

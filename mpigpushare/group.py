@@ -602,8 +602,8 @@ class Group:
         """Return the `Table` of every rank's x, without copying. Collective.
 
         Args:
-            x: An array; a list, tuple or dict of arrays, nested too; or None to offer nothing. Shapes, dtypes, strides
-                and kinds of memory may differ between ranks.
+            x: An array of any dtype of a fixed size; a list, tuple or dict of arrays, nested too; or None to offer
+                nothing. Shapes, dtypes, strides and kinds of memory may differ between ranks.
 
         Raises:
             NotShareableError: x is in memory that cannot be shared. Allocate it with `empty`.

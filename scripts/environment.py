@@ -126,7 +126,7 @@ def main():
         if subprocess.run([sys.executable, "-m", "venv", venv]).returncode:
             sys.exit(f"Could not create {venv}. On Debian and Ubuntu that needs the package python3-venv.")
     pip_install(python, extras, packages)
-    if arguments.purpose not in ("lint", "docs") and (wheel := mpi_wheel(python, arguments.mpi)):
+    if arguments.purpose != "lint" and (wheel := mpi_wheel(python, arguments.mpi)):
         pip_install(python, [wheel])
     stamp.write_text(digest)
 

@@ -30,9 +30,9 @@ from .table import COLLECTIVES, ROOTED, op_name, root_number
 class Plan:
     """A collective or an exchange on fixed arrays, from `Group.plan` or `Group.plan_exchange`. `with` closes it.
 
-    It holds its arrays, and has flags and staging of its own. A call on GPU arrays checks nothing, takes no lock and
-    may return before the other ranks have called. So order the calls of plans yourself, by one stream or by events, and
-    in the same way on every rank.
+    It holds its arrays, and has flags and staging of its own. A call on GPU arrays takes no lock, and may return
+    before the other ranks have called. So order the calls of plans yourself, by one stream or by events, and in the
+    same way on every rank.
     """
 
     def __init__(

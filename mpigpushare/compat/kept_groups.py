@@ -21,7 +21,8 @@ from . import scratch
 from .buffers import Source
 
 MOST_KEPT = 32  # by one process
-#: Of one rank's GPU memory, for a Group without communicators. Small arrays lie in blocks of up to 20 MiB.
+#: Of one rank's GPU memory, for a Group without communicators. One that holds more is closed, so that the program
+#: gets its memory back. Small arrays lie in blocks of up to 20 MiB.
 MOST_IDLE_BYTES = 24 << 20
 _MOST_LOOKS = 64  # for what peers have let go of. What is left then waits for a call on some Group
 

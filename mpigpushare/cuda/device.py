@@ -31,7 +31,7 @@ class Device:
         return next((gpu.ordinal for gpu in visible() if gpu.device == self), None)
 
     def use(self) -> None:
-        """Make this the calling thread's current GPU, for CuPy, PyTorch and Numba. No other call changes that.
+        """Make this the calling thread's current GPU, for CuPy, PyTorch and Numba. No other call of ours does.
 
         Raises:
             UnreachableError: The GPU is hidden from this process.

@@ -16,6 +16,7 @@ from ..kernels import copies
 from ..sharing.memory import Memory
 from .reducer import Array
 
+#: Memcpys need no context switch, but each is a call of the driver, while one kernel makes any number of copies.
 MOST_MEMCPYS = 8
 BOUNCE_BYTES = 2 << 20
 #: A shorter memcpy of pinned memory costs a time-sliced rank a context switch, unless it is of rows.
