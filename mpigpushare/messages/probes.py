@@ -74,7 +74,7 @@ class Probes:
         lacks_gpu = not peer.device and membership.options.device is not None  # else it may have taken one since
         if link.local < 0 or lacks_gpu or membership.overrides.route == "host" or not self._counters.address:
             link.reads_ours = False
-        elif link.peer == membership.world.rank or routes.is_read_by(membership.member, peer):
+        elif link.peer == membership.world.rank or (peer.device and routes.is_read_by(membership.member, peer)):
             link.reads_ours = True
         else:
             link.tell(PROBE_BLOCK, self._own_block().ticket)

@@ -533,6 +533,20 @@ def test_another_thread_may_wait_for_a_request_that_is_being_swept(comm, direct,
     assert not sending
 
 
+@pytest.mark.worlds("mps-2", "real-mps-2")
+def test_a_host_buffer_receives_on_a_second_direct_communicator(comm, direct, gpu_kit):
+    x, out, peer = gpu_kit.put(np.ones(1 << 18)), np.zeros(1 << 18), 1 - comm.rank
+    for _ in range(3):  # by which each knows that the other reads its GPU
+        direct.Sendrecv_replace(x, peer, source=peer)
+    other = mgs.Comm(comm.Split(0, -comm.rank), direct=True)
+    if other.rank:
+        other.Recv(out, 0)
+        assert out.all()
+    else:
+        other.Send(x, 1)
+    other.Free()
+
+
 def test_bad_arguments_raise_and_leave_the_order_intact(comm, direct, gpu_kit):
     x, out = gpu_kit.put(np.ones(2)), gpu_kit.put(np.zeros(2))
     for call, error in (
