@@ -5,6 +5,7 @@ import threading
 import weakref
 from collections.abc import Callable, Iterator
 
+from .arrays import activity
 from .calls import graphs
 from .calls.request import Requests, and_more
 from .calls.worker import Worker
@@ -91,6 +92,8 @@ class Life:
             return
         if isinstance(cause, GeneratorExit) or (isinstance(cause, SystemExit) and not cause.code):
             cause = None
+        if (gpu := self._membership.gpu) and waits and not cause and activity.captured_stream(gpu):
+            raise Error("a Group cannot be closed while a CUDA graph is being captured; end the capture first")
         with self._admitted():
             is_at_risk = cause is not None and self._note_exception(cause)
             self._catch_up()

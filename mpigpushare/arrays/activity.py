@@ -22,11 +22,18 @@ def has_library_on_gpu() -> bool:
     return any(test(module) for name, test in _TESTS.items() if (module := sys.modules.get(name)))
 
 
-def is_capturing(gpu: Gpu) -> bool:
-    """Say whether this thread's current stream in CuPy or PyTorch is being captured in a graph."""
-    handles = []
+def captured_stream(gpu: Gpu) -> int:
+    """Return this thread's current stream in CuPy or PyTorch if that is being captured in a graph, and else 0."""
     if cupy := sys.modules.get("cupy"):
-        handles.append(cupy.cuda.get_current_stream(gpu.ordinal).ptr)
+        handle = cupy.cuda.get_current_stream(gpu.ordinal).ptr
+        if streams.is_capturing(gpu, handle):
+            return int(handle)
     if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
-        handles.append(torch.cuda.current_stream(gpu.ordinal).cuda_stream)
-    return any(streams.is_capturing(gpu, handle) for handle in handles)
+        handle = torch._C._cuda_getCurrentRawStream(gpu.ordinal)
+        return int(handle) if streams.is_capturing(gpu, handle) else 0
+    return 0
+
+
+def is_tracing() -> bool:
+    """Say whether JAX, which must have been imported, is tracing a function on this thread."""
+    return not private.find("jax._src.core", "trace_state_clean")()

@@ -11,7 +11,7 @@ import numpy as np
 
 from ..cuda import pointers, streams
 from ..cuda.device import Gpu, visible
-from . import dlpack, dtypes
+from . import activity, dlpack, dtypes
 from .dtypes import ALIGNMENT, DType
 from .library import Library, Masked, NumPy
 from .operand import Operand
@@ -19,6 +19,11 @@ from .view import Loan, Shape, View
 
 #: An attribute of the autograd nodes of our calls.
 HISTORY = "mpigpushare_call"
+
+_UNTRACEABLE = (
+    "this call cannot be traced by JAX. Under jit, grad and vmap, use the Group's collectives of fixed shape, "
+    "sendrecv or exchange"
+)
 
 
 class CuPy(Library):
@@ -177,6 +182,10 @@ class Jax(Library):
 
     stays_on_stream = False
 
+    def glance(self, array: Any, ordinal: int) -> None:
+        if activity.is_tracing():  # even on a constant, the call would be left out of the function's runs
+            raise TypeError(_UNTRACEABLE)
+
     def current_stream(self, array: Any, gpu: Gpu) -> None:
         return None
 
@@ -196,10 +205,7 @@ class Tracers(Jax):
     """Those that `jax_calls` has not taken."""
 
     def read(self, array: Any, stream: int) -> View:
-        raise TypeError(
-            "this call cannot be traced by JAX. Under jit, grad and vmap, use the Group's collectives of fixed shape, "
-            "sendrecv or exchange"
-        )
+        raise TypeError(_UNTRACEABLE)
 
 
 class Numba(Library):

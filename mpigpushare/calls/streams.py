@@ -1,9 +1,11 @@
 """Which stream a Group's call uses."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+from ..arrays import activity
 from ..arrays.frameworks import LIBRARIES, flattened
 from ..arrays.library import stream_handle
 from ..cuda import streams
@@ -25,8 +27,8 @@ class Captured(ValueError):
 class Streams:
     def __init__(self, membership: Membership, counters: Counters) -> None:
         self._membership, self._gpu, self._counters = membership, membership.gpu, counters
-        #: The current stream of the array library last seen; at first, the legacy default stream.
-        self.current: Callable[[], int] = int
+        #: The current stream of the array library last seen; until then, one that is being captured, or the default.
+        self.current: Callable[[], int] = functools.partial(activity.captured_stream, self._gpu) if self._gpu else int
         self.known = 0  # the last stream found to be of this rank's GPU
         self._identity = 0  # of the last that was admitted
         self.admits_captures = False

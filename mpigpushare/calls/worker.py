@@ -207,7 +207,7 @@ class Worker:
         was_raised, moves = self.health.raised, self._count_moves()
         try:
             if not self._is_stopped:
-                with self.context():
+                with self.context(), deferred.needing_no_wait(None) if deferred.has_promised() else _AS_IT_IS:
                     for job in self.jobs:
                         job.advance()
         except BaseException as error:

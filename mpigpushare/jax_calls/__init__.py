@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..arrays import dlpack, dtypes, private
+from ..arrays import activity, dlpack, dtypes
 from ..arrays.dtypes import ALIGNMENT, DType
 from ..arrays.frameworks import LIBRARIES, Jax
 from ..arrays.library import Library
@@ -134,13 +134,13 @@ def takes_collective(name: str, x: Any, out: Any, stream: Any) -> bool:
     """Say whether a call is being traced, is on a pytree that no ordinary call takes, or is for `ordinary`."""
     if name not in COLLECTIVES or COLLECTIVES[name].pattern.ragged or not _has_jax(x):
         return False
-    if _is_tracing() or not _is_flat(x, COLLECTIVES[name].takes_lists):
+    if activity.is_tracing() or not _is_flat(x, COLLECTIVES[name].takes_lists):
         return True
     return out is None and stream is None and _is_on_gpu(x)
 
 
 def takes_sendrecv(x: Any) -> bool:
-    return _has_jax(x) and (_is_tracing() or not _is_flat(x, False))
+    return _has_jax(x) and (activity.is_tracing() or not _is_flat(x, False))
 
 
 def takes_exchange(sends: Sequence[Entry], receives: Sequence[Entry]) -> bool:
@@ -152,7 +152,7 @@ def takes_exchange(sends: Sequence[Entry], receives: Sequence[Entry]) -> bool:
 
 def collective(target: Target, name: str, x: Any, out: Any, op: Any, root: Any, stream: Any) -> Any:
     is_array = isinstance(LIBRARIES[type(x)], Jax)
-    if is_array and not _is_tracing():
+    if is_array and not activity.is_tracing():
         from . import ordinary
 
         return ordinary.collective(target, name, x, op, root)
@@ -194,11 +194,6 @@ def _has_jax(tree: Any) -> bool:
     if isinstance(library, Jax):
         return True
     return any(isinstance(LIBRARIES[kind], Jax) for kind in set(map(type, jax.tree.leaves(tree))))
-
-
-def _is_tracing() -> bool:
-    """A call on an array that is a constant of the traced function has to be made at each run too."""
-    return not private.find("jax._src.core", "trace_state_clean")()
 
 
 def _is_flat(tree: Any, may_be_list: bool) -> bool:

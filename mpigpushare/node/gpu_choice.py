@@ -42,12 +42,6 @@ def look_before_mpi() -> None:
         _chose_before_mpi = True
 
 
-def programs_gpu() -> Gpu | None:
-    """Return the GPU that the program uses, if that is beyond doubt."""
-    used = cuda_device.already_used()
-    return None if used and len(cuda_device.visible()) > 1 and _may_be_mpis(used) else used
-
-
 def preference(choice: object, label: int) -> Preference:
     """Read a Group's `device` argument."""
     started = launcher.detect()

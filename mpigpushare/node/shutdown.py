@@ -29,6 +29,7 @@ _TOP_LEVELS = ("__main__", "runpy")
 open_groups: dict[Health, Callable[[], bool]] = {}
 _timed_out: list[Health] = []  # closed, while some rank had not
 _status = 0
+_exits_by_choice = False  # then mpi4py aborts at once, before a peer that fails can give the job its own status
 _dead: set[process.Identity] = set()  # of the Groups that are closed
 _provider: type[Bootstrap] = mpi.MpiBootstrap  # of the newest Group
 _previous_hook = sys.excepthook
@@ -74,9 +75,12 @@ def is_failing() -> bool:
 
 def note_abort(status: int) -> None:
     """The job will be aborted at exit, as by `sys.exit(1)` under `python -m mpi4py`: wait for no other rank."""
+    global _exits_by_choice
     if status and not _status and not process.forked:
+        cause = sys.exception() or SystemExit(status)
+        _exits_by_choice = isinstance(cause, SystemExit)
         for health in list(open_groups):
-            health.abandon(sys.exception() or SystemExit(status))
+            health.abandon(cause)
         fail_at_exit(status)
 
 
@@ -185,7 +189,8 @@ def _at_exit() -> None:
         fail_at_exit()
     if _status:
         flush()
-        _provider.abort(_status)
+        if not _exits_by_choice:
+            _provider.abort(_status)
         return
     time_slicing.report()
     if mpi.world_size() > 1:

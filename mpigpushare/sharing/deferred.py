@@ -91,13 +91,20 @@ def postponed() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def needing_no_wait(gpu: Gpu) -> Iterator[None]:
-    """Promise that what this thread allocates or claims will be kept until all work on it has finished."""
-    _thread.is_finished = at_once(gpu)
+def needing_no_wait(gpu: Gpu | None) -> Iterator[None]:
+    """Promise that what this thread allocates or claims will be kept until all work on it has finished.
+
+    None suspends such a promise.
+    """
+    before, _thread.is_finished = _thread.is_finished, at_once(gpu) if gpu else None
     try:
         yield
     finally:
-        _thread.is_finished = None
+        _thread.is_finished = before
+
+
+def has_promised() -> bool:
+    return _thread.is_finished is not None
 
 
 def at_once(gpu: Gpu) -> Callable[[], bool]:
@@ -169,7 +176,7 @@ def _collect(is_brief: bool) -> None:
         if not (count := len(_due)):
             return
         gpus = set[Gpu]().union(*(_due[i].cleanup.gpus for i in range(count)))
-        if any(map(activity.is_capturing, gpus)):  # a wait would spoil the graph
+        if any(map(activity.captured_stream, gpus)):  # a wait would spoil the graph
             return
         try:
             for gpu in gpus:

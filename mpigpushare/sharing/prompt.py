@@ -83,7 +83,12 @@ def _note_death(reference: "weakref.ref[Cleanup]", _: object) -> None:
 
 
 def _record(cleanup: Cleanup, gpu: Gpu) -> None:
-    if not streams.can_record_all() or gpu.was_reset() or contexts.current_foreign(gpu) or activity.is_capturing(gpu):
+    if (
+        not streams.can_record_all()
+        or gpu.was_reset()
+        or contexts.current_foreign(gpu)
+        or activity.captured_stream(gpu)
+    ):
         return
     if cleanup.event is None:
         cleanup.event = streams.create_event(gpu)

@@ -150,6 +150,22 @@ def test_several_graphs_and_ordinary_calls_with_a_late_rank(gpu_kit, memory, wai
 
 
 @one_node
+def test_a_first_call_on_a_shared_array_finds_the_capture(gpu_kit):
+    with mgs.Group(timeout=100) as group:
+        view = gpu_kit.wrap(x := group.empty(1000, "f4"))
+
+        def calls():
+            group.allreduce(x, out=x)
+            with pytest.raises(mgs.Error, match="end the capture first"):
+                group.close()
+
+        replay = gpu_kit.capture(calls)
+        gpu_kit.write(view, 2)
+        replay()
+        assert gpu_kit.get(view)[0] == 2 * group.size
+
+
+@one_node
 def test_ranks_may_cut_their_graphs_differently(group, gpu_kit):
     x = gpu_kit.put(np.ones(4))
     counts = (1, 2) if group.rank else (2, 1)

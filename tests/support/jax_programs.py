@@ -307,6 +307,7 @@ def checkpoints(group):
 
 def refusals(group):
     """They are raised while JAX traces, and leave the Group working."""
+    constant = jnp.zeros(1)
     cases = [
         (TypeError, "takes no out", lambda x: group.allreduce(x, out=x)),
         (TypeError, "takes no stream", lambda x: group.sendrecv(x, 0, source=0, stream=0)),
@@ -321,6 +322,7 @@ def refusals(group):
         (TypeError, "cannot be traced", group.allgatherv),
         (TypeError, "cannot be traced", lambda x: group.send(x, 0)),
         (TypeError, "cannot be traced", lambda x: group.start("allreduce", x).wait()),
+        (TypeError, "cannot be traced", lambda x: x + group.recv(None, 0, like=constant)),
         (TypeError, "cannot be traced", lambda x: group.plan("allreduce", x)),
         (mgs.Error, "op='max' has no derivative", jax.grad(lambda x: group.allreduce(x, op="max").sum())),
         (mgs.Error, "name its source", jax.grad(lambda x: group.sendrecv(x, 0, source=None).sum())),
