@@ -35,5 +35,5 @@ def captured_stream(gpu: Gpu) -> int:
 
 
 def is_tracing() -> bool:
-    """Say whether JAX, which must have been imported, is tracing a function on this thread."""
-    return not private.find("jax._src.core", "trace_state_clean")()
+    """Say whether JAX is tracing a function on this thread."""
+    return "jax" in sys.modules and not private.find("jax._src.core", "trace_state_clean")()

@@ -281,9 +281,8 @@ def test_what_cannot_be_captured_is_named_on_every_rank(group, gpu_kit, world):
 
 
 @one_node
+@pytest.mark.size(2)
 def test_calls_that_differ_under_capture(group, gpu_kit):
-    if group.size == 1:
-        pytest.skip("it takes two ranks")
     x, (left, right) = gpu_kit.put(np.ones(4)), neighbours(group)
 
     def differ(call, message):

@@ -88,6 +88,7 @@ SAMPLES = {
     "test_without_mpi.py::*": 1,
     "test_run_nccl.py::test_a_program_trains_on_the_cpu": 1,
     "test_time_slicing.py::*": 1,
+    "test_torch_graphs.py::*": 1,
 }
 #: The tests of tests/mpi that depend little on placement, so that no world repeats a case of another.
 ONCE = (
