@@ -1,7 +1,7 @@
 """Pickling an object without the data of its large GPU arrays, and unpickling it around copies of them.
 
-A copy is what the library's own pickle would give. That of a CuPy array is in C order, on the current GPU. A tensor is
-pickled by PyTorch, and only its storage is left out: all of it, and its copy is on the GPU of the same number.
+A copy is what the library's own pickle would give. That of a CuPy array is contiguous, on the current GPU. A tensor
+is pickled by PyTorch, and only its storage is left out: all of it, and its copy is on the GPU of the same number.
 """
 
 import copyreg
@@ -35,6 +35,7 @@ class Outline(NamedTuple):
     nbytes: int
     ordinal: int = 0  # of a tensor's GPU
     storage_dtype: str = ""  # if it is a tensor of the bytes of a storage
+    is_transposed: bool = False  # if what was pickled is in Fortran order
 
     def empty(self) -> Any:
         """Return such an array on the current GPU."""
@@ -54,7 +55,7 @@ class Outline(NamedTuple):
         library = sys.modules[self.library]
         if self.library == "cupy":
             library.cuda.get_current_stream().synchronize()
-            return array
+            return array.T if self.is_transposed else array
         array = array.to(library.device("cuda", self.ordinal))
         library.cuda.current_stream(self.ordinal).synchronize()
         if not self.storage_dtype:
@@ -161,6 +162,8 @@ def _contiguous(found: Any, smallest: int) -> Any:
             return None
         if found.data.device_id != sys.modules["cupy"].cuda.runtime.getDevice():
             return None
+        if _stays_in_fortran_order(found):
+            return found.T
         return found if found.flags.c_contiguous else found.copy(order="C")
     torch, storage = sys.modules["torch"], found._untyped_storage
     if storage.device.type != "cuda" or storage.nbytes() < smallest:
@@ -168,9 +171,20 @@ def _contiguous(found: Any, smallest: int) -> Any:
     return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
 
 
+def _stays_in_fortran_order(array: Any) -> bool:
+    return bool(array.flags.f_contiguous and not array.flags.c_contiguous and _cupy_pickles_order())
+
+
+@functools.cache
+def _cupy_pickles_order() -> bool:
+    """Older releases give C order."""
+    return bool(pickle.loads(pickle.dumps(sys.modules["cupy"].empty((2, 2), order="F"))).flags.f_contiguous)
+
+
 def _outline(array: Any, found: Any) -> Outline:
     if _is_cupy(array):
-        return Outline("cupy", array.shape, _name(array.dtype), array.nbytes)
+        is_transposed = _stays_in_fortran_order(found)
+        return Outline("cupy", array.shape, _name(array.dtype), array.nbytes, is_transposed=is_transposed)
     storage_dtype = "" if found is array else _name(found.dtype)
     return Outline("torch", tuple(array.shape), _name(array.dtype), array.nbytes, array.get_device(), storage_dtype)
 

@@ -132,7 +132,7 @@ class ndarray:
         return compute(getattr(ufunc, method), *arguments, out=out[0], **options)
 
     def __reduce__(self):
-        return upload, (self.get(),)
+        return upload, (self.get(order="F" if self.flags.fnc else "C"),)
 
     @property
     def __cuda_array_interface__(self):
