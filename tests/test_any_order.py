@@ -12,6 +12,7 @@ import mpigpushare as mgs
 from tests.support import queues
 from tests.support.messages import blank, check, neighbours, payload
 
+pytestmark = pytest.mark.quick(1)
 SMALL, MEDIUM = 1000, 1 << 16  # elements of int32
 BESIDE_KERNELS = 1 << 20  # a started collective of this length may run on a stream of the library's
 BEYOND_THE_BUFFER = 25 << 20

@@ -14,6 +14,7 @@ from mpigpushare.cli.bench.options import VARIANTS
 from tests.simnode import Node
 from tests.support import jobs
 
+pytestmark = pytest.mark.quick(0)
 QUICK = ("--time", "0.001", "--copy-size", "1M")
 
 
@@ -146,6 +147,7 @@ def test_types_and_operations(op, dtypes):
     assert sum(row["name"] == "new" for row in run["rows"]) == (15 if dtypes == "all" else dtypes.count(",") + 1)
 
 
+@pytest.mark.quick(1)
 def test_every_variant_on_a_gpu(gpu_node):
     flags = "--sizes 1K:4K:4 --variants all --peers staged,nccl --nccl ./missing.so"
     run, said = bench(*flags.split(), ranks=2, node=gpu_node)
@@ -231,6 +233,7 @@ def test_a_saved_run_may_have_keys_of_a_later_version(tmp_path):
     assert results.load(path) == run
 
 
+@pytest.mark.quick(1)
 def test_report(tmp_path, capsys):
     paths = [str(tmp_path / name) for name in ("ours.json", "ucc.json")]
     made_up_run({"shared": 40, "plan": 20, "staged": 600}).save(paths[0])

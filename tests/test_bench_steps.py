@@ -18,6 +18,7 @@ from tests.simnode import Node
 from tests.support import jobs
 from tests.test_bench import QUICK, bench, made_up_run
 
+pytestmark = pytest.mark.quick(0)
 WITH_PEERS = ["repeated", "new-length", "temporary", "same-counts", "new-counts"]
 WITH_LISTS = ["list", "list-plan"]
 OF_ONE_ARRAY = [step for step in SETS["collectives"] if step not in (*WITH_LISTS, "allocator")]
@@ -61,6 +62,7 @@ def test_steps_on_numpy_arrays(timed):
         assert not [key for key in keys if f"`{key}`" not in (jobs.ROOT / "docs" / page).read_text()]
 
 
+@pytest.mark.quick(1)
 def test_steps_on_a_gpu(timed, gpu_node):
     run, _ = timed(f"--steps {','.join(OF_ONE_ARRAY)} --peers staged", node=gpu_node)
     assert (right(run, OURS), right(run, "staged")) == (OF_ONE_ARRAY, WITH_PEERS)

@@ -28,7 +28,6 @@ from tests.simnode import Node
 from tests.support import jobs
 
 pytestmark = pytest.mark.simulated
-
 LEVELS = ["multiple", "single"]
 
 
@@ -166,6 +165,7 @@ def be_late_at_each_step(doing, how):
     print("done", flush=True)
 
 
+@pytest.mark.quick(1)
 @pytest.mark.parametrize("level", LEVELS)
 @pytest.mark.parametrize(("doing", "how"), [("make", "timeout"), ("make", "Ctrl-C"), ("split", "timeout")])
 def test_a_late_rank_raises_wherever_its_peer_gave_up(doing, how, level):
@@ -217,6 +217,7 @@ def stop_just_before_the_blocking_call(timeout):
         mgs.Group(timeout=timeout if MPI.COMM_WORLD.rank else None)
 
 
+@pytest.mark.quick(1)
 @pytest.mark.parametrize(
     ("level", "timeout", "message"),
     [

@@ -7,6 +7,7 @@ import pytest
 
 from tests.support import queues
 
+pytestmark = pytest.mark.quick(1)
 LENGTH, LATE = 1 << 18, 1.2
 
 

@@ -10,6 +10,7 @@ from mpigpushare.transport import internode
 from tests.simnode import Node
 from tests.support import jobs, reference
 
+pytestmark = pytest.mark.quick(1)
 ROWS = 301
 WINDOW_BYTES = 1024  # so that small arrays take several rounds
 CASES = [("f4", "sum"), ("f2", "max"), ("f8", "avg"), ("i1", "lor")]
@@ -96,6 +97,7 @@ def test_host_arrays(placement):
     jobs.call(check_cluster, hosts, order, [], ranks=len(order), hosts=hosts).check()
 
 
+@pytest.mark.quick(0)
 @pytest.mark.simulated
 def test_a_host_of_gpu_arrays_a_lone_gpu_and_a_mixed_host():
     hosts, order = [2, 1, 2], [1, 4, 2, 0, 3]

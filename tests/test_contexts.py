@@ -11,6 +11,7 @@ from tests.simnode import Node
 from tests.support import jobs, own_context
 from tests.support.own_context import Array
 
+pytestmark = pytest.mark.quick(1)
 RUN = ("-m", "mpigpushare", "run")
 
 

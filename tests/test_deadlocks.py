@@ -321,6 +321,7 @@ def stuck_program(kinds):
     bench.finish()
 
 
+@pytest.mark.quick(0)
 def test_a_stuck_stream_brings_a_warning_and_then_the_deadline(gpu_node):
     def run_one(mps, kinds):
         return run(stuck_program, kinds, node=gpu_node, mps=mps)

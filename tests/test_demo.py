@@ -9,10 +9,12 @@ from mpigpushare import cli
 from tests.simnode import Node
 from tests.support import jobs
 
+pytestmark = pytest.mark.quick(0)
 DEMO = ("-m", "mpigpushare", "demo")
 CORRECT = "Correct: every rank has the same bits"
 
 
+@pytest.mark.quick(1)
 def test_without_a_gpu():
     output = jobs.run(*DEMO, ranks=3).check().stdout
     assert "3 ranks, with NumPy arrays, since there is no GPU" in output
@@ -31,6 +33,7 @@ def test_without_a_launcher():
     assert CORRECT in output
 
 
+@pytest.mark.quick(1)
 def test_on_a_gpu(gpu_node):
     output = jobs.run(*DEMO, ranks=2, node=gpu_node).check().stdout
     assert "arrays on the GPU" in output

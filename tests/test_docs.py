@@ -24,6 +24,7 @@ PROGRAMS = {
 REFERENCE = (jobs.ROOT / "docs/reference.md").read_text()
 
 
+@pytest.mark.quick(2)
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_a_program_of_the_manual(name, gpu_node, tmp_path):
     if "import jax" in PROGRAMS[name] and not importlib.util.find_spec("jax"):

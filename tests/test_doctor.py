@@ -15,6 +15,7 @@ from tests.simnode import Node
 from tests.simnode.config import gpu_uuid
 from tests.support import jobs
 
+pytestmark = pytest.mark.quick(0)
 DOCTOR = ("-m", "mpigpushare", "doctor")
 simulated = pytest.mark.simulated
 
@@ -55,6 +56,7 @@ def test_on_one_gpu(gpu_node):
     ] * 2
 
 
+@pytest.mark.quick(1)
 @simulated
 def test_under_mps():
     output = jobs.run(*DOCTOR, ranks=2, node=Node(mps=True)).check().stdout
@@ -64,6 +66,7 @@ def test_under_mps():
     assert output.count("Collectives work, on host and GPU arrays.") == 1
 
 
+@pytest.mark.quick(1)
 @simulated
 def test_denied_gpus_get_their_remedy_and_are_not_fatal():
     report = report_of(ranks=3, node=Node(gpus=2, deny_hidden=True), visible=["0", "0", "1"])

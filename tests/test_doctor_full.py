@@ -103,6 +103,7 @@ def test_a_wrong_result_of_the_default_is_fatal():
     assert fatal["what"].startswith("default: 1 of 3 results were wrong")
 
 
+@pytest.mark.quick(0)
 @simulated
 def test_a_hang_does_not_cost_the_report():
     result = jobs.call(doctor_with, "hangs", ("scan",), "--timeout", "2", abort=False, node=Node(), timeout=50)

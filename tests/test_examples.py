@@ -10,6 +10,7 @@ from mpigpushare.cuda import compiler
 from tests.simnode import Node
 from tests.support import jobs
 
+pytestmark = pytest.mark.quick(1)
 EXAMPLES = jobs.ROOT / "examples"
 
 

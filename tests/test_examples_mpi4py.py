@@ -7,6 +7,8 @@ import pytest
 
 from tests.support import jobs
 
+pytestmark = pytest.mark.quick(0)
+
 
 def needs(name):
     if not importlib.util.find_spec(name):

@@ -13,6 +13,7 @@ import pytest
 from tests.support import jobs
 from tests.support.mishaps import Reports
 
+pytestmark = pytest.mark.quick(0)
 IMPORTS = """
 import os, sys, time
 import numpy as np
@@ -65,6 +66,7 @@ def test_a_peer_maps_memory_after_its_owner_has_reached_its_end(node):
     assert_quiet(run(GROUP, script, node=node))
 
 
+@pytest.mark.quick(1)
 def test_views_outlive_their_table_their_group_and_their_owners_interpreter(node):
     script = """
         view = kit.wrap(table[1 - rank])
@@ -148,6 +150,7 @@ def test_a_forked_child_does_not_hide_its_parents_death():
     assert result.returncode != 0 and "PeerFailedError: rank 1 on " in result.stderr, str(result)
 
 
+@pytest.mark.quick(1)
 @simulated
 @pytest.mark.parametrize(
     "setting",
@@ -159,6 +162,7 @@ def test_an_uncaught_error_ends_ranks_that_wait_in_mpi(setting):
     assert result.returncode == 1 and "ZeroDivisionError" in result.stderr, str(result)
 
 
+@pytest.mark.quick(1)
 @simulated
 @pytest.mark.parametrize("ranks", [None, 2])
 def test_an_uncaught_error_after_finalize(ranks):
@@ -172,6 +176,7 @@ def test_an_exit_status_still_aborts_under_mpi4pys_runner():
     assert jobs.run("-m", "mpi4py", "-c", script, ranks=2, timeout=90).returncode == 3
 
 
+@pytest.mark.quick(1)
 def test_a_failure_that_no_call_could_raise_fails_the_exit(gpu_node):
     script = """
         if rank == 0:

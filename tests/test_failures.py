@@ -18,6 +18,7 @@ from tests.simnode import Node
 from tests.support import jobs, kits, mishaps
 from tests.support.mishaps import Reports
 
+pytestmark = pytest.mark.quick(1)
 CAUSES = {
     "raises": ("PeerFailedError", "rank {} raised RuntimeError: a bug of the user's"),
     "exits": ("PeerFailedError", "rank {} exited"),
@@ -67,6 +68,7 @@ def _case(*values, on_gpu=False):
     return pytest.param(*values, marks=[] if on_gpu else [pytest.mark.simulated])
 
 
+@pytest.mark.quick(2)
 @pytest.mark.parametrize(
     ("mishap", "kind", "wait", "victim"),
     [
@@ -102,6 +104,7 @@ def test_a_rank_that_skips_its_exit_handlers_has_died(tmp_path):
     assert "rank 1 on " in reports[0]["message"] and "died" in reports[0]["message"]
 
 
+@pytest.mark.quick(0)
 @pytest.mark.simulated
 @pytest.mark.parametrize(("mishap", "kind"), [("raises", "eager"), ("sleeps", "host")])
 def test_across_nodes_neighbours_name_it_and_the_deadline_holds(tmp_path, mishap, kind):
@@ -112,6 +115,7 @@ def test_across_nodes_neighbours_name_it_and_the_deadline_holds(tmp_path, mishap
     assert reports[2]["kind"] == "TimeoutError" and "after 4 s, rank 2 is waiting in MPI" in reports[2]["message"]
 
 
+@pytest.mark.quick(0)
 @pytest.mark.simulated
 def test_a_kill_across_nodes_ends_the_job(tmp_path):
     arguments = str(tmp_path), "is killed", "before", "host", "auto", 1, 4

@@ -12,6 +12,7 @@ import pytest
 import mpigpushare as mgs
 from tests.support import queues
 
+pytestmark = pytest.mark.quick(1)
 LENGTH = 1 << 16  # elements of int32, so the buffer holds 256 messages
 FEW, MANY = 750, 3000
 QUEUED, QUEUED_SECONDS = 200, 4  # a real deadlock is named within 3 s

@@ -77,6 +77,7 @@ def install(package, tmp_path):
     return prefix, site, env, elsewhere
 
 
+@pytest.mark.quick(0)
 @pytest.mark.parametrize("package", [built_wheel, git_url])
 def test_the_demo_runs_from_an_installed_copy(package, tmp_path):
     prefix, site, env, elsewhere = install(package, tmp_path)
@@ -102,6 +103,7 @@ def test_the_demo_runs_from_an_installed_copy(package, tmp_path):
     assert "Correct" in output
 
 
+@pytest.mark.quick(0)
 def test_sharing_runs_from_a_wheel_with_no_mpi_library(gpu_node, tmp_path):
     prefix, site, env, elsewhere = install(built_wheel, tmp_path)
     python = prefix / "bin" / "python"
@@ -114,6 +116,7 @@ def test_sharing_runs_from_a_wheel_with_no_mpi_library(gpu_node, tmp_path):
     assert output.count("is right") == 2
 
 
+@pytest.mark.quick(0)
 @pytest.mark.simulated
 def test_the_demo_runs_on_a_python_that_is_built_for_an_old_glibc():
     code = """

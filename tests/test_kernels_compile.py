@@ -14,6 +14,7 @@ from mpigpushare.kernels import MANY_WORDS, THREADS, Variant, copies
 from tests.simnode import Node, arithmetic
 from tests.support import jobs
 
+pytestmark = pytest.mark.quick(1)
 TARGETS = ("sm_80", "sm_90", "sm_100")
 # Bytes of local memory, which holds any spills. For sm_100 a few folds need more than a thread's 128 registers.
 SPILLS = {("fold", "sm_100"): 32, ("prefix", "sm_100"): 40}
@@ -184,6 +185,7 @@ def compiles_of(processes, cache, *, as_nobody=False):
         return [int(job.wait(120).check().stdout) for job in started]
 
 
+@pytest.mark.quick(0)
 def test_eight_processes_start_on_an_empty_cache_and_a_warm_start_compiles_nothing(tmp_path):
     cache = tmp_path / "new" / "cache"
     assert sum(compiles_of(8, cache)) >= 1
@@ -191,6 +193,7 @@ def test_eight_processes_start_on_an_empty_cache_and_a_warm_start_compiles_nothi
     assert compiles_of(1, cache) == [0]
 
 
+@pytest.mark.quick(0)
 def test_eight_processes_mend_a_truncated_cache(tmp_path):
     compiles_of(1, tmp_path)
     (entry,) = tmp_path.iterdir()
@@ -200,6 +203,7 @@ def test_eight_processes_mend_a_truncated_cache(tmp_path):
     assert [path.read_bytes() for path in tmp_path.iterdir()] == [whole]
 
 
+@pytest.mark.quick(0)
 def test_eight_processes_start_on_a_read_only_cache(tmp_path):
     tmp_path.chmod(0o555)
     assert compiles_of(8, tmp_path, as_nobody=True) == [1] * 8

@@ -18,7 +18,6 @@ from tests.cpu_kernels.ranks import Ranks, Sums, task
 from tests.support import copy_cases, reference
 
 pytestmark = [pytest.mark.simulated, pytest.mark.skipif(not build.COMPILER, reason="needs a C++ compiler")]
-
 SUM, PACKETS = Variant("slices", "float32", "sum"), Variant("packets", "float32", "sum")
 ARITHMETIC = [
     *((dtype.name, op) for dtype in reference.INTEGERS for op in reference.ops_for(dtype)),
@@ -603,6 +602,7 @@ def planted(file, right, wrong):
     return Machine(edit=lambda source: source.replace(text, text.replace(right, wrong)))
 
 
+@pytest.mark.quick(4)
 @pytest.mark.parametrize(("file", "right", "wrong", "check"), FAULTS)
 def test_a_planted_fault_is_found(file, right, wrong, check):
     faulty = planted(file, right, wrong)

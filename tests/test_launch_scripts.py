@@ -13,6 +13,7 @@ import pytest
 
 from tests.slurm.mock_mps import MockMPS
 
+pytestmark = pytest.mark.quick(1)
 LAUNCH = Path(__file__).parents[1] / "launch"
 WITH_MPS = LAUNCH / "with-mps.sh"
 MPIRUN = LAUNCH / "mpirun.sh"

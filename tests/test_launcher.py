@@ -13,7 +13,6 @@ from tests.simnode import Node
 from tests.support import jobs
 
 pytestmark = pytest.mark.simulated
-
 BATCH_SCRIPT = {"SLURM_NTASKS": "8", "SLURM_PROCID": "0", "SLURM_LOCALID": "0"}
 SRUN = {"SLURM_STEP_NUM_TASKS": "7", "SLURM_STEP_TASKS_PER_NODE": "2(x2),3", "SLURM_PROCID": "5", "SLURM_NODEID": "2"}
 OPEN_MPI = {"OMPI_COMM_WORLD_SIZE": "4", "OMPI_COMM_WORLD_RANK": "3", "OMPI_COMM_WORLD_LOCAL_SIZE": "2"}
@@ -130,6 +129,7 @@ def spread_two_groups(divisor, gpus):
         assert sorted(world.allgather(group.device.ordinal)) == sorted([*range(gpus)] * (4 // gpus))
 
 
+@pytest.mark.quick(1)
 @pytest.mark.parametrize(("divisor", "gpus"), [(2, 4), (1, 4), (1, 2)])
 def test_groups_of_parts_of_a_node_share_out_its_gpus(divisor, gpus):
     jobs.call(spread_two_groups, divisor, gpus, ranks=4, node=Node(gpus=gpus)).check()

@@ -23,6 +23,7 @@ FLOORS = [
         "tracing",
         "settings",
         "errors",
+        "columns",
     ),
 ]
 

@@ -35,6 +35,7 @@ def test_the_manual_has_the_limits():
         assert f"| {label} | {limit} |" in manual
 
 
+@pytest.mark.quick(0)
 @in_job(ranks=2)
 def test_open_groups():
     from mpi4py import MPI
@@ -51,6 +52,7 @@ def test_open_groups():
     assert mgs.Group().allreduce(np.ones(1)) == 2
 
 
+@pytest.mark.quick(0)
 @in_job(ranks=1)
 def test_live_handles():
     with mgs.Group() as group:
@@ -62,6 +64,7 @@ def test_live_handles():
         assert group.export(x).open().ptr == x.ptr
 
 
+@pytest.mark.quick(0)
 @in_job(ranks=4)
 def test_importers():
     from mpi4py import MPI
@@ -158,6 +161,7 @@ def report_costs(library):
         print(json.dumps(costs))
 
 
+@pytest.mark.quick(0)
 @pytest.mark.parametrize("library", ["numpy", "cupy"])
 def test_32_ranks(library):
     node = Node(gpus=4) if library == "cupy" else None

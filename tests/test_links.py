@@ -19,8 +19,7 @@ from mpigpushare.transport import flag_trial
 from tests.simnode import Node
 from tests.support import every_collective, jobs, kits, sharing
 
-pytestmark = pytest.mark.simulated
-
+pytestmark = [pytest.mark.simulated, pytest.mark.quick(1)]
 COUNT = 1 << 17
 
 
@@ -50,6 +49,7 @@ def placement_of(group):
     return group._engine.node.ways.gpus.placement
 
 
+@pytest.mark.quick(0)
 @jobs.in_job(ranks=8, node=Node(gpus=8), visible=[str(gpu) for gpu in range(8)], timeout=300)
 def test_the_busiest_link_carries_little_more_than_it_must():
     """Each rank sees one GPU, and the small Groups come first: they know nothing of the other ranks."""

@@ -56,6 +56,7 @@ def one_call_on_the_gpu():
         group.allreduce(group.empty(4, "int32"))
 
 
+@pytest.mark.quick(0)
 @pytest.mark.simulated
 def test_a_job_is_silent_unless_asked():
     options = {"ranks": 2, "node": Node()}

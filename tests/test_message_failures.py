@@ -12,6 +12,8 @@ from tests.support.messages import LARGE, SMALL, Halo, blank, check, payload
 from tests.support.mishaps import Reports
 from tests.test_failures import CAUSES
 
+pytestmark = pytest.mark.quick(1)
+
 
 def check_mishap(folder, mishap, node):
     result = jobs.call(message_mishaps.play, str(folder), mishap, ranks=3, node=node, abort=False)
@@ -28,6 +30,7 @@ def test_a_peer_is_killed_with_messages_in_flight(tmp_path, gpu_node):
     check_mishap(tmp_path, "is killed", gpu_node)
 
 
+@pytest.mark.quick(0)
 @pytest.mark.simulated
 @pytest.mark.parametrize("mishap", ["is killed", "raises", "exits"])
 def test_a_peer_goes_with_host_messages_in_flight(tmp_path, mishap):

@@ -14,8 +14,8 @@ MODELS = Path(__file__).with_name("models")
 pytestmark = [
     pytest.mark.simulated,
     pytest.mark.skipif(not (shutil.which("spin") and shutil.which("gcc")), reason="needs spin and gcc"),
+    pytest.mark.quick(1),
 ]
-
 REPLAYS = "EXECUTORS=1 CALLS=2 ROUNDS=3"
 RESCUE = "EXECUTORS=1 CALLS=1 ROUNDS=3 FAILURE"
 ARRIVALS = "BLOCKS=2 ROUNDS=3"

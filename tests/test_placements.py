@@ -19,8 +19,7 @@ from tests.simnode import Node
 from tests.simnode.config import gpu_uuid
 from tests.support import jobs, kits, sharing
 
-pytestmark = pytest.mark.simulated
-
+pytestmark = [pytest.mark.simulated, pytest.mark.quick(1)]
 A, B, C, D = (mgs.Device(name, "", "") for name in "ABCD")
 
 
@@ -245,6 +244,7 @@ def open_a_foreign_handle(sent):
         pickle.loads(bytes.fromhex(sent)).open()
 
 
+@pytest.mark.quick(0)
 def test_a_handle_from_a_job_that_has_ended():
     sent = jobs.call(print_a_handle, ranks=1).check().stdout.strip()
     jobs.call(open_a_foreign_handle, sent, ranks=1).check()
@@ -270,6 +270,7 @@ def outlive_the_exporter():
                 use()
 
 
+@pytest.mark.quick(0)
 def test_a_handle_of_a_process_that_has_ended():
     jobs.call(outlive_the_exporter, node=Node(), env={"SLURM_JOB_ID": "1", "SLURM_STEP_ID": "0"}).check()
 

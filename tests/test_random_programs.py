@@ -9,6 +9,7 @@ import pytest
 
 from tests.support import queues, random_calls
 
+pytestmark = pytest.mark.quick(1)
 _SEEDS = range(*map(int, os.environ.get("TEST_SEEDS", "1:2").split(":")))
 _STEPS = 30
 

@@ -12,7 +12,7 @@ from tests.simnode import Node
 from tests.simnode.config import gpu_uuid
 from tests.support import jobs, kits, sharing
 
-pytestmark = pytest.mark.simulated
+pytestmark = [pytest.mark.simulated, pytest.mark.quick(1)]
 
 
 def check_fallback(broken, message):

@@ -10,6 +10,7 @@ import pytest
 from tests.simnode import Node
 from tests.support import jobs
 
+pytestmark = pytest.mark.quick(1)
 RUN = ("-m", "mpigpushare", "run")
 INTRODUCTION = "import sys; print(__name__, sys.argv, sys.path[0], 'mpi4py.MPI' in sys.modules)"
 

@@ -40,6 +40,7 @@ def train(program, launcher, ranks, node, folder):
     return {(each["device"], each["backend"]) for each in reports}
 
 
+@pytest.mark.quick(1)
 @launchers
 def test_a_program_trains_on_the_cpu(launcher, tmp_path):
     assert train("plain", launcher, 2, None, tmp_path) == {("cpu", "nccl")}

@@ -1,14 +1,12 @@
 """The quick run's choice of tests leaves out only what its tables say."""
 
-import fnmatch
-import re
 from types import SimpleNamespace
 
 import pytest
 
 from tests.support import jobs, selection, worlds
 
-GPU = pytest.mark.gpu.mark
+GPU, ONE_CASE = pytest.mark.gpu.mark, pytest.mark.quick(1).mark
 
 
 class Case:
@@ -21,6 +19,9 @@ class Case:
 
     def iter_markers(self):
         return self.markers
+
+    def get_closest_marker(self, name):
+        return next((each for each in self.markers if each.name == name), None)
 
 
 def deal(name, count, gpu=False, **needs):
@@ -45,7 +46,7 @@ def test_a_new_test_runs_in_every_world_that_suits_it_and_each_case_on_several_r
 
 @pytest.mark.parametrize("count", [1, 40])
 def test_a_test_that_depends_little_on_placement_runs_each_case_once(count):
-    shares = deal("mpi/test_arguments.py::test_new", count)
+    shares = deal("mpi/test_new.py::test_new", count, markers=[pytest.mark.once.mark])
     assert sorted(number for share in shares.values() for number in share) == list(range(count))
 
 
@@ -56,20 +57,10 @@ def test_host_arrays_go_to_a_world_with_a_gpu_only_if_they_must():
     assert {world: sorted(share) for world, share in shares.items()} == {"nodes-3": list(range(9))}
 
 
-def test_outside_the_worlds_only_listed_tests_are_sampled():
-    new, listed = ([Case(f"{file}::test_new", n) for n in range(5)] for file in ("test_new.py", "test_run.py"))
+def test_outside_the_worlds_only_marked_tests_are_sampled():
+    new, marked = ([Case("test_new.py::test_new", n, markers) for n in range(5)] for markers in ([], [ONE_CASE]))
     assert set(selection.sample(new)) == set(new)
-    assert len(selection.sample(listed)) == 1
-
-
-def test_every_pattern_names_a_test():
-    folder = jobs.ROOT / "tests"
-    names = [
-        f"{path.relative_to(folder)}::{name}"
-        for path in folder.rglob("test_*.py")
-        for name in re.findall(r"^def (test_\w+)", path.read_text(), re.M)
-    ]
-    assert [pattern for pattern in (*selection.SAMPLES, *selection.ONCE) if not fnmatch.filter(names, pattern)] == []
+    assert len(selection.sample(marked)) == 1
 
 
 def test_one_gpu_has_only_worlds_on_it():

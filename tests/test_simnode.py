@@ -26,6 +26,7 @@ from tests.support import jobs, kits
 from tests.support.jobs import in_job
 from tests.support.workbench import MIB, Workbench
 
+pytestmark = pytest.mark.quick(0)
 SUM = Variant("slices", "float32", "sum")
 
 

@@ -16,6 +16,7 @@ PLACES = {
 }
 
 
+@pytest.mark.quick(0)
 @pytest.mark.parametrize(("seed", "place"), list(enumerate(PLACES)))
 def test_every_result_is_right_and_nothing_grows(seed, place):
     output = jobs.run("-m", "tests.soak", "--calls=1500", f"--seed={seed}", timeout=400, **PLACES[place]).check().stdout

@@ -7,7 +7,7 @@ import pytest
 from tests.simnode import Node
 from tests.support import jobs
 
-pytestmark = pytest.mark.simulated
+pytestmark = [pytest.mark.simulated, pytest.mark.quick(1)]
 # A switch is made to count as a tenth of a second, so that a few calls stand for many.
 PROGRAM = """
 import cupy, numpy, mpigpushare as mgs

@@ -66,6 +66,7 @@ def on_the_gpu():
     dist.destroy_process_group()
 
 
+@pytest.mark.quick(0)
 @jobs.in_job(ranks=2, hosts=[1, 1])
 def test_across_nodes():
     dist, checks = start()
@@ -74,6 +75,7 @@ def test_across_nodes():
     dist.destroy_process_group()
 
 
+@pytest.mark.quick(0)
 @pytest.mark.simulated
 @jobs.in_job(ranks=2, node=Node())
 def test_a_rank_that_closes_alone_stays_until_its_message_is_read():
@@ -179,6 +181,7 @@ def survivor(path, rank, destroys):
     assert x == 2
 
 
+@pytest.mark.quick(1)
 @pytest.mark.parametrize("destroys", [True, False], ids=["in a new world", "in a subgroup"])
 def test_the_survivors_of_a_death_can_finish(tmp_path, destroys):
     code = f"from {__name__} import *; survivor({str(tmp_path)!r}, %d, {destroys})"
@@ -188,6 +191,7 @@ def test_the_survivors_of_a_death_can_finish(tmp_path, destroys):
     assert [each.returncode for each in results] == [0, 0, -signal.SIGKILL], str(results[0])
 
 
+@pytest.mark.quick(0)
 @jobs.in_job(ranks=2, pals=True)
 def test_the_backend_starts_under_crays_mpiexec():
     """It does not say how many ranks the job has."""

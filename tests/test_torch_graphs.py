@@ -6,7 +6,11 @@ import pytest
 
 from tests.support import jobs
 
-pytestmark = [pytest.mark.real, pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="needs PyTorch")]
+pytestmark = [
+    pytest.mark.real,
+    pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="needs PyTorch"),
+    pytest.mark.quick(1),
+]
 
 
 def run(name):

@@ -47,6 +47,7 @@ def test_losses_and_checkpoints(placement, tmp_path):
     assert_close(resumed, alone[2:])
 
 
+@pytest.mark.quick(0)
 @placements
 def test_the_example(placement):
     printed = jobs.run("examples/torch_parallel.py", ranks=2, timeout=300, **PLACEMENTS[placement]).check().stdout
@@ -54,6 +55,7 @@ def test_the_example(placement):
     assert ("on cpu" if placement == "cpu" else "on cuda") in printed
 
 
+@pytest.mark.quick(0)
 def test_the_benchmark_runs():
     cases = ["ddp:none", "ddp:mpigpushare", "pipeline:mpigpushare:staged", "fsdp2:gloo:one-stream"]
     job = jobs.run("-m", "scripts.training", "--device=cpu", "--ranks=2", "--steps=2", *cases, timeout=300).check()

@@ -24,6 +24,8 @@ from tests.simnode.config import gpu_uuid
 from tests.support import jobs
 from tests.support.jobs import in_job
 
+pytestmark = pytest.mark.quick(1)
+
 simulated = pytest.mark.simulated
 SEEDS = range(*map(int, os.environ.get("TEST_SEEDS", "0:1").split(":")))
 

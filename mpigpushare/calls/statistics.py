@@ -2,6 +2,7 @@
 
 import collections
 
+from .. import columns
 from ..errors import name_ranks
 from ..node.bootstrap import Bootstrap
 from ..settings import log
@@ -24,8 +25,6 @@ class Statistics:
         rows = [("call", "count", "bytes", "route", "why not faster")]
         for (name, route, reason), (count, nbytes) in sorted(self.rows.items(), key=lambda row: -row[1][1]):
             rows += [(name, f"{count:,}", f"{nbytes:,}", route, reason)] * bool(count)
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         if len(rows) > 1:
-            table = "\n".join("  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
-            log.info("calls of %s:\n%s", self._whose, table)
+            log.info("calls of %s:\n%s", self._whose, "\n".join(columns.lines(rows, indent="  ")))
         self.rows.clear()

@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 from mpi4py import MPI
 
+from .. import columns
 from ..cuda import driver
 from ..cuda.device import visible
 from ..node import mpi, process, shutdown
@@ -61,9 +62,7 @@ def table(ranks: Sequence[Totals]) -> str:
     rows: list[tuple[str, ...]] = [_HEADINGS]
     for (name, route, reason), (calls, nbytes, seconds) in sorted(merged.items(), key=lambda row: -row[1][2]):
         rows.append((name, f"{calls:,}", f"{nbytes:,}" if nbytes else "", f"{seconds:.3f}", route, reason))
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = (map("{:{}{}}".format, row, "<>>><<", widths) for row in rows)
-    return "\n".join("  " + "  ".join(line).rstrip() for line in lines)
+    return "\n".join(columns.lines(rows, "<>>>", "  "))
 
 
 def remedy(totals: Totals, seconds: float) -> str | None:

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from .. import columns
 from ..cuda import steps, streams
 from ..cuda.device import Device
 from ..errors import Error, UnreachableError
@@ -136,8 +137,7 @@ class Table:
                 array, owner = offer.label, offer.owner
                 route = route if owner or rank == own else "shared host memory"
             rows.append((str(rank), member.process.host, array, str(owner or "-"), route))
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+        return "\n".join(columns.lines(rows))
 
     def _drop(self) -> None:
         self._claims, self._views, self._pointers = {}, {}, None

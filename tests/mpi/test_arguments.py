@@ -10,6 +10,8 @@ import mpigpushare as mgs
 from tests.support import kits, reference
 from tests.support.reference import assert_same_bits
 
+pytestmark = pytest.mark.once
+
 
 def assert_still_works(group, kit):
     assert kit.get(group.allreduce(kit.put(np.ones(3, "i4")))).tolist() == [group.size] * 3

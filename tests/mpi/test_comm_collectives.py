@@ -15,6 +15,8 @@ from mpigpushare.errors import CudaError
 from tests.support import datatypes, kits
 from tests.support.twins import compare, each_of
 
+pytestmark = pytest.mark.once
+
 
 def ragged(p):
     """The first is zero."""

@@ -10,7 +10,7 @@ from mpigpushare.compat import nests, typemaps
 from mpigpushare.kernels import copies
 from tests.support import datatypes
 
-pytestmark = pytest.mark.size(1, 2)
+pytestmark = [pytest.mark.size(1, 2), pytest.mark.once]
 
 
 def offsets_by_mpi(datatype, count):

@@ -25,6 +25,8 @@ from . import test_comm_messages, test_comm_programs
 from .test_comm_collectives import CASES
 from .test_comm_messages import COMPLETIONS, facts
 
+pytestmark = pytest.mark.once
+
 
 @pytest.fixture(scope="module")
 def direct(comm):

@@ -13,6 +13,8 @@ import mpigpushare as mgs
 from mpigpushare import seam
 from mpigpushare.compat import kept_groups
 
+pytestmark = pytest.mark.once
+
 
 @pytest.fixture
 def none_kept(monkeypatch):

@@ -13,6 +13,8 @@ from mpigpushare.compat import pinned, requests
 from tests.support import kits
 from tests.support.twins import compare, complete_by_testing, each_of
 
+pytestmark = pytest.mark.once
+
 
 def facts(status, datatype=DOUBLE):
     return status.source, status.tag, status.Get_elements(datatype)

@@ -15,6 +15,8 @@ from mpigpushare.compat import methods
 from mpigpushare.node import process
 from tests.support.twins import each_of
 
+pytestmark = pytest.mark.once
+
 
 def test_it_is_the_same_communicator(comm):
     ours = mgs.Comm(comm)

@@ -14,6 +14,7 @@ from mpigpushare.compat import objects, pickles
 from mpigpushare.compat.direct import aside
 from tests.support.twins import each_of
 
+pytestmark = pytest.mark.once
 LENGTH = pickles.SMALLEST_BYTES // 4
 
 

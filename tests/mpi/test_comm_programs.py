@@ -13,6 +13,8 @@ from mpigpushare.compat import requests
 from tests.support import kits
 from tests.support.twins import compare, complete_by_testing, each_of
 
+pytestmark = pytest.mark.once
+
 
 def scalars(p):
     for dtype in ("float64", "int64", "complex128"):

@@ -16,8 +16,7 @@ from mpigpushare.compat.direct import messages
 from mpigpushare.messages.parcels import Parcels
 from tests.support.random_programs import Program
 
-pytestmark = pytest.mark.gpu
-
+pytestmark = [pytest.mark.gpu, pytest.mark.once]
 _SEEDS = range(*map(int, os.environ.get("TEST_SEEDS", "0:2").split(":")))
 _STEPS = 16
 

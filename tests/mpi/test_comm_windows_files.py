@@ -13,6 +13,8 @@ from mpigpushare.compat import deferred_access, methods, original, requests, ser
 from mpigpushare.node import cuda_aware
 from tests.support.twins import compare, each_of
 
+pytestmark = pytest.mark.once
+
 
 def window_of(p, length):
     window = MPI.Win.Allocate(8 * length, 8, comm=p.comm)

@@ -12,7 +12,7 @@ from mpigpushare.cuda import contexts, device, driver, memory, pointers, steps, 
 from mpigpushare.errors import CudaError
 from tests.support.workbench import MIB
 
-pytestmark = [pytest.mark.gpu, pytest.mark.one_node, pytest.mark.size(1, 4)]
+pytestmark = [pytest.mark.gpu, pytest.mark.one_node, pytest.mark.size(1, 4), pytest.mark.once]
 with_peers = pytest.mark.size(2)
 
 

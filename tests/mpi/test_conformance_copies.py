@@ -13,7 +13,7 @@ from tests.support import worlds
 from tests.support.copy_cases import Case, random_case
 from tests.support.workbench import MIB
 
-pytestmark = [pytest.mark.gpu, pytest.mark.one_node]
+pytestmark = [pytest.mark.gpu, pytest.mark.one_node, pytest.mark.once]
 alone = pytest.mark.size(1, 1)
 on_one_gpu = pytest.mark.worlds(*(name for name, world in worlds.BY_NAME.items() if world.gpus == 1))
 

@@ -14,7 +14,7 @@ from tests.support import worlds
 from tests.support.reference import fold
 from tests.support.workbench import MIB
 
-pytestmark = [pytest.mark.gpu, pytest.mark.one_node, pytest.mark.size(1, 4)]
+pytestmark = [pytest.mark.gpu, pytest.mark.one_node, pytest.mark.size(1, 4), pytest.mark.once]
 alone, with_peers = pytest.mark.size(1, 1), pytest.mark.size(2)
 on_one_gpu = pytest.mark.worlds(*(name for name, world in worlds.BY_NAME.items() if world.gpus == 1))
 

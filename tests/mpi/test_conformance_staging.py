@@ -6,7 +6,7 @@ import pytest
 from mpigpushare.arrays.view import ndarray_at
 from mpigpushare.cuda import driver, memory, pointers, steps, streams
 
-pytestmark = [pytest.mark.gpu, pytest.mark.size(1, 2)]
+pytestmark = [pytest.mark.gpu, pytest.mark.size(1, 2), pytest.mark.once]
 
 
 @pytest.mark.parametrize("kind", [pointers.PINNED, pointers.PAGEABLE])

@@ -10,6 +10,7 @@ from mpi4py import MPI
 import mpigpushare as mgs
 from tests.support import reference
 
+pytestmark = pytest.mark.once
 PARTICLE = np.dtype([("position", "f8", 3), ("id", "i4"), ("kind", "u1")])
 OPAQUE = {
     "records": PARTICLE,

@@ -6,6 +6,8 @@ from mpi4py import MPI
 
 import mpigpushare as mgs
 
+pytestmark = pytest.mark.once
+
 
 def test_a_list_may_be_changed_once_it_has_been_started(group, kit):
     arrays, bucket, root, requests = [kit.put(np.full(4, group.rank + 1.0)) for _ in range(4)], [], np.array(0), []

@@ -158,6 +158,7 @@ BAD = {
 }
 
 
+@pytest.mark.once
 @pytest.mark.parametrize("case", BAD)
 def test_bad_input_raises_on_every_rank(group, kit, case):
     (name, bad, error, message), x, last = BAD[case], kit.put(np.arange(4)), group.size - 1
@@ -168,6 +169,7 @@ def test_bad_input_raises_on_every_rank(group, kit, case):
     assert group.allreduce(1) == group.size
 
 
+@pytest.mark.once
 def test_bad_lists_and_numbers_differ_between_ranks(group):
     if group.size > 1:
         with pytest.raises(mgs.MismatchError, match=r"a row's shape of x\[1\] is"):
@@ -277,6 +279,7 @@ def test_a_message_of_unknown_length_keeps_its_place_and_may_hold_records(group)
     assert first.wait() == 1
 
 
+@pytest.mark.once
 def test_bad_messages(group, kit):
     x, own = kit.put(np.ones(4, "f4")), group.rank
     for call, error, message in (

@@ -15,6 +15,7 @@ pytestmark = [
     pytest.mark.one_node,
     pytest.mark.size(2),
     pytest.mark.worlds("host-3", "sliced-3", "mps-2", "uneven-3", "real-2", "real-mps-2"),
+    pytest.mark.once,
 ]
 #: The calls whose work may wait for work that is not queued yet.
 ON_GPU = [

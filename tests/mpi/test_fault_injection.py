@@ -14,6 +14,7 @@ from mpigpushare.node import process, segment
 from mpigpushare.transport import routes
 from tests.support import kits, leaks
 
+pytestmark = [pytest.mark.quick(1), pytest.mark.once]
 # If one of these fails, nothing can give the resource back.
 RELEASES = (
     *("cuCtxPushCurrent", "cuCtxPopCurrent", "cuMemFree", "cuIpcCloseMemHandle", "cuMemHostUnregister"),
@@ -113,6 +114,7 @@ def in_turn(comm, kit, chapter, victim, make_fault):
             return errors
 
 
+@pytest.mark.quick(0)
 @pytest.mark.worlds("sliced-3", "mps-2")
 @pytest.mark.parametrize("victim", [pytest.param(0, marks=pytest.mark.worlds("sliced-3")), 1])  # 0 executes there
 @pytest.mark.parametrize("chapter", ["set_up", "collectives", "plan", "sharing"])

@@ -7,7 +7,7 @@ import mpigpushare as mgs
 
 from .test_arguments import assert_refused
 
-pytestmark = pytest.mark.kits("torch", "torch_cpu")
+pytestmark = [pytest.mark.kits("torch", "torch_cpu"), pytest.mark.once]
 
 
 def leaf(kit, *shape):

@@ -11,6 +11,7 @@ import mpigpushare as mgs
 from mpigpushare.sharing import ledger
 from tests.support.sharing import MEMORIES, meet, near, settle, shareable, view
 
+pytestmark = pytest.mark.once
 RAMP = np.arange(24, dtype=np.int32)
 
 

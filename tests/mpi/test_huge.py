@@ -5,6 +5,7 @@ import pytest
 
 import mpigpushare as mgs
 
+pytestmark = pytest.mark.quick(0)
 LENGTH, SKIP = 5 << 29, (4 << 30) + 16
 SPOTS = [0, 1, 2**31 - 1, 2**31, 2**31 + 1, LENGTH - 1]
 

@@ -8,6 +8,8 @@ import pytest
 import mpigpushare as mgs
 from tests.support import kits, leaks
 
+pytestmark = pytest.mark.once
+
 
 def check_flat(comm, rounds, one_round, kit=None):
     for _ in range(max(rounds // 10, 2)):  # caches fill
@@ -25,6 +27,7 @@ def check_flat(comm, rounds, one_round, kit=None):
     comm.Barrier()
 
 
+@pytest.mark.quick(0)
 @pytest.mark.worlds("host-2", "nodes-3")
 def test_a_thousand_groups(comm, world):
     x = np.ones(20_000)
@@ -36,6 +39,7 @@ def test_a_thousand_groups(comm, world):
     check_flat(comm, 1000 if world.nodes == 1 else 100, one_round)
 
 
+@pytest.mark.quick(0)
 @pytest.mark.worlds("sliced-3", "real-2")
 def test_a_thousand_groups_on_a_gpu(comm, world):
     kit = kits.by_name("cupy")

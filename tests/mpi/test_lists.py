@@ -7,6 +7,7 @@ import mpigpushare as mgs
 from tests.support import counting, kits, reference
 from tests.support.reference import assert_same_bits
 
+pytestmark = pytest.mark.once
 NAMES = ["allreduce", "reduce", "bcast"]
 # Some of these share their arithmetic, and so a launch: complex64 and float32, int32 and uint32.
 MIXED = [((3, 5), "c8"), ((7,), "f4"), ((), "i4"), ((0, 2), "f4"), ((70_001,), "f4"), ((2, 3, 4), "u4"), ((9,), "f2")]

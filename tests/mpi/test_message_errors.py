@@ -14,6 +14,7 @@ from tests.mpi.test_failed_groups import logged, meet
 from tests.support import kits, messages, mishaps
 from tests.support.messages import LARGE, MEDIUM, SMALL, blank, check, check_blank, check_ring, neighbours, payload
 
+pytestmark = pytest.mark.once
 NUMPY = kits.by_name("numpy")
 few_worlds = pytest.mark.worlds("host-3", "sliced-3", "mps-2", "real-2", "real-mps-2")
 

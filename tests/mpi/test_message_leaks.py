@@ -7,6 +7,8 @@ from tests.mpi.test_leaks import check_flat
 from tests.support import kits, leaks
 from tests.support.messages import LARGE, MEDIUM, SMALL, Halo, blank, check, neighbours, payload
 
+pytestmark = pytest.mark.once
+
 
 @pytest.mark.size(2)
 @pytest.mark.one_node

@@ -11,6 +11,7 @@ import mpigpushare as mgs
 from tests.support import counting, kits, leaks, programs, reference
 from tests.support.reference import assert_same_bits
 
+pytestmark = pytest.mark.once
 RAGGED = ["allgatherv", "alltoallv"]
 
 

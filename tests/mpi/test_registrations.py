@@ -16,7 +16,7 @@ from mpigpushare.sharing import ledger, registrations
 from mpigpushare.transport import staging
 from tests.support import counting, kits
 
-pytestmark = [pytest.mark.gpu, pytest.mark.one_node, pytest.mark.size(2)]
+pytestmark = [pytest.mark.gpu, pytest.mark.one_node, pytest.mark.size(2), pytest.mark.once]
 LENGTH = 100_000
 UNDER_MPS = pytest.mark.worlds("mps-2", "real-mps-2", "real-mps-4")
 

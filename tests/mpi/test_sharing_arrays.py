@@ -11,7 +11,7 @@ import pytest
 import mpigpushare as mgs
 from tests.support.sharing import MEMORIES, settle, view
 
-pytestmark = pytest.mark.size(1, 2)
+pytestmark = [pytest.mark.size(1, 2), pytest.mark.once]
 
 
 def test_the_default_memory_and_the_attributes(group):

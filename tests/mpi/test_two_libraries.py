@@ -5,7 +5,7 @@ import pytest
 
 from tests.support import kits
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.once]
 LENGTH = 1 << 12
 
 

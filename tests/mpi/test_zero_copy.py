@@ -12,7 +12,7 @@ from mpigpushare.algorithms import choice
 from mpigpushare.sharing import deferred, pool, registrations
 from tests.support import reference
 
-pytestmark = [pytest.mark.gpu, pytest.mark.one_node]
+pytestmark = [pytest.mark.gpu, pytest.mark.one_node, pytest.mark.once]
 LENGTH = 100_000
 
 

@@ -6,8 +6,7 @@ from tests.simnode.config import VIOLATION, Node, gpu_uuid
 from tests.slurm.cluster import needs_slurm, reports, wrap
 from tests.support import jobs
 
-pytestmark = needs_slurm
-
+pytestmark = [*needs_slurm, pytest.mark.quick(0)]
 PROGRAM = """
 import json, os
 import cupy, numpy

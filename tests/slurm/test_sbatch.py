@@ -8,8 +8,7 @@ from tests.slurm.cluster import needs_slurm, reports, wrap
 from tests.slurm.mock_mps import MockMPS
 from tests.support.jobs import ROOT, is_open_mpi
 
-pytestmark = needs_slurm
-
+pytestmark = [*needs_slurm, pytest.mark.quick(0)]
 SCRIPTS = ["gpu-per-rank.sbatch", "shared-gpu.sbatch"]
 AWKWARD = ["two words", "it's", 'say "hi"', "$HOME `id` *", "", "back\\slash", "--nodes=9", "a.sbatch"]
 
@@ -35,6 +34,7 @@ with mpigpushare.Group() as group:
 """
 
 
+@pytest.mark.quick(1)
 @pytest.mark.parametrize(("script", "visible"), [(SCRIPTS[0], "0,1,2,3"), (SCRIPTS[1], "0")])
 def test_a_script_starts_one_world_on_two_nodes_with_its_arguments_intact(sbatch, work, script, visible):
     (work / "my script.py").write_text(REPORT)
@@ -78,6 +78,7 @@ def test_one_failing_rank_ends_the_job(sbatch, script, how):
     assert job.status != 0
 
 
+@pytest.mark.quick(1)
 @pytest.mark.parametrize("wrapper", ["beside", "the package's"])
 def test_mps_is_one_daemon_on_each_node(wrapper, sbatch, work, tmp_path):
     if wrapper != "beside":

@@ -4,6 +4,7 @@ import collections
 from collections.abc import Iterator
 from typing import Any
 
+from ... import columns
 from ...errors import name_ranks
 from ..bench.cases import format_size
 from .findings import DEFAULT, MARGIN
@@ -86,18 +87,19 @@ def _checks(full: dict[str, Any]) -> Iterator[str]:
 
 
 def _times(full: dict[str, Any]) -> Iterator[str]:
-    columns = {route["name"].removeprefix("MPIGPUSHARE_"): route["time_us"] for route in full["routes"]}
-    columns = {name.rjust(10): times for name, times in columns.items() if times}
-    if columns:
-        yield "Microseconds for a call and a synchronize. Messages go from every rank to every rank:"
-        yield " " * 26 + "  ".join(columns)
-    for call in dict.fromkeys(call for times in columns.values() for call in times):
+    timed = {
+        route["name"].removeprefix("MPIGPUSHARE_"): route["time_us"] for route in full["routes"] if route["time_us"]
+    }
+    rows = [["", "", *timed]]
+    for call in dict.fromkeys(call for times in timed.values() for call in times):
         for index, size in enumerate(full["sizes"]):
-            cells = (
-                (f"{times[call][index]:,.1f}" if index < len(times.get(call, ())) else "-").rjust(len(name))
-                for name, times in columns.items()
-            )
-            yield f"  {call:15}{format_size(size):>8} " + "  ".join(cells)
+            cells = [
+                f"{times[call][index]:,.1f}" if index < len(times.get(call, ())) else "-" for times in timed.values()
+            ]
+            rows.append([call, format_size(size), *cells])
+    if timed:
+        yield "Microseconds for a call and a synchronize. Messages go from every rank to every rank:"
+        yield from columns.lines(rows, "<>" + ">" * len(timed), "  ")
 
 
 def _defaults(full: dict[str, Any]) -> Iterator[str]:
