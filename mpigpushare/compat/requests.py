@@ -33,6 +33,8 @@ _HANDLE, _REQUEST, _IS_POSTED = attrgetter("handle"), attrgetter("request"), att
 #: By the request's handle. An entry is taken out before MPI may free that, and give it to another thread.
 _entries: dict[int, StandIn] = {}
 _freed_receives: set[StandIn] = set()
+#: For each persistent request whose status we have read early, a complete request with that status.
+_substitutes: dict[StandIn, MPI.Request] = {}
 
 
 def track(request: MPI.Request, stand_in: StandIn) -> MPI.Request:
@@ -61,6 +63,19 @@ def track_persistent(request: MPI.Request, stand_in: StandIn, label: tuple[str, 
     return track_open(request, stand_in, False)
 
 
+def note_early_status(entry: StandIn, status: MPI.Status) -> None:
+    """MPICH makes a persistent request inactive when its status is read, so the program's wait would miss it."""
+
+    def query(found: MPI.Status) -> None:
+        found.source, found.tag = status.source, status.tag
+        found.Set_elements(MPI.BYTE, status.Get_elements(MPI.BYTE))
+        found.Set_cancelled(status.Is_cancelled())
+
+    if entry.starts_as and not entry.is_freed:
+        _substitutes[entry] = substitute = MPI.Grequest.Start(query)
+        substitute.Complete()
+
+
 def _find(request: Any) -> StandIn | None:
     entry = _entries.get(request.handle) if isinstance(request, MPI.Request) else None
     return entry if entry and entry.request else None
@@ -84,6 +99,13 @@ def _has_completed(request: MPI.Request, status: MPI.Status | None) -> bool:
         return bool(_get_status(request, status))
     except MPI.Exception:  # the user's wait will raise it
         return False
+
+
+def _has_ended(entry: StandIn, status: MPI.Status) -> bool:
+    """Like `_has_completed`, for a request that is about to be freed."""
+    if substitute := _substitutes.pop(entry, None):
+        return bool(_test(substitute, status))
+    return _has_completed(entry.request, status)
 
 
 class Completer:
@@ -141,6 +163,9 @@ class Completer:
         """Make the call of MPI's, and give each entry that it has completed its status."""
         completion = self._completion
         indices: Sequence[int] = ()
+        if _substitutes:
+            requests = [*map(_substitutes.get, entries, lead if self._is_one else lead[1])]
+            lead = requests if self._is_one else (lead[0], requests)
         try:
             result = function(*lead, status)
             indices = completion.indices(result, function is not self._function, len(entries))
@@ -188,6 +213,9 @@ def _finish(pairs: Sequence[tuple[StandIn, MPI.Request]], completion: Completion
             completed.append(entry)
             entry.is_active = entry.amends_status and not completion.frees
             receives += entry.receives
+        if _substitutes and entry in _substitutes and not _substitutes[entry]:
+            del _substitutes[entry]
+            _test(request)  # another MPI has left it active
         if entry.is_disguised and request and not entry.is_active:
             _free(request)
             if not completion.frees:  # a later Waitany must report it, and MPICH's would pass over a persistent one
@@ -298,7 +326,7 @@ def free(original: Function, request: MPI.Request) -> None:
         original(request)
         return
     with lock:
-        if has_ended := entry.is_active and entry.has_left() and _has_completed(request, status := MPI.Status()):
+        if has_ended := entry.is_active and entry.has_left() and _has_ended(entry, status := MPI.Status()):
             _note_statuses([(entry, status)])
     if has_ended:
         entry.is_active, entry.status = False, None

@@ -330,6 +330,29 @@ def test_a_persistent_send_is_staged_only_while_there_is_no_room(comm, direct, g
 
 @pytest.mark.simulated
 @pytest.mark.worlds("mps-2", "spread-4")
+@pytest.mark.parametrize("is_staged", [False, True])
+def test_a_persistent_receive_that_a_later_one_has_looked_at(comm, direct, gpu_kit, monkeypatch, is_staged):
+    """The later one has to read its status, for which MPICH makes it inactive."""
+    x, first, second = (gpu_kit.put(np.zeros(4)) for _ in range(3))
+    left, right, status = (comm.rank - 1) % comm.size, (comm.rank + 1) % comm.size, MPI.Status()
+    earlier = direct.Recv_init(first, left)
+    waits = (lambda: earlier.Wait(status)), (lambda: Request.Waitany([earlier], status) == 0)
+    for value, wait in enumerate((*waits, *waits), 1):
+        gpu_kit.write(x, value)
+        earlier.Start()
+        later = direct.Irecv(second, left, 5)
+        with monkeypatch.context() as patch:
+            patch.setattr(messages, "SMALL_BYTES", 99 * is_staged)
+            sends = [direct.Isend(x, right, 5)]
+        sends.append(direct.Isend(x, right, 5))
+        later.Wait()
+        assert wait() and (status.source, status.tag, status.count) == (left, 5, 32)
+        assert gpu_kit.get(first).tolist() == [value] * 4
+        Request.Waitall(sends)
+    earlier.Free()
+    assert not requests._substitutes
+
+
 def test_many_persistent_requests_take_one_launch_to_start_and_one_to_complete(comm, direct, gpu_kit, sim):
     arrays = [gpu_kit.put(np.full(5, float(index))) for index in range(16)]
     made = [direct.Recv_init(each, (comm.rank - 1) % comm.size) for each in arrays[:8]]

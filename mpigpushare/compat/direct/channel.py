@@ -53,6 +53,8 @@ class Posted(Protocol):
     status: MPI.Status | None
     arrival: Arrival | None
 
+    def note_early_status(self, status: MPI.Status) -> None: ...
+
 
 class Channel:
     """The methods that concern receives need `requests.lock`."""
@@ -135,6 +137,7 @@ class Channel:
             except MPI.Exception:  # the user's wait will raise it
                 self.unpost(receive)
                 return
+            receive.note_early_status(status)
         self.match(receive, status)
 
 

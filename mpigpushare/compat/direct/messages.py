@@ -206,6 +206,9 @@ class Receive(StandIn):
         if self.is_posted and self.status is not None:
             self._channel.match(self, self.status)
 
+    def note_early_status(self, status: MPI.Status) -> None:
+        requests.note_early_status(self, status)
+
     def awaited(self) -> str:
         return f"{stuck.peer(self.envelope[0])} to send"
 
