@@ -11,7 +11,10 @@ X, OUT = 0, 1
 
 
 class Pattern(NamedTuple):
-    """How a collective's data flows. With no flag set, each element of x goes to the same place in every out."""
+    """How a collective's data flows. Only the combinations in collectives/table.py are handled, and none is refused.
+
+    Unless it scatters or gathers, each element of x goes to the same place in an out.
+    """
 
     folds: bool = False  # the ranks' values are combined
     prefix: bool = False  # rank r gets the fold of ranks 0 to r

@@ -1,6 +1,7 @@
 """The calls that wait *ahead*, inside their kernels: every rank launches at once, and there are no marks.
 
-That is for blocking calls where each rank has a GPU, while its process needs the GPU for nothing else (callers.py).
+That is for blocking calls where each rank has a GPU, or under `wait="kernel"`, while the process needs the GPU for
+nothing else (node/callers.py).
 """
 
 import weakref

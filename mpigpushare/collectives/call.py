@@ -51,7 +51,7 @@ class Call(Operation):
     own_rows, room, rows = 0, ANY_ROWS, 0
     #: If the program has asked for them, the rows from each rank.
     received: list[int] | None = None
-    #: Whether it takes those to say if x is its own segment of out.
+    #: Whether it takes all ranks' counts to say if x is its own segment of out.
     needs_counts = False
     #: Whether `home` is the current stream, which a library's allocator follows.
     is_home_current = True

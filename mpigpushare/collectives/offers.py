@@ -1,4 +1,7 @@
-"""Offering an array to the node's ranks, and the allgather of offers that makes a table."""
+"""Offering an array to the node's ranks, and the allgather of offers that makes a table.
+
+This serves `export` and `share`. What a rank offers in a collective is a way: see way.py.
+"""
 
 import contextlib
 from typing import Any

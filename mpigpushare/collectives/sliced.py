@@ -77,7 +77,7 @@ class Sliced(Way):
         return not self.executors(pattern, call.kind.root).is_local(pattern, OUT, self._rank)
 
     def offer(self, call: Call) -> bool:
-        """Step 1."""
+        """Step 1, but for posting the record, which the runner does."""
         for kind in call.mixed_kinds:  # so that their kernels are loaded
             self._load(kind, len(call.likes))
         self._algorithm = algorithm = self._load(call.kind, len(call.likes))

@@ -1,4 +1,7 @@
-"""Comm and the communicators derived from it. Their methods are made from the tables in `methods`."""
+"""Comm and the communicators derived from it. Importing this runs `_build`, which makes their methods.
+
+Each comes from a row in methods.py and a function of serving.py, which direct/methods.py may wrap.
+"""
 
 import functools
 from collections.abc import Callable

@@ -1,4 +1,4 @@
-"""Requests on stand-ins. They are mpi4py's own, and its ways to start, complete and free one are amended.
+"""Requests on stand-ins (staging.py). They are mpi4py's own, whose methods request_methods.py amends to come here.
 
 So a list may mix them with any other requests, and statuses, cancelling and errors stay MPI's.
 """

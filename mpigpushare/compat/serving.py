@@ -1,4 +1,4 @@
-"""The three ways to serve a method: through a Group, staged, or not on GPU memory at all."""
+"""Serving a method through a Group, staged, or not on GPU memory at all. For direct calls see direct/methods.py."""
 
 import functools
 import operator

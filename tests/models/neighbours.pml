@@ -1,4 +1,4 @@
-/* A planned exchange (transport/pair_flags.py and kernels/copies.cu), for ROUNDS calls.
+/* A planned exchange (messages/pair_flags.py and kernels/copies.cu), for ROUNDS calls.
 
    Link l joins rank l to the next, so the ranks stand in a line, or with as many LINKS as RANKS in a ring. Each
    link carries a message to the next rank, and with BOTH_WAYS one back. Bit l of FAR says that its ranks are on

@@ -2,7 +2,8 @@
 
 They are the staged calls, with a *parcel* in the sender's eager buffer in place of a pinned copy:
 
-1. The sender copies its bytes there, and announces them on the node's control page. If there is no room it stages.
+1. The sender copies its bytes there, and announces them with a header. It stages a message that finds no room, is a
+   Bsend's, or is small where ranks are not time-sliced.
 2. It has MPI send an empty message with the call's own communicator, rank and tag. So MPI does all the matching, and
    no receive buffer can be too short, or is touched. A message that really is empty is announced too, with no bytes.
 3. A rank that receives or probes an empty message from its node takes the oldest parcel with that communicator, rank
