@@ -95,7 +95,10 @@ def test_a_failed_call_leaves_no_cycle_that_keeps_an_array(group, host_kit, faul
 
     gc.disable()
     try:
-        assert fail()() is None
+        watch, deadline = fail(), time.monotonic() + 5
+        while watch() is not None:  # the thread that has found the error may have yet to return
+            assert time.monotonic() < deadline
+            time.sleep(0.001)
     finally:
         gc.enable()
 
