@@ -210,7 +210,7 @@ def compute(function, *arguments, out=None, **options):
 
 def upload(array):
     array = np.asarray(array)
-    result = ndarray(array.shape, array.dtype, order="F" if np.isfortran(array) else "C")
+    result = ndarray(array.shape, array.dtype, order="F" if array.flags.fnc else "C")
     result.set(array)
     return result
 
