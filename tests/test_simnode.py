@@ -4,6 +4,7 @@ Each test's body runs in processes of its own.
 """
 
 import contextlib
+import functools
 import os
 import signal
 import struct
@@ -166,7 +167,7 @@ def test_mistakes_of_a_launch_are_caught():
             "4 bytes past": kernel.slices(1, [(64, [a], [b + 4])]),
             "not mapped for the GPU": kernel.slices(1, [(4, [words.ctypes.data], [b])]),
             "4-byte alignment": kernel.slices(1, [(4, [a + 2], [b])]),
-            "do not cover": steps.launch(kernel.function, 1, kernels.THREADS, no_tiles),
+            "do not cover": functools.partial(steps.launch, kernel.function, 1, kernels.THREADS, no_tiles),
             "in place": kernel.slices(1, [(4, [a, b], [b])], IN_PLACE),
             "context current": kernels.load(device.visible()[1], SUM).slices(1, []),
         }.items():

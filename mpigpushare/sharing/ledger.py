@@ -7,7 +7,8 @@ claim byte in the column of each importing process.
   exporter: clear the serial, fence, read the claims; if one is set, hold the memory and put the serial back.
 
 One of the two sees the other's store, so nothing is freed under a mapping. An importer owns its column by a lock on
-that byte of the file. The kernel ends the lock with the process, and a claim in a column without one is void.
+that byte of the file. The lock belongs to the open file, which the importer's mapping keeps open without a descriptor.
+So the kernel ends it with the process, and a claim in a column without one is void.
 """
 
 import collections
@@ -33,6 +34,7 @@ _ROW_BYTES = 8 + _MAX_IMPORTERS
 _EXPORTERS_COLUMN = _MAX_IMPORTERS  # only a lock, which shows that it lives
 _REVOKED = 1 << 63
 _MOST_LEDGERS = 64  # of other processes, beyond which those without a claim are closed
+_F_OFD_SETLK = 37  # a Python that is built for an old glibc lacks the name
 _FLOCK = struct.Struct("hhqqi0q")  # type, whence, start, length, process
 
 
@@ -60,8 +62,8 @@ class _Grant(NamedTuple):
 
 
 class _Rows:
-    def __init__(self, pages: segment.Segment, fd: int) -> None:
-        self._bytes, self._words, self.fd = pages.bytes, pages.bytes.cast("Q"), fd
+    def __init__(self, pages: segment.Segment) -> None:
+        self._bytes, self._words = pages.bytes, pages.bytes.cast("Q")
 
     def serial(self, row: int) -> int:
         return self._words[row * _ROW_BYTES // 8]
@@ -77,21 +79,17 @@ class _Rows:
         """Keep the number of rows that have been used, in the word after the last."""
         self._words[-1] = max(self._words[-1], row + 1)
 
-    def take_column(self) -> int:
+    def take_column(self, fd: int) -> int:
         """Lock a column for this process, and clear what an earlier one has left in it."""
         for column in range(_MAX_IMPORTERS):
             try:
-                fcntl.lockf(self.fd, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, column)
+                fcntl.fcntl(fd, _F_OFD_SETLK, _lock_of(column))
             except (BlockingIOError, PermissionError):
                 continue
             used = self._words[-1]
             self._bytes[8 + column : used * _ROW_BYTES : _ROW_BYTES] = bytes(used)
             return column
         raise Error(f"at most {_MAX_IMPORTERS} processes can map the memory of one")
-
-    def is_locked(self, column: int) -> bool:
-        found = fcntl.fcntl(self.fd, fcntl.F_GETLK, _FLOCK.pack(fcntl.F_WRLCK, os.SEEK_SET, column, 1, 0))
-        return bool(_FLOCK.unpack(found)[0] != fcntl.F_UNLCK)
 
     def is_claimed(self, row: int, is_locked: Callable[[int], bool]) -> bool:
         """Say whether a living process claims a row."""
@@ -105,7 +103,7 @@ class _Rows:
 class _Exporter:
     def __init__(self) -> None:
         pages, self.fd = segment.create(MAX_GRANTS * _ROW_BYTES + 8, reserved=0)
-        self.rows = _Rows(pages, self.fd)
+        self.rows, self._is_locked = _Rows(pages), functools.partial(_is_locked, self.fd)
         fcntl.lockf(self.fd, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, _EXPORTERS_COLUMN)
         self.grants: dict[int, _Grant] = {}  # by serial, revoked ones included until they are retired
         self.ending: dict[
@@ -127,7 +125,7 @@ class _Exporter:
         """Return the serial and row of each revoked grant that seems to have no claim. Any thread may ask."""
         if not (ending := self.ending.copy()):
             return []
-        rows, is_locked = self.rows, functools.cache(self.rows.is_locked)
+        rows, is_locked = self.rows, functools.cache(self._is_locked)
         revoked = [(serial, row) for serial, row in ending.items() if rows.serial(row) != serial]
         return [(serial, row) for serial, row in revoked if not rows.is_claimed(row, is_locked)]
 
@@ -136,7 +134,7 @@ class _Exporter:
             if serial not in self.ending:  # a finaliser has called this again
                 continue
             self.rows.set_serial(row, 0)
-            if self.rows.is_claimed(row, self.rows.is_locked):
+            if self.rows.is_claimed(row, self._is_locked):
                 self.rows.set_serial(row, serial | _REVOKED)
                 continue
             fence()
@@ -148,6 +146,7 @@ class _Exporter:
 
 _exporter: _Exporter | None = None
 _ledgers: dict[Identity, tuple[_Rows, int]] = {}
+_descriptors: dict[Identity, int] = {}  # of those whose exporters are asked whether they live
 _claims: collections.Counter[tuple[Identity, int]] = collections.Counter()
 
 
@@ -269,7 +268,12 @@ def check_exporter(ticket: Ticket) -> None:
     """Raise if the exporter has ended. Its ledger outlives it, and the driver may open a handle to nothing."""
     if ticket.process != process.me:
         with deferred.lock:
-            if not _ledger_of(ticket)[0].is_locked(_EXPORTERS_COLUMN):
+            _ledger_of(ticket)
+            if ticket.process not in _descriptors:
+                fd = _request(ticket, "ledger", "", ticket.ledger_fd)
+                if _descriptors.setdefault(ticket.process, fd) != fd:  # a request has advanced meanwhile
+                    os.close(fd)
+            if not _is_locked(_descriptors[ticket.process], _EXPORTERS_COLUMN):
                 raise _gone(ticket, "it has exited or died")
 
 
@@ -283,20 +287,37 @@ def _ledger_of(ticket: Ticket) -> tuple[_Rows, int]:
         if len(_ledgers) >= _MOST_LEDGERS:
             _close_unclaimed()
         fd = _request(ticket, "ledger", "", ticket.ledger_fd)
-        if ticket.process in _ledgers:  # a request has advanced meanwhile. Closing any descriptor would end the lock
-            return _ledgers[ticket.process]
         try:
-            rows = _Rows(segment.Segment(fd), fd)
-            _ledgers[ticket.process] = rows, rows.take_column()
-        except BaseException:
+            if ticket.process not in _ledgers:  # else a request has advanced meanwhile
+                _ledgers[ticket.process] = _open_ledger(fd)
+        finally:
             os.close(fd)
-            raise
     return _ledgers[ticket.process]
 
 
+def _open_ledger(fd: int) -> tuple[_Rows, int]:
+    """A descriptor that came over a socket shares its open file, and so its locks, with the exporter."""
+    own = os.open(f"/proc/self/fd/{fd}", os.O_RDWR)
+    try:
+        rows = _Rows(segment.Segment(own))
+        return rows, rows.take_column(own)
+    finally:
+        os.close(own)
+
+
 def _close_unclaimed() -> None:
-    for exporter in _ledgers.keys() - {exporter for exporter, _ in _claims}:
-        os.close(_ledgers.pop(exporter)[0].fd)
+    for exporter in (_ledgers.keys() | _descriptors.keys()) - {exporter for exporter, _ in _claims}:
+        _ledgers.pop(exporter, None)
+        if exporter in _descriptors:
+            os.close(_descriptors.pop(exporter))
+
+
+def _lock_of(column: int) -> bytes:
+    return _FLOCK.pack(fcntl.F_WRLCK, os.SEEK_SET, column, 1, 0)
+
+
+def _is_locked(fd: int, column: int) -> bool:
+    return bool(_FLOCK.unpack(fcntl.fcntl(fd, fcntl.F_GETLK, _lock_of(column)))[0] != fcntl.F_UNLCK)
 
 
 def _request(ticket: Ticket, service: str, argument: str, fd: int | None) -> int:
