@@ -146,6 +146,7 @@ class _Exporter:
 
 _exporter: _Exporter | None = None
 _ledgers: dict[Identity, tuple[_Rows, int]] = {}
+ctypes.pythonapi.Py_IncRef(ctypes.py_object(_ledgers))  # their locks must outlast the interpreter, as mappings do
 _descriptors: dict[Identity, int] = {}  # of those whose exporters are asked whether they live
 _claims: collections.Counter[tuple[Identity, int]] = collections.Counter()
 

@@ -328,8 +328,7 @@ def test_a_persistent_send_is_staged_only_while_there_is_no_room(comm, direct, g
         request.Free()
 
 
-@pytest.mark.simulated
-@pytest.mark.worlds("mps-2", "spread-4")
+@pytest.mark.one_node
 @pytest.mark.parametrize("is_staged", [False, True])
 def test_a_persistent_receive_that_a_later_one_has_looked_at(comm, direct, gpu_kit, monkeypatch, is_staged):
     """The later one has to read its status, for which MPICH makes it inactive."""
@@ -353,6 +352,8 @@ def test_a_persistent_receive_that_a_later_one_has_looked_at(comm, direct, gpu_k
     assert not requests._substitutes
 
 
+@pytest.mark.simulated
+@pytest.mark.worlds("mps-2", "spread-4")
 def test_many_persistent_requests_take_one_launch_to_start_and_one_to_complete(comm, direct, gpu_kit, sim):
     arrays = [gpu_kit.put(np.full(5, float(index))) for index in range(16)]
     made = [direct.Recv_init(each, (comm.rank - 1) % comm.size) for each in arrays[:8]]
