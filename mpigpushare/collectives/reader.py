@@ -173,19 +173,13 @@ class Reader:
             self._read_ragged_list(call, x, root)
         else:
             like = operands.read(self._membership, x, call.stream)
-            call.likes, call.kind, call.nbytes = (
-                (like,),
-                kind_of(call.name, like.dtype, None, root, self._size),
-                like.nbytes,
-            )
-            call.units, call.signature = (
-                (_row_bytes(like, call.name),),
-                hash((call.kind.digest, like.shape[1:])) & SIGNATURE_BITS,
-            )
+            call.kind = kind_of(call.name, like.dtype, None, root, self._size)
+            call.likes, call.nbytes, call.units = (like,), like.nbytes, (_row_bytes(like, call.name),)
+            call.signature = hash((call.kind.digest, like.shape[1:])) & SIGNATURE_BITS
         pattern = call.kind.pattern
         call.has_result = not pattern.to_root or root == self._rank
         self._take_xs(call)
-        call.add(call.likes if out is None else call.xs)
+        call.add(call.likes if out is None else call.xs)  # a template says where the result will lie
         if call.xs:
             call.own_rows = call.likes[0].shape[0]
         else:
