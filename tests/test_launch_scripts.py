@@ -6,12 +6,12 @@ import shutil
 import signal
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import pytest
 
 from tests.slurm.mock_mps import MockMPS
+from tests.support.polling import eventually
 
 pytestmark = pytest.mark.quick(1)
 LAUNCH = Path(__file__).parents[1] / "launch"
@@ -31,13 +31,6 @@ def environment(**extra):
 def run(*command, env, **options):
     command = ["timeout", "-k", "5", "120", *command]
     return subprocess.run(command, env=env, capture_output=True, text=True, **options)
-
-
-def eventually(condition):
-    deadline = time.monotonic() + 30
-    while not condition() and time.monotonic() < deadline:
-        time.sleep(0.02)
-    return condition()
 
 
 def python(code):

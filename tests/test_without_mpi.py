@@ -23,6 +23,7 @@ from tests.simnode import Node
 from tests.simnode.config import gpu_uuid
 from tests.support import jobs
 from tests.support.jobs import in_job
+from tests.support.polling import eventually
 
 pytestmark = pytest.mark.quick(1)
 
@@ -40,13 +41,6 @@ def freeing(shared):
     freed = []
     shared._memory.cleanup.callback(freed.append, True)
     return freed
-
-
-def soon(condition):
-    deadline = time.monotonic() + 20
-    while not condition() and time.monotonic() < deadline:
-        time.sleep(0.01)
-    return condition()
 
 
 def view(shared):
@@ -94,7 +88,7 @@ def go_through_a_pool(method, memories):
             theirs = pool.submit(filled, 5, memory).result()
             assert first(pool.submit(doubled, theirs).result()) == first(theirs) == 10
             del shared, back
-            assert soon(freed.__len__), "the idle worker has let go"
+            assert eventually(freed.__len__), "the idle worker has let go"
         nothing = pool.submit(doubled, mgs.empty((0, 3), "int8")).result()
         assert (nothing.shape, nothing.owner) == ((0, 3), mgs.empty(1, "int8").owner)
 
@@ -114,7 +108,7 @@ def test_a_reference_holds_the_memory_until_its_worker_dies():
         time.sleep(0.3)
         assert not freed
         os.kill(worker, signal.SIGKILL)
-        assert soon(freed.__len__)
+        assert eventually(freed.__len__)
     with pytest.raises(mgs.StaleHandleError):
         first(pickle.loads(sent))
 
@@ -137,7 +131,7 @@ def test_dead_workers_leave_their_places_to_others():
         with pool_of(1, "fork") as pool:
             pool.submit(keep, Loaded(bytes(ForkingPickler.dumps(handle.open())))).result()
             assert first(pool.submit(filled, 3).result()) == 3
-        assert soon(lambda: len(ledger._exporter.grants) == 1 and not ledger._claims)
+        assert eventually(lambda: len(ledger._exporter.grants) == 1 and not ledger._claims)
     assert len(ledger._ledgers) <= 2
 
 
@@ -189,7 +183,7 @@ def drop_during_a_capture():
         stream.begin_capture()
         x += 1
         del shared
-        assert soon(freed[1].__len__)
+        assert eventually(freed[1].__len__)
         stream.end_capture().launch(stream)
     stream.synchronize()
     assert (freed, int(x[0])) == ([[], [True]], 2)
@@ -275,7 +269,7 @@ def test_a_handle_opens_in_an_unrelated_process_whatever_it_sees():
         f"import {__name__} as tests; tests.export_from_last_gpu()",
     )
     with jobs.start("-c", code, node=node) as exporter:
-        assert soon(lambda: exporter.output()[0].endswith("\n")), exporter.output()
+        assert eventually(lambda: exporter.output()[0].endswith("\n")), exporter.output()
         for visible, ordinal in ("1,0", 0), ("0", None):
             jobs.call(open_elsewhere, exporter.output()[0].strip(), ordinal, node=node, visible=[visible]).check()
 
@@ -329,7 +323,9 @@ def test_another_user_cannot_connect():
     with pool_of(2, "fork") as pool, pool_of(1, "fork") as strangers:
         strangers.submit(int).result()
         host = pool.submit(as_rank, name, 0, 2)
-        assert soon(lambda: hashlib.sha256(name.encode()).hexdigest() in Path("/proc/net/unix").read_text("latin-1"))
+        assert eventually(
+            lambda: hashlib.sha256(name.encode()).hexdigest() in Path("/proc/net/unix").read_text("latin-1")
+        )
         assert "LaunchError: another user's process" in strangers.submit(as_another_user, name, 1, 2).result()
         assert [pool.submit(as_rank, name, 1, 2).result(), host.result()] == [(3, 2), (3, 1)]
 

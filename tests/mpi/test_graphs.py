@@ -13,6 +13,7 @@ from mpigpushare.arrays.frameworks import LIBRARIES
 from mpigpushare.calls import graphs, worker
 from tests.support import reference
 from tests.support.layouts import Placed
+from tests.support.polling import eventually
 from tests.support.reference import assert_same_bits
 
 pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")]
@@ -35,13 +36,6 @@ def capture(kit, call):
 
 def neighbours(group):
     return (group.rank - 1) % group.size, (group.rank + 1) % group.size
-
-
-def eventually(test):
-    deadline = time.monotonic() + 20
-    while not test():
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
 
 
 @one_node
@@ -212,7 +206,7 @@ def test_a_graph_holds_its_arrays_until_it_is_gone(group, gpu_kit):
     assert watch() is not None and gpu_kit.get(total)[0] == group.size
     del replay
     gc.collect()
-    eventually(lambda: watch() is None)
+    assert eventually(lambda: watch() is None)
 
 
 @one_node
@@ -242,7 +236,7 @@ def test_captures_leave_no_memory_without_another_call(group, gpu_kit, memory, w
             )()
         gpu_kit.synchronize()
         gc.collect()
-        eventually(lambda: not graphs._graphs)
+        assert eventually(lambda: not graphs._graphs)
         group.barrier()
         return gpu_kit.memory_in_use()
 
@@ -253,7 +247,7 @@ def test_captures_leave_no_memory_without_another_call(group, gpu_kit, memory, w
         in_use(1000 if world.real and gpu_kit.name == "cupy" else 6)
     finally:
         gc.unfreeze()
-    eventually(lambda: gpu_kit.memory_in_use() <= before + (2 << 20))
+    assert eventually(lambda: gpu_kit.memory_in_use() <= before + (2 << 20))
     assert gpu_kit.get(x)[0] == 1
 
 
