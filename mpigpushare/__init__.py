@@ -33,7 +33,7 @@ if TYPE_CHECKING:
     from .sharing.handle import Handle
     from .sharing.table import Table
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # Comm is left out, so that `import *` does not initialise MPI.
 __all__ = [

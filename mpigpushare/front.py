@@ -16,10 +16,10 @@ from .calls.request import Request, Requests
 from .calls.streams import Captured
 from .collectives.call import Call
 from .collectives.engine import Engine
+from .collectives.kinds import AUTOGRAD_ADJOINTS, COLLECTIVES, RAGGED, ROOTED, op_name, root_number
 from .collectives.plan import Plan
 from .collectives.ragged import ReturnCounts
 from .collectives.reader import WITHOUT_ARRAYS
-from .collectives.table import COLLECTIVES, RAGGED, ROOTED, op_name, root_number
 from .cuda import driver
 from .messages import captured, headers
 from .messages.calls import Messages
@@ -84,9 +84,9 @@ class Front:
         if self._is_plain(x, out):
             self._engine.start(call, x, out, op, root, stream, counts)
             return Request(self._requests, call, stream)
-        return self._start_with_care(call, _copied(x), _copied(out), op, root, stream, counts)
+        return self._start_ordered(call, _copied(x), _copied(out), op, root, stream, counts)
 
-    def _start_with_care(self, call: Call, x: Any, out: Any, op: Any, root: Any, stream: Any, counts: Any) -> Request:
+    def _start_ordered(self, call: Call, x: Any, out: Any, op: Any, root: Any, stream: Any, counts: Any) -> Request:
         found, has_gradient, own_x, own_out, own_stream = None, False, x, out, stream
         with contextlib.ExitStack() as ordered:
             try:
@@ -141,7 +141,7 @@ class Front:
             elif name == "exchange" and jax_calls.takes_exchange(sends, receives):
                 return jax_calls.exchange(self._for_jax(), sends, receives, stream)
             else:
-                self._with_care(functools.partial(self._exchange, name, self.peers, sends, receives), arrays, stream)
+                self._call_ordered(functools.partial(self._exchange, name, self.peers, sends, receives), arrays, stream)
             return None
         except Captured:
             if name not in ("exchange", "sendrecv"):
@@ -159,7 +159,7 @@ class Front:
             call = functools.partial(self._sendrecv, "sendrecv", self.peers, (own_x, dest, tag), source)
             is_captured = False
             try:
-                own_out = self._with_care(call, [own_x], stream)[0]
+                own_out = self._call_ordered(call, [own_x], stream)[0]
             except Captured:
                 is_captured = True
             if is_captured:
@@ -170,18 +170,20 @@ class Front:
 
     def recv_new(self, like: Any, source: Any, tag: Any, stream: Any) -> Any:
         call = functools.partial(self._recv_new, "recv", self.peers, (like, source, tag))
-        return self._with_care(call, [like], stream)[0]
+        return self._call_ordered(call, [like], stream)[0]
 
     def message(self, begin: Callable[[Peers, Entry, Any], Operation], entry: Entry, stream: Any) -> Request:
         """Start an isend or an irecv."""
         if self._is_plain(entry[0], None):
             return Request(self._requests, begin(self.peers, entry, stream), stream)
-        transfer, found = self._with_care(functools.partial(begin, self.peers, entry), entry[:1], stream)
+        transfer, found = self._call_ordered(functools.partial(begin, self.peers, entry), entry[:1], stream)
         request = Request(self._requests, transfer, stream)
         request._crossing = found
         return request
 
-    def _with_care(self, call: Callable[[Any], Any], arrays: Sequence[Any], stream: Any) -> tuple[Any, Crossing | None]:
+    def _call_ordered(
+        self, call: Callable[[Any], Any], arrays: Sequence[Any], stream: Any
+    ) -> tuple[Any, Crossing | None]:
         """Like `on_stream`, with the GPU's context current. Return the Crossing too."""
         found = self._crossing(arrays, stream)
         with found.around(stream) if found else contextlib.nullcontext(stream) as own_stream, self._context():
@@ -212,8 +214,9 @@ class Front:
         if out is not None:
             result = list(out) if isinstance(out, tuple) else out
         if is_needed:
-            folds = name in COLLECTIVES and COLLECTIVES[name].pattern.folds
-            rule = Rule(name, op_name(op) if folds else None, self._engine.membership.world.size, self._backward)
+            reduces = name in COLLECTIVES and COLLECTIVES[name].pattern.reduces
+            size = self._engine.membership.world.size
+            rule = Rule(name, op_name(op) if reduces else None, size, self._backward, AUTOGRAD_ADJOINTS)
             gradients.record(rule, x, result)
         return result if rows is None else LIBRARIES[type(result)].first_rows(result, rows)
 
@@ -230,7 +233,7 @@ def _arguments_of(name: Any, x: Any, out: Any, op: Any, root: Any, counts: Any) 
     pattern = COLLECTIVES[name].pattern
     if type(counts) is ReturnCounts and not (pattern.ragged and pattern.gathers):
         raise ValueError(f"return_counts is for allgatherv, gatherv and alltoallv, not for {name}")
-    return x, out, op if pattern.folds else None, root_number(root) if name in ROOTED else None, counts
+    return x, out, op if pattern.reduces else None, root_number(root) if name in ROOTED else None, counts
 
 
 def _rows_filled(result: Any, out: Any) -> int | None:

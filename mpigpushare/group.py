@@ -7,7 +7,7 @@ from types import TracebackType
 from typing import TYPE_CHECKING, Any, Literal
 
 from .calls.request import Request
-from .collectives import offers, plan
+from .collectives import plan, sharing
 from .collectives.agreement import Description
 from .collectives.engine import Engine
 from .collectives.plan import Plan
@@ -618,7 +618,7 @@ class Group:
             array([1, 1])
         """
         with self._engine.session():
-            table = offers.share(self._engine, x)
+            table = sharing.share(self._engine, x)
             self._life.watch(table)
             return table
 
@@ -638,7 +638,7 @@ class Group:
         """
         self._membership.control.health.check()
         deferred.collect()
-        offer = offers.make(self._engine, x)
+        offer = sharing.make(self._engine, x)
         for ticket in offer.tickets:
             self._life.remember(ticket)
         return Handle(offer)

@@ -95,9 +95,9 @@ def test_reference_matches_whole_arrays(collective):
         ("float16", "avg", [2048, 1, 0, -2044], [0, 0, 0, 3], 1),
     ],
 )
-def test_reference_folds_node_by_node(dtype, op, terms, node_of, wanted):
+def test_reference_reduces_node_by_node(dtype, op, terms, node_of, wanted):
     arrays = [np.array([term], dtype) for term in terms]
-    assert reference.fold(Case("allreduce", dtype, op, KIB, False, 4), arrays, node_of).tolist() == [wanted]
+    assert reference.reduce(Case("allreduce", dtype, op, KIB, False, 4), arrays, node_of).tolist() == [wanted]
 
 
 @pytest.mark.parametrize("op", ["sum", "avg"])

@@ -21,7 +21,7 @@ import pytest
 
 import mpigpushare as mgs
 from mpigpushare.errors import Rank, name_ranks
-from mpigpushare.node import health, mpi, process, segment, waiting, watchdog
+from mpigpushare.node import health, mpi, mpi_bootstrap, process, segment, waiting, watchdog
 from mpigpushare.node.bootstrap import Bootstrap
 from mpigpushare.sharing import deferred
 from tests.simnode import Node
@@ -84,7 +84,7 @@ def test_only_the_provider_imports_mpi4py():
         imports = (n for n in ast.walk(ast.parse(path.read_text())) if isinstance(n, ast.Import | ast.ImportFrom))
         if any("mpi4py" in ast.unparse(each) for each in imports):
             importers.add(path.name)
-    assert importers == {"mpi.py"}
+    assert importers == {"mpi.py", "mpi_bootstrap.py"}
 
 
 def intercept(before):
@@ -99,8 +99,11 @@ def intercept(before):
         return method
 
     names = ("Idup", "Iallgather", "Ibarrier", "Split", "Split_type")
-    watched, init = type("Watched", (MPI.Intracomm,), {n: announced(n) for n in names}), mpi.MpiBootstrap.__init__
-    mpi.MpiBootstrap.__init__ = lambda self, comm, timeout: init(self, watched(comm), timeout)
+    watched, init = (
+        type("Watched", (MPI.Intracomm,), {n: announced(n) for n in names}),
+        mpi_bootstrap.MpiBootstrap.__init__,
+    )
+    mpi_bootstrap.MpiBootstrap.__init__ = lambda self, comm, timeout: init(self, watched(comm), timeout)
 
 
 def run_at(level, function, *arguments, **options):
@@ -160,7 +163,7 @@ def be_late_at_each_step(doing, how):
             with pytest.raises(mgs.Error), action(1) as group:
                 group.barrier()
         world.Barrier()
-    assert not mpi.is_stuck()
+    assert not mpi_bootstrap.is_stuck()
     assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
     print("done", flush=True)
 
@@ -193,7 +196,7 @@ def finish_the_split_that_a_peer_gave_up():
     if world.rank == 1:
         world.send(None, 0)
     world.Barrier()
-    waiting.until(lambda: not mpi.is_stuck(), 60, str)
+    waiting.until(lambda: not mpi_bootstrap.is_stuck(), 60, str)
     print(caught.value, flush=True)
 
 

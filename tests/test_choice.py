@@ -9,7 +9,7 @@ from mpigpushare.algorithms import choice
 from mpigpushare.algorithms.choice import IN_KERNEL, LAST_TO_ARRIVE, STREAM_FLAGS, RankGpu
 from mpigpushare.algorithms.moves import OUT, X
 from mpigpushare.arrays import dtypes
-from mpigpushare.collectives.table import COLLECTIVES, kind_of
+from mpigpushare.collectives.kinds import COLLECTIVES, kind_of
 from mpigpushare.settings import Overrides
 
 AUTO = Overrides("auto", "auto", "auto")
@@ -23,7 +23,7 @@ def place(gpus, wait="auto", mps=False, atomics=True, mapped=True, outsiders=0, 
 
 
 def kind(name="allreduce"):
-    return kind_of(name, dtypes.of(np.float32), "sum" if COLLECTIVES[name].pattern.folds else None, None, 2)
+    return kind_of(name, dtypes.of(np.float32), "sum" if COLLECTIVES[name].pattern.reduces else None, None, 2)
 
 
 @pytest.mark.parametrize(
@@ -58,7 +58,7 @@ def test_by_default_no_kernel_waits_on_a_shared_gpu(gpus, outsiders):
     for mps, atomics, mapped, executors in itertools.product(*flags, ("auto", "all", "gpu", "one")):
         placement = place(gpus, "auto", mps, atomics, mapped, outsiders, AUTO._replace(executors=executors))
         assert not choice.packet_bytes(placement)
-        for pattern, _ in COLLECTIVES.values():
+        for pattern, *_ in COLLECTIVES.values():
             assert choice.executors_of_plan(placement, 1, pattern, None)[0] != IN_KERNEL
 
 
@@ -147,9 +147,9 @@ def test_only_arrays_that_another_rank_would_touch_are_mapped():
     assert local(place("aa", mps=True), "alltoall") == local(place("ab"), "alltoall") == [[False, True]] * 2
 
 
-def test_only_ranks_under_mps_on_one_gpu_have_an_eager_buffer_and_many_have_a_smaller_limit():
+def test_only_ranks_under_mps_on_one_gpu_take_one_shot_and_many_have_a_smaller_limit():
     def limit(gpus, **options):
-        return choice.eager_bytes(placement) if (placement := place(gpus, **options)).pulls else -1
+        return choice.one_shot_bytes(placement) if (placement := place(gpus, **options)).pulls else -1
 
-    assert limit("aaaa", mps=True) == choice.EAGER_BYTES > limit("a" * 32, mps=True) > 0
+    assert limit("aaaa", mps=True) == choice.ONE_SHOT_BYTES > limit("a" * 32, mps=True) > 0
     assert max(limit("aa"), limit("ab"), limit("aabb", mps=True), limit("aa", mps=True, wait="kernel")) < 0

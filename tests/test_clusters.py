@@ -104,24 +104,24 @@ def test_a_host_of_gpu_arrays_a_lone_gpu_and_a_mixed_host():
     jobs.call(check_cluster, hosts, order, [0, 1, 2, 3], ranks=5, hosts=hosts, node=Node(gpus=2)).check()
 
 
-def check_small_folds(most):
+def check_small_reductions(most):
     import cupy
 
     with mgs.Group(timeout=100) as group:
-        calls, node = [], group._engine.ways.internode._resources
+        calls, node = [], group._engine.selector.internode._resources
         node.on_node = lambda name, *rest, run=node.on_node: calls.append(name) or run(name, *rest)
         for nbytes, dtype, is_on_gpus in ((most, "f4", False), (most + 4, "f4", True), (64, "f2", True)):
             calls.clear()
             arrays = reference.inputs(group.size, [nbytes // np.dtype(dtype).itemsize], dtype, exact=True)
             found = group.allreduce(cupy.asarray(arrays[group.rank]))
-            reference.assert_same_bits(cupy.asnumpy(found), reference.fold(arrays))
+            reference.assert_same_bits(cupy.asnumpy(found), reference.reduce(arrays))
             assert bool(calls) == (is_on_gpus and group.node.size > 1)
 
 
 @pytest.mark.simulated
 @pytest.mark.parametrize(("mps", "most"), [(False, 1 << 20), (True, 256 << 10)])
-def test_ranks_that_share_a_gpu_leave_only_small_folds_to_their_cpus(mps, most):
-    jobs.call(check_small_folds, most, ranks=3, hosts=(2, 1), node=Node(mps=mps)).check()
+def test_ranks_that_share_a_gpu_leave_only_small_reductions_to_their_cpus(mps, most):
+    jobs.call(check_small_reductions, most, ranks=3, hosts=(2, 1), node=Node(mps=mps)).check()
 
 
 def check_small_copies(by_kernel):
@@ -134,7 +134,7 @@ def check_small_copies(by_kernel):
             copied.clear()
             arrays = reference.inputs(group.size, [count], "f4", exact=True)
             found = group.allreduce(cupy.asarray(arrays[group.rank]))
-            reference.assert_same_bits(cupy.asnumpy(found), reference.fold(arrays))
+            reference.assert_same_bits(cupy.asnumpy(found), reference.reduce(arrays))
             assert bool(copied) == has_memcpys
 
 

@@ -30,7 +30,7 @@ from tests.support.workbench import Workbench
 KIB, MIB = 1 << 10, 1 << 20
 TIMEOUT, JOB_TIMEOUT = 8, 300
 WARN_AFTER, STUCK_FOR = 0.15, 4
-KINDS = ("an eager call", "a plan", "fences", "a signal")
+KINDS = ("an ordinary call", "a plan", "fences", "a signal")
 LATE = 0.05
 WITH_MPS = [jobs.ROOT / "launch/with-mps.sh"]
 
@@ -257,7 +257,7 @@ def with_history(rank, group, kind):
     group.fence()
     signal()
     rank.finish()
-    return {"an eager call": totals[0].queue, "a plan": totals[0].queue, "fences": fences, "a signal": signal}[kind]
+    return {"an ordinary call": totals[0].queue, "a plan": totals[0].queue, "fences": fences, "a signal": signal}[kind]
 
 
 @contextlib.contextmanager

@@ -22,7 +22,7 @@ def test_without_a_gpu():
     assert output.count(CORRECT) == 1
 
 
-def test_across_nodes_it_expects_each_node_to_fold_its_own_ranks():
+def test_across_nodes_it_expects_each_node_to_reduce_its_own_ranks():
     output = jobs.run(*DEMO, ranks=4, hosts=(2, 2)).check().stdout
     assert f"{CORRECT} as NumPy's sum of each node's ranks, and then of the nodes" in output
 

@@ -72,17 +72,17 @@ def _case(*values, on_gpu=False):
 @pytest.mark.parametrize(
     ("mishap", "kind", "wait", "victim"),
     [
-        _case("is killed", "eager", "stream", 1, on_gpu=True),
+        _case("is killed", "ordinary", "stream", 1, on_gpu=True),
         _case("is killed", "graph", "stream", 0, on_gpu=True),  # the executor
         _case("is killed", "plan", "kernel", 1, on_gpu=True),
-        _case("is killed", "eager", "kernel", 0),
+        _case("is killed", "ordinary", "kernel", 0),
         _case("is killed", "fence", "stream", 2),
-        _case("raises", "eager", "kernel", 2),
+        _case("raises", "ordinary", "kernel", 2),
         _case("raises", "plan", "stream", 0, on_gpu=True),
         _case("exits", "graph", "kernel", 1, on_gpu=True),
         _case("exits", "plan", "stream", 2),
         _case("sleeps", "graph", "stream", 1),
-        _case("sleeps", "eager", "kernel", 0),
+        _case("sleeps", "ordinary", "kernel", 0),
     ],
 )
 def test_after_work_is_queued(tmp_path, gpu_node, mishap, kind, wait, victim):
@@ -106,9 +106,9 @@ def test_a_rank_that_skips_its_exit_handlers_has_died(tmp_path):
 
 @pytest.mark.quick(0)
 @pytest.mark.simulated
-@pytest.mark.parametrize(("mishap", "kind"), [("raises", "eager"), ("sleeps", "host")])
+@pytest.mark.parametrize(("mishap", "kind"), [("raises", "ordinary"), ("sleeps", "host")])
 def test_across_nodes_neighbours_name_it_and_the_deadline_holds(tmp_path, mishap, kind):
-    node = Node(gpus=2) if kind == "eager" else None
+    node = Node(gpus=2) if kind == "ordinary" else None
     result, _, reports = play(tmp_path, mishap, "before", kind, hosts=(2, 1), node=node, timeout=4)
     error, text = CAUSES[mishap]
     assert reports[0]["kind"] == error and text.format(1) in reports[0]["message"], f"{reports}\n{result}"
@@ -201,7 +201,7 @@ def leave_with_work_queued(how):
     def steps():
         with mgs.Group(timeout=60) as group:
             group.device.use()
-            work = mishaps.Workload(group, "eager")
+            work = mishaps.Workload(group, "ordinary")
             work.kit.write(work.out, 0)
             work.kit.delay(1 + group.rank)
             work.call()
@@ -257,7 +257,7 @@ def raise_together_in_nested_groups():
 
     with pytest.raises(KeyError), mgs.Group(timeout=60) as outer, outer.split(0) as inner:
         outer.device.use()
-        mishaps.Workload(inner, "eager")
+        mishaps.Workload(inner, "ordinary")
         work = mishaps.Workload(outer, "plan")
         if outer.rank == 0:
             work.call()  # closing the inner Group waits for this, and this for rank 1
@@ -290,7 +290,7 @@ def test_ranks_that_raise_together_need_not_all_have_queued_work(gpu_node):
 def be_interrupted_after_gpu_work():
     with mgs.Group(timeout=60) as group:
         group.device.use()
-        work = mishaps.Workload(group, "eager")
+        work = mishaps.Workload(group, "ordinary")
         if group.rank:
             time.sleep(60)
         signal.signal(signal.SIGINT, signal.default_int_handler)

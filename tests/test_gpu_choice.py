@@ -66,11 +66,11 @@ def test_direct_messages_do_not_settle_on_the_context_of_mpi():
     import cupy
     from mpi4py import MPI
 
-    from mpigpushare.compat.direct import channel
+    from mpigpushare.compat.direct import communicators
 
     comm = mgs.Comm(MPI.COMM_WORLD, direct=True)
     cupy.cuda.Device(comm.rank).use()
-    x, parcels = cupy.full(1 << 17, comm.rank), channel.channels[comm.handle].parcels
+    x, parcels = cupy.full(1 << 17, comm.rank), communicators.by_handle[comm.handle].parcels
     comm.Sendrecv_replace(x, 1 - comm.rank)
     assert (parcels.gpu.ordinal, x.get()[:3].tolist()) == (comm.rank, [1 - comm.rank] * 3)
 

@@ -18,16 +18,16 @@ from mpigpushare.algorithms.cluster import (
     THROUGH_HOST,
     WORK,
     Cluster,
-    Copy,
-    Fold,
+    LocalCopy,
     Meet,
     OnNode,
+    Reduction,
     Site,
 )
 from mpigpushare.algorithms.moves import OUT, X
 from mpigpushare.arrays import dtypes
 from mpigpushare.collectives import ragged
-from mpigpushare.collectives.table import COLLECTIVES, ROOTED, kind_of
+from mpigpushare.collectives.kinds import COLLECTIVES, ROOTED, kind_of
 from mpigpushare.transport import internode as transport
 from tests.support import reference
 
@@ -71,7 +71,7 @@ class Player:
                 yield from self.run(following.load)
             yield from self.unload(earlier, delivering) if earlier else ()
             yield from self.complete(collecting)
-            yield from self.run(this.fold)
+            yield from self.run(this.reduction)
             delivering = self.post(this.deliver, "deliver")
             earlier, this = this, following
         yield from self.unload(earlier, delivering) if earlier else ()
@@ -93,9 +93,9 @@ class Player:
     def run(self, actions, are_copies_late=False):
         for action in actions:
             yield
-            if type(action) is Copy and action.nbytes:
+            if type(action) is LocalCopy and action.nbytes:
                 (self.late_copies.append if are_copies_late else self.copy)(action)
-            elif type(action) is Fold and action.nbytes:
+            elif type(action) is Reduction and action.nbytes:
                 totals = np.add.accumulate([self.at(place, action.nbytes).view(FLOAT) for place in action.sources])
                 for place, total in zip(action.targets, totals[-len(action.targets) :], strict=True):
                     self.at(place, action.nbytes).view(FLOAT)[:] = total
@@ -213,14 +213,14 @@ def settle_own(cluster, rows, offers=None):
 
 
 def by_nodes(cluster, name, arrays, rank, root):
-    """Return a rank's result, if each node folds its own ranks and the nodes' results are folded in order."""
+    """Return a rank's result, if each node reduces its own ranks and the nodes' results are reduced in order."""
     if name in reference.REDUCING:
         if (last := {"scan": rank, "exscan": rank - 1}.get(name, cluster.size)) < 0:
             return None
-        folds = [
-            reference.fold([arrays[r] for r in ranks if r <= last]) for ranks in cluster.ranks_of if ranks[0] <= last
+        reductions = [
+            reference.reduce([arrays[r] for r in ranks if r <= last]) for ranks in cluster.ranks_of if ranks[0] <= last
         ]
-        total = reference.fold(folds)
+        total = reference.reduce(reductions)
         return None if name == "reduce" and rank != root else total[rank] if name == "reduce_scatter" else total
     return reference.result(name, arrays, rank, root=root)
 
@@ -271,7 +271,7 @@ def play(rng, name, cluster, routes, length, scale, root=0, in_place=False):
 
 
 @pytest.mark.parametrize("name", COLLECTIVES)
-def test_any_placement_length_and_routes_give_the_bits_of_a_fold_by_nodes(name):
+def test_any_placement_length_and_routes_give_the_bits_of_a_reduction_by_nodes(name):
     for seed in range(25):
         rng = random.Random(f"{name} {seed}")
         cluster = random_cluster(rng)
@@ -303,7 +303,7 @@ def test_no_more_passes_through_a_ranks_staging_than_crosses_between_nodes(name,
         sent, received = (sum(n for pair, n in game.crossed.items() if pair[side] in ranks) for side in (0, 1))
         loaded = sum(game.copied[r, space, STAGING] for r in ranks for space in (X, WORK))
         unloaded = [game.copied[r, STAGING, OUT] for r in ranks]
-        if name in reference.REDUCING:  # the node's fold, which meets the others' there
+        if name in reference.REDUCING:  # the node's reduction, which meets the others' there
             assert loaded == nbytes * {"reduce_scatter": 6, "scan": 3 if node else 1, "exscan": 5}.get(name, 1)
         elif name.startswith("allgather") or name == "bcast":
             is_root = name == "bcast" and not node and route == ON_DEVICES
@@ -325,11 +325,13 @@ def test_no_node_and_no_rank_carries_more_than_its_share(name, most):
 @pytest.mark.parametrize(
     ("nbytes", "is_large", "halves"), [(16 << 20, True, True), (2 << 20, True, False), (16 << 20, False, False)]
 )
-def test_two_nodes_each_fold_half_of_a_gpu_array_of_several_rounds(nbytes, is_large, halves):
+def test_two_nodes_each_reduce_half_of_a_gpu_array_of_several_rounds(nbytes, is_large, halves):
     for rank in range(4):
         site = Site(Cluster([0, 0, 1, 1]), rank, THROUGH_HOST, transport.WINDOW_BYTES, is_large)
         rounds = list(internode.rounds(site, kind_for("allreduce", 0), nbytes, None))
-        assert sum(fold.nbytes for each in rounds for fold in each.fold) == nbytes // (4 if halves else 2)
+        assert sum(reduction.nbytes for each in rounds for reduction in each.reduction) == nbytes // (
+            4 if halves else 2
+        )
         assert sum(n for each in rounds for *_, n in (*each.collect.sends, *each.deliver.sends)) == nbytes // 2
         assert any(each.deliver.sends for each in rounds) == halves
 

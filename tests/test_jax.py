@@ -76,10 +76,10 @@ def with_buffers_of_a_stand_in():
 
     import mpigpushare as mgs
     from mpigpushare.arrays import dtypes
-    from mpigpushare.jax_calls import Buffer, TracedCollective, TracedExchange
+    from mpigpushare.jax_calls import TracedCollective, TracedExchange, XlaBuffer
 
     def buffers(array):
-        return [Buffer(array, array.shape, dtypes.of(array.dtype), array.nbytes)]
+        return [XlaBuffer(array, array.shape, dtypes.of(array.dtype), array.nbytes)]
 
     kit, stream = kits.by_name("cupy"), cupy.cuda.Stream(non_blocking=True)
     with mgs.Group(timeout=30) as group:

@@ -16,8 +16,8 @@ from tests.support import jobs
 
 pytestmark = pytest.mark.quick(1)
 TARGETS = ("sm_80", "sm_90", "sm_100")
-# Bytes of local memory, which holds any spills. For sm_100 a few folds need more than a thread's 128 registers.
-SPILLS = {("fold", "sm_100"): 32, ("prefix", "sm_100"): 40}
+# Bytes of local memory, which holds any spills. For sm_100 a few reductions need more than a thread's 128 registers.
+SPILLS = {("reduction", "sm_100"): 32, ("prefix", "sm_100"): 40}
 REGISTERS = 65536  # of a multiprocessor
 ARITHMETIC = (
     ("float32", "sum"),
@@ -40,7 +40,7 @@ DRAWING_TILES = "atom.global.inc.u32"
 WITHIN_GRID = {"ld.acquire.gpu.global.u32", "st.release.gpu.global.u32", "atom.acq_rel.gpu.global.inc.u32"}
 UNITS = ("uint8", "uint16", "uint32", "uint64")
 KERNELS = {
-    "fold": [Variant("slices", *each) for each in ARITHMETIC],
+    "reduction": [Variant("slices", *each) for each in ARITHMETIC],
     "prefix": [Variant("slices", *each, prefix=True) for each in ARITHMETIC],
     "copy": [*(Variant("slices", unit) for unit in UNITS), Variant("slices", "uint32", stripes=True)],
     "packets": [Variant("packets", *each) for each in ARITHMETIC],

@@ -63,15 +63,15 @@ def inputs(size, count, element):
     return arrays
 
 
-def assert_folded(found, arrays, op):
+def assert_reduced(found, arrays, op):
     """Compare bits, apart from those within a NaN."""
     if op == "scaled_sum":
         divisor = next(2**power for power in itertools.count() if 2**power >= len(arrays))
         wide = np.dtype("f4") if found.itemsize == 2 else found.dtype
         with np.errstate(all="ignore"):
-            expected = (reference.fold([x.astype(wide) for x in arrays]) / wide.type(divisor)).astype(found.dtype)
+            expected = (reference.reduce([x.astype(wide) for x in arrays]) / wide.type(divisor)).astype(found.dtype)
     else:
-        expected = reference.fold(arrays, op)
+        expected = reference.reduce(arrays, op)
     if found.dtype in reference.FLOATS:
         found, expected = (np.where(np.isnan(each), found.dtype.type("nan"), each) for each in (found, expected))
     reference.assert_same_bits(found, expected, f"{op} of {len(arrays)}")
@@ -87,7 +87,7 @@ def run_alone(machine, kernel, *arguments):
 # Arithmetic, and the tasks of slices
 
 
-def check_fold(machine, element, op, sizes=(1, 2, 3, 5), count=531, offset=0, prefix=False, architecture=900):
+def check_reduction(machine, element, op, sizes=(1, 2, 3, 5), count=531, offset=0, prefix=False, architecture=900):
     kernel = machine.load(Variant("slices", element, op, prefix=prefix), architecture)
     for size in sizes:
         arrays = inputs(size, count, element)
@@ -95,13 +95,13 @@ def check_fold(machine, element, op, sizes=(1, 2, 3, 5), count=531, offset=0, pr
         targets = [machine.array(np.ones_like(arrays[0])) for _ in range(size if prefix else 2)]
         run_alone(machine, kernel, 2, [task(sources, targets)])
         for index, target in enumerate(targets):
-            assert_folded(target, arrays[: index + 1] if prefix else arrays, op)
+            assert_reduced(target, arrays[: index + 1] if prefix else arrays, op)
         assert [each.tobytes() for each in sources] == [each.tobytes() for each in arrays]
 
 
 @pytest.mark.parametrize(("element", "op"), ARITHMETIC)
 def test_every_operation_on_every_type(prebuilt, machine, element, op):
-    check_fold(machine, element, op)
+    check_reduction(machine, element, op)
 
 
 def test_no_operation_or_type_is_left_out():
@@ -111,21 +111,21 @@ def test_no_operation_or_type_is_left_out():
 
 
 def test_bfloat16_is_rounded_by_hand_before_sm_80(machine):
-    check_fold(machine, "bfloat16", "sum", architecture=700)
+    check_reduction(machine, "bfloat16", "sum", architecture=700)
 
 
-@pytest.mark.parametrize("prefix", [False, True], ids=["fold", "prefix"])
+@pytest.mark.parametrize("prefix", [False, True], ids=["reduction", "prefix"])
 @pytest.mark.parametrize(("element", "op"), EACH_WIDTH)
-def test_folds_of_several_tiles_with_tails_and_unaligned(prebuilt, machine, element, op, prefix):
+def test_reductions_of_several_tiles_with_tails_and_unaligned(prebuilt, machine, element, op, prefix):
     width = np.dtype(element).itemsize
     for offset in (0, width):
-        check_fold(machine, element, op, (2, 6), 4 * BLOCK_BYTES // width + 7, offset, prefix)
+        check_reduction(machine, element, op, (2, 6), 4 * BLOCK_BYTES // width + 7, offset, prefix)
 
 
 @pytest.mark.parametrize("tiles", [0, 1, 2, 3, 4, 8, 17])
 def test_lengths_around_the_ends_of_tiles(machine, tiles):
     for count in range(max(tiles * TILE - 1, 0), tiles * TILE + 2):
-        check_fold(machine, "float32", "sum", (2, 3), count)
+        check_reduction(machine, "float32", "sum", (2, 3), count)
 
 
 def check_copy(machine, unit):
@@ -148,7 +148,7 @@ def check_alignment(machine):
     for odd, offset in itertools.product(range(4), (4, 8)):
         places = [machine.array(x, offset * (number == odd)) for number, x in enumerate(arrays)]
         run_alone(machine, kernel, 1, [task(places[:2], places[2:])])
-        assert np.array_equal(places[2:], [reference.fold(arrays[:2])] * 2)
+        assert np.array_equal(places[2:], [reference.reduce(arrays[:2])] * 2)
 
 
 def test_the_kernel_finds_the_alignment_of_every_address(machine):
@@ -169,7 +169,7 @@ def check_spare_tiles(machine, spare=9 * BLOCK_BYTES, draws=True):
         *grid, argument = grids[0]
         argument = argument[: -8 * kernel.words] + np.uint64(words).tobytes().ljust(8 * kernel.words, b"\0")
         yield from machine.launch(lambda grids: grids.append((*grid, argument)))
-        assert all(np.array_equal(each.arrays, [reference.fold(each.inputs[0])] * 2) for each in sums)
+        assert all(np.array_equal(each.arrays, [reference.reduce(each.inputs[0])] * 2) for each in sums)
         assert stray.are_untouched()
         assert ranks.are_at_rest()
 
@@ -226,7 +226,7 @@ def check_tasks(machine, count, launches, words=kernels.FEW_WORDS, in_place=Fals
 
     machine.run(stream())
     for found, each in zip(targets, arrays, strict=True):
-        assert np.array_equal(found, [reference.fold(each)] * len(found))
+        assert np.array_equal(found, [reference.reduce(each)] * len(found))
     assert ranks.are_at_rest()
 
 
@@ -280,7 +280,7 @@ def check_packets(machine, element, op, size=3, counts=(1, 700, 531), offset=0, 
             arrays = inputs(size, count, element)
             x, out = machine.array(arrays[rank], offset * (rank == 0)), machine.array(np.ones_like(arrays[0]))
             yield from machine.launch(packets(kernel, ranks, rank, x, out))
-            assert_folded(out, arrays, op)
+            assert_reduced(out, arrays, op)
 
     machine.run(*map(stream, range(size)))
     assert (ranks.states == [(epoch + len(counts)) % 2**32, 0]).all()
@@ -530,12 +530,12 @@ def fault(file, right, wrong, check, *arguments, **options):
 
 
 FAULTS = [
-    fault("element.cuh", "return a + b;", "return a - b;", check_fold, "float32", "sum"),
-    fault("element.cuh", "return a ^ b;", "return a | b;", check_fold, "int16", "bxor"),
-    fault("element.cuh", "a < b || a != a", "a < b", check_fold, "float16", "min"),
-    fault("element.cuh", "a.re * b.re - a.im", "a.re * b.re + a.im", check_fold, "complex64", "prod"),
-    fault("element.cuh", "__clz(terms - 1)", "__clz(terms)", check_fold, "bfloat16", "scaled_sum"),
-    fault("element.cuh", " + (bits >> 16 & 1)", "", check_fold, "bfloat16", "sum", architecture=700),
+    fault("element.cuh", "return a + b;", "return a - b;", check_reduction, "float32", "sum"),
+    fault("element.cuh", "return a ^ b;", "return a | b;", check_reduction, "int16", "bxor"),
+    fault("element.cuh", "a < b || a != a", "a < b", check_reduction, "float16", "min"),
+    fault("element.cuh", "a.re * b.re - a.im", "a.re * b.re + a.im", check_reduction, "complex64", "prod"),
+    fault("element.cuh", "__clz(terms - 1)", "__clz(terms)", check_reduction, "bfloat16", "scaled_sum"),
+    fault("element.cuh", " + (bits >> 16 & 1)", "", check_reduction, "bfloat16", "sum", architecture=700),
     fault("waiting.cuh", "uint32 rank, size;", "uint32 size, rank;", check_barrier, 2),
     fault("waiting.cuh", "peers.stalled + peer,", "peers.stalled,", check_abandoned_wait, SUM),
     fault("waiting.cuh", "load_relaxed(peers.abort)", "false", check_abandoned_wait, SUM),
@@ -558,8 +558,8 @@ FAULTS = [
     fault("slices.cu", "uint32 left = work.tasks;", "uint32 left = work.tasks - 1;", check_spare_tiles),
     fault("slices.cu", "-(-int64(task[0]) >> work.tile_shift)", "task[0] >> work.tile_shift", check_spare_tiles),
     fault("slices.cu", "t <= work.targets", "t < work.targets", check_copy, "uint32"),
-    fault("slices.cu", "if (i + u * kThreads < end) store(", "store(", check_fold, "float32", "sum", [2]),
-    fault("slices.cu", "result(base + b + 1)", "result(work.sources)", check_fold, "float64", "avg", prefix=True),
+    fault("slices.cu", "if (i + u * kThreads < end) store(", "store(", check_reduction, "float32", "sum", [2]),
+    fault("slices.cu", "result(base + b + 1)", "result(work.sources)", check_reduction, "float64", "avg", prefix=True),
     fault("slices.cu", "work.duties & kInPlace ? 0 : ", "", check_tasks, 14, 1, in_place=True),
     fault("slices.cu", "kDraws, tiles - 1", "kDraws, tiles", check_tasks, 11, 1),
     fault("slices.cu", "stripe * work.tasks :", "work.tiles :", check_stripes, [4] * 4 + [2 * BLOCK_BYTES]),

@@ -1,6 +1,7 @@
 """Imports go only down the floors, and importing the package starts nothing."""
 
 import ast
+import collections
 import subprocess
 import sys
 
@@ -44,6 +45,13 @@ def test_imports_go_down():
     own = [(here, name) for here, name in imports() if name[0] == "mpigpushare" and name[1:2] and name[1] in FLOORS]
     assert len(own) > 100
     assert [(here, name) for here, name in own if FLOORS.index(name[1]) < FLOORS.index(here[1])] == []
+
+
+def test_a_class_name_means_one_thing():
+    trees = [ast.parse(path.read_text()) for path in PACKAGE.rglob("*.py")]
+    names = collections.Counter(node.name for tree in trees for node in tree.body if isinstance(node, ast.ClassDef))
+    assert len(names) > 100
+    assert [name for name, count in names.items() if count > 1 and not name.startswith("_")] == []
 
 
 def test_only_one_floor_imports_cuda():

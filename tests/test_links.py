@@ -46,7 +46,7 @@ def traffic_of(comm, call):
 
 
 def placement_of(group):
-    return group._engine.node.ways.gpus.placement
+    return group._engine.node.selector.gpus.placement
 
 
 @pytest.mark.quick(0)

@@ -22,7 +22,7 @@ ARRIVALS = "BLOCKS=2 ROUNDS=3"
 RELEASE = "BLOCKS=2 ROUNDS=2 FAILURE VICTIM=1"
 STALE = "RANKS=3 BLOCKS=1 ROUNDS=2 FAILURE VICTIM=1"  # one rank is released, one is held up, and one never comes
 NEAR, FAR = "LINKS=1 ROUNDS=3 FAR=0", "LINKS=1 ROUNDS=3 FAR=1"
-SLICED, SOLE, EAGER = "WAYS=1", "WAYS=2", "WAYS=4"
+EXECUTORS, SOLE, ONE_SHOT = "WAYS=1", "WAYS=2", "WAYS=4"
 STARTED = "GROUPS=1 STARTER=1 OWN_QUEUES"
 EARLY = "WAIT_AHEAD", "EARLY_POST", "EARLY_ANSWER"  # each lets a stream wait for work that is not yet queued
 LONG = [  # worth an optimising compiler; the longest first
@@ -36,7 +36,7 @@ LONG = [  # worth an optimising compiler; the longest first
     ("stream_flags", "RANKS=3 EXECUTORS=1 CALLS=1 ROUNDS=1 FAILURE VICTIM=1"),
     ("neighbours", "RANKS=3 LINKS=3 ROUNDS=2 FAR=0"),  # a ring on one GPU
     ("neighbours", "RANKS=3 LINKS=3 ROUNDS=2 FAR=6"),  # and with one rank on another
-    ("collectives", f"RANKS=2 {STARTED} CALLS=3 {EAGER}"),
+    ("collectives", f"RANKS=2 {STARTED} CALLS=3 {ONE_SHOT}"),
     ("collectives", f"RANKS=2 {STARTED} CALLS=2"),
 ]
 SOUND = [
@@ -58,11 +58,11 @@ SOUND = [
     ("messages", "MESSAGES=2"),
     ("collectives", "RANKS=2 GROUPS=2 CALLS=2"),
     ("collectives", "RANKS=3 GROUPS=2 CALLS=1"),
-    ("collectives", f"RANKS=2 GROUPS=2 CALLS=3 {EAGER}"),
+    ("collectives", f"RANKS=2 GROUPS=2 CALLS=3 {ONE_SHOT}"),
     ("collectives", "RANKS=2 GROUPS=1 CALLS=4"),
     ("collectives", "RANKS=3 GROUPS=1 CALLS=2"),
     # These deadlock only in a shared queue.
-    *(("collectives", f"RANKS=2 GROUPS=2 CALLS=1 {SLICED} OWN_QUEUES {fault}") for fault in EARLY),
+    *(("collectives", f"RANKS=2 GROUPS=2 CALLS=1 {EXECUTORS} OWN_QUEUES {fault}") for fault in EARLY),
     *(("mappings", f"RANKS={ranks}") for ranks in (2, 3)),
 ]
 WRONG, STUCK = "assertion violated", "invalid end state"
@@ -127,17 +127,17 @@ BROKEN = [
     ("messages", "MESSAGES=2 NO_RESERVE", STUCK),
     ("messages", "MESSAGES=2 REFUSED_PIECE_KEPT", STUCK),
     ("messages", "MESSAGES=3 UNMATCHED_PIECES", STUCK),
-    *(("collectives", f"GROUPS=2 CALLS=1 {SLICED} {fault}", STUCK) for fault in EARLY),
-    ("collectives", f"GROUPS=1 CALLS=1 {SLICED} NO_MARK_WAIT", WRONG),
-    ("collectives", f"GROUPS=1 CALLS=1 {EAGER} NO_MARK_WAIT", WRONG),
-    ("collectives", f"GROUPS=1 CALLS=1 {SLICED} NO_ANSWER_WAIT", WRONG),
+    *(("collectives", f"GROUPS=2 CALLS=1 {EXECUTORS} {fault}", STUCK) for fault in EARLY),
+    ("collectives", f"GROUPS=1 CALLS=1 {EXECUTORS} NO_MARK_WAIT", WRONG),
+    ("collectives", f"GROUPS=1 CALLS=1 {ONE_SHOT} NO_MARK_WAIT", WRONG),
+    ("collectives", f"GROUPS=1 CALLS=1 {EXECUTORS} NO_ANSWER_WAIT", WRONG),
     ("collectives", f"GROUPS=1 CALLS=1 {SOLE} NO_ANSWER_WAIT", WRONG),
-    ("collectives", f"GROUPS=1 CALLS=2 {EAGER} ONE_SLOT", WRONG),
+    ("collectives", f"GROUPS=1 CALLS=2 {ONE_SHOT} ONE_SLOT", WRONG),
     ("collectives", "GROUPS=1 CALLS=2 ONE_RECORD", f"{WRONG}|{STUCK}"),
     ("collectives", "GROUPS=1 CALLS=3 ANSWER_KEPT", WRONG),
     ("collectives", f"{STARTED} CALLS=1 NO_INPUT_WAIT", WRONG),
     ("collectives", f"{STARTED} CALLS=1 NO_RESULT_WAIT", WRONG),
-    ("collectives", f"{STARTED} CALLS=3 {EAGER} NO_ORDER", WRONG),
+    ("collectives", f"{STARTED} CALLS=3 {ONE_SHOT} NO_ORDER", WRONG),
     *(("mappings", fault, WRONG) for fault in ("NAMED_LATE", "NOT_POSTPONED", "NO_CALL_CHECK", "MARK_FIRST")),
     ("mappings", "NO_WORK_WAIT", WRONG),
     ("mappings", "POSTPONED_LATE", STUCK),

@@ -77,7 +77,7 @@ def check_placement(gpus, ordinals):
                 group.fence()
                 assert (kit.get(mine) == -1 - (group.rank - 1) % group.size).all()
         sharing.check_collectives(group, kit)
-        placement = group._engine.node.ways.gpus.placement
+        placement = group._engine.node.selector.gpus.placement
         assert placement.mapped
         assert placement.time_sliced == (len(set(gpus)) < len(gpus))
         assert len(set(placement.executor_of)) == len(set(gpus))
@@ -203,7 +203,7 @@ def test_ranks_outside_the_group_count_as_sharing_the_gpu():
     with mgs.Group(comm.Split(comm.rank % 2)) as pair:  # before any Group has told it of the others
         pair.device.use()
         sharing.check_collectives(pair, kits.by_name("cupy"), counts=[5])
-        placement = pair._engine.node.ways.gpus.placement
+        placement = pair._engine.node.selector.gpus.placement
         assert placement.executor_of == (0, 1)
         assert placement.time_sliced and not placement.in_kernel
 

@@ -44,7 +44,7 @@ def check_fallback(broken, message):
                         assert kit.get(kit.wrap(table[rank])).tolist() == [rank] * 3
             sharing.settle(group)
         sharing.check_collectives(group, kit, memories=kinds)
-        placement, is_partial = group._engine.node.ways.gpus.placement, group.size > 2
+        placement, is_partial = group._engine.node.selector.gpus.placement, group.size > 2
         assert (placement.mapped, placement.broken) == (is_partial, set(broken if is_partial else ()))
         assert is_partial or control.open_mappings() == 0
         assert len(set(comm.allgather(str(group.topology)))) == 1
@@ -168,7 +168,7 @@ def test_only_vmm_is_broken():
         sharing.check_collectives(group, kits.by_name("cupy"), memories=["device"])
         assert warned == []
         sharing.check_collectives(group, kits.by_name("cupy"), memories=["vmm"])
-        assert group._engine.node.ways.gpus.placement.mapped
+        assert group._engine.node.selector.gpus.placement.mapped
     (warning,) = MPI.COMM_WORLD.allreduce(warned)
     assert re.search("cannot map the vmm memory of rank 1.*staging on the GPU", warning), warning
 
@@ -179,7 +179,7 @@ def test_a_part_that_is_connected_keeps_its_mappings():
         group.device.use()
         for each in (group, part):
             sharing.check_collectives(each, kits.by_name("cupy"), counts=[5])
-        assert [each._engine.node.ways.gpus.placement.broken for each in (group, part)] == [
+        assert [each._engine.node.selector.gpus.placement.broken for each in (group, part)] == [
             {(0, 2), (2, 0)},
             set(),
         ]

@@ -415,13 +415,13 @@ def test_a_direct_communicator_is_forgotten_whichever_object_frees_it():
     """MPI gives its handle to a later communicator, which need not be direct."""
     code = """
 from mpi4py import MPI
-from mpigpushare.compat.direct.channel import channels
+from mpigpushare.compat.direct.communicators import by_handle
 for name in ("Free", "free"):
     comm, request = MPI.Intracomm.f2py(MPI.COMM_WORLD.py2f()).Idup()
     request.Wait()
-    assert comm.handle in channels
+    assert comm.handle in by_handle
     getattr(comm, name)()
-    assert list(channels) == [MPI.COMM_WORLD.handle], name
+    assert list(by_handle) == [MPI.COMM_WORLD.handle], name
 """
     jobs.run(*RUN, "--direct", "-c", code, ranks=2).check()
 

@@ -7,15 +7,15 @@ import sys
 import pytest
 
 from mpigpushare.algorithms import schedule, tasks
-from mpigpushare.algorithms.moves import moves_of
+from mpigpushare.algorithms.moves import Pattern, is_handled, moves_of
 from mpigpushare.algorithms.schedule import Executors
 from mpigpushare.arrays import dtypes
 from mpigpushare.collectives import ragged
-from mpigpushare.collectives.table import COLLECTIVES, ROOTED, kind_of
+from mpigpushare.collectives.kinds import COLLECTIVES, ROOTED, Collective, kind_of
 
 
 def kind_for(name, size):
-    op, root = "sum" if COLLECTIVES[name].pattern.folds else None, size - 1 if name in ROOTED else None
+    op, root = "sum" if COLLECTIVES[name].pattern.reduces else None, size - 1 if name in ROOTED else None
     return kind_of(name, dtypes.of("float32"), op, root, size)
 
 
@@ -63,7 +63,9 @@ def test_pulling_and_slicing_make_the_same_results(name):
             nbytes *= size
         pulled = [task for rank in range(size) for task in pulled_by(rank, kind, xs, outs[rank], nbytes, counts)]
         sliced = [
-            task for rank in executors.ranks for task in tasks.sliced(kind, rank, xs, outs, nbytes, counts, executors)
+            task
+            for rank in executors.ranks
+            for task in tasks.executor_tasks(kind, rank, xs, outs, nbytes, counts, executors)
         ]
         assert written(pulled, False) == written(sliced, kind.pattern.prefix)
         assert pulled or kind.pattern.ragged or (kind.pattern.exclusive and size == 1)
@@ -86,10 +88,21 @@ def test_the_work_of_a_rank_in_an_alltoallv_grows_with_the_ranks_and_not_their_s
             if is_staged:
                 moves_of(kind, size, 4, counts, (1,), 1)
             else:
-                tasks.sliced(kind, 1, [0] * size, [0] * size, 4, counts, schedule.everyone(size))
+                tasks.executor_tasks(kind, 1, [0] * size, [0] * size, 4, counts, schedule.everyone(size))
         finally:
             sys.settrace(earlier)
         return next(counter)
 
     for is_staged in (False, True):
         assert lines(16, is_staged) < lines(128, is_staged) <= 9 * lines(16, is_staged)
+
+
+def test_the_table_has_every_pattern_that_is_handled():
+    patterns = [Pattern(*flags) for flags in itertools.product((False, True), repeat=len(Pattern._fields))]
+    assert set(filter(is_handled, patterns)) == {each.pattern for each in COLLECTIVES.values()}
+
+
+def test_a_row_whose_pattern_is_not_handled_is_refused(monkeypatch):
+    monkeypatch.setitem(COLLECTIVES, "suffix", Collective(Pattern(reduces=True, exclusive=True)))
+    with pytest.raises(NotImplementedError, match="no moves for the pattern of suffix"):
+        kind_of("suffix", dtypes.BY_NAME["float32"], "sum", None, 2)

@@ -20,9 +20,9 @@ IN_KERNEL, STREAM_FLAGS, LAST_TO_ARRIVE = "in kernels", "stream flags", "last to
 PACKETS_BYTES = 256 << 10  # up to here packets beat slices on one GPU
 LINKED_PACKETS_BYTES = 64 << 10  # between GPUs their extra traffic should lose to slices sooner
 PINNED_STAGING_BYTES = 1 << 20  # up to here a copy over PCIe costs less than a context switch
-EAGER_BYTES = 256 << 10  # up to here a second meeting costs more than each rank reading every x
-EAGER_SLOT_BYTES = 1 << 20  # likewise, where each reads only its segments
-_EAGER_TRAFFIC_BYTES = 32 << 20  # that all ranks read together
+ONE_SHOT_BYTES = 256 << 10  # up to here a second meeting costs more than each rank reading every x
+ONE_SHOT_SLOT_BYTES = 1 << 20  # likewise, where each reads only its segments
+_ONE_SHOT_TRAFFIC_BYTES = 32 << 20  # that all ranks read together
 SLOW_LINK_BYTES = 1 << 20  # up to here a slow link still beats two more copies
 CHAIN_CHUNK_BYTES = 16 << 20  # takes several times as long over NVLink as a launch and its barriers
 _CHAIN_CHUNKS_PER_RANK = 4  # with fewer, filling and draining the chain cost what it saves
@@ -140,9 +140,9 @@ def blocks_for(tasks: Sequence[Task], most: int) -> int:
     return max(min((sum(map(_NBYTES, tasks)) - 1) // BLOCK_BYTES + len(tasks), most), 1)
 
 
-def eager_bytes(placement: Placement) -> int:
-    """Return up to how many bytes an x that every rank reads is copied to the eager buffer."""
-    return min(EAGER_BYTES, _EAGER_TRAFFIC_BYTES // len(placement.gpu_of) ** 2)
+def one_shot_bytes(placement: Placement) -> int:
+    """Return up to how many bytes an x that every rank reads takes the one-shot algorithm."""
+    return min(ONE_SHOT_BYTES, _ONE_SHOT_TRAFFIC_BYTES // len(placement.gpu_of) ** 2)
 
 
 def detours(placement: Placement, nbytes: int) -> Pairs:
@@ -163,7 +163,7 @@ def takes_chain(placement: Placement, kind: Kind, nbytes: int) -> bool:
     size = len(placement.gpu_of)
     if kind.name != "scan" or nbytes < _CHAIN_CHUNKS_PER_RANK * size * CHAIN_CHUNK_BYTES:
         return False
-    is_exact = kind.fold != "avg" and kind.element.name not in ("float16", "bfloat16")
+    is_exact = kind.element_op != "avg" and kind.element.name not in ("float16", "bfloat16")
     return (
         is_exact and placement.in_kernel and size > 2 and placement.gpu_of == placement.executor_of == (*range(size),)
     )

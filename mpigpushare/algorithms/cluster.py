@@ -24,14 +24,14 @@ Run = tuple[int, int]
 Message = tuple[int, int, int]
 
 
-class Copy(NamedTuple):
+class LocalCopy(NamedTuple):
     nbytes: int
     source: Place
     target: Place
 
 
-class Fold(NamedTuple):
-    """Fold the sources in order into a target, or with several targets the first i + 1 into target i."""
+class Reduction(NamedTuple):
+    """Reduce the sources in order into a target, or with several targets the first i + 1 into target i."""
 
     nbytes: int
     sources: Sequence[Place]
@@ -54,22 +54,22 @@ class Meet(NamedTuple):
     """Wait on the CPU for the node's ranks."""
 
 
-Action = Copy | Fold | OnNode | Meet
+Action = LocalCopy | Reduction | OnNode | Meet
 
 
-class Exchange(NamedTuple):
+class NodeExchange(NamedTuple):
     sends: Sequence[Message] = ()
     receives: Sequence[Message] = ()
 
 
-class Round(NamedTuple):
+class ClusterRound(NamedTuple):
     """One rank's part in a round, in order. Each field begins when the one before it has ended, on the GPU too."""
 
     load: Sequence[Action] = ()
     ready: Sequence[Action] = ()
-    collect: Exchange = Exchange()
-    fold: Sequence[Action] = ()
-    deliver: Exchange = Exchange()
+    collect: NodeExchange = NodeExchange()
+    reduction: Sequence[Action] = ()
+    deliver: NodeExchange = NodeExchange()
     unload: Sequence[Action] = ()
 
 
@@ -126,7 +126,7 @@ class Site:
         self.segment = round_down(self.window // (cluster.size + largest))
         #: Up to this many bytes from all nodes, latency counts for more than traffic.
         self.short = self.window // 16
-        #: How many rounds the GPUs fold at once.
+        #: How many rounds the GPUs reduce at once.
         self.batch = max(_WORK_SCALES * scale // self.window, 1)
         self.work_bytes = round_up(max(_WORK_SCALES * scale, self.window) + _WORK_SCALES * size * UNIT)
 

@@ -15,11 +15,11 @@ from .cluster import (
     THROUGH_HOST,
     Action,
     Cluster,
-    Copy,
-    Exchange,
-    Fold,
+    ClusterRound,
+    LocalCopy,
     Message,
-    Round,
+    NodeExchange,
+    Reduction,
     Run,
     Site,
     Slot,
@@ -31,15 +31,17 @@ from .moves import OUT, Counts, Kind, X
 _NONE: Run = 0, 0
 
 
-def rounds(site: Site, kind: Kind, nbytes: int, counts: Counts | None, reaches_x: bool = False) -> Iterator[Round]:
-    """Give this rank's rounds. `nbytes` is of x, or with `counts` of one row. With `reaches_x` a CPU can fold from x.
+def rounds(
+    site: Site, kind: Kind, nbytes: int, counts: Counts | None, reaches_x: bool = False
+) -> Iterator[ClusterRound]:
+    """Give this rank's rounds. `nbytes` is of x, or with `counts` of one row. With `reaches_x` a CPU can reduce from x.
 
     The `counts` of a call that scatters are this rank's own: see `ragged.settle_own`.
     """
     pattern = kind.pattern
     if pattern.prefix:
         return _scan(site, kind, nbytes)
-    if pattern.folds:
+    if pattern.reduces:
         return _reduce_scatter(site, nbytes, reaches_x) if pattern.scatters else _reduce(site, kind, nbytes, reaches_x)
     sends, receives, longest = _segments(site, kind, nbytes, counts)
     near = [sends[r] for r in site.neighbours], [receives[r] for r in site.neighbours], longest
@@ -57,12 +59,12 @@ def rounds(site: Site, kind: Kind, nbytes: int, counts: Counts | None, reaches_x
     if not longest:
         return between
     # The GPUs copy while the first round is on the wire. No rank has waited for another node by then.
-    first, second = next(between, Round()), next(between, Round())
+    first, second = next(between, ClusterRound()), next(between, ClusterRound())
     load = [*second.load, *on_node.copied_on_gpus(site, kind, *near)]
     return itertools.chain([first, second._replace(load=load)], between)
 
 
-def relays(cluster: Cluster, rank: int, nbytes: int) -> tuple[list[int], list[Exchange]]:
+def relays(cluster: Cluster, rank: int, nbytes: int) -> tuple[list[int], list[NodeExchange]]:
     """Return how a rank that has some bytes of each rank of its node gets those of all, in steps that double the nodes.
 
     That is the order in which they will lie, and the exchanges.
@@ -74,7 +76,7 @@ def relays(cluster: Cluster, rank: int, nbytes: int) -> tuple[list[int], list[Ex
     for known in (1 << step for step in range((nodes - 1).bit_length())):
         many, givers = min(known, nodes - known), turned[known]
         receive = givers[local % len(givers)], starts[known], starts[known + many] - starts[known]
-        exchanges.append(Exchange([(taker, 0, starts[many]) for taker in turned[-known][local::size]], [receive]))
+        exchanges.append(NodeExchange([(taker, 0, starts[many]) for taker in turned[-known][local::size]], [receive]))
     return [r for ranks in turned for r in ranks], exchanges
 
 
@@ -106,11 +108,11 @@ def _between(starts: Sequence[int]) -> list[Run]:
     return [(start, end - start) for start, end in itertools.pairwise(starts)]
 
 
-def _reduce(site: Site, kind: Kind, nbytes: int, reaches_x: bool) -> Iterator[Round]:
-    """Owners collect a part of every node's fold, fold those in node order, and deliver the result.
+def _reduce(site: Site, kind: Kind, nbytes: int, reaches_x: bool) -> Iterator[ClusterRound]:
+    """Owners collect a part of every node's reduction, reduce those in node order, and deliver the result.
 
     Where that would save little, each node that has a result owns all of it, and nothing is delivered. Two nodes
-    send as much either way, but owners halve the folding, which counts for GPU arrays of several rounds.
+    send as much either way, but owners halve the reducing, which counts for GPU arrays of several rounds.
     """
     cluster, here, window = site.cluster, site.node, site.window
     nodes = range(len(cluster.ranks_of))
@@ -120,9 +122,9 @@ def _reduce(site: Site, kind: Kind, nbytes: int, reaches_x: bool) -> Iterator[Ro
     if kind.element.kind == "c" and len(receivers) > 1:  # not all processors round a complex product alike
         is_direct = False
     runs, also = itertools.tee(clipped((0, nbytes), skip, window) for skip in range(0, nbytes, window))
-    loaded = on_node.folded(site, (_shares(site, run) for run in also), reaches_x, here in receivers)
+    loaded = on_node.reduced(site, (_shares(site, run) for run in also), reaches_x, here in receivers)
     for (skip, length), (slot, this) in zip(runs, loaded, strict=True):
-        collect, deliver, folds = _Post(), _Post(), list[Action]()
+        collect, deliver, reductions = _Post(), _Post(), list[Action]()
         held, term = slot.held - site.local * site.share(length, site.size), slot.terms
         for run, holders in _cuts(site, length):
             for owner, (start, part) in [(node, run) for node in receivers] if is_direct else _parts(site, run, nodes):
@@ -131,17 +133,17 @@ def _reduce(site: Site, kind: Kind, nbytes: int, reaches_x: bool) -> Iterator[Ro
                     if not is_direct and here in receivers:
                         deliver.receives.append((holders[owner], held + start, part))
                     continue
-                folds.append(_fold_of_nodes(site, holders, (held + start, part), term, collect))
+                reductions.append(_reduction_of_nodes(site, holders, (held + start, part), term, collect))
                 term += part * (len(nodes) - 1)
                 if not is_direct:
                     deliver.sends += [(holders[node], held + start, part) for node in receivers if node != here]
         unload = on_node.spread(site, slot, length) if here in receivers else []
         if kind.root in (None, site.rank):
-            unload.append(Copy(length, (STAGING, slot.common), (OUT, skip)))
-        yield Round(this.load, this.ready, collect.exchange(), folds, deliver.exchange(), unload)
+            unload.append(LocalCopy(length, (STAGING, slot.common), (OUT, skip)))
+        yield ClusterRound(this.load, this.ready, collect.exchange(), reductions, deliver.exchange(), unload)
 
 
-def _bcast(site: Site, kind: Kind, nbytes: int) -> Iterator[Round]:
+def _bcast(site: Site, kind: Kind, nbytes: int) -> Iterator[ClusterRound]:
     """The other nodes get a part each and deliver it to the rest, lest the root's send everything to all."""
     assert kind.root is not None
     here, sender = site.node, site.cluster.node_of[kind.root]
@@ -159,16 +161,16 @@ def _bcast(site: Site, kind: Kind, nbytes: int) -> Iterator[Round]:
                     deliver.sends += [(holders[node], at, part) for node in others if node != here and not is_direct]
                 elif not is_direct:
                     deliver.receives.append((holders[owner], at, part))
-        this = on_node.from_root(site, slot, (skip, length), kind.root) if here == sender else Round()
+        this = on_node.from_root(site, slot, (skip, length), kind.root) if here == sender else ClusterRound()
         unload: list[Action] = []
         if here != sender or site.route != THROUGH_HOST:
             unload += on_node.spread(site, slot, length if here != sender else 0)
-            unload.append(Copy(length, (STAGING, slot.common), (OUT, skip)))
+            unload.append(LocalCopy(length, (STAGING, slot.common), (OUT, skip)))
         yield this._replace(collect=collect.exchange(), deliver=deliver.exchange(), unload=unload)
 
 
-def _reduce_scatter(site: Site, nbytes: int, reaches_x: bool) -> Iterator[Round]:
-    """A node deals the segments among its ranks, so that each has its own. They send its fold of each to the owner."""
+def _reduce_scatter(site: Site, nbytes: int, reaches_x: bool) -> Iterator[ClusterRound]:
+    """A node deals the segments among its ranks, so that each has its own. They send each, reduced, to its owner."""
     cluster, size, window = site.cluster, site.size, site.segment
     each, order = nbytes // cluster.size, cluster.by_node
     firsts = list(itertools.accumulate(cluster.weights, initial=0))
@@ -177,18 +179,20 @@ def _reduce_scatter(site: Site, nbytes: int, reaches_x: bool) -> Iterator[Round]
     holders = [ranks[(place - first) % len(ranks)] for first, ranks in zip(firsts, cluster.ranks_of, strict=False)]
     skips, own = range(0, each, window), hands[site.local]
     rows = ([[(r * each + skip, min(window, each - skip)) for r in hand] for hand in hands] for skip in skips)
-    for skip, (slot, this) in zip(skips, on_node.folded(site, rows, reaches_x, False), strict=True):
+    for skip, (slot, this) in zip(skips, on_node.reduced(site, rows, reaches_x, False), strict=True):
         length, collect = min(window, each - skip), _Post()
         collect.sends += [(r, slot.held + index * length, length) for index, r in enumerate(own) if r != site.rank]
         result = slot.held + own.index(site.rank) * length
-        fold = _fold_of_nodes(site, holders, (result, length), slot.terms, collect)
+        reduction = _reduction_of_nodes(site, holders, (result, length), slot.terms, collect)
         yield this._replace(
-            collect=collect.exchange(), fold=[fold], unload=[Copy(length, (STAGING, result), (OUT, skip))]
+            collect=collect.exchange(),
+            reduction=[reduction],
+            unload=[LocalCopy(length, (STAGING, result), (OUT, skip))],
         )
 
 
-def _scan(site: Site, kind: Kind, nbytes: int) -> Iterator[Round]:
-    """A rank's result is the fold of the prefixes, each within its node, of every node's last rank up to it.
+def _scan(site: Site, kind: Kind, nbytes: int) -> Iterator[ClusterRound]:
+    """A rank's result is the reduction of the prefixes, each within its node, of every node's last rank up to it.
 
     In an exscan it is of the last ranks before it. One of those may be a neighbour, which `on_node.scanned` sees to.
     """
@@ -208,8 +212,10 @@ def _scan(site: Site, kind: Kind, nbytes: int) -> Iterator[Round]:
     exclusive = kind.pattern.exclusive
     weights = tuple(bisect.bisect(ranks, rank - exclusive) for ranks in ranks_of if ranks[0] <= rank - exclusive)
     terms = [ranks[weight - 1] for ranks, weight in zip(ranks_of, weights, strict=False)]
-    # Whether what the GPUs have folded is this rank's result already.
-    is_whole = len(terms) == 1 and site.size > 1 and site.route != ON_CPUS and kind.fold != "avg" and not exclusive
+    # Whether what the GPUs have reduced is this rank's result already.
+    is_whole = (
+        len(terms) == 1 and site.size > 1 and site.route != ON_CPUS and kind.element_op != "avg" and not exclusive
+    )
     window = min(round_down(site.window // len(sources)), site.piece)
     scanned = on_node.scanned(site, nbytes, window, exclusive)
     for skip, (slot, this) in zip(range(0, nbytes, window), scanned, strict=True):
@@ -221,18 +227,18 @@ def _scan(site: Site, kind: Kind, nbytes: int) -> Iterator[Round]:
         places[rank], (*load, hold) = slot.held, this.load
         if exclusive and site.local:
             places[site.neighbours[site.local - 1]] = on_node.previous_prefix(site, slot)
-        if is_whole and type(hold) is Copy:
+        if is_whole and type(hold) is LocalCopy:
             load += [hold] * bool(takers) + [hold._replace(target=(OUT, skip))]
         elif not terms:
             load.append(hold)
         else:
             load.append(hold)
-            unload.append(Fold(length, [(STAGING, places[r]) for r in terms], [(STAGING, slot.terms)], weights))
-            unload.append(Copy(length, (STAGING, slot.terms), (OUT, skip)))
-        yield Round(load, this.ready, collect.exchange(), unload=unload)
+            unload.append(Reduction(length, [(STAGING, places[r]) for r in terms], [(STAGING, slot.terms)], weights))
+            unload.append(LocalCopy(length, (STAGING, slot.terms), (OUT, skip)))
+        yield ClusterRound(load, this.ready, collect.exchange(), unload=unload)
 
 
-def _allgather(site: Site, segments: Sequence[Run], slots: Iterator[Slot]) -> Iterator[Round]:
+def _allgather(site: Site, segments: Sequence[Run], slots: Iterator[Slot]) -> Iterator[ClusterRound]:
     """A node takes a piece of each segment from the nodes that follow it, from as many in a round as fit."""
     ranks_of, here, nodes = site.cluster.ranks_of, site.node, len(site.cluster.ranks_of)
     for skip in range(0, max(nbytes for _, nbytes in segments), site.piece):
@@ -248,11 +254,15 @@ def _allgather(site: Site, segments: Sequence[Run], slots: Iterator[Slot]) -> It
                 collect.sends += _to_shares(site, slot, node, (at - start + before, own), end - start)
             pieces = [(r, runs[r][1]) for shift in shifts for r in ranks_of[(here + shift) % nodes]]
             places, unload = _from_ranks(site, slot, pieces, collect)
-            unload += [Copy(runs[r][1], (STAGING, at), (OUT, runs[r][0])) for r, at in places.items()]
-            yield Round([Copy(own, (X, skip), (STAGING, slot.held))], collect=collect.exchange(), unload=unload)
+            unload += [LocalCopy(runs[r][1], (STAGING, at), (OUT, runs[r][0])) for r, at in places.items()]
+            yield ClusterRound(
+                [LocalCopy(own, (X, skip), (STAGING, slot.held))], collect=collect.exchange(), unload=unload
+            )
 
 
-def _pairwise(site: Site, sends: Sequence[Run], receives: Sequence[Run], slots: Iterator[Slot]) -> Iterator[Round]:
+def _pairwise(
+    site: Site, sends: Sequence[Run], receives: Sequence[Run], slots: Iterator[Slot]
+) -> Iterator[ClusterRound]:
     """Ranks swap pieces with the peers whose rank and theirs add up to 0, 1, 2 and so on, and then begin again.
 
     That is one order for all, so each may fill its rounds as it likes. In place, a piece leaves before it is replaced.
@@ -274,17 +284,17 @@ def _pairwise(site: Site, sends: Sequence[Run], receives: Sequence[Run], slots: 
         yield _swap(pieces, next(slots))
 
 
-def _swap(pieces: Sequence[tuple[int, Run, Run]], slot: Slot) -> Round:
+def _swap(pieces: Sequence[tuple[int, Run, Run]], slot: Slot) -> ClusterRound:
     load, collect, unload, held, term = [], _Post(), [], slot.held, slot.terms
     for peer, (source, sent), (target, received) in pieces:
         if sent:
-            load.append(Copy(sent, (X, source), (STAGING, held)))
+            load.append(LocalCopy(sent, (X, source), (STAGING, held)))
             collect.sends.append((peer, held, sent))
         if received:
             collect.receives.append((peer, term, received))
-            unload.append(Copy(received, (STAGING, term), (OUT, target)))
+            unload.append(LocalCopy(received, (STAGING, term), (OUT, target)))
         held, term = held + sent, term + received
-    return Round(load, collect=collect.exchange(), unload=unload)
+    return ClusterRound(load, collect=collect.exchange(), unload=unload)
 
 
 class _Post:
@@ -294,8 +304,8 @@ class _Post:
         self.sends: list[Message] = []
         self.receives: list[Message] = []
 
-    def exchange(self) -> Exchange:
-        return Exchange(self.sends, self.receives)
+    def exchange(self) -> NodeExchange:
+        return NodeExchange(self.sends, self.receives)
 
 
 def _to_shares(site: Site, slot: Slot, node: int, run: Run, total: int) -> Iterator[Message]:
@@ -345,12 +355,12 @@ def _parts(site: Site, run: Run, owners: Sequence[int]) -> list[tuple[int, Run]]
     return [(owner, clipped(run, skip, share)) for owner, skip in zip(owners, range(0, run[1], share), strict=False)]
 
 
-def _fold_of_nodes(site: Site, holders: Sequence[int], held: Run, term: int, collect: _Post) -> Fold:
-    """Receive from `term` on what the other nodes' holders have, and return its fold into what this rank holds."""
+def _reduction_of_nodes(site: Site, holders: Sequence[int], held: Run, term: int, collect: _Post) -> Reduction:
+    """Receive from `term` on what the other nodes' holders have, and return its reduction into what this rank holds."""
     sources, (own, nbytes) = [], held
     for holder in holders:
         sources.append((STAGING, own if holder == site.rank else term))
         if holder != site.rank:
             collect.receives.append((holder, term, nbytes))
             term += nbytes
-    return Fold(nbytes, sources, [(STAGING, own)], site.cluster.weights)
+    return Reduction(nbytes, sources, [(STAGING, own)], site.cluster.weights)

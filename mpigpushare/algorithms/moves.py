@@ -1,4 +1,4 @@
-"""Every collective as a list of moves: read these ranks' bytes, fold them, and write them to those."""
+"""Every collective as a list of moves: read these ranks' bytes, reduce them, and write them to those."""
 
 import itertools
 from collections.abc import Collection, Sequence
@@ -11,13 +11,13 @@ X, OUT = 0, 1
 
 
 class Pattern(NamedTuple):
-    """How a collective's data flows. Only the combinations in collectives/table.py are handled, and none is refused.
+    """How a collective's data flows. `is_handled` says which combinations may be used.
 
     Unless it scatters or gathers, each element of x goes to the same place in an out.
     """
 
-    folds: bool = False  # the ranks' values are combined
-    prefix: bool = False  # rank r gets the fold of ranks 0 to r
+    reduces: bool = False  # the ranks' values are combined
+    prefix: bool = False  # rank r gets the reduction of ranks 0 to r
     from_root: bool = False  # only the root's x is read
     to_root: bool = False  # only the root has a result
     scatters: bool = False  # x has a segment for each rank
@@ -34,8 +34,8 @@ class Kind(NamedTuple):
     dtype: DType
     op: str | None
     root: int | None
-    element: DType  # with `fold`, the plainest arithmetic that gives the same bits
-    fold: str | None  # None copies
+    element: DType  # with `element_op`, the plainest arithmetic that gives the same bits
+    element_op: str | None  # None copies
     digest: int  # of the first five, and equal in every process
 
 
@@ -52,7 +52,7 @@ class Counts(NamedTuple):
 
 
 class Move(NamedTuple):
-    """Fold a run of the sources' x in order, and write the result to every target's out."""
+    """Reduce a run of the sources' x in order, and write the result to every target's out."""
 
     nbytes: int
     sources: Sequence[int]
@@ -62,6 +62,19 @@ class Move(NamedTuple):
     home: int | None = None  # the rank whose executor does all of it; None slices it among the executors
     source_slot: int = 0  # in a rank's staging; a source and a target share one only within a move
     target_slot: int = 0
+
+
+def is_handled(pattern: Pattern) -> bool:
+    """Say whether this floor and the transports have code for a pattern. With any other they would move wrong data."""
+    if pattern.prefix or pattern.exclusive:
+        return pattern._replace(exclusive=False) == Pattern(reduces=True, prefix=True)
+    if pattern.scatters and pattern.to_root:
+        return False
+    if pattern.reduces:
+        return not (pattern.from_root or pattern.gathers or pattern.ragged)
+    if pattern.from_root:
+        return not (pattern.to_root or pattern.gathers) and (pattern.scatters or not pattern.ragged)
+    return pattern.gathers
 
 
 def arithmetic(dtype: DType, op: str | None) -> tuple[DType, str | None]:

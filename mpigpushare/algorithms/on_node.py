@@ -9,12 +9,12 @@ from .cluster import (
     STAGING,
     WORK,
     Action,
-    Copy,
-    Fold,
+    ClusterRound,
+    LocalCopy,
     Meet,
     OnNode,
     Place,
-    Round,
+    Reduction,
     Run,
     Site,
     Slot,
@@ -24,15 +24,15 @@ from .cluster import (
 )
 from .moves import OUT, Kind, X
 
-#: For each of the node's ranks, the runs of x whose fold it is to hold in a round.
+#: For each of the node's ranks, the runs of x whose reduction it is to hold in a round.
 Rows = Sequence[Sequence[Run]]
 
 
-def folded(site: Site, windows: Iterable[Rows], reaches_x: bool, joined: bool) -> Iterator[tuple[Slot, Round]]:
-    """Give rounds that leave the node's fold of this rank's row in `held`, which they put in `common`.
+def reduced(site: Site, windows: Iterable[Rows], reaches_x: bool, joined: bool) -> Iterator[tuple[Slot, ClusterRound]]:
+    """Give rounds that leave the node's reduction of this rank's row in `held`, which they put in `common`.
 
-    Every fold is then in place, and a round touches little memory. With `reaches_x` a CPU can fold from x. The rows
-    are `joined` only if the node meets in every round, since a shorter last window then moves them.
+    Every reduction is then in place, and a round touches little memory. With `reaches_x` a CPU can reduce from x.
+    The rows are `joined` only if the node meets in every round, since a shorter last window then moves them.
     """
     slots, local, size = itertools.cycle(site.slots), site.local, site.size
 
@@ -43,7 +43,7 @@ def folded(site: Site, windows: Iterable[Rows], reaches_x: bool, joined: bool) -
     if size == 1:
         for rows in windows:
             slot, _ = places(rows)
-            yield slot, Round(_packed(rows[0], (STAGING, slot.held)))
+            yield slot, ClusterRound(_packed(rows[0], (STAGING, slot.held)))
     elif site.route == ON_CPUS:
         for rows in windows:
             (slot, pitch), load = places(rows), []
@@ -53,7 +53,7 @@ def folded(site: Site, windows: Iterable[Rows], reaches_x: bool, joined: bool) -
                     sources[local] = X, row[0][0]
                 else:
                     load += _packed(row, _inbox(slot, local, taker, pitch))
-            yield slot, Round(load, [Meet(), Fold(_length(rows[local]), sources, [(STAGING, slot.held)])])
+            yield slot, ClusterRound(load, [Meet(), Reduction(_length(rows[local]), sources, [(STAGING, slot.held)])])
     else:
         windows = iter(windows)
         while batch := list(itertools.islice(windows, site.batch)):
@@ -64,19 +64,19 @@ def folded(site: Site, windows: Iterable[Rows], reaches_x: bool, joined: bool) -
             load.append(OnNode("reduce_scatter", WORK, (0, size * stride), (local * stride, stride)))
             for start, rows in zip(starts, batch, strict=True):
                 slot, _ = places(rows)
-                load.append(Copy(_length(rows[local]), (WORK, local * stride + start), (STAGING, slot.held)))
-                yield slot, Round(load)
+                load.append(LocalCopy(_length(rows[local]), (WORK, local * stride + start), (STAGING, slot.held)))
+                yield slot, ClusterRound(load)
                 load = []
 
 
 def _inbox(slot: Slot, giver: int, taker: int, pitch: int) -> Place:
-    """Return where one rank puts another's row. The next rank's goes where the fold will be."""
+    """Return where one rank puts another's row. The next rank's goes where the reduction will be."""
     is_next = giver == (taker + 1) % len(slot.inboxes)
     return STAGING, (slot.common if is_next else slot.inboxes[giver]) + taker * pitch
 
 
-def scanned(site: Site, nbytes: int, window: int, exclusive: bool) -> Iterator[tuple[Slot, Round]]:
-    """Give rounds that leave in `held` the fold of a window over the node's ranks up to this one.
+def scanned(site: Site, nbytes: int, window: int, exclusive: bool) -> Iterator[tuple[Slot, ClusterRound]]:
+    """Give rounds that leave in `held` the reduction of a window over the node's ranks up to this one.
 
     Each load ends with the copy there. With `exclusive` they also leave the `previous_prefix`.
     """
@@ -84,29 +84,32 @@ def scanned(site: Site, nbytes: int, window: int, exclusive: bool) -> Iterator[t
     for skip, slot in zip(range(0, nbytes, window), itertools.cycle(site.slots)):
         length = min(window, nbytes - skip)
         if site.size == 1:
-            yield slot, Round([Copy(length, (X, skip), (STAGING, slot.held))])
+            yield slot, ClusterRound([LocalCopy(length, (X, skip), (STAGING, slot.held))])
         elif site.route == ON_CPUS:
             share, slot = site.share(length, site.size), slot._replace(held=slot.inboxes[site.local])
             start, own = clipped((0, length), site.local * share, share)
             places = [(STAGING, inbox + start) for inbox in slot.inboxes]
             yield (
                 slot,
-                Round([Copy(length, (X, skip), (STAGING, slot.held))], [Meet(), Fold(own, places, places), Meet()]),
+                ClusterRound(
+                    [LocalCopy(length, (X, skip), (STAGING, slot.held))],
+                    [Meet(), Reduction(own, places, places), Meet()],
+                ),
             )
         else:
             load: list[Action] = []
             if not skip % batch:
                 run = 0, min(batch, nbytes - skip)
-                load.append(Copy(run[1], (X, skip), (WORK, 0)))
+                load.append(LocalCopy(run[1], (X, skip), (WORK, 0)))
                 load += [OnNode("exscan", WORK, run, (batch, run[1]))] * exclusive
                 load.append(OnNode("scan", WORK, run, run))
             if exclusive and site.local:
-                load.append(Copy(length, (WORK, batch + skip % batch), (STAGING, previous_prefix(site, slot))))
-            yield slot, Round([*load, Copy(length, (WORK, skip % batch), (STAGING, slot.held))])
+                load.append(LocalCopy(length, (WORK, batch + skip % batch), (STAGING, previous_prefix(site, slot))))
+            yield slot, ClusterRound([*load, LocalCopy(length, (WORK, skip % batch), (STAGING, slot.held))])
 
 
 def previous_prefix(site: Site, slot: Slot) -> int:
-    """Return where the staging has the fold over the node's ranks before this one."""
+    """Return where the staging has the reduction over the node's ranks before this one."""
     return slot.inboxes[site.local - 1] if site.route == ON_CPUS else slot.terms
 
 
@@ -120,31 +123,31 @@ def spread(site: Site, slot: Slot, nbytes: int) -> list[Action]:
     return [OnNode("allgather", STAGING, (slot.common + site.local * share, share), (slot.common, site.size * share))]
 
 
-def from_root(site: Site, slot: Slot, run: Run, root: int) -> Round:
+def from_root(site: Site, slot: Slot, run: Run, root: int) -> ClusterRound:
     """Return a round that gives every rank of the root's node a run of its x in `common`."""
-    load: list[Action] = [Copy(run[1], (X, run[0]), (STAGING, slot.common))] * (root == site.rank)
+    load: list[Action] = [LocalCopy(run[1], (X, run[0]), (STAGING, slot.common))] * (root == site.rank)
     if site.size > 1 and site.route == ON_DEVICES:
         common = slot.common, run[1]
-        return Round([*load, OnNode("bcast", STAGING, common, common, site.neighbours.index(root))])
-    return Round(load, [Meet()] * (site.size > 1))
+        return ClusterRound([*load, OnNode("bcast", STAGING, common, common, site.neighbours.index(root))])
+    return ClusterRound(load, [Meet()] * (site.size > 1))
 
 
 def copied_on_cpus(
     site: Site, kind: Kind, sends: Sequence[Run], receives: Sequence[Run], longest: int, slots: Iterator[Slot]
-) -> Iterator[Round]:
+) -> Iterator[ClusterRound]:
     """Give the rounds that copy between the node's ranks. Both sequences have a run for each of them."""
     window, scatters = min(round_down(site.window // site.size), longest), kind.pattern.scatters
     for skip in range(0, longest, window or 1):
         inboxes = next(slots).inboxes
         load = [
-            Copy(nbytes, (X, offset), (STAGING, inboxes[site.local] + taker * window))
+            LocalCopy(nbytes, (X, offset), (STAGING, inboxes[site.local] + taker * window))
             for taker, (offset, nbytes) in enumerate(_windows(sends if scatters else [max(sends)], skip, window))
         ]
         unload = [
-            Copy(nbytes, (STAGING, inbox + site.local * window * scatters), (OUT, offset))
+            LocalCopy(nbytes, (STAGING, inbox + site.local * window * scatters), (OUT, offset))
             for inbox, (offset, nbytes) in zip(inboxes, _windows(receives, skip, window), strict=True)
         ]
-        yield Round(load, unload=[Meet(), *unload])
+        yield ClusterRound(load, unload=[Meet(), *unload])
 
 
 def copied_on_gpus(site: Site, kind: Kind, sends: Sequence[Run], receives: Sequence[Run], longest: int) -> list[Action]:
@@ -166,7 +169,7 @@ def copied_on_gpus(site: Site, kind: Kind, sends: Sequence[Run], receives: Seque
             counts = tuple(nbytes for _, nbytes in sent) if pattern.ragged and pattern.scatters else None
             actions.append(OnNode(kind.name, WORK, (0, x), (at, out), root, counts))
         for offset, nbytes in received:
-            actions.append(Copy(nbytes, (WORK, at), (OUT, offset)))
+            actions.append(LocalCopy(nbytes, (WORK, at), (OUT, offset)))
             at += nbytes
     return actions
 
@@ -175,7 +178,7 @@ def _packed(runs: Iterable[Run], place: Place) -> list[Action]:
     """Return the copies that put runs of x one after the other."""
     (space, at), copies = place, list[Action]()
     for offset, nbytes in runs:
-        copies.append(Copy(nbytes, (X, offset), (space, at)))
+        copies.append(LocalCopy(nbytes, (X, offset), (space, at)))
         at += nbytes
     return copies
 

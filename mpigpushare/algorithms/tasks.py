@@ -41,7 +41,7 @@ class Executor:
         found: list[Task] = []
         for at, nbytes in enumerate(units):
             xs, outs = addresses[at::width], addresses[at + count :: width]
-            found += sliced(self._kind, self._rank, xs, outs, nbytes, counts, self._executors)
+            found += executor_tasks(self._kind, self._rank, xs, outs, nbytes, counts, self._executors)
         return rows_of(found)
 
 
@@ -97,7 +97,7 @@ def _gathered(xs: Sequence[int], firsts: Sequence[int], lasts: Sequence[int], un
     return words, 3, 1, 1
 
 
-def sliced(
+def executor_tasks(
     kind: Kind,
     rank: int,
     xs: Sequence[int],

@@ -17,7 +17,7 @@ class Operand:
     is_packed = False  # kernels and ufuncs cannot take it as it lies
     readonly = False
     is_pinned = False  # it is in host memory, on which a stream may be at work
-    needs_care = False  # it has a stream of its own, or has to be held, or handed back; see `Worker.hand_back`
+    needs_hand_back = False  # it has a stream of its own, or has to be held, or handed back; see `Worker.hand_back`
     has_history = False
     is_of_graph = False  # a graph's pool frees and reuses its memory, so it is neither held nor mapped
     place: Any = None  # a `Place`, if the driver has been asked

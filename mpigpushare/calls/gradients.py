@@ -6,7 +6,7 @@ such counterpart raises in the backward pass, and only if that reaches it.
 
 import functools
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ..arrays.frameworks import HISTORY, LIBRARIES, flattened
@@ -14,13 +14,6 @@ from ..errors import Error
 
 #: Makes a collective, given its name, x and op.
 Collective = Callable[[str, Any, Any], Any]
-
-_ADJOINTS = {
-    "allreduce": "allreduce",
-    "reduce_scatter": "allgather",
-    "allgather": "reduce_scatter",
-    "alltoall": "alltoall",
-}
 
 
 class Rule(NamedTuple):
@@ -30,15 +23,16 @@ class Rule(NamedTuple):
     op: str | None
     size: int
     collective: Collective
+    adjoints: Mapping[str, str]  # by name, the collective that carries a gradient back
 
     def backward(self, gradients: list[Any], is_list: bool) -> list[Any]:
-        if self.name not in _ADJOINTS or self.op not in (None, "sum", "avg"):
-            call = self.name + f" with op={self.op!r}" * (self.name in _ADJOINTS)
+        if self.name not in self.adjoints or self.op not in (None, "sum", "avg"):
+            call = self.name + f" with op={self.op!r}" * (self.name in self.adjoints)
             raise Error(
                 f"the backward pass has reached the result of {call}, which has no gradient. Pass x.detach() to it, "
-                f"or use one of {', '.join(_ADJOINTS)}, with a sum or an average"
+                f"or use one of {', '.join(self.adjoints)}, with a sum or an average"
             )
-        adjoint = _ADJOINTS[self.name]
+        adjoint = self.adjoints[self.name]
         op = "sum" if "reduce" in adjoint else None
         found = self.collective(adjoint, gradients, op) if is_list else [self.collective(adjoint, gradients[0], op)]
         return [each / self.size if self.op == "avg" else each for each in found]

@@ -67,9 +67,8 @@ class Graph:
 
 @contextlib.contextmanager
 def session(worker: Worker) -> Iterator[None]:
-    """Let this thread allocate and map during a capture, and keep it from waiting for the GPU, which would spoil it."""
-    gpu = worker.membership.need_gpu()
-    with gpu.current(), captures.relaxed(), deferred.postponed(), worker.streams.admitting_captures():
+    """Get this thread ready to add a call to a graph."""
+    with worker.membership.need_gpu().current(), captures.adding():
         _release()
         yield
 
@@ -111,11 +110,7 @@ def _sweep() -> None:
 
 
 def _release() -> bool:
-    if deferred.lock.acquire(False):  # its holder may be waiting for the GPU
-        try:
-            _sweep()
-        finally:
-            deferred.lock.release()
+    deferred.run_unless_busy(_sweep)
     return prompt.release()
 
 

@@ -37,7 +37,7 @@ def inspect(membership: Membership, array: Any, stream: int) -> Operand:
     place = exports.locate(library.read(array, stream), membership)
     operand = Operand.of_view(array, view := place.view)
     operand.place, operand.is_pinned = place, place.pinned
-    operand.needs_care = not library.frees_in_order or view.keep is not None or view.stream not in (None, stream)
+    operand.needs_hand_back = not library.frees_in_order or view.keep is not None or view.stream not in (None, stream)
     return operand
 
 
@@ -53,7 +53,7 @@ def check_writable(out: Operand, remedy: str) -> None:
                 "out cannot be written: it is read-only, a JAX array, or a tensor that requires grad or is lazily "
                 f"conjugated. {remedy} to get a new array, or pass tensor.detach()"
             )
-        out.has_history = out.needs_care = True
+        out.has_history = out.needs_hand_back = True
     if out.layout and _overlaps_itself(out.layout):
         raise ValueError("out has elements that share memory, as a broadcast array does")
 
@@ -110,7 +110,7 @@ def entangled(pairs: Sequence[tuple[Operand | None, Operand | None]], outs: str 
 class Snapshot(Operand):
     """A private copy of an array, which is yet to be filled."""
 
-    needs_care = True
+    needs_hand_back = True
 
     def __init__(self, membership: Membership, x: Operand) -> None:
         self._source, memory = x, legacy.allocate(membership.need_gpu(), x.nbytes) if x.on_gpu else None

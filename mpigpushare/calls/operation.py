@@ -9,16 +9,16 @@ from ..arrays.operand import Operand
 class Operation:
     # An operation begins with these.
     is_done = False
-    is_captured = False  # in a graph, on its `home`
+    is_captured = False  # in a graph, on its `user_stream`
     #: Once it is done: the marks from which its arrays are the program's again.
     marks: Sequence[int] = ()
     error: BaseException | None = None
     #: The stream on which it began, or None if it uses none; and what gives the current stream of its arrays' library.
-    home: int | None = None
+    user_stream: int | None = None
     source: Callable[[], int] = int
 
-    def release(self, is_home: bool) -> Sequence[Operand]:
-        """Return the arrays that have to be handed back. On its `home` stream those are the ones that need care."""
+    def release(self, is_user_stream: bool) -> Sequence[Operand]:
+        """Return the arrays to hand back: on its `user_stream` those that `needs_hand_back`, and on another all."""
         raise NotImplementedError
 
     def wait(self, stream: int | None) -> None:

@@ -82,7 +82,7 @@ class Request:
 
     def _wait_on(self, stream: Any) -> None:
         operation, worker, handle = self._operation, self._requests.worker, None
-        if operation.home is not None:
+        if operation.user_stream is not None:
             handle = operation.source() if stream is None else stream_handle(stream)
         # The alarm comes last: it may have been the watchdog that let the marks pass.
         if not (operation.is_done and worker.counters.have_passed(operation.marks)) or worker.health.alarm[0]:
@@ -97,7 +97,9 @@ class Request:
     def _complete(self, stream: int | None) -> None:
         operation, watch, self._watch = self._operation, self._watch, None
         self._requests.open.discard(watch)
-        if operands := operation.release(stream == operation.home):  # libraries reuse memory in that stream's order
+        if operands := operation.release(
+            stream == operation.user_stream
+        ):  # libraries reuse memory in that stream's order
             self._requests.worker.hand_back(operands, operation.marks, stream, not operation.error)
         try:
             self._result = operation.outcome(stream)

@@ -36,7 +36,7 @@ class _Thread(threading.local):
 _thread = _Thread()
 
 
-class Moment(NamedTuple):
+class PoolState(NamedTuple):
     """The start of a call whose result is made later, when the program's stream may have gone on, or gone."""
 
     arena: int
@@ -75,10 +75,10 @@ class Results:
             return self.new(like, shape, stream, is_current)
         return self._own(library, like, shape) if library.allocates and is_current else self._fresh(like, shape)
 
-    def moment(self, stream: int) -> Moment:
-        return Moment(_arena_of(stream), self.pool.count_returns())
+    def pool_state(self, stream: int) -> PoolState:
+        return PoolState(_arena_of(stream), self.pool.count_returns())
 
-    def new_since(self, moment: Moment, like: Operand, shape: Shape, own_stream: Callable[[], int]) -> Operand:
+    def new_since(self, pool_state: PoolState, like: Operand, shape: Shape, own_stream: Callable[[], int]) -> Operand:
         """Like `new`, in memory that the program has not used since a moment. This leaves its stream alone.
 
         If the library `tracks_streams`, the array belongs to a stream of our own, and has to be told of the program's.
@@ -91,7 +91,7 @@ class Results:
         kind, nbytes = _kind_for(like), math.prod(shape) * like.dtype.itemsize
         allocate = functools.partial(self._allocate, kind)
         if library.stays_on_stream and (
-            lease := self.pool.lease((kind, moment.arena), nbytes, allocate, moment.returns)
+            lease := self.pool.lease((kind, pool_state.arena), nbytes, allocate, pool_state.returns)
         ):
             return self._wrapped(library, like, shape, lease.ptr, lease.holder, lease)
         return self._fresh(like, shape)

@@ -1,14 +1,13 @@
 """Which stream a Group's call uses."""
 
-import contextlib
 import functools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from ..arrays import activity
 from ..arrays.frameworks import LIBRARIES, flattened
 from ..arrays.library import stream_handle
-from ..cuda import streams
+from ..cuda import captures, streams
 from ..cuda.streams import PER_THREAD_DEFAULT
 from ..node import process
 from ..node.membership import Membership
@@ -31,7 +30,6 @@ class Streams:
         self.current: Callable[[], int] = functools.partial(activity.captured_stream, self._gpu) if self._gpu else int
         self.known = 0  # the last stream found to be of this rank's GPU
         self._identity = 0  # of the last that was admitted
-        self.admits_captures = False
 
     def source(self, arrays: Iterable[Any]) -> Callable[[], int]:
         """Return what gives the current stream of the first array whose library has one, and note that library."""
@@ -64,16 +62,8 @@ class Streams:
             self.refuse_capture(stream)
 
     def refuse_capture(self, stream: int) -> None:
-        if self._gpu and not self.admits_captures and streams.is_capturing(self._gpu, stream):
+        if self._gpu and not captures.thread.is_adding and streams.is_capturing(self._gpu, stream):
             raise Captured
-
-    @contextlib.contextmanager
-    def admitting_captures(self) -> Iterator[None]:
-        self.admits_captures = True
-        try:
-            yield
-        finally:
-            self.admits_captures = False
 
     def is_captured(self, stream: Any, *arguments: Any) -> bool:
         """Say whether a call with these arguments would be refused for its stream."""

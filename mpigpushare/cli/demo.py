@@ -68,7 +68,7 @@ def main(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def _introduction(group: "Group", library: libraries.Library) -> str:
+def _introduction(group: "Group", library: libraries.ArrayModule) -> str:
     ranks = f"{group.size} ranks" if group.size > 1 else "1 rank (for more: mpiexec -n 4 mpigpushare demo)"
     if library.device:
         return f"{ranks}, with {library.name} arrays on the GPU."
@@ -76,7 +76,7 @@ def _introduction(group: "Group", library: libraries.Library) -> str:
     return f"{ranks}, with NumPy arrays, since {reason}."
 
 
-def _entry(table: Any, rank: int, library: libraries.Library) -> str:
+def _entry(table: Any, rank: int, library: libraries.ArrayModule) -> str:
     try:
         value = library.download(library.wrap(table[rank]))[0]
     except UnreachableError as error:

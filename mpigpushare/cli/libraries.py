@@ -8,7 +8,7 @@ import numpy as np
 from ..cuda.device import Device
 
 
-class Library:
+class ArrayModule:
     """NumPy. A library on a GPU makes that GPU and a non-blocking stream of its own current."""
 
     name = "numpy"
@@ -37,7 +37,7 @@ class Library:
         pass
 
 
-class _CuPy(Library):
+class _CuPy(ArrayModule):
     name = "cupy"
 
     def __init__(self, device: Device) -> None:
@@ -67,7 +67,7 @@ class _CuPy(Library):
         self._stream.synchronize()
 
 
-class _PyTorch(Library):
+class _PyTorch(ArrayModule):
     name = "torch"
 
     def __init__(self, device: Device | None) -> None:
@@ -104,7 +104,7 @@ class _PyTorch(Library):
             self._stream.synchronize()
 
 
-def load(name: str, device: Device | None) -> Library:
+def load(name: str, device: Device | None) -> ArrayModule:
     """Return a library by name. "auto" is CuPy or else PyTorch where they can use the GPU, else NumPy."""
     if device and (name == "cupy" or (name == "auto" and importlib.util.find_spec("cupy"))):
         return _CuPy(device)
@@ -112,7 +112,7 @@ def load(name: str, device: Device | None) -> Library:
         return _PyTorch(device if device and _torch_has_gpu() else None)
     if device and name == "auto" and _torch_has_gpu():
         return _PyTorch(device)
-    return Library()
+    return ArrayModule()
 
 
 def _torch_has_gpu() -> bool:

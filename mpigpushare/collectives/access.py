@@ -49,7 +49,7 @@ class Access:
             for each in arrays:
                 places += self._for_rounds(call, each, side, on_gpu if each.on_gpu else on_host)
             is_unmade = side == OUT and call.has_result  # as a ragged result is at first
-            for like in () if arrays else call.likes:
+            for like in () if arrays else call.inputs:
                 places += ((ON_GPU if like.on_gpu else ON_HOST) | PRIVATE) * is_unmade, 0
         return places
 

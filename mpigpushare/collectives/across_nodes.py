@@ -9,10 +9,10 @@ import numpy as np
 from ..algorithms.internode import relays
 from ..node.control import RECORD_BYTES
 from ..node.membership import Membership
-from ..node.mpi import RECORDS_TAG, MpiBootstrap
+from ..node.mpi_bootstrap import RECORDS_TAG, MpiBootstrap
 from ..transport.internode import InternodeTransport
 from .agreement import RECORD, SIGNATURE_BITS, Description
-from .table import digest_of
+from .kinds import digest_of
 
 _WHAT = "make the call"
 #: What the node's ranks post, with their records attached. A call of `group.node` uses the same control page.

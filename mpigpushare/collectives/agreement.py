@@ -1,9 +1,9 @@
 """How ranks agree on a call: each posts a record, and all compare the bytes.
 
-A record begins with a *key*: a digest of all that must be equal, what its rank `needs` first, and the *way* in which it
-offers to carry the call out. Then come remarks, the mark from which its arrays are ready, and the places of x and of
-out at two words each. Counts, and the places of a list's arrays, are attached to it. Only if the digests differ do the
-ranks exchange descriptions, from which each words the same error.
+A record begins with a *key*: a digest of all that must be equal, what its rank `needs` first, and the algorithm that
+it proposes. Then come remarks, the mark from which its arrays are ready, and the places of x and of out at two words
+each. Counts, and the places of a list's arrays, are attached to it. Only if the digests differ do the ranks exchange
+descriptions, from which each words the same error.
 """
 
 import collections
@@ -20,10 +20,10 @@ RECORD = struct.Struct("7q8x")  # the last word is for an answer
 NO_PLACES = 0, 0, 0, 0
 PLACES_BYTES = 8 * len(NO_PLACES)
 
-#: The ways, from the least direct to the most.
-ORDERING, ROUNDS, INLINE, SLICED, AHEAD, EAGER, PACKETS = range(1, 8)
-WAY_BITS = 7
-#: What has to be seen to first: memory to map; a ragged call's lengths; the way's own set-up.
+#: The algorithms, from the least direct to the most.
+ORDERING, ROUNDS, INLINE, EXECUTORS, AHEAD, ONE_SHOT, PACKETS = range(1, 8)
+ALGORITHM_BITS = 7
+#: What has to be seen to first: memory to map; a ragged call's lengths; the algorithm's own set-up.
 NEWS, UNSIZED, SET_UP = 8, 16, 32
 SIGNATURE_BITS = -64
 #: The remarks: some array is staged; is in VMM memory.
@@ -33,7 +33,7 @@ NO_RECORD = bytes(RECORD_BYTES)
 _MOST_DIFFERENCES = 4
 
 
-class Link(Protocol):
+class Board(Protocol):
     """Where a Group's ranks post: on one node, its control page. All methods but `attach` are collective."""
 
     def attach(self, words: Sequence[int]) -> None: ...

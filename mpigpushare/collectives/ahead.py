@@ -17,9 +17,9 @@ from ..node.membership import Membership
 from ..transport.channel import Channel
 from ..transport.counters import Counters
 from .agreement import AHEAD, PACKETS
+from .algorithm import Algorithm
 from .call import Call
-from .sliced import Sliced
-from .way import Way
+from .executors import ByExecutors
 
 #: The counters of the latest such call, in any Group. Only one thread at a time makes them.
 _latest: "weakref.ref[Counters] | None" = None
@@ -52,7 +52,7 @@ class Barriers:
         self._channel = None
 
 
-class Ahead(Sliced):
+class Ahead(ByExecutors):
     """The executors' kernels meet on entry and on exit."""
 
     number, title = AHEAD, "in kernels"
@@ -61,9 +61,9 @@ class Ahead(Sliced):
     def suits(self, call: Call) -> bool:
         return not call.queue and callers.may_wait_ahead() and super().suits(call)
 
-    def offer(self, call: Call) -> bool:
+    def propose(self, call: Call) -> bool:
         callers.ahead.add(call)
-        return super().offer(call)
+        return super().propose(call)
 
     def run(self, call: Call, fields: Sequence[int]) -> None:
         self._note_faults(fields)
@@ -76,7 +76,7 @@ class Ahead(Sliced):
         self._finish(call, ())
 
 
-class Packets(Way):
+class Packets(Algorithm):
     """A small allreduce in one launch, with no barrier and no array mapped: see kernels/packets.cu."""
 
     number = PACKETS
@@ -91,9 +91,11 @@ class Packets(Way):
             return False
         return not call.xs[0].is_packed and not call.queue and callers.may_wait_ahead()
 
-    def offer(self, call: Call) -> bool:
+    def propose(self, call: Call) -> bool:
         if (kind := call.kind).digest not in self._kernels:
-            variant = Variant("packets", kind.element.name, kind.fold, kernels.words_for(self._membership.control.size))
+            variant = Variant(
+                "packets", kind.element.name, kind.element_op, kernels.words_for(self._membership.control.size)
+            )
             self._kernels[kind.digest] = kernels.load(self._membership.need_gpu(), variant)
         callers.ahead.add(call)
         return True

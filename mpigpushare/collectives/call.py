@@ -9,23 +9,23 @@ from ..arrays.frameworks import LIBRARIES
 from ..arrays.operand import Operand
 from ..calls.operands import Snapshot
 from ..calls.operation import Operation
-from ..calls.results import Moment
+from ..calls.results import PoolState
 from ..cuda import streams
 from ..errors import is_agreed
 from .agreement import NO_PLACES, PACKETS, Description
+from .kinds import COLLECTIVES
 from .pauses import Pause, Steps
 from .ragged import ANY_ROWS
-from .table import COLLECTIVES
 
 if TYPE_CHECKING:
+    from .algorithm import Algorithm
     from .started import Queue
-    from .way import Way
 
 
 class Call(Operation):
     # A call begins with these.
     #: The arrays given as x; the same if this rank reads them, or copies; and their outs, once it has any.
-    likes: Sequence[Operand] = ()
+    inputs: Sequence[Operand] = ()
     xs: Sequence[Operand] = ()
     outs: Sequence[Operand] = ()
     #: The bytes of each x, or in a ragged call of one row.
@@ -38,7 +38,7 @@ class Call(Operation):
     signature = 0  # a digest of all that must be equal on every rank
     memories = 0  # ON_HOST and ON_GPU, if it has such arrays
     nbytes = 0  # of its xs; in a list each is rounded up, as in the staging
-    has_pinned = needs_care = False
+    has_pinned = needs_hand_back = False
     snapshots: Sequence[Snapshot] = ()
     #: Why this rank cannot make it.
     problem: Exception | None = None
@@ -53,19 +53,19 @@ class Call(Operation):
     received: list[int] | None = None
     #: Whether it takes all ranks' counts to say if x is its own segment of out.
     needs_counts = False
-    #: Whether `home` is the current stream, which a library's allocator follows.
-    is_home_current = True
+    #: Whether `user_stream` is the current stream, which a library's allocator follows.
+    is_stream_current = True
 
     # How it is being carried out.
     steps: Steps[None]
     pause: Pause | None = None
     queue: "Queue | None" = None  # if it has been started
     after = 0  # the mark of its start
-    moment: Moment | None = None  # of its start, if its result is made later
+    pool_state: PoolState | None = None  # of its start, if its result is made later
     stream = 0  # for the work that it queues next
     may_wait = True  # whether that may wait for work that has not finished
-    way: "Way"
-    most_direct = PACKETS  # of the ways that it may take
+    algorithm: "Algorithm"
+    most_direct = PACKETS  # of the algorithms that it may take
     # Its record: see agreement.py.
     needs = remarks = mark = 0
     places: Sequence[int] = NO_PLACES
@@ -79,42 +79,42 @@ class Call(Operation):
         for each in arrays:
             self.memories |= ON_GPU if each.on_gpu else ON_HOST
             if each.place:
-                self.needs_care |= each.needs_care
+                self.needs_hand_back |= each.needs_hand_back
                 self.has_pinned |= each.is_pinned
 
     def kinds(self) -> Sequence[Kind]:
-        return self.mixed_kinds or [self.kind for _ in self.likes]
+        return self.mixed_kinds or [self.kind for _ in self.inputs]
 
     def arrays(self) -> list[Operand]:
-        """Return those that it uses, or that need care."""
-        likes = [each for each in self.likes if self.xs or each.needs_care]
-        return list(dict.fromkeys((*self.outs, *self.xs, *likes)))
+        """Return those that it uses, or that need handing back."""
+        inputs = [each for each in self.inputs if self.xs or each.needs_hand_back]
+        return list(dict.fromkeys((*self.outs, *self.xs, *inputs)))
 
     def description(self) -> Description:
         if self.name not in COLLECTIVES:
             return Description(self.name)
-        terms: list[tuple[str, object]] = [("x", f"a list of {len(self.likes)}" if self.is_list else "one array")]
-        for index, like in enumerate(self.likes):
+        terms: list[tuple[str, object]] = [("x", f"a list of {len(self.inputs)}" if self.is_list else "one array")]
+        for index, like in enumerate(self.inputs):
             of = f" of x[{index}]" if self.is_list else ""
             shape = (f"a row's shape{of}", like.shape[1:]) if self.is_ragged else (f"shape{of}", like.shape)
             terms += (f"dtype{of}", like.dtype.name), shape
-        if self.likes:
+        if self.inputs:
             terms += ("op", self.kind.op), ("root", self.kind.root)
         return Description(self.name, tuple(terms))
 
-    def release(self, is_home: bool) -> Sequence[Operand]:
+    def release(self, is_user_stream: bool) -> Sequence[Operand]:
         if self.is_captured:
             return ()
-        if not is_home:
+        if not is_user_stream:
             return self.arrays()
-        return [each for each in self.arrays() if each.needs_care] if self.needs_care else ()
+        return [each for each in self.arrays() if each.needs_hand_back] if self.needs_hand_back else ()
 
     def wait(self, stream: int | None) -> None:
         assert self.queue
         if not self.is_captured:
             self.queue.wait(self, stream)
-        elif self.home and stream is not None and streams.is_capturing(self.queue.gpu(), self.home):
-            streams.order(self.queue.gpu(), self.home, stream)
+        elif self.user_stream and stream is not None and streams.is_capturing(self.queue.gpu(), self.user_stream):
+            streams.order(self.queue.gpu(), self.user_stream, stream)
 
     def hurry(self) -> None:
         assert self.queue
@@ -127,11 +127,11 @@ class Call(Operation):
             if self.error:
                 queue.health.raised |= not is_agreed(self.error)
                 raise self.error
-            for array in [each.array for each in self.outs] if self.moment and self.home is not None else ():
+            for array in [each.array for each in self.outs] if self.pool_state and self.user_stream is not None else ():
                 LIBRARIES[type(array)].record_stream(array, self.source() if stream is None else stream, queue.gpu())
             return self.ragged_result(stream) if self.is_ragged else self.result(stream)
         finally:  # its request may outlive the arrays
-            self.likes, self.xs, self.outs, self.given = (), (), (), None
+            self.inputs, self.xs, self.outs, self.given = (), (), (), None
 
     def result(self, stream: int | None) -> Any:
         if not self.has_result:
@@ -139,9 +139,9 @@ class Call(Operation):
         if (given := self.given) is not None:
             return list(given) if self.is_list and type(given) is not list else given
         if not self.is_list:
-            like = self.likes[0].array
+            like = self.inputs[0].array
             return LIBRARIES[type(like)].adopt(self.outs[0].array, like, stream or 0)
-        made = zip(self.outs, self.likes, strict=True)
+        made = zip(self.outs, self.inputs, strict=True)
         return [LIBRARIES[type(like.array)].adopt(out.array, like.array, stream or 0) for out, like in made]
 
     def ragged_result(self, stream: int | None) -> Any:

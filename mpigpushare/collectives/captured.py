@@ -17,8 +17,8 @@ from ..transport.gpus import Gpus
 from .agreement import Description
 from .call import Call
 from .in_rounds import runs_on_gpus
+from .kinds import COLLECTIVES
 from .planning import Planner
-from .table import COLLECTIVES
 
 if TYPE_CHECKING:
     from .engine import Engine
@@ -43,7 +43,7 @@ class Captures:
                 why = ", since its lengths are not fixed" * (name in COLLECTIVES)
                 raise ValueError(f"{name} cannot be captured in a CUDA graph{why}")
             engine.reader.read(call, x, out, op, root, stream, None)
-            graph = self.graph_for(name, [*call.likes, *call.xs, *call.outs], call.stream)
+            graph = self.graph_for(name, [*call.inputs, *call.xs, *call.outs], call.stream)
             extra = graph in self._planners, call.memories
             return call.description()._replace(name=under_capture(name), extra=extra)
 

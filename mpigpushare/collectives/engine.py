@@ -13,15 +13,15 @@ from ..transport.gpus import Gpus
 from ..transport.internode import InternodeTransport
 from . import pauses
 from .across_nodes import AcrossNodes
-from .agreement import NO_RECORD, Description, Link
+from .agreement import NO_RECORD, Board, Description
 from .call import Call
 from .captured import Captures
+from .kinds import OPERATIONS, OwnOperation
 from .pauses import Steps
 from .reader import Reader
 from .runner import Runner
+from .selection import Selector
 from .started import Queue
-from .table import OPERATIONS, OwnOperation
-from .ways import Ways
 
 
 class Engine:
@@ -30,17 +30,17 @@ class Engine:
     def __init__(self, membership: Membership, worker: Worker, queue: Queue) -> None:
         self.membership, self.worker, self.queue, on_node = membership, worker, queue, membership.on_node()
         self.node: Engine = self if on_node is membership else Engine(on_node, worker, queue)
-        self._link: Link = membership.control
+        self._board: Board = membership.control
         internode = None
         if self.node is self:
             cpu = CpuTransport(membership, worker.counters, worker.mappings)
         else:
-            cpu = self.node.ways.cpu
+            cpu = self.node.selector.cpu
             internode = InternodeTransport(membership, on_node, worker.counters, cpu, self.node._run_for_nodes)
-            self._link = AcrossNodes(membership, internode, self.node.runner.confer)
-        self.ways: Ways = Ways(membership, worker, self._link, cpu, internode)
-        self.reader = Reader(membership, worker, self.ways.is_written_by_peers)
-        self.runner: Runner = Runner(membership, worker, self._link, self.reader, self.ways)
+            self._board = AcrossNodes(membership, internode, self.node.runner.confer)
+        self.selector: Selector = Selector(membership, worker, self._board, cpu, internode)
+        self.reader = Reader(membership, worker, self.selector.is_written_by_peers)
+        self.runner: Runner = Runner(membership, worker, self._board, self.reader, self.selector)
         self.captures: Captures = Captures(self)
 
     def call(self, name: str, x: Any, out: Any, op: Any, root: Any, stream: Any, counts: Any = None) -> Any:
@@ -58,13 +58,13 @@ class Engine:
                 call.problem = error
             if call.is_captured:
                 self.captures.collective(call, x, out, op, root, stream)
-                return call.result(call.home)
+                return call.result(call.user_stream)
             self._run(call)
-            if call.needs_care:
-                worker.hand_back(call.release(True), [worker.counters.last_collective], call.home, True)
+            if call.needs_hand_back:
+                worker.hand_back(call.release(True), [worker.counters.last_collective], call.user_stream, True)
             if worker.after_collective:
                 worker.after_collective()
-        return call.ragged_result(call.home) if call.is_ragged else call.result(call.home)
+        return call.ragged_result(call.user_stream) if call.is_ragged else call.result(call.user_stream)
 
     def start(self, call: Call, x: Any, out: Any, op: Any, root: Any, stream: Any, counts: Any) -> None:
         """Start a call. A bad argument is raised when it runs, so that the other ranks hear of it."""
@@ -76,7 +76,7 @@ class Engine:
             except Captured:
                 call.is_captured = True
             except Exception as error:
-                call.problem, call.home = error, None
+                call.problem, call.user_stream = error, None
             if call.is_captured:
                 self.queue.catch_up()
                 self.captures.collective(call, x, out, op, root, stream)
@@ -98,29 +98,29 @@ class Engine:
             description = describe()
         except Exception as error:
             self.refuse(error)
-        self._link.post(NO_RECORD)
-        self._link.meet()
+        self._board.post(NO_RECORD)
+        self._board.meet()
         return self.runner.confer(description)
 
     def refuse(self, error: Exception) -> NoReturn:
         """Take the place of a call that this rank cannot make, within a session."""
         self.worker.health.check()
-        self._link.post(NO_RECORD)
-        self._link.meet()
+        self._board.post(NO_RECORD)
+        self._board.meet()
         self.runner.refuse(error)
 
     def set_up_gpus(self) -> Gpus:
-        return self.ways.set_up_gpus()
+        return self.selector.set_up_gpus()
 
     def trim(self) -> None:
         """Let go of the staging. The memory lasts until every rank's work on it has finished."""
-        self.ways.trim()
-        self.node.ways.trim()
+        self.selector.trim()
+        self.node.selector.trim()
 
     def close(self) -> None:
         """Let go of everything, once this rank's GPU work has finished."""
-        self.ways.trim()
-        self.node.ways.close()
+        self.selector.trim()
+        self.node.selector.close()
 
     def _run(self, call: Call) -> None:
         steps = self.runner.steps(call)

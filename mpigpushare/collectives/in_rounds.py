@@ -20,9 +20,9 @@ from ..transport.staging import Staging
 from . import pauses
 from .access import Access
 from .agreement import ROUNDS
+from .algorithm import Algorithm, Places
 from .call import Call
 from .pauses import Steps
-from .way import Places, Way
 
 
 class Batch(NamedTuple):
@@ -43,7 +43,7 @@ def batches(call: Call, table: Sequence[int], size: int) -> list[Batch]:
         x_at, out_at = 2 * index, 2 * index + width // 2
         accesses, offsets = ((table[x_at + at :: width], table[out_at + at :: width]) for at in (0, 1))
         bits = functools.reduce(operator.or_, (*accesses[0], *accesses[1]))
-        key = kind.element.name, kind.fold, bits & ON_HOST
+        key = kind.element.name, kind.element_op, bits & ON_HOST
         first_kind, earlier, parts = found.get(key) or (kind, 0, [])
         views = call.xs[index].view if call.xs else None, call.outs[index].view if call.outs else None
         parts.append(Part(unit, views, accesses, offsets))
@@ -58,7 +58,7 @@ def runs_on_gpus(gpus: Gpus, is_in_vmm: object) -> bool:
     return gpus.placement is not None
 
 
-class InRounds(Way):
+class InRounds(Algorithm):
     """With `internode` the Group spans nodes."""
 
     number = ROUNDS
@@ -87,7 +87,7 @@ class InRounds(Way):
             is_known and self.on_gpus and not self.on_gpus(pattern, call.kind.root).is_local(pattern, OUT, rank)
         )
 
-    def offer(self, call: Call) -> bool:
+    def propose(self, call: Call) -> bool:
         on_gpu = self.on_gpus and self.on_gpus(call.kind.pattern, call.kind.root)
         self._places.give(call, self._access.for_rounds(call, None if self.internode else self.cpu.executors, on_gpu))
         return True
@@ -100,7 +100,7 @@ class InRounds(Way):
 
     def _run(self, call: Call, table: Sequence[int]) -> None:
         counters, stream, routes = self._counters, call.stream, []
-        if call.home is not None:
+        if call.user_stream is not None:
             counters.enter_collective(stream, call.after)
         for kind, access, parts in batches(call, table, self._membership.world.size):
             if self.internode:
@@ -115,6 +115,6 @@ class InRounds(Way):
                 routes.append("executors, in rounds" + work.remark)
             else:
                 routes.append(self.cpu.run(kind, parts, call.counts, stream))
-        if call.home is not None:
+        if call.user_stream is not None:
             counters.last_collective = counters.enter(stream).mark(stream)
         self._route = " and ".join(dict.fromkeys(routes)) or "nothing to move"

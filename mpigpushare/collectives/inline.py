@@ -15,32 +15,32 @@ from ..transport import copying
 from ..transport.cpu import CpuTransport
 from ..transport.reducer import Array, Reducer
 from .agreement import INLINE
+from .algorithm import Algorithm
 from .call import Call
-from .way import Way
 
 MOST_BYTES = 32 << 10
 _MOST_REDUCED_BYTES = 128 << 10  # that one rank reads
 
 
-class _Algorithm(NamedTuple):
+class _Prepared(NamedTuple):
     puller: Puller
     reducer: Reducer
     terms: list[Array]  # for each parity, the xs that this rank reduces, as rows
 
 
-class Inline(Way):
+class Inline(Algorithm):
     number = INLINE
 
     def __init__(self, control: Control, cpu: CpuTransport) -> None:
         self._control, self._cpu = control, cpu
         self._most_reduced = min(MOST_BYTES, _MOST_REDUCED_BYTES // control.size)
-        self._algorithms: dict[int, _Algorithm] = {}  # by the kind's digest
+        self._prepared: dict[int, _Prepared] = {}  # by the kind's digest
         self._reduce = np.errstate(all="ignore")(Reducer.run)
 
     def suits(self, call: Call) -> bool:
-        return call.nbytes <= (self._most_reduced if call.kind.fold else MOST_BYTES) and not call.is_list
+        return call.nbytes <= (self._most_reduced if call.kind.element_op else MOST_BYTES) and not call.is_list
 
-    def offer(self, call: Call) -> bool:
+    def propose(self, call: Call) -> bool:
         control = self._control
         for x in call.xs:
             place = control.inline_addresses[~control.steps & 1][control.rank]
@@ -64,8 +64,8 @@ class Inline(Way):
 
     def _write(self, call: Call, out: int, nbytes: int) -> None:
         control, kind = self._control, call.kind
-        puller, reducer, terms = self._algorithms.get(kind.digest) or self._add_algorithm(kind)
-        if kind.fold:
+        puller, reducer, terms = self._prepared.get(kind.digest) or self._prepare(kind)
+        if kind.element_op:
             result = flat_at(out, nbytes, reducer.storage)
             first = control.rank * len(result) if kind.pattern.scatters else 0
             self._reduce(reducer, [*terms[control.steps & 1][:, first : first + len(result)]], (result,))
@@ -75,10 +75,10 @@ class Inline(Way):
         for at in range(0, len(words), 3):
             ctypes.memmove(words[at + 2], words[at + 1], words[at])
 
-    def _add_algorithm(self, kind: Kind) -> _Algorithm:
+    def _prepare(self, kind: Kind) -> _Prepared:
         control, storage = self._control, kind.element.storage
         puller = Puller(kind, control.rank, control.size)
         shape, strides = (len(puller.sources), MOST_BYTES // storage.itemsize), (MAILBOX_BYTES, storage.itemsize)
         terms = [ndarray_at(addresses[0], shape, storage, strides) for addresses in control.inline_addresses]
-        algorithm = _Algorithm(puller, self._cpu.reducer(kind.element, kind.fold), terms)
-        return self._algorithms.setdefault(kind.digest, algorithm)
+        prepared = _Prepared(puller, self._cpu.reducer(kind.element, kind.element_op), terms)
+        return self._prepared.setdefault(kind.digest, prepared)

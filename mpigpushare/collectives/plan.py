@@ -23,8 +23,8 @@ from .agreement import Description
 from .call import Call
 from .engine import Engine
 from .in_rounds import runs_on_gpus
+from .kinds import COLLECTIVES, ROOTED, op_name, root_number
 from .planning import Planner
-from .table import COLLECTIVES, ROOTED, op_name, root_number
 
 
 class Plan:
@@ -100,7 +100,7 @@ def queueing(
     distinct = crossing.distinct(gpu, [each.array for each in arrays])
     is_plain = not producers and len(distinct) <= 1 and all(LIBRARIES[type(each)].is_known for each in distinct)
 
-    def queue_with_care(stream: Any) -> None:
+    def queue_ordered(stream: Any) -> None:
         found = crossing.find(gpu, distinct, stream, source)
         with found._replace(default=source).around(stream) if found else contextlib.nullcontext(stream) as own_stream:
             handle = handle_of(own_stream)
@@ -133,7 +133,7 @@ def queueing(
         if is_plain and driver.current_context() == gpu.context:
             queue(handle_of(stream))
         else:
-            queue_with_care(stream)
+            queue_ordered(stream)
         return then()
 
     return run
@@ -165,12 +165,12 @@ def make(engine: Engine, name: Any, x: Any, out: Any, op: Any, root: Any) -> Pla
         if not isinstance(name, str) or name not in names:
             raise ValueError(f"a plan can be made for {', '.join(names)}, not {name!r}")
         op, root = (
-            op_name(op) if COLLECTIVES[name].pattern.folds else None,
+            op_name(op) if COLLECTIVES[name].pattern.reduces else None,
             root_number(root) if name in ROOTED else None,
         )
         call.is_planned = True
         engine.reader.read(call, x, out, op, root, None, None)
-        for like in call.likes if call.xs else ():
+        for like in call.inputs if call.xs else ():
             check_own_memory(like)
         return call.description()._replace(name=f"plan({name!r})", extra=call.memories)
 

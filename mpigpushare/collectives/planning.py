@@ -26,7 +26,7 @@ from .call import Call
 from .in_rounds import batches, runs_on_gpus
 
 
-class Work(NamedTuple):
+class PlannedWork(NamedTuple):
     phases: Sequence[Phase]
     #: Quicker forms of them, which calls may take in turn where they can be counted.
     in_turn: Sequence[Sequence[Phase]]
@@ -48,7 +48,7 @@ class Planner:
         self.channel = Channel(membership, self._placement, packet_blocks)
         owned.callback(self.channel.close)
 
-    def work(self, call: Call) -> Work:
+    def work(self, call: Call) -> PlannedWork:
         return self._by_packets(call) if self._packet_blocks(call) else self._in_rounds(call)
 
     def _packet_blocks(self, call: Call) -> int:
@@ -56,13 +56,13 @@ class Planner:
             return -(-call.nbytes // BLOCK_BYTES)
         return 0
 
-    def _by_packets(self, call: Call) -> Work:
+    def _by_packets(self, call: Call) -> PlannedWork:
         gpu, control, channel = self._membership.need_gpu(), self._membership.control, self.channel
         (x,), (out,), kind = call.xs, call.outs, call.kind
         work: list[Step] = []
 
         def prepare() -> None:
-            variant = Variant("packets", kind.element.name, kind.fold, kernels.words_for(control.size))
+            variant = Variant("packets", kind.element.name, kind.element_op, kernels.words_for(control.size))
             spare = legacy.allocate(gpu, x.nbytes) if x.is_packed or out.is_packed else None
             self._owned.callback(lambda: spare)
             source, target = (spare.ptr if spare and each.is_packed else each.ptr for each in (x, out))
@@ -75,9 +75,9 @@ class Planner:
                 work.append(copying.step(gpu, [copies.task(x.nbytes, target, out.ptr, (), out.layout)]))
 
         control.confirm(prepare, "load a kernel")
-        return Work([[], work], (), "packets")
+        return PlannedWork([[], work], (), "packets")
 
-    def _in_rounds(self, call: Call) -> Work:
+    def _in_rounds(self, call: Call) -> PlannedWork:
         membership, gpus, placement, channel = self._membership, self._gpus, self._placement, self.channel
         control, kind, access = membership.control, call.kind, Access(membership, self._mappings, gpus, is_planned=True)
         waiting, executors = choice.executors_of_plan(placement, control.rank, kind.pattern, kind.root)
@@ -104,7 +104,7 @@ class Planner:
             return [[*self._snapshots(call), *found[0]], *found[1:]] if found else []
 
         in_turn = [phases(0), phases(1)] if waiting == LAST_TO_ARRIVE and sum(map(len, all_rounds)) == 1 else []
-        return Work(phases(), in_turn, " and ".join(dict.fromkeys(waiting + remark for remark in remarks)))
+        return PlannedWork(phases(), in_turn, " and ".join(dict.fromkeys(waiting + remark for remark in remarks)))
 
     def _steps_of(self, schedule: Schedule, waiting_blocks: int) -> list[Steps]:
         """Grids that wait have `waiting_blocks` on every rank."""

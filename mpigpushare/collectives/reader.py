@@ -25,7 +25,7 @@ from ..node.membership import Membership
 from . import ragged
 from .agreement import AHEAD, PLACES_BYTES, ROUNDS, SIGNATURE_BITS
 from .call import Call
-from .table import COLLECTIVES, RAGGED, digest_of, kind_of, op_name, result_shape, root_number
+from .kinds import COLLECTIVES, ELEMENTWISE, OF_NUMBERS, RAGGED, digest_of, kind_of, op_name, result_shape, root_number
 
 WITHOUT_ARRAYS = {name: digest_of(name) & SIGNATURE_BITS for name in ("barrier", "fence")}
 _NOT_OF_FIXED_SHAPE = {*WITHOUT_ARRAYS, *RAGGED}
@@ -33,9 +33,6 @@ _DIGEST, _DTYPE_NAME, _SHAPE, _NBYTES, _READONLY, _IS_PACKED = map(
     operator.attrgetter, ("digest", "dtype.name", "shape", "nbytes", "readonly", "is_packed")
 )
 _LISTS = list, tuple
-#: Every rank gives an x, and gets a result of its shape.
-_ELEMENTWISE = "allreduce", "scan"
-_TAKE_NUMBERS = "allreduce", "reduce", "scan", "exscan"
 _TERMS = operator.attrgetter("dtype", "shape")
 _ELEMENT_BYTES = operator.attrgetter("element.itemsize")
 _Result = TypeVar("_Result")
@@ -58,7 +55,7 @@ class Reader:
         if stream is None:
             call.stream = source()
         else:
-            call.stream, call.is_home_current = stream_handle(stream), False
+            call.stream, call.is_stream_current = stream_handle(stream), False
         if type(op) is not str and op is not None:
             op = op_name(op)
         if root is not None:
@@ -74,31 +71,31 @@ class Reader:
             self._read_array(call, x, out, op, root)
         if call.memories & ON_GPU or call.has_pinned:
             self._use_stream(call)
-        elif call.stream > LEGACY_DEFAULT and call.likes:
+        elif call.stream > LEGACY_DEFAULT and call.inputs:
             self._streams.refuse_capture(call.stream)
         if out is not None:
             call.given = out
         elif call.is_ragged:
-            call.moment = self._worker.results.moment(call.stream) if call.queue else None
-        elif call.has_result and call.likes:
+            call.pool_state = self._worker.results.pool_state(call.stream) if call.queue else None
+        elif call.has_result and call.inputs:
             self.make_results(call)
 
     def make_results(self, call: Call, rows: int = 0) -> None:
         """Make the outs that the program has not given. That of a ragged call has so many `rows`."""
         results, for_peers, outs = self._worker.results, self.is_written_by_peers(call), []
-        for like in call.likes:
+        for like in call.inputs:
             shape = result_shape(call.kind, like.shape, self._rank, self._size, rows) or ()
             if call.is_captured:
-                outs.append(results.new_for_graph(like, shape, call.stream, call.is_home_current))
-            elif call.moment:
+                outs.append(results.new_for_graph(like, shape, call.stream, call.is_stream_current))
+            elif call.pool_state:
                 outs.append(
-                    results.new_since(call.moment, like, shape, lambda: self._worker.counters.collectives_stream)
+                    results.new_since(call.pool_state, like, shape, lambda: self._worker.counters.collectives_stream)
                 )
             else:
-                outs.append(results.new(like, shape, call.stream, call.is_home_current, for_peers))
+                outs.append(results.new(like, shape, call.stream, call.is_stream_current, for_peers))
         call.outs = outs
         call.add(outs)
-        if call.home is None and (call.memories & ON_GPU or call.has_pinned):  # x is only a template
+        if call.user_stream is None and (call.memories & ON_GPU or call.has_pinned):  # x is only a template
             self._use_stream(call)
 
     def separate(self, call: Call, index: int = 0, own_start: int | None = None) -> None:
@@ -134,27 +131,27 @@ class Reader:
     def _read_array(self, call: Call, x: Any, out: Any, op: Any, root: Any) -> None:
         like = LIBRARIES[type(x)].glance(x, self._membership.ordinal) or self._inspect(call, x, op)
         call.kind = kind = kind_of(call.name, like.dtype, op, root, self._size)
-        call.likes = likes = (like,)
+        call.inputs = inputs = (like,)
         call.nbytes, shape = like.nbytes, like.shape
         call.units, call.signature = (like.nbytes,), hash((kind.digest, shape)) & SIGNATURE_BITS
-        if is_reshaped := call.name not in _ELEMENTWISE:
+        if is_reshaped := call.name not in ELEMENTWISE:
             shape = self._read_pattern(call, like)
         else:
-            call.xs, call.has_result = likes, True
+            call.xs, call.has_result = inputs, True
         call.add(call.xs)
         if out is None or not call.has_result:
             return
         target = like if out is x else operands.read(self._membership, out, call.stream)
         if target.readonly or target.is_packed or target.dtype is not like.dtype or target.shape != shape:
             _check_out(call, like, shape, target)
-        call.outs = likes if out is x else (target,)
+        call.outs = inputs if out is x else (target,)
         if is_reshaped or out is not x:
             call.add(call.outs)
             if call.xs:
                 self.separate(call)
 
     def _inspect(self, call: Call, x: Any, op: Any) -> Operand:
-        if type(x) in scalars.DTYPES and call.name in _TAKE_NUMBERS and (call.is_captured or not call.is_planned):
+        if type(x) in scalars.DTYPES and call.name in OF_NUMBERS and (call.is_captured or not call.is_planned):
             return operands.read(self._membership, scalars.as_array(x, op), call.stream)
         return operands.inspect(self._membership, x, call.stream)
 
@@ -174,14 +171,14 @@ class Reader:
         else:
             like = operands.read(self._membership, x, call.stream)
             call.kind = kind_of(call.name, like.dtype, None, root, self._size)
-            call.likes, call.nbytes, call.units = (like,), like.nbytes, (_row_bytes(like, call.name),)
+            call.inputs, call.nbytes, call.units = (like,), like.nbytes, (_row_bytes(like, call.name),)
             call.signature = hash((call.kind.digest, like.shape[1:])) & SIGNATURE_BITS
         pattern = call.kind.pattern
         call.has_result = not pattern.to_root or root == self._rank
         self._take_xs(call)
-        call.add(call.likes if out is None else call.xs)  # a template says where the result will lie
+        call.add(call.inputs if out is None else call.xs)  # a template says where the result will lie
         if call.xs:
-            call.own_rows = call.likes[0].shape[0]
+            call.own_rows = call.inputs[0].shape[0]
         else:
             call.nbytes = 0
         if pattern.scatters:
@@ -193,13 +190,13 @@ class Reader:
         """Nothing is combined, so the kernel for the narrowest of its elements copies all."""
         if not xs:
             raise ValueError(f"the list of {call.name} needs at least one array")
-        call.likes = likes = self._read_all(xs, call.stream)
-        call.units = _of_each(_row_bytes, likes, itertools.repeat(call.name))
-        kinds = [kind_of(call.name, like.dtype, None, root, self._size) for like in likes]
+        call.inputs = inputs = self._read_all(xs, call.stream)
+        call.units = _of_each(_row_bytes, inputs, itertools.repeat(call.name))
+        kinds = [kind_of(call.name, like.dtype, None, root, self._size) for like in inputs]
         call.kind = min(kinds, key=_ELEMENT_BYTES)
-        _check_rows(likes, "x")
-        call.nbytes = sum([like.nbytes + 127 & -128 for like in likes])
-        row_shapes = [like.shape[1:] for like in likes]
+        _check_rows(inputs, "x")
+        call.nbytes = sum([like.nbytes + 127 & -128 for like in inputs])
+        row_shapes = [like.shape[1:] for like in inputs]
         call.signature = hash((_LIST_DIGESTS[call.name], *map(_DIGEST, kinds), *row_shapes)) & SIGNATURE_BITS
         if PLACES_BYTES * len(xs) > MAILBOX_BYTES:
             call.most_direct = ROUNDS
@@ -209,13 +206,13 @@ class Reader:
         if call.is_list:
             _check_outs(x, out)
             call.outs = outs = self._read_all(out, call.stream)
-            _of_each(lambda like, each: _check_out(call, like, like.shape, each), call.likes, outs)
+            _of_each(lambda like, each: _check_out(call, like, like.shape, each), call.inputs, outs)
             _check_rows(outs, "out")
             call.add(outs)
             self._separate_list(call)
         else:
             call.outs = outs = [operands.read(self._membership, out, call.stream)]
-            _check_out(call, call.likes[0], call.likes[0].shape, outs[0])
+            _check_out(call, call.inputs[0], call.inputs[0].shape, outs[0])
             call.add(outs)
             if call.xs:
                 self.separate(call)
@@ -230,19 +227,19 @@ class Reader:
             _check_outs(xs, outs)
         if not xs:
             return
-        likes = self._read_all(xs, call.stream)
-        is_mixed = len({*map(_DTYPE_NAME, likes)}) > 1
+        inputs = self._read_all(xs, call.stream)
+        is_mixed = len({*map(_DTYPE_NAME, inputs)}) > 1
         kinds = _of_each(
-            lambda like: kind_of(call.name, like.dtype, op, root, self._size), likes if is_mixed else likes[:1]
+            lambda like: kind_of(call.name, like.dtype, op, root, self._size), inputs if is_mixed else inputs[:1]
         )
-        call.kind, call.mixed_kinds, call.units = kinds[0], kinds * is_mixed, [*map(_NBYTES, likes)]
+        call.kind, call.mixed_kinds, call.units = kinds[0], kinds * is_mixed, [*map(_NBYTES, inputs)]
         call.nbytes = sum([nbytes + 127 & -128 for nbytes in call.units])
-        call.signature = hash((call.signature, *map(_DIGEST, kinds), *map(_SHAPE, likes))) & SIGNATURE_BITS
-        call.likes, call.most_direct = likes, AHEAD if is_mixed else call.most_direct
+        call.signature = hash((call.signature, *map(_DIGEST, kinds), *map(_SHAPE, inputs))) & SIGNATURE_BITS
+        call.inputs, call.most_direct = inputs, AHEAD if is_mixed else call.most_direct
         self._take_xs(call)
         call.add(call.xs)
         if has_outs:
-            self._read_outs(call, likes if all(map(operator.is_, xs, outs)) else self._outs_of(call, outs))
+            self._read_outs(call, inputs if all(map(operator.is_, xs, outs)) else self._outs_of(call, outs))
         if PLACES_BYTES * len(xs) > MAILBOX_BYTES:  # its places take several meetings
             call.most_direct = ROUNDS
 
@@ -260,14 +257,14 @@ class Reader:
                 raise TypeError("its out is None, which is not an array")
             return like if out is like.array else operands.read(self._membership, out, call.stream)
 
-        return _of_each(read, call.likes, outs)
+        return _of_each(read, call.inputs, outs)
 
     def _read_outs(self, call: Call, outs: Sequence[Operand]) -> None:
         """Check the outs of a list."""
-        likes, call.outs = call.likes, outs
-        is_unlike = outs is not likes and [*map(_TERMS, outs)] != [*map(_TERMS, likes)]
+        inputs, call.outs = call.inputs, outs
+        is_unlike = outs is not inputs and [*map(_TERMS, outs)] != [*map(_TERMS, inputs)]
         if any(map(_READONLY, outs)) or any(map(_IS_PACKED, outs)) or is_unlike:
-            _of_each(lambda like, out: _check_out(call, like, like.shape, out), likes, outs)
+            _of_each(lambda like, out: _check_out(call, like, like.shape, out), inputs, outs)
         if outs is not call.xs:
             call.add(outs)
         self._separate_list(call)
@@ -284,22 +281,22 @@ class Reader:
 
     def _take_xs(self, call: Call) -> None:
         if not call.kind.pattern.from_root or call.kind.root == self._rank:
-            call.xs = call.likes
+            call.xs = call.inputs
         else:  # they are templates
-            call.needs_care |= any(each.needs_care for each in call.likes)
+            call.needs_hand_back |= any(each.needs_hand_back for each in call.inputs)
 
     def _take_snapshot(self, call: Call, index: int) -> None:
         self._streams.refuse_capture(call.stream)  # which allocating would spoil
-        if call.xs is call.likes:
+        if call.xs is call.inputs:
             call.xs = list(call.xs)
         assert isinstance(call.xs, list)
         call.xs[index] = snapshot = Snapshot(self._membership, call.xs[index])
-        call.snapshots, call.needs_care = [*call.snapshots, snapshot], True
+        call.snapshots, call.needs_hand_back = [*call.snapshots, snapshot], True
 
     def _use_stream(self, call: Call) -> None:
         self._worker.use_stream(call.stream)
-        call.home = call.stream
-        if call.needs_care and not call.is_captured:
+        call.user_stream = call.stream
+        if call.needs_hand_back and not call.is_captured:
             self._worker.follow_producers(call.arrays(), call.stream)
 
 
@@ -321,7 +318,7 @@ def _of_each(function: Callable[..., _Result], *lists: Iterable[Any]) -> list[_R
 
 def _check_out(call: Call, like: Operand, shape: Shape, out: Operand) -> None:
     operands.check_writable(out, "Leave it out")
-    call.needs_care |= out.needs_care
+    call.needs_hand_back |= out.needs_hand_back
     if out.is_packed:  # it has to be staged
         call.most_direct = min(call.most_direct, AHEAD)
     if out.dtype.name != like.dtype.name:

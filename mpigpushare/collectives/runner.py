@@ -1,10 +1,10 @@
-"""The steps of a collective: offer its arrays, post a record, compare all ranks', and carry the call out.
+"""The steps of a collective: propose an algorithm, post a record, compare all ranks', and carry the call out.
 
 Nothing is written before the records agree. A rank sets up all that it can alone before it posts, and the ranks confirm
 the rest to each other. So a failure to set up raises on all, and leaves the Group usable.
 
-Each rank offers the most direct way that suits its own arrays. If the ways differ, or memory has to be mapped first,
-they see to that and post again.
+Each rank proposes the most direct algorithm that suits its own arrays. If the proposals differ, or memory has to be
+mapped first, they see to that and post again.
 """
 
 import functools
@@ -22,6 +22,7 @@ from ..node.membership import Membership
 from . import agreement, pauses, ragged
 from .across_nodes import AcrossNodes
 from .agreement import (
+    ALGORITHM_BITS,
     FIELDS,
     KEY,
     MARK,
@@ -32,14 +33,13 @@ from .agreement import (
     SET_UP,
     SIGNATURE_BITS,
     UNSIZED,
-    WAY_BITS,
+    Board,
     Description,
-    Link,
 )
 from .call import Call
 from .pauses import ForMarks, Meeting, Steps
 from .reader import Reader, wrong_shape
-from .ways import Ways
+from .selection import Selector
 
 _MOST_POSTS = range(16)  # of one call, which needs a few at most
 
@@ -47,25 +47,32 @@ _Result = TypeVar("_Result")
 
 
 class Runner:
-    def __init__(self, membership: Membership, worker: Worker, link: Link, reader: Reader, ways: Ways) -> None:
-        self._membership, self._worker, self._control, self._link = membership, worker, membership.control, link
-        self._counters, self._mappings, self._reader, self._ways = worker.counters, worker.mappings, reader, ways
+    def __init__(
+        self, membership: Membership, worker: Worker, board: Board, reader: Reader, selector: Selector
+    ) -> None:
+        self._membership, self._worker, self._control, self._board = membership, worker, membership.control, board
+        self._counters, self._mappings, self._reader, self._selector = (
+            worker.counters,
+            worker.mappings,
+            reader,
+            selector,
+        )
         self._rank, self._size = membership.world.rank, membership.world.size
         self._unpack = struct.Struct(f"{FIELDS * self._size}q").unpack
-        self._meeting = Meeting(membership.control, link.meet)
+        self._meeting = Meeting(membership.control, board.meet)
         self._is_in_call = False
-        if link is membership.control:
+        if board is membership.control:
             worker.mappings.queued_work = self._queued_work
 
     def steps(self, call: Call) -> Steps[None]:
         self._is_in_call = True
         try:
             for _ in _MOST_POSTS:
-                if (call.has_pinned or not call.may_wait) and call.home is not None:
+                if (call.has_pinned or not call.may_wait) and call.user_stream is not None:
                     yield self._for_input(call)
                 key = self._post(call)
                 yield self._meeting
-                fields = self._unpack(self._link.records())
+                fields = self._unpack(self._board.records())
                 is_final = fields[KEY::FIELDS].count(key) == self._size and not call.needs
                 if not is_final and not _are_one_call(call, fields[KEY::FIELDS]):
                     yield from self._raise_on_all(call)
@@ -76,13 +83,13 @@ class Runner:
                 yield from self._reconcile(call, fields[KEY::FIELDS])
             else:
                 raise agreed(Error(f"the ranks could not settle where the arrays of {call.name} lie; this is a bug"))
-            if not call.may_wait and call.home is not None:
+            if not call.may_wait and call.user_stream is not None:
                 marks = *fields[MARK::FIELDS], call.after, self._counters.last_collective
                 yield ForMarks(self._counters, marks, is_optional=True)
-            if rest := call.way.run(call, fields):
+            if rest := call.algorithm.run(call, fields):
                 yield from rest
             if self._worker.statistics:
-                self.count(call, call.name, call.way.route(call, fields))
+                self.count(call, call.name, call.algorithm.route(call, fields))
         finally:
             self._is_in_call = False
             if callers.ahead:
@@ -91,14 +98,14 @@ class Runner:
 
     def confer(self, own: Description) -> list[Description]:
         """Exchange descriptions, and raise unless they agree."""
-        descriptions: list[Description] = self._link.gather(own)
+        descriptions: list[Description] = self._board.gather(own)
         agreement.judge(descriptions, self._membership.world.labels)
         return descriptions
 
     def refuse(self, error: Exception) -> NoReturn:
         """Take this rank's part in `confer`, to tell the others why it cannot make the call."""
         try:
-            self._link.gather(Description(problem=summarize(error)))
+            self._board.gather(Description(problem=summarize(error)))
             raise agreed(error)
         finally:
             del error  # else a cycle through the traceback would keep the arrays
@@ -106,7 +113,7 @@ class Runner:
     def count(self, call: Call, name: str, route: str) -> None:
         """Count a call, with this rank's bytes of x or else of out, and why it took no faster route."""
         assert self._worker.statistics
-        reason = self._ways.gpus.fallback if self._ways.gpus and call.memories & ON_GPU else None
+        reason = self._selector.gpus.fallback if self._selector.gpus and call.memories & ON_GPU else None
         if not reason and call.memories & ON_GPU and route.startswith("the CPUs"):
             reason = "host and GPU arrays meet in one call"
         if not reason and "staged" in route:
@@ -122,36 +129,36 @@ class Runner:
         return ForMarks(counters, marks, is_optional=not call.has_pinned)
 
     def _post(self, call: Call) -> int:
-        """Offer the most direct way that suits this rank's side of a call, and return the key of its record."""
+        """Propose the most direct algorithm that suits this rank's side of a call, and return the key of its record."""
         try:
             if not call.problem:
                 if call.snapshots:
                     self._fill_snapshots(call)
-                for way in self._ways.by_memories[call.memories]:
-                    if way.number <= call.most_direct and way.suits(call):
-                        call.way = way
-                        if (call.is_ragged and self._attach_counts(call)) or way.offer(call):
+                for algorithm in self._selector.by_memories[call.memories]:
+                    if algorithm.number <= call.most_direct and algorithm.suits(call):
+                        call.algorithm = algorithm
+                        if (call.is_ragged and self._attach_counts(call)) or algorithm.propose(call):
                             break
                 if self._mappings.unannounced:
                     call.needs |= NEWS
-                key = call.signature | call.needs | call.way.number
-                self._link.post(RECORD.pack(key, call.remarks, call.mark, *call.places))
+                key = call.signature | call.needs | call.algorithm.number
+                self._board.post(RECORD.pack(key, call.remarks, call.mark, *call.places))
                 return key
         except Exception as error:
             call.problem = error
         self._worker.health.check()
-        self._link.post(agreement.NO_RECORD)
+        self._board.post(agreement.NO_RECORD)
         return -1
 
     def _attach_counts(self, call: Call) -> bool:
-        """Say whether the call can be offered only once all lengths are known."""
+        """Say whether the call can be proposed only once all lengths are known."""
         if call.counts:
             return False
         call.attachment = ragged.attachment(call.own_counts, self._size, call.own_rows, call.room)
-        self._link.attach(call.attachment)
+        self._board.attach(call.attachment)
         if call.is_list:  # its places would be attached too
-            call.needs = UNSIZED * call.way.needs_places
-        elif call.needs_counts or (not call.outs and call.has_result and call.way.is_written_by_peers(call)):
+            call.needs = UNSIZED * call.algorithm.needs_places
+        elif call.needs_counts or (not call.outs and call.has_result and call.algorithm.is_written_by_peers(call)):
             call.needs = UNSIZED
         return call.needs == UNSIZED
 
@@ -164,16 +171,16 @@ class Runner:
 
     def _reconcile(self, call: Call, keys: Sequence[int]) -> Steps[None]:
         """See to whatever the records of one call ask for, so that it can be posted again."""
-        needs, ways = functools.reduce(operator.or_, keys), {key & WAY_BITS for key in keys}
+        needs, selector = functools.reduce(operator.or_, keys), {key & ALGORITHM_BITS for key in keys}
         call.needs, call.remarks, call.mark, call.places = 0, 0, 0, NO_PLACES
         if needs & NEWS:
-            gpus = self._ways.gpus
+            gpus = self._selector.gpus
             mapped, executes = gpus.mapped_ranks if gpus else (), bool(gpus and gpus.executes)
             yield from self._section(lambda: self._mappings.update(mapped, executes))
-        if len(ways) > 1:
-            call.most_direct = agreement.ROUNDS if min(ways) == agreement.INLINE else min(ways)
+        if len(selector) > 1:
+            call.most_direct = agreement.ROUNDS if min(selector) == agreement.INLINE else min(selector)
         elif needs & SET_UP:
-            yield from self._section(call.way.set_up)
+            yield from self._section(call.algorithm.set_up)
 
     def _raise_on_all(self, call: Call) -> Steps[None]:
         def confer() -> None:
@@ -189,11 +196,11 @@ class Runner:
 
     def _settle_counts(self, call: Call, fields: tuple[int, ...], is_final: bool) -> tuple[int, ...]:
         """Work out a ragged call's lengths, and check or make its out. Return the records with that, or none."""
-        link, rank, scatters = self._link, self._rank, call.kind.pattern.scatters
-        if scatters and isinstance(link, AcrossNodes):
-            lengths = ragged.settle_own(call.attachment, self._membership.ranks, link.alltoall, link.allgather)
+        board, rank, scatters = self._board, self._rank, call.kind.pattern.scatters
+        if scatters and isinstance(board, AcrossNodes):
+            lengths = ragged.settle_own(call.attachment, self._membership.ranks, board.alltoall, board.allgather)
         else:
-            lengths = ragged.settle(link.attachments(), rank, self._size, scatters)
+            lengths = ragged.settle(board.attachments(), rank, self._size, scatters)
         call.counts, rows, own_start, wrong = lengths
         if wrong:
             if rank in wrong:
@@ -202,7 +209,7 @@ class Runner:
             return ()
         call.rows = rows[rank]
         if call.received is not None:
-            call.received = ragged.received(call.counts, rank, scatters, scatters and isinstance(link, AcrossNodes))
+            call.received = ragged.received(call.counts, rank, scatters, scatters and isinstance(board, AcrossNodes))
         try:
             if not call.outs and call.has_result:
                 self._reader.make_results(call, rows[rank])

@@ -37,13 +37,13 @@ class Queue:
 
     def start(self, call: Call) -> None:
         """Add a call, within the worker's admission. Post it, if that holds up no other stream."""
-        foreground, home = self._counters.foreground, call.home
+        foreground, user_stream = self._counters.foreground, call.user_stream
         before = foreground.latest
         self.pending.append(call)
-        if len(self.pending) == 1 and home in (None, foreground.stream):
-            self._step(call, home, True)
-        if home is not None and not call.is_done:
-            call.after = foreground.latest if foreground.latest != before else self._counters.mark_start(home)
+        if len(self.pending) == 1 and user_stream in (None, foreground.stream):
+            self._step(call, user_stream, True)
+        if user_stream is not None and not call.is_done:
+            call.after = foreground.latest if foreground.latest != before else self._counters.mark_start(user_stream)
         self._worker.note_pending()
 
     def wait(self, call: Call, stream: int | None) -> None:
@@ -143,10 +143,10 @@ class Queue:
     def _step(self, call: Call, stream: int | None, may_wait: bool) -> None:
         self._is_stepping, self.moves, self._since = True, self.moves + 1, time.monotonic()
         try:
-            if call.home is not None:
+            if call.user_stream is not None:
                 call.stream, call.may_wait = self._counters.collectives_stream if stream is None else stream, may_wait
             call.pause = next(call.steps, None)
-            if isinstance(call.pause, Section) and call.home is not None:  # it runs without the lock
+            if isinstance(call.pause, Section) and call.user_stream is not None:  # it runs without the lock
                 call.stream, call.may_wait = self._counters.collectives_stream, True
             if not call.pause:
                 self._end(call, None)
@@ -168,7 +168,7 @@ class Queue:
             call.error = error
             self.health.report(error)
             call.steps.close()
-        elif call.home is not None:
+        elif call.user_stream is not None:
             call.marks = [self._counters.last_collective]
         self.pending.popleft()
         call.pause, call.is_done = None, True
@@ -217,6 +217,6 @@ class Queue:
 
     def _suits(self, call: Call, stream: int | None) -> bool:
         """Say whether a call gains nothing from the communication stream."""
-        if stream != call.home or stream == streams.PER_THREAD_DEFAULT:
+        if stream != call.user_stream or stream == streams.PER_THREAD_DEFAULT:
             return False
         return call.nbytes < OVERLAP_BYTES or self._membership.is_time_sliced or not self.overlaps

@@ -11,7 +11,7 @@ from mpi4py import MPI
 
 from . import comm_group, deferred_access, kept_groups, objects, request_methods, serving, stuck
 from .buffers import is_on_gpu
-from .direct import channel
+from .direct import communicators
 from .direct import methods as direct_methods
 from .kept_groups import untidy
 from .methods import REFUSED, STAGED, Method, Mode
@@ -69,7 +69,7 @@ class Comm(MPI.Intracomm):
         kind: Any = _SUBCLASSES.get(_stock_class(comm), cls) if cls is Comm else cls
         self: Self = MPI.Intracomm.__new__(kind if issubclass(kind, cls) else cls, comm)
         if direct and self:
-            channel.open_on(self)
+            communicators.open_on(self)
         return self
 
     @functools.cached_property
@@ -115,7 +115,7 @@ class Comm(MPI.Intracomm):
         """Leave the Group to other communicators now, since MPI may put off deleting attributes."""
         if not comm_group.is_predefined(self):
             vars(self).pop("_comm_group", None)
-            channel.forget(self)
+            communicators.forget(self)
             if found := comm_group.find(self):
                 found.close()
 
@@ -169,7 +169,7 @@ def take_over(direct: bool = False) -> None:
     if direct:
         serving.note_direct_flag()
     if direct and MPI.Is_initialized():
-        channel.open_on(MPI.COMM_WORLD)
+        communicators.open_on(MPI.COMM_WORLD)
     elif direct:
         for name in ("Init", "Init_thread"):
             setattr(MPI, name, _making_direct(getattr(MPI, name)))
@@ -179,7 +179,7 @@ def _making_direct(initialize: Function) -> Function:
     @functools.wraps(initialize)
     def function(*args: Any, **kwargs: Any) -> Any:
         result = initialize(*args, **kwargs)
-        channel.open_on(MPI.COMM_WORLD)
+        communicators.open_on(MPI.COMM_WORLD)
         return result
 
     return function
@@ -225,18 +225,18 @@ def _deriving(original: Original) -> Function:
 def _inheriting(original: Original) -> Function:
     def method(comm: MPI.Comm, *args: Any, **kwargs: Any) -> Any:
         result = original.function(comm, *args, **kwargs)
-        channel.inherit(comm, result, original.name)
+        communicators.inherit(comm, result, original.name)
         return result
 
     return method
 
 
 def _forgetting(original: Original) -> Function:
-    """The result of Idup cannot be given an attribute at once, so MPI may not tell its channel of the end."""
+    """The result of Idup cannot be given an attribute at once, so MPI may not tell its DirectComm of the end."""
 
     def method(comm: MPI.Comm) -> Any:
         if not comm_group.is_predefined(comm):
-            channel.forget(comm)
+            communicators.forget(comm)
         return original.function(comm)
 
     return method

@@ -131,7 +131,7 @@ class CommGroup:
         with copying.Copies() as ordered:
             gpu, stream = first.gpu, ordered.stream(first)
             if last is not first and (last.owner or (first.source and last.source is not first.source)):
-                ordered.moment(last).wait()
+                ordered.queued_work(last).wait()
             if not translation.scratch_bytes:
                 return self._call(group, translation, stream, (), ())
             try:

@@ -64,7 +64,7 @@ class CopyStream:
 stream_of = once(CopyStream)
 
 
-class Moment:
+class QueuedWork:
     """The work that has been queued on a stream so far, or on all of a GPU's."""
 
     def __init__(self, own: CopyStream, source: int | None) -> None:
@@ -112,8 +112,8 @@ class Copies:
         if self._gpu:
             self._leave(True)
         self._gpu, self.own = gpu, stream_of(gpu)
-        self._moments: dict[int | None, Moment] = {}
-        self._parked: dict[tuple[Parcels, int], list[tuple[list[copies.Task], bool, Marked]]] = {}
+        self._moments: dict[int | None, QueuedWork] = {}
+        self._parcels: dict[tuple[Parcels, int], list[tuple[list[copies.Task], bool, Marked]]] = {}
         self._is_behind_all = False
         if driver.current_context() != gpu.context:
             self._foreign, self._undo = contexts.current_foreign(gpu), contextlib.ExitStack()
@@ -127,9 +127,9 @@ class Copies:
             self._is_behind_all = bool(self.own.behind_all())
         return self.own.handle
 
-    def moment(self, array: GpuArray) -> Moment:
+    def queued_work(self, array: GpuArray) -> QueuedWork:
         source = self._source(array)
-        return self._moments.get(source) or self._moments.setdefault(source, Moment(self.own, source))
+        return self._moments.get(source) or self._moments.setdefault(source, QueuedWork(self.own, source))
 
     def download(self, message: Message, address: int) -> None:
         """Pack a message in pinned memory, after the work on its array."""
@@ -140,10 +140,10 @@ class Copies:
         self.use(message.array.gpu)
         self._copy(message, address, nbytes, True, self.own.handle, is_on_host)
 
-    def park(self, parcels: Parcels, message: Message, address: int, is_on_host: bool, parcel: Marked) -> None:
+    def pack_parcel(self, parcels: Parcels, message: Message, address: int, is_on_host: bool, parcel: Marked) -> None:
         """Pack a message in the eager buffer, after the work on its array. Its parcel will get the copy's mark."""
         key, tasks = (parcels, self.stream(message.array)), message.tasks(address, message.nbytes, False)
-        self._parked.setdefault(key, []).append((tasks, is_on_host, parcel))
+        self._parcels.setdefault(key, []).append((tasks, is_on_host, parcel))
 
     def run(self, gpu: Gpu, step: steps.Step) -> None:
         """Queue a step that can start at once, and wait for it."""
@@ -171,7 +171,7 @@ class Copies:
 
     def _leave(self, is_whole: bool) -> None:
         try:
-            if is_whole and self._parked:
+            if is_whole and self._parcels:
                 self._queue_parcels()
             for stream, tasks in self._tasks.items():
                 if tasks and is_whole:
@@ -183,7 +183,7 @@ class Copies:
                 self._undo.close()
 
     def _queue_parcels(self) -> None:
-        for (parcels, stream), parts in self._parked.items():
+        for (parcels, stream), parts in self._parcels.items():
             task_lists, are_on_host, marked = zip(*parts, strict=True)
             mark = parcels.copy([*itertools.chain(*task_lists)], stream, all(are_on_host))
             for parcel in marked:

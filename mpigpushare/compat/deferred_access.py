@@ -7,22 +7,22 @@ from mpi4py import MPI
 from . import staging
 from .buffers import is_on_gpu
 from .original import Function, Original
-from .staging import Staging
+from .staging import StagedCall
 
 _ENDING_ALL = ("Fence", "Complete", "Unlock_all", "Flush_all", "Flush_local_all", "Free", "free")
 _ENDING_ONE = ("Unlock", "Flush", "Flush_local")
 
 #: By a window's handle and then the target's rank.
-_accesses: dict[int, dict[int, list[Staging]]] = {}
+_accesses: dict[int, dict[int, list[StagedCall]]] = {}
 #: By a file's handle, with the buffer that MPI was given.
-_begun: dict[int, tuple[Staging, Any]] = {}
+_begun: dict[int, tuple[StagedCall, Any]] = {}
 
 
-def hold_for_epoch(window: MPI.Win, rank: int, staged: Staging) -> None:
+def hold_for_epoch(window: MPI.Win, rank: int, staged: StagedCall) -> None:
     _accesses.setdefault(window.handle, {}).setdefault(rank, []).append(staged)
 
 
-def hold_until_end(file: MPI.File, staged: Staging, spec: Any) -> None:
+def hold_until_end(file: MPI.File, staged: StagedCall, spec: Any) -> None:
     _begun[file.handle] = staged, spec
 
 

@@ -18,10 +18,10 @@ from mpi4py import MPI
 
 from ..node import waiting
 from . import pickles, stuck
-from .direct import aside
+from .direct import out_of_band
 from .once import once
 from .original import Function, Original
-from .pickles import PLAIN, SMALLEST_BYTES, Call, Outline, Pickle, pack
+from .pickles import PLAIN, SMALLEST_BYTES, OnUnpickling, Outline, Pickle, pack
 
 _bcast, _gather, _allgather, _reduce, _allreduce, _send, _recv = (
     Original(MPI.Comm, name).function
@@ -184,15 +184,15 @@ def _exchanging(sendrecv: Function) -> Function:
 
 
 def _with_tickets(comm: MPI.Comm, obj: Any, dest: int) -> Any:
-    """Copy an object's arrays aside, and return something that is unpickled as the object."""
-    if not aside.reaches(comm, dest):
+    """Copy an object's arrays out of band, and return something that is unpickled as the object."""
+    if not out_of_band.reaches(comm, dest):
         return obj
     pickled, arrays = pack(obj, comm.Get_rank())
     if not arrays:
         return pickled
-    tickets = [aside.send(comm, each, dest) for each in arrays]
+    tickets = [out_of_band.send(comm, each, dest) for each in arrays]
     kept = [each if ticket is None else None for each, ticket in zip(arrays, tickets, strict=True)]
-    return Call(_redeem, pickled, tickets, kept)
+    return OnUnpickling(_redeem, pickled, tickets, kept)
 
 
 def _redeem(pickled: Pickle, tickets: list[Any], arrays: list[Any]) -> Any:
@@ -203,10 +203,10 @@ def _redeem(pickled: Pickle, tickets: list[Any], arrays: list[Any]) -> Any:
             arrays[i] = outline.empty()
     except Exception:
         for i, outline in awaited:  # so that the sender gets its room back
-            aside.receive(tickets[i], np.empty(outline.nbytes, np.uint8))
+            out_of_band.receive(tickets[i], np.empty(outline.nbytes, np.uint8))
         raise
     for i, _ in awaited:
-        aside.receive(tickets[i], arrays[i])
+        out_of_band.receive(tickets[i], arrays[i])
     return pickled.open(arrays)
 
 

@@ -83,7 +83,7 @@ class Pickle(NamedTuple):
         return _Unpickler(self.data, pieces).load()
 
 
-class Call:
+class OnUnpickling:
     """Is unpickled as the result of a call."""
 
     def __init__(self, function: Any, *arguments: Any) -> None:
@@ -99,7 +99,7 @@ def pack(obj: Any, owner: int, smallest: int = SMALLEST_BYTES) -> tuple[Any, lis
         return obj, []
     parts, found = _dump(obj, kinds)
     if not found:
-        return Call(pickle.loads, b"".join(parts)) if _is_slow_to_pickle(parts) else obj, []
+        return OnUnpickling(pickle.loads, b"".join(parts)) if _is_slow_to_pickle(parts) else obj, []
     arrays = [_contiguous(each, smallest) for each in found]
     if all(array is None for array in arrays):
         return obj, []

@@ -18,7 +18,7 @@ SMALL_BYTES = 1 << 16
 _SLAB_BYTES, _LEAST_BYTES = 1 << 18, 64
 
 
-class Block(NamedTuple):
+class PinnedBlock(NamedTuple):
     address: int
     size: int
     gpu: Gpu  # in whose context it was allocated; any may use it
@@ -26,10 +26,10 @@ class Block(NamedTuple):
 
 
 #: By size. Each operation on it is atomic.
-_idle: dict[int, list[Block]] = {}
+_idle: dict[int, list[PinnedBlock]] = {}
 
 
-def take(gpu: Gpu, nbytes: int) -> Block | None:
+def take(gpu: Gpu, nbytes: int) -> PinnedBlock | None:
     """Return None if the driver refuses."""
     if nbytes <= SMALL_BYTES:
         size = max(1 << (nbytes - 1).bit_length(), _LEAST_BYTES)
@@ -47,13 +47,13 @@ def take(gpu: Gpu, nbytes: int) -> Block | None:
         _warn(str(error))
         return None
     first, *others = [
-        Block(at, size, gpu, MPI.buffer.fromaddress(at, size)) for at in range(address, address + total, size)
+        PinnedBlock(at, size, gpu, MPI.buffer.fromaddress(at, size)) for at in range(address, address + total, size)
     ]
     _idle.setdefault(size, []).extend(others)
     return first
 
 
-def give_back(block: Block) -> None:
+def give_back(block: PinnedBlock) -> None:
     _idle.setdefault(block.size, []).append(block)
 
 

@@ -166,14 +166,16 @@ class Completer:
         if _substitutes:
             requests = [*map(_substitutes.get, entries, lead if self._is_one else lead[1])]
             lead = requests if self._is_one else (lead[0], requests)
+        were_open = [*map(bool, lead[1])] if completion.of is Of.SOME else ()
         try:
             result = function(*lead, status)
             indices = completion.indices(result, function is not self._function, len(entries))
             return result
         except MPI.Exception as error:
-            if completion.of is Of.ALL and error.Get_error_class() == MPI.ERR_IN_STATUS:
-                indices = [index for index, each in enumerate(statuses) if each.error == MPI.SUCCESS]
-                statuses = [statuses[index] for index in indices]
+            if self._is_several and error.Get_error_class() == MPI.ERR_IN_STATUS:
+                ended = _ended(lead[1], were_open, entries, len(statuses)) if were_open else range(len(statuses))
+                good = [pair for pair in zip(ended, statuses, strict=False) if pair[1].error == MPI.SUCCESS]
+                indices, statuses = [index for index, _ in good], [each for _, each in good]
             raise
         finally:
             if indices:
@@ -185,6 +187,24 @@ class Completer:
         finally:
             if given is not None and self._is_several:
                 pass_on(statuses, given)
+
+
+def _ended(requests: Sequence[Any], were_open: Sequence[bool], entries: Sequence[Any], count: int) -> Sequence[int]:
+    """Return the requests of the `count` statuses of a Waitsome that has raised. mpi4py then drops the indices."""
+    found = []
+    for index, (request, was_open, entry) in enumerate(zip(requests, were_open, entries, strict=True)):
+        if was_open and (not request or (entry and entry.is_active and _is_inactive(entry))):
+            found.append(index)
+    return found if len(found) == count else ()  # else some are of persistent requests that we know nothing of
+
+
+def _is_inactive(entry: StandIn) -> bool:
+    """Say whether a persistent request has been waited for, and so has an empty status."""
+    if not _has_completed(entry.request, status := MPI.Status()):
+        return False
+    if is_new := status.source != MPI.ANY_SOURCE:
+        note_early_status(entry, status)
+    return not is_new
 
 
 def _note_statuses(completed: Any) -> None:

@@ -18,7 +18,7 @@ from .copying import Copies
 from .methods import EXPOSING, Arguments, Fill, Method, Mode
 from .original import Function, Original
 from .specs import READ, WRITTEN, Message
-from .staging import Staging, StandIn
+from .staging import StagedCall, StandIn
 from .statistics import STAGED, clock, record
 
 _BUFFERS = ("buf", "recvbuf", "memory")
@@ -110,7 +110,7 @@ def stage(
         arguments["status"] = MPI.Status()
     began, as_pointers = clock(), method.takes_pointers and cuda_aware.is_on()
     label = name or original.name, statistics.CUDA_AWARE if as_pointers else STAGED, reason
-    staged = Staging(method, owner, arguments, as_pointers)
+    staged = StagedCall(method, owner, arguments, as_pointers)
     request = _call(method.mode, staged, label, began, functools.partial(original.function, owner, **arguments))
     if method.mode is Mode.BLOCKING:
         staging.complete(staged, arguments.get("status"))

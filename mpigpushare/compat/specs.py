@@ -12,9 +12,9 @@ from mpi4py import MPI
 
 from ..arrays.dtypes import DType
 from ..kernels import copies
-from . import buffers, nests, typemaps
+from . import buffers, strided, typemaps
 from .buffers import GpuArray
-from .nests import Nests, Part
+from .strided import Placed, StridedBlocks
 from .typemaps import Rows, Typemap
 
 
@@ -59,14 +59,16 @@ class Message:
         self.typed, self.nbytes = typed, nbytes
 
     @property
-    def parts(self) -> list[Part]:
+    def parts(self) -> list[Placed]:
         """The bytes of each block, in order."""
-        return [Part(typemap.nests(length), offset, length * typemap.size) for offset, length, typemap in self.typed]
+        return [
+            Placed(typemap.strided(length), offset, length * typemap.size) for offset, length, typemap in self.typed
+        ]
 
     @functools.cached_property
-    def nests(self) -> Nests:
+    def strided(self) -> StridedBlocks:
         """All its bytes, in order. Offsets count from `array.ptr`."""
-        return nests.joined(self.parts)
+        return strided.joined(self.parts)
 
     @property
     def rows(self) -> list[Rows]:
@@ -80,8 +82,8 @@ class Message:
         """Return the copies that pack its first bytes at an address, or unpack them from there."""
         if self.run:
             return [copies.task(nbytes, packed, self.run) if unpack else copies.task(nbytes, self.run, packed)]
-        first = self.nests if nbytes == self.nbytes else nests.window(self.nests, 0, nbytes)
-        return nests.tasks(first, self.array.ptr, packed, unpack)
+        first = self.strided if nbytes == self.nbytes else strided.window(self.strided, 0, nbytes)
+        return strided.tasks(first, self.array.ptr, packed, unpack)
 
 
 def parse(spec: Any, use: Use) -> Message:
@@ -130,8 +132,8 @@ def _of_blocks(
     if lowest < 0 or highest > array.nbytes:
         _check_bounds(array, lowest, highest)
     message = Message(array, start, tail, typed, nbytes)
-    if len(typed) == 1 and nbytes and nests.is_contiguous(message.nests):
-        message.run = array.ptr + message.nests[0].offset
+    if len(typed) == 1 and nbytes and strided.is_contiguous(message.strided):
+        message.run = array.ptr + message.strided[0].offset
     return message
 
 

@@ -14,7 +14,7 @@ from ..arrays.view import flat_at, ndarray_at
 from ..cuda import steps
 from ..node import cuda_aware
 from . import buffers, copying, pinned, specs, statistics
-from .copying import Copies, Moment
+from .copying import Copies, QueuedWork
 from .methods import Arguments, Fill, Method
 from .original import Original
 from .specs import WRITTEN, Message, Use
@@ -38,7 +38,7 @@ class StandIn:
     #: What MPI takes in the buffer's place.
     spec: Any
     #: The work that has to finish before the buffer is written.
-    moment: Moment | None = None
+    earlier_work: QueuedWork | None = None
 
     # These belong to `requests`, while one is open on it.
     request: MPI.Request
@@ -86,7 +86,7 @@ class StandIn:
         """Give memory back, once MPI and the GPU have finished with it. It may be called again."""
 
 
-class Staging(StandIn):
+class StagedCall(StandIn):
     """All GPU buffers of a call. Making one replaces them in `arguments`."""
 
     def __init__(self, method: Method, owner: Any, arguments: Arguments, as_pointers: bool) -> None:
@@ -171,7 +171,9 @@ def upload(message: Message, write: Callable[[Any], object], nbytes: int) -> Non
 class _Packed(StandIn):
     """A message's bytes in pinned memory, one after another as on the wire. The GPU packs and unpacks them."""
 
-    def __init__(self, message: Message, block: pinned.Block, tail: tuple[Any, ...], use: Use, counted: bool) -> None:
+    def __init__(
+        self, message: Message, block: pinned.PinnedBlock, tail: tuple[Any, ...], use: Use, counted: bool
+    ) -> None:
         self._message, self._blocks, self._address = message, [block], block.address
         self._reads, self._counted = use.reads, counted
         self.nbytes, self.receives, self.spec = message.nbytes, use.writes, [block.buffer, *tail]
@@ -183,11 +185,11 @@ class _Packed(StandIn):
         if self._reads:
             copies.download(message, self._address)
         else:
-            self.moment = copies.moment(message.array)
+            self.earlier_work = copies.queued_work(message.array)
 
     def unload(self, status: Any, copies: Copies) -> None:
-        if self.moment:
-            self.moment.wait()
+        if self.earlier_work:
+            self.earlier_work.wait()
         if self.receives and 0 < (nbytes := arrived(status) if self._counted else self.nbytes) <= self.nbytes:
             copies.upload(self._message, self._address, nbytes)
 
@@ -225,9 +227,9 @@ class _Mirror(StandIn):
             return
         if self.starts_as:
             self._array.refresh()
-        self.moment = copies.moment(self._array)
+        self.earlier_work = copies.queued_work(self._array)
         if self._reads:
-            self.moment.wait()  # a copy to pageable memory would block in the driver
+            self.earlier_work.wait()  # a copy to pageable memory would block in the driver
             if len(rows) > _MOST_DOWNLOADS:
                 first = min(each.offset for each in rows)
                 rows = [Rows(first, max(each.end for each in rows) - first)]
@@ -238,8 +240,8 @@ class _Mirror(StandIn):
         if self._typemap and status is not None and (nbytes := arrived(status)) != self.nbytes:
             nbytes *= nbytes < self.nbytes
             rows = [Rows(self._start + each.offset, *each[1:]) for each in self._typemap.first_bytes(nbytes)]
-        if self.moment:
-            self.moment.wait()
+        if self.earlier_work:
+            self.earlier_work.wait()
         if rows:
             copies.run(self._array.gpu, self._copy(rows, to_gpu=True))
 
@@ -266,4 +268,4 @@ class _Pointer(StandIn):
     def load(self, copies: Copies) -> None:
         if self.starts_as:
             self._array.refresh()
-        copies.moment(self._array).wait()
+        copies.queued_work(self._array).wait()

@@ -9,15 +9,15 @@ from mpi4py import MPI
 
 from ..arrays import dtypes
 from ..arrays.dtypes import DType
-from ..collectives.table import digest_of
+from ..collectives.kinds import digest_of
 from ..kernels import copies
 from ..node.segment import round_up
-from . import buffers, nests, specs
+from . import buffers, specs, strided
 from .buffers import GpuArray
 from .methods import Arguments, Method
-from .nests import Nests, Part
 from .regions import Region
 from .specs import Form, Message, Use
+from .strided import Placed, StridedBlocks
 
 _BYTE = dtypes.BY_NAME["uint8"]
 _ALIGNMENT = 128
@@ -48,12 +48,12 @@ def _require(condition: object, reason: str = _MISFIT) -> None:
 class _Blocks:
     """Blocks of one of the call's buffers, in the order in which the Group takes them."""
 
-    def __init__(self, array: GpuArray, nbytes: int, run: int, find_parts: Callable[[], list[Part]]) -> None:
+    def __init__(self, array: GpuArray, nbytes: int, run: int, find_parts: Callable[[], list[Placed]]) -> None:
         """`run` is their address if they are known to follow each other there, or else 0."""
         self.array, self.nbytes, self.run, self._find_parts = array, nbytes, run, find_parts
 
     @functools.cached_property
-    def parts(self) -> list[Part]:
+    def parts(self) -> list[Placed]:
         return self._find_parts()
 
     @property
@@ -65,9 +65,9 @@ class _Blocks:
 
     def beginning(self, nbytes: int) -> "_Blocks":
         """Only for blocks that are one run."""
-        return self._of([Part(nests.contiguous(nbytes), self.parts[0].offset, nbytes)])
+        return self._of([Placed(strided.contiguous(nbytes), self.parts[0].offset, nbytes)])
 
-    def _of(self, parts: list[Part]) -> "_Blocks":
+    def _of(self, parts: list[Placed]) -> "_Blocks":
         return _Blocks(self.array, sum([part.nbytes for part in parts]), 0, lambda: parts)
 
 
@@ -92,7 +92,7 @@ class Translation:
         self.rank, self.size, self.root = comm.Get_rank(), comm.Get_size(), operator.index(arguments.get("root", 0))
         self.buffers = [each.array for each in (send, receive) if each]
         self._spares: list[Region] = []
-        self._copies: list[tuple[Nests, int, int, bool]] = []
+        self._copies: list[tuple[StridedBlocks, int, int, bool]] = []
 
     def x(self, blocks: _Blocks, rows: int = 0, packed: bool = False) -> Region:
         """Return blocks for the Group to read."""
@@ -104,7 +104,7 @@ class Translation:
 
     def own(self, blocks: _Blocks) -> Region:
         """Return the out for a block that this rank sends to itself, and which is to stay as it is."""
-        if blocks.array.readonly or not nests.is_contiguous(nests.joined(blocks.parts)):
+        if blocks.array.readonly or not strided.is_contiguous(strided.joined(blocks.parts)):
             return self.spare(blocks.nbytes)
         return self.out(blocks)
 
@@ -117,7 +117,7 @@ class Translation:
         length = nbytes // self.dtype.itemsize
         return Region(array, address, (rows, length // rows) if rows else (length,), self.dtype, nbytes)
 
-    def copy(self, message: Nests, address: int, offset: int, unpack: bool) -> None:
+    def copy(self, message: StridedBlocks, address: int, offset: int, unpack: bool) -> None:
         """Pack a message to an offset of the scratch before the Group's call, or unpack it after that."""
         self._copies.append((message, address, offset, unpack))
 
@@ -127,14 +127,14 @@ class Translation:
         for region in self._spares:
             region.address += scratch
         for message, address, offset, unpack in self._copies:
-            tasks[unpack].extend(nests.tasks(message, address, scratch + offset, unpack))
+            tasks[unpack].extend(strided.tasks(message, address, scratch + offset, unpack))
         return tasks
 
     def _region(self, blocks: _Blocks, rows: int, packed: bool, unpack: bool) -> Region:
         array = blocks.array
         if not blocks.nbytes or (blocks.run and not packed):
             return self.at(array, blocks.run or array.ptr, blocks.nbytes, rows)
-        if nests.is_contiguous(message := nests.joined(blocks.parts)) and not packed:
+        if strided.is_contiguous(message := strided.joined(blocks.parts)) and not packed:
             return self.at(array, array.ptr + message[0].offset, blocks.nbytes, rows)
         found = self.spare(blocks.nbytes, rows)
         self.copy(message, array.ptr, found.address, unpack)
@@ -150,7 +150,7 @@ def _given(blocks: _Blocks | None) -> _Blocks:
     return blocks
 
 
-def _fold(collective: str, call: Translation) -> GroupCall:
+def _reduce(collective: str, call: Translation) -> GroupCall:
     sent, received = _given(call.send or call.receive), call.receive
     if collective != "reduce" or call.rank == call.root:
         _require(_given(received).nbytes == sent.nbytes)
@@ -180,9 +180,9 @@ def _reduce_scatter(call: Translation) -> GroupCall:
     out = out.beginning(lengths[call.rank])
     if len(set(lengths)) == 1:
         return "reduce_scatter", call.x(x, call.size), call.out(out), call.op, None, None
-    call.terms, folded = lengths, call.spare(x.nbytes)
-    call.copy(nests.joined(out.parts), out.array.ptr, folded.address + sum(lengths[: call.rank]), unpack=True)
-    return "allreduce", call.x(x), folded, call.op, None, None
+    call.terms, reduced = lengths, call.spare(x.nbytes)
+    call.copy(strided.joined(out.parts), out.array.ptr, reduced.address + sum(lengths[: call.rank]), unpack=True)
+    return "allreduce", call.x(x), reduced, call.op, None, None
 
 
 def _bcast(call: Translation) -> GroupCall:
@@ -260,7 +260,7 @@ def _neighbours(gathers: bool, call: Translation) -> GroupCall:
 
 
 _REDUCTIONS: dict[str, _Form] = {
-    **{name: functools.partial(_fold, name.lower()) for name in ("Allreduce", "Reduce", "Scan", "Exscan")},
+    **{name: functools.partial(_reduce, name.lower()) for name in ("Allreduce", "Reduce", "Scan", "Exscan")},
     "Reduce_scatter": _reduce_scatter,
     "Reduce_scatter_block": _reduce_scatter_block,
 }
@@ -317,13 +317,13 @@ def _digest(*names: str | None) -> int:
     return digest_of(names)
 
 
-def _parts(message: Message, use: Use) -> list[Part]:
+def _parts(message: Message, use: Use) -> list[Placed]:
     """Return each block. Those of the simple form may have been joined into one."""
     if use.form is not Form.SIMPLE or use.blocks == len(message.typed):
         return message.parts
     count, (start, _, typemap) = message.tail[0], message.typed[0]
     return [
-        Part(typemap.nests(count), start + at * count * typemap.extent, count * typemap.size)
+        Placed(typemap.strided(count), start + at * count * typemap.extent, count * typemap.size)
         for at in range(use.blocks)
     ]
 

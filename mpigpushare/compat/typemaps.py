@@ -11,14 +11,14 @@ import numpy as np
 from mpi4py import MPI
 from numpy.typing import NDArray
 
-from . import nests
-from .nests import Nests, Part
+from . import strided
 from .once import once
+from .strided import Placed, StridedBlocks
 
 _MOST_KEPT = 64  # counts of one datatype
 _FEW_BLOCKS = 64  # up to here a loop in Python is quicker than NumPy
 _MOST_DESCRIPTIONS = 1024
-_LONGEST_DESCRIPTION = 256  # blocks or nests of one that is kept
+_LONGEST_DESCRIPTION = 256  # blocks of one that is kept
 
 Offsets = NDArray[np.int64]
 
@@ -42,16 +42,16 @@ class Typemap:
     Datatypes that were made alike have the same one, unless their description is long.
     """
 
-    def __init__(self, element: Nests, size: int, extent: int) -> None:
+    def __init__(self, element: StridedBlocks, size: int, extent: int) -> None:
         self.element, self.size, self.extent = element, size, extent
-        self.low, self.high = nests.span(element)
+        self.low, self.high = strided.span(element)
         #: Whether a message is the buffer's first bytes, as they lie.
-        self.plain = size == extent and element == nests.contiguous(size)
+        self.plain = size == extent and element == strided.contiguous(size)
         self._rows: dict[int, list[Rows]] = {}
 
-    def nests(self, count: int) -> Nests:
+    def strided(self, count: int) -> StridedBlocks:
         """Return the bytes of `count` elements, in order."""
-        return nests.repeated(self.element, self.size, count, self.extent)
+        return strided.repeated(self.element, self.size, count, self.extent)
 
     def span(self, count: int) -> tuple[int, int]:
         """Return the offset of the lowest byte of one or more elements, and that after the highest."""
@@ -67,14 +67,14 @@ class Typemap:
         if (rows := self._rows.get(count)) is None:
             if len(self._rows) >= _MOST_KEPT:
                 self._rows.clear()
-            rows = self._rows[count] = _rows_of(self.nests(count))
+            rows = self._rows[count] = _rows_of(self.strided(count))
         return rows
 
     def first_bytes(self, nbytes: int) -> list[Rows]:
         """Return where a message of this length goes. It may end within an element."""
         if self.plain or not nbytes:
             return [Rows(0, nbytes)] if nbytes else []
-        return _rows_of(nests.window(self.nests(-(-nbytes // self.size)), 0, nbytes))
+        return _rows_of(strided.window(self.strided(-(-nbytes // self.size)), 0, nbytes))
 
 
 def of(datatype: MPI.Datatype) -> Typemap:
@@ -126,44 +126,46 @@ def _decoded(datatype: MPI.Datatype) -> Typemap:
     return typemap
 
 
-def _vector(old: Typemap, given: dict[str, Any], unit: int) -> Nests:
+def _vector(old: Typemap, given: dict[str, Any], unit: int) -> StridedBlocks:
     length = given["blocklength"]
-    return nests.repeated(old.nests(length), length * old.size, given["count"], given["stride"] * unit)
+    return strided.repeated(old.strided(length), length * old.size, given["count"], given["stride"] * unit)
 
 
-def _indexed(old: Typemap, given: dict[str, Any], unit: int) -> Nests:
+def _indexed(old: Typemap, given: dict[str, Any], unit: int) -> StridedBlocks:
     starts = given["displacements"]
     lengths = given.get("blocklengths") or [given["blocklength"]] * len(starts)
     if old.plain and len(starts) > _FEW_BLOCKS:
-        return nests.of_runs(np.array(starts) * unit, np.array(lengths) * old.size)
-    blocks = {length: old.nests(length) for length in set(lengths)}
-    return nests.joined([Part(blocks[n], start * unit, n * old.size) for n, start in zip(lengths, starts, strict=True)])
+        return strided.of_runs(np.array(starts) * unit, np.array(lengths) * old.size)
+    blocks = {length: old.strided(length) for length in set(lengths)}
+    return strided.joined(
+        [Placed(blocks[n], start * unit, n * old.size) for n, start in zip(lengths, starts, strict=True)]
+    )
 
 
-def _struct(_: Typemap, given: dict[str, Any]) -> Nests:
+def _struct(_: Typemap, given: dict[str, Any]) -> StridedBlocks:
     fields = zip(given["datatypes"], given["blocklengths"], given["displacements"], strict=True)
-    return nests.joined([Part(each.nests(length), start, length * each.size) for each, length, start in fields])
+    return strided.joined([Placed(each.strided(length), start, length * each.size) for each, length, start in fields])
 
 
-def _section(old: Typemap, sizes: list[int], picks: list[list[tuple[range, int]]], order: int) -> Nests:
+def _section(old: Typemap, sizes: list[int], picks: list[list[tuple[range, int]]], order: int) -> StridedBlocks:
     """Return a part of an array. Each axis has picks: the starts of some blocks, and the length of each."""
     found, nbytes, stride, axes = old.element, old.size, old.extent, list(zip(sizes, picks, strict=True))
     for size, picked in reversed(axes) if order == MPI.ORDER_C else axes:
         parts = []
         for starts, length in picked:
-            block = nests.repeated(found, nbytes, length, stride)
-            blocks = nests.repeated(block, length * nbytes, len(starts), starts.step * stride)
-            parts.append(Part(blocks, starts.start * stride, len(starts) * length * nbytes))
-        found, nbytes, stride = nests.joined(parts), sum([part.nbytes for part in parts]), stride * size
+            block = strided.repeated(found, nbytes, length, stride)
+            blocks = strided.repeated(block, length * nbytes, len(starts), starts.step * stride)
+            parts.append(Placed(blocks, starts.start * stride, len(starts) * length * nbytes))
+        found, nbytes, stride = strided.joined(parts), sum([part.nbytes for part in parts]), stride * size
     return found
 
 
-def _subarray(old: Typemap, given: dict[str, Any]) -> Nests:
+def _subarray(old: Typemap, given: dict[str, Any]) -> StridedBlocks:
     picks = [[(range(at, at + 1), length)] for at, length in zip(given["starts"], given["subsizes"], strict=True)]
     return _section(old, given["sizes"], picks, given["order"])
 
 
-def _darray(old: Typemap, given: dict[str, Any]) -> Nests:
+def _darray(old: Typemap, given: dict[str, Any]) -> StridedBlocks:
     picks, grid = [], given["psizes"]
     for axis, (size, how, block) in enumerate(zip(given["gsizes"], given["distribs"], given["dargs"], strict=True)):
         if how == MPI.DISTRIBUTE_NONE or block == MPI.DISTRIBUTE_DFLT_DARG:
@@ -175,9 +177,9 @@ def _darray(old: Typemap, given: dict[str, Any]) -> Nests:
 
 
 #: From the first old datatype and what `decode` gives, to the bytes of an element that has some.
-_CONSTRUCTORS: dict[str, Callable[[Typemap, dict[str, Any]], Nests]] = {
+_CONSTRUCTORS: dict[str, Callable[[Typemap, dict[str, Any]], StridedBlocks]] = {
     **dict.fromkeys(("DUP", "RESIZED"), lambda old, given: old.element),
-    "CONTIGUOUS": lambda old, given: old.nests(given["count"]),
+    "CONTIGUOUS": lambda old, given: old.strided(given["count"]),
     "VECTOR": lambda old, given: _vector(old, given, old.extent),
     "HVECTOR": lambda old, given: _vector(old, given, 1),
     **dict.fromkeys(("INDEXED", "INDEXED_BLOCK"), lambda old, given: _indexed(old, given, old.extent)),
@@ -192,7 +194,7 @@ def _asked(datatype: MPI.Datatype) -> Typemap:
     """Have MPI pack an element whose bytes hold their own offsets, one digit at a time."""
     size, extent, (low, length) = datatype.Get_size(), datatype.Get_extent()[1], datatype.Get_true_extent()
     if not size or (size == length and datatype.is_predefined):
-        return Typemap(nests.contiguous(size), size, extent)
+        return Typemap(strided.contiguous(size), size, extent)
     offsets, digits = np.zeros(size, np.int64), np.empty(size, np.uint8)
     shifted = datatype.Create_hindexed([1], [-low]).Commit()
     try:
@@ -204,17 +206,17 @@ def _asked(datatype: MPI.Datatype) -> Typemap:
             offsets |= digits.astype(np.int64) << shift
     finally:
         shifted.Free()
-    return Typemap(nests.of_runs(offsets + low, np.ones_like(offsets)), size, extent)
+    return Typemap(strided.of_runs(offsets + low, np.ones_like(offsets)), size, extent)
 
 
-def _rows_of(message: Nests) -> list[Rows]:
+def _rows_of(message: StridedBlocks) -> list[Rows]:
     """Forget the order of the bytes, so that a transposed array is one run."""
-    if nests.is_contiguous(message):
-        return [Rows(nest.offset, nest.width) for nest in message]
-    runs = [nest for nest in message if not nest.axes]
-    starts = [np.array([nest.offset for nest in runs], np.int64)]
-    ends = [starts[0] + np.array([nest.width for nest in runs], np.int64)]
-    for offset, _, width, axes in [nest for nest in message if nest.axes]:
+    if strided.is_contiguous(message):
+        return [Rows(block.offset, block.width) for block in message]
+    runs = [block for block in message if not block.axes]
+    starts = [np.array([block.offset for block in runs], np.int64)]
+    ends = [starts[0] + np.array([block.width for block in runs], np.int64)]
+    for offset, _, width, axes in [block for block in message if block.axes]:
         offset += sum([(length - 1) * stride for length, stride, _ in axes if stride < 0])
         loops = sorted([(abs(stride), length) for length, stride, _ in axes], reverse=True)
         while loops and loops[-1][0] <= width:

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import threading
 from collections.abc import Callable, Iterator
 
 from ..errors import Error
@@ -14,6 +15,26 @@ _libc = ctypes.CDLL(None)
 #: The driver may post these after the interpreter has ended.
 _unposted: dict[int, object] = {}
 ctypes.pythonapi.Py_IncRef(ctypes.py_object(_unposted))
+
+
+class _Thread(threading.local):
+    #: Whether it is adding a call to a graph. It may then use a stream that is being captured, and may not wait for
+    #: the GPU, which would spoil the graph.
+    is_adding = False
+
+
+thread = _Thread()
+
+
+@contextlib.contextmanager
+def adding() -> Iterator[None]:
+    """Have this thread add a call to a graph, for which it may allocate and map."""
+    thread.is_adding = True
+    try:
+        with relaxed():
+            yield
+    finally:
+        thread.is_adding = False
 
 
 @contextlib.contextmanager

@@ -17,7 +17,7 @@ from ..arrays.library import Library
 from ..arrays.operand import Operand
 from ..arrays.view import Shape, View, contiguous_view
 from ..collectives.engine import Engine
-from ..collectives.table import COLLECTIVES, ROOTED, digest_of, kind_of, op_name, result_shape, root_number
+from ..collectives.kinds import COLLECTIVES, ROOTED, digest_of, kind_of, op_name, result_shape, root_number
 from ..messages.entries import Entry, is_null
 from ..node import mpi
 
@@ -55,7 +55,7 @@ class TracedCollective(NamedTuple):
 
     @classmethod
     def of(cls, target: Target, name: str, op: Any, root: Any, is_list: bool) -> "TracedCollective":
-        op = op_name(op) if COLLECTIVES[name].pattern.folds else None
+        op = op_name(op) if COLLECTIVES[name].pattern.reduces else None
         return cls(target, name, op, root_number(root) if name in ROOTED else None, is_list)
 
     def results(self, operands: Sequence[Any]) -> list[tuple[Shape, Any]]:
@@ -71,7 +71,7 @@ class TracedCollective(NamedTuple):
         """Return how many of the operands `run` takes."""
         return operands
 
-    def run(self, xs: list["Buffer"], outs: list["Buffer"], stream: int | None) -> None:
+    def run(self, xs: list["XlaBuffer"], outs: list["XlaBuffer"], stream: int | None) -> None:
         x, out = (xs, outs) if self.is_list else (xs[0], outs[0] if outs else None)
         self.target.collective(self.name, x, out, self.op, self.root, stream)
 
@@ -93,17 +93,17 @@ class TracedExchange(NamedTuple):
     def count_inputs(self, operands: int) -> int:
         return len(self.sends)
 
-    def run(self, xs: list["Buffer"], outs: list["Buffer"], stream: int | None) -> None:
+    def run(self, xs: list["XlaBuffer"], outs: list["XlaBuffer"], stream: int | None) -> None:
         self.target.exchange("exchange", self._entries(xs, self.sends), self._entries(outs, self.receives), stream)
 
-    def _entries(self, arrays: list["Buffer"], peers: Sequence[Peer]) -> list[Entry]:
+    def _entries(self, arrays: list["XlaBuffer"], peers: Sequence[Peer]) -> list[Entry]:
         """Derivatives have tags of their own: a peer may take in two calls what this rank sends in one."""
         if "t" in self.lineage:
             peers = [(rank, digest_of((tag, self.lineage))) for rank, tag in peers]
         return [(array, *peer) for array, peer in zip(arrays, peers, strict=True)]
 
 
-class Buffer:
+class XlaBuffer:
     """An array of XLA's during its callback. On a GPU it is valid only for work on the callback's stream."""
 
     def __init__(self, exporter: Any, shape: Shape, dtype: DType, nbytes: int) -> None:
@@ -115,19 +115,19 @@ class _Buffers(Library):
     is_known = frees_in_order = True
     orders_streams = False
 
-    def glance(self, array: Buffer, ordinal: int) -> Operand | None:
+    def glance(self, array: XlaBuffer, ordinal: int) -> Operand | None:
         if array.ordinal not in (None, ordinal) or array.ptr % ALIGNMENT or not array.nbytes:
             return None
         return Operand(array, array.ptr, array.shape, array.dtype, array.nbytes, array.ordinal is not None)
 
-    def read(self, array: Buffer, stream: int) -> View:
+    def read(self, array: XlaBuffer, stream: int) -> View:
         return contiguous_view(array.ptr, array.shape, array.dtype, array.ordinal is not None)
 
-    def current_stream(self, array: Buffer, gpu: object) -> None:
+    def current_stream(self, array: XlaBuffer, gpu: object) -> None:
         return None
 
 
-LIBRARIES[Buffer] = _Buffers()
+LIBRARIES[XlaBuffer] = _Buffers()
 
 
 def takes_collective(name: str, x: Any, out: Any, stream: Any) -> bool:

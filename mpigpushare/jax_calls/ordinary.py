@@ -13,7 +13,7 @@ import jax
 
 from ..arrays import dtypes, private
 from ..arrays.view import Shape
-from . import Buffer, Target, TracedCollective
+from . import Target, TracedCollective, XlaBuffer
 
 #: Takes XLA's context, the result's buffer and x's.
 _Job = Callable[[Any, Any, Any], None]
@@ -72,6 +72,6 @@ def _compiled(shape: Shape, dtype: Any, thread: int) -> tuple[Callable[[Any], An
     return jax.jit(wrap(callback, jax.ShapeDtypeStruct(shape, dtype))), jobs
 
 
-def _buffer(exporter: Any) -> Buffer:
+def _buffer(exporter: Any) -> XlaBuffer:
     shape, dtype = exporter.shape, dtypes.of(exporter.dtype)
-    return Buffer(exporter, shape, dtype, math.prod(shape) * dtype.itemsize)
+    return XlaBuffer(exporter, shape, dtype, math.prod(shape) * dtype.itemsize)

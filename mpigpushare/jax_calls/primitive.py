@@ -22,26 +22,14 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from ..arrays import dtypes, private
-from ..collectives.table import COLLECTIVES
+from ..collectives.kinds import COLLECTIVES
 from ..errors import Error
 from ..messages.entries import is_null
 from ..node.health import Health
-from . import Buffer, TracedCollective, TracedExchange
+from . import TracedCollective, TracedExchange, XlaBuffer
 
 Traced = TracedCollective | TracedExchange
 
-_ADJOINTS = {
-    "allreduce": "allreduce",
-    "alltoall": "alltoall",
-    "allgather": "reduce_scatter",
-    "reduce_scatter": "allgather",
-    "bcast": "reduce",
-    "reduce": "bcast",
-    "gather": "scatter",
-    "scatter": "gather",
-    "scan": "allgather",  # and a sum over the ranks from this one on
-    "exscan": "allgather",  # likewise, from the next
-}
 _LOOPS, _PARTIAL_EVAL = "jax._src.lax.control_flow.loops", "jax._src.interpreters.partial_eval"
 _TOKEN, _TokenSet = (
     private.find("jax._src.core", "abstract_token"),
@@ -128,7 +116,8 @@ def _callback(call: Traced, inputs: Sequence[Any], outputs: Sequence[Any], on_gp
         _threads_in_callbacks.add(thread)
         try:
             arrays = [
-                Buffer(each, *form) for each, form in zip(buffers[:count] + buffers[count + 1 : -1], forms, strict=True)
+                XlaBuffer(each, *form)
+                for each, form in zip(buffers[:count] + buffers[count + 1 : -1], forms, strict=True)
             ]
             call.run(arrays[:count], arrays[count:], context.stream if on_gpu else None)
         except BaseException as error:  # XLA leaves out the function's later calls, so this rank is out of step
@@ -155,7 +144,7 @@ def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, call: Traced) -> tu
         sends, receives = _those(call.sends, floats), _those(call.receives, floats[len(call.sends) :])
         on_tangents = TracedExchange(call.target, sends, receives, call.lineage + "t")
         call = call._replace(lineage=call.lineage + "p")
-    elif call.name not in _ADJOINTS or call.op not in (None, "sum", "avg"):
+    elif not COLLECTIVES[call.name].adjoint or call.op not in (None, "sum", "avg"):
         raise Error(
             f"{call.name} with op={call.op!r} has no derivative. Pass jax.lax.stop_gradient(x) to it, or use a sum or "
             "an average"
@@ -179,14 +168,14 @@ def _transpose(cotangents: Sequence[Any], *operands: Any, call: Traced) -> list[
 
 
 def _transpose_collective(call: TracedCollective, cotangents: Sequence[Any], zeros: list[Any]) -> list[Any]:
-    name, rank, size = _ADJOINTS[call.name], call.target.rank, call.target.size
-    pattern = COLLECTIVES[call.name].pattern
+    pattern, name = COLLECTIVES[call.name].pattern, COLLECTIVES[call.name].adjoint
+    rank, size = call.target.rank, call.target.size
     if call.op == "avg":
         terms = rank + 1 - pattern.exclusive if pattern.prefix else size
         cotangents = [each / terms for each in cotangents]
     if not cotangents:  # a rank without a result still needs operands
         cotangents = [jnp.broadcast_to(each, (size, *each.shape)) if name == "scatter" else each for each in zeros]
-    found = bind(call._replace(name=name, op="sum" if COLLECTIVES[name].pattern.folds else None), cotangents)
+    found = bind(call._replace(name=name, op="sum" if COLLECTIVES[name].pattern.reduces else None), cotangents)
     if pattern.prefix:
         return [each[rank + pattern.exclusive :].sum(0) for each in found]
     return found or zeros

@@ -56,7 +56,7 @@ class Variant(NamedTuple):
     operation: str | None = None  # None copies
     words: int = FEW_WORDS
     prefix: bool = False
-    pairs: bool = False  # tuned for folds of two sources
+    pairs: bool = False  # tuned for reductions of two sources
     stripes: bool = False  # works on all its tasks at once
 
     def source(self) -> str:

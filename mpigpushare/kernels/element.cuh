@@ -84,8 +84,8 @@ template <class To, class From> __device__ To reinterpret(From from) {
   return to;
 }
 
-// The running left fold of packs.
-template <int Count> struct Fold {
+// The running reduction of packs, from the left.
+template <int Count> struct Reduction {
   Accumulator at[Count];
 
   __device__ void add(Pack<Count> term, bool first) {

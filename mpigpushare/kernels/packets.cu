@@ -3,7 +3,7 @@
 //   1. Each thread reads 16 bytes of x.
 //   2. It pushes them into every peer's scratch as four packets of 4 data bytes and the block's epoch.
 //      A packet is one 64-bit word, the largest unit that arrives whole, so it is its own flag.
-//   3. It polls its own scratch for every peer's packets, folds them in rank order and writes out.
+//   3. It polls its own scratch for every peer's packets, reduces them in rank order and writes out.
 //
 // Epochs of odd and even parity use different slots. A rank can reach epoch e + 2 only after it has
 // had every peer's packets of e + 1, which they sent after they had finished reading those of e.
@@ -59,7 +59,7 @@ __device__ bool exchange(const Work& work, Vector& value, uint32 epoch) {
   for (uint32 step = 1; step < size; step++)  // rotated, so that ranks begin with different peers
     send(work, rank + step - (rank + step < size ? 0 : size), rank, mine, epoch);
 
-  Fold<kPerVector> total;
+  Reduction<kPerVector> total;
   for (uint32 base = 0; base < size; base += kBatch) {
     uint4 terms[kBatch];
     uint32 late = 0;

@@ -1,8 +1,8 @@
-// Pull, fold, push: the kernel behind every collective.
+// Pull, reduce, push: the kernel behind every collective.
 //
 // A launch carries tasks. A task is a length, perhaps 0, the addresses to read, in rank order, and the addresses
-// to write. It is a fold; with PREFIX, target i gets the fold of sources 0 to i; with COPY there is
-// one source, and ELEMENT only says how aligned it is. PAIRS tunes a fold for two sources, and STRIPES
+// to write. It is a reduction; with PREFIX, target i gets the reduction of sources 0 to i; with COPY there is
+// one source, and ELEMENT only says how aligned it is. PAIRS tunes a reduction for two sources, and STRIPES
 // has a grid work on all its tasks at once.
 //
 // Where ranks wait in the kernel, all launch the same grid:
@@ -16,7 +16,7 @@
 //   3. RELEASE the ranks' streams: by their flags, or in an ordinary call, which has no peers, by a counter.
 
 constexpr uint32 kEnter = 1, kLeave = 2, kGuard = 4, kRelease = 8, kArrive = 16, kFollow = 32;
-constexpr uint32 kInPlace = 64;  // of a fold: every task's targets are its sources, listed once
+constexpr uint32 kInPlace = 64;  // of a reduction: every task's targets are its sources, listed once
 constexpr uint32 kClear = 128;   // with ARRIVE
 
 struct Work {
@@ -42,13 +42,13 @@ template <int Count> __device__ void store(uint64 address, uint64 index, Pack<Co
   else ((Pack<Count>*)address)[index] = value;
 }
 
-// Fold the packs first, first + kThreads, ... below end. A thread reads a pack from every source before
+// Reduce the packs first, first + kThreads, ... below end. A thread reads a pack from every source before
 // it writes it to any target, so a target may be a source. It loads Unroll packs of Batch sources together.
 template <int Count, int Batch, int Unroll>
-__device__ void fold(const Work& work, const uint64* sources, uint64 first, uint64 end) {
+__device__ void reduce(const Work& work, const uint64* sources, uint64 first, uint64 end) {
   const uint64* targets = sources + listed_sources(work);
   for (uint64 i = first; i < end; i += Unroll * kThreads) {
-    Fold<Count> totals[Unroll];
+    Reduction<Count> totals[Unroll];
 #pragma unroll 1
     for (uint32 base = 0; base < work.sources; base += Batch) {
       decltype(load<Count>(0, 0)) terms[Batch][Unroll];
@@ -106,9 +106,9 @@ __device__ void run_tile(const Work& work, const uint64* task, uint64 start) {
   copy<Element>(work, task + 1, element, end / sizeof(Element));
 #else
   // Four vector loads in flight a thread measure best; eight are slower.
-  if constexpr (PAIRS && sizeof(Element) > 1) fold<kPerVector, 2, 2>(work, task + 1, vector, vectors_end);
-  else fold<kPerVector, 4, 1>(work, task + 1, vector, vectors_end);
-  fold<1, 4, (sizeof(Element) < 16 ? 2 : 1)>(work, task + 1, element, end / sizeof(Element));
+  if constexpr (PAIRS && sizeof(Element) > 1) reduce<kPerVector, 2, 2>(work, task + 1, vector, vectors_end);
+  else reduce<kPerVector, 4, 1>(work, task + 1, vector, vectors_end);
+  reduce<1, 4, (sizeof(Element) < 16 ? 2 : 1)>(work, task + 1, element, end / sizeof(Element));
 #endif
 }
 

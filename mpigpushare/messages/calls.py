@@ -31,7 +31,7 @@ class Messages:
     def __init__(self, worker: Worker) -> None:
         self._worker, self._counters, self.endpoint = worker, worker.counters, Endpoint(worker)
         self._outbox, self._inbox, self._links = self.endpoint.outbox, self.endpoint.inbox, self.endpoint.links
-        self.reader, self.signals = entries.Reader(worker), Signals(worker.membership, worker.counters)
+        self.reader, self.signals = entries.EntryReader(worker), Signals(worker.membership, worker.counters)
 
     def __enter__(self) -> None:
         self.endpoint.is_in_call = True
@@ -91,7 +91,7 @@ class Messages:
             if not exchange.sends:
                 return NullTransfer("isend to")
             (send,) = exchange.sends
-            send.owner, send.held, send.home, send.source = self, send.array, exchange.stream, exchange.source
+            send.owner, send.held, send.user_stream, send.source = self, send.array, exchange.stream, exchange.source
             send.has_request = True
             self._post(exchange)
             if self._outbox.landing:
@@ -104,7 +104,7 @@ class Messages:
             if not exchange.receives:
                 return NullTransfer("irecv from", entry[0], operator.index(entry[1]))
             (receive,) = exchange.receives
-            receive.owner, receive.held, receive.home = self, receive.array, exchange.stream
+            receive.owner, receive.held, receive.user_stream = self, receive.array, exchange.stream
             receive.source = exchange.source
             self._post(exchange)
             if exchange.stream is not None and not exchange.has_pinned:
@@ -227,8 +227,8 @@ class Messages:
                 errors.append(receive.error)
             elif not receive.arrival:
                 self._inbox.matching.cancel(receive)
-        if exchange.foreign:
-            self._worker.hand_back(exchange.foreign, [self._counters.foreground.latest], stream, not errors)
+        if exchange.to_hand_back:
+            self._worker.hand_back(exchange.to_hand_back, [self._counters.foreground.latest], stream, not errors)
         if errors:
             self._await_answers(sends)
         if errors or self._outbox.refused:
@@ -242,7 +242,7 @@ class Messages:
             self.raise_refusal("This call has not been made")
         sends, stream = exchange.sends, exchange.stream
         try:
-            if stream is not None and (exchange.foreign or exchange.has_pinned):
+            if stream is not None and (exchange.to_hand_back or exchange.has_pinned):
                 self._follow_producers(exchange, stream)
             for send in sends:
                 send.link = self._links[send.rank]
@@ -258,7 +258,7 @@ class Messages:
             self._inbox.post(receive)
 
     def _follow_producers(self, exchange: Exchange, stream: int) -> None:
-        self._worker.follow_producers(exchange.foreign, stream)
+        self._worker.follow_producers(exchange.to_hand_back, stream)
         if exchange.has_pinned:
             mark = self._counters.enter(stream).mark(stream)
             for each in (*exchange.sends, *exchange.receives):
@@ -271,7 +271,7 @@ class Messages:
                 self._counters.wait_on_cpu([send.after])
             send.array = snapshot = Snapshot(self._worker.membership, send.array)
             send.after = snapshot.fill(self._counters, stream or 0)
-            exchange.foreign = [*exchange.foreign, snapshot]
+            exchange.to_hand_back = [*exchange.to_hand_back, snapshot]
 
     def _order_after(self, marks: Sequence[int], stream: int) -> None:
         """Put this stream, and those of later calls, behind marks."""

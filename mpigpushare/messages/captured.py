@@ -26,16 +26,16 @@ def exchange(
 
 def sendrecv(engine: Engine, messages: Messages, send: Entry, source: Any, stream: Any) -> Any:
     """Send, and receive a new array like the one that is sent."""
-    x, out, home = send[0], None, 0
+    x, out, user_stream = send[0], None, 0
 
     def receives(handle: int) -> Sequence[Entry]:
-        nonlocal out, home
-        like, home = operands.read(engine.membership, x, handle), handle
+        nonlocal out, user_stream
+        like, user_stream = operands.read(engine.membership, x, handle), handle
         out = engine.worker.results.new_for_graph(like, like.shape, handle, stream is None).array
         return ((out, source, send[2]),)
 
     _capture(engine, messages, "sendrecv", (send,), receives, stream)
-    return LIBRARIES[type(x)].adopt(out, x, home)
+    return LIBRARIES[type(x)].adopt(out, x, user_stream)
 
 
 def _capture(

@@ -30,8 +30,8 @@ class Exchange:
     stream: int | None = None
     source: Callable[[], int]
     has_pinned = False
-    #: The arrays that need care.
-    foreign: Sequence[Operand] = ()
+    #: The arrays that have to be handed back.
+    to_hand_back: Sequence[Operand] = ()
     sends: Sequence[Send] = ()
     receives: Sequence[Receive] = ()
 
@@ -49,7 +49,7 @@ def checked(given: Iterable[Entry], name: str) -> list[Entry]:
     return found
 
 
-class Reader:
+class EntryReader:
     def __init__(self, worker: Worker) -> None:
         self._worker, self._membership, self._streams = worker, worker.membership, worker.streams
 
@@ -91,7 +91,7 @@ class Reader:
                     operands.check_writable(array, "Use sendrecv without it")
                 if array.on_gpu:
                     exchange.stream = stream
-                if array.place or array.needs_care:
+                if array.place or array.needs_hand_back:
                     _note(exchange, array, stream)
                 found.append(kind(array, rank if rank == ANY_SOURCE else peers.ranks[rank], tag, peers))
         except (TypeError, ValueError) as error:
@@ -133,8 +133,8 @@ def entangled(exchange: Exchange) -> set[int]:
 def _note(exchange: Exchange, array: Operand, stream: int) -> None:
     if array.is_pinned and not array.on_gpu:
         exchange.stream, exchange.has_pinned = stream, True
-    if array.needs_care:
-        exchange.foreign = [*exchange.foreign, array]
+    if array.needs_hand_back:
+        exchange.to_hand_back = [*exchange.to_hand_back, array]
 
 
 def _form(name: str) -> str:

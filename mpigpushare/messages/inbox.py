@@ -92,7 +92,7 @@ class Inbox:
         """Add a few small requests that were begun on a stream and have their data, so that one launch reads all."""
         if stream is None or not len(receives) < len(self.ready) <= _MOST_COMPANIONS:
             return receives
-        others = [each for each in self.ready if each.home == stream and not each.is_awaited]
+        others = [each for each in self.ready if each.user_stream == stream and not each.is_awaited]
         return [*receives, *filter(self._is_small_and_there, others)]
 
     def address(self, link: Link, block: int) -> tuple[int, bool]:

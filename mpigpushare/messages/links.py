@@ -10,7 +10,7 @@ import numpy as np
 
 from ..node import mpi
 from ..node.membership import Membership
-from ..node.mpi import MpiBootstrap
+from ..node.mpi_bootstrap import MpiBootstrap
 from ..sharing.ledger import Ticket
 from ..transport.reducer import Array
 from .headers import ENCLOSED, GRANT, HEADER, header

@@ -45,9 +45,9 @@ class Transfer(Operation):
         self.tag = tag
         self.peers = peers
 
-    def release(self, is_home: bool) -> Sequence[Operand]:
+    def release(self, is_user_stream: bool) -> Sequence[Operand]:
         held, self.held = self.held, None
-        return (held,) if held and (held.needs_care or not is_home) else ()
+        return (held,) if held and (held.needs_hand_back or not is_user_stream) else ()
 
     def wait(self, stream: int | None) -> None:
         self.owner.wait(self, stream)
@@ -89,7 +89,7 @@ class NullTransfer(Operation):
     def __init__(self, name: str, out: Any = None, source: int | None = None) -> None:
         self._name, self._out, self._source = name, out, source
 
-    def release(self, is_home: bool) -> Sequence[Operand]:
+    def release(self, is_user_stream: bool) -> Sequence[Operand]:
         return ()
 
     def wait(self, stream: int | None) -> None:

@@ -23,7 +23,7 @@ thread = _Thread()
 threads: set["weakref.ref[_Token]"] = set()
 #: The workers that have requests under way, and the threads of ours that are in a call.
 unfinished: set[object] = set()
-#: The calls that have offered to wait ahead, until their work is queued.
+#: The calls that have proposed to wait ahead, until their work is queued.
 ahead: set[object] = set()
 
 

@@ -33,7 +33,7 @@ _MARGIN = 5.0  # lets the watchdog, which knows who is late, be first to give up
 _logged: "dict[Health, str]" = {}
 
 
-class Queue(Protocol):
+class WaitingWork(Protocol):
     """Work on this rank's GPU that waits for other ranks. The watchdog thread calls both methods."""
 
     def stall(self) -> tuple[Hashable, Sequence[int]] | None:
@@ -68,7 +68,7 @@ class Health:
         self.rank, self.labels, self.timeout = rank, labels, timeout
         #: The first byte is not zero if `check` will raise.
         self.alarm: memoryview | bytes = page
-        self.queues: list[Queue] = []
+        self.queues: list[WaitingWork] = []
         self.raised = False
         size = len(peers)
         self._page, self._peers = page, peers

@@ -14,7 +14,7 @@ from ..errors import CudaError, LaunchError, MismatchError, is_agreed
 from . import gpu_choice, process, segment, shutdown, watchdog
 from .bootstrap import Bootstrap
 from .control import MAX_RANKS, Control
-from .mpi import MpiBootstrap
+from .mpi_bootstrap import MpiBootstrap
 from .topology import Member, Verdicts
 
 MAX_GROUPS = 256

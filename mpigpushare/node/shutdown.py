@@ -15,7 +15,7 @@ from typing import Any
 
 from ..errors import Error, TimeoutError, name_ranks
 from ..settings import log
-from . import mpi, process, time_slicing, waiting, watchdog
+from . import mpi, mpi_bootstrap, process, time_slicing, waiting, watchdog
 from .blocking import flush
 from .bootstrap import Bootstrap
 from .health import Health
@@ -31,7 +31,7 @@ _timed_out: list[Health] = []  # closed, while some rank had not
 _status = 0
 _exits_by_choice = False  # then mpi4py aborts at once, before a peer that fails can give the job its own status
 _dead: set[process.Identity] = set()  # of the Groups that are closed
-_provider: type[Bootstrap] = mpi.MpiBootstrap  # of the newest Group
+_provider: type[Bootstrap] = mpi_bootstrap.MpiBootstrap  # of the newest Group
 _previous_hook = sys.excepthook
 
 
@@ -184,7 +184,7 @@ def _at_exit() -> None:
     watchdog.retire()
     if _finalize_would_hang():
         fail_at_exit()
-    if mpi.is_stuck():
+    if mpi_bootstrap.is_stuck():
         log.error("a rank never came to make or split a Group, so MPI cannot be finalised")
         fail_at_exit()
     if _status:
@@ -211,7 +211,7 @@ def _end_child() -> None:
 def _bound_finalize() -> None:
     """Put a deadline on MPI_Finalize. It runs after the last line of Python, so only a signal can."""
     late = [health for health in (*_timed_out, *open_groups) if health.timed_out and health.present()]
-    if late or mpi.any_unanswered():
+    if late or mpi_bootstrap.any_unanswered():
         who = _names_of_present(late[0]) if late else "the other ranks"
         log.warning("a wait has timed out; the job is ended in %d s if it is still waiting for %s", PATIENCE, who)
         flush()

@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterator
 from typing import Protocol
 
 from ..arrays import activity
+from ..cuda import captures
 from ..cuda.device import Gpu
 from ..errors import CudaError, TimeoutError
 from ..node import process, waiting
@@ -40,7 +41,6 @@ _is_collecting = False
 
 
 class _Thread(threading.local):
-    postpones = False
     #: For the cleanups that it makes.
     is_finished: Callable[[], bool] | None = None
 
@@ -80,14 +80,13 @@ class _Follower(weakref.ref[object]):
     cleanup: Cleanup
 
 
-@contextlib.contextmanager
-def postponed() -> Iterator[None]:
-    """Have `collect` do nothing on this thread."""
-    _thread.postpones = True
-    try:
-        yield
-    finally:
-        _thread.postpones = False
+def run_unless_busy(action: Callable[[], object]) -> None:
+    """Run a function under `lock`, unless another thread has that. Its holder may be waiting for the GPU."""
+    if lock.acquire(False):
+        try:
+            action()
+        finally:
+            lock.release()
 
 
 @contextlib.contextmanager
@@ -157,7 +156,7 @@ def collect(*, surely: bool = False) -> None:
     only briefly, and else leaves all for later, unless it must `surely` be done now.
     """
     global _is_collecting
-    if process.forked or _thread.postpones:
+    if process.forked or captures.thread.is_adding:
         return
     with lock:
         if _is_collecting:  # its wait is advancing a request

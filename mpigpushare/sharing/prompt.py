@@ -48,11 +48,7 @@ def hold(memory: Memory) -> Holder:
 
 def release() -> bool:
     """Take step 3. What has to be left is found again at the next look."""
-    if deferred.lock.acquire(False):  # its holder may be waiting for the GPU
-        try:
-            ledger.retire()
-        finally:
-            deferred.lock.release()
+    deferred.run_unless_busy(ledger.retire)
     deferred.collect_finished()
     return False
 

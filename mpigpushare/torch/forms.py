@@ -30,7 +30,7 @@ _STAND_INS = {torch.complex32: torch.int32} | {
 Call = tuple[str, Any, Any, dict[str, Any]]
 
 
-class Translation:
+class GroupCalls:
     """One of PyTorch's collectives. A method for each form adds its calls.
 
     Tensors are flattened, since PyTorch asks only that the ranks agree on their numbers of elements.
@@ -65,7 +65,7 @@ class Translation:
         """Say whether the Group's later collectives may overtake a part of it."""
         return self.is_message or bool(self.after)
 
-    def conflicts_with(self, earlier: "Translation", arguments: object) -> bool:
+    def conflicts_with(self, earlier: "GroupCalls", arguments: object) -> bool:
         """Say whether one of two calls writes what the other uses, in an order that the Group does not see to."""
         if not (self.has_copied or self.is_message or earlier.is_loose()):
             return False
@@ -76,14 +76,14 @@ class Translation:
             self._allreduce_sparse(tensors[0], op)
             return
         outs = list(map(self._in_place, tensors))
-        xs, name = self._fold(outs, outs, op)
+        xs, name = self._reduce(outs, outs, op)
         self.calls.append(("allreduce", _one_or_all(xs), _one_or_all(outs), {"op": name}))
         self.result += tensors
 
     def reduce(self, tensors: Sequence[Tensor], op: Any, root: int) -> None:
         own = list(map(self._in_place if root == self._rank else _flat, tensors))
         outs = own if root == self._rank else []
-        xs, name = self._fold(own, outs, op)
+        xs, name = self._reduce(own, outs, op)
         self.calls.append(("reduce", _one_or_all(xs), _one_or_all(outs) if outs else None, {"op": name, "root": root}))
         self.result += tensors
 
@@ -133,7 +133,7 @@ class Translation:
     def reduce_scatter_single(self, outs: Sequence[Tensor], xs: Sequence[Tensor], op: Any) -> None:
         for out, x in zip(outs, xs, strict=True):
             _check_count("input", x, self._size * (count := out.numel()))
-            self._fold_into("reduce_scatter", out, writable(x).reshape(self._size, count), op)
+            self._reduce_into("reduce_scatter", out, writable(x).reshape(self._size, count), op)
 
     def reduce_scatter(self, outs: Sequence[Tensor], lists: Sequence[Sequence[Tensor]], op: Any) -> None:
         for out, xs in zip(outs, lists, strict=True):
@@ -143,7 +143,7 @@ class Translation:
             self._check_list(xs, out)
             _check_count("output", out, xs[self._rank].numel())
             for root, x in enumerate(xs):
-                self._fold_into("reduce", out if root == self._rank else None, _flat(x), op, root=root)
+                self._reduce_into("reduce", out if root == self._rank else None, _flat(x), op, root=root)
 
     def alltoall_single(self, out: Tensor, x: Tensor, out_rows: Sequence[int], x_rows: Sequence[int]) -> None:
         """Always the ragged call: a rank with equal splits cannot tell whether the others' are equal."""
@@ -188,8 +188,8 @@ class Translation:
             x, out = movable(x), None if out is None else movable(out)
         self.calls.append((name, x, out, keywords))
 
-    def _fold(self, xs: list[Tensor], outs: list[Tensor], op: Any) -> tuple[list[Tensor], str]:
-        """Return what to fold, and the Group's name of the operation."""
+    def _reduce(self, xs: list[Tensor], outs: list[Tensor], op: Any) -> tuple[list[Tensor], str]:
+        """Return what to reduce, and the Group's name of the operation."""
         kind = getattr(op, "op", op)
         if (name := _OPS.get(kind)) == "avg" and not (xs[0].is_floating_point() or xs[0].is_complex()):
             self.after[:0] = [functools.partial(out.div_, self._size, rounding_mode="trunc") for out in outs]
@@ -201,9 +201,9 @@ class Translation:
         factor, self.has_copied = op.__getstate__()[1], True
         return [x * (factor.reshape(()) if torch.is_tensor(factor) else factor) for x in xs], "sum"
 
-    def _fold_into(self, collective: str, out: Tensor | None, x: Tensor, op: Any, **root: int) -> None:
+    def _reduce_into(self, collective: str, out: Tensor | None, x: Tensor, op: Any, **root: int) -> None:
         room = None if out is None else self._room(out, out.numel())
-        (x,), name = self._fold([x], [] if room is None else [room], op)
+        (x,), name = self._reduce([x], [] if room is None else [room], op)
         self.calls.append((collective, x, room, {"op": name, **root}))
 
     def _in_place(self, tensor: Tensor, is_written: bool = True) -> Tensor:
@@ -275,13 +275,13 @@ def movable(tensor: Tensor) -> Tensor:
     return tensor.view(stand_in) if (stand_in := _STAND_INS.get(tensor.dtype)) else tensor
 
 
-def tensors_in(nest: object) -> Iterator[Tensor]:
+def tensors_in(tree: object) -> Iterator[Tensor]:
     """Yield the dense tensors in nested lists and tuples."""
-    if isinstance(nest, list | tuple):
-        for each in nest:
+    if isinstance(tree, list | tuple):
+        for each in tree:
             yield from tensors_in(each)
-    elif isinstance(nest, torch.Tensor) and nest.layout is torch.strided:
-        yield nest
+    elif isinstance(tree, torch.Tensor) and tree.layout is torch.strided:
+        yield tree
 
 
 def _overlap(some: object, others: object) -> bool:
@@ -289,11 +289,11 @@ def _overlap(some: object, others: object) -> bool:
     return any(start < their_end and theirs < end for start, end in _spans(some) for theirs, their_end in spans)
 
 
-def _spans(nest: object) -> list[tuple[int, int]]:
+def _spans(tree: object) -> list[tuple[int, int]]:
     """Return the addresses of the contiguous tensors, which are all that NCCL takes."""
     return [
         (each.data_ptr(), each.data_ptr() + each.nbytes)
-        for each in tensors_in(nest)
+        for each in tensors_in(tree)
         if each.is_contiguous() and each.numel()
     ]
 

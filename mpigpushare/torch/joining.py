@@ -14,7 +14,7 @@ import torch.distributed as dist
 from ..cuda.device import already_used
 from ..errors import LaunchError, TimeoutError
 from ..group import Group
-from ..node import launcher, mpi, process
+from ..node import launcher, mpi_bootstrap, process
 from ..node.bootstrap import Bootstrap
 from ..node.store import OpenStoreBootstrap
 from . import stores
@@ -117,7 +117,7 @@ def _communicator(ranks: Bootstrap, name: str) -> Any:
     members = everyone.Incl([each.rank for each in places])
     everyone.Free()
     try:
-        comm = mpi.call_with_deadline(
+        comm = mpi_bootstrap.call_with_deadline(
             functools.partial(world.Create_group, members, zlib.crc32(name.encode()) % _TAGS), ranks, WHAT
         )
     except TimeoutError as error:

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from ..node import mpi, process, store
+from ..node import mpi_bootstrap, process, store
 
 WHAT = "make the process group"
 
@@ -18,7 +18,7 @@ _on_node: list[Any] = []  # made once: C++ may hold a store until the process en
 
 def through_mpi(timeout: timedelta) -> Any:
     """Return a store for all ranks of an MPI job. Only several nodes need one with a port, which rank 0 serves."""
-    with contextlib.closing(mpi.MpiBootstrap.of(None, timeout.total_seconds()).duplicate()) as world:
+    with contextlib.closing(mpi_bootstrap.MpiBootstrap.of(None, timeout.total_seconds()).duplicate()) as world:
         if len(set(world.gather(process.me.host, WHAT))) == 1:
             if not _on_node:
                 _on_node.append(dist.FileStore(f"/proc/self/fd/{store.shared_file(world, WHAT)}"))

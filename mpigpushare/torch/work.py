@@ -19,11 +19,11 @@ from ..errors import Error, is_agreed, summarize
 from ..node import progress, waiting
 from ..settings import log
 from . import profiling
-from .forms import Translation, tensors_in
+from .forms import GroupCalls, tensors_in
 from .futures import Future, refuse_in_callback
 
 if TYPE_CHECKING:
-    from .channel import Channel
+    from .device_backend import DeviceBackend
 
 PATIENCE = 0.5  # seconds for which a backward pass waits for the other ranks, before it goes on without them
 
@@ -38,17 +38,17 @@ class Work(dist.Work):  # type: ignore[misc]
     _future: Future | None = None
     _event: Any = None  # of its end, once it is finished
 
-    def __init__(self, channel: "Channel", translation: Translation, stream: Any, is_in_line: bool) -> None:
+    def __init__(self, backend: "DeviceBackend", translation: GroupCalls, stream: Any, is_in_line: bool) -> None:
         """`stream` is that of the call, or None on the CPU."""
         super().__init__()
         self.translation, self.is_in_line = translation, is_in_line
         self.requests: list[Request] = []
-        self._channel, self._stream, self._finishing = channel, stream, threading.RLock()
+        self._backend, self._stream, self._finishing = backend, stream, threading.RLock()
 
     def wait(self, timeout: timedelta | None = None) -> bool:
-        channel = self._channel
+        backend = self._backend
         if timeout:
-            channel.until(self.is_completed, timeout.total_seconds(), self._awaited)
+            backend.until(self.is_completed, timeout.total_seconds(), self._awaited)
         self.finish_in_order()
         if self._error:
             raise self._error
@@ -87,18 +87,18 @@ class Work(dist.Work):  # type: ignore[misc]
         """
         if self._future is not None:
             return self._future
-        channel = self._channel
-        future = Future(self, self._stream and channel.device)
+        backend = self._backend
+        future = Future(self, self._stream and backend.device)
         with self._finishing:
             self._future = future
             if not self.requests:
-                with channel.for_futures():
+                with backend.for_futures():
                     self._follow()
                     future.complete()
                 return future
         if self.translation.is_message or torch._C._current_graph_task_id() == -1:
             self.have_all_ended()  # where MPI serves only this thread, that carries out a call across nodes
-        elif channel.shares_gpu:
+        elif backend.shares_gpu:
             self._finish_if_ranks_come()
         else:
             torch.autograd.Variable._execution_engine.queue_callback(self._finish_if_ranks_come)
@@ -107,36 +107,36 @@ class Work(dist.Work):  # type: ignore[misc]
         return future
 
     def finish_for_future(self) -> None:
-        with self._channel.for_futures():
+        with self._backend.for_futures():
             self.finish_in_order()
 
     def finish_in_order(self) -> None:
         """Finish this Work and those before it in the line, and put the current stream behind them."""
-        for work in self._channel.up_to(self):
+        for work in self._backend.up_to(self):
             work.finish(is_asked=work is self)
         self._follow()
 
     def finish(self, is_asked: bool = False) -> None:
         """Wait for the other ranks, and complete the requests on the current stream."""
-        channel = self._channel
+        backend = self._backend
         with self._finishing:
             if not self.requests:
                 return
             refuse_in_callback()
             if self._is_awaited:
                 raise Error("a signal handler cannot wait for the call that it has interrupted; have it set a flag")
-            stream = self._stream and channel.stream()
+            stream = self._stream and backend.stream()
             with profiling.of_wait(self.translation.name):
                 self._wait_for_requests()
                 self._conclude(stream, is_asked)
 
     def have_all_ended(self) -> bool:
         """Like `finish_in_order`, as far as that holds up neither this thread nor a stream. Say whether it has."""
-        return all(work.has_ended() for work in self._channel.up_to(self))
+        return all(work.has_ended() for work in self._backend.up_to(self))
 
     def has_ended(self) -> bool:
         """Finish if the requests are complete on the GPU too. The Works before it in the line must be finished."""
-        channel, translation = self._channel, self.translation
+        backend, translation = self._backend, self.translation
         if not self._finishing.acquire(False):
             return False
         try:
@@ -146,14 +146,14 @@ class Work(dist.Work):  # type: ignore[misc]
                 return False
             translation.returned += map(seam.result, self.requests)
             stream = self._stream if translation.after or self._future is not None else None
-            with channel.on_side_stream() if stream else contextlib.nullcontext():
-                self._conclude(stream and channel.stream(), False)
+            with backend.on_side_stream() if stream else contextlib.nullcontext():
+                self._conclude(stream and backend.stream(), False)
             return True
         finally:
             self._finishing.release()
 
     def cancel(self) -> None:
-        """Fail, since the channel has been closed. A thread that is waiting for this Work finds that by itself."""
+        """Fail, since the backend has been closed. A thread that is waiting for this Work finds that by itself."""
         if self._finishing.acquire(False):
             try:
                 if self.requests:
@@ -172,24 +172,24 @@ class Work(dist.Work):  # type: ignore[misc]
         try:
             for request in self.requests:
                 try:
-                    self.translation.returned.append(self._channel.wait(request, self.translation.is_message))
+                    self.translation.returned.append(self._backend.wait(request, self.translation.is_message))
                 except Exception as error:
                     self._error = self._error or error
         finally:
             self._is_awaited = False
 
     def _are_requests_complete(self) -> bool:
-        channel = self._channel
-        if channel.is_closed or self._is_awaited:
+        backend = self._backend
+        if backend.is_closed or self._is_awaited:
             return False
         if waiting.thread.is_background:
-            if channel.is_exiting:
+            if backend.is_exiting:
                 return False
-            if channel.device:
-                seam.spare_captures(channel.group)
+            if backend.device:
+                seam.spare_captures(backend.group)
             if not self.translation.is_message and not all(map(seam.is_done, self.requests)):
                 return False  # across nodes `test` may have to wait
-        return all(map(self._test, self.requests)) and (not self.is_in_line or channel.has_line_passed())
+        return all(map(self._test, self.requests)) and (not self.is_in_line or backend.has_line_passed())
 
     def _test(self, request: Request) -> bool:
         try:
@@ -197,37 +197,37 @@ class Work(dist.Work):  # type: ignore[misc]
         except Exception as error:
             self._error = self._error or error
             if not is_agreed(error):  # this Work tells the program, whichever thread has found it
-                seam.excuse(self._channel.group)
+                seam.excuse(self._backend.group)
             return True
 
     def _watch(self) -> bool:
         """The progress thread's job."""
-        return not self._channel.is_exiting and not self.have_all_ended()
+        return not self._backend.is_exiting and not self.have_all_ended()
 
     def _finish_if_ranks_come(self) -> None:
-        channel = self._channel
-        with channel.for_futures():
-            for work in channel.up_to(self):
-                if not channel.ranks_come(work, PATIENCE):
+        backend = self._backend
+        with backend.for_futures():
+            for work in backend.up_to(self):
+                if not backend.ranks_come(work, PATIENCE):
                     return
                 work.finish()
 
     def _awaited(self) -> str:
-        open_ones = (request for work in self._channel.up_to(self) for request in work.requests)
-        return next((seam.awaited(self._channel.group, each) for each in open_ones), "this rank is waiting for its GPU")
+        open_ones = (request for work in self._backend.up_to(self) for request in work.requests)
+        return next((seam.awaited(self._backend.group, each) for each in open_ones), "this rank is waiting for its GPU")
 
     def _follow(self) -> None:
         """Put the current stream behind the end."""
-        if self._event is None or self._channel.is_capturing():  # a graph cannot wait for what is outside it
+        if self._event is None or self._backend.is_capturing():  # a graph cannot wait for what is outside it
             return
-        if (stream := self._channel.stream()) is not self._stream:
+        if (stream := self._backend.stream()) is not self._stream:
             stream.wait_event(self._event)
 
     def _conclude(self, stream: Any, is_asked: bool) -> None:
         """Do what follows the requests on the current stream, which is `stream`, and let go of their tensors."""
-        channel, translation = self._channel, self.translation
+        backend, translation = self._backend, self.translation
         if stream and self.is_in_line:
-            channel.follow_line(stream)
+            backend.follow_line(stream)
         if stream and stream is not self._stream:  # else the allocator could reuse their memory on the call's stream
             used = translation.calls, translation.returned, translation.result, translation.written
             for tensor in tensors_in(used):
@@ -242,7 +242,7 @@ class Work(dist.Work):  # type: ignore[misc]
         if stream:
             self._event, self._stream = stream.record_event(), stream
             if self.is_in_line:
-                channel.note_end(stream, self._event, translation.is_loose())
+                backend.note_end(stream, self._event, translation.is_loose())
         if self._error and not is_asked:  # the program may never wait
             log.error("an asynchronous call has failed: %s", summarize(self._error))
         self.peer = self.requests[0].source if self.peer is None else self.peer
@@ -250,7 +250,7 @@ class Work(dist.Work):  # type: ignore[misc]
         translation.let_go()
         if self._future is not None:
             self._future.complete()
-        channel.forget(self)  # last, so that a synchronize waits for the future's callbacks
+        backend.forget(self)  # last, so that a synchronize waits for the future's callbacks
 
 
 class CapturedWork(dist.Work):  # type: ignore[misc]

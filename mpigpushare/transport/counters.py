@@ -10,7 +10,6 @@ requests begin on other streams than the foreground's, so that later calls do no
 """
 
 import collections
-import functools
 import itertools
 from collections.abc import Hashable, Iterable, Sequence
 
@@ -122,27 +121,23 @@ class Counters:
         self._reached: dict[int, int] = {}  # the watchdog's, since a count that is long past looks ahead again
 
     def prepare(self) -> None:
-        """Make the counters usable by this rank's streams."""
+        """Make the counters usable by this rank's streams, and the communication streams."""
         self.gpu = gpu = self._membership.need_gpu()
         scratch = legacy.allocate(gpu, _COUNTERS * _SCRATCH_BYTES)
         page = host.over(self._control.page, self.words.nbytes)
         page.cleanup.follow(page)
         host.pin(page, gpu)
         self.copier, self._memories, self.address = copies.copier(gpu), [page, scratch], page.device_ptr or 0
+        for counter in self._for_collectives, self._for_messages:
+            counter.stream = counter.stream or streams.create_stream(gpu)  # an earlier attempt may have made one
+        self.collectives_stream, self.messages_stream = (
+            self._for_collectives.stream or 0,
+            self._for_messages.stream or 0,
+        )
         for number, counter in enumerate(self._all):
             counter.attach(self.address + 4 * self._abort_word, self.address, scratch.ptr + number * _SCRATCH_BYTES)
         self.is_prepared = True
         self._control.health.queues.append(self)
-
-    @functools.cached_property
-    def collectives_stream(self) -> int:
-        self._for_collectives.stream = stream = streams.create_stream(self.gpu)
-        return stream
-
-    @functools.cached_property
-    def messages_stream(self) -> int:
-        self._for_messages.stream = stream = streams.create_stream(self.gpu)
-        return stream
 
     def enter(self, stream: int) -> Counter:
         """Return the counter for work on a stream, which is put behind that counter's earlier work."""

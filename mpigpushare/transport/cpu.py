@@ -84,7 +84,7 @@ class CpuTransport:
         self, kind: Kind, parts: Sequence[Part], rounds: Sequence[Round], is_staged: bool, stream: int
     ) -> None:
         """One meeting says both that a round is staged and that the round before it is done."""
-        reducer, copy_out = self.reducer(kind.element, kind.fold), list[Copy]()
+        reducer, copy_out = self.reducer(kind.element, kind.element_op), list[Copy]()
         for this in rounds:
             if is_staged:
                 self._copy(parts, X, this.copy_in, stream)

@@ -18,14 +18,24 @@ import numpy as np
 
 from ..algorithms import internode
 from ..algorithms.choice import PINNED_STAGING_BYTES
-from ..algorithms.cluster import ON_CPUS, ON_DEVICES, THROUGH_HOST, Action, Cluster, Copy, OnNode, Round, Site
+from ..algorithms.cluster import (
+    ON_CPUS,
+    ON_DEVICES,
+    THROUGH_HOST,
+    Action,
+    Cluster,
+    ClusterRound,
+    LocalCopy,
+    OnNode,
+    Site,
+)
 from ..algorithms.moves import OUT, Counts, Kind, X, largest_array
 from ..algorithms.schedule import ON_GPU, ON_HOST
 from ..cuda import streams
 from ..errors import CudaError
 from ..node import cuda_aware
 from ..node.membership import Membership
-from ..node.mpi import MpiBootstrap
+from ..node.mpi_bootstrap import MpiBootstrap
 from ..node.topology import Member
 from .counters import Counters
 from .cpu import CpuTransport
@@ -34,8 +44,8 @@ from .internode_steps import Binder, Bound
 from .parts import Part
 
 WINDOW_BYTES = 1 << 20  # the scale of a round
-_SMALL_UNDER_MPS_BYTES = 256 << 10  # the CPUs fold it, and kernels copy it sooner than memcpys do
-_MOST_NODES_ON_DEVICES = 256  # the addresses of a fold must fit in a kernel's argument
+_SMALL_UNDER_MPS_BYTES = 256 << 10  # the CPUs reduce it, and kernels copy it sooner than memcpys do
+_MOST_NODES_ON_DEVICES = 256  # the addresses of a reduction must fit in a kernel's argument
 _MOST_REHEARSED = 4096
 
 
@@ -48,7 +58,7 @@ class InternodeTransport:
         self._new_resources = functools.partial(Resources, membership.world, node, counters, cpu.scratch, on_node)
         self._resources = self._new_resources()
         self.cluster = Cluster([member.node for member in membership.members])
-        self._most_on_cpus = _most_folded_on_cpus(node.members)
+        self._most_on_cpus = _most_reduced_on_cpus(node.members)
         self._is_under_mps = all(member.mps for member in node.members)
         self._takes_pointers: bool | None = None  # whether every rank's MPI does
         self._sites: dict[tuple[str, bool], Site] = {}
@@ -111,15 +121,15 @@ class InternodeTransport:
         if self._takes_pointers is None:
             self._takes_pointers = all(self._world.confirm(cuda_aware.is_on, "ask MPI about CUDA"))
         # The kernels cannot weigh an average's terms.
-        can_fold = kind.fold != "avg" and len(self.cluster.weights) <= _MOST_NODES_ON_DEVICES
-        if self._takes_pointers and (can_fold or not kind.fold):
+        can_reduce = kind.element_op != "avg" and len(self.cluster.weights) <= _MOST_NODES_ON_DEVICES
+        if self._takes_pointers and (can_reduce or not kind.element_op):
             return ON_DEVICES
-        is_half = kind.element.kind == "f" and kind.element.itemsize == 2  # which NumPy is slow to fold
-        return ON_CPUS if kind.fold and nbytes <= self._most_on_cpus and not is_half else THROUGH_HOST
+        is_half = kind.element.kind == "f" and kind.element.itemsize == 2  # which NumPy is slow to reduce
+        return ON_CPUS if kind.element_op and nbytes <= self._most_on_cpus and not is_half else THROUGH_HOST
 
 
-def _most_folded_on_cpus(neighbours: Sequence[Member]) -> int:
-    """Return up to how many bytes the CPUs fold a node's GPU arrays, whose fold goes to the host in any case.
+def _most_reduced_on_cpus(neighbours: Sequence[Member]) -> int:
+    """Return up to how many bytes the CPUs reduce a node's GPU arrays, whose reduction goes to the host in any case.
 
     Where ranks share a GPU, that should cost less than another meeting of their streams, with its context switches.
     """
@@ -185,7 +195,7 @@ class _Call:
                 resources.finish_copies()
                 earlier.unload(stream)
             complete(collecting, what)
-            this.fold(stream)
+            this.reduction(stream)
             this.deliver(delivering)
             if following and on_gpu:
                 resources.mark(stream)
@@ -205,7 +215,7 @@ class _Call:
                 self._resources.mark(stream)
             yield binder.bound(each, is_last)
 
-    def _planned(self, binder: Binder) -> Iterator[tuple[Round, bool]]:
+    def _planned(self, binder: Binder) -> Iterator[tuple[ClusterRound, bool]]:
         """Give each round, and whether it is the last."""
         rounds = internode.rounds(self._site, self._kind, binder.nbytes, self._counts, self._reaches_x)
         for this, following in itertools.pairwise(itertools.chain(rounds, [None])):
@@ -214,4 +224,4 @@ class _Call:
 
 
 def _is_harmless(action: Action) -> bool:
-    return type(action) is OnNode or (type(action) is Copy and action.target[0] != OUT)
+    return type(action) is OnNode or (type(action) is LocalCopy and action.target[0] != OUT)

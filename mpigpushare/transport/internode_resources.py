@@ -8,7 +8,7 @@ from ..algorithms.cluster import THROUGH_HOST, Site
 from ..cuda import streams
 from ..node import waiting
 from ..node.membership import Membership
-from ..node.mpi import MpiBootstrap
+from ..node.mpi_bootstrap import MpiBootstrap
 from ..sharing import array as arrays
 from ..sharing import deferred
 from ..sharing.array import SharedArray
@@ -23,13 +23,13 @@ NodeCall = Callable[[str, SharedArray, SharedArray, str | None, int | None, int,
 
 
 class Resources:
-    """Each is made when a call first needs it. `fold_scratch` is a Reducer's."""
+    """Each is made when a call first needs it. `reducer_scratch` is a Reducer's."""
 
     def __init__(
-        self, world: MpiBootstrap, node: Membership, counters: Counters, fold_scratch: Array, on_node: NodeCall
+        self, world: MpiBootstrap, node: Membership, counters: Counters, reducer_scratch: Array, on_node: NodeCall
     ) -> None:
         self.world, self.node, self.counters = world, node, counters
-        self.fold_scratch, self.on_node = fold_scratch, on_node
+        self.reducer_scratch, self.on_node = reducer_scratch, on_node
         self._on_host: dict[tuple[str, int], tuple[Memory, Claim]] = {}
         self._on_device: dict[tuple[int, int], Holder] = {}
         self._mark = 0

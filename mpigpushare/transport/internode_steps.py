@@ -14,10 +14,10 @@ from ..algorithms.cluster import (
     STAGING,
     WORK,
     Action,
-    Copy,
-    Fold,
+    ClusterRound,
+    LocalCopy,
     OnNode,
-    Round,
+    Reduction,
     Run,
     Site,
     round_up,
@@ -27,7 +27,7 @@ from ..arrays import dtypes
 from ..arrays.view import View, contiguous_view, flat_at
 from ..cuda import steps
 from ..cuda.steps import Step
-from ..node.mpi import COLLECT_TAG, DELIVER_TAG
+from ..node.mpi_bootstrap import COLLECT_TAG, DELIVER_TAG
 from ..sharing import host
 from ..sharing.array import SharedArray
 from ..sharing.memory import Holder
@@ -47,7 +47,7 @@ class Bound(NamedTuple):
 
     ready: Step
     collect: Post
-    fold: Step
+    reduction: Step
     deliver: Post
     unload: Step
 
@@ -73,7 +73,9 @@ class Binder:
         self.nbytes = self._starts[-1] + parts[-1].nbytes
         self._on_devices = site.route == ON_DEVICES
         # An average divides last. Until then a half type's sum is scaled, lest it overflow.
-        self._node_op = kind.fold if kind.fold != "avg" else "sum" if kind.element.itemsize > 2 else "scaled_sum"
+        self._node_op = (
+            kind.element_op if kind.element_op != "avg" else "sum" if kind.element.itemsize > 2 else "scaled_sum"
+        )
         if self._on_devices:
             self._staging = self._holder(STAGING).memory
             return
@@ -81,29 +83,31 @@ class Binder:
         if not self._staging.refusal and any(view and view.on_gpu for part in parts for view in part.views):
             host.pin(self._staging, resources.node.need_gpu())  # only for speed
 
-    def bound(self, this: Round, is_last: bool) -> Bound:
-        fold = self.step(this.fold)
-        if self._on_devices and this.fold and this.deliver.sends:
-            fold = steps.chain([fold, self._resources.finish])
+    def bound(self, this: ClusterRound, is_last: bool) -> Bound:
+        reduction = self.step(this.reduction)
+        if self._on_devices and this.reduction and this.deliver.sends:
+            reduction = steps.chain([reduction, self._resources.finish])
         poster, base = self._resources.world.poster, self._staging.ptr
         collect, deliver = poster(*this.collect, base, COLLECT_TAG), poster(*this.deliver, base, DELIVER_TAG)
         unload = self.step(this.unload, is_beside=not is_last)
-        return Bound(self.step(this.ready), collect, fold, deliver, unload)
+        return Bound(self.step(this.ready), collect, reduction, deliver, unload)
 
     def step(self, actions: Sequence[Action], is_beside: bool = False) -> Step:
         """With `is_beside`, copies out of pinned memory go on a stream of our own."""
         found: list[Step] = []
-        for is_copy, run in itertools.groupby(actions, lambda action: type(action) is Copy):
+        for is_copy, run in itertools.groupby(actions, lambda action: type(action) is LocalCopy):
             if is_copy:
-                found += self._copies([action for action in run if type(action) is Copy and action.nbytes], is_beside)
+                found += self._copies(
+                    [action for action in run if type(action) is LocalCopy and action.nbytes], is_beside
+                )
                 continue
             for action in run:
                 if type(action) is OnNode:
                     found.append(self._on_node(action))
-                elif type(action) is not Fold:
+                elif type(action) is not Reduction:
                     found.append(_on_cpu(self._resources.node.control.exchange))
                 elif action.nbytes:
-                    found.append(self._fold_on_gpu(action) if self._on_devices else self._fold_on_cpu(action))
+                    found.append(self._reduce_on_gpu(action) if self._on_devices else self._reduce_on_cpu(action))
         return steps.chain(found)
 
     def _holder(self, space: int) -> Holder:
@@ -129,26 +133,28 @@ class Binder:
 
         return run
 
-    def _fold_on_cpu(self, fold: Fold) -> Step:
+    def _reduce_on_cpu(self, reduction: Reduction) -> Step:
         kind, x = self._kind, self._parts[0].views[X]
         bases = {X: x.ptr if x else 0, STAGING: self._staging.ptr}
         sources, targets = (
-            [flat_at(bases[space] + at, fold.nbytes, kind.element.storage) for space, at in places]
-            for places in (fold.sources, fold.targets)
+            [flat_at(bases[space] + at, reduction.nbytes, kind.element.storage) for space, at in places]
+            for places in (reduction.sources, reduction.targets)
         )
-        op = kind.fold if fold.weights else self._node_op
-        reducer = Reducer(kind.element, op, self._resources.fold_scratch, fold.weights)
+        op = kind.element_op if reduction.weights else self._node_op
+        reducer = Reducer(kind.element, op, self._resources.reducer_scratch, reduction.weights)
         return lambda stream: reducer.run(sources, targets, prefix=len(targets) > 1)
 
-    def _fold_on_gpu(self, fold: Fold) -> Step:
-        kind, gpu, count = self._kind, self._resources.node.need_gpu(), len(fold.sources)
+    def _reduce_on_gpu(self, reduction: Reduction) -> Step:
+        kind, gpu, count = self._kind, self._resources.node.need_gpu(), len(reduction.sources)
         words = kernels.words_for(count + 2)
-        variant = kernels.Variant("slices", kind.element.name, kind.fold, words, pairs=count <= 2)
-        sources, targets = ([self._staging.ptr + at for _, at in places] for places in (fold.sources, fold.targets))
-        blocks = min(-(-fold.nbytes // BLOCK_BYTES), gpu.multiprocessors)
-        return kernels.load(gpu, variant).slices(blocks, [(fold.nbytes, sources, targets)])
+        variant = kernels.Variant("slices", kind.element.name, kind.element_op, words, pairs=count <= 2)
+        sources, targets = (
+            [self._staging.ptr + at for _, at in places] for places in (reduction.sources, reduction.targets)
+        )
+        blocks = min(-(-reduction.nbytes // BLOCK_BYTES), gpu.multiprocessors)
+        return kernels.load(gpu, variant).slices(blocks, [(reduction.nbytes, sources, targets)])
 
-    def _copies(self, actions: Sequence[Copy], is_beside: bool) -> Iterator[Step]:
+    def _copies(self, actions: Sequence[LocalCopy], is_beside: bool) -> Iterator[Step]:
         """Give the steps of some copies. Neighbours that have the same spaces at their ends may run in any order."""
         for (source, target), run in itertools.groupby(actions, lambda copy: (copy.source[0], copy.target[0])):
             unpack, on_gpu = target == OUT, list[_Piece]()
@@ -162,7 +168,7 @@ class Binder:
                 is_of_host = STAGING in (source, target) and not self._on_devices
                 yield self._gpu_copies(on_gpu, unpack, is_of_host, is_beside)
 
-    def _pieces(self, actions: Iterable[Copy], unpack: bool) -> Iterator[_Piece]:
+    def _pieces(self, actions: Iterable[LocalCopy], unpack: bool) -> Iterator[_Piece]:
         starts = self._starts
         for nbytes, source, target in actions:
             (space, offset), flat = (target, source) if unpack else (source, target)
@@ -211,14 +217,14 @@ class Binder:
         return steps.chain(found)
 
 
-def _joined(actions: Iterable[Copy]) -> list[Copy]:
+def _joined(actions: Iterable[LocalCopy]) -> list[LocalCopy]:
     """Join copies that follow each other at both ends."""
-    found: list[Copy] = []
+    found: list[LocalCopy] = []
     for copy in actions:
         if found:
             nbytes, source, target = found[-1]
             if (source[1] + nbytes, target[1] + nbytes) == (copy.source[1], copy.target[1]):
-                found[-1] = Copy(nbytes + copy.nbytes, source, target)
+                found[-1] = LocalCopy(nbytes + copy.nbytes, source, target)
                 continue
         found.append(copy)
     return found

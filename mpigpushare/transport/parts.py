@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from ..algorithms.moves import Counts, Kind, longest_move, moves_of
 from ..algorithms.schedule import REGION_SHIFT, Executors, Share, Task
-from ..algorithms.tasks import sliced
+from ..algorithms.tasks import executor_tasks
 from ..arrays.view import View
 from ..sharing.mappings import Mappings
 
@@ -46,5 +46,7 @@ def unstaged_tasks(
     """Return an executor's tasks, if it can reach every array where that lies."""
     own = zip(parts, shares, strict=True)
     return [
-        task for part, share in own for task in sliced(kind, rank, *share.addresses, part.nbytes, counts, executors)
+        task
+        for part, share in own
+        for task in executor_tasks(kind, rank, *share.addresses, part.nbytes, counts, executors)
     ]

@@ -19,7 +19,7 @@ from .parts import Part, shares_of, unstaged_tasks
 from .staging import Staging
 
 
-class Round(NamedTuple):
+class GpuRound(NamedTuple):
     """What one rank copies to its staging, executes, and copies from its staging."""
 
     copy_in: Sequence[copies.Task]
@@ -30,7 +30,7 @@ class Round(NamedTuple):
 class Schedule(NamedTuple):
     """One rank's work. All ranks have equally many rounds."""
 
-    rounds: Sequence[Round]
+    rounds: Sequence[GpuRound]
     kernel: Kernel | None  # None if it launches none
     over_pcie: bool  # whether its staging is in host memory
     remark: str  # on the route, for the statistics
@@ -38,9 +38,9 @@ class Schedule(NamedTuple):
 
 def variant_for(placement: choice.Placement, kind: Kind, words: int) -> Variant:
     """Return the kernel for tasks of so many words."""
-    pairs = kind.fold is not None and len(placement.gpu_of) <= 2
+    pairs = kind.element_op is not None and len(placement.gpu_of) <= 2
     tuning = kind.pattern.prefix, pairs, choice.takes_stripes(placement, kind.pattern)
-    return Variant("slices", kind.element.name, kind.fold, kernels.words_for(words), *tuning)
+    return Variant("slices", kind.element.name, kind.element_op, kernels.words_for(words), *tuning)
 
 
 def staged_in(is_pinned: bool) -> str:
@@ -76,12 +76,12 @@ class Scheduler:
 
         if is_chain:
             chain = schedule.chain_tasks(shares[0], rank, choice.CHAIN_CHUNK_BYTES)
-            return Schedule([Round((), each, ()) for each in chain], kernel, False, ", in a chain")
+            return Schedule([GpuRound((), each, ()) for each in chain], kernel, False, ", in a chain")
         if not near and not far:
             found = unstaged_tasks(kind, rank, parts, shares, counts, executors) if rank in executors.ranks else []
-            return Schedule([Round((), found, ())], kernel, False, "")
+            return Schedule([GpuRound((), found, ())], kernel, False, "")
         rounds = [
-            Round(_copies(parts, X, each.copy_in), each.tasks, _copies(parts, OUT, each.copy_out))
+            GpuRound(_copies(parts, X, each.copy_in), each.tasks, _copies(parts, OUT, each.copy_out))
             for each in schedule.rounds(
                 pattern, shares, executors, rank, staging, size if needed <= size else size // 2, detours
             )
@@ -91,8 +91,8 @@ class Scheduler:
 
     def run(self, work: Schedule, counters: Counters, stream: int) -> None:
         """Queue an ordinary call's rounds. One meeting says that a round is staged, and that the last is queued."""
-        counter, control, copy_out = counters.enter(stream), self._control, Round((), (), ()).copy_out
-        for this in (*work.rounds, Round((), (), ())) if work.rounds else ():
+        counter, control, copy_out = counters.enter(stream), self._control, GpuRound((), (), ()).copy_out
+        for this in (*work.rounds, GpuRound((), (), ())) if work.rounds else ():
             mark = counter.copy(this.copy_in, stream, work.over_pcie) if this.copy_in else counter.mark(stream)
             records = control.exchange(mark.to_bytes(RECORD_BYTES, "little"))
             counter.wait(memoryview(records).cast("q")[:: RECORD_BYTES // 8], stream)

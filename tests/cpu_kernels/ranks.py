@@ -61,7 +61,7 @@ class Ranks:
 
 
 class Sums:
-    """Rounds of an allreduce in place, whose result is wrong if any element is folded early, late or twice."""
+    """Rounds of an allreduce in place, whose result is wrong if any element is reduced early, late or twice."""
 
     def __init__(self, machine, size, count, rounds=1, offset=0):
         self.inputs = [reference.inputs(size, [count], "float32", seed) for seed in range(rounds)]
@@ -76,7 +76,7 @@ class Sums:
         for number, inputs in enumerate(self.inputs):
             self.arrays[rank][:] = inputs[rank]
             yield number
-            reference.assert_same_bits(self.arrays[rank], reference.fold(inputs), f"rank {rank}, round {number}")
+            reference.assert_same_bits(self.arrays[rank], reference.reduce(inputs), f"rank {rank}, round {number}")
 
     def are_untouched(self):
         return np.array_equal(self.arrays, self.inputs[0])

@@ -1,4 +1,4 @@
-/* Ordinary collectives on GPUs (collectives/sliced.py, eager.py and started.py, transport/counters.py), for CALLS calls.
+/* Ordinary collectives on GPUs (collectives/executors.py, one_shot.py and started.py, transport/counters.py), for CALLS calls.
 
    A rank has a thread for each of its GROUPS, so ranks come to the Groups' calls in any order. All of a rank's streams
    feed one hardware queue, in which a wait holds up all that is behind it; with OWN_QUEUES each stream has its own.
@@ -7,18 +7,18 @@
    takes a step is one of the interleavings.
 
    The program fills a call's arrays before it and overwrites them after it. A kernel must find all that it touches
-   between the two, or its call's data in the eager slots, and nobody may be stuck.
+   between the two, or its call's data in the one-shot slots, and nobody may be stuck.
 
    With several Groups the GPUs go as far as they can before any thread goes on. That hides no deadlock, since a queue
    gets as far in the end at any pace. Nor does it hide a wrong read that one Group alone would show.
 
    Operations are atomic, and memory is in order; control.pml has the fences of a post. */
 
-#define SLICED 1  /* every rank executes, on every rank's arrays */
+#define EXECUTORS 1  /* every rank executes, on every rank's arrays */
 #define SOLE 2  /* rank 0 does */
-#define EAGER 4
+#define ONE_SHOT 4
 #ifndef WAYS
-#define WAYS (SLICED | SOLE | EAGER)
+#define WAYS (EXECUTORS | SOLE | ONE_SHOT)
 #endif
 
 #define HOME 0
@@ -101,7 +101,7 @@ inline post(mark) {
   tags[RECORD(_pid)] = call
 }
 
-/* With WAIT_AHEAD nobody meets: a SLICED call has three marks, so a rank knows which its peers will give. */
+/* With WAIT_AHEAD nobody meets: a EXECUTORS call has three marks, so a rank knows which its peers will give. */
 #ifdef WAIT_AHEAD
 #define MEET(test) true
 #define POSTED_MARK(member) MARK_OF(member, 3 * call - 2)
@@ -116,7 +116,7 @@ inline post(mark) {
 
 inline begin() {
   if
-  :: chosen_for[GROUP] < call -> chosen_for[GROUP] = call; if CHOOSE(SLICED) CHOOSE(SOLE) CHOOSE(EAGER) fi
+  :: chosen_for[GROUP] < call -> chosen_for[GROUP] = call; if CHOOSE(EXECUTORS) CHOOSE(SOLE) CHOOSE(ONE_SHOT) fi
   :: else
   fi;
   way = chosen[GROUP];
@@ -126,7 +126,7 @@ inline begin() {
 
 inline offer() {
   enter();
-  if :: way == EAGER -> work(COPY) :: way == SOLE && EXECUTES(_pid) :: else -> work(MARK) fi
+  if :: way == ONE_SHOT -> work(COPY) :: way == SOLE && EXECUTES(_pid) :: else -> work(MARK) fi
 }
 
 inline hand_back() {
@@ -139,7 +139,7 @@ inline hand_back() {
   :: STARTS
   fi;
 #ifndef ONE_SLOT
-  slot = slot ^ (way == EAGER);
+  slot = slot ^ (way == ONE_SHOT);
 #endif
   call++; way = 0; stream = HOME; after = 0
 }
@@ -168,8 +168,8 @@ active [MEMBERS] proctype thread() {
 #endif
       atomic {
         IN_TURN;
-        work((way == EAGER -> PULL : KERNEL)); answers[RECORD(_pid)] = last; stream = HOME;
-        if :: way != SLICED -> hand_back() :: else fi
+        work((way == ONE_SHOT -> PULL : KERNEL)); answers[RECORD(_pid)] = last; stream = HOME;
+        if :: way != EXECUTORS -> hand_back() :: else fi
       }
     :: MEET(HAS_POSTED) && !EXECUTES(_pid)
     fi;

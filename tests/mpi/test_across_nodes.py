@@ -5,7 +5,7 @@ import pytest
 
 import mpigpushare as mgs
 from mpigpushare.cuda import pointers, steps, streams
-from mpigpushare.node import cuda_aware, mpi, numa, process, waiting
+from mpigpushare.node import cuda_aware, mpi_bootstrap, numa, process, waiting
 from mpigpushare.sharing import imports
 from mpigpushare.transport import internode
 from tests.support import reference
@@ -101,9 +101,9 @@ def short_rounds(monkeypatch):
 
 
 @pytest.fixture
-def small_folds_on_cpus(group, wire, monkeypatch):
+def small_reductions_on_cpus(group, wire, monkeypatch):
     """As where ranks share a GPU."""
-    monkeypatch.setattr(group._engine.ways.internode, "_most_on_cpus", 1 << 20)
+    monkeypatch.setattr(group._engine.selector.internode, "_most_on_cpus", 1 << 20)
 
 
 def check(group, kit, name, kinds=("plain", "plain"), dtype="f4", op="sum", length=LENGTH):
@@ -164,7 +164,7 @@ def test_what_stays_on_a_node_stays_on_its_gpus(group, gpu_kit, copies, name):
 
 @pytest.mark.parametrize("name", ["allreduce", "allgather", "alltoall"])
 def test_copying_out_and_in_overlap_with_mpi(group, gpu_kit, copies, short_rounds, monkeypatch, name):
-    monkeypatch.setattr(group._engine.ways.internode, "_most_on_cpus", 0)
+    monkeypatch.setattr(group._engine.selector.internode, "_most_on_cpus", 0)
     with gpu_kit.use(gpu_kit.new_stream()):
         check(group, gpu_kit, name)
         own = gpu_kit.current_stream()
@@ -173,7 +173,7 @@ def test_copying_out_and_in_overlap_with_mpi(group, gpu_kit, copies, short_round
 
 
 def test_the_next_call_leaves_the_staging_to_a_neighbour_that_is_copying_in(
-    group, gpu_kit, small_folds_on_cpus, monkeypatch
+    group, gpu_kit, small_reductions_on_cpus, monkeypatch
 ):
     def late(target, source, nbytes, stream, copy=steps.queue_copy):
         if group.rank == 0 and pointers.inspect(target).kind == pointers.PLAIN:
@@ -204,7 +204,7 @@ def test_an_mpi_that_knows_cuda_gets_device_pointers(group, gpu_kit, wire, knows
     check(group, gpu_kit, name, [KINDS[(group.rank + side) % len(KINDS)] for side in (1, 2)], length=9001)
     if name in reference.REDUCING:
         check(group, gpu_kit, name, dtype="f2", length=50_001)
-    assert False not in wire.on_device and not group._engine.ways.internode._resources._on_host
+    assert False not in wire.on_device and not group._engine.selector.internode._resources._on_host
     assert any(wire._comm.allgather(wire.on_device))
 
 
@@ -272,10 +272,10 @@ def test_a_call_that_gives_up_leaves_its_staging_to_mpi(kit, comm, monkeypatch):
         posted = []
         monkeypatch.setattr(group._membership.world, "complete_all", give_up)
         group.allreduce(x)
-    kept = [buffers for request, buffers in mpi._abandoned if any(request is each for each in posted)]
+    kept = [buffers for request, buffers in mpi_bootstrap._abandoned if any(request is each for each in posted)]
     assert len(kept) == len(posted) > 0
     assert all(memory.is_open for on_host, _ in kept for memory, _ in on_host.values())
-    waiting.until(lambda: not mpi.any_unanswered(), 60, str)
+    waiting.until(lambda: not mpi_bootstrap.any_unanswered(), 60, str)
 
 
 def test_nothing_is_mapped_across_nodes(group, kit):

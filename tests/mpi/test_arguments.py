@@ -128,8 +128,8 @@ def test_elements_that_are_not_aligned(group):
     arrays = reference.inputs(group.size, [20_001], "i8")
     x, out = (np.zeros(8 * 20_001 + 8, "u1")[skip:][: 8 * 20_001].view("i8") for skip in (3, group.rank % 2))
     x[:] = arrays[group.rank]
-    assert_same_bits(group.allreduce(x, out=out), reference.fold(arrays))
-    assert_same_bits(group.allreduce(x[:9], out=x[:9]), reference.fold(arrays)[:9])
+    assert_same_bits(group.allreduce(x, out=out), reference.reduce(arrays))
+    assert_same_bits(group.allreduce(x[:9], out=x[:9]), reference.reduce(arrays)[:9])
 
 
 def test_gpu_protocols_order_the_producers_stream(group, gpu_kit):
@@ -159,8 +159,8 @@ def test_numba_arrays(group):
             assert isinstance(found, cuda.devicearray.DeviceNDArray)
             host = found.copy_to_host(**options)
             cuda.synchronize()
-            assert_same_bits(host, reference.fold(arrays))
-        assert_same_bits(group.allreduce(x, out=x).copy_to_host(), reference.fold(arrays))
+            assert_same_bits(host, reference.reduce(arrays))
+        assert_same_bits(group.allreduce(x, out=x).copy_to_host(), reference.reduce(arrays))
 
 
 @pytest.mark.real
@@ -173,5 +173,5 @@ def test_jax_arrays_are_inputs_only(group, world):
             found = group.allreduce(x)
             assert isinstance(found, jax.Array)
             assert found.device == device
-            assert_same_bits(found, reference.fold(arrays))
+            assert_same_bits(found, reference.reduce(arrays))
             assert_refused(group, lambda x=x: group.allreduce(x, out=x), ValueError, "out cannot be written")

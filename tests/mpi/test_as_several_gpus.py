@@ -32,7 +32,7 @@ def test_every_collective(monkeypatch, apart, wait, slow):
         for name in every_collective.NAMES:
             for memory in ("device", None):
                 every_collective.check(group, apart, name, 70_001, memory)
-        placement = group._engine.node.ways.gpus.placement
+        placement = group._engine.node.selector.gpus.placement
         assert (placement.spans_gpus, placement.slow) == (True, set(slow))
         assert placement.device_flags == (wait == "kernel")
 

@@ -36,10 +36,10 @@ def run_placed(group, kit, name, arrays, kinds, op="sum", root=0, repeats=1):
 def test_every_dtype_and_op(group, kit, world, dtype):
     for op in reference.ops_for(dtype):
         for length in (1003, 300_003 // dtype.itemsize):
-            # Only the products of complex numbers, and folds across nodes, may round in their own way.
+            # Only the products of complex numbers, and reductions across nodes, may round in their own way.
             exact = world.nodes > 1 or (dtype.kind == "c" and op == "prod")
             arrays = reference.inputs(group.size, [length], dtype, exact=exact)
-            found, expected = kit.get(group.allreduce(kit.put(arrays[group.rank]), op=op)), reference.fold(arrays, op)
+            found, expected = kit.get(group.allreduce(kit.put(arrays[group.rank]), op=op)), reference.reduce(arrays, op)
             if dtype.kind == "c" and op == "prod":
                 found, expected = found + 0, expected + 0
             assert_same_bits(found, expected, f"{op} of {length}")
@@ -76,7 +76,7 @@ def test_arrays_larger_than_the_staging(kit, world, monkeypatch, name):
         monkeypatch.setattr(staging, constant, (192 << 10,))
     monkeypatch.setattr(internode, "WINDOW_BYTES", 16 << 10)
     with mgs.Group(timeout=60) as group:
-        group._engine.ways.cpu.half = 96 << 10
+        group._engine.selector.cpu.half = 96 << 10
         rows = 7 * (1 if name in reference.BY_RANK else group.size)
         arrays = reference.inputs(group.size, shape_for(name, group.size, rows, 9001), "f4", exact=world.nodes > 1)
         for shift, pinned_up_to in ((0, 1 << 30), (3, 0)):
@@ -101,11 +101,11 @@ def test_exscan_in_place_leaves_rank_0_alone(group, kit, length):
     for kind in ("plain", "shared", "strided"):
         x = Placed(kit, group, arrays[group.rank], kind)
         assert group.exscan(x.array, out=x.array) is (x.array if group.rank else None)
-        x.check(reference.fold(arrays[: group.rank or 1]))
+        x.check(reference.reduce(arrays[: group.rank or 1]))
     x = Placed(kit, group, arrays[group.rank], "plain")
     with group.plan("exscan", x.array, out=x.array) as plan:
         plan()
-        x.check(reference.fold(arrays[: group.rank or 1]))
+        x.check(reference.reduce(arrays[: group.rank or 1]))
 
 
 @pytest.mark.parametrize("length", [5, 100_001])
@@ -114,7 +114,7 @@ def test_in_place_as_mpi_has_it(group, kit, length):
     whole = kit.put(arrays[group.rank])
     group.reduce_scatter(whole, out=whole[group.rank])
     group.allgather(whole[group.rank], out=whole)
-    assert_same_bits(kit.get(whole), reference.fold(arrays))
+    assert_same_bits(kit.get(whole), reference.reduce(arrays))
 
 
 @pytest.mark.parametrize("length", [9, 700_001])
@@ -122,7 +122,7 @@ def test_a_partial_overlap_is_as_if_x_had_been_copied(group, kit, length):
     arrays, shift = reference.inputs(group.size, [length + 4], "i4"), 4 * (group.rank % 2)
     whole = kit.put(arrays[group.rank])
     out = group.allreduce(whole[shift : shift + length], out=whole[4 - shift : 4 - shift + length])
-    assert_same_bits(kit.get(out), reference.fold([a[4 * (r % 2) :][:length] for r, a in enumerate(arrays)]))
+    assert_same_bits(kit.get(out), reference.reduce([a[4 * (r % 2) :][:length] for r, a in enumerate(arrays)]))
 
 
 @pytest.mark.parametrize("scale", [1, 9001])
@@ -166,7 +166,7 @@ def test_host_and_gpu_ranks_in_one_call(group, gpu_kit, host_kit, length):
         run_placed(group, kit, "allreduce", arrays, ("plain", "strided")[:: 1 - 2 * turn])
     out = host_kit.put(np.zeros(length, "i4"))
     group.allreduce(gpu_kit.put(arrays[group.rank]), out=out)
-    assert_same_bits(host_kit.get(out), reference.fold(arrays))
+    assert_same_bits(host_kit.get(out), reference.reduce(arrays))
 
 
 def test_every_allocator_on_all_ranks_or_on_one(group, gpu_kit):
@@ -185,4 +185,4 @@ def test_a_collective_on_a_shared_array_returns_one(group, kit):
         found = group.allreduce(x)
         assert isinstance(found, mgs.SharedArray)
         assert found.owner == x.owner
-        assert_same_bits(kit.get(kit.wrap(found)), reference.fold(arrays))
+        assert_same_bits(kit.get(kit.wrap(found)), reference.reduce(arrays))

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from mpi4py import MPI
 
-from mpigpushare.compat import nests, typemaps
+from mpigpushare.compat import strided, typemaps
 from mpigpushare.kernels import copies
 from tests.support import datatypes
 
@@ -41,11 +41,11 @@ def covered(rows):
 
 def check(datatype, count, short):
     typemap, expected = typemaps.of(datatype), offsets_by_mpi(datatype, count)
-    np.testing.assert_array_equal(offsets_of(typemap.nests(count), len(expected)), expected)
+    np.testing.assert_array_equal(offsets_of(typemap.strided(count), len(expected)), expected)
     assert typemap.span(count) == (expected.min(), expected.max() + 1)
     assert covered(typemap.rows(count)) == sorted(set(expected))
     assert set(covered(typemap.first_bytes(short))) == set(expected[:short])
-    middle, cut = expected[short // 3 : short], nests.window(typemap.nests(count), short // 3, short)
+    middle, cut = expected[short // 3 : short], strided.window(typemap.strided(count), short // 3, short)
     np.testing.assert_array_equal(offsets_of(cut, len(middle)), middle)
     assert not typemap.plain or (expected == np.arange(len(expected))).all()
 
@@ -109,7 +109,7 @@ def test_decoding_takes_no_longer_for_a_huge_extent():
     began = time.process_time()
     record = MPI.Datatype.Create_struct([1, 2], [0, 8], [MPI.CHAR, MPI.DOUBLE])
     face = record.Create_subarray([1 << 14] * 3, [1 << 10, 1 << 10, 3], [1, 2, 3])
-    assert len(typemaps.of(face).nests(1000)) == 2
+    assert len(typemaps.of(face).strided(1000)) == 2
     assert time.process_time() - began < 0.5
     face.Free()
     record.Free()
@@ -129,7 +129,7 @@ def test_a_typemap_follows_the_description_and_not_the_handle():
 def copy_on_gpu(kit, gpu, message, buffer, packed, unpack):
     kit.synchronize()
     with gpu.current():
-        copies.copier(gpu).step(nests.tasks(message, kit.address(buffer), kit.address(packed), unpack))(0)
+        copies.copier(gpu).step(strided.tasks(message, kit.address(buffer), kit.address(packed), unpack))(0)
     kit.synchronize()
 
 
@@ -137,11 +137,11 @@ def test_the_gpu_packs_and_unpacks_any_window_of_a_message(gpu_kit, gpu):
     for seed in range(25):
         rng = np.random.default_rng(seed)
         with datatypes.random_datatype(rng) as datatype:
-            message, offsets = typemaps.of(datatype).nests(2), offsets_by_mpi(datatype, 2)
+            message, offsets = typemaps.of(datatype).strided(2), offsets_by_mpi(datatype, 2)
         memory = rng.integers(1, 256, offsets.max() + 9, np.uint8)
         if seed % 2:
             start, stop = sorted(rng.integers(len(offsets) + 1, size=2).tolist())
-            message, offsets = nests.window(message, start, stop), offsets[start:stop]
+            message, offsets = strided.window(message, start, stop), offsets[start:stop]
         packed, out = gpu_kit.put(np.zeros(len(offsets) + 1, np.uint8)), gpu_kit.put(np.zeros_like(memory))
         copy_on_gpu(gpu_kit, gpu, message, gpu_kit.put(memory), packed, False)
         np.testing.assert_array_equal(gpu_kit.get(packed), [*memory[offsets], 0])
@@ -152,7 +152,7 @@ def test_the_gpu_packs_and_unpacks_any_window_of_a_message(gpu_kit, gpu):
 def test_the_gpu_packs_more_blocks_than_fit_one_launch(gpu_kit, gpu):
     starts = np.random.default_rng(0).permutation(3000)[:2500]
     datatype = MPI.FLOAT.Create_indexed_block(1, starts)
-    packed, message = gpu_kit.put(np.zeros(len(starts), "f4")), typemaps.of(datatype).nests(1)
+    packed, message = gpu_kit.put(np.zeros(len(starts), "f4")), typemaps.of(datatype).strided(1)
     datatype.Free()
     copy_on_gpu(gpu_kit, gpu, message, gpu_kit.put(np.arange(3000, dtype="f4")), packed, False)
     np.testing.assert_array_equal(gpu_kit.get(packed), starts)

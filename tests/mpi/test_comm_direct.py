@@ -16,7 +16,7 @@ from mpi4py.MPI import DOUBLE, IN_PLACE, Request
 
 import mpigpushare as mgs
 from mpigpushare.compat import requests, statistics
-from mpigpushare.compat.direct import channel, messages
+from mpigpushare.compat.direct import communicators, messages
 from mpigpushare.messages import buffer
 from tests.support import counting, kits, reference
 from tests.support.twins import Player, complete_by_testing, each_of
@@ -44,9 +44,9 @@ def _small_messages_too(monkeypatch):
 def _nothing_is_left(comm):
     yield
     requests._sweep()
-    assert not requests._entries and not any(each.posted for each in channel.channels.values())
+    assert not requests._entries and not any(each.posted for each in communicators.by_handle.values())
     comm.Barrier()
-    for node in channel.nodes:
+    for node in communicators.nodes:
         node.parcels._worker.advance()
         assert not node.parcels._inbox.matching.unexpected
     comm.Barrier()
@@ -55,7 +55,7 @@ def _nothing_is_left(comm):
 @pytest.fixture
 def little_room(direct, monkeypatch):
     """Leaves room for parcels of up to 24 bytes, but for those of collectives."""
-    parcels = channel.channels[direct.handle].parcels
+    parcels = communicators.by_handle[direct.handle].parcels
     reserve = parcels.reserve
     monkeypatch.setattr(parcels, "reserve", lambda n, *rest: reserve(n, *rest) if n <= 24 or rest[-1] else None)
 
@@ -313,7 +313,7 @@ def test_small_messages_are_staged_among_the_others(comm, direct, gpu_kit, route
 
 @pytest.mark.one_node
 def test_a_persistent_send_is_staged_only_while_there_is_no_room(comm, direct, gpu_kit, routes, monkeypatch):
-    x, out, parcels = gpu_kit.put(np.zeros(4)), gpu_kit.put(np.zeros(4)), channel.channels[direct.handle].parcels
+    x, out, parcels = gpu_kit.put(np.zeros(4)), gpu_kit.put(np.zeros(4)), communicators.by_handle[direct.handle].parcels
     made = [direct.Recv_init(out, (comm.rank - 1) % comm.size), direct.Send_init(x, (comm.rank + 1) % comm.size)]
     for value, has_room in enumerate((True, False, False, True, False)):
         statistics.totals.clear()
@@ -469,6 +469,31 @@ def test_a_truncated_receive_raises_and_writes_nothing(comm, direct, kit, gpu_ki
 
 @pytest.mark.size(2)
 @pytest.mark.one_node
+@pytest.mark.parametrize("is_direct", [False, True])
+def test_a_waitsome_that_raises_delivers_the_other_receives(comm, direct, gpu_kit, is_direct):
+    used, after, before = (
+        direct if is_direct else mgs.Comm(comm),
+        (comm.rank + 1) % comm.size,
+        (comm.rank - 1) % comm.size,
+    )
+    outs = [gpu_kit.put(np.zeros(length)) for length in (4, 1, 4, 4)]
+    receives = [used.Recv_init(outs[0], before, 0), *(used.Irecv(outs[tag], before, tag) for tag in (1, 2))]
+    receives[0].Start()
+    xs = [gpu_kit.put(np.full(4, 1.0)), np.full(4, 2.0), gpu_kit.put(np.full(4, 3.0))]
+    sending = [used.Isend(x, after, tag) for tag, x in enumerate(xs)]
+    used.sendrecv(0, after, 9, None, before, 9)  # which arrives behind them
+    with pytest.raises(MPI.Exception):
+        while Request.Waitsome(receives, []) is not None:
+            pass
+    Request.Waitall([receives[0], receives[2], *sending])
+    receives[0].Free()
+    receives[1].free()
+    used.Sendrecv(gpu_kit.put(np.full(4, 4.0)), after, 2, outs[3], before, 2)
+    assert [gpu_kit.get(outs[index]).tolist() for index in (0, 2, 3)] == [[1] * 4, [3] * 4, [4] * 4]
+
+
+@pytest.mark.size(2)
+@pytest.mark.one_node
 def test_a_send_ends_while_its_receiver_is_in_plain_mpi(comm, direct, gpu_kit, monkeypatch):
     monkeypatch.setattr(buffer, "BUFFER_BYTES", 1 << 20)
     x = gpu_kit.put(np.zeros(3 << 17))
@@ -544,7 +569,7 @@ def test_sends_that_nobody_waits_for_let_go_of_their_arrays(comm, direct, gpu_ki
 
 @pytest.mark.one_node
 def test_another_thread_may_wait_for_a_request_that_is_being_swept(comm, direct, gpu_kit, monkeypatch):
-    sending, has_left = direct.Isend(gpu_kit.put(np.ones(2)), comm.rank), messages.Send.has_left
+    sending, has_left = direct.Isend(gpu_kit.put(np.ones(2)), comm.rank), messages.DirectSend.has_left
     direct.Recv(np.zeros(2), comm.rank)
     waiter = threading.Thread(target=sending.Wait)
 
@@ -553,7 +578,7 @@ def test_another_thread_may_wait_for_a_request_that_is_being_swept(comm, direct,
         waiter.join(0.05)
         return has_left(send)
 
-    monkeypatch.setattr(messages.Send, "has_left", meet_waiter)
+    monkeypatch.setattr(messages.DirectSend, "has_left", meet_waiter)
     requests._sweep()
     waiter.join()
     assert not sending
@@ -595,11 +620,11 @@ def test_bad_arguments_raise_and_leave_the_order_intact(comm, direct, gpu_kit):
 
 @pytest.mark.simulated
 @pytest.mark.one_node
-def test_a_message_is_staged_if_there_is_no_memory_to_park_it(comm, direct, gpu_kit, sim, routes, monkeypatch):
+def test_a_message_is_staged_if_there_is_no_memory_for_its_parcel(comm, direct, gpu_kit, sim, routes, monkeypatch):
     x, out = gpu_kit.put(np.ones(3)), gpu_kit.put(np.zeros(3))
     with monkeypatch.context() as patch:
-        patch.setattr(channel.channels[direct.handle].parcels._buffer, "blocks", {})
-        patch.setattr(channel.channels[direct.handle].parcels._buffer, "_allocate", refuse)
+        patch.setattr(communicators.by_handle[direct.handle].parcels._buffer, "blocks", {})
+        patch.setattr(communicators.by_handle[direct.handle].parcels._buffer, "_allocate", refuse)
         direct.Sendrecv_replace(x, (comm.rank + 1) % comm.size, source=(comm.rank - 1) % comm.size)
     assert routes() == {statistics.STAGED}
     direct.Sendrecv(x, comm.rank, 0, out, comm.rank)
@@ -608,7 +633,7 @@ def test_a_message_is_staged_if_there_is_no_memory_to_park_it(comm, direct, gpu_
 
 @pytest.mark.one_node
 def test_a_send_whose_copy_fails_gives_its_room_back(comm, direct, gpu_kit, monkeypatch):
-    x, parcels, cancelled = gpu_kit.put(np.ones(3)), channel.channels[direct.handle].parcels, []
+    x, parcels, cancelled = gpu_kit.put(np.ones(3)), communicators.by_handle[direct.handle].parcels, []
     persistent, cancel = direct.Send_init(x, comm.rank), parcels.cancel
     monkeypatch.setattr(parcels, "copy", refuse)
     monkeypatch.setattr(parcels, "cancel", lambda *arguments: cancelled.append(cancel(*arguments)))
@@ -657,13 +682,13 @@ def test_a_rank_without_the_flag_is_found_by_all(comm):
     duplicate = comm.Dup()
     with pytest.raises(mgs.MismatchError, match="give it on all or none"):
         mgs.Comm(duplicate, direct=comm.rank > 0).Bcast(np.zeros(1))
-    assert duplicate.handle not in channel.channels
+    assert duplicate.handle not in communicators.by_handle
     duplicate.Free()
 
 
 @pytest.mark.size(2)
 def test_nothing_is_sent_before_every_rank_has_given_the_flag(comm, monkeypatch, caplog):
-    monkeypatch.setattr(channel, "WARN_AFTER", 0.01)
+    monkeypatch.setattr(communicators, "WARN_AFTER", 0.01)
     duplicate = comm.Dup()
     if not comm.rank:
         time.sleep(0.3)
@@ -677,7 +702,7 @@ def test_nothing_is_sent_before_every_rank_has_given_the_flag(comm, monkeypatch,
 def test_a_freed_communicator_leaves_its_handle_plain(direct):
     ours, theirs = direct.Dup(), MPI.Intracomm(direct.Split())
     handles = {ours.handle, theirs.handle}
-    assert handles <= channel.channels.keys()
+    assert handles <= communicators.by_handle.keys()
     ours.Free()
     theirs.Free()
-    assert not handles & channel.channels.keys()
+    assert not handles & communicators.by_handle.keys()

@@ -11,7 +11,7 @@ from mpi4py import MPI
 
 import mpigpushare as mgs
 from mpigpushare.compat import objects, pickles
-from mpigpushare.compat.direct import aside
+from mpigpushare.compat.direct import out_of_band
 from tests.support.twins import each_of
 
 pytestmark = pytest.mark.once
@@ -294,10 +294,10 @@ def test_only_a_direct_message_pickles_no_array(comm, ours, direct, gpu_kit, pic
 
 
 def test_an_array_without_room_is_pickled(comm, direct, gpu_kit, monkeypatch):
-    def send(comm, array, dest, send=aside.send):
+    def send(comm, array, dest, send=out_of_band.send):
         return None if array.nbytes > 4 * LENGTH else send(comm, array, dest)
 
-    monkeypatch.setattr(aside, "send", send)
+    monkeypatch.setattr(out_of_band, "send", send)
     obj, exchange = [data(gpu_kit, comm.rank, 2 * LENGTH), data(gpu_kit, comm.rank)], MESSAGES["sendrecv"]
     assert described(gpu_kit, exchange(direct, obj)) == described(gpu_kit, exchange(comm, obj))
 
@@ -308,13 +308,13 @@ def test_a_receiver_without_memory_raises_and_frees_the_senders(comm, direct, gp
     def fail(outline):
         raise MemoryError
 
-    def receive(ticket, out, receive=aside.receive):
+    def receive(ticket, out, receive=out_of_band.receive):
         receive(ticket, out)
         received.append(out)
 
     received, x = [], data(gpu_kit, 0)
     monkeypatch.setattr(pickles.Outline, "empty", fail)
-    monkeypatch.setattr(aside, "receive", receive)
+    monkeypatch.setattr(out_of_band, "receive", receive)
     if comm.rank == 0:
         direct.send([x, x + 1], 1)
     elif comm.rank == 1:

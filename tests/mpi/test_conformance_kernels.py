@@ -11,7 +11,7 @@ from mpigpushare import kernels
 from mpigpushare.cuda import driver, steps, streams
 from mpigpushare.kernels import ARRIVE, CLEAR, DONE, ENTER, EVEN, GUARD, LEAVE, ODD, RELEASE, Sync, Variant
 from tests.support import worlds
-from tests.support.reference import fold
+from tests.support.reference import reduce
 from tests.support.workbench import MIB
 
 pytestmark = [pytest.mark.gpu, pytest.mark.one_node, pytest.mark.size(1, 4), pytest.mark.once]
@@ -52,12 +52,12 @@ def sample(element, count, seed):
 
 @alone
 @pytest.mark.parametrize(("element", "operation"), ARITHMETIC)
-def test_slices_folds_in_order_and_writes_nothing_else(bench, gpu, element, operation):
+def test_slices_reduces_in_order_and_writes_nothing_else(bench, gpu, element, operation):
     count = 20011
     terms = [sample(element, count, seed) for seed in range(5)]
     if operation in ("min", "max"):
         terms[0][3] = terms[4][5] = np.nan
-    item, expected = terms[0].itemsize, fold(terms, operation)
+    item, expected = terms[0].itemsize, reduce(terms, operation)
     kernel, sources = kernels.load(gpu, Variant("slices", element, operation)), list(map(bench.put, terms))
     for offset in (16, item):
         targets = [bench.zeros(count * item + 32) + offset for _ in range(2)]
@@ -75,7 +75,7 @@ def test_slices_writes_prefixes_in_place(bench, gpu):
     kernel = kernels.load(gpu, Variant("slices", "float16", "sum", prefix=True))
     bench.run(kernel.slices(1, [(2006, arrays, arrays)]))
     for i, array in enumerate(arrays):
-        assert np.array_equal(bench.get(array, 1003, np.float16), fold(terms[: i + 1]))
+        assert np.array_equal(bench.get(array, 1003, np.float16), reduce(terms[: i + 1]))
 
 
 @alone
@@ -90,7 +90,7 @@ def test_slices_copies_more_tasks_than_one_launch_holds(bench, gpu, words):
 
 
 @alone
-@pytest.mark.parametrize("variant", [SUM, Variant("slices", "uint32")], ids=["fold", "copy"])
+@pytest.mark.parametrize("variant", [SUM, Variant("slices", "uint32")], ids=["reduction", "copy"])
 def test_slices_finds_the_one_address_that_takes_no_vectors(bench, gpu, variant):
     terms = [sample("float32", 5003, seed) for seed in range(2 if variant.operation else 1)]
     kernel, nbytes = kernels.load(gpu, variant), terms[0].nbytes
@@ -98,7 +98,7 @@ def test_slices_finds_the_one_address_that_takes_no_vectors(bench, gpu, variant)
         places = [bench.zeros(nbytes + 16) + offset * (i == odd) for i in range(len(terms) + 2)]
         sources, targets = list(map(bench.put, terms, places)), places[len(terms) :]
         bench.run(kernel.slices(2, [(nbytes, sources, targets)]))
-        assert all(np.array_equal(bench.get(target, 5003, np.float32), fold(terms)) for target in targets)
+        assert all(np.array_equal(bench.get(target, 5003, np.float32), reduce(terms)) for target in targets)
 
 
 @alone
@@ -113,13 +113,13 @@ def test_one_launch_takes_any_lengths_and_skips_empty_tasks(bench, gpu, draws):
             tasks.append((4 * count, [x + 4 * total, y + 4 * total], [x + 4 * total]) if count else (0, [0, 0], [0]))
             total += count
         bench.run(kernel.slices(3, tasks, 0, sync))
-        assert np.array_equal(bench.get(x, 50_000, np.float32), np.r_[fold(terms)[:total], terms[0][total:]])
+        assert np.array_equal(bench.get(x, 50_000, np.float32), np.r_[reduce(terms)[:total], terms[0][total:]])
         assert not bench.get(counters, 3).any()
 
 
 @alone
 @pytest.mark.parametrize("prefix", [False, True])
-def test_slices_lists_the_addresses_of_folds_in_place_once(bench, gpu, monkeypatch, prefix):
+def test_slices_lists_the_addresses_of_reductions_in_place_once(bench, gpu, monkeypatch, prefix):
     """Thirteen tasks of three arrays fit one short argument only so; thirty take three launches."""
     kernel = kernels.load(gpu, Variant("slices", "float32", "sum", prefix=prefix))
     launches, launch = [], steps.launch
@@ -135,7 +135,7 @@ def test_slices_lists_the_addresses_of_folds_in_place_once(bench, gpu, monkeypat
         bench.run(kernel.slices(3, [(length, places, places) for length, places in parts]))
         assert len(launches) == needed
         for i, array in enumerate(arrays):
-            assert np.array_equal(bench.get(array, cuts[-1], np.float32), fold(terms[: i + 1] if prefix else terms))
+            assert np.array_equal(bench.get(array, cuts[-1], np.float32), reduce(terms[: i + 1] if prefix else terms))
 
 
 @alone
@@ -226,7 +226,7 @@ def test_slices_allreduces_in_place_between_its_own_barriers(bench, gpu, comm, e
         step(bench.stream)
         steps.copy(result, table[comm.rank], terms[0].nbytes)(bench.stream)
     for result in results:
-        assert np.array_equal(bench.get(result, terms[0].size, np.float32), fold(terms))
+        assert np.array_equal(bench.get(result, terms[0].size, np.float32), reduce(terms))
     assert list(bench.get(meeting.peers.state, 2 * BLOCKS)) == [(epoch + 6) % 2**32, 0] * BLOCKS
 
 
@@ -237,7 +237,7 @@ def test_packets_allreduces_back_to_back(bench, gpu, comm, element, epoch):
     for blocks, count, offset in ((2, 4000, 0), (1, 1, 0), (2, 7, 4), (1, 1001, 4), (2, 4096, 0)):
         terms = [sample(element, count, (count, rank)) for rank in range(comm.size)]
         x = bench.put(terms[comm.rank], bench.allocate(MIB // 16) + offset)
-        calls.append((blocks, x, count, fold(terms)))
+        calls.append((blocks, x, count, reduce(terms)))
     meeting = Meeting(bench, epoch, epoch)
     time.sleep(0.02 * comm.rank)
     for blocks, x, count, _ in calls:
@@ -338,7 +338,7 @@ def test_the_last_rank_to_arrive_executes_and_no_kernel_waits_for_it(bench, comm
         comm.Barrier()
         if comm.rank == last:
             bench.run(launch, wait)
-        assert arrivals.holds(arrivals.x, fold(arrivals.terms))
+        assert arrivals.holds(arrivals.x, reduce(arrivals.terms))
         arrivals.assert_at_rest(number + 1)
         assert list(np.flatnonzero(arrivals.words[1 : 1 + comm.size] != before)) == [last]
 
@@ -351,7 +351,7 @@ def test_ranks_arrive_in_any_order_for_rounds_back_to_back(bench, comm, blocks, 
     arrivals = Arrivals(bench, blocks, pieces)
     for number, result in enumerate(results):
         arrivals.round(number, number >= first_clear[comm.rank], result)(bench.stream)
-    expected = fold(arrivals.terms)
+    expected = reduce(arrivals.terms)
     assert all(arrivals.holds(result, expected) for result in results)
     arrivals.assert_at_rest(9)
 
@@ -375,7 +375,7 @@ def test_a_graph_replays_a_round_of_arrivals_beside_a_rank_that_counts_rounds(be
             bench.run(*(arrivals.round(first + i, False, result) for i in range(3)))
         else:
             bench.run(replay, step if comm.rank else replay, replay)
-        assert arrivals.holds(result, scale * fold(arrivals.terms))
+        assert arrivals.holds(result, scale * reduce(arrivals.terms))
     arrivals.assert_at_rest(10)
 
 

@@ -89,13 +89,13 @@ def test_ragged_lists_and_exscan_in_several_rounds(kit, monkeypatch):
         monkeypatch.setattr(staging, constant, (192 << 10,))
     monkeypatch.setattr(internode, "WINDOW_BYTES", 16 << 10)
     with mgs.Group(timeout=60) as group:
-        group._engine.ways.cpu.half = 96 << 10
+        group._engine.selector.cpu.half = 96 << 10
         for turn, name in enumerate(RAGGED):
             Ragged(group, name, 15_001, 3).check_with_spare_rows(kit, turn)
         arrays = reference.inputs(group.size, [300_001], "i4")
         x = kit.put(arrays[group.rank])
         group.exscan(x, out=x)
-        assert_same_bits(kit.get(x), reference.fold(arrays[: group.rank or 1]))
+        assert_same_bits(kit.get(x), reference.reduce(arrays[: group.rank or 1]))
 
 
 @pytest.mark.parametrize("columns", [1, 3])

@@ -162,7 +162,7 @@ def test_a_plans_messages_match_only_each_other(group, kit):
     check(kit, request.wait(), before, 8)
 
 
-def test_a_plan_keeps_its_arrays_through_trim_and_eager_calls(group, kit):
+def test_a_plan_keeps_its_arrays_through_trim_and_ordinary_calls(group, kit):
     (before, after), stream = neighbours(group), kit.new_stream()
     with group.plan_exchange([(kit.put(payload(group.rank, LARGE)), after)], [(blank(kit, LARGE), before)]) as plan:
         gc.collect()

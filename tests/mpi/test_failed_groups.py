@@ -19,7 +19,7 @@ pytestmark = [
 ]
 #: The calls whose work may wait for work that is not queued yet.
 ON_GPU = [
-    ("eager", "kernel", SMALL),
+    ("ordinary", "kernel", SMALL),
     ("plan", "stream", SMALL),
     ("plan", "kernel", LARGE),
     ("graph", "stream", LARGE),
@@ -162,7 +162,7 @@ def test_a_rank_closes_while_the_others_call(kind):
 @pytest.mark.size(3)
 def test_ranks_that_raise_with_their_work_finished_have_lost_nothing(comm, caplog):
     group = mgs.Group(timeout=60)
-    work = Workload(group, "eager")
+    work = Workload(group, "ordinary")
     work.call()
     work.kit.synchronize()
     meet(comm)

@@ -99,7 +99,7 @@ def test_overlaps_are_as_if_every_x_had_been_copied_first(group, kit):
         group.allreduce([whole[x] for x, _ in spans], out=[whole[out] for _, out in spans])
         expected = arrays[group.rank].copy()
         for x, out in spans:
-            expected[out] = reference.fold(arrays)[x]
+            expected[out] = reference.reduce(arrays)[x]
         assert_same_bits(kit.get(whole), expected)
 
 

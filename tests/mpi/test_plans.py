@@ -59,17 +59,17 @@ def test_a_plan_keeps_its_arrays_through_trim_and_ordinary_calls(group, kit):
     kit.synchronize()
     found = plan(stream)
     kit.synchronize(stream)
-    assert_same_bits(kit.get(found), reference.fold(arrays, "max"))
+    assert_same_bits(kit.get(found), reference.reduce(arrays, "max"))
     plan.close()
 
 
 @pytest.mark.one_node
 def test_the_same_bits_on_both_sides_of_every_threshold(group, kit):
-    limits = {32 << 10, (128 << 10) // group.size, 8 << 10}  # the mailbox, a fold of mail, one block
+    limits = {32 << 10, (128 << 10) // group.size, 8 << 10}  # the mailbox, a reduction of mail, one block
     limits |= {132 // group.size * group.size << 13}  # a full grid
-    limits |= {choice.PACKETS_BYTES, choice.LINKED_PACKETS_BYTES, choice.PINNED_STAGING_BYTES, choice.EAGER_BYTES}
+    limits |= {choice.PACKETS_BYTES, choice.LINKED_PACKETS_BYTES, choice.PINNED_STAGING_BYTES, choice.ONE_SHOT_BYTES}
     arrays = reference.inputs(group.size, [max(limits) // 4 + 1], "f4")
-    expected, x = reference.fold(arrays), kit.put(arrays[group.rank])
+    expected, x = reference.reduce(arrays), kit.put(arrays[group.rank])
     for length in sorted({limit // 4 + more for limit in limits for more in (0, 1)}):
         assert_same_bits(kit.get(group.allreduce(kit.put(arrays[group.rank][:length]))), expected[:length], "new")
         assert_same_bits(kit.get(group.allreduce(x[:length])), expected[:length], "coming back")

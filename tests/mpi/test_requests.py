@@ -85,7 +85,7 @@ def test_nothing_waits_for_a_rank_that_has_not_come(comm, group, kit, length):
     total, _, joined, most, _ = [request.wait() for request in collectives]
     check(kit, receive.wait(), before)
     check(kit, most, late)
-    assert_same_bits(kit.get(total), reference.fold([payload(rank, length) for rank in range(group.size)]))
+    assert_same_bits(kit.get(total), reference.reduce([payload(rank, length) for rank in range(group.size)]))
     assert_same_bits(kit.get(joined), np.concatenate([payload(r, length)[:r] for r in range(group.size)]))
     assert send.wait() is None
 

@@ -23,7 +23,7 @@ def test_forced(monkeypatch, world, comm, gpu, route, flags, wait, executors):
         monkeypatch.setenv(f"MPIGPUSHARE_{name}", value)
     with sharing.warnings() as warned, mgs.Group(timeout=60, strict=True, wait=wait) as group:
         sharing.check_collectives(group, kits.by_name(world.gpu_kits()[0]))
-        placement = group._engine.node.ways.gpus.placement
+        placement = group._engine.node.selector.gpus.placement
         assert ("MPIGPUSHARE_ROUTE is host" in str(group.topology)) == (route == "host")
     assert warned == []
     assert placement.mapped == (route == "auto")

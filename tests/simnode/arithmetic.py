@@ -1,4 +1,4 @@
-"""element.cuh in NumPy. It shares no code with the package's own fold."""
+"""element.cuh in NumPy. It shares no code with the package's own reduction."""
 
 import numpy as np
 
@@ -32,8 +32,8 @@ def storage(element):
     return np.dtype("uint16" if element == "bfloat16" else element)
 
 
-class Fold:
-    """The running left fold of runs of bytes."""
+class Accumulator:
+    """The running reduction, from the left, of runs of bytes."""
 
     def __init__(self, element, operation):
         self.element, self.operation, self.total, self.terms = element, operation, None, 0

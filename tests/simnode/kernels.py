@@ -11,7 +11,7 @@ import time
 import numpy as np
 
 from . import addresses, residency
-from .arithmetic import Fold, storage
+from .arithmetic import Accumulator, storage
 from .copies import copies
 from .state import node, poll, violation
 from .stream_flags import DECIDING, RELEASE, Round
@@ -141,7 +141,7 @@ def _run_task(variant, sources, targets):
         if variant.copy:
             result = sources[0][part]
         else:
-            total = Fold(variant.element, variant.operation)
+            total = Accumulator(variant.element, variant.operation)
             for base in range(0, len(sources), _BATCH):
                 terms = [source[part].copy() for source in sources[base : base + _BATCH]]
                 for i, term in enumerate(terms, base):
@@ -207,7 +207,7 @@ def packets(variant, blocks, argument, access):
         sent = stamps[:busy] | mine.view(np.uint32).reshape(busy, 2, 2)
         for peer in peers.others:
             scratch[peer][parity[:busy], rank, :, working] = sent
-        total, complete = Fold(variant.element, variant.operation), True
+        total, complete = Accumulator(variant.element, variant.operation), True
         for sender in range(size):
 
             def slots(sender=sender):

@@ -28,7 +28,7 @@ with mgs.Group() as group:
             mapped.append(rank)
         except mgs.UnreachableError:
             pass
-    # Within a node the bits are those of the fold in rank order; across nodes the order differs.
+    # Within a node the bits are those of the reduction in rank order; across nodes the order differs.
     tolerance = 0 if group.node.size == group.size else 1e-6
     numpy.testing.assert_allclose(total, sum(map(data, range(group.size))), rtol=tolerance)
     report = {

@@ -344,14 +344,14 @@ def ordinary_calls(group):
         first = jax.jit(lambda x: group.allreduce(slowly(x)[0]))(x)
         second = group.allreduce(jax.jit(slowly)(x))
         assert group.allreduce(np.ones(5)).tolist() == [group.size] * 5
-        assert_same_trees([first, second], [reference.fold(arrays)[0], reference.fold(arrays)])
+        assert_same_trees([first, second], [reference.reduce(arrays)[0], reference.reduce(arrays)])
         with pytest.raises(mgs.MismatchError, match="shape"):
             group.allreduce(x if group.rank else x[0])
         with pytest.raises(ValueError if group.rank == 0 else mgs.PeerFailedError, match="root must be a rank"):
             group.bcast(x, root=0 if group.rank else -1)
         total = group.allreduce(x)
         assert_same_trees(jax.jit(jnp.negative, donate_argnums=0)(x), -arrays[group.rank])
-        assert_same_trees(total, reference.fold(arrays))
+        assert_same_trees(total, reference.reduce(arrays))
     assert "mpigpushare.jax_calls.ordinary" in sys.modules
 
 

@@ -14,7 +14,7 @@ VICTIM = 1
 
 
 def play(folder, mishap):
-    """The victim has parked a message, and owes pieces of another. Each other rank waits for it in its own way."""
+    """The victim has buffered a message, and owes pieces of another. Each other rank waits for it in its own way."""
     if mishap == "is killed" and int(os.environ.get("OMPI_COMM_WORLD_RANK") or os.environ["PMI_RANK"]) == VICTIM:
         mishaps.hide_death_from_launcher()
     from mpi4py import MPI

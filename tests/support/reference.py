@@ -56,7 +56,7 @@ def inputs(size, shape, dtype, seed=0, exact=False):
     return [random((seed, rank), tuple(shape), dtype, exact) for rank in range(size)]
 
 
-def fold(arrays, op="sum"):
+def reduce(arrays, op="sum"):
     dtype = arrays[0].dtype
     wide = np.dtype("f4") if dtype in FLOATS[:2] else dtype
     with np.errstate(all="ignore"):
@@ -71,12 +71,12 @@ def result(name, arrays, rank, op="sum", root=0):
     if name in ("reduce", "gather") and rank != root:
         return None
     if name == "exscan":
-        return fold(arrays[:rank], op) if rank else None
+        return reduce(arrays[:rank], op) if rank else None
     expected = {
-        "allreduce": lambda: fold(arrays, op),
-        "reduce": lambda: fold(arrays, op),
-        "reduce_scatter": lambda: fold(arrays, op)[rank],
-        "scan": lambda: fold(arrays[: rank + 1], op),
+        "allreduce": lambda: reduce(arrays, op),
+        "reduce": lambda: reduce(arrays, op),
+        "reduce_scatter": lambda: reduce(arrays, op)[rank],
+        "scan": lambda: reduce(arrays[: rank + 1], op),
         "allgather": lambda: np.stack(arrays),
         "gather": lambda: np.stack(arrays),
         "scatter": lambda: arrays[root][rank],

@@ -59,7 +59,7 @@ def noise(rank, count):
 
 
 def check_collectives(group, kit, counts=(5, 70_001), memories=("device", "vmm")):
-    """Staged and mapped, small and large: on one node every route must give the bits of the fold in rank order."""
+    """Staged and mapped, small and large: on one node every route must give the bits of the reduction in rank order."""
     for count in counts:
         everyones = [noise(rank, count) for rank in range(group.size)]
         expected, own = functools.reduce(np.add, everyones), everyones[group.rank]

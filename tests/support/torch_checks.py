@@ -61,7 +61,7 @@ class Checks:
 
     def as_with_a_gpu_each(self):
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(dist.group.WORLD._channels[-1], "shares_gpu", False)
+            patch.setattr(dist.group.WORLD._backends[-1], "shares_gpu", False)
             for check in (self.late_rank, self.callbacks, self.backward, self.streams):
                 check()
 
@@ -91,9 +91,9 @@ class Checks:
             ReduceOp.PRODUCT: stacked.prod(0),
             ReduceOp.MIN: stacked[0],
             ReduceOp.MAX: stacked[-1],
-            ReduceOp.BAND: _fold(torch.bitwise_and, stacked),
-            ReduceOp.BOR: _fold(torch.bitwise_or, stacked),
-            ReduceOp.BXOR: _fold(torch.bitwise_xor, stacked),
+            ReduceOp.BAND: _reduce(torch.bitwise_and, stacked),
+            ReduceOp.BOR: _reduce(torch.bitwise_or, stacked),
+            ReduceOp.BXOR: _reduce(torch.bitwise_xor, stacked),
         }
         for op, result in expected.items():
             call(dist.all_reduce, x := stacked[self.rank].clone(), op)
@@ -602,7 +602,7 @@ class Checks:
 
 def as_on_a_shared_gpu(group, device="cpu"):
     """Have a process group treat a device's tensors as it does where ranks share a GPU."""
-    group._channel([torch.zeros(1, device=device)]).shares_gpu = True
+    group._backend([torch.zeros(1, device=device)]).shares_gpu = True
 
 
 def _caller(is_async):
@@ -621,8 +621,8 @@ def _same(found, expected):
         assert found.dtype == expected.dtype and torch.equal(found, expected), f"{found} is not {expected}"
 
 
-def _fold(operation, stacked):
-    return stacked[0] if len(stacked) == 1 else operation(stacked[0], _fold(operation, stacked[1:]))
+def _reduce(operation, stacked):
+    return stacked[0] if len(stacked) == 1 else operation(stacked[0], _reduce(operation, stacked[1:]))
 
 
 @contextlib.contextmanager

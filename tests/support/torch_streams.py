@@ -51,14 +51,14 @@ def on(stream):
 @contextlib.contextmanager
 def as_on_a_gpu():
     """Have the default process group treat CPU tensors as if they had streams. Yield the GPU's synchronize."""
-    channel = dist.group.WORLD._channels[0]
+    backend = dist.group.WORLD._backends[0]
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda _: id(current()), raising=False)
         patch.setattr(torch.cuda, "is_current_stream_capturing", lambda: current().is_capturing)
         for name, stand_in in {"Stream": Stream, "stream": on, "current_stream": current}.items():
             patch.setattr(torch.cuda, name, stand_in)
         patch.setattr(torch.cuda, "device", contextlib.nullcontext)
-        patch.setattr(channel, "ordinal", 0)
+        patch.setattr(backend, "ordinal", 0)
         yield lambda: completion.complete_all(0)
         completion.complete_all(0)
 

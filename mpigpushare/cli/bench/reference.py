@@ -37,7 +37,7 @@ class Stretch(NamedTuple):
 
 
 def patterns(case: Case, seed: int, *, any_order: bool) -> list[Array]:
-    """Return each rank's pattern; with `any_order`, of numbers on which no order of folding rounds."""
+    """Return each rank's pattern; with `any_order`, of numbers on which no order of reducing rounds."""
     random, shape = np.random.default_rng(seed), (case.ranks, PERIOD)
     is_complex = case.dtype.startswith("complex")
     if is_complex:
@@ -71,11 +71,11 @@ def expected(case: Case, inputs: Sequence[Array], rank: int, node_of: Sequence[i
 
     match case.collective:
         case "allreduce" | "reduce":
-            result = [fold(case, inputs, node_of)]
+            result = [reduce(case, inputs, node_of)]
         case "scan":
-            result = [fold(case, inputs[: rank + 1], node_of)]
+            result = [reduce(case, inputs[: rank + 1], node_of)]
         case "reduce_scatter":
-            result = [my_piece(fold(case, inputs, node_of))]
+            result = [my_piece(reduce(case, inputs, node_of))]
         case "bcast":
             result = [inputs[ROOT]]
         case "scatter":
@@ -87,8 +87,8 @@ def expected(case: Case, inputs: Sequence[Array], rank: int, node_of: Sequence[i
     return [Stretch(pattern, case.count) for pattern in result]
 
 
-def fold(case: Case, terms: Sequence[Array], node_of: Sequence[int]) -> Array:
-    """Fold each node's ranks from the left, and then the nodes. `node_of` numbers each rank's node.
+def reduce(case: Case, terms: Sequence[Array], node_of: Sequence[int]) -> Array:
+    """Reduce each node's ranks from the left, and then the nodes. `node_of` numbers each rank's node.
 
     Half types accumulate in float32, and round once on each node and once at the end.
     """

@@ -16,7 +16,7 @@ from ...cuda import device, driver, memory, steps, streams
 from ...errors import Error
 from ...group import Group
 from ...kernels import copies
-from ..libraries import Library
+from ..libraries import ArrayModule
 from .cases import Case, numpy_type
 
 Call = Callable[[], Any]
@@ -48,7 +48,7 @@ class Trial:
 
 
 class Rig:
-    def __init__(self, group: Group, library: Library, arguments: argparse.Namespace) -> None:
+    def __init__(self, group: Group, library: ArrayModule, arguments: argparse.Namespace) -> None:
         self.comm, self.group, self.library, self.arguments = MPI.COMM_WORLD, group, library, arguments
         self.rank = self.comm.rank
         self.cleanup = contextlib.ExitStack()  # for what lasts as long as the run

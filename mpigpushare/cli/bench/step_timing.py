@@ -19,7 +19,7 @@ def measure(rig: Rig, checker: Checker, name: str, step: str, size: int) -> Step
     case, peer = Case("allreduce", FLOAT.name, "sum", size, True, rig.comm.size), name != steps.OURS
     if case.count < (least := max(steps.ARRAYS, 4 * case.ranks)):
         raise UnavailableError(f"steps need at least {least * FLOAT.itemsize} bytes")
-    any_order = peer or steps.STEPS[step].comm  # what `Comm` stages, MPI folds
+    any_order = peer or steps.STEPS[step].comm  # what `Comm` stages, MPI reduces
     with contextlib.ExitStack() as stack:
         contender = rig.together(lambda: step_peers.PEERS[name](rig, case, stack) if peer else _ours(rig, step))
         setting = rig.together(lambda: Setting(rig, case, contender, stack))

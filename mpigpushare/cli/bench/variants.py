@@ -14,7 +14,7 @@ from .rig import Call, Rig, Trial, UnavailableError
 
 @contextlib.contextmanager
 def with_out(rig: Rig, case: Case, *, shared: bool) -> Iterator[Trial]:
-    """An eager call that writes into an array of the caller's."""
+    """An ordinary call that writes into an array of the caller's."""
     x, y = rig.arrays(case, shared=shared)
     call = functools.partial(getattr(rig.group, case.collective), x, **_keywords(rig, case, y))
     yield Trial(call, rig.library.address(x), rig.library.address(y))

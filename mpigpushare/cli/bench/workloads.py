@@ -53,7 +53,7 @@ class Setting:
         return self.rig.library.empty((count,), FLOAT)
 
     def total(self, inputs: Sequence[Array]) -> Array:
-        return reference.fold(self.case, inputs, self.rig.node_of)
+        return reference.reduce(self.case, inputs, self.rig.node_of)
 
     def summed(self, result: Any, inputs: Sequence[Array]) -> Iterator[tuple[int, Stretch]]:
         yield self.address(result), Stretch(self.total(inputs), len(result))
@@ -212,7 +212,7 @@ def _many(setting: Setting, *, joined: bool, planned: bool) -> Workload:
         plan = setting.stack.enter_context(setting.contender.plan("allreduce", operand, out=operand))
         stream = setting.stream
 
-    def eager() -> Any:
+    def ordinary() -> Any:
         multiply(x, 2, out=first)
         return allreduce(operand, out=operand)
 
@@ -220,7 +220,7 @@ def _many(setting: Setting, *, joined: bool, planned: bool) -> Workload:
         multiply(x, 2, out=first)
         return plan(stream)
 
-    return Workload(by_plan if planned else eager, expected, before_check=functools.partial(fill, 2))
+    return Workload(by_plan if planned else ordinary, expected, before_check=functools.partial(fill, 2))
 
 
 def _dropped_results(setting: Setting) -> Workload:

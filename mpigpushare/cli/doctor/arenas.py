@@ -17,7 +17,7 @@ from ...group import Group
 from ...sharing import array
 from ..bench.cases import Case
 from ..bench.rig import FailedElsewhereError, Rig
-from ..libraries import Library
+from ..libraries import ArrayModule
 
 DTYPE = np.dtype(np.float32)
 #: Memory that peers cannot map, so that calls stage it.
@@ -27,7 +27,7 @@ PRIVATE = "private"
 _Arena = Callable[[int, Shape], Any]
 
 
-class _Addresses(Library):
+class _Addresses(ArrayModule):
     """GPU arrays that are only passed on. They are used on the legacy default stream."""
 
     name = "none"
@@ -44,7 +44,7 @@ class ArenaRig(Rig):
     """Its arrays are of `DTYPE` and out of place, and lie in the kind of memory that `memory` names."""
 
     def __init__(self, group: Group, arguments: argparse.Namespace) -> None:
-        super().__init__(group, _Addresses(group.device) if group.device else Library(), arguments)
+        super().__init__(group, _Addresses(group.device) if group.device else ArrayModule(), arguments)
         self.memory = "device" if self.gpu else "host"
         self.arenas: dict[str, tuple[_Arena, _Arena]] = {}
 

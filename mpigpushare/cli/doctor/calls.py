@@ -52,7 +52,7 @@ def case_of(name: str, size: int, ranks: int) -> Case:
     return Case(collective, DTYPE.name, "sum" if name in REDUCTIONS else None, size, False, ranks)
 
 
-def eager(rig: ArenaRig, name: str, case: Case) -> contextlib.AbstractContextManager[Trial]:
+def ordinary(rig: ArenaRig, name: str, case: Case) -> contextlib.AbstractContextManager[Trial]:
     return variants.with_out(rig, case, shared=True) if name in COLLECTIVES else _messages(rig, name, case)
 
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from ...errors import Error, LaunchError, summarize
 from ...group import Group
-from ...node import launcher, mpi
+from ...node import launcher, mpi, mpi_bootstrap
 from ...node.bootstrap import Bootstrap
 from .. import order
 from . import facts, problems, trials
@@ -56,7 +56,7 @@ def _start_mpi(report: Report, timeout: float) -> Bootstrap | None:
         what, _, remedy = str(error).rpartition(". ")
         report["problems"].append(problems.problem(what, remedy, fatal=True))
         return None
-    return mpi.MpiBootstrap(MPI.COMM_WORLD, timeout)
+    return mpi_bootstrap.MpiBootstrap(MPI.COMM_WORLD, timeout)
 
 
 def _try_out(report: Report, group: Group, world: Bootstrap) -> None:

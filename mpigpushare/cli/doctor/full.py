@@ -14,7 +14,7 @@ from mpi4py import MPI
 
 from ...algorithms import choice
 from ...arrays import dtypes
-from ...collectives.table import kind_of
+from ...collectives.kinds import kind_of
 from ...errors import summarize
 from ...group import Group
 from ..bench import nccl, timing
@@ -129,7 +129,7 @@ class Examination:
         if rig.gpu:
             rig.can_allocate("vmm", self._most_elements)  # if not, the routes have shown why
         for name, size in itertools.product(calls.NAMES, self._sizes):
-            self._try(rig, checker, route, calls.eager, name, size, timed=True)
+            self._try(rig, checker, route, calls.ordinary, name, size, timed=True)
         # One element more for each rank, so that pieces are unaligned and have tails.
         odd_sizes = sorted({self._sizes[end] + rig.comm.size * DTYPE.itemsize for end in (0, -1)})
         for name, size in itertools.product(calls.WITH_PLANS, odd_sizes):
@@ -137,7 +137,7 @@ class Examination:
         for kind in [kind for kind in rig.arenas if kind != mapped]:
             rig.memory = kind
             for name, size in itertools.product(calls.NAMES, odd_sizes):
-                self._try(rig, checker, route, calls.eager, name, size)
+                self._try(rig, checker, route, calls.ordinary, name, size)
         if route["name"] == DEFAULT:
             rig.memory = mapped
             self._try_chain(rig, checker, route)
@@ -148,7 +148,7 @@ class Examination:
         kind = kind_of("scan", dtypes.of(DTYPE), "sum", None, rig.comm.size)
         is_chained = placement and rig.group.node is rig.group and choice.takes_chain(placement, kind, size)
         if is_chained and rig.can_allocate(rig.memory, size // DTYPE.itemsize):
-            self._try(rig, checker, route, calls.eager, "scan", size)
+            self._try(rig, checker, route, calls.ordinary, "scan", size)
 
     def _try_nccl(self, rig: ArenaRig, route: dict[str, Any]) -> None:
         library, _ = nccl.connection(rig)

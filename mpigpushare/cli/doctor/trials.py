@@ -7,7 +7,7 @@ import numpy as np
 
 from ...algorithms import choice
 from ...arrays import dtypes
-from ...collectives.table import kind_of
+from ...collectives.kinds import kind_of
 from ...cuda import steps, streams
 from ...cuda.device import Gpu
 from ...group import Group
@@ -71,7 +71,7 @@ def _algorithm(membership: Membership, placement: choice.Placement | None, nbyte
     detours = choice.detours(placement, nbytes)
     kind = kind_of("allreduce", dtypes.BY_NAME["float32"], "sum", None, len(membership.ranks))
     executors = choice.executors_for(placement, kind.pattern, None).ranks
-    if placement.pulls and nbytes <= choice.eager_bytes(placement):
+    if placement.pulls and nbytes <= choice.one_shot_bytes(placement):
         executors = range(len(membership.ranks))
     return {
         "bytes": nbytes,

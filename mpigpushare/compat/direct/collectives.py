@@ -16,7 +16,7 @@ from ..methods import Arguments, Method
 from ..specs import Use
 from ..staging import StandIn
 from . import host
-from .channel import COLLECTIVE, Channel
+from .communicators import COLLECTIVE, DirectComm
 from .messages import EMPTY
 from .parcel import Incoming, Outgoing, message_of
 
@@ -32,20 +32,20 @@ COPYING = (
 _Transfer = tuple[Any, int]
 
 
-def why_not(channel: Channel) -> str:
+def why_not(direct: DirectComm) -> str:
     """Return the reason why a communicator's collectives are left to MPI, if there is one."""
-    if len(channel.peers) < channel.size:
+    if len(direct.peers) < direct.size:
         return "the communicator spans nodes"
-    return f"over {MOST_RANKS} ranks" * (channel.size > MOST_RANKS)
+    return f"over {MOST_RANKS} ranks" * (direct.size > MOST_RANKS)
 
 
-class Collective(StandIn):
+class DirectCollective(StandIn):
     """It sends some parcels, and is written from those of some senders. Ranks are the node's."""
 
     has_parcels = True
 
-    def __init__(self, channel: Channel, outgoing: Sequence[Outgoing], senders: Sequence[int]) -> None:
-        self._channel, self._outgoing, self._senders, self._number = channel, outgoing, senders, channel.collectives()
+    def __init__(self, direct: DirectComm, outgoing: Sequence[Outgoing], senders: Sequence[int]) -> None:
+        self._direct, self._outgoing, self._senders, self._number = direct, outgoing, senders, direct.collectives()
         self._arrivals: Sequence[Arrival] = ()
 
     def load(self, copies: Copies) -> None:
@@ -66,13 +66,13 @@ class Collective(StandIn):
         return False  # it has parcels to take
 
     def unload(self, status: MPI.Status | None, copies: Copies) -> Exception | None:
-        parcels = self._channel.parcels
+        parcels = self._direct.parcels
         self._arrivals = [parcels.find((COLLECTIVE, self._number, sender)) for sender in self._senders]
         parcels.await_marks([each.mark for each in self._outgoing])
         return self._write(self._arrivals, copies)
 
     def release(self) -> None:
-        self._channel.parcels.release(self._arrivals)
+        self._direct.parcels.release(self._arrivals)
         self._arrivals = ()
 
     def close(self) -> None:
@@ -83,28 +83,28 @@ class Collective(StandIn):
         raise NotImplementedError
 
 
-class Copying(Collective):
+class Copying(DirectCollective):
     """A collective that only copies."""
 
-    def __init__(self, channel: Channel, kind: str, method: Method, comm: Any, arguments: Arguments) -> None:
+    def __init__(self, direct: DirectComm, kind: str, method: Method, comm: Any, arguments: Arguments) -> None:
         self._held, sides, parcels, peers = (
             list[MPI.Datatype](),
             dict[bool, list[Any]](),
-            channel.parcels,
-            channel.peers,
+            direct.parcels,
+            direct.peers,
         )
         for parameter, use in method.uses(comm, arguments).items():
             sides[use.writes] = self._split(arguments[parameter], use)
         if kind.startswith("neighbor"):
             sends, receives = _among_neighbours(comm, "alltoall" in kind, sides.get(False), sides.get(True))
         else:
-            sends, receives = _among_all(channel, kind, arguments.get("root", 0), sides.get(False), sides.get(True))
+            sends, receives = _among_all(direct, kind, arguments.get("root", 0), sides.get(False), sides.get(True))
         outgoing = [
             Outgoing(parcels, spec, [peers[rank] for rank in ranks], message_of(spec, False))
             for spec, ranks in _with_all_readers(sends)
         ]
         self._incoming = [Incoming(parcels, spec, message_of(spec, True)) for spec, _ in receives]
-        super().__init__(channel, outgoing, [peers[rank] for _, rank in receives])
+        super().__init__(direct, outgoing, [peers[rank] for _, rank in receives])
         self.receives = any(each.message for each in self._incoming)
         messages = [each.message for each in outgoing] + [each.message for each in self._incoming]
         self.nbytes = sum(each.nbytes for each in messages if each)
@@ -150,10 +150,10 @@ def _with_all_readers(sends: Sequence[_Transfer]) -> list[tuple[Any, list[int]]]
 
 
 def _among_all(
-    channel: Channel, kind: str, root: int, sent: list[Any] | None, received: list[Any] | None
+    direct: DirectComm, kind: str, root: int, sent: list[Any] | None, received: list[Any] | None
 ) -> tuple[list[_Transfer], list[_Transfer]]:
     """A buffer that does not matter here, or is IN_PLACE, is None."""
-    rank, size = channel.rank, channel.size
+    rank, size = direct.rank, direct.size
     if root not in range(size):
         raise MPI.Exception(MPI.ERR_ROOT)
     is_rooted, gathers = not kind.startswith("all"), "gather" in kind

@@ -15,7 +15,7 @@ from ..requests import lock
 from ..specs import READ, WRITTEN, Message
 from ..staging import StandIn
 from . import host
-from .channel import Channel
+from .communicators import DirectComm
 from .parcel import Incoming, Outgoing
 
 EMPTY = [MPI.BOTTOM, 0, MPI.BYTE]
@@ -35,27 +35,27 @@ SENDS = {
 }
 
 
-def send(channel: Channel, kind: str, buf: Any, dest: int, tag: int, name: str, copies: bool = False) -> MPI.Request:
+def send(direct: DirectComm, kind: str, buf: Any, dest: int, tag: int, name: str, copies: bool = False) -> MPI.Request:
     """Start a send of a kind. If it `copies` the message, the buffer may be received into at once."""
     init, isend = SENDS[kind]
-    peer = channel.peers.get(dest)
+    peer = direct.peers.get(dest)
     if not is_on_gpu(buf):
         if peer is None or host.nbytes(buf):
             spec = host.packed(buf) if copies and dest != MPI.PROC_NULL else buf
-            return isend.function(channel.comm, spec, dest, tag)  # type: ignore[no-any-return]
+            return isend.function(direct.comm, spec, dest, tag)  # type: ignore[no-any-return]
         message = None
     elif peer is None:
-        return _stage(channel, isend, buf, dest, tag, name, FAR, copies)
-    elif reason := _why_staged(channel, kind, message := specs.parse(buf, READ)):
-        return serving.send(isend.function, channel.comm, message, dest, tag, (name, statistics.STAGED, reason))
-    began, started = statistics.clock(), Send(channel, Outgoing(channel.parcels, buf, (peer,), message), tag)
+        return _stage(direct, isend, buf, dest, tag, name, FAR, copies)
+    elif reason := _why_staged(direct, kind, message := specs.parse(buf, READ)):
+        return serving.send(isend.function, direct.comm, message, dest, tag, (name, statistics.STAGED, reason))
+    began, started = statistics.clock(), DirectSend(direct, Outgoing(direct.parcels, buf, (peer,), message), tag)
     try:
         staging.fill(started)
         if not started.has_parcel:
             assert message
-            return serving.send(isend.function, channel.comm, message, dest, tag, (name, statistics.STAGED, NO_ROOM))
+            return serving.send(isend.function, direct.comm, message, dest, tag, (name, statistics.STAGED, NO_ROOM))
         # A nonblocking one would be complete at once, and have no handle of its own.
-        request = init.function(channel.comm, EMPTY, dest, tag)
+        request = init.function(direct.comm, EMPTY, dest, tag)
         started.start(request)
     except BaseException:
         started.close()
@@ -66,33 +66,33 @@ def send(channel: Channel, kind: str, buf: Any, dest: int, tag: int, name: str, 
     return requests.track_open(MPI.Request(request), started)
 
 
-def send_init(channel: Channel, kind: str, buf: Any, dest: int, tag: int) -> MPI.Request | None:
+def send_init(direct: DirectComm, kind: str, buf: Any, dest: int, tag: int) -> MPI.Request | None:
     """Return a persistent send, or None if it is to be served as on any communicator."""
     init, message = SENDS[kind][0], specs.parse(buf, READ) if is_on_gpu(buf) else None
-    outgoing = Outgoing(channel.parcels, buf, (channel.peers[dest],), message)
-    if outgoing.nbytes and (not message or _why_staged(channel, kind, message)):
+    outgoing = Outgoing(direct.parcels, buf, (direct.peers[dest],), message)
+    if outgoing.nbytes and (not message or _why_staged(direct, kind, message)):
         return None
-    started = Send(channel, outgoing, tag)
-    request = init.function(channel.comm, EMPTY, dest, tag)
+    started = DirectSend(direct, outgoing, tag)
+    request = init.function(direct.comm, EMPTY, dest, tag)
     if message and message.nbytes:
         started.staged = staging.host_copy(message, READ, False)
-        started.other_request = init.function(channel.comm, started.staged.spec, dest, tag)
+        started.other_request = init.function(direct.comm, started.staged.spec, dest, tag)
     return requests.track_persistent(request, started, (init.name, statistics.DIRECT, ""))
 
 
-def receive(channel: Channel, buf: Any, source: int, tag: int, name: str, irecv: Function = _irecv.function) -> Any:
+def receive(direct: DirectComm, buf: Any, source: int, tag: int, name: str, irecv: Function = _irecv.function) -> Any:
     """Start a receive. With another `irecv` it is for a pickle."""
-    if source not in channel.peers and source != MPI.ANY_SOURCE:
+    if source not in direct.peers and source != MPI.ANY_SOURCE:
         if not is_on_gpu(buf):
-            return irecv(channel.comm, buf, source, tag)
+            return irecv(direct.comm, buf, source, tag)
         arguments = {"buf": buf, "source": source, "tag": tag}
-        return serving.stage(_irecv, STAGED[MPI.Comm]["Irecv"], channel.comm, arguments, FAR, name)
-    started = Receive(channel, buf, (source, tag), name, unpickles=irecv is not _irecv.function)
+        return serving.stage(_irecv, STAGED[MPI.Comm]["Irecv"], direct.comm, arguments, FAR, name)
+    started = DirectReceive(direct, buf, (source, tag), name, unpickles=irecv is not _irecv.function)
     try:
         staging.fill(started)
         with lock:
-            started.request = irecv(channel.comm, started.spec, source, tag)
-            channel.post(started)
+            started.request = irecv(direct.comm, started.spec, source, tag)
+            direct.post(started)
     except BaseException:
         started.close()
         raise
@@ -108,30 +108,30 @@ def not_a_pickle() -> Error:
     return Error("a GPU array that was sent on a direct communicator cannot be received as a pickle; use Recv")
 
 
-def _why_staged(channel: Channel, kind: str, message: Message) -> str:
+def _why_staged(direct: DirectComm, kind: str, message: Message) -> str:
     if kind == "Bsend" and message.nbytes:
         return "buffered"
     is_small = 0 < message.nbytes <= SMALL_BYTES
-    return SMALL if is_small and not channel.parcels.is_time_sliced(message.array.gpu) else ""
+    return SMALL if is_small and not direct.parcels.is_time_sliced(message.array.gpu) else ""
 
 
 def _stage(
-    channel: Channel, isend: Original, buf: Any, dest: int, tag: int, name: str, reason: str, copies: bool
+    direct: DirectComm, isend: Original, buf: Any, dest: int, tag: int, name: str, reason: str, copies: bool
 ) -> MPI.Request:
     method = STAGED[MPI.Comm][isend.name]._replace(takes_pointers=not copies)
     arguments = {"buf": buf, "dest": dest, "tag": tag}
-    return serving.stage(isend, method, channel.comm, arguments, reason, name)  # type: ignore[no-any-return]
+    return serving.stage(isend, method, direct.comm, arguments, reason, name)  # type: ignore[no-any-return]
 
 
-class Send(StandIn):
+class DirectSend(StandIn):
     """A persistent one has a second request, on a pinned copy, and the program's is whichever is to be started."""
 
     has_parcel = True
     staged: StandIn | None = None
     other_request: MPI.Request | None = None
 
-    def __init__(self, channel: Channel, outgoing: Outgoing, tag: int) -> None:
-        self._channel, self._outgoing, self._tag, self.nbytes = channel, outgoing, tag, outgoing.nbytes
+    def __init__(self, direct: DirectComm, outgoing: Outgoing, tag: int) -> None:
+        self._direct, self._outgoing, self._tag, self.nbytes = direct, outgoing, tag, outgoing.nbytes
         self._was_parcel = True
 
     def load(self, copies: Copies) -> None:
@@ -151,13 +151,13 @@ class Send(StandIn):
         with lock:
             _start(request)
             if self.has_parcel:
-                self._outgoing.announce(self._tag, self._channel.number)
+                self._outgoing.announce(self._tag, self._direct.number)
 
     def has_left(self) -> bool:
-        return self._channel.parcels.have_passed((self._outgoing.mark,))
+        return self._direct.parcels.have_passed((self._outgoing.mark,))
 
     def unload(self, status: MPI.Status | None, copies: Copies) -> None:
-        self._channel.parcels.await_marks((self._outgoing.mark,))
+        self._direct.parcels.await_marks((self._outgoing.mark,))
 
     def close(self) -> None:
         self._outgoing.close()
@@ -168,17 +168,17 @@ class Send(StandIn):
             staged.close()
 
 
-class Receive(StandIn):
+class DirectReceive(StandIn):
     """MPI gets a buffer with room for the whole message, since that may come from a host buffer, or staged."""
 
     has_parcels = amends_status = True
-    order = 0  # among those that its channel has posted
+    order = 0  # among those that its DirectComm has posted
     arrival: Arrival | None = None
     _staged: StandIn | None = None
     _delivered: int | None = None  # bytes
 
-    def __init__(self, channel: Channel, buf: Any, envelope: tuple[int, int], name: str, unpickles: bool) -> None:
-        self._channel, self.envelope, self._name, self._unpickles = channel, envelope, name, unpickles
+    def __init__(self, direct: DirectComm, buf: Any, envelope: tuple[int, int], name: str, unpickles: bool) -> None:
+        self._direct, self.envelope, self._name, self._unpickles = direct, envelope, name, unpickles
         self._held: list[MPI.Datatype] = []
         message = specs.parse(buf, WRITTEN) if is_on_gpu(buf) else None
         if message:
@@ -197,14 +197,14 @@ class Receive(StandIn):
         with lock:
             _start(request)
             self.request, self._delivered = request, None
-            self._channel.post(self)
+            self._direct.post(self)
 
     def count(self, began: float) -> None:
         """Its route is known only when it is complete."""
 
     def match(self) -> None:
         if self.is_posted and self.status is not None:
-            self._channel.match(self, self.status)
+            self._direct.match(self, self.status)
 
     def note_early_status(self, status: MPI.Status) -> None:
         requests.note_early_status(self, status)
@@ -223,13 +223,13 @@ class Receive(StandIn):
 
     def release(self) -> None:
         if self.arrival:
-            self._channel.parcels.release((self.arrival,))
+            self._direct.parcels.release((self.arrival,))
             self.arrival = None
 
     def close(self) -> None:
         if self.is_posted:
             with lock:
-                self._channel.unpost(self)
+                self._direct.unpost(self)
         if staged := self._staged:
             self._staged = self._message = None
             staged.close()
@@ -242,8 +242,8 @@ class Receive(StandIn):
                 self._staged.unload(status, copies)
                 statistics.record(self._name, statistics.STAGED, staging.arrived(status), began, FROM_HOST)
             return None
-        incoming = Incoming(self._channel.parcels, self.spec, self._message)
-        incoming.moment = self._staged.moment if self._staged else None
+        incoming = Incoming(self._direct.parcels, self.spec, self._message)
+        incoming.earlier_work = self._staged.earlier_work if self._staged else None
         error = not_a_pickle() if self._unpickles else incoming.unload(self.arrival, copies)
         status.Set_elements(MPI.BYTE, 0 if error else self.arrival.nbytes)
         if error:

@@ -11,8 +11,8 @@ from ..buffers import is_on_gpu
 from ..methods import STAGED, Arguments, Method, Mode
 from ..original import Function, Original
 from . import collectives, host, messages, probes, reductions
-from .channel import Channel, channels
-from .messages import SENDS, Receive
+from .communicators import DirectComm, by_handle
+from .messages import SENDS, DirectReceive
 from .parcel import message_of
 
 _PROBES: dict[str, Function] = {
@@ -29,8 +29,8 @@ OTHERS: dict[type, tuple[str, ...]] = {
     MPI.Message: ("Probe", "Iprobe", "probe", "iprobe", "recv", "irecv"),
 }
 
-#: Takes the channel, the communicator and the arguments.
-_Serve = Callable[[Channel, Any, Arguments], Any]
+#: Takes the DirectComm, the communicator and the arguments.
+_Serve = Callable[[DirectComm, Any, Arguments], Any]
 
 
 def served(owner: type, original: Original, otherwise: Function) -> Function:
@@ -58,8 +58,8 @@ def served(owner: type, original: Original, otherwise: Function) -> Function:
 
 def _by_name(original: Original, serve: _Serve, otherwise: Function) -> Function:
     def method(comm: MPI.Comm, *args: Any, **kwargs: Any) -> Any:
-        if channels and (channel := channels.get(comm.handle)):
-            return serve(channel, comm, original.bind_all(args, kwargs))
+        if by_handle and (direct := by_handle.get(comm.handle)):
+            return serve(direct, comm, original.bind_all(args, kwargs))
         return otherwise(comm, *args, **kwargs)
 
     return method
@@ -69,11 +69,11 @@ def _sending(original: Original, kind: str, otherwise: Function) -> Function:
     name, plain = original.name, original.function
 
     def method(comm: MPI.Comm, buf: Any, dest: int, tag: int = 0) -> Any:
-        if not channels or not (channel := channels.get(comm.handle)):
+        if not by_handle or not (direct := by_handle.get(comm.handle)):
             return otherwise(comm, buf, dest, tag)
-        if not is_on_gpu(buf) and (dest not in channel.peers or host.nbytes(buf)):
+        if not is_on_gpu(buf) and (dest not in direct.peers or host.nbytes(buf)):
             return plain(comm, buf, dest, tag)
-        request = messages.send(channel, kind, buf, dest, tag, name)
+        request = messages.send(direct, kind, buf, dest, tag, name)
         return messages.wait(request, None) if name == kind else request
 
     return method
@@ -81,8 +81,8 @@ def _sending(original: Original, kind: str, otherwise: Function) -> Function:
 
 def _posting(otherwise: Function) -> Function:
     def method(comm: MPI.Comm, buf: Any, source: int = MPI.ANY_SOURCE, tag: int = MPI.ANY_TAG) -> Any:
-        if channels and (channel := channels.get(comm.handle)):
-            return messages.receive(channel, buf, source, tag, "Irecv")
+        if by_handle and (direct := by_handle.get(comm.handle)):
+            return messages.receive(direct, buf, source, tag, "Irecv")
         return otherwise(comm, buf, source, tag)
 
     return method
@@ -92,10 +92,10 @@ def _receiving(otherwise: Function) -> Function:
     def method(
         comm: MPI.Comm, buf: Any, source: int = MPI.ANY_SOURCE, tag: int = MPI.ANY_TAG, status: Any = None
     ) -> Any:
-        if not channels or not (channel := channels.get(comm.handle)):
+        if not by_handle or not (direct := by_handle.get(comm.handle)):
             return otherwise(comm, buf, source, tag, status)
         _check_status(status)
-        return messages.wait(messages.receive(channel, buf, source, tag, "Recv"), status)
+        return messages.wait(messages.receive(direct, buf, source, tag, "Recv"), status)
 
     return method
 
@@ -104,11 +104,11 @@ def _probing(original: Original, otherwise: Function) -> Function:
     probe = _PROBES.get(original.name)
 
     def method(comm: MPI.Comm, *args: Any, **kwargs: Any) -> Any:
-        if not channels or not (channel := channels.get(comm.handle)):
+        if not by_handle or not (direct := by_handle.get(comm.handle)):
             return otherwise(comm, *args, **kwargs)
         if probe:
-            return probe(channel, *args, **kwargs)
-        return probes.unpickling(channel, original, otherwise, (comm, *args), kwargs)
+            return probe(direct, *args, **kwargs)
+        return probes.unpickling(direct, original, otherwise, (comm, *args), kwargs)
 
     return method
 
@@ -118,11 +118,11 @@ def _matching(original: Original, otherwise: Function) -> Function:
     probe = {"Probe": probes.mprobe, "Iprobe": probes.improbe}.get(original.name)
 
     def method(kind: type, comm: MPI.Comm, *args: Any, **kwargs: Any) -> Any:
-        if not isinstance(comm, MPI.Comm) or not (channel := channels.get(comm.handle)):
+        if not isinstance(comm, MPI.Comm) or not (direct := by_handle.get(comm.handle)):
             return otherwise(kind, comm, *args, **kwargs)
         if probe:
-            return probe(channel, *args, **kwargs)
-        return probes.unpickling(channel, original, otherwise, (kind, comm, *args), kwargs)
+            return probe(direct, *args, **kwargs)
+        return probes.unpickling(direct, original, otherwise, (kind, comm, *args), kwargs)
 
     return method
 
@@ -132,7 +132,7 @@ def _check_status(status: Any) -> None:
         raise TypeError(f"status must be an MPI.Status or None, not {status!r}")
 
 
-def _exchange(name: str, channel: Channel, comm: MPI.Comm, arguments: Arguments) -> Any:
+def _exchange(name: str, direct: DirectComm, comm: MPI.Comm, arguments: Arguments) -> Any:
     """Serve Sendrecv and its kin. A nonblocking one sends a copy, so the request of its receive can stand for both."""
     get, dest, is_blocking = arguments.get, arguments["dest"], not name.startswith("I")
     source, replaces = get("source", MPI.ANY_SOURCE), "buf" in arguments
@@ -140,11 +140,11 @@ def _exchange(name: str, channel: Channel, comm: MPI.Comm, arguments: Arguments)
     _check_status(get("status"))
     if source != MPI.PROC_NULL and not message_of(out, True):  # raise before anything is sent
         host.nbytes(out)
-    sending = messages.send(channel, "Send", x, dest, get("sendtag", 0), name, replaces or not is_blocking)
+    sending = messages.send(direct, "Send", x, dest, get("sendtag", 0), name, replaces or not is_blocking)
     try:
         if not is_blocking:
             requests.await_copy(sending)
-        receiving = messages.receive(channel, out, source, get("recvtag", MPI.ANY_TAG), name)
+        receiving = messages.receive(direct, out, source, get("recvtag", MPI.ANY_TAG), name)
         if is_blocking:
             messages.wait(receiving, get("status"))
             return messages.wait(sending, None)
@@ -153,33 +153,33 @@ def _exchange(name: str, channel: Channel, comm: MPI.Comm, arguments: Arguments)
     return receiving
 
 
-def _persistent_message(original: Original, method: Method, channel: Channel, comm: Any, arguments: Arguments) -> Any:
+def _persistent_message(original: Original, method: Method, direct: DirectComm, comm: Any, arguments: Arguments) -> Any:
     name, buf = original.name, arguments["buf"]
     if name != "Recv_init":
         dest, kind = arguments["dest"], name.removesuffix("_init")
-        if dest in channel.peers and (request := messages.send_init(channel, kind, buf, dest, arguments.get("tag", 0))):
+        if dest in direct.peers and (request := messages.send_init(direct, kind, buf, dest, arguments.get("tag", 0))):
             return request
         return _leave_to_mpi(
-            original, method, comm, arguments, "small, or buffered" if dest in channel.peers else messages.FAR
+            original, method, comm, arguments, "small, or buffered" if dest in direct.peers else messages.FAR
         )
     source, tag = arguments.get("source", MPI.ANY_SOURCE), arguments.get("tag", MPI.ANY_TAG)
-    if source not in channel.peers and source != MPI.ANY_SOURCE:
+    if source not in direct.peers and source != MPI.ANY_SOURCE:
         return _leave_to_mpi(original, method, comm, arguments, messages.FAR)
-    started = Receive(channel, buf, (source, tag), name, unpickles=False)
+    started = DirectReceive(direct, buf, (source, tag), name, unpickles=False)
     return requests.track_persistent(original.function(comm, started.spec, source, tag), started, (name, "", ""))
 
 
 def _collective(
-    original: Original, method: Method, kind: str, channel: Channel, comm: Any, arguments: Arguments
+    original: Original, method: Method, kind: str, direct: DirectComm, comm: Any, arguments: Arguments
 ) -> Any:
     began = statistics.clock()
-    started: collectives.Collective | None = None
-    if not (reason := collectives.why_not(channel)):
+    started: collectives.DirectCollective | None = None
+    if not (reason := collectives.why_not(direct)):
         reason = "a reduction that a Group does not have"
         if kind in collectives.COPYING:
-            started = collectives.Copying(channel, kind, method, comm, arguments)
+            started = collectives.Copying(direct, kind, method, comm, arguments)
         elif kind in reductions.KINDS:
-            started = reductions.make(channel, kind, arguments)
+            started = reductions.make(direct, kind, arguments)
     if not started:
         return _leave_to_mpi(original, method, comm, arguments, reason)
     try:

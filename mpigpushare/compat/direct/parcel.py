@@ -11,7 +11,7 @@ from ...errors import CudaError
 from ...seam import Arrival, Parcels, Spot
 from .. import copying, specs, staging
 from ..buffers import is_on_gpu
-from ..copying import Copies, Moment
+from ..copying import Copies, QueuedWork
 from ..specs import READ, WRITTEN, Message
 from . import host
 
@@ -41,7 +41,7 @@ class Outgoing:
         address, is_on_host = parcels.address(spot) if is_direct else (0, True)
         self._spot = spot
         if message and address:
-            copies.park(parcels, message, address, is_on_host, self)
+            copies.pack_parcel(parcels, message, address, is_on_host, self)
             return True
         try:
             self._load_on_host(spot)
@@ -77,7 +77,7 @@ class Outgoing:
 class Incoming:
     """A buffer that is filled from a parcel."""
 
-    moment: Moment | None = None
+    earlier_work: QueuedWork | None = None
 
     def __init__(self, parcels: Parcels, spec: Any, message: Message | None) -> None:
         self._parcels, self._spec, self.message = parcels, spec, message
@@ -85,7 +85,7 @@ class Incoming:
     def load(self, copies: Copies) -> None:
         """Note the work that is queued on the buffer."""
         if self.message:
-            self.moment = copies.moment(self.message.array)
+            self.earlier_work = copies.queued_work(self.message.array)
 
     def unload(self, arrival: Arrival, copies: Copies) -> Exception | None:
         """Copy a parcel, or add that to `copies`. Return the error if it is too long."""
@@ -98,8 +98,8 @@ class Incoming:
             host.unpack(parcels.on_host(arrival), self._spec)
             return None
         address, is_on_host = parcels.on_gpu(arrival) if can_copy(parcels, message) else (0, True)
-        if self.moment:
-            self.moment.wait()
+        if self.earlier_work:
+            self.earlier_work.wait()
         if address:
             copies.upload(message, address, nbytes, is_on_host)
         else:

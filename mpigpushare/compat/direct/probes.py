@@ -12,49 +12,49 @@ from ..methods import STAGED
 from ..original import Function, Original, assign
 from ..requests import lock
 from . import messages
-from .channel import Channel, channels
-from .messages import Receive
+from .communicators import DirectComm, by_handle
+from .messages import DirectReceive
 
 _iprobe, _improbe = (Original(MPI.Comm, name).function for name in ("Iprobe", "Improbe"))
 _irecv = Original(MPI.Message, "Irecv").function
 
 #: By the handle of an empty message that a probe has matched.
-matched: dict[int, tuple[Channel, Arrival]] = {}
+matched: dict[int, tuple[DirectComm, Arrival]] = {}
 
 
-def iprobe(channel: Channel, source: int = MPI.ANY_SOURCE, tag: int = MPI.ANY_TAG, status: Any = None) -> bool:
+def iprobe(direct: DirectComm, source: int = MPI.ANY_SOURCE, tag: int = MPI.ANY_TAG, status: Any = None) -> bool:
     found = MPI.Status()
     with lock:
-        if not _iprobe(channel.comm, source, tag, found):
+        if not _iprobe(direct.comm, source, tag, found):
             return False
-        if channel.has_parcel(found):
-            found.Set_elements(MPI.BYTE, channel.parcel(found, takes=False).nbytes)
+        if direct.has_parcel(found):
+            found.Set_elements(MPI.BYTE, direct.parcel(found, takes=False).nbytes)
     _report(found, status)
     return True
 
 
-def probe(channel: Channel, source: int = MPI.ANY_SOURCE, tag: int = MPI.ANY_TAG, status: Any = None) -> bool:
-    waiting.until(lambda: iprobe(channel, source, tag, status), None, str, warns=False)
+def probe(direct: DirectComm, source: int = MPI.ANY_SOURCE, tag: int = MPI.ANY_TAG, status: Any = None) -> bool:
+    waiting.until(lambda: iprobe(direct, source, tag, status), None, str, warns=False)
     return True
 
 
-def improbe(channel: Channel, source: int = MPI.ANY_SOURCE, tag: int = MPI.ANY_TAG, status: Any = None) -> Any:
+def improbe(direct: DirectComm, source: int = MPI.ANY_SOURCE, tag: int = MPI.ANY_TAG, status: Any = None) -> Any:
     found = MPI.Status()
     with lock:
-        if (message := _improbe(channel.comm, source, tag, found)) is None:
+        if (message := _improbe(direct.comm, source, tag, found)) is None:
             return None
-        if arrival := _take(channel, found):
-            matched[message.handle] = channel, arrival
+        if arrival := _take(direct, found):
+            matched[message.handle] = direct, arrival
             found.Set_elements(MPI.BYTE, arrival.nbytes)
     _report(found, status)
     return message
 
 
-def mprobe(channel: Channel, source: int = MPI.ANY_SOURCE, tag: int = MPI.ANY_TAG, status: Any = None) -> Any:
+def mprobe(direct: DirectComm, source: int = MPI.ANY_SOURCE, tag: int = MPI.ANY_TAG, status: Any = None) -> Any:
     found = [None]
 
     def has_matched() -> bool:
-        found[0] = improbe(channel, source, tag, status)
+        found[0] = improbe(direct, source, tag, status)
         return found[0] is not None
 
     waiting.until(has_matched, None, str, warns=False)
@@ -66,7 +66,7 @@ def receiving(original: Original, otherwise: Function) -> Function:
     name = original.name
 
     def serve(message: MPI.Message, *args: Any, **kwargs: Any) -> Any:
-        if not (channels or matched) or (name.islower() and message.handle not in matched):
+        if not (by_handle or matched) or (name.islower() and message.handle not in matched):
             return otherwise(message, *args, **kwargs)
         if name.islower():
             raise messages.not_a_pickle()
@@ -81,39 +81,39 @@ def receiving(original: Original, otherwise: Function) -> Function:
     return serve
 
 
-def unpickling(channel: Channel, original: Original, otherwise: Function, args: tuple[Any, ...], kwargs: Any) -> Any:
+def unpickling(direct: DirectComm, original: Original, otherwise: Function, args: tuple[Any, ...], kwargs: Any) -> Any:
     """Serve a method that receives or matches a pickle, and may find an empty message in place of one."""
     owner, *rest = args
     arguments = original.bind(tuple(rest), kwargs)
     if original.name == "irecv" and not is_on_gpu(buf := arguments.get("buf")):
         source, tag = arguments.get("source", MPI.ANY_SOURCE), arguments.get("tag", MPI.ANY_TAG)
-        return messages.receive(channel, buf, source, tag, "irecv", original.function)
+        return messages.receive(direct, buf, source, tag, "irecv", original.function)
     if original.name != "irecv" and arguments.get("status") is None:
         arguments["status"] = MPI.Status()
     result = otherwise(owner, **arguments)
     if result is not None or original.name in ("recv", "sendrecv"):
         with lock:
-            arrival = _take(channel, arguments["status"])
+            arrival = _take(direct, arguments["status"])
         if arrival:
-            channel.parcels.release((arrival,))
+            direct.parcels.release((arrival,))
             raise messages.not_a_pickle()
     return result
 
 
 def _receive_matched(message: MPI.Message, buf: Any, name: str) -> MPI.Request:
-    channel, arrival = matched[handle := message.handle]
-    staging.fill(started := Receive(channel, buf, (MPI.ANY_SOURCE, MPI.ANY_TAG), name, unpickles=False))
+    direct, arrival = matched[handle := message.handle]
+    staging.fill(started := DirectReceive(direct, buf, (MPI.ANY_SOURCE, MPI.ANY_TAG), name, unpickles=False))
     started.arrival = arrival
     del matched[handle]
     return requests.track_open(_irecv(message, started.spec), started)
 
 
-def _take(channel: Channel, status: MPI.Status) -> Arrival | None:
+def _take(direct: DirectComm, status: MPI.Status) -> Arrival | None:
     """Return the parcel of a message that MPI has matched, unless that has no bytes."""
-    if not channel.has_parcel(status):
+    if not direct.has_parcel(status):
         return None
-    if not (arrival := channel.parcel(status)).nbytes:
-        channel.parcels.release((arrival,))
+    if not (arrival := direct.parcel(status)).nbytes:
+        direct.parcels.release((arrival,))
     return arrival if arrival.nbytes else None
 
 

@@ -17,12 +17,12 @@ from ...seam import Arrival
 from ...transport.reducer import CHUNK_BYTES, Array, Reducer
 from .. import specs, staging, translation
 from ..buffers import is_on_gpu
-from ..copying import Copies, Moment
+from ..copying import Copies, QueuedWork
 from ..methods import Arguments, is_in_place
 from ..specs import Form, Use
 from . import host
-from .channel import Channel
-from .collectives import Collective
+from .collectives import DirectCollective
+from .communicators import DirectComm
 from .parcel import Outgoing, can_copy
 
 KINDS = "allreduce", "reduce", "scan", "reduce_scatter_block"
@@ -45,36 +45,43 @@ class _Numbers:
             raise BufferError("the receive buffer is read-only")
 
 
-def make(channel: Channel, kind: str, arguments: Arguments) -> Collective | None:
+def make(direct: DirectComm, kind: str, arguments: Arguments) -> DirectCollective | None:
     """Return None on every rank if it is to be left to MPI."""
     x, out, root = arguments.get("sendbuf"), arguments.get("recvbuf"), arguments.get("root", 0)
-    blocks = channel.size if kind == "reduce_scatter_block" else 1
+    blocks = direct.size if kind == "reduce_scatter_block" else 1
     source = _Numbers(out if is_in_place(x) else x, is_in_place(x), blocks)
     found = translation.arithmetic(source.datatype, arguments.get("op", MPI.SUM))
-    if not found or root not in range(channel.size):
+    if not found or root not in range(direct.size):
         return None
     target = None
-    if kind != "reduce" or root == channel.rank:
+    if kind != "reduce" or root == direct.rank:
         target = source if is_in_place(x) else _Numbers(out, True, 1)
         if target is not source and (target.datatype != source.datatype or target.nbytes * blocks != source.nbytes):
             raise ValueError("mismatch in the send and receive counts, or in their datatypes")
-    return Reduction(channel, kind, root, source, target, *found)
+    return DirectReduction(direct, kind, root, source, target, *found)
 
 
-class Reduction(Collective):
-    _moment: Moment | None = None
+class DirectReduction(DirectCollective):
+    _earlier_work: QueuedWork | None = None
 
     def __init__(
-        self, channel: Channel, kind: str, root: int, source: _Numbers, target: _Numbers | None, dtype: DType, op: str
+        self,
+        direct: DirectComm,
+        kind: str,
+        root: int,
+        source: _Numbers,
+        target: _Numbers | None,
+        dtype: DType,
+        op: str,
     ) -> None:
-        ranks, rank, peers = range(channel.size), channel.rank, channel.peers
+        ranks, rank, peers = range(direct.size), direct.rank, direct.peers
         readers = (root,) if kind == "reduce" else ranks[rank:] if kind == "scan" else ranks
         senders = () if not target else ranks[: rank + 1] if kind == "scan" else ranks
         spec = b"" if source.message or not source.nbytes else flat_at(source.address, source.nbytes, host.BYTE)
-        outgoing = Outgoing(channel.parcels, spec, [peers[each] for each in readers], source.message)
-        super().__init__(channel, [outgoing], [peers[each] for each in senders])
+        outgoing = Outgoing(direct.parcels, spec, [peers[each] for each in readers], source.message)
+        super().__init__(direct, [outgoing], [peers[each] for each in senders])
         self._source, self._target, self._arithmetic = source, target, arithmetic(dtype, op)
-        self._length = source.nbytes // channel.size if kind == "reduce_scatter_block" else source.nbytes
+        self._length = source.nbytes // direct.size if kind == "reduce_scatter_block" else source.nbytes
         self._start = rank * self._length if kind == "reduce_scatter_block" else 0
         self.receives = bool(target and target.message)
         self.nbytes = outgoing.nbytes * bool(source.message) + self._length * self.receives
@@ -84,11 +91,11 @@ class Reduction(Collective):
         if self._target and self._target is not self._source and (message := self._target.message):
             if self.starts_as:
                 message.array.refresh()
-            self._moment = copies.moment(message.array)
+            self._earlier_work = copies.queued_work(message.array)
 
     def _write(self, arrivals: Sequence[Arrival], copies: Copies) -> None:
-        if self._moment:
-            self._moment.wait()
+        if self._earlier_work:
+            self._earlier_work.wait()
         if not self._target or not self._length:
             return
         if not (message := self._target.message):
@@ -99,19 +106,19 @@ class Reduction(Collective):
 
     def _reduce_on_gpu(self, arrivals: Sequence[Arrival], message: specs.Message, copies: Copies) -> bool:
         """Return False if the CPU had better: a kernel costs a time-sliced rank a context switch."""
-        parcels, (element, fold), gpu = self._channel.parcels, self._arithmetic, message.array.gpu
+        parcels, (element, op), gpu = self._direct.parcels, self._arithmetic, message.array.gpu
         if message.run % element.itemsize or not can_copy(parcels, message):
             return False
         addresses, are_on_host = zip(*map(parcels.on_gpu, arrivals), strict=True)
         if not all(addresses) or (all(are_on_host) and self._length <= PINNED_STAGING_BYTES):
             return False
-        kernel = kernels.load(gpu, Variant("slices", element.name, fold, pairs=len(arrivals) <= 2))
+        kernel = kernels.load(gpu, Variant("slices", element.name, op, pairs=len(arrivals) <= 2))
         rows = rows_of([(self._length, [each + self._start for each in addresses], [message.run])])
         copies.run(gpu, kernel.run(gpu.multiprocessors, False, rows, 0, ALONE, (), 0))
         return True
 
     def _reduce_on_host(self, arrivals: Sequence[Arrival], result: Array) -> None:
-        (element, fold), part = self._arithmetic, slice(self._start, self._start + self._length)
-        terms = [self._channel.parcels.on_host(each)[part].view(element.storage) for each in arrivals]
+        (element, op), part = self._arithmetic, slice(self._start, self._start + self._length)
+        terms = [self._direct.parcels.on_host(each)[part].view(element.storage) for each in arrivals]
         with np.errstate(all="ignore"):
-            Reducer(element, fold, np.empty(2 * CHUNK_BYTES, np.uint8)).run(terms, [result.view(element.storage)])
+            Reducer(element, op, np.empty(2 * CHUNK_BYTES, np.uint8)).run(terms, [result.view(element.storage)])

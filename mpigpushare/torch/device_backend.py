@@ -1,4 +1,4 @@
-"""Channel: a Group that any thread may call, and its open Works.
+"""DeviceBackend: a Group that any thread may call, and its open Works.
 
 NCCL runs a group's collectives and batches of messages on one stream, so that each sees the results of those before it,
 and its end is theirs too. Here those stand in a *line*, and are finished in its order.
@@ -17,18 +17,18 @@ from ..calls.request import Request
 from ..errors import Error, TimeoutError
 from ..group import Group
 from ..node import waiting
-from .forms import Tensor, Translation, movable, writable
+from .forms import GroupCalls, Tensor, movable, writable
 from .work import CapturedWork, Work
 
 _OURS = "mpigpushare"  # begins the names of the library's threads
 _FEW = 4  # open Works
 #: Those that are open.
-channels: "list[Channel]" = []
+backends: "list[DeviceBackend]" = []
 _known_deaths: set[object] = set()
 _End = tuple[Any, Any]
 
 
-class Channel:
+class DeviceBackend:
     """A process group has one for CPU tensors and one for CUDA tensors, so that two threads can use one each."""
 
     def __init__(self, group: Group, timeout: float | None) -> None:
@@ -48,13 +48,13 @@ class Channel:
         self._side: Any = None
         self._streams: dict[int, Any] = {}  # by handle, since making one takes longer than all else here
         self._crowd = 1
-        self._done = Work(self, Translation(group.rank, group.size), None, False)
+        self._done = Work(self, GroupCalls(group.rank, group.size), None, False)
         seam.allow_leftovers(group)
         if self.shares_gpu:
             seam.stay_on_callers_stream(group)
-        channels.append(self)
+        backends.append(self)
 
-    def run(self, translation: Translation, stream: Any, timeout: timedelta | None = None) -> Work:
+    def run(self, translation: GroupCalls, stream: Any, timeout: timedelta | None = None) -> Work:
         """Carry out a blocking collective. As with NCCL, there is nothing left to wait for."""
         if timeout or self.line or _has_company():
             self.start(translation, stream).wait(timeout)
@@ -64,12 +64,12 @@ class Channel:
         self._call(translation)
         return self._done
 
-    def capture(self, translation: Translation) -> CapturedWork:
+    def capture(self, translation: GroupCalls) -> CapturedWork:
         """Add a collective to the graph that is being captured. The ranks agree at once, even if it is asynchronous."""
         self._call(translation)
         return CapturedWork(translation.result, self.device)
 
-    def start(self, translation: Translation, stream: Any) -> Work:
+    def start(self, translation: GroupCalls, stream: Any) -> Work:
         """Start a collective. This waits for no rank."""
         self._let_go()
         if stream:
@@ -81,13 +81,13 @@ class Channel:
         return work
 
     def barrier(self, timeout: timedelta | None) -> Work:
-        translation = Translation(self.group.rank, self.group.size)
+        translation = GroupCalls(self.group.rank, self.group.size)
         translation.barrier(None)
         return self.run(translation, None, timeout)
 
     def start_barrier(self) -> Work:
         """Start a barrier. Waiting for it also waits on the CPU for the current stream."""
-        translation = Translation(self.group.rank, self.group.size)
+        translation = GroupCalls(self.group.rank, self.group.size)
         translation.barrier(stream := self.stream() if self.device and torch.cuda.is_initialized() else None)
         return self.start(translation, stream)
 
@@ -101,11 +101,11 @@ class Channel:
     def for_messages(self, name: str, is_batch: bool) -> Work:
         """Return a Work that has no message yet, and is to be kept once it has all."""
         self._let_go()
-        return Work(self, Translation(self.group.rank, self.group.size, name), self.stream(), is_batch)
+        return Work(self, GroupCalls(self.group.rank, self.group.size, name), self.stream(), is_batch)
 
     def add_message(self, work: Work, name: str, tensor: Tensor, peer: Any, tag: int) -> None:
         if work.is_in_line:
-            (alone := Translation(self.group.rank, self.group.size)).message(tensor, name == "recv")
+            (alone := GroupCalls(self.group.rank, self.group.size)).message(tensor, name == "recv")
             self.make_way(alone, tensor)
             self.follow_line(self.stream())
         with self._lock:
@@ -119,7 +119,7 @@ class Channel:
         if work.is_in_line:
             self.line[work] = None
 
-    def make_way(self, translation: Translation, arguments: object) -> bool:
+    def make_way(self, translation: GroupCalls, arguments: object) -> bool:
         """Finish the Works whose tensors a new call uses, unless the Group orders the two. Say if there were any."""
         for work in reversed(self.line.copy()):
             if translation.conflicts_with(work.translation, arguments):
@@ -234,7 +234,7 @@ class Channel:
         with self._ending():
             seam.leave(self.group)
 
-    def _call(self, translation: Translation) -> None:
+    def _call(self, translation: GroupCalls) -> None:
         with self._lock:
             for name, x, out, keywords in translation.calls:
                 call = getattr(self.group, name)
@@ -244,8 +244,8 @@ class Channel:
     @contextlib.contextmanager
     def _ending(self) -> Iterator[None]:
         self.is_closed = True
-        if self in channels:
-            channels.remove(self)
+        if self in backends:
+            backends.remove(self)
         for work in self.open.copy():
             work.await_background()
         try:
@@ -281,18 +281,18 @@ def _has_company() -> bool:
 
 def excuse_known_deaths() -> None:
     """A rank's death fails each of its Groups. Once one has raised it, the others need not at their end."""
-    for channel in channels:
-        if seam.has_raised(channel.group):
-            _known_deaths.update(seam.dead(channel.group))
-    for channel in channels:
-        if (dead := seam.dead(channel.group)) and dead <= _known_deaths:
-            seam.excuse(channel.group)
+    for backend in backends:
+        if seam.has_raised(backend.group):
+            _known_deaths.update(seam.dead(backend.group))
+    for backend in backends:
+        if (dead := seam.dead(backend.group)) and dead <= _known_deaths:
+            seam.excuse(backend.group)
 
 
 def prepare_exit() -> None:
     """A thread that is in PyTorch's C++ when the interpreter ends would abort the process."""
     excuse_known_deaths()
-    for channel in channels:
-        channel.is_exiting = True
-        for work in channel.open.copy():
+    for backend in backends:
+        backend.is_exiting = True
+        for work in backend.open.copy():
             work.await_background()

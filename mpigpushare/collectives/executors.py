@@ -23,16 +23,16 @@ from ..node.segment import handoff_fence
 from ..transport import rounds
 from ..transport.staging import Staging
 from .access import Access
-from .agreement import FIELDS, MARK, REMARKS, SLICED, STAGED, VMM_ARRAY
+from .agreement import EXECUTORS, FIELDS, MARK, REMARKS, STAGED, VMM_ARRAY
+from .algorithm import Algorithm, Places
 from .call import Call
 from .in_rounds import runs_on_gpus
 from .pauses import ForMarks, Pause, Steps
-from .way import Places, Way
 
 _MANY_ARRAYS = 20  # whose tasks never fit the short argument
 
 
-class _Algorithm:
+class _Prepared:
     """How the calls of one kind are carried out."""
 
     def __init__(self, kind: Kind, rank: int, executors: Executors, kernel: Kernel | None) -> None:
@@ -43,8 +43,8 @@ class _Algorithm:
         self.is_local = executors.is_local(kind.pattern, X, rank), executors.is_local(kind.pattern, OUT, rank)
 
 
-class Sliced(Way):
-    number, title = SLICED, "executors"
+class ByExecutors(Algorithm):
+    number, title = EXECUTORS, "executors"
 
     def __init__(
         self, membership: Membership, worker: Worker, access: Access, places: Places, staging: Staging
@@ -57,9 +57,9 @@ class Sliced(Way):
         self._access, self._places, self._staging = access, places, staging
         self._may_take_rounds = bool(self._placement.broken or self._placement.slow or self._placement.in_kernel)
         self.executors = functools.cache(functools.partial(choice.executors_for, self._placement))
-        self._algorithms: dict[tuple[int, int], _Algorithm] = {}
-        # Of the call that has been offered:
-        self._algorithm: _Algorithm
+        self._prepared: dict[tuple[int, int], _Prepared] = {}
+        # Of the call that has been proposed:
+        self._current: _Prepared
         self._copies_out: Sequence[copies.Task] = ()
         self._staged_outs: Sequence[tuple[int, int]] = ()  # each one's place in the list, and its address
         self._is_over_pcie = False
@@ -76,14 +76,14 @@ class Sliced(Way):
         pattern = call.kind.pattern
         return not self.executors(pattern, call.kind.root).is_local(pattern, OUT, self._rank)
 
-    def offer(self, call: Call) -> bool:
+    def propose(self, call: Call) -> bool:
         """Step 1, but for posting the record, which the runner does."""
         for kind in call.mixed_kinds:  # so that their kernels are loaded
-            self._load(kind, len(call.likes))
-        self._algorithm = algorithm = self._load(call.kind, len(call.likes))
+            self._load(kind, len(call.inputs))
+        self._current = prepared = self._load(call.kind, len(call.inputs))
         staged: dict[int, Operand] = {}
         places = self._reach(call, call.xs, X, staged)
-        is_in_place = call.outs is call.xs and not staged and algorithm.is_local[X] == algorithm.is_local[OUT]
+        is_in_place = call.outs is call.xs and not staged and prepared.is_local[X] == prepared.is_local[OUT]
         places += places if is_in_place else self._reach(call, call.outs, OUT, staged)
         self._copies_out, copies_in = (), list[copies.Task]()
         if staged and not self._stage(call, staged, places, copies_in):
@@ -95,7 +95,7 @@ class Sliced(Way):
         counter = counters.enter_collective(call.stream, call.after)
         if copies_in:
             counters.last_collective = counter.copy(copies_in, call.stream, self._is_over_pcie)
-        elif self.number == SLICED and not algorithm.is_alone:
+        elif self.number == EXECUTORS and not prepared.is_alone:
             counters.last_collective = counter.mark(call.stream)
         call.mark = counters.last_collective
         return True
@@ -104,7 +104,7 @@ class Sliced(Way):
         """Step 2."""
         if self._gpus.has_faults:
             self._note_faults(fields)
-        if self._algorithm.executor:
+        if self._current.executor:
             counters, stream, mark, launches = self._counters, call.stream, 0, self._launches(call, fields)
             counter = counters.enter_collective(stream, call.after)
             counter.wait(fields[MARK::FIELDS], stream)
@@ -113,7 +113,7 @@ class Sliced(Way):
                     mark = counter.launch(kernel, rows, self._placement.blocks, stream)
             counters.last_collective = mark = mark or counter.mark(stream)
             self._control.answers()[self._rank] = ~mark
-        if not self._algorithm.is_alone:
+        if not self._current.is_alone:
             return self._follow_executors(call)
         if self._copies_out:
             self._finish(call, ())
@@ -125,7 +125,7 @@ class Sliced(Way):
 
     def _reach(self, call: Call, arrays: Sequence[Operand], side: int, staged: dict[int, Operand]) -> list[int]:
         """Return where executors find the xs or the outs. Add those that they cannot reach to `staged`, by position."""
-        is_local, places = self._algorithm.is_local[side], list[int]()
+        is_local, places = self._current.is_local[side], list[int]()
         for each in arrays:
             if is_local and not each.is_packed:
                 places += 0, each.ptr
@@ -135,7 +135,7 @@ class Sliced(Way):
                 if each.nbytes:
                     staged[2 * side * len(arrays) + len(places)] = each
                 places += 0, 0
-        return places or [0, 0] * len(call.likes)
+        return places or [0, 0] * len(call.inputs)
 
     def _stage(self, call: Call, staged: dict[int, Operand], places: list[int], copies_in: list[copies.Task]) -> bool:
         """Give arrays places in the staging, if it holds them. An out of x's shape takes x's place."""
@@ -166,8 +166,8 @@ class Sliced(Way):
 
     def _launches(self, call: Call, fields: Sequence[int]) -> Iterable[tuple[Kernel, Rows]]:
         """Return this rank's kernels, each with its tasks. A rank without any still meets the others in each."""
-        places, count = self._places.of_all(call, fields), len(call.likes)
-        kernel, executor = self._algorithm.kernel, self._algorithm.executor
+        places, count = self._places.of_all(call, fields), len(call.inputs)
+        kernel, executor = self._current.kernel, self._current.executor
         bases = map(self._mappings.bases.__getitem__, places[::2])
         addresses = [*map(operator.add, bases, places[1::2])] if executor else []
         assert kernel
@@ -175,15 +175,15 @@ class Sliced(Way):
             return ((kernel, executor.rows(addresses, call.units, call.counts) if executor else rows_of(())),)
         found: dict[Kernel, list[Rows]] = collections.defaultdict(list)
         for index, kind in enumerate(call.mixed_kinds):
-            algorithm = self._load(kind, count)
-            assert algorithm.kernel
-            own = algorithm.executor and algorithm.executor.rows(addresses[index::count], [call.units[index]], None)
-            found[algorithm.kernel].append(own or rows_of(()))
+            prepared = self._load(kind, count)
+            assert prepared.kernel
+            own = prepared.executor and prepared.executor.rows(addresses[index::count], [call.units[index]], None)
+            found[prepared.kernel].append(own or rows_of(()))
         return [(kernel, _joined(parts)) for kernel, parts in found.items()]
 
     def _follow_executors(self, call: Call) -> Steps[None]:
         """Step 3."""
-        words, ranks, counters = self._control.answers(), self._algorithm.ranks, self._counters
+        words, ranks, counters = self._control.answers(), self._current.ranks, self._counters
         answer_of = words.__getitem__
         yield Pause(self._control, lambda: all(map(answer_of, ranks)), lambda: [r for r in ranks if not words[r]])
         handoff_fence()
@@ -209,15 +209,15 @@ class Sliced(Way):
             if call.rows
         ]
 
-    def _load(self, kind: Kind, arrays: int) -> _Algorithm:
+    def _load(self, kind: Kind, arrays: int) -> _Prepared:
         """Return who executes a call of so many arrays, and load this rank's kernel for it."""
-        if found := self._algorithms.get(key := (kind.digest, min(arrays, _MANY_ARRAYS))):
+        if found := self._prepared.get(key := (kind.digest, min(arrays, _MANY_ARRAYS))):
             return found
-        executors, is_ahead = self.executors(kind.pattern, kind.root), self.number != SLICED
+        executors, is_ahead = self.executors(kind.pattern, kind.root), self.number != EXECUTORS
         words = self._size * is_ahead + choice.task_words(kind.pattern, executors, key[1])
         variant = rounds.variant_for(self._placement, kind, words)
         kernel = kernels.load(self._gpu, variant) if self._rank in executors.ranks or is_ahead else None
-        return self._algorithms.setdefault(key, _Algorithm(kind, self._rank, executors, kernel))
+        return self._prepared.setdefault(key, _Prepared(kind, self._rank, executors, kernel))
 
 
 def _joined(parts: Sequence[Rows]) -> Rows:

@@ -5,7 +5,7 @@ import hashlib
 import operator
 from typing import Any, NamedTuple
 
-from ..algorithms.moves import Kind, Pattern, arithmetic
+from ..algorithms.moves import Kind, Pattern, arithmetic, is_handled
 from ..arrays import dtypes
 from ..arrays.dtypes import DType
 from ..arrays.view import Shape
@@ -14,28 +14,40 @@ from ..node import mpi
 
 class Collective(NamedTuple):
     pattern: Pattern
+    #: The collective that carries its gradients back, if it has any. After a prefix each rank sums its part of that.
+    adjoint: str = ""
     takes_lists: bool = False
 
 
 COLLECTIVES = {
-    "allreduce": Collective(Pattern(folds=True), takes_lists=True),
-    "reduce": Collective(Pattern(folds=True, to_root=True), takes_lists=True),
-    "reduce_scatter": Collective(Pattern(folds=True, scatters=True)),
-    "scan": Collective(Pattern(folds=True, prefix=True)),
-    "exscan": Collective(Pattern(folds=True, prefix=True, exclusive=True)),
-    "allgather": Collective(Pattern(gathers=True)),
-    "gather": Collective(Pattern(gathers=True, to_root=True)),
-    "scatter": Collective(Pattern(scatters=True, from_root=True)),
-    "bcast": Collective(Pattern(from_root=True), takes_lists=True),
-    "alltoall": Collective(Pattern(scatters=True, gathers=True)),
+    "allreduce": Collective(Pattern(reduces=True), "allreduce", takes_lists=True),
+    "reduce": Collective(Pattern(reduces=True, to_root=True), "bcast", takes_lists=True),
+    "reduce_scatter": Collective(Pattern(reduces=True, scatters=True), "allgather"),
+    "scan": Collective(Pattern(reduces=True, prefix=True), "allgather"),
+    "exscan": Collective(Pattern(reduces=True, prefix=True, exclusive=True), "allgather"),
+    "allgather": Collective(Pattern(gathers=True), "reduce_scatter"),
+    "gather": Collective(Pattern(gathers=True, to_root=True), "scatter"),
+    "scatter": Collective(Pattern(scatters=True, from_root=True), "gather"),
+    "bcast": Collective(Pattern(from_root=True), "reduce", takes_lists=True),
+    "alltoall": Collective(Pattern(scatters=True, gathers=True), "alltoall"),
     "allgatherv": Collective(Pattern(gathers=True, ragged=True), takes_lists=True),
     "gatherv": Collective(Pattern(gathers=True, to_root=True, ragged=True), takes_lists=True),
     "scatterv": Collective(Pattern(scatters=True, from_root=True, ragged=True), takes_lists=True),
     "alltoallv": Collective(Pattern(scatters=True, gathers=True, ragged=True), takes_lists=True),
 }
-ROOTED = tuple(name for name, (pattern, _) in COLLECTIVES.items() if pattern.from_root or pattern.to_root)
-RAGGED = tuple(name for name, (pattern, _) in COLLECTIVES.items() if pattern.ragged)
-
+_PATTERNS = {name: each.pattern for name, each in COLLECTIVES.items()}
+ROOTED = tuple(name for name, pattern in _PATTERNS.items() if pattern.from_root or pattern.to_root)
+RAGGED = tuple(name for name, pattern in _PATTERNS.items() if pattern.ragged)
+#: A Python number has no segments, so these can take one.
+OF_NUMBERS = tuple(name for name, pattern in _PATTERNS.items() if pattern.reduces and not pattern.scatters)
+#: Every rank gives an x, and gets a result of its shape.
+ELEMENTWISE = tuple(name for name in OF_NUMBERS if name not in ROOTED and not _PATTERNS[name].exclusive)
+#: Autograd makes a backward pass only on the ranks that have a result, so it serves only calls that treat all alike.
+AUTOGRAD_ADJOINTS = {
+    name: each.adjoint
+    for name, each in COLLECTIVES.items()
+    if each.adjoint and name not in ROOTED and not each.pattern.prefix
+}
 #: The kinds of dtype that each operation takes.
 OPERATIONS = {
     **dict.fromkeys(("sum", "prod"), "biufc"),
@@ -53,7 +65,9 @@ class OwnOperation(str):
 def kind_of(name: str, dtype: DType, op: str | None, root: int | None, size: int) -> Kind:
     """Check a call's arguments against each other. `op` and `root` are None where the collective has none."""
     pattern = COLLECTIVES[name].pattern
-    if pattern.folds and type(op) is not OwnOperation:
+    if not is_handled(pattern):
+        raise NotImplementedError(f"algorithms/moves.py has no moves for the pattern of {name}")
+    if pattern.reduces and type(op) is not OwnOperation:
         if op_name(op) not in OPERATIONS:
             raise ValueError(f"op must be one of {', '.join(OPERATIONS)} or the matching MPI.Op, not {op!r}")
         if dtypes.known(dtype).kind not in OPERATIONS[str(op)]:

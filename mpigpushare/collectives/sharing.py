@@ -1,6 +1,6 @@
 """Offering an array to the node's ranks, and the allgather of offers that makes a table.
 
-This serves `export` and `share`. What a rank offers in a collective is a way: see way.py.
+This serves `export` and `share`.
 """
 
 import contextlib

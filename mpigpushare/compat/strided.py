@@ -1,6 +1,6 @@
-"""The bytes of a message as loop nests, and the GPU copies that pack and unpack them.
+"""The bytes of a message as strided blocks, and the GPU copies that pack and unpack them.
 
-A nest has strides in the buffer and in the packed message, so a million structs take as many nests as one.
+A block has strides in the buffer and in the packed message, so a million structs take as many blocks as one.
 """
 
 import itertools
@@ -18,7 +18,7 @@ from ..kernels import copies
 Axis = tuple[int, int, int]
 
 
-class Nest(NamedTuple):
+class StridedBlock(NamedTuple):
     """Runs of `width` bytes. The loops visit them in the order of the message."""
 
     offset: int  # of the first, in the buffer
@@ -27,82 +27,84 @@ class Nest(NamedTuple):
     axes: tuple[Axis, ...] = ()  # innermost first
 
 
-Nests = tuple[Nest, ...]
+StridedBlocks = tuple[StridedBlock, ...]
 
 
-class Part(NamedTuple):
-    """Nests that are placed in a buffer, and their bytes."""
+class Placed(NamedTuple):
+    """Blocks that are placed in a buffer, and their bytes."""
 
-    nests: Nests
+    blocks: StridedBlocks
     offset: int
     nbytes: int
 
 
-def contiguous(nbytes: int) -> Nests:
-    return (Nest(0, 0, nbytes),) if nbytes else ()
+def contiguous(nbytes: int) -> StridedBlocks:
+    return (StridedBlock(0, 0, nbytes),) if nbytes else ()
 
 
-def is_contiguous(nests: Nests) -> bool:
+def is_contiguous(blocks: StridedBlocks) -> bool:
     """Say whether a message is at most one run of the buffer, as it lies."""
-    return not nests or (len(nests) == 1 and not nests[0].axes)
+    return not blocks or (len(blocks) == 1 and not blocks[0].axes)
 
 
-def repeated(nests: Nests, nbytes: int, count: int, stride: int) -> Nests:
+def repeated(blocks: StridedBlocks, nbytes: int, count: int, stride: int) -> StridedBlocks:
     """Return `count` copies of a message of `nbytes`, which begin `stride` apart in the buffer."""
     if count <= 1:
-        return nests if count == 1 else ()
+        return blocks if count == 1 else ()
     found = []
-    for offset, position, width, axes in nests:
+    for offset, position, width, axes in blocks:
         length, inner_stride, inner_step = axes[-1] if axes else (width, 1, 1)
         if stride != length * inner_stride or nbytes != length * inner_step:
-            found.append(Nest(offset, position, width, (*axes, (count, stride, nbytes))))
+            found.append(StridedBlock(offset, position, width, (*axes, (count, stride, nbytes))))
         elif axes:
-            found.append(Nest(offset, position, width, (*axes[:-1], (length * count, inner_stride, inner_step))))
+            found.append(
+                StridedBlock(offset, position, width, (*axes[:-1], (length * count, inner_stride, inner_step)))
+            )
         else:
-            found.append(Nest(offset, position, width * count))
+            found.append(StridedBlock(offset, position, width * count))
     return tuple(found)
 
 
-def joined(parts: Sequence[Part]) -> Nests:
+def joined(parts: Sequence[Placed]) -> StridedBlocks:
     """Return the message that is one part after another."""
     if len(parts) == 1 and not parts[0].offset:
-        return parts[0].nests
-    found: list[Nest] = []
-    start, end = 0, None  # of the part in the message; of the last nest in the buffer and the message, if it is a run
-    for nests, shift, nbytes in _folded(parts):
-        for offset, position, width, axes in nests:
+        return parts[0].blocks
+    found: list[StridedBlock] = []
+    start, end = 0, None  # of the part in the message; of the last block in the buffer and the message, if it is a run
+    for blocks, shift, nbytes in _merged(parts):
+        for offset, position, width, axes in blocks:
             offset, position = offset + shift, position + start
             if not axes and end == (offset, position):
                 last = found.pop()
                 offset, position, width = last.offset, last.position, last.width + width
-            found.append(Nest(offset, position, width, axes))
+            found.append(StridedBlock(offset, position, width, axes))
             end = None if axes else (offset + width, position + width)
         start += nbytes
     return tuple(found)
 
 
-def of_runs(starts: NDArray[np.int64], widths: NDArray[np.int64]) -> Nests:
+def of_runs(starts: NDArray[np.int64], widths: NDArray[np.int64]) -> StridedBlocks:
     """Return the message that is one run after another, as `joined` would, but quickly if they are many."""
     starts, widths = starts[widths > 0], widths[widths > 0]
     firsts = np.flatnonzero(np.append(True, starts[1:] != (starts + widths)[:-1]))
     starts, widths = starts[firsts], np.add.reduceat(widths, firsts)
     fields = zip(starts.tolist(), (widths.cumsum() - widths).tolist(), widths.tolist(), itertools.repeat(()))
-    runs: list[Nest] = list(map(tuple.__new__, itertools.repeat(Nest), fields))
+    runs: list[StridedBlock] = list(map(tuple.__new__, itertools.repeat(StridedBlock), fields))
     is_regular = (np.diff(starts, 2) == 0) & (widths[2:] == widths[1:-1]) & (widths[2:] == widths[:-2])
     found, done = [], 0
     for first, last in np.flatnonzero(np.diff(is_regular, prepend=False, append=False)).reshape(-1, 2).tolist():
         first, stop = max(first, done), last + 2
         offset, position, width, _ = runs[first]
         found += runs[done:first]
-        found.append(Nest(offset, position, width, ((stop - first, runs[first + 1].offset - offset, width),)))
+        found.append(StridedBlock(offset, position, width, ((stop - first, runs[first + 1].offset - offset, width),)))
         done = stop
     return (*found, *runs[done:])
 
 
-def span(nests: Nests) -> tuple[int, int]:
+def span(blocks: StridedBlocks) -> tuple[int, int]:
     """Return the offset of the lowest byte, and that after the highest."""
     lows, highs = [], []
-    for low, _, width, axes in nests:
+    for low, _, width, axes in blocks:
         high = low + width
         for length, stride, _ in axes:
             if stride < 0:
@@ -114,13 +116,13 @@ def span(nests: Nests) -> tuple[int, int]:
     return min(lows, default=0), max(highs, default=0)
 
 
-def window(nests: Nests, start: int, stop: int) -> Nests:
+def window(blocks: StridedBlocks, start: int, stop: int) -> StridedBlocks:
     """Return the message that is the bytes from `start` to `stop` of another. It may cut an element."""
-    found: list[Nest] = []
-    for offset, position, width, axes in nests:
+    found: list[StridedBlock] = []
+    for offset, position, width, axes in blocks:
         if not axes:
             first, end = max(position, start), min(position + width, stop)
-            found += [Nest(offset + first - position, first - start, end - first)] * (first < end)
+            found += [StridedBlock(offset + first - position, first - start, end - first)] * (first < end)
             continue
         inner, (length, stride, step) = axes[:-1], axes[-1]
         reach = width + sum([(axis[0] - 1) * axis[2] for axis in inner])
@@ -128,18 +130,20 @@ def window(nests: Nests, start: int, stop: int) -> Nests:
         end = max(min((stop - position - reach) // step + 1, length), first)
         if first < end:
             whole = (*inner, (end - first, stride, step)) if end - first > 1 else inner
-            found.append(Nest(offset + first * stride, position + first * step - start, width, whole))
+            found.append(StridedBlock(offset + first * stride, position + first * step - start, width, whole))
         cut = [
-            Nest(offset + i * stride, position + i * step, width, inner) for i in (first - 1, end) if 0 <= i < length
+            StridedBlock(offset + i * stride, position + i * step, width, inner)
+            for i in (first - 1, end)
+            if 0 <= i < length
         ]
         found += window(tuple(cut), start, stop)
     return tuple(found)
 
 
-def tasks(nests: Nests, buffer: int, packed: int, unpack: bool) -> list[copies.Task]:
+def tasks(blocks: StridedBlocks, buffer: int, packed: int, unpack: bool) -> list[copies.Task]:
     """Return the copies from the buffer at one address to the packed message at another, or with `unpack` back."""
     found = []
-    for offset, position, width, axes in nests:
+    for offset, position, width, axes in blocks:
         layout: Layout = (width,) if axes else ()
         packed_layout, nbytes, is_dense = layout, width, True
         for length, stride, step in axes:
@@ -154,14 +158,14 @@ def tasks(nests: Nests, buffer: int, packed: int, unpack: bool) -> list[copies.T
     return found
 
 
-def _folded(parts: Iterable[Part]) -> Iterator[Part]:
+def _merged(parts: Iterable[Placed]) -> Iterator[Placed]:
     """Make one loop of equal parts that are equally far apart."""
-    for (nests, nbytes), alike in itertools.groupby(parts, operator.itemgetter(0, 2)):
-        offsets, first = [part.offset for part in alike] if nests else [], 0
+    for (blocks, nbytes), alike in itertools.groupby(parts, operator.itemgetter(0, 2)):
+        offsets, first = [part.offset for part in alike] if blocks else [], 0
         while first < len(offsets):
             stop = min(first + 2, len(offsets))
             stride = offsets[stop - 1] - offsets[first]
             while stop < len(offsets) and offsets[stop] - offsets[stop - 1] == stride:
                 stop += 1
-            yield Part(repeated(nests, nbytes, stop - first, stride), offsets[first], (stop - first) * nbytes)
+            yield Placed(repeated(blocks, nbytes, stop - first, stride), offsets[first], (stop - first) * nbytes)
             first = stop

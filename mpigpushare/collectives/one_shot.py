@@ -1,6 +1,6 @@
 """The small call where launches cost little, as under MPS. It needs no array mapped, and one meeting:
 
-  1. Each rank copies its x to a slot of its *eager buffer*, and posts the copy's mark.
+  1. Each rank copies its x to a *slot* that all ranks have mapped, and posts the copy's mark.
   2. Each queues waits for those marks, and a kernel that works out its own result from the slots.
 
 There are two slots. One is written again two such calls later, behind the marks of the call between. Each rank has
@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from .. import kernels
 from ..algorithms import choice
-from ..algorithms.choice import EAGER_SLOT_BYTES, Placement
+from ..algorithms.choice import ONE_SHOT_SLOT_BYTES, Placement
 from ..algorithms.moves import Kind
 from ..algorithms.tasks import Puller
 from ..kernels import MANY_WORDS, Kernel, copies
@@ -23,40 +23,40 @@ from ..sharing import legacy
 from ..sharing.imports import Claim
 from ..transport import rounds, scratch
 from ..transport.counters import Counters
-from .agreement import EAGER, FIELDS, MARK, SET_UP
+from .agreement import FIELDS, MARK, ONE_SHOT, SET_UP
+from .algorithm import Algorithm
 from .call import Call
-from .way import Way
 
 _ADDRESS = operator.attrgetter("ptr")
 
 
-class _Algorithm(NamedTuple):
+class _Prepared(NamedTuple):
     puller: Puller
     kernel: Kernel
     sources: list[list[int]]  # for each slot, where the xs lie that this rank reads
 
 
-class Eager(Way):
-    number, needs_places = EAGER, False
+class OneShot(Algorithm):
+    number, needs_places = ONE_SHOT, False
 
     def __init__(self, membership: Membership, counters: Counters, placement: Placement) -> None:
         self._membership, self._counters, self._placement = membership, counters, placement
         self._rank, self._size = membership.control.rank, membership.control.size
-        self._most_bytes = choice.eager_bytes(placement)
+        self._most_bytes = choice.one_shot_bytes(placement)
         self._claims: dict[int, Claim] = {}
         self._slots: list[list[int]] = []  # each has every rank's address
         self._turn = 0
-        self._algorithms: dict[tuple[int, bool], _Algorithm] = {}
-        self._algorithm: _Algorithm  # of the call that has been offered
+        self._prepared: dict[tuple[int, bool], _Prepared] = {}
+        self._current: _Prepared  # of the call that has been proposed
 
     def suits(self, call: Call) -> bool:
-        return call.nbytes <= (EAGER_SLOT_BYTES if call.kind.pattern.scatters else self._most_bytes)
+        return call.nbytes <= (ONE_SHOT_SLOT_BYTES if call.kind.pattern.scatters else self._most_bytes)
 
-    def offer(self, call: Call) -> bool:
+    def propose(self, call: Call) -> bool:
         if not self._slots:
             call.needs = SET_UP
             return True
-        self._algorithm = self._algorithms.get((call.kind.digest, call.is_list)) or self._load(call.kind, call.is_list)
+        self._current = self._prepared.get((call.kind.digest, call.is_list)) or self._load(call.kind, call.is_list)
         address, tasks, counters = self._slots[self._turn][self._rank], [], self._counters
         for x in call.xs:
             tasks.append(copies.task(x.nbytes, x.ptr, address, x.layout))
@@ -72,12 +72,12 @@ class Eager(Way):
             addresses.extend(claims[rank].map(gpu).ptr for rank in range(self._size))
 
         self._claims = scratch.share(
-            self._membership, lambda: legacy.allocate(gpu, 2 * EAGER_SLOT_BYTES), attach, "its eager buffer"
+            self._membership, lambda: legacy.allocate(gpu, 2 * ONE_SHOT_SLOT_BYTES), attach, "its slots"
         )
-        self._slots = [addresses, [address + EAGER_SLOT_BYTES for address in addresses]]
+        self._slots = [addresses, [address + ONE_SHOT_SLOT_BYTES for address in addresses]]
 
     def run(self, call: Call, fields: Sequence[int]) -> None:
-        puller, kernel, sources = self._algorithm
+        puller, kernel, sources = self._current
         xs, counters, stream = sources[self._turn], self._counters, call.stream
         self._turn ^= 1
         counter = counters.enter_collective(stream, call.after)
@@ -95,16 +95,16 @@ class Eager(Way):
         counters.last_collective = counter.launch(kernel, rows, self._placement.blocks, stream)
 
     def route(self, call: Call, fields: Sequence[int]) -> str:
-        return "eager buffer"
+        return "one shot"
 
     def trim(self) -> None:
         """Let go of the buffers, which last until every rank's work on them has finished."""
-        self._claims, self._slots, self._algorithms = {}, [], {}
+        self._claims, self._slots, self._prepared = {}, [], {}
 
-    def _load(self, kind: Kind, is_list: bool) -> _Algorithm:
+    def _load(self, kind: Kind, is_list: bool) -> _Prepared:
         words = MANY_WORDS if is_list else 3 * self._size
         variant = rounds.variant_for(self._placement, kind, words)._replace(prefix=False)
         puller = Puller(kind, self._rank, self._size)
         sources = [[slot[rank] for rank in puller.sources] for slot in self._slots]
-        algorithm = _Algorithm(puller, kernels.load(self._membership.need_gpu(), variant), sources)
-        return self._algorithms.setdefault((kind.digest, is_list), algorithm)
+        prepared = _Prepared(puller, kernels.load(self._membership.need_gpu(), variant), sources)
+        return self._prepared.setdefault((kind.digest, is_list), prepared)

@@ -26,7 +26,7 @@ from . import host
 
 WARN_AFTER = 10.0
 #: A message's parcel has its tag for a context. These are beyond every tag.
-COLLECTIVE, ASIDE = 1 << 31, (1 << 31) + 1
+COLLECTIVE, OUT_OF_BAND = 1 << 31, (1 << 31) + 1
 
 _allreduce, _split_type = (Original(MPI.Comm, name).function for name in ("Allreduce", "Split_type"))
 _get_status = Original(MPI.Request, "Get_status").function
@@ -56,7 +56,7 @@ class Posted(Protocol):
     def note_early_status(self, status: MPI.Status) -> None: ...
 
 
-class Channel:
+class DirectComm:
     """The methods that concern receives need `requests.lock`."""
 
     def __init__(self, node: Node, number: int, comm: MPI.Comm) -> None:
@@ -81,7 +81,7 @@ class Channel:
         return {rank: peer for peer, rank in enumerate(ranks) if rank != MPI.UNDEFINED}
 
     def attach(self) -> None:
-        """Have the channel closed even if its communicator is freed through an object of mpi4py's own."""
+        """Have the DirectComm closed even if its communicator is freed through an object of mpi4py's own."""
         if not self._is_attached:
             self._is_attached = True
             _attribute.put(self.comm, self)
@@ -125,8 +125,8 @@ class Channel:
         return self.parcels.find((tag, self.number, self.peers[source]), takes)
 
     def close(self) -> None:
-        if channels.get(self.comm.handle) is self:
-            del channels[self.comm.handle]
+        if by_handle.get(self.comm.handle) is self:
+            del by_handle[self.comm.handle]
 
     def _match_earlier(self, receive: Posted) -> None:
         """Its message may still be on its way, and is then not an empty one; but MPI does not promise that."""
@@ -142,14 +142,14 @@ class Channel:
 
 
 #: By the communicator's handle.
-channels: dict[int, Channel] = {}
+by_handle: dict[int, DirectComm] = {}
 nodes: list[Node] = []
-_attribute = Attribute[Channel]()
+_attribute = Attribute[DirectComm]()
 
 
 def open_on(comm: MPI.Intracomm) -> None:
     """Make a communicator direct. Collective."""
-    if comm.handle in channels:
+    if comm.handle in by_handle:
         return
     comm = MPI.Intracomm(comm)
     _meet(comm)
@@ -162,13 +162,13 @@ def open_on(comm: MPI.Intracomm) -> None:
         _warn(comm, "direct needs ranks of one job")
         return
     if node := node if have_all_a_node else _make_node(comm, members, number):
-        channels[comm.handle] = channel = Channel(node, number, comm)
-        assert channel.peers
+        by_handle[comm.handle] = direct = DirectComm(node, number, comm)
+        assert direct.peers
 
 
 def inherit(parent: MPI.Comm, result: Any, method: str) -> None:
     """Make what a method has returned direct if its communicator is, without a word to other ranks."""
-    if not (channel := channels.get(parent.handle)):
+    if not (direct := by_handle.get(parent.handle)):
         return
     comm, members = result[0] if isinstance(result, tuple) else result, None
     if method == "Create_group":  # in which only those ranks take part
@@ -177,18 +177,18 @@ def inherit(parent: MPI.Comm, result: Any, method: str) -> None:
         members = tuple((group := comm.Get_group()).Translate_ranks(None, whole := parent.Get_group()))
         group.free()
         whole.free()
-    number = channel.next_number(members)
+    number = direct.next_number(members)
     if comm:
-        channels[comm.handle] = derived = Channel(channel.node, number, comm)
+        by_handle[comm.handle] = derived = DirectComm(direct.node, number, comm)
         if comm is result:  # else MPI is still making it
             derived.attach()
 
 
 def forget(comm: MPI.Comm) -> None:
     """Note that a communicator is about to be freed. Its requests go on."""
-    if channel := channels.get(comm.handle):
-        assert channel.peers
-        channel.close()
+    if direct := by_handle.get(comm.handle):
+        assert direct.peers
+        direct.close()
 
 
 def _make_node(comm: MPI.Intracomm, members: tuple[int, ...], number: int) -> Node | None:

@@ -1,4 +1,4 @@
-"""Ways: all the ways that a Group has for its calls. Those on GPUs come with the first call that involves one."""
+"""Selector: the algorithms that a Group has for its calls. Those on GPUs come with the first call that involves one."""
 
 from collections.abc import Sequence
 
@@ -10,38 +10,38 @@ from ..transport.gpus import Gpus
 from ..transport.internode import InternodeTransport
 from ..transport.staging import Staging
 from .access import Access
-from .agreement import SET_UP, SLICED, Link
+from .agreement import EXECUTORS, SET_UP, Board
 from .ahead import Ahead, Barriers, Packets
+from .algorithm import Algorithm, Places
 from .call import Call
-from .eager import Eager
+from .executors import ByExecutors
 from .in_rounds import InRounds
 from .inline import Inline
+from .one_shot import OneShot
 from .ordering import Ordering
-from .sliced import Sliced
-from .way import Places, Way
 
 
-class Ways:
+class Selector:
     """With `internode` the Group spans nodes, and every call that moves data takes rounds."""
 
     def __init__(
         self,
         membership: Membership,
         worker: Worker,
-        link: Link,
+        board: Board,
         cpu: CpuTransport,
         internode: InternodeTransport | None,
     ) -> None:
         self._membership, self._worker, self.cpu, self.internode = membership, worker, cpu, internode
-        self._access, self._places = Access(membership, worker.mappings, None), Places(link, membership.world.size)
+        self._access, self._places = Access(membership, worker.mappings, None), Places(board, membership.world.size)
         self._staging = Staging(membership, worker.mappings)
         self._rounds = rounds = InRounds(membership, worker, self._access, self._places, self._staging, cpu, internode)
         rounds.set_up_gpus = self.set_up_gpus
         self.gpus: Gpus | None = None
-        self._eager: Eager | None = None
+        self._one_shot: OneShot | None = None
         self._barriers: Barriers | None = None
         #: By the memories of a call's arrays, the most direct first.
-        self.by_memories: dict[int, Sequence[Way]] = {
+        self.by_memories: dict[int, Sequence[Algorithm]] = {
             0: [Ordering(worker.counters, not internode)],
             ON_HOST: [rounds] if internode else [Inline(membership.control, cpu), rounds],
             ON_GPU: [rounds] if internode else [_Untried(self), rounds],
@@ -50,10 +50,10 @@ class Ways:
 
     def is_written_by_peers(self, call: Call) -> bool:
         """Say whether other ranks would write this rank's result, if that is on its GPU."""
-        if call.likes[0].on_gpu:
-            for way in self.by_memories[ON_GPU]:
-                if way.number <= call.most_direct and way.suits(call):
-                    return call.is_planned or way.is_written_by_peers(call)
+        if call.inputs[0].on_gpu:
+            for algorithm in self.by_memories[ON_GPU]:
+                if algorithm.number <= call.most_direct and algorithm.suits(call):
+                    return call.is_planned or algorithm.is_written_by_peers(call)
         return False
 
     def set_up_gpus(self) -> Gpus:
@@ -65,7 +65,7 @@ class Ways:
 
     def trim(self) -> None:
         """Let go of the staging. The memory lasts until every rank's work on it has finished."""
-        for each in self.internode, self.cpu, self._eager:
+        for each in self.internode, self.cpu, self._one_shot:
             if each:
                 each.trim()
         self._staging.drop()
@@ -76,15 +76,15 @@ class Ways:
         if self._barriers:
             self._barriers.close()
 
-    def _on_gpus(self, gpus: Gpus) -> list[Way]:
+    def _on_gpus(self, gpus: Gpus) -> list[Algorithm]:
         if not (placement := gpus.placement):
             return []
         membership, counters = self._membership, self._worker.counters
-        sliced = Sliced(membership, self._worker, self._access, self._places, self._staging)
+        sliced = ByExecutors(membership, self._worker, self._access, self._places, self._staging)
         self._rounds.on_gpus = sliced.executors
         if placement.pulls:
-            self._eager = Eager(membership, counters, placement)
-            return [self._eager, sliced]
+            self._one_shot = OneShot(membership, counters, placement)
+            return [self._one_shot, sliced]
         if not placement.in_kernel:
             return [sliced]
         ahead = Ahead(membership, self._worker, self._access, self._places, self._staging)
@@ -92,17 +92,17 @@ class Ways:
         return [Packets(membership, counters, placement, self._barriers), ahead, sliced]
 
 
-class _Untried(Way):
-    """Stands for the ways on GPUs until their routes have been tried."""
+class _Untried(Algorithm):
+    """Stands for the algorithms on GPUs until their routes have been tried."""
 
-    number = SLICED
+    number = EXECUTORS
 
-    def __init__(self, ways: Ways) -> None:
-        self._ways = ways
+    def __init__(self, selector: Selector) -> None:
+        self._selector = selector
 
-    def offer(self, call: Call) -> bool:
+    def propose(self, call: Call) -> bool:
         call.needs = SET_UP
         return True
 
     def set_up(self) -> Gpus:
-        return self._ways.set_up_gpus()
+        return self._selector.set_up_gpus()
