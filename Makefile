@@ -12,6 +12,8 @@ RANKS ?= 4
 ARGS ?=
 # How many tests run at once without a GPU. Many of them sleep, so this may exceed the cores.
 JOBS ?= 3
+# The same on a GPU.
+GPU_JOBS ?= 5
 
 install = "$(PYTHON)" scripts/environment.py "$(VENV)" --mpi "$(MPI)"
 python = "$(VENV)/bin/python"
@@ -31,9 +33,13 @@ test test-all:
 	@$(install) --for test
 	$(pytest) $(scope) -n $(JOBS) --maxschedchunk=1 $(ARGS)
 
+# Tests that kill ranks never run beside MPS, whose server that can hang. Those of memory need the GPU to themselves.
+test-gpu test-gpu-all: on_gpu = $(pytest) $(scope) --gpu $(ARGS)
 test-gpu test-gpu-all:
 	@$(install) --for test-gpu
-	$(pytest) $(scope) --gpu $(ARGS)
+	$(on_gpu) -n $(GPU_JOBS) --maxschedchunk=1 -m "real and not whole_gpu" -k "not mps"
+	$(on_gpu) -n $(GPU_JOBS) --maxschedchunk=1 -m "real and not whole_gpu" -k mps
+	$(on_gpu) -m "real and whole_gpu"
 
 # The quick tests with the newest Python and packages, in an environment that each run makes afresh.
 test-newest: override VENV = .venv-newest

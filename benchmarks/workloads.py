@@ -1,7 +1,5 @@
 """The steps that `mpigpushare bench` lacks, in its form: each takes a Setting, and its kernel doubles x."""
 
-import importlib
-import importlib.util
 import itertools
 import os
 from collections.abc import Callable, Iterator, Sequence
@@ -15,6 +13,8 @@ from mpigpushare.cli.bench.message_workloads import LEFTWARD, RIGHTWARD, Halo
 from mpigpushare.cli.bench.reference import Array, Stretch, starting_at
 from mpigpushare.cli.bench.rig import UnavailableError
 from mpigpushare.cli.bench.workloads import FLOAT, Setting, Workload, new_lengths
+
+from .array_libraries import load
 
 ARRAYS = 100  # in a list
 
@@ -149,7 +149,7 @@ def broadcast(setting: Setting, *, as_object: bool) -> Workload:
 
 
 def on_torch(setting: Setting) -> Workload:
-    torch = _load("torch")
+    torch = load("torch")
     if not torch.cuda.is_available():
         raise UnavailableError("this PyTorch cannot use the GPU")
     device = torch.device("cuda", _ordinal(setting))
@@ -159,7 +159,7 @@ def on_torch(setting: Setting) -> Workload:
 
 
 def on_numba(setting: Setting) -> Workload:
-    cuda = _load("numba.cuda")
+    cuda = load("numba.cuda")
     array = cuda.device_array(setting.case.count, FLOAT, stream=cuda.external_stream(setting.stream))
     return _kept_in(setting, array, array.__cuda_array_interface__["data"][0])
 
@@ -180,7 +180,7 @@ def _kept_in(setting: Setting, array: Any, address: int) -> Workload:
 
 def between_jitted(setting: Setting) -> Workload:
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-    jax, library = _load("jax"), setting.rig.library
+    jax, library = load("jax"), setting.rig.library
     jax.config.update("jax_cuda_visible_devices", str(_ordinal(setting)))
     if jax.default_backend() == "cpu":
         raise UnavailableError("this JAX cannot use the GPU")
@@ -202,12 +202,6 @@ def between_jitted(setting: Setting) -> Workload:
     read_input()
     after(before(x)).block_until_ready()  # compile now, while no rank's deadline runs
     return Workload(step, expected, before_check=read_input)
-
-
-def _load(name: str) -> Any:
-    if not importlib.util.find_spec(package := name.partition(".")[0]):
-        raise UnavailableError(f"{package} is not installed")
-    return importlib.import_module(name)
 
 
 def _ordinal(setting: Setting) -> int:

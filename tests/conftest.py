@@ -17,6 +17,7 @@ _MARKERS = (
     "size(min, max=None): needs a number of ranks",
     "kits(*names): runs only with these array libraries",
     "worlds(*names): runs only in these worlds",
+    "whole_gpu: it measures or fills the GPU's memory, so on a real one nothing may run beside it",
     "quick(count): a quick run takes only so many of its cases, since they are long or differ little",
     "once: it depends little on placement, so in a quick run no world repeats a case of another",
 )

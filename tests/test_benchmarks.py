@@ -136,6 +136,7 @@ def test_report(tmp_path, capsys):
     assert "both sides timed new" in capsys.readouterr().err
 
 
+@pytest.mark.quick(0)
 def test_sharing_prints_its_figures():
     """Whether it meets its targets depends on the machine's load."""
     pytest.importorskip("torch")

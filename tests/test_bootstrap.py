@@ -168,7 +168,7 @@ def be_late_at_each_step(doing, how):
     print("done", flush=True)
 
 
-@pytest.mark.quick(1)
+@pytest.mark.quick(0)
 @pytest.mark.parametrize("level", LEVELS)
 @pytest.mark.parametrize(("doing", "how"), [("make", "timeout"), ("make", "Ctrl-C"), ("split", "timeout")])
 def test_a_late_rank_raises_wherever_its_peer_gave_up(doing, how, level):

@@ -75,6 +75,7 @@ def doctor_with(fault, names, *flags):
     sys.exit(cli.main([*BRIEFLY, *flags]))
 
 
+@pytest.mark.quick(0)
 @simulated
 def test_several_gpus_beside_nccl_with_a_route_that_fails():
     arguments = "raises", ("allreduce", "scan", "send", "exchange")

@@ -72,6 +72,7 @@ def test_an_example_that_needs_a_gpu_says_so(name):
     assert "this example needs a GPU" in result.stderr
 
 
+@pytest.mark.quick(0)
 def test_shared_weights(gpu_node):
     """PyTorch cannot use a simulated GPU, so there the weights lie in host memory."""
     pytest.importorskip("torch")

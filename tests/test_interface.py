@@ -306,6 +306,7 @@ def doctor_with_a_slow_default():
     assert run_here("doctor", "--full", "--json", "--sizes=4K", "--time=0.0001", "--nccl=missing.so") == 0
 
 
+@pytest.mark.quick(0)
 def test_the_json_of_a_full_doctor():
     report = json.loads(jobs.call(doctor_with_a_slow_default, ranks=2, node=Node(open_refused=True)).check().stdout)
     assert_has_keys(report, released.FULL_DOCTOR_KEYS)

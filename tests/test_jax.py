@@ -31,6 +31,7 @@ def code(call):
     return "-c", f"from tests.support import jax_programs; jax_programs.{call}"
 
 
+@pytest.mark.quick(2)
 @needs_jax
 @pytest.mark.parametrize("place", [CPU, SLICED, MPS])
 @pytest.mark.parametrize("programs", PROGRAMS)
@@ -38,6 +39,7 @@ def test_programs(programs, place):
     run("-m", "mpi4py", *code(f"run(*{PROGRAMS[programs]})"), place=place, ranks=3).check()
 
 
+@pytest.mark.quick(1)
 @needs_jax
 @pytest.mark.parametrize("place", [CPU, pytest.param("beside a GPU", marks=pytest.mark.simulated), SLICED])
 def test_a_mismatch_is_named_and_fails_only_its_group(place):
@@ -64,6 +66,7 @@ def test_the_example(place):
     assert run(jobs.ROOT / "examples/jax_stencil.py", place=place, ranks=2).check().stdout.count("is right") == 2
 
 
+@pytest.mark.quick(0)
 @needs_jax
 def test_the_benchmark():
     said = run("-m", "benchmarks.jax_scan", "--sizes", "4K", place="cpu", ranks=2).check().stdout

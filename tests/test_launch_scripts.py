@@ -120,6 +120,7 @@ def test_the_daemon_does_not_outlive_a_killed_wrapper(mps, env):
         assert eventually(lambda: not mps.running())
 
 
+@pytest.mark.quick(0)
 def test_a_daemon_that_will_not_quit_is_ended(mps, env):
     done = run(WITH_MPS, "true", env={**env, "MOCK_MPS_FAULT": "stuck", "MPS_TIMEOUT": "3"})
     assert done.returncode == 0

@@ -9,7 +9,7 @@ import mpigpushare as mgs
 from tests.support import queues
 from tests.support.messages import neighbours
 
-pytestmark = pytest.mark.quick(1)
+pytestmark = [pytest.mark.quick(1), pytest.mark.whole_gpu]
 MIB = 1 << 20
 USED = 4 * MIB  # elements of float32. Calls take only the start of an array, and the peers map all of it.
 

@@ -46,6 +46,7 @@ def test_a_program_trains_on_the_cpu(launcher, tmp_path):
     assert train("plain", launcher, 2, None, tmp_path) == {("cpu", "nccl")}
 
 
+@pytest.mark.quick(3)
 @pytest.mark.real
 @launchers
 @pytest.mark.parametrize("program", LIBRARIES)

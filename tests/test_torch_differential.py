@@ -21,6 +21,7 @@ def observations(folder, backend):
     return {f"{what} (rank {rank})": value for rank in range(RANKS) for what, value in seen[rank].items()}
 
 
+@pytest.mark.quick(0)
 def test_against_gloo(tmp_path):
     observe("cpu", tmp_path, "gloo", "mpigpushare")
     assert observations(tmp_path, "mpigpushare") == observations(tmp_path, "gloo") != {}

@@ -225,6 +225,7 @@ def test_the_release_of_a_graph_spoils_no_other_capture(group, gpu_kit, memory):
     assert gpu_kit.get(x)[0] == 2
 
 
+@pytest.mark.whole_gpu
 @one_node
 def test_captures_leave_no_memory_without_another_call(group, gpu_kit, memory, world):
     x, (left, right) = gpu_kit.put(np.ones(300_000, "f4")), neighbours(group)
@@ -242,11 +243,7 @@ def test_captures_leave_no_memory_without_another_call(group, gpu_kit, memory, w
 
     group.allreduce(x), group.trim()
     before = in_use(1)
-    gc.freeze()  # or each capture's collection would take longer than the capture
-    try:
-        in_use(1000 if world.real and gpu_kit.name == "cupy" else 6)
-    finally:
-        gc.unfreeze()
+    in_use(1000 if world.real and gpu_kit.name == "cupy" else 6)
     assert eventually(lambda: gpu_kit.memory_in_use() <= before + (2 << 20))
     assert gpu_kit.get(x)[0] == 1
 

@@ -1,7 +1,5 @@
 """Groups come and go, and leave nothing behind."""
 
-import threading
-
 import numpy as np
 import pytest
 
@@ -15,7 +13,7 @@ def check_flat(comm, rounds, one_round, kit=None):
     for _ in range(max(rounds // 10, 2)):  # caches fill
         one_round()
     before, descriptors, resident = leaks.settle(comm), leaks.descriptors(), leaks.resident_bytes()
-    on_gpu, threads = kit and kit.memory_in_use(), threading.active_count()
+    on_gpu, threads = kit and kit.memory_in_use(), leaks.threads()
     comm.Barrier()
     for _ in range(rounds):
         one_round()
@@ -23,7 +21,7 @@ def check_flat(comm, rounds, one_round, kit=None):
     assert leaks.descriptors() <= descriptors
     assert leaks.resident_bytes() - resident < 4 << 20
     assert not kit or kit.memory_in_use() <= on_gpu
-    assert threading.active_count() <= threads + 1  # one may be about to end
+    assert leaks.threads() <= threads + 1  # one may be about to end
     comm.Barrier()
 
 
@@ -41,6 +39,7 @@ def test_a_thousand_groups(comm, world):
 
 @pytest.mark.quick(0)
 @pytest.mark.worlds("sliced-3", "real-2")
+@pytest.mark.whole_gpu
 def test_a_thousand_groups_on_a_gpu(comm, world):
     kit = kits.by_name("cupy")
     x = kit.put(np.ones(20_000, np.float32))
@@ -53,6 +52,7 @@ def test_a_thousand_groups_on_a_gpu(comm, world):
 
 
 @pytest.mark.worlds("sliced-3", "mps-2", "real-2")
+@pytest.mark.whole_gpu
 def test_groups_that_use_everything_and_close_nothing_else(comm):
     kit = kits.by_name("cupy")
     x = kit.put(np.ones(300_000, np.float32))

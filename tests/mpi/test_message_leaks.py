@@ -28,6 +28,7 @@ def test_trim_frees_an_empty_buffer(comm, kit):
         assert [held_after(1) for _ in range(5)] == [lasting] * 5
 
 
+@pytest.mark.whole_gpu
 @pytest.mark.worlds("host-3", "sliced-3", "mps-2", "nodes-3", "real-2", "real-mps-2")
 def test_messages_requests_and_plans_leave_nothing_behind(comm, world):
     kit = kits.by_name("cupy" if world.placement else "numpy")
@@ -52,6 +53,7 @@ def test_messages_requests_and_plans_leave_nothing_behind(comm, world):
         check_flat(comm, 4, one_of_each, kit if kit.on_gpu else None)
 
 
+@pytest.mark.whole_gpu
 @pytest.mark.worlds("host-3", "sliced-3", "nodes-3", "real-2")
 def test_groups_that_have_sent_messages_leave_nothing_behind(comm, world):
     kit = kits.by_name("cupy" if world.placement else "numpy")

@@ -63,6 +63,7 @@ def test_a_temporary_and_a_new_result(group, kit, name, step):
 
 
 @pytest.mark.parametrize("everywhere", [True, False])
+@pytest.mark.whole_gpu
 def test_memory_that_is_really_freed_is_never_stale_and_does_not_pile_up(group, kit, world, everywhere):
     rng, usage, most = random.Random(5), [], (8 << 20) if world.real else LENGTH
     lasting = kit.put(np.zeros(2 * most, "i4"))

@@ -6,6 +6,7 @@ import gc
 import os
 import resource
 import sys
+import threading
 import time
 from pathlib import Path
 
@@ -15,6 +16,11 @@ from mpigpushare.sharing import deferred, ledger
 
 def descriptors():
     return len(os.listdir("/proc/self/fd"))
+
+
+def threads():
+    """Count the library's. Those of the simulated streams come and go with their work."""
+    return sum(thread.name.startswith("mpigpushare") for thread in threading.enumerate())
 
 
 def resident_bytes():

@@ -10,11 +10,12 @@ import numpy as np
 KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
 ROOT = 0
 
-REDUCTIONS = ("allreduce", "reduce", "reduce_scatter", "scan")
-COLLECTIVES = (*REDUCTIONS, "allgather", "allgatherv", "gather", "scatter", "bcast", "alltoall", "alltoallv")
-OF_ANY_LENGTH = ("allgatherv", "alltoallv")  # measured with equal lengths
+REDUCTIONS = ("allreduce", "reduce", "reduce_scatter", "scan", "exscan")
+_COPIES = ("allgather", "allgatherv", "gather", "gatherv", "scatter", "scatterv", "bcast", "alltoall", "alltoallv")
+COLLECTIVES = (*REDUCTIONS, *_COPIES)
+OF_ANY_LENGTH = ("allgatherv", "gatherv", "scatterv", "alltoallv")  # measured with equal lengths
 IN_PLACE = ("allreduce", "reduce", "scan", "bcast", "alltoall")
-_UNSPLIT = ("allreduce", "reduce", "scan", "bcast")
+_UNSPLIT = ("allreduce", "reduce", "scan", "exscan", "bcast")
 
 INEXACT = ("float16", "bfloat16", "float32", "float64", "complex64", "complex128")
 DTYPES = ("bool", *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)), *INEXACT)
@@ -71,8 +72,10 @@ class Case:
                 return stacked, piece
             case "allgather" | "gather":
                 return piece, stacked
-            case "allgatherv":
+            case "allgatherv" | "gatherv":
                 return piece, joined
+            case "scatterv":
+                return joined, piece
             case "alltoall":
                 return stacked, stacked
             case "alltoallv":
@@ -92,21 +95,24 @@ class Case:
         return max(self.input_bytes, self.output_bytes)
 
     def sends(self, rank: int) -> bool:
-        return rank == ROOT or self.collective not in ("bcast", "scatter")
+        return rank == ROOT or self.collective not in ("bcast", "scatter", "scatterv")
 
     def receives(self, rank: int) -> bool:
-        return rank == ROOT or self.collective not in ("reduce", "gather")
+        if self.collective == "exscan":
+            return rank > 0
+        return rank == ROOT or self.collective not in ("reduce", "gather", "gatherv")
 
     @property
     def moved_bytes(self) -> int:
         """The least traffic over all ranks: each input read once, and each result written once."""
         ranks = range(self.ranks)
         writers = sum(map(self.receives, ranks)) - (self.collective == "bcast" and self.in_place)
-        return sum(map(self.sends, ranks)) * self.input_bytes + writers * self.output_bytes
+        readers = sum(map(self.sends, ranks)) - (self.collective == "exscan")
+        return readers * self.input_bytes + writers * self.output_bytes
 
     @property
     def bus_factor(self) -> float:
         """Bus bandwidth over algorithm bandwidth, as nccl-tests define it."""
-        if self.collective in ("reduce", "scan", "bcast"):
+        if self.collective in ("reduce", "scan", "exscan", "bcast"):
             return 1.0
         return (2 if self.collective == "allreduce" else 1) * (self.ranks - 1) / self.ranks

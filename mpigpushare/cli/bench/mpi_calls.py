@@ -20,7 +20,7 @@ def bind(comm: MPI.Intracomm, case: Case, send: Any, receive: Any) -> Call:
     method = getattr(comm, name)
     if case.collective == "bcast":
         return functools.partial(method, send if comm.rank == ROOT else receive, ROOT)
-    if not case.receives(comm.rank):
+    if not case.receives(comm.rank) and case.collective != "exscan":  # there mpi4py wants a buffer of rank 0 too
         receive = None
     elif case.in_place:
         send = MPI.IN_PLACE

@@ -74,11 +74,13 @@ def expected(case: Case, inputs: Sequence[Array], rank: int, node_of: Sequence[i
             result = [reduce(case, inputs, node_of)]
         case "scan":
             result = [reduce(case, inputs[: rank + 1], node_of)]
+        case "exscan":
+            result = [reduce(case, inputs[:rank], node_of)]
         case "reduce_scatter":
             result = [my_piece(reduce(case, inputs, node_of))]
         case "bcast":
             result = [inputs[ROOT]]
-        case "scatter":
+        case "scatter" | "scatterv":
             result = [my_piece(inputs[ROOT])]
         case "alltoall" | "alltoallv":
             result = [my_piece(pattern) for pattern in inputs]

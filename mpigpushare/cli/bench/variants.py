@@ -69,7 +69,7 @@ def drop_in_communicator(rig: Rig, *, direct: bool) -> Any:
 
 def _keywords(rig: Rig, case: Case, out: Any) -> dict[str, Any]:
     keywords = {"out": out if case.receives(rig.rank) else None, "op": case.op}
-    if case.collective == "alltoallv":
+    if case.collective in ("scatterv", "alltoallv"):
         keywords["counts"] = [case.count] * case.ranks
     return {name: value for name, value in keywords.items() if value is not None}
 

@@ -44,7 +44,8 @@ _ONE_BY_ONE = {"send": _send, "sendrecv": _sendrecv, "isend": _isend}
 NAMES = (*COLLECTIVES, *_ONE_BY_ONE, "exchange")
 WITH_PLANS = tuple(name for name in NAMES if name not in (*OF_ANY_LENGTH, *_ONE_BY_ONE))
 _AS_GROUPED_SENDS = ("alltoall", "alltoallv", "isend", "exchange")  # in NCCL
-IN_NCCL = tuple(name for name in NAMES if name not in ("scan", "allgatherv", "send", "sendrecv"))
+_NOT_IN_NCCL = ("scan", "exscan", "allgatherv", "gatherv", "scatterv", "send", "sendrecv")
+IN_NCCL = tuple(name for name in NAMES if name not in _NOT_IN_NCCL)
 
 
 def case_of(name: str, size: int, ranks: int) -> Case:
