@@ -112,7 +112,7 @@ class Copies:
         if self._gpu:
             self._leave(True)
         self._gpu, self.own = gpu, stream_of(gpu)
-        self._moments: dict[int | None, QueuedWork] = {}
+        self._earlier_work: dict[int | None, QueuedWork] = {}
         self._parcels: dict[tuple[Parcels, int], list[tuple[list[copies.Task], bool, Marked]]] = {}
         self._is_behind_all = False
         if driver.current_context() != gpu.context:
@@ -129,7 +129,7 @@ class Copies:
 
     def queued_work(self, array: GpuArray) -> QueuedWork:
         source = self._source(array)
-        return self._moments.get(source) or self._moments.setdefault(source, QueuedWork(self.own, source))
+        return self._earlier_work.get(source) or self._earlier_work.setdefault(source, QueuedWork(self.own, source))
 
     def download(self, message: Message, address: int) -> None:
         """Pack a message in pinned memory, after the work on its array."""

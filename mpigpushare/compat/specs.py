@@ -49,7 +49,7 @@ _NULL = "message: datatype is null; to move a type that this MPI lacks, pass [ar
 class Message:
     """A specification on a GPU array. Its bytes stay known after its datatypes have been freed."""
 
-    run = 0  # its address, if it is one block that is one run
+    run = 0  # its address, if its bytes are known to follow each other there
 
     def __init__(self, array: GpuArray, start: int, tail: tuple[Any, ...], typed: list[Typed], nbytes: int) -> None:
         """`start` is the offset of the address that MPI takes, and `tail` what follows that address in a specification
@@ -58,17 +58,10 @@ class Message:
         self.array, self.start, self.tail = array, start, tail
         self.typed, self.nbytes = typed, nbytes
 
-    @property
-    def parts(self) -> list[Placed]:
-        """The bytes of each block, in order."""
-        return [
-            Placed(typemap.strided(length), offset, length * typemap.size) for offset, length, typemap in self.typed
-        ]
-
     @functools.cached_property
     def strided(self) -> StridedBlocks:
         """All its bytes, in order. Offsets count from `array.ptr`."""
-        return strided.joined(self.parts)
+        return joined(self.typed)
 
     @property
     def rows(self) -> list[Rows]:
@@ -115,26 +108,51 @@ def _of_blocks(
     array: GpuArray, blocks: list[Block], start: int, tail: tuple[Any, ...], unused: Sequence[int]
 ) -> Message:
     typed: list[Typed] = []
-    nbytes = lowest = highest = 0
+    nbytes = lowest = highest = first = 0
+    is_run = True
     for index, (offset, length, datatype) in enumerate(blocks):
         if length < 0:
             raise ValueError(f"message: negative count {length}")
         if length and index not in unused and (typemap := typemaps.of(datatype)).size:
             low, high = typemap.span(length)
-            nbytes, lowest, highest = (
-                nbytes + length * typemap.size,
-                min(lowest, offset + low),
-                max(highest, offset + high),
-            )
+            lowest, highest = min(lowest, offset + low), max(highest, offset + high)
+            first = first if nbytes else offset
+            is_run = is_run and typemap.plain and offset == first + nbytes
+            nbytes += length * typemap.size
             typed.append((offset, length, typemap))
         else:
             typed.append((offset, 0, _NOTHING))
     if lowest < 0 or highest > array.nbytes:
         _check_bounds(array, lowest, highest)
     message = Message(array, start, tail, typed, nbytes)
-    if len(typed) == 1 and nbytes and strided.is_contiguous(message.strided):
+    if nbytes and is_run:
+        message.run = array.ptr + first
+    elif nbytes and len(typed) == 1 and strided.is_contiguous(message.strided):
         message.run = array.ptr + message.strided[0].offset
     return message
+
+
+def each_block(message: Message, use: Use) -> list[Typed]:
+    """Return a message's blocks. Those of the simple form may have been joined into one."""
+    if use.form is not Form.SIMPLE or use.blocks == len(message.typed):
+        return message.typed
+    count, (start, length, typemap) = message.tail[0], message.typed[0]
+    step = count * typemap.extent
+    return [(start + index * step, length and count, typemap) for index in range(use.blocks)]
+
+
+def of_block(whole: Message, block: Typed, datatype: MPI.Datatype) -> Message:
+    """Return the message that is one block of another."""
+    offset, length, typemap = block
+    message = Message(whole.array, offset, (length, datatype), [block], length * typemap.size)
+    if typemap.plain:
+        message.run = whole.array.ptr + offset
+    return message
+
+
+def joined(blocks: Sequence[Typed]) -> StridedBlocks:
+    """Return the bytes of some blocks, in order."""
+    return strided.joined([Placed(typemap.strided(n), offset, n * typemap.size) for offset, n, typemap in blocks])
 
 
 def blocks_of(start: int, count: int, datatype: MPI.Datatype, blocks: int) -> list[Block]:

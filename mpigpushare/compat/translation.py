@@ -12,12 +12,12 @@ from ..arrays.dtypes import DType
 from ..collectives.kinds import digest_of
 from ..kernels import copies
 from ..node.segment import round_up
-from . import buffers, specs, strided
+from . import buffers, specs, strided, typemaps
 from .buffers import GpuArray
 from .methods import Arguments, Method
 from .regions import Region
-from .specs import Form, Message, Use
-from .strided import Placed, StridedBlocks
+from .specs import Typed
+from .strided import StridedBlocks
 
 _BYTE = dtypes.BY_NAME["uint8"]
 _ALIGNMENT = 128
@@ -48,27 +48,25 @@ def _require(condition: object, reason: str = _MISFIT) -> None:
 class _Blocks:
     """Blocks of one of the call's buffers, in the order in which the Group takes them."""
 
-    def __init__(self, array: GpuArray, nbytes: int, run: int, find_parts: Callable[[], list[Placed]]) -> None:
-        """`run` is their address if they are known to follow each other there, or else 0."""
-        self.array, self.nbytes, self.run, self._find_parts = array, nbytes, run, find_parts
+    def __init__(self, array: GpuArray, find_typed: Callable[[], list[Typed]], nbytes: int, run: int = 0) -> None:
+        """`run` is their address if they are known to follow each other there."""
+        self.array, self._find_typed, self.nbytes, self.run = array, find_typed, nbytes, run
 
     @functools.cached_property
-    def parts(self) -> list[Placed]:
-        return self._find_parts()
+    def typed(self) -> list[Typed]:
+        """Each block. Most calls of equal blocks never ask."""
+        return self._find_typed()
 
-    @property
     def lengths(self) -> list[int]:
-        return [part.nbytes for part in self.parts]
+        return [length * typemap.size for _, length, typemap in self.typed]
 
     def picked(self, *indices: int) -> "_Blocks":
-        return self._of([self.parts[index] for index in indices])
+        typed = [self.typed[index] for index in indices]
+        return _Blocks(self.array, lambda: typed, sum([length * typemap.size for _, length, typemap in typed]))
 
     def beginning(self, nbytes: int) -> "_Blocks":
         """Only for blocks that are one run."""
-        return self._of([Placed(strided.contiguous(nbytes), self.parts[0].offset, nbytes)])
-
-    def _of(self, parts: list[Placed]) -> "_Blocks":
-        return _Blocks(self.array, sum([part.nbytes for part in parts]), 0, lambda: parts)
+        return _Blocks(self.array, lambda: [(self.typed[0][0], nbytes, typemaps.of(MPI.BYTE))], nbytes)
 
 
 class Translation:
@@ -104,7 +102,7 @@ class Translation:
 
     def own(self, blocks: _Blocks) -> Region:
         """Return the out for a block that this rank sends to itself, and which is to stay as it is."""
-        if blocks.array.readonly or not strided.is_contiguous(strided.joined(blocks.parts)):
+        if blocks.array.readonly or not strided.is_contiguous(specs.joined(blocks.typed)):
             return self.spare(blocks.nbytes)
         return self.out(blocks)
 
@@ -134,7 +132,7 @@ class Translation:
         array = blocks.array
         if not blocks.nbytes or (blocks.run and not packed):
             return self.at(array, blocks.run or array.ptr, blocks.nbytes, rows)
-        if strided.is_contiguous(message := strided.joined(blocks.parts)) and not packed:
+        if strided.is_contiguous(message := specs.joined(blocks.typed)) and not packed:
             return self.at(array, array.ptr + message[0].offset, blocks.nbytes, rows)
         found = self.spare(blocks.nbytes, rows)
         self.copy(message, array.ptr, found.address, unpack)
@@ -181,7 +179,7 @@ def _reduce_scatter(call: Translation) -> GroupCall:
     if len(set(lengths)) == 1:
         return "reduce_scatter", call.x(x, call.size), call.out(out), call.op, None, None
     call.terms, reduced = lengths, call.spare(x.nbytes)
-    call.copy(strided.joined(out.parts), out.array.ptr, reduced.address + sum(lengths[: call.rank]), unpack=True)
+    call.copy(specs.joined(out.typed), out.array.ptr, reduced.address + sum(lengths[: call.rank]), unpack=True)
     return "allreduce", call.x(x), reduced, call.op, None, None
 
 
@@ -224,14 +222,14 @@ def _gatherv(collective: str, call: Translation) -> GroupCall:
         return collective, call.x(_given(call.send)), None, None, root, None
     out = _given(call.receive)
     x = call.send or out.picked(call.rank)
-    _require(x.nbytes == out.parts[call.rank].nbytes)
+    _require(x.nbytes == out.lengths()[call.rank])
     return collective, call.x(x), call.out(out), None, root, None
 
 
 def _alltoallv(call: Translation) -> GroupCall:
     out = _given(call.receive)
     x = call.send or out
-    return "alltoallv", call.x(x, packed=x is out), call.out(out), None, None, x.lengths
+    return "alltoallv", call.x(x, packed=x is out), call.out(out), None, None, x.lengths()
 
 
 def _scatterv(call: Translation) -> GroupCall:
@@ -239,8 +237,8 @@ def _scatterv(call: Translation) -> GroupCall:
         out = call.out(_given(call.receive))
         return "scatterv", out, out, None, call.root, None
     x = _given(call.send)
-    own = call.out(call.receive) if call.receive else call.spare(x.parts[call.rank].nbytes)
-    return "scatterv", call.x(x), own, None, call.root, x.lengths
+    own = call.out(call.receive) if call.receive else call.spare(x.lengths()[call.rank])
+    return "scatterv", call.x(x), own, None, call.root, x.lengths()
 
 
 def _neighbours(gathers: bool, call: Translation) -> GroupCall:
@@ -254,7 +252,7 @@ def _neighbours(gathers: bool, call: Translation) -> GroupCall:
     incoming = sorted((rank, index ^ flip) for index, rank in enumerate(comm.inedges) if rank != MPI.PROC_NULL)
     x = send.picked(*(0 if gathers else index for _, index in outgoing))
     out, counts = receive.picked(*(index ^ flip for _, index in incoming)), [0] * call.size
-    for (rank, _), nbytes in zip(outgoing, x.lengths, strict=True):
+    for (rank, _), nbytes in zip(outgoing, x.lengths(), strict=True):
         counts[rank] += nbytes
     return "alltoallv", call.x(x), call.out(out), None, None, counts
 
@@ -294,7 +292,8 @@ def _translate(name: str, method: Method, comm: MPI.Intracomm, arguments: Argume
     for parameter, use in uses.items():
         _require(buffers.is_on_gpu(spec := arguments.get(parameter)), "one buffer is on the host")
         message = specs.parse(spec, use)
-        sides[use.writes] = _Blocks(message.array, message.nbytes, message.run, functools.partial(_parts, message, use))
+        find_typed = functools.partial(specs.each_block, message, use)
+        sides[use.writes] = _Blocks(message.array, find_typed, message.nbytes, message.run)
         datatypes.append(message.tail[-1])
     call = Translation(name, comm, arguments, sides.get(False), sides.get(True))
     _require(uses and 0 <= call.root < call.size)
@@ -315,17 +314,6 @@ def _translate(name: str, method: Method, comm: MPI.Intracomm, arguments: Argume
 @functools.cache
 def _digest(*names: str | None) -> int:
     return digest_of(names)
-
-
-def _parts(message: Message, use: Use) -> list[Placed]:
-    """Return each block. Those of the simple form may have been joined into one."""
-    if use.form is not Form.SIMPLE or use.blocks == len(message.typed):
-        return message.parts
-    count, (start, _, typemap) = message.tail[0], message.typed[0]
-    return [
-        Placed(typemap.strided(count), start + at * count * typemap.extent, count * typemap.size)
-        for at in range(use.blocks)
-    ]
 
 
 def arithmetic(datatype: MPI.Datatype, op: Any) -> tuple[DType, str] | None:

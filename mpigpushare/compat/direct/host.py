@@ -11,7 +11,7 @@ from mpi4py import MPI
 from ...arrays import dtypes
 from ...arrays.frameworks import LIBRARIES
 from ...arrays.view import View, contiguous_view
-from .. import buffers, specs
+from .. import specs
 from ..buffers import GpuArray
 from ..once import once
 from ..original import Original
@@ -28,23 +28,15 @@ _MOST_COUNT = 2**31 - 1  # before MPI 4
 
 
 def blocks(spec: Any, form: Form, count: int) -> tuple[View, list[Block]]:
-    """Return a buffer, on the host or a GPU, and its message's `count` blocks."""
+    """Return a buffer and its message's `count` blocks."""
     array, *items = spec if isinstance(spec, list | tuple) else [spec]
-    if buffers.is_on_gpu(spec):
-        found = buffers.read(array)
-        view = contiguous_view(found.ptr, (found.nbytes,), _BYTE, True)
-    else:
-        view, code = _read(array)
-        found = GpuArray(array, view.ptr, view.nbytes, view.dtype, None, None)  # type: ignore[arg-type]
-        if code and len(items) > 1 and items[-1] is None:
-            items[-1] = code
-        elif (
-            code
-            and form is not Form.GENERAL
-            and len(items) < 2
-            and not any(isinstance(each, MPI.Datatype | str) for each in items)
-        ):
-            items.append(code)
+    view, code = _read(array)
+    found = GpuArray(array, view.ptr, view.nbytes, view.dtype, None, None)  # type: ignore[arg-type]
+    names_type = any(isinstance(each, MPI.Datatype | str) for each in items)
+    if code and len(items) > 1 and items[-1] is None:
+        items[-1] = code
+    elif code and form is not Form.GENERAL and len(items) < 2 and not names_type:
+        items.append(code)
     parts, start, tail = specs.PARSERS[form](found, items, count)
     return view, specs.blocks_of(start, tail[0], tail[1], count) if form is Form.SIMPLE else parts
 
