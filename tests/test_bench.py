@@ -112,8 +112,9 @@ def test_bytes_that_must_move():
     moved = {name: Case(name, "int32", None, MIB, False, 4).moved_bytes // MIB for name in COLLECTIVES}
     assert moved == {
         **dict.fromkeys(("allreduce", "scan", "alltoall", "alltoallv"), 8),
+        "exscan": 6,
         **dict.fromkeys(("reduce", "reduce_scatter", "allgather", "allgatherv", "bcast"), 5),
-        **dict.fromkeys(("gather", "scatter"), 2),
+        **dict.fromkeys(("gather", "gatherv", "scatter", "scatterv"), 2),
     }
 
 

@@ -276,7 +276,10 @@ def _close_if_over(handle: int, entry: StandIn) -> None:
             return
         if entry.request:
             is_send = not entry.starts_as and not entry.receives and not entry.has_parcels
-            if not (is_send and entry.has_left() and _has_completed(entry.request, MPI.Status())):
+            if not is_send or not entry.has_left():
+                return
+            # MPI holds no memory of a disguised one, and MPICH would complete that if its status were read.
+            if not entry.is_disguised and not _has_completed(entry.request, MPI.Status()):
                 return
         elif entry.receives:
             log.error("a receive into a GPU array was completed out of mpigpushare's sight, and its data is lost")

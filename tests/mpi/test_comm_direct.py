@@ -297,8 +297,9 @@ def test_data_stays_on_the_gpus(direct, gpu_kit, routes):
         p.comm.Mprobe(p.previous).Recv(p.blank(3))
         sending.Wait()
         test_comm_messages.exchanges(p)
-        for case in ("Allreduce", "Reduce in place", "Scan", "Reduce_scatter_block", "Bcast", "Alltoallw"):
+        for case in ("Allreduce", "Reduce in place", "Scan", "Reduce_scatter unevenly", "Bcast", "Alltoallw"):
             getattr(p.comm, "I" + case.split()[0].lower())(*CASES[case](p)).Wait()
+        p.comm.Iexscan(p.data(4), p.blank(4)).Wait()
 
     Player(direct, gpu_kit).play(piece)
     assert routes() == {statistics.DIRECT}
@@ -375,16 +376,15 @@ def test_reductions_have_the_bits_of_a_groups(comm, direct, kit):
         inputs = reference.inputs(comm.size, (comm.size, length), dtype)
         expected = reference.result(name, inputs, comm.rank, op, comm.size - 1)
         x = kit.put(inputs[comm.rank])
-        in_place, out = in_place and expected is not None, None if expected is None else kit.put(expected * 0)
+        in_place, out = in_place and expected is not None, kit.put(0 * (inputs[0] if expected is None else expected))
         method = getattr(own, f"I{name}" + "_block" * (name == "reduce_scatter"))
         root = [comm.size - 1] * (name == "reduce")
         request = method(*((IN_PLACE, x) if in_place else (x, out)), getattr(MPI, op.upper()), *root)
         return request, x if in_place else out, expected
 
     cases = [("f4", "sum", 33, False), ("f8", "prod", 7, True), ("c8", "sum", 5, False), ("f4", "min", 0, False)]
-    names = [name for name in reference.REDUCING if name != "exscan"]  # which is staged
     for own in (direct, derived := direct.Dup()):
-        started = [start(own, name, *case) for name in names for case in cases]
+        started = [start(own, name, *case) for name in reference.REDUCING for case in cases]
         for request, out, expected in started[:: 1 if comm.rank % 2 else -1]:
             request.Wait()
             if expected is not None:
@@ -392,6 +392,24 @@ def test_reductions_have_the_bits_of_a_groups(comm, direct, kit):
     with pytest.raises(ValueError, match="count"):
         derived.Iallreduce(kit.put(np.ones(2)), kit.put(np.ones(3)))
     derived.Free()
+
+
+@pytest.mark.one_node
+def test_an_exscan_in_place_follows_earlier_work_on_the_last_rank_too(comm, direct, gpu_kit):
+    x = gpu_kit.put(np.zeros(4))
+    with gpu_kit.use(gpu_kit.new_stream()):
+        gpu_kit.delay(0.05 * comm.rank)
+        gpu_kit.write(x, 7)
+        direct.Iexscan(IN_PLACE, x).Wait()
+        gpu_kit.synchronize()
+    assert gpu_kit.get(x).tolist() == [7 * (comm.rank or 1)] * 4
+
+
+@pytest.mark.one_node
+@pytest.mark.parametrize("last", [[2], [-1, 2], []], ids=["too many", "negative", "missing"])
+def test_a_reduce_scatter_refuses_counts_that_do_not_add_up(comm, direct, kit, last):
+    with pytest.raises(ValueError, match="recvcounts"):
+        direct.Ireduce_scatter(kit.put(np.ones(comm.size)), kit.put(np.ones(1)), [1] * (comm.size - 1) + last)
 
 
 @pytest.mark.size(3)
@@ -490,6 +508,17 @@ def test_a_waitsome_that_raises_delivers_the_other_receives(comm, direct, gpu_ki
     receives[1].free()
     used.Sendrecv(gpu_kit.put(np.full(4, 4.0)), after, 2, outs[3], before, 2)
     assert [gpu_kit.get(outs[index]).tolist() for index in (0, 2, 3)] == [[1] * 4, [3] * 4, [4] * 4]
+
+
+@pytest.mark.one_node
+def test_waitany_reports_each_of_many_sends(comm, direct, gpu_kit):
+    """Their number makes a sweep look at the earlier ones, which must not complete them."""
+    x, sending = gpu_kit.put(np.ones(4)), []
+    for _ in range(20):
+        sending.append(direct.Isend(x, (comm.rank + 1) % comm.size))
+        direct.Recv(gpu_kit.put(np.zeros(4)), (comm.rank - 1) % comm.size)
+    assert sorted(Request.Waitany(sending) for _ in sending) == list(range(20))
+    assert not any(sending)
 
 
 @pytest.mark.size(2)

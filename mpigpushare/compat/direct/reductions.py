@@ -1,5 +1,6 @@
 """A nonblocking or persistent reduction of a direct communicator. Each rank that has a result reduces the parcels."""
 
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -25,7 +26,7 @@ from .collectives import DirectCollective
 from .communicators import DirectComm
 from .parcel import Outgoing, can_copy
 
-KINDS = "allreduce", "reduce", "scan", "reduce_scatter_block"
+KINDS = "allreduce", "reduce", "scan", "exscan", "reduce_scatter", "reduce_scatter_block"
 
 
 class _Numbers:
@@ -51,14 +52,41 @@ def make(direct: DirectComm, kind: str, arguments: Arguments) -> DirectCollectiv
     blocks = direct.size if kind == "reduce_scatter_block" else 1
     source = _Numbers(out if is_in_place(x) else x, is_in_place(x), blocks)
     found = translation.arithmetic(source.datatype, arguments.get("op", MPI.SUM))
-    if not found or root not in range(direct.size):
+    counts = arguments.get("recvcounts")  # without them mpi4py asks the other ranks
+    if not found or root not in range(direct.size) or (kind == "reduce_scatter" and counts is None):
         return None
-    target = None
+    part, target = _own_part(direct, kind, source, counts), None
     if kind != "reduce" or root == direct.rank:
         target = source if is_in_place(x) else _Numbers(out, True, 1)
-        if target is not source and (target.datatype != source.datatype or target.nbytes * blocks != source.nbytes):
+        if target is not source and (target.datatype != source.datatype or target.nbytes != len(part)):
             raise ValueError("mismatch in the send and receive counts, or in their datatypes")
-    return DirectReduction(direct, kind, root, source, target, *found)
+    return DirectReduction(direct, *_ranks(direct, kind, root), source, target, part, arithmetic(*found))
+
+
+def _own_part(direct: DirectComm, kind: str, source: _Numbers, counts: Any) -> range:
+    """Return the bytes of each rank's x that this rank reduces."""
+    if not kind.startswith("reduce_scatter"):
+        return range(source.nbytes)
+    lengths = [source.nbytes // direct.size] * direct.size
+    if kind == "reduce_scatter":
+        lengths = [operator.index(count) * source.datatype.size for count in counts]
+    if len(lengths) != direct.size or min(lengths) < 0 or sum(lengths) != source.nbytes:
+        raise ValueError(f"recvcounts must be {direct.size} counts that add up to the send count, not {counts}")
+    start = sum(lengths[: direct.rank])
+    return range(start, start + lengths[direct.rank])
+
+
+def _ranks(direct: DirectComm, kind: str, root: int) -> tuple[Sequence[int], Sequence[int]]:
+    """Return the ranks that read this rank's parcel, and those whose parcels it reads."""
+    ranks, rank = range(direct.size), direct.rank
+    match kind:
+        case "reduce":
+            return (root,), ranks if rank == root else ()
+        case "scan":
+            return ranks[rank:], ranks[: rank + 1]
+        case "exscan":
+            return ranks[rank + 1 :], ranks[:rank]
+    return ranks, ranks
 
 
 class DirectReduction(DirectCollective):
@@ -67,28 +95,26 @@ class DirectReduction(DirectCollective):
     def __init__(
         self,
         direct: DirectComm,
-        kind: str,
-        root: int,
+        readers: Sequence[int],
+        senders: Sequence[int],
         source: _Numbers,
         target: _Numbers | None,
-        dtype: DType,
-        op: str,
+        part: range,
+        element_and_op: tuple[DType, str | None],
     ) -> None:
-        ranks, rank, peers = range(direct.size), direct.rank, direct.peers
-        readers = (root,) if kind == "reduce" else ranks[rank:] if kind == "scan" else ranks
-        senders = () if not target else ranks[: rank + 1] if kind == "scan" else ranks
+        peers, target = direct.peers, target if senders else None
         spec = b"" if source.message or not source.nbytes else flat_at(source.address, source.nbytes, host.BYTE)
         outgoing = Outgoing(direct.parcels, spec, [peers[each] for each in readers], source.message)
-        super().__init__(direct, [outgoing], [peers[each] for each in senders])
-        self._source, self._target, self._arithmetic = source, target, arithmetic(dtype, op)
-        self._length = source.nbytes // direct.size if kind == "reduce_scatter_block" else source.nbytes
-        self._start = rank * self._length if kind == "reduce_scatter_block" else 0
+        super().__init__(direct, [outgoing] if readers else [], [peers[each] for each in senders])
+        self._source, self._target, self._arithmetic = source, target, element_and_op
+        self._start, self._length = part.start, len(part)
         self.receives = bool(target and target.message)
         self.nbytes = outgoing.nbytes * bool(source.message) + self._length * self.receives
 
     def load(self, copies: Copies) -> None:
         super().load(copies)
-        if self._target and self._target is not self._source and (message := self._target.message):
+        is_ordered = self._target is self._source and self._outgoing  # by the wait for its parcel's mark
+        if self._target and not is_ordered and (message := self._target.message):
             if self.starts_as:
                 message.array.refresh()
             self._earlier_work = copies.queued_work(message.array)
