@@ -25,7 +25,7 @@ class Row:
 
     @property
     def where(self) -> str:
-        return self.machine.placement + f", {self.machine.nodes} hosts" * (self.machine.nodes > 1)
+        return self.machine.placement + (f", {self.machine.nodes} hosts" if self.machine.nodes > 1 else "")
 
     @property
     def failure(self) -> str | None:

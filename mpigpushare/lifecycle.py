@@ -180,7 +180,7 @@ class Life:
             return health.failed or health.are_all_raising() or not may_wait
 
         try:
-            waiting.until(lambda: was_finished or will_finish(), _PATIENCE, str)
+            waiting.until(lambda: was_finished or will_finish(), _PATIENCE)
         except TimeoutError:
             was_finished = self._finishes_at_once()
             health.abandon(cause)

@@ -102,7 +102,7 @@ def close_alone(group: Group) -> None:
     finally:
         group._life.close(waits=False)
     with contextlib.suppress(TimeoutError):
-        waiting.until(lambda: health.failed or not health.present(), _PARTING, str)
+        waiting.until(lambda: health.failed or not health.present(), _PARTING)
     deferred.collect()
 
 

@@ -13,7 +13,6 @@ import sys
 import threading
 import time
 import types
-import weakref
 from pathlib import Path
 
 import numpy as np
@@ -186,7 +185,7 @@ def finish_the_split_that_a_peer_gave_up():
         if isinstance(getattr(ready, "__self__", None), waiting.Background):
             world.recv(source=1)
             gave_up.set()
-            waiting.until(ready, 60, str)
+            waiting.until(ready, 60)
         wait(self, ready, *arguments)
 
     if world.rank == 0:
@@ -196,7 +195,7 @@ def finish_the_split_that_a_peer_gave_up():
     if world.rank == 1:
         world.send(None, 0)
     world.Barrier()
-    waiting.until(lambda: not mpi_bootstrap.is_stuck(), 60, str)
+    waiting.until(lambda: not mpi_bootstrap.is_stuck(), 60)
     print(caught.value, flush=True)
 
 
@@ -334,18 +333,11 @@ def test_no_python_runs_when_a_followed_object_dies(is_memory):
     owners, released = [Owner()], []
     deferred.collect()
     deferred.Cleanup().follow(owners[0], is_memory=is_memory).callback(released.append, True)
-    version, followers = deferred.version, len(deferred._followers)
+    death, followers = deferred.last_death[0], len(deferred._followers)
     assert frames_run_by_clearing(owners) == []
-    assert (deferred.version != version, deferred.is_behind(), released) == (is_memory, True, [])
+    assert (deferred.last_death[0] is not death, deferred.is_behind(), released) == (is_memory, True, [])
     deferred.collect()
     assert (deferred.is_behind(), released, len(deferred._followers)) == (False, [True], followers - 1)
-
-
-def test_no_python_runs_when_a_death_is_noted():
-    owners, version = [Owner()], deferred.version
-    watch = weakref.ref(owners[0], deferred._note_change)
-    assert frames_run_by_clearing(owners) == []
-    assert (watch(), deferred.version) == (None, version + 1)
 
 
 def test_no_python_runs_when_a_segment_is_unmapped():

@@ -228,7 +228,7 @@ def _scan(site: Site, kind: Kind, nbytes: int) -> Iterator[ClusterRound]:
         if exclusive and site.local:
             places[site.neighbours[site.local - 1]] = on_node.previous_prefix(site, slot)
         if is_whole and type(hold) is LocalCopy:
-            load += [hold] * bool(takers) + [hold._replace(target=(OUT, skip))]
+            load += ([hold] if takers else []) + [hold._replace(target=(OUT, skip))]
         elif not terms:
             load.append(hold)
         else:

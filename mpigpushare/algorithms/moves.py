@@ -113,7 +113,7 @@ def moves_of(
     if not nbytes:
         return []
     if pattern.exclusive:  # an out is written before its rank's x is read, so the two share no slot
-        return [Move(nbytes, ranks[:-1], 0, ranks[1:], 0, target_slot=1)] * (size > 1)
+        return [Move(nbytes, ranks[:-1], 0, ranks[1:], 0, target_slot=1)] if size > 1 else []
     if not pattern.gathers:
         if not pattern.scatters:
             return [Move(nbytes, sources, 0, targets, 0)]

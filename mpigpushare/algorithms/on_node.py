@@ -125,11 +125,11 @@ def spread(site: Site, slot: Slot, nbytes: int) -> list[Action]:
 
 def from_root(site: Site, slot: Slot, run: Run, root: int) -> ClusterRound:
     """Return a round that gives every rank of the root's node a run of its x in `common`."""
-    load: list[Action] = [LocalCopy(run[1], (X, run[0]), (STAGING, slot.common))] * (root == site.rank)
+    load: list[Action] = [LocalCopy(run[1], (X, run[0]), (STAGING, slot.common))] if root == site.rank else []
     if site.size > 1 and site.route == ON_DEVICES:
         common = slot.common, run[1]
         return ClusterRound([*load, OnNode("bcast", STAGING, common, common, site.neighbours.index(root))])
-    return ClusterRound(load, [Meet()] * (site.size > 1))
+    return ClusterRound(load, [Meet()] if site.size > 1 else [])
 
 
 def copied_on_cpus(

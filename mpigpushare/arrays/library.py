@@ -191,7 +191,7 @@ def _hint(value: object) -> str:
     if value is None:
         return ". Every rank passes an x; away from the root of bcast, scatter or scatterv it gives the shape and dtype"
     is_many = isinstance(value, Iterable) and not isinstance(value, str)
-    return ". For several arrays at once, the ragged calls, allreduce, reduce and bcast take a list" * is_many
+    return ". For several arrays at once, the ragged calls, allreduce, reduce and bcast take a list" if is_many else ""
 
 
 def _from_interface(interface: dict[str, Any], on_gpu: bool, dtype: DType | None = None) -> View:

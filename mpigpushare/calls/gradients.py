@@ -27,7 +27,7 @@ class Rule(NamedTuple):
 
     def backward(self, gradients: list[Any], is_list: bool) -> list[Any]:
         if self.name not in self.adjoints or self.op not in (None, "sum", "avg"):
-            call = self.name + f" with op={self.op!r}" * (self.name in self.adjoints)
+            call = self.name + (f" with op={self.op!r}" if self.name in self.adjoints else "")
             raise Error(
                 f"the backward pass has reached the result of {call}, which has no gradient. Pass x.detach() to it, "
                 f"or use one of {', '.join(self.adjoints)}, with a sum or an average"

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from ..arrays.operand import Operand
+from ..cuda import streams
 
 
 class Operation:
@@ -15,7 +16,7 @@ class Operation:
     error: BaseException | None = None
     #: The stream on which it began, or None if it uses none; and what gives the current stream of its arrays' library.
     user_stream: int | None = None
-    source: Callable[[], int] = int
+    source: Callable[[], int] = staticmethod(streams.null)
 
     def release(self, is_user_stream: bool) -> Sequence[Operand]:
         """Return the arrays to hand back: on its `user_stream` those that `needs_hand_back`, and on another all."""

@@ -171,4 +171,4 @@ class Requests:
 
 
 def and_more(count: int) -> str:
-    return f", and {count - 1} more" * (count > 1)
+    return f", and {count - 1} more" if count > 1 else ""

@@ -24,7 +24,7 @@ class Statistics:
         """Log one table, the most bytes first."""
         rows = [("call", "count", "bytes", "route", "why not faster")]
         for (name, route, reason), (count, nbytes) in sorted(self.rows.items(), key=lambda row: -row[1][1]):
-            rows += [(name, f"{count:,}", f"{nbytes:,}", route, reason)] * bool(count)
+            rows += [(name, f"{count:,}", f"{nbytes:,}", route, reason)] if count else []
         if len(rows) > 1:
             log.info("calls of %s:\n%s", self._whose, "\n".join(columns.lines(rows, indent="  ")))
         self.rows.clear()

@@ -27,7 +27,9 @@ class Streams:
     def __init__(self, membership: Membership, counters: Counters) -> None:
         self._membership, self._gpu, self._counters = membership, membership.gpu, counters
         #: The current stream of the array library last seen; until then, one that is being captured, or the default.
-        self.current: Callable[[], int] = functools.partial(activity.captured_stream, self._gpu) if self._gpu else int
+        self.current: Callable[[], int] = (
+            functools.partial(activity.captured_stream, self._gpu) if self._gpu else streams.null
+        )
         self.known = 0  # the last stream found to be of this rank's GPU
         self._identity = 0  # of the last that was admitted
 

@@ -69,7 +69,7 @@ class Worker:
         self._finish_earlier: Callable[[], None] | None = None
         self._undo: contextlib.ExitStack | None = None  # as the call ends
         self._held: collections.deque[tuple[Sequence[int], object]] = collections.deque()
-        self._version, self._moves_seen, self._is_stopped = deferred.version, 0, False
+        self._death_seen, self._moves_seen, self._is_stopped = deferred.last_death[0], 0, False
         self._noted, self._looks_spared = 0.0, 0
         self._has_news = membership.control.rings.has_news
         waiting.progress.append(self.advance)
@@ -155,10 +155,10 @@ class Worker:
 
     def tidy(self, stream: Any, *arguments: Any) -> None:
         """Free what the user has let go of, unless a call with these arguments is being captured in a graph."""
-        if self._version != deferred.version or registrations.dead or not registrations.now % _TIDY_EVERY:
+        if self._death_seen is not deferred.last_death[0] or registrations.dead or not registrations.now % _TIDY_EVERY:
             registrations.sweep()
             if not self.streams.is_captured(stream, *arguments):
-                self._version = deferred.version
+                self._death_seen = deferred.last_death[0]
                 deferred.collect()
 
     def follow_producers(self, operands: Sequence[Operand], stream: int) -> None:

@@ -94,7 +94,7 @@ class Access:
             registration = Registration(memory, library.memory(operand.array), is_intact)
             found = registrations.add(registration, root, operand.ptr, library.bytes_held(operand.array))
         else:
-            remedy = ", or set mpigpushare.cupy_allocator" * isinstance(library, CuPy)
+            remedy = ", or set mpigpushare.cupy_allocator" if isinstance(library, CuPy) else ""
             call.reason = f"{_name(call, side)} is a temporary, or new; keep it{remedy}"
             return None
         if not found:

@@ -40,7 +40,7 @@ class Captures:
         def describe() -> Description:
             nonlocal graph
             if name not in COLLECTIVES or COLLECTIVES[name].pattern.ragged:
-                why = ", since its lengths are not fixed" * (name in COLLECTIVES)
+                why = ", since its lengths are not fixed" if name in COLLECTIVES else ""
                 raise ValueError(f"{name} cannot be captured in a CUDA graph{why}")
             engine.reader.read(call, x, out, op, root, stream, None)
             graph = self.graph_for(name, [*call.inputs, *call.xs, *call.outs], call.stream)

@@ -54,7 +54,7 @@ def batches(call: Call, table: Sequence[int], size: int) -> list[Batch]:
 def runs_on_gpus(gpus: Gpus, is_in_vmm: object) -> bool:
     """Say whether the GPUs carry a call on their arrays. A strict Group raises here, on all ranks."""
     if gpus.has_faults:
-        gpus.note_fallback(*[VMM] * bool(is_in_vmm))
+        gpus.note_fallback(*([VMM] if is_in_vmm else []))
     return gpus.placement is not None
 
 

@@ -302,7 +302,7 @@ class Reader:
 
 def wrong_shape(kind: Kind, shape: Shape, found: Shape, may_be_longer: bool = False) -> ValueError:
     return ValueError(
-        f"out must have shape {shape}{', or more rows,' * may_be_longer} for this {kind.name}, not {found}"
+        f"out must have shape {shape}{', or more rows,' if may_be_longer else ''} for this {kind.name}, not {found}"
     )
 
 

@@ -191,9 +191,7 @@ class Queue:
             return
         cycles, since = self._control.cycles, time.monotonic()
         try:
-            waiting.until(
-                ready, None, str, lambda: cycles.look(since, lambda: self.awaited() or Wait((), "")), warns=False
-            )
+            waiting.until(ready, check=lambda: cycles.look(since, lambda: self.awaited() or Wait((), "")))
         finally:
             cycles.leave()
 

@@ -104,7 +104,7 @@ class CommGroup:
         try:
             if group:
                 seam.vote(group, True)
-            waiting.until(is_complete, None, str, warns=False)
+            waiting.until(is_complete)
         finally:
             del stuck.details[thread]
             if group:

@@ -29,7 +29,7 @@ class Completion(NamedTuple):
         first = result[0] if isinstance(result, tuple) else result
         if self.of is Of.ONE or self.of is Of.ALL:
             return range(count if (self.waits and not is_test) or first else 0)
-        return (first or ()) if self.of is Of.SOME else [first] * (first != MPI.UNDEFINED)
+        return (first or ()) if self.of is Of.SOME else ([first] if first != MPI.UNDEFINED else [])
 
     def ends_wait(self, result: Any) -> bool:
         """Say whether the wait would have returned, given the result of its test."""

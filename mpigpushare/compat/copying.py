@@ -209,4 +209,4 @@ def _poll(name: str, handle: int, check: Callable[[], None] | None = None) -> No
     for _ in _SPINS:
         if not query(handle):
             return
-    waiting.until(lambda: driver.is_done(name, handle), None, str, check, warns=False)
+    waiting.until(lambda: driver.is_done(name, handle), check=check)

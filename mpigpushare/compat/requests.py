@@ -154,7 +154,7 @@ class Completer:
         if not is_over():
             stuck.details[thread := threading.get_ident()] = lambda: _awaited(entries)
             try:
-                waiting.until(is_over, None, str, warns=False, naps=False)
+                waiting.until(is_over, naps=False)
             finally:
                 del stuck.details[thread]
         return results[0]
@@ -328,7 +328,7 @@ def start(requests: Sequence[MPI.Prequest]) -> None:
 def await_copy(request: MPI.Request) -> None:
     """Wait until a send that has a stand-in needs its buffer no more."""
     if entry := _find(request):
-        waiting.until(entry.has_left, None, str, warns=False)
+        waiting.until(entry.has_left)
 
 
 def abandon(request: MPI.Request) -> None:

@@ -122,7 +122,7 @@ def window(blocks: StridedBlocks, start: int, stop: int) -> StridedBlocks:
     for offset, position, width, axes in blocks:
         if not axes:
             first, end = max(position, start), min(position + width, stop)
-            found += [StridedBlock(offset + first - position, first - start, end - first)] * (first < end)
+            found += [StridedBlock(offset + first - position, first - start, end - first)] if first < end else []
             continue
         inner, (length, stride, step) = axes[:-1], axes[-1]
         reach = width + sum([(axis[0] - 1) * axis[2] for axis in inner])

@@ -84,6 +84,11 @@ def idle_test(stream: int) -> Callable[[], bool]:
     return test
 
 
+def null() -> int:
+    """Return the handle of the default stream, for a library that has no current one."""
+    return 0
+
+
 def create_stream(gpu: Gpu) -> int:
     """Return a stream that waits for none of the user's work."""
     return int(gpu.call("cuStreamCreate", _NON_BLOCKING))

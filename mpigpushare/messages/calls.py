@@ -173,7 +173,7 @@ class Messages:
             for send in refused:
                 self.answer(send)
             texts = list(dict.fromkeys(map(str, errors)))  # a rank's own message is refused by itself
-            more = [f"So were {len(texts) - 3} more"] * (len(texts) > 3)
+            more = [f"So were {len(texts) - 3} more"] if len(texts) > 3 else []
             raise agreed(type(errors[0])(". ".join(filter(None, (*texts[:3], *more, remark)))))  # type: ignore[arg-type]
 
     def _after_collective(self) -> None:
@@ -290,7 +290,7 @@ class Messages:
             return not any(send in sends for send, _, _ in self._outbox.untaken.values())
 
         with contextlib.suppress(TimeoutError):
-            waiting.until(are_answered, _PATIENCE, str)
+            waiting.until(are_answered, _PATIENCE)
 
 
 def _as_lists(transfer: Transfer) -> tuple[Sequence[Send], Sequence[Receive]]:

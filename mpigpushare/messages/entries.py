@@ -101,7 +101,7 @@ class EntryReader:
 
     def _inspect(self, given: Any, stream: int) -> Operand:
         if given is None or isinstance(given, list | tuple):
-            hint = ". For a new array, call recv(None, source, like=x)" * (given is None)
+            hint = ". For a new array, call recv(None, source, like=x)" if given is None else ""
             raise TypeError(f"a {type(given).__name__} is not an array, and a message is one array{hint}")
         return operands.inspect(self._membership, given, stream)
 
@@ -146,7 +146,7 @@ def _rank(peers: Peers, rank: Any, is_receive: bool) -> int | None:
     name = "source" if is_receive else "dest"
     if rank is None and is_receive:
         return ANY_SOURCE
-    choices = f"a rank from 0 to {peers.size - 1}{', or None for any' * is_receive}"
+    choices = f"a rank from 0 to {peers.size - 1}{', or None for any' if is_receive else ''}"
     if not hasattr(rank, "__index__") or getattr(rank, "shape", None):
         raise TypeError(f"{name} must be {choices}, not {rank!r:.60}")
     if (number := operator.index(rank)) in range(peers.size):
@@ -155,7 +155,7 @@ def _rank(peers: Peers, rank: Any, is_receive: bool) -> int | None:
         return None
     if meaning and is_receive:
         return ANY_SOURCE
-    raise ValueError(f"{name} must be {choices}, not {rank!r}{f', which is MPI.{meaning}' * bool(meaning)}")
+    raise ValueError(f"{name} must be {choices}, not {rank!r}{f', which is MPI.{meaning}' if meaning else ''}")
 
 
 def _tag(tag: Any) -> int:

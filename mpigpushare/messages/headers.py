@@ -61,8 +61,8 @@ def shape_of(dtype: DType, nbytes: int, code: int, details: bytes) -> Shape:
 def contents(nbytes: int, code: int, details: bytes) -> str:
     """Return such as '100 elements of float32'."""
     name, itemsize = (_NAMES[code], dtypes.BY_NAME[_NAMES[code]].itemsize) if code >= 0 else pickle.loads(details)
-    return f"{nbytes // itemsize} element{'s' * (nbytes != itemsize)} of {name}"
+    return f"{nbytes // itemsize} element{'s' if nbytes != itemsize else ''} of {name}"
 
 
 def with_tag(tag: int) -> str:
-    return f" with tag {tag}" * (tag > 0)
+    return f" with tag {tag}" if tag > 0 else ""

@@ -118,7 +118,7 @@ class Parcels:
 
     def await_marks(self, marks: Sequence[int]) -> None:
         if not self._counters.have_passed(marks):
-            waiting.until(lambda: self._counters.have_passed(marks), None, str, self._check, warns=False)
+            waiting.until(lambda: self._counters.have_passed(marks), check=self._check)
         self._check()  # it may have been the watchdog that let them pass
 
     def have_passed(self, marks: Sequence[int]) -> bool:

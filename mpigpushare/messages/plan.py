@@ -128,8 +128,11 @@ def _on_gpus(engine: Engine, gpus: Gpus, pairing: Pairing, outs: list[Any]) -> P
         for each in arrays:
             if each.has_history:
                 LIBRARIES[type(each.array)].forget_history(each.array)
-        reason = gpus.fallback or "an array cannot be mapped, or is overwritten" * neighbours.is_staged
-        route, nbytes = "copied once" + ", staged" * neighbours.is_staged, sum(each.nbytes for each in exchange.sends)
+        reason = gpus.fallback or ("an array cannot be mapped, or is overwritten" if neighbours.is_staged else "")
+        route, nbytes = (
+            "copied once" + (", staged" if neighbours.is_staged else ""),
+            sum(each.nbytes for each in exchange.sends),
+        )
 
         def then() -> list[Any]:
             if statistics:

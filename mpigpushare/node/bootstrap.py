@@ -90,7 +90,7 @@ class Bootstrap(abc.ABC):
         return confirm(lambda value: self.gather(value, what), action, what, self.labels, self.health)
 
     def wait(
-        self, ready: Callable[[], object], what: str, at_least: float = 0.0, poll: Callable[[], object] = int
+        self, ready: Callable[[], object], what: str, at_least: float = 0.0, poll: Callable[[], object] | None = None
     ) -> None:
         """Wait until `ready`, the deadline or a failure of the Group. A timeout fails the Group.
 
@@ -100,7 +100,7 @@ class Bootstrap(abc.ABC):
 
         def check() -> None:
             waited = time.monotonic() - start
-            if waited > at_least:
+            if poll and waited > at_least:
                 poll()
             if health and health.alarm[0] and waited > max(GRACE, at_least):
                 health.check()

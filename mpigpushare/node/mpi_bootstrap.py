@@ -241,7 +241,7 @@ class MpiBootstrap(Bootstrap):
 
 
 def call_with_deadline(
-    call: Callable[[], "MPI.Comm"], ranks: Bootstrap, what: str, poll: Callable[[], object] = int
+    call: Callable[[], "MPI.Comm"], ranks: Bootstrap, what: str, poll: Callable[[], object] | None = None
 ) -> "MPI.Comm":
     """Make a blocking call that all of some ranks have come to."""
     if not mpi.is_thread_multiple():

@@ -9,6 +9,7 @@ import sys
 from collections.abc import Callable
 from typing import NamedTuple
 
+from ..cuda import streams
 from ..cuda.device import Gpu
 from . import launcher
 
@@ -62,7 +63,7 @@ gpu: Gpu | None = None
 #: Of each open Group of the user's.
 timeouts: dict[object, float | None] = {}
 #: Gives the current stream of the array library that a Group last saw; at first, the legacy default stream.
-current_stream: Callable[[], int] = int
+current_stream: Callable[[], int] = streams.null
 
 
 def timeout() -> float | None:

@@ -40,21 +40,20 @@ _yield = ctypes.CDLL(None).sched_yield  # unlike os.sched_yield, it lets the wat
 
 def until(
     ready: Callable[[], object],
-    timeout: float | None,
-    awaited: Callable[[], str],
+    timeout: float | None = None,
+    awaited: Callable[[], str] | None = None,
     check: Callable[[], None] | None = None,
-    warns: bool = True,
     naps: bool = True,
 ) -> None:
     """Wait until `ready`, interruptibly and while MPI makes progress.
 
-    `awaited` says who is waiting for what, for the warning and the error. `check` may raise.
+    `awaited` says who is waiting for what, for the error and for a warning. `check` may raise.
     Unless it `naps` it keeps a core busy, as MPI must in order to move large messages.
     """
     for _ in range(_SPINS):
         if ready():
             return
-    start, warned = time.monotonic(), not warns
+    start, warned = time.monotonic(), False
     while True:
         for _ in range(8):
             _yield()
@@ -66,8 +65,8 @@ def until(
             check()
         waited = time.monotonic() - start
         if timeout is not None and waited > timeout and not ready():
-            raise TimeoutError(overdue(awaited(), timeout))
-        if waited > WARN_AFTER and not warned:
+            raise TimeoutError(overdue(awaited() if awaited else "this process is waiting", timeout))
+        if waited > WARN_AFTER and awaited and not warned:
             warned = True
             log.warning("after %.0f s, %s", waited, awaited())
         if (waited > _YIELD_FOR and naps) or (waited > _BACKGROUND_YIELD_FOR and thread.is_background):

@@ -249,7 +249,7 @@ def _allocate_after_freeing(site: Site, kind: str, nbytes: int) -> Holder:
         with contextlib.suppress(CudaError, MemoryError):
             return allocate(site, kind, nbytes)
         try:
-            waiting.until(lambda: ledger.can_retire() or not ledger.awaits_peers(), _RELEASE_SECONDS, str)
+            waiting.until(lambda: ledger.can_retire() or not ledger.awaits_peers(), _RELEASE_SECONDS)
         except TimeoutError:
             break
         deferred.collect(surely=True)

@@ -5,8 +5,6 @@ No Python code runs at the death itself, since Python swallows a Ctrl-C that lan
 
 import collections
 import contextlib
-import functools
-import itertools
 import os
 import threading
 import weakref
@@ -24,16 +22,12 @@ _BRIEF_WAIT = 0.5
 
 #: Guards every table of this floor. Never taken by the watchdog.
 lock = threading.RLock()
-#: Changes whenever memory falls due, so that a call need compare only this.
-version = 0
+#: Its one item is another object whenever memory has fallen due, so that a call need compare only that.
+last_death: collections.deque[object] = collections.deque([None], maxlen=1)
 #: Each is run at every `collect`, and may let go of more.
 sweeps: list[Callable[[], None]] = []
 #: The open plans on GPU arrays.
 plans: set["QueuedPlan"] = set()
-#: Give `version` a new value. It ignores one argument, and is all built-ins, so it can be a weak reference's callback.
-_note_change: Callable[..., object] = functools.partial(
-    next, map(functools.partial(globals().__setitem__, "version"), itertools.count(1))
-)
 _followers: dict[int, "_Follower"] = {}  # a weak reference that dies first calls nothing
 _due: collections.deque["_Follower"] = collections.deque()
 _inherited: list["_Follower"] = []
@@ -65,9 +59,9 @@ class Cleanup(contextlib.ExitStack):
         self.event: int | None = None
 
     def follow(self, owner: object, *, is_memory: bool = True) -> "Cleanup":
-        """Fall due when an object dies. If that `is_memory`, `version` changes then too."""
+        """Fall due when an object dies. If that `is_memory`, `last_death` changes then too."""
         # The newer reference is called first, so whoever sees the change finds the work due.
-        change = weakref.ref(owner, _note_change) if is_memory else None
+        change = weakref.ref(owner, last_death.append) if is_memory else None
         follower = _Follower(owner, _due.append)
         follower.cleanup, follower.change = self, change
         _followers[id(follower)] = follower

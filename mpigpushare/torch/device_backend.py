@@ -154,7 +154,7 @@ class DeviceBackend:
     def ranks_come(self, work: Work, seconds: float) -> bool:
         """Say whether the other ranks make their calls for a Work within some time."""
         try:
-            waiting.until(lambda: all(seam.has_met(self.group, each) for each in work.requests), seconds, str)
+            waiting.until(lambda: all(seam.has_met(self.group, each) for each in work.requests), seconds)
         except Error:  # whoever finishes the Work meets any other than this timeout again
             return False
         return True

@@ -161,7 +161,7 @@ class GroupCalls:
     def message(self, tensor: Tensor, is_received: bool) -> None:
         self.is_message = True
         self.result.append(tensor)
-        self.written += [tensor] * is_received
+        self.written += [tensor] if is_received else []
 
     def _allreduce_sparse(self, tensor: Tensor, op: Any) -> None:
         """Every rank gathers all entries, and adds up those of equal indices."""
@@ -209,7 +209,7 @@ class GroupCalls:
     def _in_place(self, tensor: Tensor, is_written: bool = True) -> Tensor:
         """Return a tensor flattened, or if it has no such view, a copy that is copied back afterwards."""
         flat = _flat(tensor := writable(tensor))
-        self.written += [tensor] * is_written
+        self.written += [tensor] if is_written else []
         if flat is not tensor and is_written and not tensor.is_contiguous():
             self.after.append(functools.partial(tensor.copy_, flat.view(tensor.shape)))
         return flat

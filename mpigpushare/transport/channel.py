@@ -33,57 +33,12 @@ class Channel:
 
     def __init__(self, membership: Membership, placement: Placement, packet_blocks: int) -> None:
         self._membership, self._gpu = membership, membership.need_gpu()
-        self.rank, self.size = rank, size = membership.control.rank, membership.control.size
+        self.rank, self.size = membership.control.rank, membership.control.size
         self.packet_capacity = packet_blocks * THREADS
         self._stalled_since = 0.0
         self._stall_seen = -1.0
-        barrier_bytes = round_up(4 * size * placement.blocks, _LINE) if placement.in_kernel else 0
-
-        # In host memory: the abort word, each rank's progress, who is stalled on whom, each rank's count of phases,
-        # the stream flags, and perhaps the kernels' barriers.
-        progress_at, stalled_at = _LINE, _LINE * (1 + size)
-        counts_at = stalled_at + round_up(4 * size * size, _LINE)
-        flags_at = counts_at + _LINE * size
-        barriers_at = flags_at + (2 * size + 1) * size * FLAG_BYTES
-        nbytes = barriers_at + (0 if placement.device_flags else size * barrier_bytes)
-        page, self._page_claim = scratch.host_memory(membership, nbytes, self._gpu, "its flags")
-        words, base = ndarray_at(page.ptr, (nbytes // 4,), np.dtype("u4"), keep=self._page_claim), page.kernel_address()
-        self._abort, self._progress = Abort(words), words[progress_at // 4 : stalled_at // 4 : _LINE // 4]
-        self._stalled = words[stalled_at // 4 + rank * size :][:size]
-        self.counts = words[counts_at // 4 : flags_at // 4].view(np.uint64)[:: _LINE // 8].data
-        self.flags = words[flags_at // 4 : barriers_at // 4 : FLAG_BYTES // 4].reshape(-1, size)
-        self._awaited = words[flags_at // 4 + 1 : barriers_at // 4 : FLAG_BYTES // 4][-size:]  # beside the last row
-        self._flags_at, progress = base + flags_at, base + progress_at + rank * _LINE
-        if rank == 0:
-            words[barriers_at // 4 :] = FIRST_EPOCH
-
-        # On a GPU: a line of counters for each rank and one for arrivals; then, for kernels that wait, the blocks'
-        # states for each kernel, and what peers write: barriers and packets.
-        states_at = _LINE * (size + 1)
-        state_bytes = round_up(8 * placement.blocks, _LINE) if placement.in_kernel else 0
-        shared_at = states_at + 2 * state_bytes
-        content = np.full((shared_at + barrier_bytes + 64 * size * self.packet_capacity) // 4, FIRST_EPOCH, np.uint32)
-        content[: states_at // 4] = content[1 : shared_at // 4 : 2] = 0
-        maps_peers = placement.in_kernel and placement.device_flags
-        owner = 0 if placement.waiting == LAST_TO_ARRIVE else rank
-        is_used = placement.in_kernel or rank in placement.executor_of
-        addresses: dict[int, int] = {}
-
-        def attach(claims: dict[int, Claim]) -> None:
-            for each in range(size) if maps_peers else [owner] * is_used:
-                addresses[each] = claims[each].map(self._gpu).ptr
-
-        self._scratch_claims = scratch.share(
-            membership, lambda: self._upload(content) if is_used and owner == rank else None, attach, "its scratch"
-        )
-        own, stalled = addresses.get(owner, 0), base + stalled_at + 4 * rank * size
-        self._sync = Sync(base, stalled, 0, rank, size, 0, progress, own + rank * _LINE, own + size * _LINE)
-        waits = self._sync._replace(state=own + states_at)
-        self.barrier_sync, self.packets_sync = waits.pack(), waits._replace(state=own + states_at + state_bytes).pack()
-        self.packets = [address + shared_at + barrier_bytes for address in addresses.values()]
-        self.barriers = [address + shared_at for address in addresses.values()]
-        if not maps_peers:
-            self.barriers = [base + barriers_at + each * barrier_bytes for each in range(size)]
+        barrier_bytes = round_up(4 * self.size * placement.blocks, _LINE) if placement.in_kernel else 0
+        self._lay_out_gpu_memory(placement, barrier_bytes, self._lay_out_host_memory(placement, barrier_bytes))
         membership.control.health.queues.append(self)
 
     def close(self) -> None:
@@ -122,6 +77,60 @@ class Channel:
         self._stalled[:] = 0
         self.flags[:] = READY | DONE  # each wait tests one of the bits
         return bool(was_waiting)
+
+    def _lay_out_host_memory(self, placement: Placement, barrier_bytes: int) -> Sync:
+        """It has the abort word, each rank's progress, who is stalled on whom, each rank's count of phases, the
+        stream flags, and perhaps the kernels' barriers. Return what a kernel needs to know of those.
+        """
+        rank, size = self.rank, self.size
+        progress_at, stalled_at = _LINE, _LINE * (1 + size)
+        counts_at = stalled_at + round_up(4 * size * size, _LINE)
+        flags_at = counts_at + _LINE * size
+        barriers_at = flags_at + (2 * size + 1) * size * FLAG_BYTES
+        nbytes = barriers_at + (0 if placement.device_flags else size * barrier_bytes)
+        page, self._page_claim = scratch.host_memory(self._membership, nbytes, self._gpu, "its flags")
+        words, base = ndarray_at(page.ptr, (nbytes // 4,), np.dtype("u4"), keep=self._page_claim), page.kernel_address()
+        self._abort, self._progress = Abort(words), words[progress_at // 4 : stalled_at // 4 : _LINE // 4]
+        self._stalled = words[stalled_at // 4 + rank * size :][:size]
+        self.counts = words[counts_at // 4 : flags_at // 4].view(np.uint64)[:: _LINE // 8].data
+        self.flags = words[flags_at // 4 : barriers_at // 4 : FLAG_BYTES // 4].reshape(-1, size)
+        self._awaited = words[flags_at // 4 + 1 : barriers_at // 4 : FLAG_BYTES // 4][-size:]  # beside the last row
+        self._flags_at = base + flags_at
+        self.barriers = [base + barriers_at + each * barrier_bytes for each in range(size)]
+        if rank == 0:
+            words[barriers_at // 4 :] = FIRST_EPOCH
+        stalled, progress = base + stalled_at + 4 * rank * size, base + progress_at + rank * _LINE
+        return Sync(base, stalled, 0, rank, size, 0, progress)
+
+    def _lay_out_gpu_memory(self, placement: Placement, barrier_bytes: int, on_host: Sync) -> None:
+        """It has a line of counters for each rank and one for arrivals; then, for kernels that wait, the blocks' states
+        for each kernel, and what peers write: barriers and packets.
+        """
+        rank, size, membership = self.rank, self.size, self._membership
+        states_at = _LINE * (size + 1)
+        state_bytes = round_up(8 * placement.blocks, _LINE) if placement.in_kernel else 0
+        shared_at = states_at + 2 * state_bytes
+        content = np.full((shared_at + barrier_bytes + 64 * size * self.packet_capacity) // 4, FIRST_EPOCH, np.uint32)
+        content[: states_at // 4] = content[1 : shared_at // 4 : 2] = 0
+        maps_peers = placement.in_kernel and placement.device_flags
+        owner = 0 if placement.waiting == LAST_TO_ARRIVE else rank
+        is_used = placement.in_kernel or rank in placement.executor_of
+        addresses: dict[int, int] = {}
+
+        def attach(claims: dict[int, Claim]) -> None:
+            for each in range(size) if maps_peers else ([owner] if is_used else []):
+                addresses[each] = claims[each].map(self._gpu).ptr
+
+        self._scratch_claims = scratch.share(
+            membership, lambda: self._upload(content) if is_used and owner == rank else None, attach, "its scratch"
+        )
+        own = addresses.get(owner, 0)
+        self._sync = on_host._replace(counters=own + rank * _LINE, arrivals=own + size * _LINE)
+        waits = self._sync._replace(state=own + states_at)
+        self.barrier_sync, self.packets_sync = waits.pack(), waits._replace(state=own + states_at + state_bytes).pack()
+        self.packets = [address + shared_at + barrier_bytes for address in addresses.values()]
+        if maps_peers:
+            self.barriers = [address + shared_at for address in addresses.values()]
 
     def _upload(self, content: np.typing.NDArray[np.uint32]) -> Memory:
         memory = legacy.allocate(self._gpu, content.nbytes)

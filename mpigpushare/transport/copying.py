@@ -57,7 +57,7 @@ def _units(view: View) -> tuple[int, list[tuple[int, int]]]:
     """Return the widest unit in which the array can be moved, and its axes in that unit."""
     (inner, _), *outer = view.axes()
     unit = math.gcd(8, view.dtype.itemsize, view.ptr, *(stride for _, stride in outer))
-    return unit, [(inner // unit, unit)] * (inner > unit or not outer) + outer
+    return unit, ([(inner // unit, unit)] if inner > unit or not outer else []) + outer
 
 
 def unpinned_copies(gpu: Gpu, view: View, run: Copy, unpack: bool, bounce: Memory | None) -> list[Step]:

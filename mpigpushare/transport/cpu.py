@@ -54,7 +54,7 @@ class CpuTransport:
             rounds = [Round([], unstaged_tasks(kind, rank, parts, shares, counts, executors), [])]
         with np.errstate(all="ignore"):
             self._in_rounds(kind, parts, rounds, bool(stagers), stream)
-        return "the CPUs" + ", staged" * bool(stagers)
+        return "the CPUs" + (", staged" if stagers else "")
 
     def trim(self) -> None:
         self._staging, self._bounce, self._bouncers = None, None, set()

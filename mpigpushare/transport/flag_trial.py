@@ -72,7 +72,7 @@ def run(membership: Membership, placement: Placement) -> bool:
             has_ended = False
             try:
                 steps.chain(program)(stream)
-                waiting.until(lambda: is_idle() or time.monotonic() > deadline, None, str)
+                waiting.until(lambda: is_idle() or time.monotonic() > deadline)
                 has_ended = is_idle()
             finally:
                 if not has_ended:

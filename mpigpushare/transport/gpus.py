@@ -68,7 +68,7 @@ class Gpus:
         process.warned_routes.update(faults)
         if not is_old and membership.control.rank == 0:
             slower = "staging on the GPU" if broken == [VMM] else "shared host memory" if self.placement else "the CPUs"
-            where = " between such ranks" * bool(self.placement and self.placement.broken)
+            where = " between such ranks" if self.placement and self.placement.broken else ""
             log.warning("%s. Collectives go through %s%s, which is slower", cause, slower, where)
 
     def _place(self, ranks: list[RankGpu]) -> Placement:

@@ -119,40 +119,52 @@ def _try_all(membership: Membership) -> Routes:
 
 
 def _try_mappings(membership: Membership, kind: str) -> dict[tuple[int, int], str]:
-    """Each rank's probe has a cell that each peer writes, a cell for what it read from each, and its pattern."""
-    gpu, rank, size = membership.gpu, membership.control.rank, membership.control.size
-    faults: dict[tuple[int, int], str] = {}  # as the importer finds them
-    lost: dict[tuple[int, int], str] = {}  # as the owner does
-    peers = [peer for peer, member in enumerate(membership.neighbours) if member.device and peer != rank]
-    pattern_at = 2 * size * _CELL_BYTES
+    trial = _MappingTrial(membership, kind)
+    claims = scratch.share(membership, trial.make, trial.cross, "memory to try the routes with")
+    reports = membership.control.confirm(lambda: trial.check(claims), "try the routes")
+    # The importer's own reason is the better one.
+    return {pair: why for side in (1, 0) for report in reports for pair, why in report[side].items()}
 
-    def make() -> Memory | None:
-        if not gpu or not peers:
+
+class _MappingTrial:
+    """Each rank's probe has a cell that each peer writes, a cell for what it read from each, and its pattern."""
+
+    def __init__(self, membership: Membership, kind: str) -> None:
+        self._membership, self._kind = membership, kind
+        self._rank, self._size = membership.control.rank, membership.control.size
+        self._peers = [peer for peer, each in enumerate(membership.neighbours) if each.device and peer != self._rank]
+        self._faults: dict[tuple[int, int], str] = {}
+
+    def make(self) -> Memory | None:
+        membership, rank = self._membership, self._rank
+        if not (gpu := membership.gpu) or not self._peers:
             return None
         try:
-            memory = (vmm.allocate if kind == VMM else legacy.allocate)(gpu, _PROBE_BYTES)
+            memory = (vmm.allocate if self._kind == VMM else legacy.allocate)(gpu, _PROBE_BYTES)
         except CudaError as error:
-            if kind == DEVICE:
+            if self._kind == DEVICE:
                 raise
             why = f"rank {membership.world.label} cannot allocate such memory ({error})"
-            faults.update({pair: why for peer in peers for pair in ((peer, rank), (rank, peer))})
+            self._faults.update({pair: why for peer in self._peers for pair in ((peer, rank), (rank, peer))})
             return None
         run(membership, gpu, steps.fill(memory.ptr, _pattern(rank), _PROBE_BYTES // 4))
         return memory
 
-    def cross(claims: dict[int, Claim]) -> None:
-        if not gpu or rank not in claims:
+    def cross(self, claims: dict[int, Claim]) -> None:
+        """Map each peer's probe, write to it and read from it."""
+        membership, rank, size = self._membership, self._rank, self._size
+        if not (gpu := membership.gpu) or rank not in claims:
             return
-        own, tasks = claims[rank].map(gpu).ptr, []
+        own, tasks, pattern_at = claims[rank].map(gpu).ptr, [], 2 * size * _CELL_BYTES
         # All stay open together, and those of earlier Groups come first. One that was too many stays so.
-        links = {peer: (gpu.device, membership.neighbours[peer].device) for peer in peers if peer in claims}
+        links = {peer: (gpu.device, membership.neighbours[peer].device) for peer in self._peers if peer in claims}
         for peer in sorted(links, key=lambda peer: links[peer] not in _peers):
-            if "TOO_MANY_PEERS" not in process.barred.get(key := (claims[peer].ticket.process, kind, gpu), ""):
+            if "TOO_MANY_PEERS" not in process.barred.get(key := (claims[peer].ticket.process, self._kind, gpu), ""):
                 process.barred.pop(key, None)
             try:
                 theirs = claims[peer].map(gpu).ptr
             except UnreachableError as error:
-                faults[rank, peer] = str(error)
+                self._faults[rank, peer] = str(error)
                 continue
             _peers.add(links[peer])
             tasks.append((_CELL_BYTES, [own + pattern_at], [theirs + rank * _CELL_BYTES]))
@@ -161,21 +173,18 @@ def _try_mappings(membership: Membership, kind: str) -> dict[tuple[int, int], st
         with crossing(membership):
             run(membership, gpu, step)
 
-    def check() -> dict[tuple[int, int], str]:
+    def check(self, claims: dict[int, Claim]) -> tuple[dict[tuple[int, int], str], dict[tuple[int, int], str]]:
+        """Return the faults that this rank has found as an importer, and those that it has as an owner."""
+        gpu, rank, faults, lost = self._membership.gpu, self._rank, self._faults, {}
         if gpu and rank in claims:
-            cells = np.empty((2, size, _CELL_WORDS), np.uint32)
-            run(membership, gpu, steps.copy(cells.ctypes.data, claims[rank].map(gpu).ptr, cells.nbytes))
-            for peer in set(peers) & set(claims):
+            cells = np.empty((2, self._size, _CELL_WORDS), np.uint32)
+            run(self._membership, gpu, steps.copy(cells.ctypes.data, claims[rank].map(gpu).ptr, cells.nbytes))
+            for peer in set(self._peers) & set(claims):
                 if (cells[1, peer] != _pattern(peer)).any():
                     faults.setdefault((rank, peer), imports.explain(claims[peer].ticket, gpu, "reads came back wrong"))
                 if (cells[0, peer] != _pattern(peer)).any():
                     lost[peer, rank] = imports.explain(claims[peer].ticket, gpu, "writes did not arrive")
-        return faults
-
-    claims = scratch.share(membership, make, cross, "memory to try the routes with")
-    reports = membership.control.confirm(lambda: (check(), lost), "try the routes")
-    # The importer's own reason is the better one.
-    return {pair: why for side in (1, 0) for report in reports for pair, why in report[side].items()}
+        return faults, lost
 
 
 def _try_pinning(membership: Membership, gpu: Gpu) -> str | None:

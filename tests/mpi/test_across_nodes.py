@@ -275,7 +275,7 @@ def test_a_call_that_gives_up_leaves_its_staging_to_mpi(kit, comm, monkeypatch):
     kept = [buffers for request, buffers in mpi_bootstrap._abandoned if any(request is each for each in posted)]
     assert len(kept) == len(posted) > 0
     assert all(memory.is_open for on_host, _ in kept for memory, _ in on_host.values())
-    waiting.until(lambda: not mpi_bootstrap.any_unanswered(), 60, str)
+    waiting.until(lambda: not mpi_bootstrap.any_unanswered(), 60)
 
 
 def test_nothing_is_mapped_across_nodes(group, kit):

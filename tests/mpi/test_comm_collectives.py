@@ -387,6 +387,7 @@ def test_the_scratch_grows_and_a_large_one_is_not_kept(comm, gpu_kit, gpu, monke
     assert (staged_calls, scratch._kept[gpu].memory.size) == ([], 1 << 13)
 
 
+@pytest.mark.size(2)  # one rank's counts are equal, and need no packing
 def test_all_ranks_stage_if_one_has_no_memory_for_packing(comm, gpu_kit, monkeypatch, staged_calls):
     def refuse(gpu, nbytes):
         raise CudaError("out of memory")

@@ -31,7 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(given=())
 
     def add_list(flag: str, known: Sequence[str], default: str, what: str, *, may_be_empty: bool) -> None:
-        text = f"{what}: {', '.join(known)}, all{', none' * may_be_empty} (default {default})"
+        text = f"{what}: {', '.join(known)}, all{', none' if may_be_empty else ''} (default {default})"
         add(flag, action=_StoreGiven, type=_names(known, may_be_empty), default=default, metavar="LIST", help=text)
 
     add = parser.add_argument_group("what to measure (a LIST has commas)").add_argument

@@ -81,7 +81,7 @@ def _steps(run: Run) -> Iterator[str]:
     lines = []
     for name in dict.fromkeys([*STEPS, *(row.step for row in run.steps)]):
         step = described(name)
-        rows, note = [row for row in run.steps if row.step == name], " (FAILED)" * (f"step {name}" in failed)
+        rows, note = [row for row in run.steps if row.step == name], " (FAILED)" if f"step {name}" in failed else ""
         if rows or note:
             rows += [row for row in run.steps if row.peer and row.step == step.like]
             cells = (_step_cell([row for row in rows if row.size == size]) for size in sizes)
@@ -101,7 +101,7 @@ def _peers_of_steps(run: Run) -> Iterator[str]:
 
 def _step_time(row: StepRow) -> str:
     text = f"{_number(row.time_us / 1e3)} ms" if row.step == "second-group" else _number(row.time_us)
-    return text + f" ({row.wrong:,} WRONG)" * bool(row.wrong)
+    return text + (f" ({row.wrong:,} WRONG)" if row.wrong else "")
 
 
 def _step_cell(rows: list[StepRow]) -> str:

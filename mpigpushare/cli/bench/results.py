@@ -29,7 +29,7 @@ class Machine:
     mpi: str = field(compare=False)
 
     def __str__(self) -> str:
-        ranks = f"{self.ranks} rank{'s' * (self.ranks > 1)}"
+        ranks = f"{self.ranks} rank{'s' if self.ranks > 1 else ''}"
         nodes = f", {self.nodes} nodes" if self.nodes > 1 else ""
         if self.placement == HOST:
             return f"{ranks}, host arrays{nodes}"
@@ -106,7 +106,7 @@ class Run:
     @property
     def settings(self) -> str:
         """What tells mpigpushare in this run from mpigpushare in others."""
-        return ", ".join(filter(None, (self.library, f"wait={self.wait}" * (self.wait != "auto"), self.label)))
+        return ", ".join(filter(None, (self.library, f"wait={self.wait}" if self.wait != "auto" else "", self.label)))
 
     def figures(self) -> list[str]:
         """Return the figures that belong to no one collective, as text."""

@@ -190,7 +190,9 @@ class Examination:
         timed: bool = False,
     ) -> None:
         case, is_peer = calls.case_of(name, size, rig.comm.size), contender is calls.by_nccl
-        what = f"{'a plan of ' * (contender is calls.planned)}{name} of {format_size(size)} in {rig.memory} memory"
+        what = (
+            f"{'a plan of ' if contender is calls.planned else ''}{name} of {format_size(size)} in {rig.memory} memory"
+        )
         self._begin(what)
         with contextlib.ExitStack() as stack:
             trial = rig.together(lambda: stack.enter_context(contender(rig, name, case)))

@@ -32,7 +32,7 @@ def _software(report: Report) -> Iterator[str]:
     for each in report["ranks"]:
         found = {"driver": each["driver"], "CUDA": each["cuda"], "NVRTC": each["nvrtc"]}
         alike[", ".join(f"{name} {version or 'not found'}" for name, version in found.items())].append(each["rank"])
-    yield from (line + f" ({name_ranks(ranks)})" * (len(alike) > 1) for line, ranks in alike.items())
+    yield from (line + (f" ({name_ranks(ranks)})" if len(alike) > 1 else "") for line, ranks in alike.items())
     for host, shm in {each["host"]: each["dev_shm"] for each in report["ranks"]}.items():
         if shm:
             yield f"/dev/shm on {host}: {shm['free_bytes'] >> 20:,} of {shm['total_bytes'] >> 20:,} MiB free"
@@ -43,7 +43,7 @@ def _ranks(report: Report) -> Iterator[str]:
         if gpu := each["gpu"]:
             where = f"GPU {gpu['ordinal']} of {each['visible_gpus']}, {gpu['name']} at {gpu['pci_bus_id']}"
             where += f" ({gpu['uuid'][:12]}), {'MPS' if each['mps'] else 'no MPS'}"
-            where += f", {gpu['compute_mode']} compute mode" * (gpu["compute_mode"] != "default")
+            where += f", {gpu['compute_mode']} compute mode" if gpu["compute_mode"] != "default" else ""
         else:
             where = f"no GPU ({each['no_gpu']})" if each["no_gpu"] else "GPU not chosen"
         settings = "".join(f", {name}={value}" for name, value in each["environment"].items())
@@ -69,7 +69,7 @@ def _node(node: dict[str, Any]) -> Iterator[str]:
         if how["name"] != "cpu":
             memory = "device memory, and between some ranks host" if how["detours"] else how["memory"]
             way = f"{how['name']} over {memory} memory, by {name_ranks(how['executors'])}; {_WAITS[how['wait']]}"
-            way += ", on flags in host memory" * (how["wait"] == "kernel" and how["flags"] == "host")
+            way += ", on flags in host memory" if how["wait"] == "kernel" and how["flags"] == "host" else ""
         yield f"A {size} allreduce ({how['bytes'] >> 10:,} KiB): {way}"
     if node["time_sliced"]:
         yield "Ranks take turns on a GPU. Under MPS their kernels would overlap: use `mpigpushare mps COMMAND`."
@@ -83,7 +83,7 @@ def _checks(full: dict[str, Any]) -> Iterator[str]:
             outcome = (
                 f"the same route as {route['same_as']}" if route["same_as"] else f"not tried: {route['unavailable']}"
             )
-        yield f"  {route['name']:27}{outcome}{', then FAILED' * bool(route['error'])}"
+        yield f"  {route['name']:27}{outcome}{', then FAILED' if route['error'] else ''}"
 
 
 def _times(full: dict[str, Any]) -> Iterator[str]:

@@ -40,7 +40,7 @@ def why_not(direct: DirectComm) -> str:
     """Return the reason why a communicator's collectives are left to MPI, if there is one."""
     if len(direct.peers) < direct.size:
         return "the communicator spans nodes"
-    return f"over {MOST_RANKS} ranks" * (direct.size > MOST_RANKS)
+    return f"over {MOST_RANKS} ranks" if direct.size > MOST_RANKS else ""
 
 
 class DirectCollective(StandIn):

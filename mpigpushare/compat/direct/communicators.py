@@ -133,7 +133,7 @@ class DirectComm:
         if (status := receive.status) is None:
             try:
                 is_complete = functools.partial(_get_status, receive.request, status := MPI.Status())
-                waiting.until(is_complete, None, str, warns=False, naps=False)
+                waiting.until(is_complete, naps=False)
             except MPI.Exception:  # the user's wait will raise it
                 self.unpost(receive)
                 return
@@ -221,7 +221,7 @@ def _meet(comm: MPI.Intracomm) -> None:
     tally = array.array("q", (0, 0))
     is_complete, deadline = comm_group.start_vote(comm, comm_group.DIRECT_BALLOT, tally), time.monotonic() + WARN_AFTER
     awaited = f"rank {comm.Get_rank()} is waiting for every rank to give direct=True, or run --direct"
-    waiting.until(lambda: is_complete() or time.monotonic() > deadline, None, str, warns=False)
+    waiting.until(lambda: is_complete() or time.monotonic() > deadline)
     if not is_complete():
         log.warning("after %.0f s, %s", WARN_AFTER, awaited)
     waiting.until(is_complete, process.DEFAULT_TIMEOUT, lambda: awaited)

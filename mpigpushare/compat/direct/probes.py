@@ -34,7 +34,7 @@ def iprobe(direct: DirectComm, source: int = MPI.ANY_SOURCE, tag: int = MPI.ANY_
 
 
 def probe(direct: DirectComm, source: int = MPI.ANY_SOURCE, tag: int = MPI.ANY_TAG, status: Any = None) -> bool:
-    waiting.until(lambda: iprobe(direct, source, tag, status), None, str, warns=False)
+    waiting.until(lambda: iprobe(direct, source, tag, status))
     return True
 
 
@@ -57,7 +57,7 @@ def mprobe(direct: DirectComm, source: int = MPI.ANY_SOURCE, tag: int = MPI.ANY_
         found[0] = improbe(direct, source, tag, status)
         return found[0] is not None
 
-    waiting.until(has_matched, None, str, warns=False)
+    waiting.until(has_matched)
     return found[0]
 
 
