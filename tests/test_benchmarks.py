@@ -10,7 +10,7 @@ import pytest
 
 from benchmarks import report, rows
 from benchmarks.rows import OURS, Row
-from mpigpushare.cli.bench.cases import KIB, MIB
+from mpigpushare.cli.bench.cases import COLLECTIVES, KIB, MIB
 from mpigpushare.cli.bench.results import Machine
 from tests.simnode import Node
 from tests.support import jobs
@@ -142,3 +142,48 @@ def test_sharing_prints_its_figures():
     pytest.importorskip("torch")
     result = jobs.run("-m", "benchmarks.sharing", "--mib", "1")
     assert result.stdout.count("torch.multiprocessing") == 3 and "for a target of 50" in result.stdout, str(result)
+
+
+def survey(words):
+    from benchmarks import interfaces
+
+    interfaces.BLOCKS = interfaces.WARM_UP_CALLS = 1
+    interfaces.main(["--sizes", "5100", "--time", "0.0001", *words])
+
+
+def cells_of(said):
+    """Return the interfaces that have a figure for a call, by call."""
+    header, *lines = next(part for part in said.split("\n\n") if part.startswith("5,100 bytes")).splitlines()
+    ends = {title: header.index(f" {title}") + len(title) for title in header.split()[2:]}
+    return {line.split()[0]: {title for title, end in ends.items() if line[end : end + 1].isdigit()} for line in lines}
+
+
+@pytest.mark.simulated
+def test_every_call_is_timed_through_each_interface_that_has_it():
+    titles = ["group", "new", "start", "plan", "graph", "numpy", "mpi", "comm", "direct"]
+    said = jobs.call(survey, ["--interfaces", *titles], ranks=3, node=Node(mps=True)).check().stdout
+    cells = cells_of(said)
+    assert set(cells) == {*COLLECTIVES, "sendrecv", "exchange", "send", "isend"}
+    assert cells["exscan"] == set(titles) and cells["gatherv"] == set(titles) - {"plan", "graph"}
+    assert cells["exchange"] == {"group", "plan", "graph", "numpy"}
+    assert "event, record" in said and "The worst gaps" in said
+
+
+@pytest.mark.quick(0)
+def test_pytorch_and_jax_are_timed_on_the_cpu():
+    pytest.importorskip("torch"), pytest.importorskip("jax")
+    titles = ["torch", "backend", "jax", "jit"]
+    cells = cells_of(jobs.call(survey, ["--interfaces", *titles], ranks=2).check().stdout)
+    assert cells["scatter"] == set(titles) and cells["isend"] == {"torch", "backend"}
+
+
+def survey_a_spoilt_call():
+    from mpigpushare import Group
+
+    Group.bcast = lambda self, x, out: out
+    with pytest.raises(AssertionError, match="result of bcast of 5100 bytes is wrong"):
+        survey(["--interfaces", "numpy", "--calls", "bcast"])
+
+
+def test_the_survey_checks_results():
+    jobs.call(survey_a_spoilt_call, ranks=1).check()
