@@ -2,6 +2,8 @@
 
 import dataclasses
 import json
+import statistics
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -20,6 +22,8 @@ class Row:
     machine: Machine
     package: str  # the folder of the mpigpushare that ran
     time_us: dict[str, float] = field(default_factory=dict)
+    #: Half the range of a contender's blocks without the two extremes, as a share of its time.
+    spread: dict[str, float] = field(default_factory=dict)
     wrong: list[str] = field(default_factory=list)  # the contenders whose result was wrong
     error: str | None = None
 
@@ -34,11 +38,18 @@ class Row:
     def __str__(self) -> str:
         cells = [f"{self.step:<17} {format_size(self.size):>8}"]
         for name, time_us in self.time_us.items():
-            ratio = self.time_us[OURS] / time_us
-            cells.append(f"{time_us:9.1f} us" if name == OURS else f"{name} {time_us:.1f} ({ratio:.2f}x)")
+            ratio, spread = self.time_us[OURS] / time_us, f" ±{self.spread[name]:.0%}" if name in self.spread else ""
+            cells.append(
+                f"{time_us:9.1f} us{spread}" if name == OURS else f"{name} {time_us:.1f}{spread} ({ratio:.2f}x)"
+            )
         if self.failure:
             cells.append(f"FAILED: {self.failure}")
         return "   ".join(cells)
+
+
+def spread_of(blocks: Sequence[float]) -> float:
+    middle = sorted(blocks)[1:-1] or blocks
+    return (max(middle) - min(middle)) / 2 / statistics.median(blocks)
 
 
 def save(rows: list[Row], path: Path) -> None:

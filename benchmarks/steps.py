@@ -150,7 +150,9 @@ class Harness:
             name: self.rig.together(functools.partial(self._prepare, name, step, make, case, stack))
             for name, make in makers.items()
         }
-        row.time_us = self._time_in_turns({name: workload for name, (_, workload) in made.items()})
+        for name, blocks in self._time_in_turns({name: workload for name, (_, workload) in made.items()}).items():
+            slowest = max(WORLD.allgather(blocks), key=statistics.median)
+            row.time_us[name], row.spread[name] = 1e6 * statistics.median(slowest), rows.spread_of(slowest)
         row.wrong = [name for name, (setting, workload) in made.items() if self._count_wrong(setting, workload)]
 
     def _prepare(
@@ -166,14 +168,14 @@ class Harness:
         self._fill(setting, seed=0)
         return setting, make(setting)
 
-    def _time_in_turns(self, contenders: dict[str, Workload]) -> dict[str, float]:
-        """Return the microseconds of each one's step: a rank's median over the blocks, on the slowest rank."""
+    def _time_in_turns(self, contenders: dict[str, Workload]) -> dict[str, list[float]]:
+        """Return the seconds of each one's step on this rank, in each of its blocks."""
         counts = {name: self._warm_up(workload) for name, workload in contenders.items()}
         blocks: dict[str, list[float]] = {name: [] for name in contenders}
         for _ in range(BLOCKS):
             for name, workload in contenders.items():
                 blocks[name].append(self.rig.together(functools.partial(self._block, workload.call, counts[name])))
-        return {name: self.rig.slowest(statistics.median(times)) * 1e6 for name, times in blocks.items()}
+        return blocks
 
     def _warm_up(self, workload: Workload) -> int:
         """Return how many calls a block may have, within the time and with no length or counts used twice."""

@@ -187,3 +187,8 @@ def survey_a_spoilt_call():
 
 def test_the_survey_checks_results():
     jobs.call(survey_a_spoilt_call, ranks=1).check()
+
+
+def test_the_spread_leaves_out_the_extremes():
+    assert rows.spread_of([50, 9, 10, 11, 1, 10, 10]) == pytest.approx(0.1)
+    assert rows.spread_of([3]) == 0

@@ -121,7 +121,8 @@ class ByExecutors(Algorithm):
 
     def route(self, call: Call, fields: Sequence[int]) -> str:
         is_staged = any(each & STAGED for each in fields[REMARKS::FIELDS])
-        return self.title + rounds.staged_in(choice.stages_in_host_memory(self._placement, call.nbytes)) * is_staged
+        is_pinned = choice.stages_in_host_memory(self._placement, call.nbytes)
+        return self.title + (rounds.staged_in(is_pinned) if is_staged else "")
 
     def _reach(self, call: Call, arrays: Sequence[Operand], side: int, staged: dict[int, Operand]) -> list[int]:
         """Return where executors find the xs or the outs. Add those that they cannot reach to `staged`, by position."""

@@ -146,7 +146,7 @@ class Endpoint:
             )
             holders = {send.rank for send, _, _ in self.outbox.untaken.values() if lack_room} - set(ranks)
             return self.describe(
-                [*ranks, *holders], f"receive a message{with_tag(unsent[0].tag) * (not holders)}", bool(holders)
+                [*ranks, *holders], f"receive a message{'' if holders else with_tag(unsent[0].tag)}", bool(holders)
             )
         if unmatched:
             return self.describe(unmatched[0].peers.ranks, f"send a message{with_tag(unmatched[0].tag)}", True)

@@ -100,6 +100,5 @@ def _check_gpu(ordinal: int, site: Site) -> None:
         raise ValueError(
             f"the array is on GPU {ordinal} ({visible()[ordinal].device}), but {site.name} uses GPU "
             f"{gpu.ordinal}; call group.device.use() before allocating, or make the Group with device={ordinal}"
-            + for_jax
-            * ("jax" in sys.modules)
+            + (for_jax if "jax" in sys.modules else "")
         )

@@ -86,7 +86,7 @@ class Scheduler:
                 pattern, shares, executors, rank, staging, size if needed <= size else size // 2, detours
             )
         ]
-        remark = staged_in(is_pinned) * bool(near) + (", through host memory between some ranks" if far else "")
+        remark = (staged_in(is_pinned) if near else "") + (", through host memory between some ranks" if far else "")
         return Schedule(rounds, kernel, is_pinned, remark)
 
     def run(self, work: Schedule, counters: Counters, stream: int) -> None:
