@@ -34,12 +34,17 @@ test test-all:
 	$(pytest) $(scope) -n $(JOBS) --maxschedchunk=1 $(ARGS)
 
 # Tests that kill ranks never run beside MPS, whose server that can hang. Those of memory need the GPU to themselves.
-test-gpu test-gpu-all: on_gpu = $(pytest) $(scope) --gpu $(ARGS)
+# With ARGS, whatever they select runs one test at a time.
+test-gpu test-gpu-all: on_gpu = $(pytest) $(scope) --gpu
 test-gpu test-gpu-all:
 	@$(install) --for test-gpu
+ifeq ($(strip $(ARGS)),)
 	$(on_gpu) -n $(GPU_JOBS) --maxschedchunk=1 -m "real and not whole_gpu" -k "not mps"
 	$(on_gpu) -n $(GPU_JOBS) --maxschedchunk=1 -m "real and not whole_gpu" -k mps
 	$(on_gpu) -m "real and whole_gpu"
+else
+	$(on_gpu) $(ARGS)
+endif
 
 # The quick tests with the newest Python and packages, in an environment that each run makes afresh.
 test-newest: override VENV = .venv-newest

@@ -1,7 +1,6 @@
 """Each array library behind three functions. Making one raises UnavailableError if it cannot serve."""
 
 import importlib
-import importlib.util
 import os
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -21,9 +20,10 @@ class Arrays(NamedTuple):
 
 
 def load(name: str) -> Any:
-    if not importlib.util.find_spec(package := name.partition(".")[0]):
-        raise UnavailableError(f"{package} is not installed")
-    return importlib.import_module(name)
+    try:
+        return importlib.import_module(name)
+    except ImportError as error:
+        raise UnavailableError(str(error)) from None
 
 
 def of_numpy(device: mgs.Device | None) -> Arrays:

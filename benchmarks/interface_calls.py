@@ -14,6 +14,7 @@ import mpigpushare as mgs
 from mpigpushare.cli.bench import mpi_calls
 from mpigpushare.cli.bench.cases import OF_ANY_LENGTH, ROOT, Case
 from mpigpushare.cli.bench.rig import Call
+from mpigpushare.cli.bench.variants import keywords_for
 
 from .array_libraries import load
 
@@ -44,7 +45,7 @@ def ordinary(group: mgs.Group, wanted: Wanted) -> Call | None:
         "send": _in_turn(lambda: group.send(x, AFTER), lambda: group.recv(out, BEFORE), out),
         "isend": lambda: [each.wait() for each in (group.irecv(out, BEFORE), group.isend(x, AFTER))][0],  # noqa: RUF015
     }
-    return calls.get(name) or functools.partial(getattr(group, name), x, **_keywords(wanted))
+    return calls.get(name) or functools.partial(getattr(group, name), x, **keywords_for(RANK, wanted.case, wanted.out))
 
 
 def returning(group: mgs.Group, wanted: Wanted) -> Call | None:
@@ -53,7 +54,7 @@ def returning(group: mgs.Group, wanted: Wanted) -> Call | None:
 
 
 def started(group: mgs.Group, wanted: Wanted) -> Call | None:
-    keywords = _keywords(wanted)
+    keywords = keywords_for(RANK, wanted.case, wanted.out)
     return None if wanted.name in MESSAGES else lambda: group.start(wanted.name, wanted.x, **keywords).wait()
 
 
@@ -63,7 +64,7 @@ def planned(group: mgs.Group, wanted: Wanted) -> Call | None:
         return _giving(stack.enter_context(group.plan_exchange([(x, AFTER)], [(out, BEFORE)])), out)
     if name in (*MESSAGES, *OF_ANY_LENGTH):
         return None
-    return stack.enter_context(group.plan(name, x, **_keywords(wanted)))
+    return stack.enter_context(group.plan(name, x, **keywords_for(RANK, wanted.case, wanted.out)))
 
 
 def captured(group: mgs.Group, wanted: Wanted) -> Call | None:
@@ -129,13 +130,6 @@ def by_backend(dist: Any, wanted: Wanted) -> Call | None:
         "isend": _giving(lambda: [each.wait() for each in (dist.irecv(out, BEFORE), dist.isend(x, AFTER))], out),
     }
     return calls.get(name)
-
-
-def _keywords(wanted: Wanted) -> dict[str, Any]:
-    name, case, _, out, _ = wanted
-    counts = [case.count] * SIZE if name in ("scatterv", "alltoallv") else None
-    keywords = {"out": out if case.receives(RANK) else None, "op": case.op, "counts": counts}
-    return {key: value for key, value in keywords.items() if value is not None}
 
 
 def _has_fixed_shape(wanted: Wanted) -> bool:

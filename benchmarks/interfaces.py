@@ -58,7 +58,6 @@ INTERFACES = {
     "jax": Interface(calls.returning, library=libraries.of_jax),
     "jit": Interface(calls.jitted, library=libraries.of_jax),
 }
-_ON_HOST = ("numpy", "mpi")
 
 
 def say(*lines: str) -> None:
@@ -157,7 +156,7 @@ def report(times: Times) -> None:
     gaps = [
         (found / base, size, name, title)
         for (size, name, title), found in times.items()
-        if (base := times.get((size, name, "mpi" if title in _ON_HOST else "group")))
+        if title not in ("group", "mpi") and (base := times.get((size, name, "mpi" if title == "numpy" else "group")))
     ]
     rows = [[f"{ratio:.1f}x", name, f"{size:,} bytes", title] for ratio, size, name, title in sorted(gaps)[::-1][:GAPS]]
     say("", "The worst gaps: to `group`, or of `numpy` to `mpi`", *columns.lines(rows, "><>"))
@@ -185,7 +184,8 @@ def main(words: list[str] | None = None) -> None:
     for title in (title for title in INTERFACES if title in arguments.interfaces):
         with new_group() as group:  # one that has seen another library's arrays would follow its stream
             try:
-                times |= time_interface(title, group, arguments)
+                times |= (found := time_interface(title, group, arguments))
+                say(f"{title}: {' '.join(f'{each:.0f}' for each in found.values())}")  # a later one may end the job
             except UnavailableError as error:
                 say(f"{title} is unavailable: {error}")
     report(times)

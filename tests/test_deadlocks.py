@@ -322,15 +322,16 @@ def stuck_program(kinds):
 
 
 @pytest.mark.quick(0)
-def test_a_stuck_stream_brings_a_warning_and_then_the_deadline(gpu_node):
-    def run_one(mps, kinds):
+@pytest.mark.parametrize("mps", [False, True], ids=["sliced", "mps"])
+def test_a_stuck_stream_brings_a_warning_and_then_the_deadline(gpu_node, mps):
+    def run_some(kinds):
         return run(stuck_program, kinds, node=gpu_node, mps=mps)
 
     if gpu_node is jobs.REAL:
-        require(run_one(False, KINDS) + run_one(True, KINDS))
+        require(run_some(KINDS))
     else:
-        with ThreadPoolExecutor(4) as pool:  # the jobs mostly sleep
-            require("".join(pool.map(run_one, (False, False, True, True), (KINDS[:2], KINDS[2:]) * 2)))
+        with ThreadPoolExecutor(2) as pool:  # the jobs mostly sleep
+            require("".join(pool.map(run_some, (KINDS[:2], KINDS[2:]))))
 
 
 def three_groups(rank, planned):

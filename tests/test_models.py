@@ -22,7 +22,7 @@ ARRIVALS = "BLOCKS=2 ROUNDS=3"
 RELEASE = "BLOCKS=2 ROUNDS=2 FAILURE VICTIM=1"
 STALE = "RANKS=3 BLOCKS=1 ROUNDS=2 FAILURE VICTIM=1"  # one rank is released, one is held up, and one never comes
 NEAR, FAR = "LINKS=1 ROUNDS=3 FAR=0", "LINKS=1 ROUNDS=3 FAR=1"
-EXECUTORS, SOLE, ONE_SHOT = "WAYS=1", "WAYS=2", "WAYS=4"
+EXECUTORS, SOLE, ONE_SHOT = "ALGORITHMS=1", "ALGORITHMS=2", "ALGORITHMS=4"
 STARTED = "GROUPS=1 STARTER=1 OWN_QUEUES"
 EARLY = "WAIT_AHEAD", "EARLY_POST", "EARLY_ANSWER"  # each lets a stream wait for work that is not yet queued
 LONG = [  # worth an optimising compiler; the longest first

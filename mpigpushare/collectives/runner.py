@@ -171,14 +171,14 @@ class Runner:
 
     def _reconcile(self, call: Call, keys: Sequence[int]) -> Steps[None]:
         """See to whatever the records of one call ask for, so that it can be posted again."""
-        needs, selector = functools.reduce(operator.or_, keys), {key & ALGORITHM_BITS for key in keys}
+        needs, proposed = functools.reduce(operator.or_, keys), {key & ALGORITHM_BITS for key in keys}
         call.needs, call.remarks, call.mark, call.places = 0, 0, 0, NO_PLACES
         if needs & NEWS:
             gpus = self._selector.gpus
             mapped, executes = gpus.mapped_ranks if gpus else (), bool(gpus and gpus.executes)
             yield from self._section(lambda: self._mappings.update(mapped, executes))
-        if len(selector) > 1:
-            call.most_direct = agreement.ROUNDS if min(selector) == agreement.INLINE else min(selector)
+        if len(proposed) > 1:
+            call.most_direct = agreement.ROUNDS if min(proposed) == agreement.INLINE else min(proposed)
         elif needs & SET_UP:
             yield from self._section(call.algorithm.set_up)
 

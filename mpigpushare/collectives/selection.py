@@ -80,16 +80,16 @@ class Selector:
         if not (placement := gpus.placement):
             return []
         membership, counters = self._membership, self._worker.counters
-        sliced = ByExecutors(membership, self._worker, self._access, self._places, self._staging)
-        self._rounds.on_gpus = sliced.executors
+        by_executors = ByExecutors(membership, self._worker, self._access, self._places, self._staging)
+        self._rounds.on_gpus = by_executors.executors
         if placement.pulls:
             self._one_shot = OneShot(membership, counters, placement)
-            return [self._one_shot, sliced]
+            return [self._one_shot, by_executors]
         if not placement.in_kernel:
-            return [sliced]
+            return [by_executors]
         ahead = Ahead(membership, self._worker, self._access, self._places, self._staging)
         ahead.barriers = self._barriers = Barriers(membership, counters, placement)
-        return [Packets(membership, counters, placement, self._barriers), ahead, sliced]
+        return [Packets(membership, counters, placement, self._barriers), ahead, by_executors]
 
 
 class _Untried(Algorithm):

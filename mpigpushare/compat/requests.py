@@ -174,6 +174,8 @@ class Completer:
         except MPI.Exception as error:
             if self._is_several and error.Get_error_class() == MPI.ERR_IN_STATUS:
                 ended = _ended(lead[1], were_open, entries, len(statuses)) if were_open else range(len(statuses))
+                if not ended:
+                    error.add_note("Receives into GPU arrays that this call has completed may not have been written")
                 good = [pair for pair in zip(ended, statuses, strict=False) if pair[1].error == MPI.SUCCESS]
                 indices, statuses = [index for index, _ in good], [each for _, each in good]
             raise
@@ -202,7 +204,7 @@ def _is_inactive(entry: StandIn) -> bool:
     """Say whether a persistent request has been waited for, and so has an empty status."""
     if not _has_completed(entry.request, status := MPI.Status()):
         return False
-    if is_new := status.source != MPI.ANY_SOURCE:
+    if is_new := status.source not in (MPI.ANY_SOURCE, MPI.PROC_NULL):
         note_early_status(entry, status)
     return not is_new
 

@@ -123,17 +123,15 @@ class Counters:
     def prepare(self) -> None:
         """Make the counters usable by this rank's streams, and the communication streams."""
         self.gpu = gpu = self._membership.need_gpu()
+        for counter in self._for_collectives, self._for_messages:
+            counter.stream = counter.stream or streams.create_stream(gpu)  # an earlier attempt may have made it
+        self.collectives_stream = self._for_collectives.stream or 0
+        self.messages_stream = self._for_messages.stream or 0
         scratch = legacy.allocate(gpu, _COUNTERS * _SCRATCH_BYTES)
         page = host.over(self._control.page, self.words.nbytes)
         page.cleanup.follow(page)
         host.pin(page, gpu)
         self.copier, self._memories, self.address = copies.copier(gpu), [page, scratch], page.device_ptr or 0
-        for counter in self._for_collectives, self._for_messages:
-            counter.stream = counter.stream or streams.create_stream(gpu)  # an earlier attempt may have made one
-        self.collectives_stream, self.messages_stream = (
-            self._for_collectives.stream or 0,
-            self._for_messages.stream or 0,
-        )
         for number, counter in enumerate(self._all):
             counter.attach(self.address + 4 * self._abort_word, self.address, scratch.ptr + number * _SCRATCH_BYTES)
         self.is_prepared = True

@@ -2,7 +2,7 @@
 
    A rank has a thread for each of its GROUPS, so ranks come to the Groups' calls in any order. All of a rank's streams
    feed one hardware queue, in which a wait holds up all that is behind it; with OWN_QUEUES each stream has its own.
-   Each call takes any of the WAYS. Rank STARTER starts its calls: each step goes on the program's stream or on the
+   Each call takes any of the ALGORITHMS. Rank STARTER starts its calls: each step goes on the program's stream or on the
    communication stream, and it need not wait for a call before the next. A thread that lets marks pass before it
    takes a step is one of the interleavings.
 
@@ -17,8 +17,8 @@
 #define EXECUTORS 1  /* every rank executes, on every rank's arrays */
 #define SOLE 2  /* rank 0 does */
 #define ONE_SHOT 4
-#ifndef WAYS
-#define WAYS (EXECUTORS | SOLE | ONE_SHOT)
+#ifndef ALGORITHMS
+#define ALGORITHMS (EXECUTORS | SOLE | ONE_SHOT)
 #endif
 
 #define HOME 0
@@ -52,7 +52,7 @@
 #endif
 #define ALL(test) (test(PEER(_pid, 0)) && test(PEER(_pid, 1)) && test(PEER(_pid, RANKS - 1)))
 #define HAS_POSTED(member) (tags[RECORD(member)] == call)
-#define EXECUTES(member) (way != SOLE || (member) % RANKS == 0)
+#define EXECUTES(member) (algorithm != SOLE || (member) % RANKS == 0)
 #define HAS_ANSWERED(member) (!EXECUTES(member) || answers[RECORD(member)])
 
 mtype = { FILL, OVERWRITE, WAIT, MARK, COPY, KERNEL, PULL };
@@ -63,7 +63,7 @@ byte counters[WORDS], counts[WORDS];
 byte tags[2 * MEMBERS], marks[2 * MEMBERS], answers[2 * MEMBERS];
 byte filled[MEMBERS];  /* a bit for each call */
 byte slots[2 * MEMBERS];
-byte chosen[GROUPS], chosen_for[GROUPS];  /* the way of a Group's latest call, and that call */
+byte chosen[GROUPS], chosen_for[GROUPS];  /* the algorithm of a Group's latest call, and that call */
 hidden byte operation, word, number, at, i, unseen;  /* only within a step */
 
 #define CAN_GO_ON(queue) (len(queue) && !(queue ? [WAIT, _, _, _]))
@@ -112,21 +112,21 @@ inline post(mark) {
 #define ANSWER(member) answers[RECORD(member)]
 #endif
 #define GROUP (_pid / RANKS)
-#define CHOOSE(each) :: WAYS & (each) -> chosen[GROUP] = each
+#define CHOOSE(each) :: ALGORITHMS & (each) -> chosen[GROUP] = each
 
 inline begin() {
   if
   :: chosen_for[GROUP] < call -> chosen_for[GROUP] = call; if CHOOSE(EXECUTORS) CHOOSE(SOLE) CHOOSE(ONE_SHOT) fi
   :: else
   fi;
-  way = chosen[GROUP];
+  algorithm = chosen[GROUP];
   queued[QUEUE(HOME)] ! FILL, WORD(HOME), call, 0;
   if :: STARTS -> advance(HOME, MARK); after = LATEST(HOME) :: else fi
 }
 
 inline offer() {
   enter();
-  if :: way == ONE_SHOT -> work(COPY) :: way == SOLE && EXECUTES(_pid) :: else -> work(MARK) fi
+  if :: algorithm == ONE_SHOT -> work(COPY) :: algorithm == SOLE && EXECUTES(_pid) :: else -> work(MARK) fi
 }
 
 inline hand_back() {
@@ -139,14 +139,14 @@ inline hand_back() {
   :: STARTS
   fi;
 #ifndef ONE_SLOT
-  slot = slot ^ (way == ONE_SHOT);
+  slot = slot ^ (algorithm == ONE_SHOT);
 #endif
-  call++; way = 0; stream = HOME; after = 0
+  call++; algorithm = 0; stream = HOME; after = 0
 }
 
 /* A post or an answer is one step with the work that it tells of: a later one looks like a slower peer. */
 active [MEMBERS] proctype thread() {
-  byte call = 1, way, stream, after, last;
+  byte call = 1, algorithm, stream, after, last;
   bit slot;
   do
 #ifdef EARLY_POST
@@ -168,15 +168,15 @@ active [MEMBERS] proctype thread() {
 #endif
       atomic {
         IN_TURN;
-        work((way == ONE_SHOT -> PULL : KERNEL)); answers[RECORD(_pid)] = last; stream = HOME;
-        if :: way != EXECUTORS -> hand_back() :: else fi
+        work((algorithm == ONE_SHOT -> PULL : KERNEL)); answers[RECORD(_pid)] = last; stream = HOME;
+        if :: algorithm != EXECUTORS -> hand_back() :: else fi
       }
     :: MEET(HAS_POSTED) && !EXECUTES(_pid)
     fi;
     atomic {
       if
-      :: !way
-      :: way && IN_TURN && MEET(HAS_ANSWERED) ->
+      :: !algorithm
+      :: algorithm && IN_TURN && MEET(HAS_ANSWERED) ->
         enter();
         d_step {
 #ifndef NO_ANSWER_WAIT

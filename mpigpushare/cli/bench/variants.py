@@ -16,7 +16,7 @@ from .rig import Call, Rig, Trial, UnavailableError
 def with_out(rig: Rig, case: Case, *, shared: bool) -> Iterator[Trial]:
     """An ordinary call that writes into an array of the caller's."""
     x, y = rig.arrays(case, shared=shared)
-    call = functools.partial(getattr(rig.group, case.collective), x, **_keywords(rig, case, y))
+    call = functools.partial(getattr(rig.group, case.collective), x, **keywords_for(rig.rank, case, y))
     yield Trial(call, rig.library.address(x), rig.library.address(y))
 
 
@@ -31,11 +31,11 @@ def without_out(rig: Rig, case: Case, *, fresh: bool) -> Iterator[Trial]:
 @contextlib.contextmanager
 def planned(rig: Rig, case: Case, *, captured: bool) -> Iterator[Trial]:
     if case.collective in OF_ANY_LENGTH:
-        raise UnavailableError("only collectives of fixed size have plans")
+        raise UnavailableError(f"{case.collective} has no fixed size, and so no plan")
     if captured and not rig.gpu:
         raise UnavailableError("CUDA graphs need GPU arrays")
     x, y = rig.arrays(case)
-    plan = rig.group.plan(case.collective, x, **_keywords(rig, case, y))
+    plan = rig.group.plan(case.collective, x, **keywords_for(rig.rank, case, y))
     with contextlib.ExitStack() as stack:
         stack.callback(plan.close)
         call: Call = functools.partial(plan, rig.library.stream) if rig.gpu else plan
@@ -67,8 +67,9 @@ def drop_in_communicator(rig: Rig, *, direct: bool) -> Any:
     return comm
 
 
-def _keywords(rig: Rig, case: Case, out: Any) -> dict[str, Any]:
-    keywords = {"out": out if case.receives(rig.rank) else None, "op": case.op}
+def keywords_for(rank: int, case: Case, out: Any) -> dict[str, Any]:
+    """Return those of a Group's method."""
+    keywords = {"out": out if case.receives(rank) else None, "op": case.op}
     if case.collective in ("scatterv", "alltoallv"):
         keywords["counts"] = [case.count] * case.ranks
     return {name: value for name, value in keywords.items() if value is not None}
@@ -76,7 +77,7 @@ def _keywords(rig: Rig, case: Case, out: Any) -> dict[str, Any]:
 
 def _returning(rig: Rig, case: Case, x: Any, *, fresh: bool) -> Trial:
     method, copy = getattr(rig.group, case.collective), rig.library.copy
-    keywords = _keywords(rig, case, None)
+    keywords = keywords_for(rig.rank, case, None)
     y = None
 
     def call() -> Any:

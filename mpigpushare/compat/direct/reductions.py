@@ -58,8 +58,11 @@ def make(direct: DirectComm, kind: str, arguments: Arguments) -> DirectCollectiv
     part, target = _own_part(direct, kind, source, counts), None
     if kind != "reduce" or root == direct.rank:
         target = source if is_in_place(x) else _Numbers(out, True, 1)
-        if target is not source and (target.datatype != source.datatype or target.nbytes != len(part)):
-            raise ValueError("mismatch in the send and receive counts, or in their datatypes")
+        if target.datatype != source.datatype:
+            raise ValueError("mismatch in the send and receive datatypes")
+        if target is not source and target.nbytes != len(part):
+            found, wanted = (nbytes // source.datatype.size for nbytes in (target.nbytes, len(part)))
+            raise ValueError(f"the receive count is {found}, but this rank's result has {wanted} elements")
     return DirectReduction(direct, *_ranks(direct, kind, root), source, target, part, arithmetic(*found))
 
 
