@@ -35,7 +35,7 @@ def test_every_call_on_every_route_of_one_gpu(gpu_node):
     assert list(routes) == ["default", "wait=kernel", "MPIGPUSHARE_FLAGS=host", "MPIGPUSHARE_ROUTE=host", "host arrays"]
     for name, route in routes.items():
         assert (route["wrong"], route["error"], list(route["time_us"])) == ([], None, CALLS)
-        assert route["checks"] == len(CALLS) * (2 if name == "host arrays" else 3) + 10  # kinds of memory, and plans
+        assert route["checks"] == len(CALLS) * (2 if name == "host arrays" else 3) + 11  # kinds of memory, and plans
     assert routes["wait=kernel"]["algorithms"]["large"]["wait"] == "kernel"
     assert routes["MPIGPUSHARE_ROUTE=host"]["algorithms"]["large"]["memory"] == "host"
     _, stream, *_, nccl = report["full"]["routes"]
