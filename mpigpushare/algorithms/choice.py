@@ -163,7 +163,7 @@ def takes_chain(placement: Placement, kind: Kind, nbytes: int) -> bool:
     size = len(placement.gpu_of)
     if kind.name != "scan" or nbytes < _CHAIN_CHUNKS_PER_RANK * size * CHAIN_CHUNK_BYTES:
         return False
-    is_exact = kind.element_op != "avg" and kind.element.name not in ("float16", "bfloat16")
+    is_exact = kind.element_op != "avg" and not kind.element.is_half
     return (
         is_exact and placement.in_kernel and size > 2 and placement.gpu_of == placement.executor_of == (*range(size),)
     )

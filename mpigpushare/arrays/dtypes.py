@@ -38,6 +38,11 @@ class DType(NamedTuple):
         return _of_ml_dtypes(self.name, self.itemsize) if self.is_of_ml_dtypes else self.storage
 
     @property
+    def is_half(self) -> bool:
+        """Whether it is float16 or bfloat16, which are reduced as float32."""
+        return self.kind == "f" and self.itemsize == 2
+
+    @property
     def is_of_ml_dtypes(self) -> bool:
         return self.name == "bfloat16" or self.name in _DLPACK_CODES
 

@@ -38,12 +38,13 @@ class Selector:
         self._rounds = rounds = InRounds(membership, worker, self._access, self._places, self._staging, cpu, internode)
         rounds.set_up_gpus = self.set_up_gpus
         self.gpus: Gpus | None = None
+        self._inline = Inline(membership.control, cpu)
         self._one_shot: OneShot | None = None
         self._barriers: Barriers | None = None
         #: By the memories of a call's arrays, the most direct first.
         self.by_memories: dict[int, Sequence[Algorithm]] = {
             0: [Ordering(worker.counters, not internode)],
-            ON_HOST: [rounds] if internode else [Inline(membership.control, cpu), rounds],
+            ON_HOST: [rounds] if internode else [self._inline, rounds],
             ON_GPU: [rounds] if internode else [_Untried(self), rounds],
             ON_HOST | ON_GPU: [rounds],
         }
@@ -65,7 +66,7 @@ class Selector:
 
     def trim(self) -> None:
         """Let go of the staging. The memory lasts until every rank's work on it has finished."""
-        for each in self.internode, self.cpu, self._one_shot:
+        for each in self.internode, self._inline, self.cpu, self._one_shot:
             if each:
                 each.trim()
         self._staging.drop()

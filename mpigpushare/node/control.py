@@ -29,6 +29,7 @@ from .segment import Segment, handoff_fence, round_up
 MAX_RANKS = 256
 MAILBOX_BYTES = 36 << 10
 _INLINE_AT = 4 << 10  # in a mailbox, behind the counts of a ragged call
+INLINE_BYTES = MAILBOX_BYTES - _INLINE_AT
 RECORD_BYTES = 64
 _LINE = 128
 _LENGTH = struct.Struct("Q")

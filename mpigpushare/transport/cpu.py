@@ -49,7 +49,7 @@ class CpuTransport:
             return "nothing to move"
         if stagers:
             self._provide_bounce(parts)
-            rounds = schedule.rounds(pattern, shares, executors, rank, self._provide_staging(), self.half)
+            rounds = schedule.rounds(pattern, shares, executors, rank, self.provide_staging(), self.half)
         else:
             rounds = [Round([], unstaged_tasks(kind, rank, parts, shares, counts, executors), [])]
         with np.errstate(all="ignore"):
@@ -59,7 +59,8 @@ class CpuTransport:
     def trim(self) -> None:
         self._staging, self._bounce, self._bouncers = None, None, set()
 
-    def _provide_staging(self) -> dict[int, int]:
+    def provide_staging(self) -> dict[int, int]:
+        """Return where each rank's two halves begin. Collective, the first time."""
         size = self._control.size
         if not self._staging:
             self._staging = scratch.host_memory(self._membership, 2 * self.half * size, None, "its staging")

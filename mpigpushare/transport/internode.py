@@ -124,8 +124,8 @@ class InternodeTransport:
         can_reduce = kind.element_op != "avg" and len(self.cluster.weights) <= _MOST_NODES_ON_DEVICES
         if self._takes_pointers and (can_reduce or not kind.element_op):
             return ON_DEVICES
-        is_half = kind.element.kind == "f" and kind.element.itemsize == 2  # which NumPy is slow to reduce
-        return ON_CPUS if kind.element_op and nbytes <= self._most_on_cpus and not is_half else THROUGH_HOST
+        is_cheap = nbytes <= self._most_on_cpus and not kind.element.is_half  # which NumPy is slow to reduce
+        return ON_CPUS if kind.element_op and is_cheap else THROUGH_HOST
 
 
 def _most_reduced_on_cpus(neighbours: Sequence[Member]) -> int:

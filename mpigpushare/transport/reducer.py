@@ -39,7 +39,7 @@ class Reducer:
         """
         self._dtype, self._op, self._weights = dtype, op, weights if op == "avg" else ()
         self.storage = dtype.storage
-        self._half = dtype.kind == "f" and dtype.itemsize == 2
+        self._half = dtype.is_half
         wide = np.dtype(np.float32) if self._half else dtype.storage
         self._total, self._spare = scratch.view(wide).reshape(2, -1)
         self._ufunc = _UFUNCS[op or "bor"]

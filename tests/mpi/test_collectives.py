@@ -1,6 +1,7 @@
 """Every collective against NumPy, bit for bit."""
 
 import random
+import time
 
 import numpy as np
 import pytest
@@ -8,7 +9,8 @@ import pytest
 import mpigpushare as mgs
 from mpigpushare.algorithms import choice
 from mpigpushare.transport import internode, staging
-from tests.support import reference
+from mpigpushare.transport.reducer import Reducer
+from tests.support import counting, reference
 from tests.support.layouts import KINDS, Placed
 from tests.support.reference import assert_same_bits
 
@@ -85,7 +87,36 @@ def test_arrays_larger_than_the_staging(kit, world, monkeypatch, name):
             run_placed(group, kit, name, arrays, kinds, root=shift % group.size)
 
 
-@pytest.mark.parametrize("length", [5, 200_001])
+@pytest.mark.one_node
+@pytest.mark.once
+def test_host_calls_of_every_size_follow_each_other_while_a_rank_is_slow(host_kit):
+    """Small calls, larger ones and rounds take turns in the same memory, which a slow rank is still reading."""
+    shared, run = random.Random(0), Reducer.run
+    with mgs.Group(timeout=60) as group:
+        if group.rank == group.size - 1:
+            group._engine.selector._inline._reduce = lambda *arguments: (time.sleep(0.002), run(*arguments))
+        for number in range(60):
+            name, length = shared.choice(reference.FIXED_SIZE), shared.choice((3, 8192, 8193, 60_001, 262_144, 262_145))
+            rows = length // group.size if name in reference.BY_RANK else length
+            arrays = reference.inputs(group.size, shape_for(name, group.size, rows), "i4", number)
+            found = getattr(group, name)(host_kit.put(arrays[group.rank]), **reference.options(name))
+            if (expected := reference.result(name, arrays, group.rank)) is not None:
+                assert_same_bits(host_kit.get(found), expected, f"call {number}: {name} of {length}")
+            if number % 20 == 19:
+                group.trim()
+
+
+@pytest.mark.one_node
+@pytest.mark.once
+def test_a_host_call_of_middling_size_takes_one_meeting(group, host_kit):
+    x = host_kit.put(np.ones(50_000 * (group.rank == 0), "i4"))  # only one rank needs more than its mailbox
+    for _ in range(2):
+        before = counting.meetings(group)
+        assert host_kit.get(group.allgatherv(x)).sum() == 50_000
+    assert counting.meetings(group) == before + 1
+
+
+@pytest.mark.parametrize("length", [5, 270_001])
 @pytest.mark.parametrize("name", ["allreduce", "scan", "bcast", "alltoall"])
 def test_in_place(group, kit, name, length):
     arrays = reference.inputs(group.size, shape_for(name, group.size, length), "i4")
@@ -95,7 +126,7 @@ def test_in_place(group, kit, name, length):
         x.check(reference.result(name, arrays, group.rank), name)
 
 
-@pytest.mark.parametrize("length", [5, 200_001])
+@pytest.mark.parametrize("length", [5, 270_001])
 def test_exscan_in_place_leaves_rank_0_alone(group, kit, length):
     arrays = reference.inputs(group.size, [length], "i4")
     for kind in ("plain", "shared", "strided"):
@@ -108,7 +139,7 @@ def test_exscan_in_place_leaves_rank_0_alone(group, kit, length):
         x.check(reference.reduce(arrays[: group.rank or 1]))
 
 
-@pytest.mark.parametrize("length", [5, 100_001])
+@pytest.mark.parametrize("length", [5, 270_001])
 def test_in_place_as_mpi_has_it(group, kit, length):
     arrays = reference.inputs(group.size, (group.size, length), "i4")
     whole = kit.put(arrays[group.rank])

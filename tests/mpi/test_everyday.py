@@ -92,6 +92,8 @@ def test_ragged_lists_and_exscan_in_several_rounds(kit, monkeypatch):
         group._engine.selector.cpu.half = 96 << 10
         for turn, name in enumerate(RAGGED):
             Ragged(group, name, 15_001, 3).check_with_spare_rows(kit, turn)
+            case = Ragged(group, name, 15_001, 1)
+            case.check(kit, case.call([kit.put(each) for each in case.xs]))
         arrays = reference.inputs(group.size, [300_001], "i4")
         x = kit.put(arrays[group.rank])
         group.exscan(x, out=x)

@@ -65,7 +65,7 @@ def test_a_plan_keeps_its_arrays_through_trim_and_ordinary_calls(group, kit):
 
 @pytest.mark.one_node
 def test_the_same_bits_on_both_sides_of_every_threshold(group, kit):
-    limits = {32 << 10, (128 << 10) // group.size, 8 << 10}  # the mailbox, a reduction of mail, one block
+    limits = {32 << 10, (2 << 20) // group.size, 8 << 10}  # the mailbox, an inline reduction, one block
     limits |= {132 // group.size * group.size << 13}  # a full grid
     limits |= {choice.PACKETS_BYTES, choice.LINKED_PACKETS_BYTES, choice.PINNED_STAGING_BYTES, choice.ONE_SHOT_BYTES}
     arrays = reference.inputs(group.size, [max(limits) // 4 + 1], "f4")
