@@ -209,10 +209,11 @@ def test_many_small_views_and_a_large_one_of_a_new_array(group, cupy_kit):
 
 
 def test_a_gpu_librarys_view_of_shared_host_memory_stays_a_host_array(group, cupy_kit):
-    kit, shared = cupy_kit, group.empty(LENGTH, "i4", memory="host")
+    kit, longest = cupy_kit, 24 * LENGTH  # a quarter of it is too long to go inline
+    shared = group.empty(longest, "i4", memory="host")
     x = kit.wrap(shared)
     assert kit.address(x) == shared.__cuda_array_interface__["data"][0]
-    for length in range(LENGTH, LENGTH // 8, -LENGTH // 4):
+    for length in range(longest, longest // 8, -longest // 4):
         use(group, kit, x[:length])
     assert counting.routes(group).keys() == {"the CPUs"}
 
