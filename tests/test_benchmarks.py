@@ -159,6 +159,7 @@ def cells_of(said):
 
 
 @pytest.mark.simulated
+@pytest.mark.quick(0)
 def test_every_call_is_timed_through_each_interface_that_has_it():
     titles = ["group", "new", "start", "plan", "graph", "numpy", "mpi", "comm", "direct"]
     said = jobs.call(survey, ["--interfaces", *titles], ranks=3, node=Node(mps=True)).check().stdout

@@ -91,6 +91,7 @@ def wait_behind_started_calls(library):
             np.testing.assert_array_equal(kit.get(request.wait()), group.size * number)
 
 
+@pytest.mark.quick(1)
 @pytest.mark.parametrize("library", ["numpy", "cupy"])
 def test_a_rank_behind_a_long_queue_of_started_calls_is_in_no_deadlock(gpu_node, library):
     queues.run(wait_behind_started_calls, library, node=gpu_node if library == "cupy" else None, ranks=3)

@@ -75,6 +75,7 @@ def test_the_launcher_must_come_first(torchrun):
     assert "use: torchrun [OPTION ...] -m mpigpushare run --nccl" in result.stderr
 
 
+@pytest.mark.quick(0)
 def test_the_amended_functions(tmp_path):
     """One process does all, since importing PyTorch's compiler takes seconds."""
     stand_in = tmp_path / "lightning_fabric/accelerators"
