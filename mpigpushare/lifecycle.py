@@ -24,6 +24,7 @@ from .sharing.table import Table
 from .transport.counters import WORD_BITS
 
 _IS_CLOSED = "this Group is closed"
+_CLOSED_WITHIN = "the Group was closed from within one of its own calls"
 _PATIENCE = 0.5  # seconds for which a rank that leaves by an exception waits for the others to call its plans
 _MOST_LOSSES = 3
 
@@ -94,6 +95,9 @@ class Life:
             cause = None
         if (gpu := self._membership.gpu) and waits and not cause and activity.captured_stream(gpu):
             raise Error("a Group cannot be closed while a CUDA graph is being captured; end the capture first")
+        if not cause and self.worker.has_caller(threading.get_ident()):
+            health.abandon(Error(_CLOSED_WITHIN))
+            return  # the call that a signal handler has interrupted still uses the Group's memory
         with self._admitted():
             is_at_risk = cause is not None and self._note_exception(cause)
             self._catch_up()
@@ -134,7 +138,7 @@ class Life:
     def _admitted(self) -> Iterator[None]:
         """Admit this thread, even to a Group that has failed. A call of its own that was cut short fails the Group."""
         if self.worker.has_caller(threading.get_ident()):
-            self._health.abandon(Error("the Group was closed from within one of its own calls"))
+            self._health.abandon(Error(_CLOSED_WITHIN))
             yield
             return
         self.worker.admit()

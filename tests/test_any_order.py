@@ -1,5 +1,6 @@
 """Correct programs that must finish, in whatever order the ranks' threads come to queue their work."""
 
+import contextlib
 import random
 import signal
 import time
@@ -192,3 +193,38 @@ def call_from_a_signal_handler(library, started):
 @pytest.mark.parametrize("library", ["numpy", "cupy"])
 def test_a_signal_handlers_call_is_refused_at_once_and_the_outer_call_goes_on(gpu_node, library, started):
     queues.run(call_from_a_signal_handler, library, started, node=gpu_node if library == "cupy" else None)
+
+
+def close_from_a_signal_handler(length, started):
+    """Rank 1 makes the outer call during rank 0's handler, so nothing is left for rank 0's to wait for."""
+    from mpi4py import MPI
+
+    with queues.groups(1, "numpy") as (kit, group):
+        x = blank(kit, length)
+
+        def allreduce(step):
+            fill(kit, x, group, step)
+            check_sum(kit, group.start("allreduce", x).wait() if started else group.allreduce(x), group, step)
+
+        def handler(*_):
+            MPI.COMM_WORLD.sendrecv(None, 1, source=1)
+            group.close()
+
+        allreduce(1)
+        if group.rank:
+            MPI.COMM_WORLD.recv(source=0)
+            allreduce(2)
+            MPI.COMM_WORLD.send(None, 0)
+        else:
+            signal.signal(signal.SIGALRM, handler)
+            signal.setitimer(signal.ITIMER_REAL, LATE)
+            with contextlib.suppress(mgs.Error):
+                allreduce(2)
+        with pytest.raises(mgs.Error, match="closed from within one of its own calls"):
+            allreduce(3)
+
+
+@pytest.mark.parametrize("started", [False, True], ids=["blocking", "started"])
+@pytest.mark.parametrize("length", [SMALL, MEDIUM])
+def test_a_call_whose_group_a_signal_handler_closes_raises_or_is_right(length, started):
+    queues.run(close_from_a_signal_handler, length, started, node=None)
