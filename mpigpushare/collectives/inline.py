@@ -1,7 +1,8 @@
 """The small call on host arrays: each x comes along with its record, and each rank works out its own result.
 
 A rank has a *slot* for each parity of the control page's steps. At first those are in its mailboxes. From the first x
-that is too large for them, they are the halves of its staging, which rounds use only between two meetings.
+that is too large for them, they are the halves of its staging. Rounds may use that too: they write only after their
+call's first meeting, and after their last one a rank reads only its own halves, before it proposes again.
 """
 
 import ctypes

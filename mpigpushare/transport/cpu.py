@@ -84,7 +84,10 @@ class CpuTransport:
     def _in_rounds(
         self, kind: Kind, parts: Sequence[Part], rounds: Sequence[Round], is_staged: bool, stream: int
     ) -> None:
-        """One meeting says both that a round is staged and that the round before it is done."""
+        """One meeting says both that a round is staged and that the round before it is done.
+
+        After the last, touch no other rank's staging: that rank may have put its next inline x there.
+        """
         reducer, copy_out = self.reducer(kind.element, kind.element_op), list[Copy]()
         for this in rounds:
             if is_staged:
