@@ -396,8 +396,8 @@ def test_reductions_have_the_bits_of_a_groups(comm, direct, kit):
 
 @pytest.mark.one_node
 def test_an_exscan_in_place_follows_earlier_work_on_the_last_rank_too(comm, direct, gpu_kit):
-    x = gpu_kit.put(np.zeros(4))
     with gpu_kit.use(gpu_kit.new_stream()):
+        x = gpu_kit.put(np.zeros(4))
         gpu_kit.delay(0.05 * comm.rank)
         gpu_kit.write(x, 7)
         direct.Iexscan(IN_PLACE, x).Wait()
