@@ -66,9 +66,11 @@ assert (out.get()[0], total.get()[0]) == (other + 1, 3)
 def test_a_call_that_waits_long_says_which_it_is_and_for_whom(flags, gpu_node):
     code = """
 import time
+from mpigpushare.compat import comm_group
 from mpigpushare.node import waiting
 comm.Allreduce(x, out)
 waiting.WARN_AFTER = 0.2
+comm_group._SPINS = ()  # MPI may yield in each, so on a busy machine they take longer than that
 for late, call in enumerate([
     lambda: comm.Allreduce(x, out),
     lambda: comm.Send(x, 0) if comm.rank else comm.Recv(out, 1),
