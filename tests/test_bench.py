@@ -70,12 +70,18 @@ def test_reference_matches_whole_arrays(collective):
     patterns = reference.patterns(case, 0, any_order=False)
     xs = np.stack([np.resize(pattern, case.shapes[0]) for pattern in patterns])
     sums = [xs[0], xs[0] + xs[1], xs[0] + xs[1] + xs[2]]
-    for rank in range(ranks):
+    for rank in range(1 if collective == "exscan" else 0, ranks):  # exscan gives rank 0 no result
         if collective.startswith("alltoall"):
             wanted = xs.reshape(ranks, ranks, -1)[:, rank]
+        elif collective.startswith("scatter"):
+            wanted = xs[0].reshape(ranks, -1)[rank]
+        elif collective == "reduce_scatter":
+            wanted = sums[-1][rank]
+        elif "gather" in collective:
+            wanted = xs
         else:
-            pieces = {"reduce_scatter": sums[-1][rank], "scatter": xs[0][rank], "scan": sums[rank]}
-            wanted = {"allreduce": sums[-1], "reduce": sums[-1], "bcast": xs[0], **pieces}.get(collective, xs)
+            totals = {"allreduce": sums[-1], "reduce": sums[-1], "scan": sums[rank], "exscan": sums[rank - 1]}
+            wanted = {**totals, "bcast": xs[0]}[collective]
         stretches = reference.expected(case, patterns, rank, [0] * ranks)
         result = np.concatenate([np.resize(*stretch) for stretch in stretches])
         assert result.tobytes() == wanted.tobytes()
