@@ -171,7 +171,8 @@ def has_met(group: Group, request: Request) -> bool:
     if operation.is_done or group._membership.control.health.alarm[0]:
         return True
     if isinstance(operation, Call):
-        return not isinstance(operation.pause, Meeting) or bool(operation.pause.ready())
+        pause = operation.pause  # read once, since the progress thread may go on with the call
+        return not isinstance(pause, Meeting) or bool(pause.ready())
     if (isinstance(operation, Receive) and operation.arrival) or (isinstance(operation, Send) and operation.is_cleared):
         return True
     operation.hurry()  # reads the peer's news, and raises if it has left

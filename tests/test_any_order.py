@@ -1,8 +1,10 @@
 """Correct programs that must finish, in whatever order the ranks' threads come to queue their work."""
 
 import contextlib
+import itertools
 import random
 import signal
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -10,6 +12,8 @@ import numpy as np
 import pytest
 
 import mpigpushare as mgs
+from mpigpushare import seam
+from mpigpushare.node import waiting
 from tests.support import queues
 from tests.support.messages import blank, check, neighbours, payload
 
@@ -228,3 +232,41 @@ def close_from_a_signal_handler(length, started):
 @pytest.mark.parametrize("length", [SMALL, MEDIUM])
 def test_a_call_whose_group_a_signal_handler_closes_raises_or_is_right(length, started):
     queues.run(close_from_a_signal_handler, length, started, node=None)
+
+
+def look_as_a_call_ends(name):
+    """The progress thread ends rank 0's call at each point in turn at which the look can lose the GIL."""
+    with queues.groups(1, "numpy") as (kit, group):
+        x, queue = blank(kit, SMALL), group._engine.queue
+        look = {"has_met": seam.has_met, "awaited": seam.awaited, "catch_up": lambda *_: queue.catch_up()}[name]
+
+        def look_with_a_stop(request, stop):
+            points = itertools.count()
+
+            def profile(frame, event, _):
+                code = (frame.f_back if event in ("call", "return") else frame).f_code
+                if code.co_name == name and next(points) == stop:
+                    waiting.until(lambda: seam.is_done(request), queues.TIMEOUT)
+
+            sys.setprofile(profile)
+            try:
+                look(group, request)
+            finally:
+                sys.setprofile(None)
+            return next(points) > stop
+
+        has_stopped = []
+        for stop in range(20):
+            fill(kit, x, group, stop)
+            group.barrier()
+            time.sleep(0.02 * group.rank)
+            request = group.start("allreduce", x)
+            if group.rank == 0:
+                has_stopped.append(look_with_a_stop(request, stop))
+            check_sum(kit, request.wait(), group, stop)
+        assert group.rank or (any(has_stopped) and not has_stopped[-1])
+
+
+@pytest.mark.parametrize("name", ["has_met", "awaited", "catch_up"])
+def test_a_call_may_end_at_any_point_of_a_look_that_takes_no_lock(name):
+    queues.run(look_as_a_call_ends, name, node=None)

@@ -79,7 +79,8 @@ class Plan:
 
     def _may_wait_in_vain(self) -> bool:
         """Say whether its work may be waiting for a call that another rank has yet to make."""
-        return bool(self._program and (self._program.was_captured or not self._program.is_answered()))
+        program = self._program  # another thread may close it
+        return bool(program and (program.was_captured or not program.is_answered()))
 
     def _drop(self) -> None:
         self._run, self._program = _closed, None

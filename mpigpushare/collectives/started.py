@@ -65,9 +65,12 @@ class Queue:
 
     def catch_up(self) -> None:
         """Carry out all that have been started. Their errors are for their requests."""
-        if self.pending:
-            with self._worker.context():
-                self._complete(self.pending[-1], None)
+        try:
+            last = self.pending[-1]  # a plan's call has no lock, so another thread may end them at any time
+        except IndexError:
+            return
+        with self._worker.context():
+            self._complete(last, None)
 
     def hurry(self, call: Call) -> None:
         self._worker.advance()
