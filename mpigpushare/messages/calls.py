@@ -147,9 +147,11 @@ class Messages:
     def answer(self, send: Send) -> bool:
         """Note that a send's request is complete, and say whether it is the one to raise the send's error."""
         send.has_request = False
-        if is_untold := send in self._outbox.refused:
-            self._outbox.refused.remove(send)
-        return is_untold
+        if send in self._outbox.refused:
+            with contextlib.suppress(ValueError):  # a request has no lock, so another thread's call may have raised it
+                self._outbox.refused.remove(send)
+                return True
+        return False
 
     def signal(self, action: Callable[[int, int | None], None], peer: int, stream: Any) -> None:
         """Run a notify or a wait."""
