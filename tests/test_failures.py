@@ -198,6 +198,14 @@ def test_ctrl_c_interrupts_any_wait(tmp_path, gpu_node, place, hosts):
 
 
 def leave_with_work_queued(how):
+    end = lifecycle.Life._end
+
+    def end_after_the_watchdog_has_looked(life):
+        time.sleep(0.3)
+        end(life)
+
+    lifecycle.Life._end = end_after_the_watchdog_has_looked
+
     def steps():
         with mgs.Group(timeout=60) as group:
             group.device.use()
