@@ -86,8 +86,7 @@ class PairFlags:
 
     def close(self) -> None:
         """Stop being watched. This rank's work must have finished."""
-        if self in (queues := self._membership.control.health.queues):
-            queues.remove(self)
+        self._membership.control.health.unwatch(self)
 
     def stall(self) -> tuple[Hashable, Sequence[int]] | None:
         late = [peer for peer in self._peers if not self._words[self._flag(self._rank, peer, _DONE)]]

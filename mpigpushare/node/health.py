@@ -123,6 +123,11 @@ class Health:
             self._watch = None
             self.queues.clear()
 
+    def unwatch(self, queue: WaitingWork) -> None:
+        """Stop watching work that has finished, if it is watched."""
+        if queue in self.queues:
+            self.queues.remove(queue)
+
     def refuse(self, reason: str) -> None:
         """Make every later call raise, in this process only."""
         self._refusal, self.alarm = reason, b"\1"

@@ -43,8 +43,7 @@ class Channel:
 
     def close(self) -> None:
         """Stop being watched. This rank's work on the channel must have finished."""
-        if self in (queues := self._membership.control.health.queues):
-            queues.remove(self)
+        self._membership.control.health.unwatch(self)
 
     def flag(self, row: int, rank: int) -> int:
         """Return a stream flag's address on the GPU."""

@@ -232,8 +232,7 @@ class Counters:
 
     def close(self) -> None:
         """Let go of everything, once this rank's GPU work has finished."""
-        if self in (queues := self._control.health.queues):
-            queues.remove(self)
+        self._control.health.unwatch(self)
         for counter in (self._for_collectives, self._for_messages):
             if counter.stream:
                 streams.destroy_stream(self.gpu, counter.stream)
