@@ -26,6 +26,8 @@ _STAND_INS = {torch.complex32: torch.int32} | {
     for each in vars(torch).values()
     if type(each) is torch.dtype and each.is_floating_point and each.itemsize == 1
 }
+#: Likewise for PyTorch's copy of a list.
+_STAND_INS_IN_LISTS = _STAND_INS | {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
 #: A Group's collective, its x and out, and its other arguments.
 Call = tuple[str, Any, Any, dict[str, Any]]
 
@@ -230,8 +232,7 @@ class GroupCalls:
         self._check_list(outs, like)
         counts = [each.numel() for each in outs]
         room = like.new_empty(sum(counts))
-        for out, part in zip(outs, room.split(counts), strict=True):
-            self.after.append(functools.partial(writable(out).copy_, part.view(out.shape)))
+        self.after.append(functools.partial(_copy_parts, room, counts, list(map(writable, outs))))
         self.result += outs
         self.written += outs
         return room
@@ -282,6 +283,14 @@ def tensors_in(tree: object) -> Iterator[Tensor]:
             yield from tensors_in(each)
     elif isinstance(tree, torch.Tensor) and tree.layout is torch.strided:
         yield tree
+
+
+def _copy_parts(room: Tensor, counts: Sequence[int], outs: Sequence[Tensor]) -> None:
+    """Fill a list's tensors from the parts of a flat one. On a GPU that takes one launch for the contiguous."""
+    if stand_in := _STAND_INS_IN_LISTS.get(room.dtype):
+        room, outs = room.view(stand_in), [out.view(stand_in) for out in outs]
+    parts = room.split_with_sizes(counts)
+    torch._foreach_copy_(outs, [x if out.dim() == 1 else x.view(out.shape) for out, x in zip(outs, parts, strict=True)])
 
 
 def _overlap(some: object, others: object) -> bool:

@@ -27,7 +27,7 @@ class Checks:
 
     def forms(self):
         for is_async in (False, True):
-            for check in (self.reductions, self.gathers, self.scatters, self.transposes, self.shapes, self.float8):
+            for check in (self.reductions, self.gathers, self.scatters, self.transposes, self.shapes, self.dtypes):
                 check(is_async)
             self.sparse(is_async)
         for check in (self.coalesced, self.objects, self.functional, self.messages):
@@ -116,6 +116,8 @@ class Checks:
             outs = [self.zeros(*shape) for shape in shapes]
             call(dist.all_gather, outs, self.of(self.rank, *shapes[self.rank]))
             _same(outs, [self.of(rank, *shapes[rank]) for rank in self.ranks])
+        call(dist.all_gather, outs := list(self.zeros(3, 2, self.size).permute(2, 1, 0)), parts[self.rank])
+        _same(outs, parts)
         outs = [self.zeros(2, 3) for _ in self.ranks] if self.rank == 1 else None
         call(dist.gather, parts[self.rank], outs, 1)
         _same(outs or parts, parts)
@@ -159,7 +161,7 @@ class Checks:
         call(dist.broadcast, x := self.zeros(3, 2).t() if self.rank else self.of(0, 6), 0)
         _same(x, self.of(0, *shape))
 
-    def float8(self, is_async):
+    def dtypes(self, is_async):
         """What only copies takes any dtype."""
         call, parts = _caller(is_async), [self.of(rank, 2, dtype=torch.float8_e5m2) for rank in self.ranks]
         call(dist.all_gather_into_tensor, out := parts[0].new_empty(self.size * 2), parts[self.rank])
@@ -168,6 +170,10 @@ class Checks:
         dist.recv(received := torch.empty_like(x), self.previous)
         expected = torch.cat([each.float() for each in (*parts, parts[1], parts[self.previous])])
         _same(torch.cat([out.float(), x.float(), received.float()]), expected)
+        for dtype in (torch.float8_e8m0fnu, torch.uint16, torch.uint64, torch.bool, torch.bfloat16, torch.complex64):
+            parts = [self.of(rank, 2, 3, dtype=dtype) for rank in self.ranks]
+            call(dist.all_gather, outs := [parts[0].new_empty(2, 3) for _ in self.ranks], parts[self.rank])
+            _same([each.view(torch.uint8) for each in outs], [each.view(torch.uint8) for each in parts])
 
     def sparse(self, is_async):
         """Rank 0 has no entries, and the others have one row in common."""
