@@ -108,20 +108,19 @@ def _of_blocks(
     array: GpuArray, blocks: list[Block], start: int, tail: tuple[Any, ...], unused: Sequence[int]
 ) -> Message:
     typed: list[Typed] = []
-    nbytes = lowest = highest = first = 0
+    nbytes = first = 0
     is_run = True
     for index, (offset, length, datatype) in enumerate(blocks):
         if length < 0:
             raise ValueError(f"message: negative count {length}")
         if length and index not in unused and (typemap := typemaps.of(datatype)).size:
-            low, high = typemap.span(length)
-            lowest, highest = min(lowest, offset + low), max(highest, offset + high)
             first = first if nbytes else offset
             is_run = is_run and typemap.plain and offset == first + nbytes
             nbytes += length * typemap.size
             typed.append((offset, length, typemap))
         else:
             typed.append((offset, 0, _NOTHING))
+    lowest, highest = (first, first + nbytes) if is_run else _span(typed)
     if lowest < 0 or highest > array.nbytes:
         _check_bounds(array, lowest, highest)
     message = Message(array, start, tail, typed, nbytes)
@@ -130,6 +129,12 @@ def _of_blocks(
     elif nbytes and len(typed) == 1 and strided.is_contiguous(message.strided):
         message.run = array.ptr + message.strided[0].offset
     return message
+
+
+def _span(blocks: Sequence[Typed]) -> tuple[int, int]:
+    """Return the offset of the lowest byte of some blocks, and that after the highest."""
+    ends = [offset + end for offset, length, typemap in blocks if length for end in typemap.span(length)]
+    return min(ends), max(ends)
 
 
 def each_block(message: Message, use: Use) -> list[Typed]:

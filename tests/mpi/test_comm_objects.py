@@ -200,6 +200,12 @@ def test_a_buffer_must_be_contiguous_writable_and_long_enough(gpu_kit):
         ours.Recv(types.SimpleNamespace(__cuda_array_interface__=frozen))
     with pytest.raises(ValueError, match="bytes 0 to 72 of a GPU array of 64"):
         ours.Recv([x, 9])
+    with pytest.raises(ValueError, match="bytes 56 to 72 of a GPU array of 64"):
+        ours.Allgatherv(x[:2], [x, [2], [7], MPI.DOUBLE])
+    spaced = MPI.DOUBLE.Create_resized(0, 16).Commit()
+    with pytest.raises(ValueError, match="bytes -16 to 8 of a GPU array of 64"):
+        ours.Allgatherv(x[:2], [x, [2], [-1], spaced])
+    spaced.Free()
 
 
 def test_its_group_leaves_the_deadline_of_handles_and_events_alone(comm, gpu_kit):
