@@ -16,10 +16,13 @@ BLOCK_BYTES = 16 * THREADS  # what a block moves with one access a thread
 #: How ranks wait in a plan: in kernels, or on their streams, for fixed executors or for the last rank to arrive.
 IN_KERNEL, STREAM_FLAGS, LAST_TO_ARRIVE = "in kernels", "stream flags", "last to arrive"
 
-# docs/performance.md says which of these were measured.
-PACKETS_BYTES = 256 << 10  # up to here packets beat slices on one GPU
+# No threshold changes a result. Figures are of 4 ranks on an H100, with each side forced. The rest are estimates.
+
+#: Up to here packets beat slices on one GPU: 16.3 against 17.4 us at that size, and 23.5 us for staged slices.
+PACKETS_BYTES = 256 << 10
 LINKED_PACKETS_BYTES = 64 << 10  # between GPUs their extra traffic should lose to slices sooner
-PINNED_STAGING_BYTES = 1 << 20  # up to here a copy over PCIe costs less than a context switch
+#: Up to here a copy over PCIe costs less than a context switch: 284 against 998 us a call at that size.
+PINNED_STAGING_BYTES = 1 << 20
 ONE_SHOT_BYTES = 256 << 10  # up to here a second meeting costs more than each rank reading every x
 ONE_SHOT_SLOT_BYTES = 1 << 20  # likewise, where each reads only its segments
 _ONE_SHOT_TRAFFIC_BYTES = 32 << 20  # that all ranks read together
@@ -27,7 +30,7 @@ SLOW_LINK_BYTES = 1 << 20  # up to here a slow link still beats two more copies
 CHAIN_CHUNK_BYTES = 16 << 20  # takes several times as long over NVLink as a launch and its barriers
 _CHAIN_CHUNKS_PER_RANK = 4  # with fewer, filling and draining the chain cost what it saves
 _PACKET_SCRATCH_BYTES = 8 << 20
-_HOST_FLAG_BLOCKS = 32  # each block polls over PCIe, one after another
+_HOST_FLAG_BLOCKS = 32  # each block polls over PCIe, and those reads take 1 us each, one after another
 _BLOCKS_PER_MULTIPROCESSOR = 1  # of a grid that waits for no other process
 _MOST_ARRIVALS = 64  # the bits of a mask
 _MOST_RANKS_FOR_ALL_MOVES = 8  # beyond it no rank prepares every rank's moves, whose addresses grow as the square

@@ -31,6 +31,8 @@ class CpuTransport:
     def __init__(self, membership: Membership, counters: Counters, mappings: Mappings) -> None:
         self._membership, self._counters, self._mappings = membership, counters, mappings
         self._control = control = membership.control
+        #: The bytes of a round, and the most of an inline call. On 2 ranks of an EPYC a call of 1 MB takes 40 to 83 us
+        #: inline, and one of 1.1 MB 113 to 211 us in rounds. More ranks have not been compared.
         self.half = (1 << 20) * (1 if control.size <= 4 else 2)
         self.executors = schedule.everyone(control.size, ON_GPU)
         self.scratch = np.empty(2 * CHUNK_BYTES, np.uint8)
