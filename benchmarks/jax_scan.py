@@ -18,8 +18,10 @@ from mpi4py import MPI
 import mpigpushare as mgs
 from mpigpushare.cli.bench import options
 
+from .rows import figure
+
 WORLD = MPI.COMM_WORLD
-RUNS = 5
+RUNS = 7  # of each, in turns
 LARGE = 1 << 20  # bytes, from which a scan has fewer steps
 
 
@@ -32,19 +34,20 @@ def through_host(x: Any) -> Any:
     return io_callback(allreduce, jax.ShapeDtypeStruct(x.shape, x.dtype), x, ordered=True)
 
 
-def microseconds(allreduce: Callable[[Any], Any], nbytes: int, steps: int) -> float:
-    """Return the median time of a step on the slowest rank. The first run compiles and sets up, and is checked."""
+def timer(allreduce: Callable[[Any], Any], nbytes: int, steps: int) -> Callable[[], float]:
+    """Return what times a step, by a run of the scan. The first run compiles and sets up, and is checked."""
     scan = jax.jit(lambda x: jax.lax.scan(lambda x, _: (allreduce(x) / WORLD.size + 1, None), x, length=steps)[0])
     x = jax.numpy.full(nbytes // 4, 2 * WORLD.rank, "float32")
     if not np.allclose(scan(x), WORLD.size - 1 + steps, rtol=1e-4):
         raise AssertionError(f"the result of {nbytes} bytes is wrong")
-    times = []
-    for _ in range(RUNS):
+
+    def seconds() -> float:
         WORLD.Barrier()
         start = perf_counter()
         scan(x).block_until_ready()
-        times.append(perf_counter() - start)
-    return float(WORLD.allreduce(statistics.median(times), MPI.MAX)) / steps * 1e6
+        return (perf_counter() - start) / steps
+
+    return seconds
 
 
 def main() -> None:
@@ -56,12 +59,14 @@ def main() -> None:
         if group.device:
             jax.config.update("jax_cuda_visible_devices", str(group.device.ordinal))
         for nbytes in sizes:
-            ours = microseconds(group.allreduce, nbytes, 200)
-            rival = microseconds(through_host, nbytes, 200 if nbytes < LARGE else 5)
+            timers = timer(group.allreduce, nbytes, 200), timer(through_host, nbytes, 200 if nbytes < LARGE else 5)
+            runs = [[seconds() for seconds in timers] for _ in range(RUNS)]
+            ours, rival = (max(WORLD.allgather(each), key=statistics.median) for each in zip(*runs, strict=True))
             if group.rank == 0:
                 print(
-                    f"{nbytes} bytes on the {jax.default_backend()}: {ours:.1f} us a step, and {rival:.1f} through the "
-                    f"host; {rival / ours:.1f} times as fast",
+                    f"{nbytes} bytes on the {jax.default_backend()}: {figure(ours, 1e-6)} us a step, and "
+                    f"{figure(rival, 1e-6)} through the host; "
+                    f"{statistics.median(rival) / statistics.median(ours):.1f} times as fast",
                     flush=True,
                 )
 

@@ -52,6 +52,11 @@ def spread_of(blocks: Sequence[float]) -> float:
     return (max(middle) - min(middle)) / 2 / statistics.median(blocks)
 
 
+def figure(blocks: Sequence[float], unit: float) -> str:
+    """Return the median of some seconds, in a unit such as 1e-6, and their spread."""
+    return f"{statistics.median(blocks) / unit:,.1f} ±{spread_of(blocks):.0%}"
+
+
 def save(rows: list[Row], path: Path) -> None:
     """Replace the file in one step, so that a job that is killed leaves a whole one."""
     draft = Path(f"{path}.part")

@@ -15,6 +15,8 @@ from mpi4py import MPI
 import mpigpushare as mgs
 from examples.cg_graph import Solver, capture
 
+from .rows import figure
+
 WORLD = MPI.COMM_WORLD
 BLOCKS = 7
 
@@ -60,11 +62,12 @@ def main() -> None:
             blocks = [[seconds(each, arguments.iterations) for each in contenders] for _ in range(BLOCKS)]
             if not (captured.x == ordinary.x).all() or abs(captured.x - by_hand.x).max() > 1e-6 * by_hand.x.max():
                 raise AssertionError("the solutions differ")
-        graph, calls, staged = (
-            WORLD.allreduce(statistics.median(each) * 1e6, MPI.MAX) for each in zip(*blocks, strict=True)
-        )
+        graph, calls, staged = (max(WORLD.allgather(each), key=statistics.median) for each in zip(*blocks, strict=True))
         if group.rank == 0:
-            print(f"us: {graph:.0f} in a graph, {calls:.0f} call by call, {staged:.0f} by hand ({staged / graph:.1f}x)")
+            print(
+                f"us: {figure(graph, 1e-6)} in a graph, {figure(calls, 1e-6)} call by call, {figure(staged, 1e-6)} "
+                f"by hand ({statistics.median(staged) / statistics.median(graph):.1f}x)"
+            )
 
 
 if __name__ == "__main__":

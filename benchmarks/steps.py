@@ -26,7 +26,6 @@ from mpigpushare.cli.bench import comm_workloads, machine, message_workloads, nc
 from mpigpushare.cli.bench import workloads as collective_workloads
 from mpigpushare.cli.bench.cases import KIB, MIB, Case
 from mpigpushare.cli.bench.checking import Checker
-from mpigpushare.cli.bench.results import TIME_SLICED
 from mpigpushare.cli.bench.rig import Call, FailedElsewhereError, Rig, UnavailableError
 from mpigpushare.cli.bench.workloads import Setting, Workload
 
@@ -58,7 +57,8 @@ def _beside(make: Maker, *peers: str) -> Step:
 # They run in this order. Other libraries come last, so that their imports and threads disturb no other step.
 STEPS = {
     "compute": Step(_BENCH["compute"], {}),
-    "kept": _beside(_BENCH["repeated"], "nccl"),
+    "kept": _beside(_BENCH["repeated"], "nccl", "mpi", "staged", "two-level"),
+    "new-result": Step(workloads.returning, {}),
     "new-length": _beside(_BENCH["new-length"], "nccl"),
     "temporary": _beside(_BENCH["temporary"], "nccl"),
     "new-counts": _beside(_BENCH["new-counts"], "nccl"),
@@ -73,14 +73,14 @@ STEPS = {
         {"plan": workloads.captured(workloads.planned), "nccl": workloads.captured(_BENCH["repeated"])},
     ),
     "list": Step(workloads.listed, {}),
-    "huge": Step(_BENCH["repeated"], {}, 256 * MIB),
+    "huge": _beside(_BENCH["repeated"], "nccl", "mpi")._replace(size=256 * MIB),
     "particles": Step(particles.in_one_call, {"by-hand": particles.by_hand}, 768 * KIB),
     "comm-halo": Step(_BENCH["comm-halo"], {"staged": _BENCH["halo"]}, through="comm"),
     "direct-halo": Step(_BENCH["comm-halo"], {"mpi": _BENCH["halo"], "comm": _BENCH["comm-halo"]}, through="direct"),
     "direct-persistent": _beside(workloads.persistent_halo, "mpi", "comm")._replace(through="direct"),
     "comm-allreduce": Step(_BENCH["direct-allreduce"], {"kept": _BENCH["repeated"]}, through="comm"),
     "direct-iallreduce": Step(_BENCH["direct-iallreduce"], {"comm": _BENCH["direct-allreduce"]}, through="direct"),
-    "object-allreduce": Step(workloads.of_objects, {"comm": _BENCH["direct-allreduce"]}, 16 * MIB, through="comm"),
+    "object-allreduce": Step(workloads.returning, {"comm": _BENCH["direct-allreduce"]}, 16 * MIB, through="comm"),
     "object-bcast": Step(
         functools.partial(workloads.broadcast, as_object=True),
         {"comm": functools.partial(workloads.broadcast, as_object=False)},
@@ -116,8 +116,9 @@ class Harness:
         self._comms = functools.cache(lambda kind: mgs.Comm(WORLD.Dup(), direct=kind == "direct"))
         if on_host or arguments.cuda_aware:
             self._rivals.add("mpi")
-        # Where ranks time-slice, each of NCCL's calls takes tens of milliseconds.
-        if arguments.nccl and self.rig.gpu and self._machine.placement != TIME_SLICED and self._machine.nodes == 1:
+        if self._machine.nodes > 1:
+            self._rivals.add("two-level")
+        elif arguments.nccl and self.rig.gpu:
             try:
                 say(f"# NCCL {nccl.version(nccl.connection(self.rig)[0])}")
                 self._rivals.add("nccl")
@@ -216,7 +217,7 @@ def parse(words: list[str] | None) -> argparse.Namespace:
     add("names", nargs="*", metavar="NAME", help=f"by default all of: {', '.join(STEPS)}")
     add("--sizes", type=options.sizes, default="4K,256K,16M", help="bytes per rank (default %(default)s)")
     add("--json", type=Path, metavar="FILE", help="write the rows, for benchmarks.report")
-    add("--nccl", metavar="PATH", help="time this NCCL library too, on one host whose ranks do not time-slice")
+    add("--nccl", metavar="PATH", help="time this NCCL library too, on one host")
     add("--cuda-aware", action="store_true", help="time the MPI on GPU arrays too; it must take them")
     add("--time", type=values.seconds, default=0.07, help="seconds for each figure (default %(default)s)")
     add("--timeout", type=values.seconds, default=10.0, help="the Groups' timeout (default %(default)s)")

@@ -120,13 +120,10 @@ def persistent_halo(setting: Setting) -> Workload:
     return Workload(step, halo.expected)
 
 
-def of_objects(setting: Setting) -> Workload:
-    x, t, multiply, allreduce = (
-        setting.x,
-        setting.empty(setting.case.count),
-        setting.multiply,
-        setting.contender.allreduce,
-    )
+def returning(setting: Setting) -> Workload:
+    """The result is a new array. The contender is a Group or a Comm."""
+    x, t = setting.x, setting.empty(setting.case.count)
+    multiply, allreduce = setting.multiply, setting.contender.allreduce
 
     def step() -> Any:
         multiply(x, 2, out=t)

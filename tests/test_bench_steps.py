@@ -1,17 +1,13 @@
 """`mpigpushare bench --steps`: its steps, their peers, their failures and their report."""
 
-import argparse
 import ctypes
 import dataclasses
-import os
-import shlex
-import subprocess
 import sys
 
 import pytest
 
 from mpigpushare import cli
-from mpigpushare.cli.bench import options, results, steps
+from mpigpushare.cli.bench import results, steps
 from mpigpushare.cli.bench.cases import KIB, MIB
 from mpigpushare.cli.bench.steps import CUBE_BYTES, OURS, SETS, STEPS
 from tests.simnode import Node
@@ -287,58 +283,3 @@ def test_report_of_steps(tmp_path, capsys):
         "| a halo by `exchange`, in kept arrays | - / 68.0 NCCL |  |\n"
         "| a halo by `plan_exchange` | 40.0 / 68.0 NCCL |  |\n"
     ) in capsys.readouterr().out
-
-
-@pytest.fixture
-def launches(tmp_path):
-    """Run measure.sh with launchers that only note their flags, and return each launch's, parsed, by its name."""
-    scripts = {
-        "scripts/measure.sh": (jobs.ROOT / "scripts/measure.sh").read_text(),
-        "launch/mpirun.sh": f'#!/bin/sh\necho "${{WITH_MPS:-sliced}}" "$@" >>{shlex.quote(str(tmp_path))}/log\n',
-        "scripts/two-hosts.sh": '#!/bin/sh\nexec launch/mpirun.sh "$@"\n',
-        "launch/with-mps.sh": '#!/bin/sh\nWITH_MPS=mps exec "$@"\n',
-    }
-    for name, text in scripts.items():
-        (tmp_path / name).parent.mkdir(exist_ok=True)
-        (tmp_path / name).write_text(text)
-        (tmp_path / name).chmod(0o755)
-
-    def run(*parts):
-        parser, found = argparse.ArgumentParser(), {}
-        options.add_arguments(parser)
-        (tmp_path / "log").write_text("")
-        others = dict.fromkeys(("UCC_MPIRUN", "CUDA_MPIRUN"), "launch/mpirun.sh")
-        environment = {**os.environ, **others, "PYTHON": "true"}
-        subprocess.run(["scripts/measure.sh", "runs", *parts], cwd=tmp_path, env=environment, check=True, timeout=60)
-        for words in map(str.split, (tmp_path / "log").read_text().splitlines()):
-            arguments = parser.parse_args(words[words.index("bench") + 1 :])
-            name = os.path.basename(arguments.json).removesuffix(".json")
-            assert name not in found
-            assert name.replace("host", "sliced").startswith(f"{words[0]}-{words[2]}-")
-            found[name] = arguments
-        return found
-
-    return run
-
-
-def test_the_parts_of_measure_sh(launches):
-    everything = launches()
-    assert [name for name, flags in everything.items() if flags.steps == SETS["collectives"]] == [
-        "sliced-4-calls-steps",
-        "mps-4-calls-steps",
-    ]
-    assert [name for name, flags in everything.items() if flags.wait == "kernel"] == ["mps-4-kernel"]
-    assert list(launches("steps")) == ["host-2-steps", "sliced-4-steps", "mps-4-steps"]
-    assert {step for flags in everything.values() for step in flags.steps} == set(STEPS)
-    assert list(launches("messages")) == [
-        f"{where}-4-messages{mpi}" for where in ("sliced", "mps") for mpi in ("", "-ucx")
-    ]
-    assert list(launches("mps", "comm")) == ["mps-4-comm", "mps-4-comm-ucx"]
-    assert list(launches("2", "mps")) == ["mps-2-calls", "mps-2-symm", "mps-2-ucc"]
-    assert {name: flags.peers for name, flags in launches("nodes").items()} == {
-        "host-4-nodes": ["mpi"],
-        "sliced-4-nodes": ["staged", "two-level"],
-        "mps-4-nodes": ["staged", "two-level"],
-    }
-    narrowed = launches("mps", "steps", "--", "--steps", "list", "--sizes", "4K")
-    assert [(name, flags.steps, flags.sizes) for name, flags in narrowed.items()] == [("mps-4-steps", ["list"], [4096])]

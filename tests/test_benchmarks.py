@@ -1,15 +1,20 @@
 """benchmarks/: the harness on the simulated node, and the judge."""
 
+import argparse
 import ctypes
 import dataclasses
 import importlib.machinery
+import os
+import subprocess
 import sys
 import types
+from pathlib import Path
 
 import pytest
 
 from benchmarks import report, rows
 from benchmarks.rows import OURS, Row
+from mpigpushare.cli.bench import options
 from mpigpushare.cli.bench.cases import COLLECTIVES, KIB, MIB
 from mpigpushare.cli.bench.results import Machine
 from tests.simnode import Node
@@ -55,7 +60,7 @@ def test_every_step_is_right_and_has_the_rivals_that_its_targets_name(tmp_path):
     said = jobs.call(run_steps, "stand_in_for_nccl_and_numba", words, 0, ranks=3, node=Node(mps=True)).check().stdout
     assert "# torch is unavailable" in said and "# jax is unavailable" in said
     timed = {row.step: row for row in rows.load(tmp_path / "run.json")}
-    assert {target.step for target in report.targets()} == {*timed, "torch", "jax"} - {"compute"}
+    assert {target.step for target in report.targets()} == {*timed, "torch", "jax"} - {"compute", "new-result"}
     for target in report.targets():
         needs_gpu_mpi = target.against == "mpi" and target.where != "host"
         if target.step in timed and target.against != "release" and not needs_gpu_mpi:
@@ -193,3 +198,35 @@ def test_the_survey_checks_results():
 def test_the_spread_leaves_out_the_extremes():
     assert rows.spread_of([50, 9, 10, 11, 1, 10, 10]) == pytest.approx(0.1)
     assert rows.spread_of([3]) == 0
+
+
+def launches_of_measure_sh(folder, *parts):
+    """Run it with launchers that only note their arguments, and return each one's placement and module's words."""
+    scripts = {
+        "scripts/measure.sh": (jobs.ROOT / "scripts/measure.sh").read_text(),
+        "launch/mpirun.sh": '#!/bin/sh\nshift 4\necho "${WITH_MPS:-sliced}" "$@" >>log\n',
+        "scripts/two-hosts.sh": '#!/bin/sh\nexec launch/mpirun.sh "$@"\n',
+        "launch/with-mps.sh": '#!/bin/sh\nWITH_MPS=mps exec "$@"\n',
+        "log": "",
+    }
+    for name, text in scripts.items():
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).write_text(text)
+        (folder / name).chmod(0o755)
+    environment = {**os.environ, **dict.fromkeys(("UCC_MPIRUN", "CUDA_MPIRUN"), "launch/mpirun.sh"), "PYTHON": "true"}
+    subprocess.run(["scripts/measure.sh", "runs", *parts], cwd=folder, env=environment, check=True, timeout=60)
+    return [line.split() for line in (folder / "log").read_text().splitlines()]
+
+
+@pytest.mark.quick(0)
+def test_measure_sh_gives_each_launch_valid_arguments_and_a_file_of_its_own(tmp_path):
+    launches = launches_of_measure_sh(tmp_path)
+    files = [words[-1] for words in launches if "--json" in words]
+    assert len(set(files)) == len(files)
+    assert all(Path(words[-1]).name.startswith(words[0]) for words in launches if "--json" in words)
+    options.add_arguments(parser := argparse.ArgumentParser())
+    assert len([parser.parse_args(words[3:]) for words in launches if words[1] == "mpigpushare"]) == 9
+    of_steps = [words[2:] for words in launches if words[1] == "benchmarks.steps"]
+    jobs.run("-c", f"from benchmarks import steps; [*map(steps.parse, {of_steps})]").check()
+    narrowed = launches_of_measure_sh(tmp_path, "mps", "programs")
+    assert narrowed == [["mps", "benchmarks.solver"], ["mps", "benchmarks.jax_scan"]]
