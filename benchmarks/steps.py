@@ -57,7 +57,7 @@ def _beside(make: Maker, *peers: str) -> Step:
 # They run in this order. Other libraries come last, so that their imports and threads disturb no other step.
 STEPS = {
     "compute": Step(_BENCH["compute"], {}),
-    "kept": _beside(_BENCH["repeated"], "nccl", "mpi", "staged", "two-level"),
+    "kept": _beside(_BENCH["repeated"], "nccl", "staged", "two-level"),
     "new-result": Step(workloads.returning, {}),
     "new-length": _beside(_BENCH["new-length"], "nccl"),
     "temporary": _beside(_BENCH["temporary"], "nccl"),
@@ -72,8 +72,8 @@ STEPS = {
         workloads.captured(_BENCH["repeated"]),
         {"plan": workloads.captured(workloads.planned), "nccl": workloads.captured(_BENCH["repeated"])},
     ),
-    "list": Step(workloads.listed, {}),
-    "huge": _beside(_BENCH["repeated"], "nccl", "mpi")._replace(size=256 * MIB),
+    "list": _beside(workloads.listed, "nccl"),
+    "huge": _beside(_BENCH["repeated"], "nccl")._replace(size=256 * MIB),
     "particles": Step(particles.in_one_call, {"by-hand": particles.by_hand}, 768 * KIB),
     "comm-halo": Step(_BENCH["comm-halo"], {"staged": _BENCH["halo"]}, through="comm"),
     "direct-halo": Step(_BENCH["comm-halo"], {"mpi": _BENCH["halo"], "comm": _BENCH["comm-halo"]}, through="direct"),

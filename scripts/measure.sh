@@ -5,7 +5,7 @@
 #
 # A PART narrows the runs; of each kind, all are made unless one is named:
 #   where   sliced, mps
-#   what    steps, hosts (two, on loopback), programs, peers (steps beside another MPI), calls (of `bench`)
+#   what    steps, hosts (two, on loopback), programs, peers (another MPI), calls (the other runs of `bench`)
 # A launch is ended after MEASURE_TIMEOUT seconds, by default 120.
 #
 # Optional peers: NCCL_LIB is a libnccl that lets ranks share a GPU. CUDA_MPIRUN and UCC_MPIRUN are commands
@@ -26,6 +26,7 @@ parts="${where:- sliced mps}${what:- steps hosts programs peers calls} "
 cd "$(dirname "$script")/.." || exit
 python=${PYTHON:-python} mpirun=launch/mpirun.sh
 nccl=(--nccl "${NCCL_LIB:-libnccl.so.2}")
+out_of_place=(--modes after-kernel --sizes "4K,16M,256M" --variants "ordinary,plan" --extras none)
 
 wanted() { [[ $parts == *" $1 "* ]]; }
 
@@ -55,13 +56,13 @@ calls() {
 # in_either FLAG...: the runs of either placement. Time-sliced, NCCL is too slow to be timed beside every step.
 in_either() {
     wanted steps && steps all $mpirun "$@"
-    wanted steps && steps large $mpirun plan new-result temporary --sizes 256M "$@"
+    wanted steps && steps large $mpirun compute plan new-result temporary --sizes 256M "$@"
     wanted hosts && steps hosts scripts/two-hosts.sh kept --sizes 256K,16M --time 0.25
     wanted programs && run solver $mpirun -n 4 "$python" -m benchmarks.solver
     wanted programs && run jax $mpirun -n 4 "$python" -m benchmarks.jax_scan
     wanted peers || return 0
     steps ucx "${CUDA_MPIRUN-}" halo halo-temporary halo-requests halo-plan direct-halo direct-persistent --cuda-aware
-    steps ucc "${UCC_MPIRUN-}" kept huge --cuda-aware
+    calls ucc "${UCC_MPIRUN-}" "${out_of_place[@]}" --peers mpi --cuda-aware
 }
 
 sliced() {
@@ -79,8 +80,7 @@ mps() {
     local placement=mps
     in_either "${nccl[@]}"
     wanted calls || return 0
-    calls symm $mpirun --modes after-kernel --sizes 4K,16M,256M --variants ordinary,plan --extras none \
-        --peers symm-one-shot,symm-two-shot
+    calls symm $mpirun "${out_of_place[@]}" --peers symm-one-shot,symm-two-shot
 }
 
 if [[ ${MEASURE_UNDER_MPS-} ]]; then

@@ -225,7 +225,7 @@ def test_measure_sh_gives_each_launch_valid_arguments_and_a_file_of_its_own(tmp_
     assert len(set(files)) == len(files)
     assert all(Path(words[-1]).name.startswith(words[0]) for words in launches if "--json" in words)
     options.add_arguments(parser := argparse.ArgumentParser())
-    assert len([parser.parse_args(words[3:]) for words in launches if words[1] == "mpigpushare"]) == 9
+    assert len([parser.parse_args(words[3:]) for words in launches if words[1] == "mpigpushare"]) == 15
     of_steps = [words[2:] for words in launches if words[1] == "benchmarks.steps"]
     jobs.run("-c", f"from benchmarks import steps; [*map(steps.parse, {of_steps})]").check()
     narrowed = launches_of_measure_sh(tmp_path, "mps", "programs")
