@@ -197,6 +197,28 @@ def test_ctrl_c_interrupts_any_wait(tmp_path, gpu_node, place, hosts):
     assert result.returncode != 0 and len(Reports(tmp_path).read()) == 2, str(result)
 
 
+@jobs.in_job(ranks=2)
+def test_ctrl_c_in_the_wait_for_the_progress_thread_fails_the_group_like_any_other():
+    group, is_held, may_release = mgs.Group(timeout=60), threading.Event(), threading.Event()
+
+    def hold():
+        with group._engine.worker.lock:
+            is_held.set()
+            may_release.wait()
+
+    if group.rank == 0:
+        threading.Thread(target=hold).start()
+        is_held.wait()
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        with pytest.raises(KeyboardInterrupt):
+            signal.setitimer(signal.ITIMER_REAL, 0.3)
+            group.barrier()
+        may_release.set()
+    with pytest.raises(mgs.PeerFailedError, match="rank 0 raised KeyboardInterrupt"):
+        group.barrier()
+    group.close()
+
+
 def leave_with_work_queued(how):
     end = lifecycle.Life._end
 

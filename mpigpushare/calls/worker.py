@@ -1,9 +1,10 @@
 """Worker: what a Group's collectives and messages share, and who may work on them when.
 
 The locks, in the order in which they are taken:
-  1. `Worker.lock`: of the requests' state and the counters. A call holds it throughout, and a second thread's call is
+  1. `compat.requests.lock`: of mpi4py's requests, in the calls of a `Comm`.
+  2. `Worker.lock`: of the requests' state and the counters. A call holds it throughout, and a second thread's call is
      refused. A thread that only advances requests never waits for it, and waits for no rank while it has it.
-  2. `deferred.lock`: of the process's tables of memory.
+  3. `deferred.lock`: of the process's tables of memory.
 """
 
 import collections
@@ -35,7 +36,7 @@ _NO_THREAD = -1
 _AS_IT_IS = contextlib.nullcontext()
 
 
-class Job(Protocol):
+class Backlog(Protocol):
     """The started collectives, or the messages. The holder of `Worker.lock` may use it."""
 
     #: Counts what it has done.
@@ -59,7 +60,7 @@ class Worker:
         self.streams = Streams(membership, self.counters)
         self.mappings = Mappings(membership.on_node())
         self.statistics = Statistics(membership.world) if log.isEnabledFor(logging.INFO) else None
-        self.jobs: list[Job] = []
+        self.backlogs: list[Backlog] = []
         #: Set once the Group has had messages.
         self.after_collective: Callable[[], None] | None = None
         self.lock = threading.RLock()
@@ -82,8 +83,7 @@ class Worker:
             if waiting.thread.is_background:
                 callers.unfinished.add(threading.get_ident())
                 self._until_exit().callback(callers.unfinished.discard, threading.get_ident())
-        self.caller = threading.get_ident()
-        self.lock.acquire()
+        self._take_lock()
         registrations.now += 1
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
@@ -98,8 +98,7 @@ class Worker:
     def admit(self) -> None:
         """Enter, even if the Group has failed."""
         self._check_caller(is_alone=True)
-        self.caller = threading.get_ident()
-        self.lock.acquire()
+        self._take_lock()
 
     def note_waiter(self) -> int:
         """Add this thread to the `waiters`, and return it."""
@@ -189,8 +188,8 @@ class Worker:
 
     def note_pending(self) -> bool:
         """Have the progress thread advance what is under way, and say whether anything is. This needs the lock."""
-        for job in self.jobs:
-            if job.is_pending() and not self._is_stopped:
+        for backlog in self.backlogs:
+            if backlog.is_pending() and not self._is_stopped:
                 self._noted = time.monotonic()
                 callers.unfinished.add(self)
                 progress.need(self._advance_if_left)
@@ -208,8 +207,8 @@ class Worker:
         try:
             if not self._is_stopped:
                 with self.context(), deferred.needing_no_wait(None) if deferred.has_promised() else _AS_IT_IS:
-                    for job in self.jobs:
-                        job.advance()
+                    for backlog in self.backlogs:
+                        backlog.advance()
         except BaseException as error:
             self.health.fail(error)
             if not isinstance(error, Exception):
@@ -236,12 +235,24 @@ class Worker:
             self.statistics.report()
         waiting.progress.remove(self.advance)
         self.membership.control.cycles.under_way.clear()
-        self.jobs.clear()
+        self.backlogs.clear()
         self.after_collective = None
         self._held.clear()
         self.mappings.drop()
         self.results.pool.close()
         self.counters.close()
+
+    def _take_lock(self) -> None:
+        """Become the `caller`. If Ctrl-C comes during the wait or just after it, `__exit__` will not run."""
+        self.caller = threading.get_ident()
+        try:
+            self.lock.acquire()
+        except BaseException as error:
+            self.caller = 0
+            with contextlib.suppress(RuntimeError):
+                self.lock.release()
+            self.health.report(error)
+            raise
 
     def _check_caller(self, is_alone: bool) -> None:
         if self.has_caller(threading.get_ident()):
@@ -277,7 +288,7 @@ class Worker:
         return bool(self._held)
 
     def _count_moves(self) -> int:
-        return sum([job.moves for job in self.jobs])
+        return sum([backlog.moves for backlog in self.backlogs])
 
     def _is_under_way(self) -> bool:
         """Say whether something has moved since the last time, or will as soon as a GPU has caught up."""
@@ -285,6 +296,6 @@ class Worker:
             return True
         try:
             moves, self._moves_seen = self._moves_seen, self._count_moves()
-            return moves != self._moves_seen or any(job.is_waiting_for_gpu() for job in self.jobs)
+            return moves != self._moves_seen or any(backlog.is_waiting_for_gpu() for backlog in self.backlogs)
         finally:
             self.lock.release()

@@ -33,7 +33,7 @@ class Queue:
         self._is_stepping = False
         #: Whether a large call that is waited for runs beside the program's kernels, unless the GPU is time-sliced.
         self.overlaps = True
-        worker.jobs.append(self)
+        worker.backlogs.append(self)
 
     def start(self, call: Call) -> None:
         """Add a call, within the worker's admission. Post it, if that holds up no other stream."""

@@ -37,7 +37,7 @@ class Endpoint:
         )
         self._rings, self._ranks = membership.control.rings, membership.ranks
         self.moves, self.is_in_call = 0, False
-        worker.jobs.append(self)
+        worker.backlogs.append(self)
 
     def poll(self) -> None:
         """Act on the headers that have come."""
