@@ -26,10 +26,10 @@ _STAND_INS = {torch.complex32: torch.int32} | {
     for each in vars(torch).values()
     if type(each) is torch.dtype and each.is_floating_point and each.itemsize == 1
 }
-#: Likewise for PyTorch's copy of a list.
-_STAND_INS_IN_LISTS = _STAND_INS | {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
+#: Those that PyTorch's copy of a list may not know.
+_NOT_IN_LISTS = {*_STAND_INS, torch.uint16, torch.uint32, torch.uint64}
 #: A Group's collective, its x and out, and its other arguments.
-Call = tuple[str, Any, Any, dict[str, Any]]
+GroupCall = tuple[str, Any, Any, dict[str, Any]]
 
 
 class GroupCalls:
@@ -46,7 +46,7 @@ class GroupCalls:
 
     def __init__(self, rank: int, size: int, name: str = "") -> None:
         self._rank, self._size, self.name = rank, size, name
-        self.calls: list[Call] = []
+        self.calls: list[GroupCall] = []
         #: What is left to do once the calls are complete, such as to fill a list's tensors.
         self.after: list[Callable[[], object]] = []
         #: By then, what each call has returned.
@@ -286,11 +286,14 @@ def tensors_in(tree: object) -> Iterator[Tensor]:
 
 
 def _copy_parts(room: Tensor, counts: Sequence[int], outs: Sequence[Tensor]) -> None:
-    """Fill a list's tensors from the parts of a flat one. On a GPU that takes one launch for the contiguous."""
-    if stand_in := _STAND_INS_IN_LISTS.get(room.dtype):
-        room, outs = room.view(stand_in), [out.view(stand_in) for out in outs]
-    parts = room.split_with_sizes(counts)
-    torch._foreach_copy_(outs, [x if out.dim() == 1 else x.view(out.shape) for out, x in zip(outs, parts, strict=True)])
+    """Fill a list's tensors from the parts of a flat one. On a GPU that takes one launch, as a rule."""
+    runs = zip(outs, room.split_with_sizes(counts), strict=True)
+    parts = [run if out.dim() == 1 else run.view(out.shape) for out, run in runs]
+    if room.dtype in _NOT_IN_LISTS or any(out.is_conj() or out.is_neg() for out in outs):
+        for out, part in zip(outs, parts, strict=True):
+            out.copy_(part)
+    else:
+        torch._foreach_copy_(outs, parts)
 
 
 def _overlap(some: object, others: object) -> bool:

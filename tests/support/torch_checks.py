@@ -118,6 +118,9 @@ class Checks:
             _same(outs, [self.of(rank, *shapes[rank]) for rank in self.ranks])
         call(dist.all_gather, outs := list(self.zeros(3, 2, self.size).permute(2, 1, 0)), parts[self.rank])
         _same(outs, parts)
+        negated = [self.zeros(2, 3, dtype=torch.complex64).conj().imag for _ in self.ranks]
+        call(dist.all_gather, negated, parts[self.rank])
+        _same(negated, parts)
         outs = [self.zeros(2, 3) for _ in self.ranks] if self.rank == 1 else None
         call(dist.gather, parts[self.rank], outs, 1)
         _same(outs or parts, parts)
