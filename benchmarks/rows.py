@@ -54,7 +54,7 @@ def spread_of(blocks: Sequence[float]) -> float:
 
 def figure(blocks: Sequence[float], unit: float) -> str:
     """Return the median of some seconds, in a unit such as 1e-6, and their spread."""
-    return f"{statistics.median(blocks) / unit:,.1f} ±{spread_of(blocks):.0%}"
+    return f"{statistics.median(blocks) / unit:,.1f}" + (f" ±{spread_of(blocks):.0%}" if len(blocks) > 1 else "")
 
 
 def save(rows: list[Row], path: Path) -> None:

@@ -6,7 +6,7 @@
 # A PART narrows the runs; of each kind, all are made unless one is named:
 #   where   sliced, mps
 #   what    steps, hosts (two, on loopback), programs, peers (another MPI), calls (the other runs of `bench`)
-# A launch is ended after MEASURE_TIMEOUT seconds, by default 120.
+# A launch is ended after MEASURE_TIMEOUT seconds, by default 120. The status is 1 if one fails, or a target is missed.
 #
 # Optional peers: NCCL_LIB is a libnccl that lets ranks share a GPU. CUDA_MPIRUN and UCC_MPIRUN are commands
 # that stand for the mpirun of a CUDA-aware Open MPI, with its own collectives and with UCC.
@@ -24,7 +24,7 @@ for part in "$@"; do
 done
 parts="${where:- sliced mps}${what:- steps hosts programs peers calls} "
 cd "$(dirname "$script")/.." || exit
-python=${PYTHON:-python} mpirun=launch/mpirun.sh
+python=${PYTHON:-python} mpirun=launch/mpirun.sh status=0
 nccl=(--nccl "${NCCL_LIB:-libnccl.so.2}")
 out_of_place=(--modes after-kernel --sizes "4K,16M,256M" --variants "ordinary,plan" --extras none)
 
@@ -34,7 +34,7 @@ wanted() { [[ $parts == *" $1 "* ]]; }
 run() {
     local output=$folder/$placement-$1.txt start=$SECONDS outcome=finished
     shift
-    timeout -k 5 "${MEASURE_TIMEOUT:-120}" "$@" >"$output" 2>&1 || outcome="exit status $?"
+    timeout -k 5 "${MEASURE_TIMEOUT:-120}" "$@" >"$output" 2>&1 || outcome="exit status $?" status=1
     echo "measure.sh: $output: $outcome in $((SECONDS - start)) s" >&2
 }
 
@@ -85,10 +85,13 @@ mps() {
 
 if [[ ${MEASURE_UNDER_MPS-} ]]; then
     mps
-    exit 0
+    exit "$status"
 fi
 wanted sliced && sliced
-wanted mps && MEASURE_UNDER_MPS=1 launch/with-mps.sh "$BASH" "$script" "$folder" "$@"
+if wanted mps; then
+    MEASURE_UNDER_MPS=1 launch/with-mps.sh "$BASH" "$script" "$folder" "$@" || status=1
+fi
 shopt -s nullglob
 runs=("$folder"/*-steps-*.json)
-((${#runs[@]} == 0)) || "$python" -m benchmarks.report "${runs[@]}"
+((${#runs[@]} == 0)) || "$python" -m benchmarks.report "${runs[@]}" || status=1
+exit "$status"

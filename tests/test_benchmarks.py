@@ -230,3 +230,5 @@ def test_measure_sh_gives_each_launch_valid_arguments_and_a_file_of_its_own(tmp_
     jobs.run("-c", f"from benchmarks import steps; [*map(steps.parse, {of_steps})]").check()
     narrowed = launches_of_measure_sh(tmp_path, "mps", "programs")
     assert narrowed == [["mps", "benchmarks.solver"], ["mps", "benchmarks.jax_scan"]]
+    (tmp_path / "launch/mpirun.sh").write_text("#!/bin/sh\nexit 3\n")
+    assert subprocess.run(["scripts/measure.sh", "runs", "mps", "programs"], cwd=tmp_path, timeout=60).returncode == 1
