@@ -21,7 +21,7 @@ Place = tuple[int, int]
 #: An offset and a length.
 Run = tuple[int, int]
 #: A peer, and an offset and a length in the staging. Two ranks list those between them in one order.
-Message = tuple[int, int, int]
+StagedMessage = tuple[int, int, int]
 
 
 class LocalCopy(NamedTuple):
@@ -58,8 +58,8 @@ Action = LocalCopy | Reduction | OnNode | Meet
 
 
 class NodeExchange(NamedTuple):
-    sends: Sequence[Message] = ()
-    receives: Sequence[Message] = ()
+    sends: Sequence[StagedMessage] = ()
+    receives: Sequence[StagedMessage] = ()
 
 
 class ClusterRound(NamedTuple):

@@ -17,12 +17,12 @@ from .cluster import (
     Cluster,
     ClusterRound,
     LocalCopy,
-    Message,
     NodeExchange,
     Reduction,
     Run,
     Site,
     Slot,
+    StagedMessage,
     clipped,
     round_down,
 )
@@ -302,14 +302,14 @@ class _Post:
     """An exchange in the making."""
 
     def __init__(self) -> None:
-        self.sends: list[Message] = []
-        self.receives: list[Message] = []
+        self.sends: list[StagedMessage] = []
+        self.receives: list[StagedMessage] = []
 
     def exchange(self) -> NodeExchange:
         return NodeExchange(self.sends, self.receives)
 
 
-def _to_shares(site: Site, slot: Slot, node: int, run: Run, total: int) -> Iterator[Message]:
+def _to_shares(site: Site, slot: Slot, node: int, run: Run, total: int) -> Iterator[StagedMessage]:
     """Send what this rank holds to a run of another node's `common`, which gets `total` bytes in all."""
     takers, start, end = site.cluster.ranks_of[node], run[0], sum(run)
     share = site.share(total, len(takers))
@@ -335,7 +335,7 @@ def _from_ranks(
     return places, on_node.spread(site, slot, total)
 
 
-def _shares(site: Site, run: Run) -> on_node.Rows:
+def _shares(site: Site, run: Run) -> on_node.RunsByRank:
     share = site.share(run[1], site.size)
     return [[clipped(run, local * share, share)] for local in range(site.size)]
 

@@ -25,10 +25,12 @@ from .cluster import (
 from .moves import OUT, Kind, X
 
 #: For each of the node's ranks, the runs of x whose reduction it is to hold in a round.
-Rows = Sequence[Sequence[Run]]
+RunsByRank = Sequence[Sequence[Run]]
 
 
-def reduced(site: Site, windows: Iterable[Rows], reaches_x: bool, joined: bool) -> Iterator[tuple[Slot, ClusterRound]]:
+def reduced(
+    site: Site, windows: Iterable[RunsByRank], reaches_x: bool, joined: bool
+) -> Iterator[tuple[Slot, ClusterRound]]:
     """Give rounds that leave the node's reduction of this rank's row in `held`, which they put in `common`.
 
     Every reduction is then in place, and a round touches little memory. With `reaches_x` a CPU can reduce from x.
@@ -36,7 +38,7 @@ def reduced(site: Site, windows: Iterable[Rows], reaches_x: bool, joined: bool) 
     """
     slots, local, size = itertools.cycle(site.slots), site.local, site.size
 
-    def places(rows: Rows) -> tuple[Slot, int]:
+    def places(rows: RunsByRank) -> tuple[Slot, int]:
         slot, pitch = next(slots), _stride(rows) if joined else site.held_bytes
         return slot._replace(held=slot.common + local * pitch, terms=site.slots[0].terms), pitch
 
@@ -191,5 +193,5 @@ def _length(runs: Iterable[Run]) -> int:
     return sum([nbytes for _, nbytes in runs])
 
 
-def _stride(rows: Rows) -> int:
+def _stride(rows: RunsByRank) -> int:
     return round_up(max(map(_length, rows)))

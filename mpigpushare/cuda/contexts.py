@@ -11,11 +11,6 @@ from . import driver, pointers, streams
 from .device import Gpu
 
 
-def is_current(gpu: Gpu) -> bool:
-    """Say whether the calling thread's context is the GPU's primary one, which this makes if need be."""
-    return driver.current_context() == gpu.context
-
-
 def current_foreign(gpu: Gpu) -> int:
     """Return the calling thread's context if it is on this GPU but not the primary one; else 0."""
     context = driver.current_context()

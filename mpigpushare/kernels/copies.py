@@ -13,8 +13,6 @@ from ..cuda import steps
 from ..cuda.device import Gpu
 from . import FEW_WORDS, MANY_WORDS, Variant, load
 
-#: The counters of a guarded launch, which start as zeros, have this many bytes, and 4 more for each pair.
-COUNTER_BYTES = 24
 MOST_WORDS = 4000  # a driver for CUDA 12.1 takes an argument of 32 KiB
 _GRID = struct.Struct("<I4H")
 _HEAD = f"<3QI{_GRID.size}s"
@@ -37,7 +35,7 @@ class Guard(NamedTuple):
     """The addresses of a launch that heeds the abort word and sets a counter."""
 
     abort: int = 0
-    counters: int = 0
+    counters: int = 0  # 24 bytes and 4 more for each pair, which start as zeros
     counter: int = 0
 
 

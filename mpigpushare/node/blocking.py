@@ -21,7 +21,7 @@ def ctrl_c_held() -> Iterator[Callable[[], object]]:
     """Hold Ctrl-C back until the block ends, or until it calls the function that it is given."""
     handler = signal.getsignal(signal.SIGINT)
     if not callable(handler) or threading.current_thread() is not threading.main_thread():
-        yield int
+        yield lambda: None
         return
     held: list[tuple[int, FrameType | None]] = []
 

@@ -117,4 +117,4 @@ def _fence_by_lock() -> None:
 #: Order this thread's loads and stores, which Python does not promise and Arm does not give.
 fence = _find_fence()
 #: A fence for publishing and consuming, which need not keep a load behind a store. x86 orders those by itself.
-handoff_fence: Callable[[], object] = int if platform.machine() == "x86_64" else fence
+handoff_fence: Callable[[], object] = (lambda: None) if platform.machine() == "x86_64" else fence

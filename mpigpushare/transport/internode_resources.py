@@ -34,7 +34,7 @@ class Resources:
         self._on_device: dict[tuple[int, int], Holder] = {}
         self._mark = 0
         self.is_copying = False
-        self._are_copies_done: Callable[[], bool] = bool
+        self._are_copies_done: Callable[[], bool] = lambda: False
         self._cleanup = deferred.Cleanup().follow(self, is_memory=False)
 
     def on_host(self, site: Site) -> Memory:

@@ -5,9 +5,9 @@ import types
 import numpy as np
 
 from mpigpushare.kernels import copies
-from mpigpushare.kernels.copies import COUNTER_BYTES, Guard, Pair
+from mpigpushare.kernels.copies import Guard, Pair
 from tests.support import reference
-from tests.support.copy_cases import UNITS, Case, random_case
+from tests.support.copy_cases import COUNTER_BYTES, UNITS, Case, random_case
 
 from .machine import address, until
 

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from mpigpushare.cuda import contexts, device, driver, memory, pointers, steps, streams
+from mpigpushare.cuda import device, driver, memory, pointers, steps, streams
 from mpigpushare.errors import CudaError
 from tests.support.workbench import MIB
 
@@ -25,9 +25,9 @@ def test_ranks_share_a_gpu_exactly_when_its_uuid_is_equal(gpu, comm, world):
 
 def test_a_new_thread_has_no_context_and_is_left_without_one(gpu):
     def look():
-        before = contexts.is_current(gpu)
+        before = driver.current_context() == gpu.context
         with gpu.current():
-            inside = contexts.is_current(gpu)
+            inside = driver.current_context() == gpu.context
         return before, inside, int(driver.call("cuCtxGetCurrent"))
 
     with ThreadPoolExecutor(1) as pool:

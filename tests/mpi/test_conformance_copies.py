@@ -8,16 +8,16 @@ import pytest
 from mpigpushare.cuda import compiler, steps, streams
 from mpigpushare.errors import CudaError
 from mpigpushare.kernels import FEW_WORDS, MANY_WORDS, Variant, copies
-from mpigpushare.kernels.copies import COUNTER_BYTES, Guard, Pair
+from mpigpushare.kernels.copies import Guard, Pair
 from tests.support import worlds
-from tests.support.copy_cases import Case, random_case
+from tests.support.copy_cases import COUNTER_BYTES, Case, random_case
 from tests.support.workbench import MIB
 
 pytestmark = [pytest.mark.gpu, pytest.mark.one_node, pytest.mark.once]
 alone = pytest.mark.size(1, 1)
 on_one_gpu = pytest.mark.worlds(*(name for name, world in worlds.BY_NAME.items() if world.gpus == 1))
 
-ABORT, CLOCK, FLAGS = range(3)  # host words
+ABORT, COUNTER, FLAGS = range(3)  # host words
 
 
 def check(bench, case, *arguments):
@@ -29,7 +29,7 @@ def check(bench, case, *arguments):
 
 def guarded(bench, pairs=0, shared=False):
     words, address = bench.host_words(shared=shared)
-    return words, Guard(address + 4 * ABORT, bench.zeros(COUNTER_BYTES + 4 * pairs), address + 4 * CLOCK)
+    return words, Guard(address + 4 * ABORT, bench.zeros(COUNTER_BYTES + 4 * pairs), address + 4 * COUNTER)
 
 
 @alone
@@ -52,7 +52,7 @@ def test_a_guarded_grid_of_more_blocks_than_fit_at_once(bench, gpu):
     for tick in (1, 2):
         bench.run(steps.fill(target, 0, content.size))
         bench.run(copies.copier(gpu).step([copies.task(content.nbytes, source, target)], guard, tick))
-        assert host[CLOCK] == tick
+        assert host[COUNTER] == tick
         assert np.array_equal(bench.get(target, content.size), content)
 
 
@@ -63,7 +63,7 @@ def test_the_clock_is_set_after_a_full_argument_or_several(bench, words):
     for _ in range(words // 4):
         case.add(24)
     check(bench, case, guard, 2**32 + 7)
-    assert host[CLOCK] == 7
+    assert host[COUNTER] == 7
 
 
 @alone
@@ -88,7 +88,7 @@ def test_an_aborted_launch_does_nothing(bench, gpu):
     time.sleep(0.005)  # for so long a kernel may rely on an earlier one's look
     bench.run(copies.copier(gpu).step(case.tasks(address), guard, 6, [Pair(flag, arrivals, flag, flag)]))
     assert np.array_equal(bench.get(address, content.size, np.uint8), content)
-    assert (host[CLOCK], host[FLAGS]) == (5, 9)
+    assert (host[COUNTER], host[FLAGS]) == (5, 9)
 
 
 @alone
@@ -109,7 +109,7 @@ def test_the_second_to_arrive_runs_a_pair_and_sets_both_flags(bench, gpu):
         bench.run(step)
         assert np.array_equal(bench.get(address, content.size, np.uint8), case.expected(content, running))
         assert host[FLAGS : FLAGS + 6].tolist() == expected
-    assert host[CLOCK]
+    assert host[COUNTER]
 
 
 @on_one_gpu

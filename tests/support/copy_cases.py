@@ -7,6 +7,7 @@ import numpy as np
 from mpigpushare.kernels import copies
 
 UNITS = (1, 2, 4, 8, 16)
+COUNTER_BYTES = 24  # of a Guard's `counters`, without any pair's
 
 
 class Case:
