@@ -25,6 +25,11 @@ __all__ = ["Arrival", "ExactCounts", "Parcels", "Spot"]
 _PARTING = 0.5  # seconds for which a rank that has closed waits for the others
 
 
+def call(group: Group, name: str, x: Any, out: Any, op: Any = None, root: Any = None, counts: Any = None) -> Any:
+    """Make a collective or a barrier by its name, as `Group.start` starts one. Any ragged one takes ExactCounts."""
+    return group._calls.collective(name, x, out, op, root, None, counts)
+
+
 def collective(group: Group, name: str, x: Any, out: Any, op: Any, root: Any, stream: int, counts: Any) -> None:
     """Make a collective on arrays that need no order with other streams. The GPU's context must be current."""
     group._engine.call(name, x, out, op, root, stream, counts)

@@ -54,7 +54,7 @@ class Library:
                 array = memoryview(array)
             except TypeError:
                 raise TypeError(
-                    f"a {type(array).__name__} is not an array: it has neither DLPack, "
+                    f"this {type(array).__name__} is not an array: it has neither DLPack, "
                     "__cuda_array_interface__, __array_interface__ nor the buffer protocol" + _hint(array)
                 ) from None
         host = np.asarray(array)
@@ -190,6 +190,8 @@ def stream_handle(stream: Any) -> int:
 def _hint(value: object) -> str:
     if value is None:
         return ". Every rank passes an x; away from the root of bcast, scatter or scatterv it gives the shape and dtype"
+    if isinstance(value, int | float | complex):
+        return ". Only ordinary calls of allreduce, reduce, scan and exscan take a number; pass numpy.array(number)"
     is_many = isinstance(value, Iterable) and not isinstance(value, str)
     return ". For several arrays at once, the ragged calls, allreduce, reduce and bcast take a list" if is_many else ""
 

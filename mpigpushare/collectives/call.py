@@ -15,7 +15,7 @@ from ..errors import is_agreed
 from .agreement import NO_PLACES, PACKETS, Description
 from .kinds import COLLECTIVES
 from .pauses import Pause, Steps
-from .ragged import ANY_ROWS
+from .ragged import ANY_ROWS, ExactCounts
 
 if TYPE_CHECKING:
     from .algorithm import Algorithm
@@ -51,6 +51,7 @@ class Call(Operation):
     own_rows, room, rows = 0, ANY_ROWS, 0
     #: If the program has asked for them, the rows from each rank.
     received: list[int] | None = None
+    exact: ExactCounts | None = None
     #: Whether it takes all ranks' counts to say if x is its own segment of out.
     needs_counts = False
     #: Whether `user_stream` is the current stream, which a library's allocator follows.

@@ -2,12 +2,14 @@
 
 A rank attaches the row at which each segment of its x starts, and their end; then the rows of its longest segment; and
 then its *room*: the rows of an out that has to be filled, or the complement (~) of those that may be. From these every
-rank can check every other. The arrays of a list have equally many rows, so they share one attachment.
+rank can check every other. The arrays of a list have equally many rows, so they share one attachment. With
+ExactCounts a rank attaches their *balance* in place of its room.
 
 Across nodes an alltoallv's attachments would come to the square of the ranks. There a rank learns only what it is
 sent, and then tells all others the sum.
 """
 
+import functools
 import itertools
 import operator
 import struct
@@ -15,9 +17,11 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from ..algorithms.moves import Counts
+from .kinds import digest_of
 
 #: The room of a rank that has no out.
 ANY_ROWS = ~(1 << 62)
+_PRIME = (1 << 61) - 1
 
 
 class ReturnCounts(NamedTuple):
@@ -26,8 +30,17 @@ class ReturnCounts(NamedTuple):
     counts: Iterable[int] | None
 
 
-class ExactCounts(tuple[int, ...]):
-    """Counts with which an out must have no rows to spare, as a front end's may not."""
+class ExactCounts(NamedTuple):
+    """Takes the place of a call's counts, on every rank, where a front end's program has laid out its out by rank."""
+
+    sent: Sequence[int]  # the rows to each rank
+    received: Sequence[int]  # those from each, which must fill out
+
+    def balance(self, rank: int) -> int:
+        """Return a checksum of what is sent, less one of what is received. If all ranks agree, they add up to zero."""
+        to_each, from_each = _weights(rank, len(self.sent))
+        total: int = sum(map(operator.mul, self.sent, to_each)) - sum(map(operator.mul, self.received, from_each))
+        return total % _PRIME
 
 
 class Lengths(NamedTuple):
@@ -36,7 +49,7 @@ class Lengths(NamedTuple):
     counts: Counts
     rows: Sequence[int]  # of each rank's result
     own_start: int  # the row of an allgatherv's result at which this rank's x belongs
-    wrong: Sequence[int]  # the ranks whose out does not suit
+    wrong: Sequence[int]  # the ranks whose out does not suit; with ExactCounts all, if any has the wrong ones
 
 
 def counts_of(counts: Any) -> tuple[int, ...]:
@@ -57,7 +70,7 @@ def attachment(counts: tuple[int, ...] | None, size: int, rows: int, room: int) 
     return 0, *itertools.accumulate(counts), max(counts), room
 
 
-def settle(table: Sequence[int], rank: int, size: int, scatters: bool) -> Lengths:
+def settle(table: Sequence[int], rank: int, size: int, scatters: bool, is_exact: bool = False) -> Lengths:
     """Work out all lengths, in a number of steps that grows with the ranks."""
     width, own_start = len(table) // size, 0
     sent = table[width - 3 :: width]
@@ -67,7 +80,7 @@ def settle(table: Sequence[int], rank: int, size: int, scatters: bool) -> Length
     else:
         rows, own_start = [sum(sent)] * size, sum(sent[:rank])
     counts = Counts(table, width, max(table[width - 2 :: width]), max(*sent, *rows))
-    return Lengths(counts, rows, own_start, _wrong(table[width - 1 :: width], rows))
+    return Lengths(counts, rows, own_start, _wrong(table[width - 1 :: width], rows, is_exact))
 
 
 def settle_own(
@@ -75,6 +88,7 @@ def settle_own(
     neighbours: Sequence[int],
     alltoall: Callable[[bytes], bytes],
     allgather: Callable[[bytes], bytes],
+    is_exact: bool = False,
 ) -> Lengths:
     """Work out across nodes the lengths of a call that scatters, from this rank's attachment. Collective.
 
@@ -87,7 +101,7 @@ def settle_own(
     table = _numbers(allgather(struct.pack("4q", places[-1], starts[-1], room, max(sent[r] for r in neighbours))))
     rows, longest = list(table[::4]), max(table[4 * r + 3] for r in neighbours)
     counts = Counts([*starts, *places], len(starts), longest, max(*rows, *table[1::4]))
-    return Lengths(counts, rows, 0, _wrong(table[2::4], rows))
+    return Lengths(counts, rows, 0, _wrong(table[2::4], rows, is_exact))
 
 
 def received(counts: Counts, rank: int, scatters: bool, is_own: bool) -> list[int]:
@@ -98,11 +112,19 @@ def received(counts: Counts, rank: int, scatters: bool, is_own: bool) -> list[in
     return list(map(operator.sub, starts[column + 1 :: width], starts[column::width]))
 
 
+@functools.cache
+def _weights(rank: int, size: int) -> tuple[list[int], list[int]]:
+    """Return a random number for each pair in which a rank sends, and for each in which it receives."""
+    return [digest_of((rank, each)) for each in range(size)], [digest_of((each, rank)) for each in range(size)]
+
+
 def _numbers(data: bytes) -> list[int]:
     return memoryview(data).cast("q").tolist()
 
 
-def _wrong(rooms: Sequence[int], rows: list[int]) -> Sequence[int]:
+def _wrong(rooms: Sequence[int], rows: list[int], is_exact: bool) -> Sequence[int]:
+    if is_exact:
+        return range(len(rooms)) if sum(rooms) % _PRIME else ()
     if all(map(operator.le, rows, map(operator.invert, rooms))):
         return ()
     return [rank for rank, room in enumerate(rooms) if room != rows[rank] and ~room < rows[rank]]

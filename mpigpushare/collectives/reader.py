@@ -165,6 +165,8 @@ class Reader:
     def _read_ragged(self, call: Call, x: Any, out: Any, root: Any, counts: Any) -> None:
         if type(counts) is ragged.ReturnCounts:
             counts, call.received = counts.counts, []
+        elif type(counts) is ragged.ExactCounts:
+            counts, call.exact = counts.sent, counts
         call.is_ragged, call.is_list = True, isinstance(x, _LISTS)
         if call.is_list:
             self._read_ragged_list(call, x, root)
@@ -184,7 +186,7 @@ class Reader:
         if pattern.scatters:
             call.own_counts = ragged.counts_of(counts) if call.xs else (0,) * self._size
         if out is not None and call.has_result:
-            self._read_ragged_outs(call, x, out, type(counts) is ragged.ExactCounts)
+            self._read_ragged_outs(call, x, out)
 
     def _read_ragged_list(self, call: Call, xs: Sequence[Any], root: Any) -> None:
         """Nothing is combined, so the kernel for the narrowest of its elements copies all."""
@@ -201,7 +203,7 @@ class Reader:
         if PLACES_BYTES * len(xs) > MAILBOX_BYTES:
             call.most_direct = ROUNDS
 
-    def _read_ragged_outs(self, call: Call, x: Any, out: Any, fills_out: bool) -> None:
+    def _read_ragged_outs(self, call: Call, x: Any, out: Any) -> None:
         """Their rows are checked once all lengths are known. Each has an Operand of its own, even if it is its x."""
         if call.is_list:
             _check_outs(x, out)
@@ -216,6 +218,9 @@ class Reader:
             call.add(outs)
             if call.xs:
                 self.separate(call)
+        fills_out = bool(call.exact)
+        if call.exact and (rows := sum(call.exact.received)) != outs[0].shape[0]:
+            raise wrong_shape(call.kind, (rows, *outs[0].shape[1:]), outs[0].shape)
         for each in outs:
             fills_out = fills_out or not LIBRARIES[type(each.array)].has_views(each.array)
         call.room = outs[0].shape[0] if fills_out else ~outs[0].shape[0]

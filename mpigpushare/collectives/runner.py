@@ -154,7 +154,8 @@ class Runner:
         """Say whether the call can be proposed only once all lengths are known."""
         if call.counts:
             return False
-        call.attachment = ragged.attachment(call.own_counts, self._size, call.own_rows, call.room)
+        room = call.exact.balance(self._rank) if call.exact else call.room
+        call.attachment = ragged.attachment(call.own_counts, self._size, call.own_rows, room)
         self._board.attach(call.attachment)
         if call.is_list:  # its places would be attached too
             call.needs = UNSIZED * call.algorithm.needs_places
@@ -196,20 +197,19 @@ class Runner:
 
     def _settle_counts(self, call: Call, fields: tuple[int, ...], is_final: bool) -> tuple[int, ...]:
         """Work out a ragged call's lengths, and check or make its out. Return the records with that, or none."""
-        board, rank, scatters = self._board, self._rank, call.kind.pattern.scatters
+        board, rank, scatters, is_exact = self._board, self._rank, call.kind.pattern.scatters, bool(call.exact)
         if scatters and isinstance(board, AcrossNodes):
-            lengths = ragged.settle_own(call.attachment, self._membership.ranks, board.alltoall, board.allgather)
+            neighbours = self._membership.ranks
+            lengths = ragged.settle_own(call.attachment, neighbours, board.alltoall, board.allgather, is_exact)
         else:
-            lengths = ragged.settle(board.attachments(), rank, self._size, scatters)
+            lengths = ragged.settle(board.attachments(), rank, self._size, scatters, is_exact)
         call.counts, rows, own_start, wrong = lengths
-        if wrong:
-            if rank in wrong:
-                shape = call.outs[0].shape
-                call.problem = wrong_shape(call.kind, (rows[rank], *shape[1:]), shape, call.room < 0)
-            return ()
         call.rows = rows[rank]
-        if call.received is not None:
+        if call.received is not None or wrong:
             call.received = ragged.received(call.counts, rank, scatters, scatters and isinstance(board, AcrossNodes))
+        if wrong:
+            call.problem = _misfit(call) if rank in wrong else None
+            return ()
         try:
             if not call.outs and call.has_result:
                 self._reader.make_results(call, rows[rank])
@@ -236,3 +236,13 @@ class Runner:
 
 def _are_one_call(call: Call, keys: Sequence[int]) -> bool:
     return not call.problem and {key & SIGNATURE_BITS for key in keys} == {call.signature}
+
+
+def _misfit(call: Call) -> ValueError | None:
+    """Return why a ragged call's out does not suit its rows. With ExactCounts the fault may be another rank's."""
+    if not call.exact:
+        shape = call.outs[0].shape
+        return wrong_shape(call.kind, (call.rows, *shape[1:]), shape, call.room < 0)
+    if call.has_result and call.received != (expected := list(call.exact.received)):
+        return ValueError(f"the ranks send this one {call.received} elements, but it expects {expected}")
+    return None

@@ -12,6 +12,7 @@ from ..arrays.dtypes import DType
 from ..collectives.kinds import digest_of
 from ..kernels import copies
 from ..node.segment import round_up
+from ..seam import ExactCounts
 from . import buffers, specs, strided, typemaps
 from .buffers import GpuArray
 from .methods import Arguments, Method
@@ -33,7 +34,7 @@ _BY_TYPESTR = {dtype.storage.str[1:]: dtype for dtype in dtypes.BY_NAME.values()
 
 
 #: A Group's collective, with its x, out, op, root and counts.
-GroupCall = tuple[str, Region, Region | None, str | None, int | None, Sequence[int] | None]
+GroupCall = tuple[str, Region, Region | None, str | None, int | None, ExactCounts | list[int] | None]
 
 
 class _InexpressibleError(Exception):
@@ -218,18 +219,18 @@ def _alltoall(call: Translation) -> GroupCall:
 
 def _gatherv(collective: str, call: Translation) -> GroupCall:
     root = call.root if collective == "gatherv" else None
-    if root not in (None, call.rank):
-        return collective, call.x(_given(call.send)), None, None, root, None
-    out = _given(call.receive)
-    x = call.send or out.picked(call.rank)
-    _require(x.nbytes == out.lengths()[call.rank])
-    return collective, call.x(x), call.out(out), None, root, None
+    out = _given(call.receive) if root in (None, call.rank) else None
+    x = call.send or _given(out).picked(call.rank)
+    sent = [x.nbytes if root in (None, rank) else 0 for rank in range(call.size)]
+    counts = ExactCounts(sent, out.lengths() if out else [0] * call.size)
+    _require(not out or x.nbytes == counts.received[call.rank])
+    return collective, call.x(x), call.out(out) if out else None, None, root, counts
 
 
 def _alltoallv(call: Translation) -> GroupCall:
     out = _given(call.receive)
     x = call.send or out
-    return "alltoallv", call.x(x, packed=x is out), call.out(out), None, None, x.lengths()
+    return "alltoallv", call.x(x, packed=x is out), call.out(out), None, None, ExactCounts(x.lengths(), out.lengths())
 
 
 def _scatterv(call: Translation) -> GroupCall:
@@ -251,10 +252,17 @@ def _neighbours(gathers: bool, call: Translation) -> GroupCall:
     outgoing = sorted((rank, index) for index, rank in enumerate(comm.outedges) if rank != MPI.PROC_NULL)
     incoming = sorted((rank, index ^ flip) for index, rank in enumerate(comm.inedges) if rank != MPI.PROC_NULL)
     x = send.picked(*(0 if gathers else index for _, index in outgoing))
-    out, counts = receive.picked(*(index ^ flip for _, index in incoming)), [0] * call.size
-    for (rank, _), nbytes in zip(outgoing, x.lengths(), strict=True):
-        counts[rank] += nbytes
+    out = receive.picked(*(index ^ flip for _, index in incoming))
+    counts = ExactCounts(_by_rank(x, outgoing, call.size), _by_rank(out, incoming, call.size))
     return "alltoallv", call.x(x), call.out(out), None, None, counts
+
+
+def _by_rank(blocks: _Blocks, edges: Sequence[tuple[int, int]], size: int) -> list[int]:
+    """Return the bytes for each rank, of blocks that each belong to an edge: a rank and an index."""
+    counts = [0] * size
+    for (rank, _), nbytes in zip(edges, blocks.lengths(), strict=True):
+        counts[rank] += nbytes
+    return counts
 
 
 _REDUCTIONS: dict[str, _Form] = {

@@ -237,8 +237,7 @@ class DeviceBackend:
     def _call(self, translation: GroupCalls) -> None:
         with self._lock:
             for name, x, out, keywords in translation.calls:
-                call = getattr(self.group, name)
-                translation.returned.append(call() if x is None else call(x, out=out, **keywords))
+                translation.returned.append(seam.call(self.group, name, x, out, **keywords))
         translation.conclude()
 
     @contextlib.contextmanager

@@ -100,12 +100,12 @@ class GroupCalls:
 
     def allgather(self, lists: Sequence[Sequence[Tensor]], xs: Sequence[Tensor]) -> None:
         for outs, x in zip(lists, xs, strict=True):
-            room = self._joined_room(outs, x)
-            if len({each.numel() for each in outs}) == 1:
+            room, counts = self._joined_room(outs, x), _counts_of(outs)
+            if len(set(counts)) == 1:
                 self._add("allgather", _flat(x), room.view(self._size, outs[0].numel()))
                 self.result[-self._size :] = [room.view(self._size, *outs[0].shape)]  # as with NCCL
             else:
-                self._add("allgatherv", _flat(x), room)
+                self._add("allgatherv", _flat(x), room, counts=ExactCounts([x.numel()] * self._size, counts))
 
     def allgather_coalesced(self, by_rank: Sequence[Sequence[Tensor]], xs: Sequence[Tensor]) -> None:
         if any(len(outs) != len(xs) for outs in by_rank):
@@ -149,12 +149,12 @@ class GroupCalls:
 
     def alltoall_single(self, out: Tensor, x: Tensor, out_rows: Sequence[int], x_rows: Sequence[int]) -> None:
         """Always the ragged call: a rank with equal splits cannot tell whether the others' are equal."""
-        room = self._room(out, sum(self._counts("output", out, out_rows)))
-        self._add("alltoallv", _flat(x), room, counts=ExactCounts(self._counts("input", x, x_rows)))
+        received, sent = self._counts("output", out, out_rows), self._counts("input", x, x_rows)
+        self._add("alltoallv", _flat(x), self._room(out, sum(received)), counts=ExactCounts(sent, received))
 
     def alltoall(self, outs: Sequence[Tensor], xs: Sequence[Tensor]) -> None:
         x = self._joined(xs, outs[0])
-        self._add("alltoallv", x, self._joined_room(outs, x), counts=ExactCounts(each.numel() for each in xs))
+        self._add("alltoallv", x, self._joined_room(outs, x), counts=ExactCounts(_counts_of(xs), _counts_of(outs)))
 
     def barrier(self, stream: Any) -> None:
         self.calls.append(("barrier", None, None, {}))
@@ -230,7 +230,7 @@ class GroupCalls:
     def _joined_room(self, outs: Sequence[Tensor], like: Tensor) -> Tensor:
         """Return a tensor whose parts are copied to a list's afterwards."""
         self._check_list(outs, like)
-        counts = [each.numel() for each in outs]
+        counts = _counts_of(outs)
         room = like.new_empty(sum(counts))
         self.after.append(functools.partial(_copy_parts, room, counts, list(map(writable, outs))))
         self.result += outs
@@ -314,6 +314,10 @@ def _flat(tensor: Tensor) -> Tensor:
     """A sparse tensor is left for the Group to refuse."""
     tensor = writable(tensor)
     return tensor if tensor.dim() == 1 or tensor.layout is not torch.strided else tensor.reshape(-1)
+
+
+def _counts_of(tensors: Sequence[Tensor]) -> list[int]:
+    return [each.numel() for each in tensors]
 
 
 def _one_or_all(tensors: list[Tensor]) -> Any:

@@ -58,8 +58,8 @@ def test_roots_must_match(group, kit):
 
 
 BAD_CALLS = {
-    "not an array": (lambda g, k, x: g.scan([1.0]), TypeError, "a list is not an array.*bcast take a list"),
-    "in a list": (lambda g, k, x: g.allreduce([x, 1.0]), TypeError, "array 1 of the list: a float is not an array"),
+    "not an array": (lambda g, k, x: g.scan([1.0]), TypeError, "this list is not an array.*bcast take a list"),
+    "in a list": (lambda g, k, x: g.allreduce([x, 1.0]), TypeError, "array 1 of the list: this float is not an array"),
     "None": (lambda g, k, x: g.allreduce(None), TypeError, "NoneType is not an array.*Every rank passes"),
     "dtype": (lambda g, k, x: g.allreduce(np.array(["a"])), TypeError, "not supported"),
     "byte order": (lambda g, k, x: g.allreduce(np.ones(4, ">f4")), TypeError, "byte order"),

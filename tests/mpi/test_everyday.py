@@ -124,8 +124,26 @@ def test_a_shared_array_with_rows_to_spare(group, kit):
 
 
 def test_a_front_end_can_refuse_rows_to_spare(group):
+    ones = [1] * group.size
     with pytest.raises((ValueError, mgs.PeerFailedError), match=rf"out must have shape \({group.size},\) for"):
-        group.alltoallv(np.ones(group.size), seam.ExactCounts([1] * group.size), out=np.ones(group.size + 1))
+        group.alltoallv(np.ones(group.size), seam.ExactCounts(ones, ones), out=np.ones(group.size + 1))
+
+
+@pytest.mark.size(2)
+@pytest.mark.parametrize("name", ["alltoallv", "allgatherv", "gatherv"])
+def test_a_front_ends_counts_must_match_pair_by_pair_even_if_the_totals_do(group, kit, name):
+    """Ranks 0 and 1 err in opposite ways, so that what is expected of each sender adds up too."""
+    root, twos = 0 if name == "gatherv" else None, [2] * group.size
+    sent = spread(group, 2) if name == "gatherv" else twos
+    right = twos if root in (None, group.rank) else [0] * group.size
+    is_wrong = group.rank < (1 if name == "gatherv" else 2)
+    wrong = [1 + 2 * group.rank, 3 - 2 * group.rank, *twos[2:]] if is_wrong else right
+    x, out = kit.put(np.ones(sum(twos) if name == "alltoallv" else 2)), kit.put(np.zeros(sum(twos)))
+    with pytest.raises(ValueError if is_wrong else mgs.PeerFailedError, match=r"this one \[2, 2.*expects \[[13], [13]"):
+        seam.call(group, name, x, out, root=root, counts=seam.ExactCounts(sent, wrong))
+    assert not kit.get(out).any()
+    seam.call(group, name, x, out, root=root, counts=seam.ExactCounts(sent, right))
+    assert kit.get(out).sum() == sum(right)
 
 
 def spread(group, rows):
@@ -155,8 +173,8 @@ BAD = {
     "counts": ("scatterv", lambda g, x: g.scatterv([x, x], spread(g, 3), root=g.rank), ValueError, "add up to x's 4"),
     "return_counts": ("scatterv", lambda g, x: g.start("scatterv", x, return_counts=True).wait(), ValueError, "is for"),
     "a huge int": ("gatherv", lambda g, x: g.allreduce(1 << 63), ValueError, "must fit 64 bits"),
-    "a number to copy": ("gatherv", lambda g, x: g.bcast(1.5), TypeError, "a float is not an array"),
-    "a planned number": ("gatherv", lambda g, x: g.plan("allreduce", 1.5), TypeError, "a float is not an array"),
+    "a number to copy": ("gatherv", lambda g, x: g.bcast(1.5), TypeError, "float is not an array.*numpy.array"),
+    "a planned number": ("gatherv", lambda g, x: g.plan("allreduce", 1.5), TypeError, "this float is not an array"),
 }
 
 
@@ -286,11 +304,11 @@ def test_bad_messages(group, kit):
     x, own = kit.put(np.ones(4, "f4")), group.rank
     for call, error, message in (
         (lambda: group.send(x, MPI.ANY_SOURCE), ValueError, "dest must be a rank.*which is MPI.ANY_SOURCE"),
-        (lambda: group.exchange([(x, MPI.PROC_NULL), (1.5, own)], []), TypeError, r"sends\[1\]: a float"),
+        (lambda: group.exchange([(x, MPI.PROC_NULL), (1.5, own)], []), TypeError, r"sends\[1\]: this float"),
         (lambda: group.plan_exchange([], [(x, MPI.ANY_SOURCE)]), ValueError, "must name their ranks"),
         (lambda: group.recv(None, own), TypeError, "like=x"),
         (lambda: group.recv(x, own, like=x), ValueError, "not both"),
-        (lambda: group.recv(None, own, like=1.5), TypeError, "a float is not an array"),
+        (lambda: group.recv(None, own, like=1.5), TypeError, "this float is not an array"),
         (lambda: group.recv(None, group.size, like=x), ValueError, "source must be a rank"),
     ):
         with pytest.raises(error, match=message):

@@ -74,7 +74,7 @@ def test_lists_and_dicts_take_one_grant_for_each_allocation(group, comm, kit):
     ("bad", "error", "message"),
     [
         ({"a": [np.ones(3)]}, mgs.NotShareableError, r"x\['a'\]\[0\]: .*ordinary host memory"),
-        ([3.5], TypeError, r"x\[0\]: a float is not an array"),
+        ([3.5], TypeError, r"x\[0\]: this float is not an array"),
         ({lambda: 0: None}, TypeError, "the keys of x"),
     ],
 )

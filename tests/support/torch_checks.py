@@ -487,6 +487,17 @@ class Checks:
         with pytest.raises(IndexError if self.rank == 1 else mgs.PeerFailedError):
             xs = [self.zeros(1) for _ in self.ranks]
             dist.all_to_all([] if self.rank == 1 else list(map(torch.clone, xs)), xs)
+        sent, rest = 2 if self.rank == 0 else 1, [1] * (self.size - 2)
+        for counts in ([1, 2, *rest], [3, 1, *rest]):  # with the right total, and with room to spare
+            outs, x = [self.zeros(count) for count in counts], self.of(self.rank, sent)
+            for call in (
+                lambda outs=outs, x=x: dist.all_gather(outs, x),
+                lambda outs=outs, x=x: dist.all_gather(outs, x, async_op=True).wait(),
+                lambda outs=outs, x=x: dist.all_to_all(outs, [x] * self.size),
+            ):
+                with pytest.raises(ValueError, match=r"the ranks send this one \[2, 1"):
+                    call()
+            assert not any(each.any() for each in outs)
 
     def failure_in_ddp(self):
         """DDP waits for its futures in C++."""
