@@ -1,7 +1,9 @@
 """What the package relies on the driver for. It runs on the simulated node and on a real GPU alike."""
 
+import mmap
 import os
 import socket
+import time
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 
@@ -308,4 +310,28 @@ def test_another_thread_may_query_an_event_during_a_global_capture_only_in_anoth
                 gpu.call("cuStreamEndCapture", capturing)
         else:
             thread.submit(query).result()
+            gpu.call("cuGraphDestroy", gpu.call("cuStreamEndCapture", capturing))
+
+
+@pytest.mark.parametrize("release", ["free", pytest.param("close_legacy", marks=with_peers), "unregister"])
+def test_a_release_on_a_relaxed_thread_spoils_no_capture_that_begins_meanwhile(bench, gpu, release):
+    """The progress thread lets go of memory whenever it falls due."""
+    count, capturing, modes = 8, bench.new_stream(), driver.bindings().CUstreamCaptureMode
+    if release == "unregister":
+        pages = [mmap.mmap(-1, MIB) for _ in range(count)]
+        addresses = [np.frombuffer(each, np.uint8).ctypes.data for each in pages]
+        for address in addresses:
+            memory.register(gpu, address, MIB)
+    elif release == "close_legacy":
+        tokens = bench.exchange([memory.export_legacy(gpu, bench.allocate(2 * MIB)) for _ in range(count)])
+        addresses = [memory.open_legacy(gpu, token) for token in tokens]
+    else:
+        addresses = [memory.allocate(gpu, 2 * MIB) for _ in range(count)]
+
+    with ThreadPoolExecutor(1, initializer=streams.ignore_captures, initargs=(gpu,)) as thread:
+        for turn, address in enumerate(addresses):
+            released = thread.submit(getattr(memory, release), gpu, address)
+            time.sleep(0.00002 * 2**turn)
+            gpu.call("cuStreamBeginCapture", capturing, modes.CU_STREAM_CAPTURE_MODE_GLOBAL)
+            released.result()
             gpu.call("cuGraphDestroy", gpu.call("cuStreamEndCapture", capturing))
