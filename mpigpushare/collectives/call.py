@@ -51,6 +51,7 @@ class Call(Operation):
     own_rows, room, rows = 0, ANY_ROWS, 0
     #: If the program has asked for them, the rows from each rank.
     received: list[int] | None = None
+    #: The rows to and from each rank, if a front end has given them.
     exact: ExactCounts | None = None
     #: Whether it takes all ranks' counts to say if x is its own segment of out.
     needs_counts = False

@@ -218,12 +218,10 @@ class Reader:
             call.add(outs)
             if call.xs:
                 self.separate(call)
-        fills_out = bool(call.exact)
         if call.exact and (rows := sum(call.exact.received)) != outs[0].shape[0]:
             raise wrong_shape(call.kind, (rows, *outs[0].shape[1:]), outs[0].shape)
-        for each in outs:
-            fills_out = fills_out or not LIBRARIES[type(each.array)].has_views(each.array)
-        call.room = outs[0].shape[0] if fills_out else ~outs[0].shape[0]
+        may_have_spare_rows = all(LIBRARIES[type(each.array)].has_views(each.array) for each in outs)
+        call.room = ~outs[0].shape[0] if may_have_spare_rows else outs[0].shape[0]
 
     def _read_list(self, call: Call, xs: Sequence[Any], outs: Any, op: Any, root: Any) -> None:
         call.is_list, call.signature = True, _LIST_DIGESTS[call.name]
