@@ -27,6 +27,7 @@ from . import array_libraries as libraries
 from . import interface_calls as calls
 from .array_libraries import Arrays
 from .interface_calls import AFTER, BEFORE, MESSAGES, RANK, SIZE, Binder, Wanted
+from .rows import of_slowest
 
 WORLD = MPI.COMM_WORLD
 BLOCKS, WARM_UP_CALLS, GAPS = 5, 4, 12
@@ -77,7 +78,7 @@ def microseconds(step: Call, seconds: float) -> float:
 
     mean(WARM_UP_CALLS)
     count = max(1, int(seconds / BLOCKS / WORLD.allreduce(mean(2), MPI.MAX)))
-    return 1e6 * float(WORLD.allreduce(statistics.median([mean(count) for _ in range(BLOCKS)]), MPI.MAX))
+    return 1e6 * statistics.median(of_slowest(WORLD, [mean(count) for _ in range(BLOCKS)]))
 
 
 def time_call(maker: Any, bind: Binder, arrays: Arrays, name: str, size: int, seconds: float) -> float | None:

@@ -18,7 +18,7 @@ from mpi4py import MPI
 import mpigpushare as mgs
 from mpigpushare.cli.bench import options
 
-from .rows import figure
+from .rows import figure, of_slowest
 
 WORLD = MPI.COMM_WORLD
 RUNS = 7  # of each, in turns
@@ -61,7 +61,7 @@ def main() -> None:
         for nbytes in sizes:
             timers = timer(group.allreduce, nbytes, 200), timer(through_host, nbytes, 200 if nbytes < LARGE else 5)
             runs = [[seconds() for seconds in timers] for _ in range(RUNS)]
-            ours, rival = (max(WORLD.allgather(each), key=statistics.median) for each in zip(*runs, strict=True))
+            ours, rival = (of_slowest(WORLD, each) for each in zip(*runs, strict=True))
             if group.rank == 0:
                 print(
                     f"{nbytes} bytes on the {jax.default_backend()}: {figure(ours, 1e-6)} us a step, and "

@@ -6,9 +6,13 @@ import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from mpigpushare.cli.bench.cases import format_size
 from mpigpushare.cli.bench.results import Machine
+
+if TYPE_CHECKING:
+    from mpi4py import MPI
 
 OURS = "ours"
 
@@ -45,6 +49,12 @@ class Row:
         if self.failure:
             cells.append(f"FAILED: {self.failure}")
         return "   ".join(cells)
+
+
+def of_slowest(comm: "MPI.Comm", blocks: Sequence[float]) -> Sequence[float]:
+    """Return the blocks of the rank whose median is the longest. Collective."""
+    slowest: Sequence[float] = max(comm.allgather(blocks), key=statistics.median)
+    return slowest
 
 
 def spread_of(blocks: Sequence[float]) -> float:

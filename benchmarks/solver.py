@@ -15,7 +15,7 @@ from mpi4py import MPI
 import mpigpushare as mgs
 from examples.cg_graph import Solver, capture
 
-from .rows import figure
+from .rows import figure, of_slowest
 
 WORLD = MPI.COMM_WORLD
 BLOCKS = 7
@@ -62,7 +62,7 @@ def main() -> None:
             blocks = [[seconds(each, arguments.iterations) for each in contenders] for _ in range(BLOCKS)]
             if not (captured.x == ordinary.x).all() or abs(captured.x - by_hand.x).max() > 1e-6 * by_hand.x.max():
                 raise AssertionError("the solutions differ")
-        graph, calls, staged = (max(WORLD.allgather(each), key=statistics.median) for each in zip(*blocks, strict=True))
+        graph, calls, staged = (of_slowest(WORLD, each) for each in zip(*blocks, strict=True))
         if group.rank == 0:
             print(
                 f"us: {figure(graph, 1e-6)} in a graph, {figure(calls, 1e-6)} call by call, {figure(staged, 1e-6)} "

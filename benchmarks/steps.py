@@ -152,7 +152,7 @@ class Harness:
             for name, make in makers.items()
         }
         for name, blocks in self._time_in_turns({name: workload for name, (_, workload) in made.items()}).items():
-            slowest = max(WORLD.allgather(blocks), key=statistics.median)
+            slowest = rows.of_slowest(WORLD, blocks)
             row.time_us[name], row.spread[name] = 1e6 * statistics.median(slowest), rows.spread_of(slowest)
         row.wrong = [name for name, (setting, workload) in made.items() if self._count_wrong(setting, workload)]
 
