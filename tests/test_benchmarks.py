@@ -218,7 +218,6 @@ def launches_of_measure_sh(folder, *parts):
     return [line.split() for line in (folder / "log").read_text().splitlines()]
 
 
-@pytest.mark.quick(0)
 def test_measure_sh_gives_each_launch_valid_arguments_and_a_file_of_its_own(tmp_path):
     launches = launches_of_measure_sh(tmp_path)
     files = [words[-1] for words in launches if "--json" in words]

@@ -475,12 +475,10 @@ def test_a_bad_call_raises_what_mpi4py_raises_and_writes_nothing(piece, comm, ki
 
 @pytest.mark.size(3)
 @pytest.mark.parametrize("name", ["Alltoallv", "Gatherv"])
-def test_counts_that_match_only_in_total_are_left_to_mpi(comm, gpu_kit, name, monkeypatch):
-    reasons, twos = [], [2] * comm.size
+def test_counts_that_match_only_in_total_are_left_to_mpi(own, gpu_kit, name, monkeypatch):
+    reasons, twos = [], [2] * own.size
     monkeypatch.setattr(serving, "stage", lambda *arguments: reasons.append(arguments[-1]))
     expected = [2, 1, 3, *twos[3:]]
     x, out = gpu_kit.put(np.ones(2 if name == "Gatherv" else sum(twos))), gpu_kit.put(np.zeros(sum(expected)))
-    ours = mgs.Comm(comm.Dup())
-    getattr(ours, name)(x, [out, expected])
+    getattr(own, name)(x, [out, expected])
     assert reasons == ["the Group refused the call"] and not gpu_kit.get(out).any()
-    ours.Free()

@@ -58,7 +58,7 @@ def test_a_guarded_grid_of_more_blocks_than_fit_at_once(bench, gpu):
 
 @alone
 @pytest.mark.parametrize("words", [FEW_WORDS, MANY_WORDS, copies.MOST_WORDS, copies.MOST_WORDS + 4])
-def test_the_clock_is_set_after_a_full_argument_or_several(bench, words):
+def test_the_counter_is_set_after_a_full_argument_or_several(bench, words):
     (host, guard), case = guarded(bench), Case()
     for _ in range(words // 4):
         case.add(24)

@@ -173,7 +173,7 @@ BAD = {
     "counts": ("scatterv", lambda g, x: g.scatterv([x, x], spread(g, 3), root=g.rank), ValueError, "add up to x's 4"),
     "return_counts": ("scatterv", lambda g, x: g.start("scatterv", x, return_counts=True).wait(), ValueError, "is for"),
     "a huge int": ("gatherv", lambda g, x: g.allreduce(1 << 63), ValueError, "must fit 64 bits"),
-    "a number to copy": ("gatherv", lambda g, x: g.bcast(1.5), TypeError, "float is not an array.*numpy.array"),
+    "a number to copy": ("gatherv", lambda g, x: g.bcast(1.5), TypeError, "this float is not an array.*numpy.array"),
     "a planned number": ("gatherv", lambda g, x: g.plan("allreduce", 1.5), TypeError, "this float is not an array"),
 }
 
