@@ -113,7 +113,7 @@ def _reduce(site: Site, kind: Kind, nbytes: int, reaches_x: bool) -> Iterator[Cl
 
     Where that would save little, each node that has a result owns all of it, and nothing is delivered. Two nodes
     send as much either way, but owners halve the reducing, which counts for GPU arrays of several rounds: on
-    loopback 16 MiB take 5.4 against 6.0 ms.
+    loopback, with one H100 under MPS, 16 MiB take 5.4 against 6.0 ms.
     """
     cluster, here, window = site.cluster, site.node, site.window
     nodes = range(len(cluster.ranks_of))

@@ -43,7 +43,8 @@ from .internode_resources import NodeCall, Resources
 from .internode_steps import Binder, Bound
 from .parts import Part
 
-#: The scale of a round. On two hosts on loopback 16 MiB take 5.4 ms, against 6.5 with half and 5.9 with twice that.
+#: The scale of a round. On two hosts on loopback, with one H100 under MPS, 16 MiB take 5.4 ms, against 6.5 with half
+#: and 5.9 with twice that.
 WINDOW_BYTES = 1 << 20
 _SMALL_UNDER_MPS_BYTES = 256 << 10  # the CPUs reduce it, and kernels copy it sooner than memcpys do
 _MOST_NODES_ON_DEVICES = 256  # the addresses of a reduction must fit in a kernel's argument
