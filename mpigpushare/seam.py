@@ -160,11 +160,6 @@ def stay_on_callers_stream(group: Group) -> None:
     group._engine.queue.overlaps = False
 
 
-def spare_captures(group: Group) -> None:
-    """Keep this thread, if it is one of ours, from spoiling the graphs that the program captures on a Group's GPU."""
-    waiting.spare_captures(group._membership.need_gpu())
-
-
 def is_done(request: Request) -> bool:
     """Say whether this rank has queued all of a request's work. Unlike `test`, this advances nothing."""
     return request._operation.is_done

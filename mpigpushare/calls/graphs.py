@@ -14,7 +14,7 @@ from ..arrays.operand import Operand
 from ..cuda import captures, streams
 from ..cuda.device import Gpu
 from ..cuda.steps import Step
-from ..node import progress, waiting, watchdog
+from ..node import progress, watchdog
 from ..sharing import deferred, prompt
 from .operands import Snapshot
 from .worker import Worker
@@ -46,7 +46,7 @@ class Graph:
             if isinstance(each, Snapshot):
                 assert each.memory
                 held.append(each.memory)
-                each.memory.cleanup.is_finished = deferred.at_once(self.gpu)
+                each.memory.cleanup.is_finished = deferred.at_once
             if not each.is_of_graph:
                 held.append(keeper(each.array))
             if each.has_history:
@@ -58,7 +58,6 @@ class Graph:
         return True
 
     def close(self) -> None:
-        waiting.spare_captures(self.gpu)
         deferred.plans.discard(self)
         while self.owned:
             self.owned.popitem()[1].close()

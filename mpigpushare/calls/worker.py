@@ -143,7 +143,7 @@ class Worker:
             or gpu.was_reset()
         ):
             return _AS_IT_IS
-        waiting.spare_captures(gpu)
+        waiting.spare_captures()
         return gpu.current()
 
     @contextlib.contextmanager
@@ -206,7 +206,7 @@ class Worker:
         was_raised, moves = self.health.raised, self._count_moves()
         try:
             if not self._is_stopped:
-                with self.context(), deferred.needing_no_wait(None) if deferred.has_promised() else _AS_IT_IS:
+                with self.context(), deferred.needing_no_wait(False) if deferred.has_promised() else _AS_IT_IS:
                     for backlog in self.backlogs:
                         backlog.advance()
         except BaseException as error:

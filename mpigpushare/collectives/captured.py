@@ -73,7 +73,7 @@ class Captures:
         gpus = self._engine.set_up_gpus()
         if not runs_on_gpus(gpus, accesses & IN_VMM):
             raise agreed(Error(f"{name} cannot be captured in a CUDA graph, since the CPUs carry it: {gpus.fallback}"))
-        with deferred.needing_no_wait(self._membership.need_gpu()):
+        with deferred.needing_no_wait(True):
             yield gpus
 
     def _planner(self, graph: Graph, gpus: Gpus, is_shared: bool) -> Planner:

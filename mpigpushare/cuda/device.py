@@ -166,6 +166,11 @@ def current() -> Gpu | None:
     return next(gpu for gpu in visible() if int(gpu.handle) == handle)
 
 
+def any_retained() -> Gpu | None:
+    """Return a GPU whose primary context this package has used, and can still use. This does not start the driver."""
+    return next((gpu for gpu in (visible() if _gpus else ()) if gpu.is_retained and not gpu.was_reset()), None)
+
+
 def already_used() -> Gpu | None:
     """Return the GPU of the current context, else the only one that has a primary context."""
     if found := current():

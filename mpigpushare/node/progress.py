@@ -69,6 +69,7 @@ def _run_jobs() -> None:
     for job in _jobs.copy():
         _jobs.discard(job)
         try:
+            waiting.spare_captures()
             if job():
                 _jobs.add(job)
         except Exception:  # requests still advance in the program's own calls

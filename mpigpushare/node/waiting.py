@@ -1,5 +1,6 @@
 """The one loop in which the CPU waits, and threads for the calls that would block it."""
 
+import contextlib
 import ctypes
 import os
 import queue
@@ -9,9 +10,9 @@ import time
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
-from ..cuda import contexts, streams
+from ..cuda import contexts, device, streams
 from ..cuda.device import Gpu
-from ..errors import TimeoutError
+from ..errors import CudaError, TimeoutError
 from ..settings import log
 
 WARN_AFTER = 60.0
@@ -78,11 +79,15 @@ def overdue(awaited: str, timeout: float) -> str:
     return f"after {timeout:g} s, {awaited}. Find out what is holding that up, or give Group a longer timeout"
 
 
-def spare_captures(gpu: Gpu) -> None:
-    """Keep the driver calls of a thread of ours from spoiling the graphs that the program is capturing."""
-    if thread.is_background and not thread.spares_captures:
-        streams.ignore_captures(gpu)
-        thread.spares_captures = True
+def spare_captures() -> None:
+    """Keep a thread of ours from spoiling the graphs that the program is capturing, once the package has used a GPU.
+
+    Any of its work may reach the driver, if only by dropping the last reference to an array.
+    """
+    if thread.is_background and not thread.spares_captures and (gpu := device.any_retained()):
+        with contextlib.suppress(CudaError):  # the context has failed, and its captures with it
+            streams.ignore_captures(gpu)
+            thread.spares_captures = True
 
 
 def for_gpu(gpu: Gpu, timeout: float | None) -> None:

@@ -84,12 +84,12 @@ def run_unless_busy(action: Callable[[], object]) -> None:
 
 
 @contextlib.contextmanager
-def needing_no_wait(gpu: Gpu | None) -> Iterator[None]:
+def needing_no_wait(is_promised: bool) -> Iterator[None]:
     """Promise that what this thread allocates or claims will be kept until all work on it has finished.
 
-    None suspends such a promise.
+    False suspends such a promise.
     """
-    before, _thread.is_finished = _thread.is_finished, at_once(gpu) if gpu else None
+    before, _thread.is_finished = _thread.is_finished, at_once if is_promised else None
     try:
         yield
     finally:
@@ -100,14 +100,9 @@ def has_promised() -> bool:
     return _thread.is_finished is not None
 
 
-def at_once(gpu: Gpu) -> Callable[[], bool]:
-    """Return the `is_finished` of such memory."""
-
-    def is_finished() -> bool:
-        waiting.spare_captures(gpu)
-        return True
-
-    return is_finished
+def at_once() -> bool:
+    """The `is_finished` of memory that needs no wait."""
+    return True
 
 
 def is_locked_here() -> bool:

@@ -11,7 +11,7 @@ from collections.abc import Callable, Collection, Sequence
 from typing import NoReturn
 
 from ..errors import CudaError, UnreachableError
-from ..node import progress, waiting, watchdog
+from ..node import progress, watchdog
 from ..node.membership import Membership
 from ..node.process import Identity
 from ..settings import log
@@ -211,8 +211,6 @@ class Mappings:
             self._leaving += [(is_finished, self._forget(region)) for region in revoked]
         while self._leaving and self._leaving[0][0]():
             _, claim = self._leaving.pop(0)
-            if claim.memory and claim.memory.gpu:
-                waiting.spare_captures(claim.memory.gpu)
             try:
                 claim.end()
             except CudaError as error:

@@ -68,7 +68,7 @@ def _note_death(reference: "weakref.ref[Cleanup]", _: object) -> None:
         if (cleanup := reference()) is None or sys.is_finalizing():
             return
         if not cleanup.gpus:
-            cleanup.is_finished = lambda: True
+            cleanup.is_finished = deferred.at_once
         elif len(cleanup.gpus) == 1 and not waiting.thread.is_background and not driver.absence():
             with contextlib.suppress(CudaError):
                 _record(cleanup, *cleanup.gpus)
@@ -95,7 +95,6 @@ def _record(cleanup: Cleanup, gpu: Gpu) -> None:
 
 def _has_happened(gpu: Gpu, event: int) -> bool:
     try:
-        waiting.spare_captures(gpu)
-        return streams.has_happened(gpu, event)
-    except CudaError:  # the context has failed or is gone, and its work with it
+        return gpu.was_reset() or streams.has_happened(gpu, event)
+    except CudaError:  # the context has failed, and its work with it
         return True

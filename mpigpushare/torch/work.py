@@ -185,8 +185,6 @@ class Work(dist.Work):  # type: ignore[misc]
         if waiting.thread.is_background:
             if backend.is_exiting:
                 return False
-            if backend.device:
-                seam.spare_captures(backend.group)
             if not self.translation.is_message and not all(map(seam.is_done, self.requests)):
                 return False  # across nodes `test` may have to wait
         return all(map(self._test, self.requests)) and (not self.is_in_line or backend.has_line_passed())

@@ -197,10 +197,8 @@ def cuDevicePrimaryCtxGetState(device):
     return 0, int(_CONTEXT_HANDLES + device in contexts)
 
 
-@api()
-def cuDevicePrimaryCtxReset(device):
-    """Whatever was made in it stays here, but any use of that is a violation."""
-    contexts.pop(_CONTEXT_HANDLES + device, None)
+def end_primary(device):
+    return contexts.pop(_CONTEXT_HANDLES + device, None)
 
 
 @api("CUcontext")

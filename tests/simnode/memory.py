@@ -168,6 +168,15 @@ def cuIpcCloseMemHandle(address):
 
 
 @api()
+def cuDevicePrimaryCtxReset(device):
+    """Owners may free what it had mapped. All else that was made in it stays here, but any use is a violation."""
+    with lock:
+        context = devices.end_primary(device)
+        for region in [each for each in _imports.values() if each.context is context]:
+            region.block.header[region.slot] = 0
+
+
+@api()
 def cuMemHostRegister(address, size, flags):
     context = devices.current()
     streams.forbid_in_capture("memory was registered")
