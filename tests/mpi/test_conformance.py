@@ -1,5 +1,7 @@
 """What the package relies on the driver for. It runs on the simulated node and on a real GPU alike."""
 
+import contextlib
+import functools
 import mmap
 import os
 import socket
@@ -313,25 +315,46 @@ def test_another_thread_may_query_an_event_during_a_global_capture_only_in_anoth
             gpu.call("cuGraphDestroy", gpu.call("cuStreamEndCapture", capturing))
 
 
-@pytest.mark.parametrize("release", ["free", pytest.param("close_legacy", marks=with_peers), "unregister"])
-def test_a_release_on_a_relaxed_thread_spoils_no_capture_that_begins_meanwhile(bench, gpu, release):
-    """The progress thread lets go of memory whenever it falls due."""
-    count, capturing, modes = 8, bench.new_stream(), driver.bindings().CUstreamCaptureMode
-    if release == "unregister":
-        pages = [mmap.mmap(-1, MIB) for _ in range(count)]
-        addresses = [np.frombuffer(each, np.uint8).ctypes.data for each in pages]
-        for address in addresses:
-            memory.register(gpu, address, MIB)
-    elif release == "close_legacy":
-        tokens = bench.exchange([memory.export_legacy(gpu, bench.allocate(2 * MIB)) for _ in range(count)])
-        addresses = [memory.open_legacy(gpu, token) for token in tokens]
-    else:
-        addresses = [memory.allocate(gpu, 2 * MIB) for _ in range(count)]
+def releasable(bench, gpu, kind, stream):
+    """Return a call such as the progress thread makes when it lets go of something."""
+    if kind == "allocation":
+        return functools.partial(memory.free, gpu, memory.allocate(gpu, 2 * MIB))
+    if kind == "mapping":
+        token = bench.exchange(memory.export_legacy(gpu, bench.allocate(2 * MIB)))
+        return functools.partial(memory.close_legacy, gpu, memory.open_legacy(gpu, token))
+    if kind == "pinned pages":
+        pages = np.frombuffer(mmap.mmap(-1, MIB), np.uint8)
+        memory.register(gpu, pages.ctypes.data, MIB)
+        return lambda: memory.unregister(gpu, pages.ctypes.data)
+    event = streams.create_event(gpu)
+    with capturing(gpu, stream):
+        streams.record(gpu, event, stream)
+    return functools.partial(streams.destroy_event, gpu, event)
 
-    with ThreadPoolExecutor(1, initializer=streams.ignore_captures, initargs=(gpu,)) as thread:
-        for turn, address in enumerate(addresses):
-            released = thread.submit(getattr(memory, release), gpu, address)
-            time.sleep(0.00002 * 2**turn)
-            gpu.call("cuStreamBeginCapture", capturing, modes.CU_STREAM_CAPTURE_MODE_GLOBAL)
-            released.result()
-            gpu.call("cuGraphDestroy", gpu.call("cuStreamEndCapture", capturing))
+
+@contextlib.contextmanager
+def capturing(gpu, stream):
+    """Capture as strictly as PyTorch does, and raise if that was spoilt."""
+    gpu.call("cuStreamBeginCapture", stream, driver.bindings().CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_GLOBAL)
+    yield
+    gpu.call("cuGraphDestroy", gpu.call("cuStreamEndCapture", stream))
+
+
+@pytest.mark.parametrize("is_busy", [False, True], ids=["idle", "busy"])
+@pytest.mark.parametrize(
+    "kind", ["allocation", pytest.param("mapping", marks=with_peers), "pinned pages", "captured event"]
+)
+def test_a_release_on_a_relaxed_thread_spoils_no_capture_that_begins_meanwhile(bench, gpu, kind, is_busy):
+    """The progress thread lets go whenever something falls due. A busy GPU keeps it in the driver for longer."""
+    stream, (words, address) = bench.new_stream(), bench.host_words()
+    with ThreadPoolExecutor(2, initializer=streams.ignore_captures, initargs=(gpu,)) as threads:
+        for turn in range(1, 9):
+            release = releasable(bench, gpu, kind, stream)
+            if is_busy:
+                steps.queue_batch([steps.wait_for_count(address, turn)], bench.stream)
+                threads.submit(lambda: (time.sleep(0.02), np.add(words, 1, out=words)))
+            released = threads.submit(release)
+            time.sleep(0.00001 * 2**turn)
+            with capturing(gpu, stream):
+                released.result()
+            bench.run()
