@@ -13,7 +13,7 @@ from mpi4py import MPI
 import mpigpushare as mgs
 from mpigpushare.cli.bench import mpi_calls
 from mpigpushare.cli.bench.cases import OF_ANY_LENGTH, ROOT, Case
-from mpigpushare.cli.bench.rig import Call
+from mpigpushare.cli.bench.rig import TimedCall
 from mpigpushare.cli.bench.variants import keywords_for
 
 from .array_libraries import load
@@ -34,12 +34,12 @@ class Wanted(NamedTuple):
 
 
 #: Takes the Group, communicator or module that makes the call.
-Binder = Callable[[Any, Wanted], Call | None]
+Binder = Callable[[Any, Wanted], TimedCall | None]
 
 
-def ordinary(group: mgs.Group, wanted: Wanted) -> Call | None:
+def ordinary(group: mgs.Group, wanted: Wanted) -> TimedCall | None:
     name, _, x, out, _ = wanted
-    calls: dict[str, Call] = {
+    calls: dict[str, TimedCall] = {
         "sendrecv": lambda: group.sendrecv(x, AFTER, source=BEFORE, out=out),
         "exchange": lambda: group.exchange([(x, AFTER)], [(out, BEFORE)])[0],
         "send": _in_turn(lambda: group.send(x, AFTER), lambda: group.recv(out, BEFORE), out),
@@ -48,17 +48,17 @@ def ordinary(group: mgs.Group, wanted: Wanted) -> Call | None:
     return calls.get(name) or functools.partial(getattr(group, name), x, **keywords_for(RANK, wanted.case, wanted.out))
 
 
-def returning(group: mgs.Group, wanted: Wanted) -> Call | None:
+def returning(group: mgs.Group, wanted: Wanted) -> TimedCall | None:
     """The result is a new array."""
     return None if wanted.name in MESSAGES[1:] else ordinary(group, wanted._replace(out=None))
 
 
-def started(group: mgs.Group, wanted: Wanted) -> Call | None:
+def started(group: mgs.Group, wanted: Wanted) -> TimedCall | None:
     keywords = keywords_for(RANK, wanted.case, wanted.out)
     return None if wanted.name in MESSAGES else lambda: group.start(wanted.name, wanted.x, **keywords).wait()
 
 
-def planned(group: mgs.Group, wanted: Wanted) -> Call | None:
+def planned(group: mgs.Group, wanted: Wanted) -> TimedCall | None:
     name, _, x, out, stack = wanted
     if name == "exchange":
         return _giving(stack.enter_context(group.plan_exchange([(x, AFTER)], [(out, BEFORE)])), out)
@@ -67,7 +67,7 @@ def planned(group: mgs.Group, wanted: Wanted) -> Call | None:
     return stack.enter_context(group.plan(name, x, **keywords_for(RANK, wanted.case, wanted.out)))
 
 
-def captured(group: mgs.Group, wanted: Wanted) -> Call | None:
+def captured(group: mgs.Group, wanted: Wanted) -> TimedCall | None:
     if not _has_fixed_shape(wanted) or not (call := ordinary(group, wanted)):
         return None
     stream = load("cupy").cuda.get_current_stream()
@@ -76,7 +76,7 @@ def captured(group: mgs.Group, wanted: Wanted) -> Call | None:
     return _giving(functools.partial(stream.end_capture().launch, stream), result)
 
 
-def jitted(group: mgs.Group, wanted: Wanted) -> Call | None:
+def jitted(group: mgs.Group, wanted: Wanted) -> TimedCall | None:
     def traced(x: Any) -> Any:
         call = ordinary(group, wanted._replace(x=x, out=x if wanted.name == "exchange" else None))
         return call and call()
@@ -84,9 +84,9 @@ def jitted(group: mgs.Group, wanted: Wanted) -> Call | None:
     return functools.partial(load("jax").jit(traced), wanted.x) if _has_fixed_shape(wanted) else None
 
 
-def by_communicator(comm: MPI.Intracomm, wanted: Wanted) -> Call | None:
+def by_communicator(comm: MPI.Intracomm, wanted: Wanted) -> TimedCall | None:
     name, case, x, out, _ = wanted
-    calls: dict[str, Call] = {
+    calls: dict[str, TimedCall] = {
         "sendrecv": lambda: comm.Sendrecv(x, AFTER, recvbuf=out, source=BEFORE),
         "send": _in_turn(lambda: comm.Send(x, AFTER), lambda: comm.Recv(out, BEFORE), out),
         "isend": lambda: MPI.Request.Waitall([comm.Irecv(out, BEFORE), comm.Isend(x, AFTER)]),
@@ -96,7 +96,7 @@ def by_communicator(comm: MPI.Intracomm, wanted: Wanted) -> Call | None:
     return _giving(calls.get(name) or mpi_calls.bind(comm, case, x, out), _holder_of_result(wanted))
 
 
-def nonblocking(comm: MPI.Intracomm, wanted: Wanted) -> Call | None:
+def nonblocking(comm: MPI.Intracomm, wanted: Wanted) -> TimedCall | None:
     """A collective is started and waited for."""
     if wanted.name in MESSAGES:
         return by_communicator(comm, wanted)
@@ -105,7 +105,7 @@ def nonblocking(comm: MPI.Intracomm, wanted: Wanted) -> Call | None:
     return _giving(lambda: begin().Wait(), _holder_of_result(wanted))
 
 
-def by_backend(dist: Any, wanted: Wanted) -> Call | None:
+def by_backend(dist: Any, wanted: Wanted) -> TimedCall | None:
     name, case, x, out, _ = wanted
     op, counts, is_root = dist.ReduceOp.MAX, [case.count] * SIZE, RANK == ROOT
     xs, outs = (list(each) if is_root and each.dim() > 1 else None for each in (x, out))
@@ -115,7 +115,7 @@ def by_backend(dist: Any, wanted: Wanted) -> Call | None:
         for work in dist.batch_isend_irecv([dist.P2POp(dist.isend, x, AFTER), dist.P2POp(dist.irecv, out, BEFORE)]):
             work.wait()
 
-    calls: dict[str, Call] = {
+    calls: dict[str, TimedCall] = {
         "allreduce": _giving(lambda: dist.all_reduce(x, op), x),
         "reduce": _giving(lambda: dist.reduce(x, ROOT, op), x),
         "bcast": _giving(lambda: dist.broadcast(x, ROOT), x),
@@ -141,13 +141,13 @@ def _holder_of_result(wanted: Wanted) -> Any:
     return wanted.x if wanted.name == "bcast" and RANK == ROOT else wanted.out
 
 
-def _in_turn(send: Call, receive: Call, out: Any) -> Call:
+def _in_turn(send: TimedCall, receive: TimedCall, out: Any) -> TimedCall:
     """A large send may wait for its receiver, so every other rank receives first."""
     first, second = (receive, send) if RANK % 2 else (send, receive)
     return _giving(lambda: (first(), second()), out)
 
 
-def _giving(call: Call, result: Any) -> Call:
+def _giving(call: TimedCall, result: Any) -> TimedCall:
     def call_and_give() -> Any:
         call()
         return result

@@ -21,7 +21,7 @@ from mpigpushare import columns
 from mpigpushare.cli import values
 from mpigpushare.cli.bench import options, reference
 from mpigpushare.cli.bench.cases import COLLECTIVES, REDUCTIONS, Case
-from mpigpushare.cli.bench.rig import Call, UnavailableError
+from mpigpushare.cli.bench.rig import TimedCall, UnavailableError
 
 from . import array_libraries as libraries
 from . import interface_calls as calls
@@ -66,7 +66,7 @@ def say(*lines: str) -> None:
         print(*lines, sep="\n", flush=True)
 
 
-def microseconds(step: Call, seconds: float) -> float:
+def microseconds(step: TimedCall, seconds: float) -> float:
     """Return a rank's median over some blocks of steps, on the slowest rank."""
 
     def mean(count: int) -> float:
@@ -129,7 +129,7 @@ def time_interface(title: str, group: mgs.Group, arguments: argparse.Namespace) 
 def time_other_calls(group: mgs.Group, new_group: Callable[[], mgs.Group], seconds: float) -> list[list[str]]:
     """Return a row for each call that moves no array."""
     x = group.empty(1000, "float32")
-    others: dict[str, Call] = {
+    others: dict[str, TimedCall] = {
         "barrier": group.barrier,
         "fence": group.fence,
         "notify, wait": lambda: (group.notify(AFTER), group.wait(BEFORE)),  # type: ignore[func-returns-value]

@@ -26,7 +26,7 @@ from mpigpushare.cli.bench import comm_workloads, machine, message_workloads, nc
 from mpigpushare.cli.bench import workloads as collective_workloads
 from mpigpushare.cli.bench.cases import KIB, MIB, Case
 from mpigpushare.cli.bench.checking import Checker
-from mpigpushare.cli.bench.rig import Call, FailedElsewhereError, Rig, UnavailableError
+from mpigpushare.cli.bench.rig import FailedElsewhereError, Rig, TimedCall, UnavailableError
 from mpigpushare.cli.bench.workloads import Setting, Workload
 
 from . import particles, rows, workloads
@@ -186,7 +186,7 @@ class Harness:
             count = min(count, (workload.distinct - 2 * WARM_UP_CALLS) // BLOCKS - 1)
         return max(1, int(count))
 
-    def _block(self, call: Call, count: int) -> float:
+    def _block(self, call: TimedCall, count: int) -> float:
         """Return the mean seconds of some steps, after one that brings the ranks together."""
         wait = self.rig.quick_wait
         call()

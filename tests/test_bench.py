@@ -215,7 +215,7 @@ def made_up_run(times, *, placement="time-sliced", label=""):
     rows = [
         dataclasses.replace(row, name=name, peer=name not in VARIANTS, time_us=time) for name, time in times.items()
     ]
-    return results.Run("0", "mpigpushare bench", {}, label, "cupy", machine, rows=rows, complete=True)
+    return results.BenchRun("0", "mpigpushare bench", {}, label, "cupy", machine, rows=rows, complete=True)
 
 
 def test_a_line_names_a_wait_that_is_not_the_default():

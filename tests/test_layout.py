@@ -2,6 +2,7 @@
 
 import ast
 import collections
+import re
 import subprocess
 import sys
 
@@ -47,11 +48,17 @@ def test_imports_go_down():
     assert [(here, name) for here, name in own if FLOORS.index(name[1]) < FLOORS.index(here[1])] == []
 
 
-def test_a_class_name_means_one_thing():
-    trees = [ast.parse(path.read_text()) for path in PACKAGE.rglob("*.py")]
-    names = collections.Counter(node.name for tree in trees for node in tree.body if isinstance(node, ast.ClassDef))
-    assert len(names) > 100
-    assert [name for name, count in names.items() if count > 1 and not name.startswith("_")] == []
+def test_the_name_of_a_class_or_type_means_one_thing():
+    meanings = collections.defaultdict(set)
+    for path in PACKAGE.rglob("*.py"):
+        for node in ast.parse(path.read_text()).body:
+            if isinstance(node, ast.ClassDef):
+                meanings[node.name].add(path)
+            elif isinstance(node, ast.Assign):
+                meanings[ast.unparse(node.targets[0])].add(ast.unparse(node.value))
+    types = {name: found for name, found in meanings.items() if re.fullmatch(r"([A-Z][a-z]+)+", name)}
+    assert len(types) > 100
+    assert {name: found for name, found in types.items() if len(found) > 1} == {}
 
 
 def test_only_one_floor_imports_cuda():

@@ -17,7 +17,7 @@ _PARTS = 12  # of a slot for each rank, to place on NUMA nodes
 _MOST_SCALES, _WORK_SCALES = 8, 16  # in multiples of a Site's scale: the largest window, and WORK
 
 #: One of X, OUT, WORK and STAGING, and an offset in it. That of an array counts its bytes in C order.
-Place = tuple[int, int]
+RoundPlace = tuple[int, int]
 #: An offset and a length.
 Run = tuple[int, int]
 #: A peer, and an offset and a length in the staging. Two ranks list those between them in one order.
@@ -26,16 +26,16 @@ StagedMessage = tuple[int, int, int]
 
 class LocalCopy(NamedTuple):
     nbytes: int
-    source: Place
-    target: Place
+    source: RoundPlace
+    target: RoundPlace
 
 
 class Reduction(NamedTuple):
     """Reduce the sources in order into a target, or with several targets the first i + 1 into target i."""
 
     nbytes: int
-    sources: Sequence[Place]
-    targets: Sequence[Place]
+    sources: Sequence[RoundPlace]
+    targets: Sequence[RoundPlace]
     weights: tuple[int, ...] = ()  # the ranks that each source stands for; none if the sources are a node's ranks
 
 

@@ -13,8 +13,8 @@ from .cluster import (
     LocalCopy,
     Meet,
     OnNode,
-    Place,
     Reduction,
+    RoundPlace,
     Run,
     Site,
     Slot,
@@ -71,7 +71,7 @@ def reduced(
                 load = []
 
 
-def _inbox(slot: Slot, giver: int, taker: int, pitch: int) -> Place:
+def _inbox(slot: Slot, giver: int, taker: int, pitch: int) -> RoundPlace:
     """Return where one rank puts another's row. The next rank's goes where the reduction will be."""
     is_next = giver == (taker + 1) % len(slot.inboxes)
     return STAGING, (slot.common if is_next else slot.inboxes[giver]) + taker * pitch
@@ -176,7 +176,7 @@ def copied_on_gpus(site: Site, kind: Kind, sends: Sequence[Run], receives: Seque
     return actions
 
 
-def _packed(runs: Iterable[Run], place: Place) -> list[Action]:
+def _packed(runs: Iterable[Run], place: RoundPlace) -> list[Action]:
     """Return the copies that put runs of x one after the other."""
     (space, at), copies = place, list[Action]()
     for offset, nbytes in runs:

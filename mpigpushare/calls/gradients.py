@@ -13,7 +13,7 @@ from ..arrays.frameworks import HISTORY, LIBRARIES, flattened
 from ..errors import Error
 
 #: Makes a collective, given its name, x and op.
-Collective = Callable[[str, Any, Any], Any]
+MakeCollective = Callable[[str, Any, Any], Any]
 
 
 class Rule(NamedTuple):
@@ -22,7 +22,7 @@ class Rule(NamedTuple):
     name: str
     op: str | None
     size: int
-    collective: Collective
+    collective: MakeCollective
     adjoints: Mapping[str, str]  # by name, the collective that carries a gradient back
 
     def backward(self, gradients: list[Any], is_list: bool) -> list[Any]:

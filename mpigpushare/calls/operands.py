@@ -121,7 +121,7 @@ class Snapshot(Operand):
         view = contiguous_view(ptr, x.shape, x.dtype, x.on_gpu)._replace(keep=(memory, host, x))
         self.place = Place(view, None, "a copy of an x that overlaps out")
 
-    def task(self) -> copies.Task:
+    def task(self) -> copies.CopyTask:
         return copies.task(self.nbytes, self._source.ptr, self.ptr, self._source.layout)
 
     def fill(self, counters: Counters, stream: int) -> int:

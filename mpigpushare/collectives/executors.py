@@ -60,7 +60,7 @@ class ByExecutors(Algorithm):
         self._prepared: dict[tuple[int, int], _Prepared] = {}
         # Of the call that has been proposed:
         self._current: _Prepared
-        self._copies_out: Sequence[copies.Task] = ()
+        self._copies_out: Sequence[copies.CopyTask] = ()
         self._staged_outs: Sequence[tuple[int, int]] = ()  # each one's place in the list, and its address
         self._is_over_pcie = False
 
@@ -85,7 +85,7 @@ class ByExecutors(Algorithm):
         places = self._reach(call, call.xs, X, staged)
         is_in_place = call.outs is call.xs and not staged and prepared.is_local[X] == prepared.is_local[OUT]
         places += places if is_in_place else self._reach(call, call.outs, OUT, staged)
-        self._copies_out, copies_in = (), list[copies.Task]()
+        self._copies_out, copies_in = (), list[copies.CopyTask]()
         if staged and not self._stage(call, staged, places, copies_in):
             return False
         if self._gpus.has_faults and any(map(self._access.is_in_vmm, call.arrays())):
@@ -138,7 +138,9 @@ class ByExecutors(Algorithm):
                 places += 0, 0
         return places or [0, 0] * len(call.inputs)
 
-    def _stage(self, call: Call, staged: dict[int, Operand], places: list[int], copies_in: list[copies.Task]) -> bool:
+    def _stage(
+        self, call: Call, staged: dict[int, Operand], places: list[int], copies_in: list[copies.CopyTask]
+    ) -> bool:
         """Give arrays places in the staging, if it holds them. An out of x's shape takes x's place."""
         pattern, outs_at, used = call.kind.pattern, len(places) // 2, 0
         for at, array in staged.items():
@@ -202,7 +204,7 @@ class ByExecutors(Algorithm):
         else:
             counters.last_collective = counter.mark(stream, answers)
 
-    def _filled_rows(self, call: Call) -> list[copies.Task]:
+    def _filled_rows(self, call: Call) -> list[copies.CopyTask]:
         """Return a ragged call's copies out of the staging, which leave the rows to spare alone."""
         return [
             copies.task(call.rows * call.units[index], address, call.outs[index].ptr, (), call.outs[index].layout)

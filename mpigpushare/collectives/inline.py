@@ -18,7 +18,7 @@ from ..arrays.view import flat_at
 from ..node.control import INLINE_BYTES, Control
 from ..transport import copying
 from ..transport.cpu import CpuTransport
-from ..transport.reducer import Array, Reducer
+from ..transport.reducer import HostArray, Reducer
 from .agreement import INLINE, SET_UP
 from .algorithm import Algorithm
 from .call import Call
@@ -31,7 +31,7 @@ _MOST_REDUCED_BYTES, _MOST_HALF_BYTES = 2 << 20, 128 << 10
 class _Prepared(NamedTuple):
     puller: Puller
     reducer: Reducer
-    terms: list[list[Array]]  # for each parity, the slots that this rank reduces
+    terms: list[list[HostArray]]  # for each parity, the slots that this rank reduces
 
 
 class Inline(Algorithm):

@@ -18,7 +18,7 @@ from ..sharing.mappings import Mappings
 from ..transport import copying, protocols
 from ..transport.channel import Channel
 from ..transport.gpus import Gpus
-from ..transport.protocols import Phase, Steps
+from ..transport.protocols import Phase, RoundSteps
 from ..transport.rounds import Schedule, Scheduler
 from ..transport.staging import Staging
 from .access import Access
@@ -106,12 +106,12 @@ class Planner:
         in_turn = [phases(0), phases(1)] if waiting == LAST_TO_ARRIVE and sum(map(len, all_rounds)) == 1 else []
         return PlannedWork(phases(), in_turn, " and ".join(dict.fromkeys(waiting + remark for remark in remarks)))
 
-    def _steps_of(self, schedule: Schedule, waiting_blocks: int) -> list[Steps]:
+    def _steps_of(self, schedule: Schedule, waiting_blocks: int) -> list[RoundSteps]:
         """Grids that wait have `waiting_blocks` on every rank."""
         gpu, kernel = self._membership.need_gpu(), schedule.kernel
         barriers = self.channel.barriers if waiting_blocks else ()
 
-        def copy(tasks: Sequence[copies.Task]) -> list[Step]:
+        def copy(tasks: Sequence[copies.CopyTask]) -> list[Step]:
             return [copying.step(gpu, tasks, schedule.over_pcie)] if tasks else []
 
         def launch(tasks: Sequence[Any], duties: int, sync: bytes) -> list[Step]:
@@ -119,7 +119,7 @@ class Planner:
             return [kernel.slices(blocks, tasks, duties, sync, barriers)] if kernel else []
 
         return [
-            Steps(copy(each.copy_in), functools.partial(launch, each.tasks), copy(each.copy_out))
+            RoundSteps(copy(each.copy_in), functools.partial(launch, each.tasks), copy(each.copy_out))
             for each in schedule.rounds
         ]
 

@@ -155,8 +155,8 @@ class CommGroup:
         group: Group,
         translation: Translation,
         stream: int,
-        packing: Sequence[copies.Task],
-        unpacking: Sequence[copies.Task],
+        packing: Sequence[copies.CopyTask],
+        unpacking: Sequence[copies.CopyTask],
     ) -> str:
         reason, gpu = "", translation.buffers[0].gpu
         if packing:

@@ -96,7 +96,7 @@ class Copies:
     def __init__(self, buffers: int = 1) -> None:
         self._buffers = buffers
         #: By stream, the tasks for its launch. Memcpys are queued at once.
-        self._tasks: dict[int, list[copies.Task]] = {}
+        self._tasks: dict[int, list[copies.CopyTask]] = {}
 
     def __enter__(self) -> Self:
         return self
@@ -113,7 +113,7 @@ class Copies:
             self._leave(True)
         self._gpu, self.own = gpu, stream_of(gpu)
         self._earlier_work: dict[int | None, QueuedWork] = {}
-        self._parcels: dict[tuple[Parcels, int], list[tuple[list[copies.Task], bool, Marked]]] = {}
+        self._parcels: dict[tuple[Parcels, int], list[tuple[list[copies.CopyTask], bool, Marked]]] = {}
         self._is_behind_all = False
         if driver.current_context() != gpu.context:
             self._foreign, self._undo = contexts.current_foreign(gpu), contextlib.ExitStack()

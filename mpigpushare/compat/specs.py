@@ -15,7 +15,7 @@ from ..kernels import copies
 from . import buffers, strided, typemaps
 from .buffers import GpuArray
 from .strided import Placed, StridedBlocks
-from .typemaps import Rows, Typemap
+from .typemaps import PitchedRows, Typemap
 
 
 class Form(enum.IntEnum):
@@ -38,7 +38,7 @@ class Use(NamedTuple):
 #: Those of a point-to-point message.
 READ, WRITTEN = Use(Form.SIMPLE, 1, True, False, ()), Use(Form.SIMPLE, 1, False, True, ())
 #: Its offset in bytes, its length in elements, and its datatype.
-Block = tuple[int, int, MPI.Datatype]
+RankBlock = tuple[int, int, MPI.Datatype]
 #: Likewise, with a Typemap.
 Typed = tuple[int, int, Typemap]
 
@@ -64,14 +64,14 @@ class Message:
         return joined(self.typed)
 
     @property
-    def rows(self) -> list[Rows]:
+    def rows(self) -> list[PitchedRows]:
         """The bytes of each block, by address."""
-        rows: list[Rows] = []
+        rows: list[PitchedRows] = []
         for offset, length, typemap in self.typed:
             _extend(rows, typemap.rows(length), offset)
         return rows
 
-    def tasks(self, packed: int, nbytes: int, unpack: bool) -> list[copies.Task]:
+    def tasks(self, packed: int, nbytes: int, unpack: bool) -> list[copies.CopyTask]:
         """Return the copies that pack its first bytes at an address, or unpack them from there."""
         if self.run:
             return [copies.task(nbytes, packed, self.run) if unpack else copies.task(nbytes, self.run, packed)]
@@ -105,7 +105,7 @@ def parse(spec: Any, use: Use) -> Message:
 
 
 def _of_blocks(
-    array: GpuArray, blocks: list[Block], start: int, tail: tuple[Any, ...], unused: Sequence[int]
+    array: GpuArray, blocks: list[RankBlock], start: int, tail: tuple[Any, ...], unused: Sequence[int]
 ) -> Message:
     typed: list[Typed] = []
     nbytes = first = 0
@@ -160,13 +160,13 @@ def joined(blocks: Sequence[Typed]) -> StridedBlocks:
     return strided.joined([Placed(typemap.strided(n), offset, n * typemap.size) for offset, n, typemap in blocks])
 
 
-def blocks_of(start: int, count: int, datatype: MPI.Datatype, blocks: int) -> list[Block]:
+def blocks_of(start: int, count: int, datatype: MPI.Datatype, blocks: int) -> list[RankBlock]:
     """Return each block of a message of the simple form."""
     step = count * typemaps.of(datatype).extent
     return [(start + index * step, count, datatype) for index in range(blocks)]
 
 
-_Parsed = tuple[list[Block], int, tuple[Any, ...]]
+_Parsed = tuple[list[RankBlock], int, tuple[Any, ...]]
 _NOTHING = Typemap((), 0, 0)
 
 
@@ -278,13 +278,13 @@ def _check_length(values: Sequence[Any], length: int) -> None:
         raise ValueError(f"expecting {length} items, got {len(values)}")
 
 
-def _extend(rows: list[Rows], more: list[Rows], offset: int) -> None:
+def _extend(rows: list[PitchedRows], more: list[PitchedRows], offset: int) -> None:
     for each in more:
         start = each.offset + offset
         if rows and rows[-1].height == each.height == 1 and rows[-1].end == start:
-            rows[-1] = Rows(rows[-1].offset, rows[-1].width + each.width)
+            rows[-1] = PitchedRows(rows[-1].offset, rows[-1].width + each.width)
         else:
-            rows.append(Rows(start, *each[1:]))
+            rows.append(PitchedRows(start, *each[1:]))
 
 
 def _check_bounds(array: GpuArray, low: int, high: int) -> None:

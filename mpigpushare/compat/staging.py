@@ -18,7 +18,7 @@ from .copying import Copies, QueuedWork
 from .methods import Arguments, Fill, Method
 from .original import Original
 from .specs import WRITTEN, Message, Use
-from .typemaps import Rows
+from .typemaps import PitchedRows
 
 _MOST_DOWNLOADS = 64  # beyond that, it is quicker to read the gaps too
 _MOST_PINNED_GAP_BYTES = 16 << 20
@@ -232,14 +232,14 @@ class _Mirror(StandIn):
             self.earlier_work.wait()  # a copy to pageable memory would block in the driver
             if len(rows) > _MOST_DOWNLOADS:
                 first = min(each.offset for each in rows)
-                rows = [Rows(first, max(each.end for each in rows) - first)]
+                rows = [PitchedRows(first, max(each.end for each in rows) - first)]
             copies.run(self._array.gpu, self._copy(rows, to_gpu=False))
 
     def unload(self, status: MPI.Status | None, copies: Copies) -> None:
         rows = self._rows if self.receives else []
         if self._typemap and status is not None and (nbytes := arrived(status)) != self.nbytes:
             nbytes *= nbytes < self.nbytes
-            rows = [Rows(self._start + each.offset, *each[1:]) for each in self._typemap.first_bytes(nbytes)]
+            rows = [PitchedRows(self._start + each.offset, *each[1:]) for each in self._typemap.first_bytes(nbytes)]
         if self.earlier_work:
             self.earlier_work.wait()
         if rows:
@@ -250,7 +250,7 @@ class _Mirror(StandIn):
             self._block = None
             pinned.give_back(block)
 
-    def _copy(self, rows: Sequence[Rows], to_gpu: bool) -> steps.Step:
+    def _copy(self, rows: Sequence[PitchedRows], to_gpu: bool) -> steps.Step:
         device, host = self._array.ptr, self._address - self._low
         target, source = (device, host) if to_gpu else (host, device)
         return steps.chain([steps.copy_rows(target + at, source + at, *shape) for at, *shape in rows])

@@ -140,7 +140,7 @@ def window(blocks: StridedBlocks, start: int, stop: int) -> StridedBlocks:
     return tuple(found)
 
 
-def tasks(blocks: StridedBlocks, buffer: int, packed: int, unpack: bool) -> list[copies.Task]:
+def tasks(blocks: StridedBlocks, buffer: int, packed: int, unpack: bool) -> list[copies.CopyTask]:
     """Return the copies from the buffer at one address to the packed message at another, or with `unpack` back."""
     found = []
     for offset, position, width, axes in blocks:

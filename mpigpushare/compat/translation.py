@@ -34,7 +34,7 @@ _BY_TYPESTR = {dtype.storage.str[1:]: dtype for dtype in dtypes.BY_NAME.values()
 
 
 #: A Group's collective, with its x, out, op, root and counts.
-GroupCall = tuple[str, Region, Region | None, str | None, int | None, ExactCounts | list[int] | None]
+BufferCall = tuple[str, Region, Region | None, str | None, int | None, ExactCounts | list[int] | None]
 
 
 class _InexpressibleError(Exception):
@@ -81,7 +81,7 @@ class Translation:
     #: What must be equal on all ranks, besides the collective, root, arithmetic and shape.
     terms: Sequence[int] = ()
     scratch_bytes = 0
-    group_call: GroupCall
+    group_call: BufferCall
     digest: int  # equal on ranks whose calls fit together
 
     def __init__(
@@ -120,9 +120,9 @@ class Translation:
         """Pack a message to an offset of the scratch before the Group's call, or unpack it after that."""
         self._copies.append((message, address, offset, unpack))
 
-    def place(self, scratch: int) -> tuple[list[copies.Task], list[copies.Task]]:
+    def place(self, scratch: int) -> tuple[list[copies.CopyTask], list[copies.CopyTask]]:
         """Return the copies that pack, and those that unpack."""
-        tasks: tuple[list[copies.Task], list[copies.Task]] = [], []
+        tasks: tuple[list[copies.CopyTask], list[copies.CopyTask]] = [], []
         for region in self._spares:
             region.address += scratch
         for message, address, offset, unpack in self._copies:
@@ -140,7 +140,7 @@ class Translation:
         return found
 
 
-_Form = Callable[[Translation], GroupCall]
+_Form = Callable[[Translation], BufferCall]
 
 
 def _given(blocks: _Blocks | None) -> _Blocks:
@@ -149,7 +149,7 @@ def _given(blocks: _Blocks | None) -> _Blocks:
     return blocks
 
 
-def _reduce(collective: str, call: Translation) -> GroupCall:
+def _reduce(collective: str, call: Translation) -> BufferCall:
     sent, received = _given(call.send or call.receive), call.receive
     if collective != "reduce" or call.rank == call.root:
         _require(_given(received).nbytes == sent.nbytes)
@@ -160,14 +160,14 @@ def _reduce(collective: str, call: Translation) -> GroupCall:
     return collective, x, out, call.op, call.root if collective == "reduce" else None, None
 
 
-def _reduce_scatter_block(call: Translation) -> GroupCall:
+def _reduce_scatter_block(call: Translation) -> BufferCall:
     x = _given(call.send or call.receive)
     out = _given(call.receive) if call.send else x.picked(0)
     _require(out.nbytes * call.size == x.nbytes)
     return "reduce_scatter", call.x(x, call.size), call.out(out), call.op, None, None
 
 
-def _reduce_scatter(call: Translation) -> GroupCall:
+def _reduce_scatter(call: Translation) -> BufferCall:
     """With unequal counts it is an allreduce, of which each rank keeps its part."""
     x, out = _given(call.send or call.receive), _given(call.receive)
     if (recvcounts := call.arguments.get("recvcounts")) is None:
@@ -184,12 +184,12 @@ def _reduce_scatter(call: Translation) -> GroupCall:
     return "allreduce", call.x(x), reduced, call.op, None, None
 
 
-def _bcast(call: Translation) -> GroupCall:
+def _bcast(call: Translation) -> BufferCall:
     both = call.x(call.send, packed=call.send.array.readonly) if call.send else call.out(_given(call.receive))
     return "bcast", both, both, None, call.root, None
 
 
-def _gather(collective: str, call: Translation) -> GroupCall:
+def _gather(collective: str, call: Translation) -> BufferCall:
     root = call.root if collective == "gather" else None
     if root not in (None, call.rank):
         return collective, call.x(_given(call.send)), None, None, root, None
@@ -199,7 +199,7 @@ def _gather(collective: str, call: Translation) -> GroupCall:
     return collective, call.x(x), call.out(out, call.size), None, root, None
 
 
-def _scatter(call: Translation) -> GroupCall:
+def _scatter(call: Translation) -> BufferCall:
     if call.rank == call.root:
         sent = _given(call.send)
         _require(not call.receive or call.receive.nbytes * call.size == sent.nbytes)
@@ -210,14 +210,14 @@ def _scatter(call: Translation) -> GroupCall:
     return "scatter", x, out, None, call.root, None
 
 
-def _alltoall(call: Translation) -> GroupCall:
+def _alltoall(call: Translation) -> BufferCall:
     out = _given(call.receive)
     x = call.send or out
     _require(x.nbytes == out.nbytes)
     return "alltoall", call.x(x, call.size), call.out(out, call.size), None, None, None
 
 
-def _gatherv(collective: str, call: Translation) -> GroupCall:
+def _gatherv(collective: str, call: Translation) -> BufferCall:
     root = call.root if collective == "gatherv" else None
     out = _given(call.receive) if root in (None, call.rank) else None
     x = call.send or _given(out).picked(call.rank)
@@ -227,13 +227,13 @@ def _gatherv(collective: str, call: Translation) -> GroupCall:
     return collective, call.x(x), call.out(out) if out else None, None, root, counts
 
 
-def _alltoallv(call: Translation) -> GroupCall:
+def _alltoallv(call: Translation) -> BufferCall:
     out = _given(call.receive)
     x = call.send or out
     return "alltoallv", call.x(x, packed=x is out), call.out(out), None, None, ExactCounts(x.lengths(), out.lengths())
 
 
-def _scatterv(call: Translation) -> GroupCall:
+def _scatterv(call: Translation) -> BufferCall:
     if call.rank != call.root:
         out = call.out(_given(call.receive))
         return "scatterv", out, out, None, call.root, None
@@ -242,7 +242,7 @@ def _scatterv(call: Translation) -> GroupCall:
     return "scatterv", call.x(x), own, None, call.root, x.lengths()
 
 
-def _neighbours(gathers: bool, call: Translation) -> GroupCall:
+def _neighbours(gathers: bool, call: Translation) -> BufferCall:
     """An all-to-all in which the blocks are sorted by rank.
 
     Blocks for one rank match in their order. On a grid, what is sent down an axis is received from up it.

@@ -23,7 +23,7 @@ _LONGEST_DESCRIPTION = 256  # blocks of one that is kept
 Offsets = NDArray[np.int64]
 
 
-class Rows(NamedTuple):
+class PitchedRows(NamedTuple):
     """`height` runs of `width` bytes, which begin `pitch` apart."""
 
     offset: int
@@ -47,7 +47,7 @@ class Typemap:
         self.low, self.high = strided.span(element)
         #: Whether a message is the buffer's first bytes, as they lie.
         self.plain = size == extent and element == strided.contiguous(size)
-        self._rows: dict[int, list[Rows]] = {}
+        self._rows: dict[int, list[PitchedRows]] = {}
 
     def strided(self, count: int) -> StridedBlocks:
         """Return the bytes of `count` elements, in order."""
@@ -58,22 +58,22 @@ class Typemap:
         reach = (count - 1) * self.extent
         return self.low + min(reach, 0), self.high + max(reach, 0)
 
-    def rows(self, count: int) -> list[Rows]:
+    def rows(self, count: int) -> list[PitchedRows]:
         """Return the bytes of `count` elements, by address."""
         if not count or not self.size:
             return []
         if self.plain:
-            return [Rows(0, count * self.size)]
+            return [PitchedRows(0, count * self.size)]
         if (rows := self._rows.get(count)) is None:
             if len(self._rows) >= _MOST_KEPT:
                 self._rows.clear()
             rows = self._rows[count] = _rows_of(self.strided(count))
         return rows
 
-    def first_bytes(self, nbytes: int) -> list[Rows]:
+    def first_bytes(self, nbytes: int) -> list[PitchedRows]:
         """Return where a message of this length goes. It may end within an element."""
         if self.plain or not nbytes:
-            return [Rows(0, nbytes)] if nbytes else []
+            return [PitchedRows(0, nbytes)] if nbytes else []
         return _rows_of(strided.window(self.strided(-(-nbytes // self.size)), 0, nbytes))
 
 
@@ -209,10 +209,10 @@ def _asked(datatype: MPI.Datatype) -> Typemap:
     return Typemap(strided.of_runs(offsets + low, np.ones_like(offsets)), size, extent)
 
 
-def _rows_of(message: StridedBlocks) -> list[Rows]:
+def _rows_of(message: StridedBlocks) -> list[PitchedRows]:
     """Forget the order of the bytes, so that a transposed array is one run."""
     if strided.is_contiguous(message):
-        return [Rows(block.offset, block.width) for block in message]
+        return [PitchedRows(block.offset, block.width) for block in message]
     runs = [block for block in message if not block.axes]
     starts = [np.array([block.offset for block in runs], np.int64)]
     ends = [starts[0] + np.array([block.width for block in runs], np.int64)]
@@ -223,7 +223,7 @@ def _rows_of(message: StridedBlocks) -> list[Rows]:
             pitch, height = loops.pop()
             width += (height - 1) * pitch
         if len(message) == 1 and len(loops) <= 1:
-            return [Rows(offset, width, *(loops[0] if loops else ()))]
+            return [PitchedRows(offset, width, *(loops[0] if loops else ()))]
         firsts = np.array([offset])
         for pitch, height in loops:
             firsts = np.add.outer(firsts, pitch * np.arange(height)).ravel()
@@ -240,7 +240,7 @@ def _merged(starts: Offsets, ends: Offsets) -> tuple[Offsets, Offsets]:
     return starts[np.append(True, breaks)], ends[np.append(breaks, True)]
 
 
-def _as_rows(starts: Offsets, ends: Offsets) -> list[Rows]:
+def _as_rows(starts: Offsets, ends: Offsets) -> list[PitchedRows]:
     """Group sorted runs that are equally long and equally far apart."""
     if not len(starts):
         return []
@@ -251,6 +251,8 @@ def _as_rows(starts: Offsets, ends: Offsets) -> list[Rows]:
         if index != firsts[-1] + 1 or widths[index] != widths[index - 1]:  # a second row sets the pitch
             firsts.append(index)
     return [
-        Rows(int(starts[first]), int(widths[first]), int(pitches[stop - 1]) if stop > first + 1 else 0, stop - first)
+        PitchedRows(
+            int(starts[first]), int(widths[first]), int(pitches[stop - 1]) if stop > first + 1 else 0, stop - first
+        )
         for first, stop in zip(firsts, [*firsts[1:], len(starts)], strict=True)
     ]

@@ -28,7 +28,7 @@ _GRAIN = 8 << 10  # lengths that round up alike take the same grid
 _NBYTES = operator.itemgetter(0)
 
 #: The words of one copy.
-Task = tuple[int, ...]
+CopyTask = tuple[int, ...]
 
 
 class Guard(NamedTuple):
@@ -60,7 +60,7 @@ def task(
     source_start: int = 0,
     target_start: int = 0,
     pair: int = 0,
-) -> Task:
+) -> CopyTask:
     """Return the copy of a run of bytes, which starts at so many bytes of each array in C order. Pairs count from 1."""
     if not source_layout and not target_layout:
         return nbytes, pair << 32, source + source_start, target + target_start
@@ -83,7 +83,7 @@ class Copier:
         self._packers(min(words, self.room))
 
     def step(
-        self, tasks: Sequence[Task], guard: Guard = UNGUARDED, tick: int = 0, pairs: Sequence[Pair] = ()
+        self, tasks: Sequence[CopyTask], guard: Guard = UNGUARDED, tick: int = 0, pairs: Sequence[Pair] = ()
     ) -> steps.Step:
         """Return the step that runs tasks, and then sets the guard's counter. With `pairs` they must fit one launch."""
         if len(tasks) == 1 and not pairs:
@@ -96,13 +96,13 @@ class Copier:
         function, blocks, pack, grid = self._grids(nbytes + _GRAIN - 1 & -_GRAIN, len(words), len(tasks), len(pairs))
         return functools.partial(steps.launch, function, blocks, THREADS, pack(*guard, tick % 2**32, grid, *words))
 
-    def fits(self, tasks: Sequence[Task], pairs: int) -> bool:
+    def fits(self, tasks: Sequence[CopyTask], pairs: int) -> bool:
         """Say whether tasks and so many pairs fit one launch."""
         return pairs < THREADS and sum(map(len, tasks)) + _PAIR_WORDS * pairs <= self.room
 
-    def _in_turn(self, tasks: Sequence[Task], guard: Guard, tick: int) -> steps.Step:
+    def _in_turn(self, tasks: Sequence[CopyTask], guard: Guard, tick: int) -> steps.Step:
         """Return a step of several launches. Until the last, the counter gets the tick before."""
-        launches, words = [list[Task]()], 0
+        launches, words = [list[CopyTask]()], 0
         for each in tasks:
             if (words := words + len(each)) > self.room:
                 launches.append([])

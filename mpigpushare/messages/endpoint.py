@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from ..calls.worker import Worker
 from ..errors import name_ranks
 from ..node.cycles import Wait
-from ..transport.reducer import Array
+from ..transport.reducer import HostArray
 from . import headers
 from .headers import ANY_SOURCE, HEADER, with_tag
 from .inbox import Inbox
@@ -185,7 +185,7 @@ class Endpoint:
         is_serving = (each.arrival and each.arrival.link.local == rank for each in self.inbox.matched)
         return bool(self._health.closing[rank]) and not any(is_serving)
 
-    def _read(self, link: Link, data: bytes, enclosed: Array | None) -> None:
+    def _read(self, link: Link, data: bytes, enclosed: HostArray | None) -> None:
         self.moves, at, end = self.moves + 1, 0, len(data)
         while at < end:
             header = HEADER.unpack_from(data, at)

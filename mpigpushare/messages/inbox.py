@@ -10,7 +10,7 @@ from ..errors import Error, MismatchError, PeerFailedError, StaleHandleError
 from ..kernels import copies
 from ..sharing.ledger import Ticket
 from ..sharing.memory import HOST, Memory
-from ..transport.reducer import Array
+from ..transport.reducer import HostArray
 from . import headers
 from .headers import HEADER, TAKEN
 from .links import Link
@@ -49,7 +49,7 @@ class Inbox:
         if receive := self.matching.receive_for(arrival):
             self._match(receive, arrival)
 
-    def on_piece(self, link: Link, header: Sequence[int], data: Array | None) -> None:
+    def on_piece(self, link: Link, header: Sequence[int], data: HostArray | None) -> None:
         _, _, _, number, message, start, nbytes, block, offset, mark = header
         if not (arrival := self.incomplete.get((link.peer, message))):  # it was refused
             link.post(headers.header(headers.TAKEN, number))
@@ -201,6 +201,6 @@ class _Batch:
     is_over_pcie = True
 
     def __init__(self) -> None:
-        self.tasks: list[copies.Task] = []
+        self.tasks: list[copies.CopyTask] = []
         self.marks: list[int] = []
         self.pieces: list[tuple[Receive, Link, int]] = []

@@ -12,7 +12,7 @@ from ..node import mpi
 from ..node.membership import Membership
 from ..node.mpi_bootstrap import MpiBootstrap
 from ..sharing.ledger import Ticket
-from ..transport.reducer import Array
+from ..transport.reducer import HostArray
 from .headers import ENCLOSED, GRANT, HEADER, header
 
 _HEADERS, _DATA = 3, 4  # tags, beside those of the collectives across nodes
@@ -24,7 +24,7 @@ class Link:
     def __init__(self, links: "Links", peer: int, local: int, write: Callable[..., bool]) -> None:
         """`local` is -1 on another node. `write` sends a header at once if it can, to there with any data."""
         self.peer, self.local, self._links, self.write = peer, local, links, write
-        self.backlog: collections.deque[tuple[Sequence[bytes | Array], Callable[[], object] | None]] = (
+        self.backlog: collections.deque[tuple[Sequence[bytes | HostArray], Callable[[], object] | None]] = (
             collections.deque()
         )
         #: By their numbers, the tickets of this rank's blocks that the peer has, and those of the peer's.
@@ -37,7 +37,7 @@ class Link:
         #: Whether this rank awaits the answer to a probe, and whether it owes one.
         self.is_probed = self.has_probe = False
 
-    def post(self, *header_and_data: bytes | Array) -> bool:
+    def post(self, *header_and_data: bytes | HostArray) -> bool:
         """Send a header now, or as soon as there is room. Say whether it has left."""
         if not self.backlog and self.write(*header_and_data):
             return True
@@ -65,7 +65,7 @@ class Links(dict[int, Link]):
         self.backlogged: set[Link] = set()
         self.sending: list[tuple[Any, object]] = []  # MPI's requests, and their buffers
         self.keep: object = None  # the memory in which those buffers lie, once nothing else holds it
-        self._arriving: dict[int, collections.deque[tuple[bytes, Any, Array | None]]] = {}
+        self._arriving: dict[int, collections.deque[tuple[bytes, Any, HostArray | None]]] = {}
 
     def __missing__(self, peer: int) -> Link:
         local = self._ranks.index(peer) if peer in self._ranks else -1
@@ -89,7 +89,7 @@ class Links(dict[int, Link]):
                 self.backlogged.remove(link)
         return has_moved
 
-    def from_other_nodes(self) -> Sequence[tuple[int, bytes, Array | None]]:
+    def from_other_nodes(self) -> Sequence[tuple[int, bytes, HostArray | None]]:
         """Return the headers that have come whole: each with its sender, and with its data if that is enclosed."""
         if not mpi.may_call():
             return ()
@@ -126,7 +126,7 @@ class Links(dict[int, Link]):
         self.sending, self._arriving, self.backlogged, self.keep = [], {}, set(), None
         self.clear()
 
-    def _send(self, peer: int, data: bytes, enclosed: Array | None = None) -> bool:
+    def _send(self, peer: int, data: bytes, enclosed: HostArray | None = None) -> bool:
         """What is enclosed must last until the peer has taken it."""
         if not mpi.may_call():
             return False

@@ -26,7 +26,7 @@ from ..sharing.pool import BLOCK_BYTES
 from ..sharing.registrations import Registration
 from ..transport import copying, scratch
 from ..transport.protocols import Phase
-from .pair_flags import SCRATCH_BYTES, Move, PairFlags, Place
+from .pair_flags import SCRATCH_BYTES, PairFlags, PairMove, StridedPlace
 
 _LINE = 128
 
@@ -55,9 +55,9 @@ class Neighbours:
         self._rank, self._ends = control.rank, [end for end in ends if end.array.nbytes]
         self._mappings = Mappings(membership)
         owned.callback(self._mappings.drop)
-        self._fill: list[copies.Task] = []
-        self._empty: list[copies.Task] = []
-        self._here: dict[tuple[Hashable, bool], Place] = {}
+        self._fill: list[copies.CopyTask] = []
+        self._empty: list[copies.CopyTask] = []
+        self._here: dict[tuple[Hashable, bool], StridedPlace] = {}
 
         count = PairFlags.words(control.size)
         calls_at = round_up(4 * count, _LINE)
@@ -117,7 +117,7 @@ class Neighbours:
 
     def _connect(self, offers: Sequence[_Offer]) -> bool:
         """Map what this rank may copy, and load the kernels. Say whether that fits one launch."""
-        moves: dict[int, list[Move]] = collections.defaultdict(list)
+        moves: dict[int, list[PairMove]] = collections.defaultdict(list)
         for array, peer, name, is_send, _ in self._ends:
             with_peer = moves[peer]
             if is_send and peer not in self._near:

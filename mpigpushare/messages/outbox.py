@@ -129,7 +129,7 @@ class Outbox:
     def _copy_in(self, sends: Iterable[Send], stream: int | None, in_order: bool) -> tuple[list[Send], int]:
         """Copy sends to spots in the buffer. Return those, and the mark from which the data of GPU arrays is there."""
         copied: list[Send] = []
-        tasks: list[copies.Task] = []
+        tasks: list[copies.CopyTask] = []
         over_pcie, prefers_host = True, self._is_time_sliced and _suit_copy_engines(sends)
         try:
             for send in sends:
@@ -161,7 +161,7 @@ class Outbox:
     def _may_read(self, send: Send, stream: int | None) -> bool:
         return (stream is not None and send.array.on_gpu) or self._counters.has_passed(send.after)
 
-    def _copy_to_host(self, send: Send, memory: Memory, start: int, stream: int | None) -> list[copies.Task]:
+    def _copy_to_host(self, send: Send, memory: Memory, start: int, stream: int | None) -> list[copies.CopyTask]:
         """Copy to a block in host memory now, or return the task that will."""
         x = send.array
         if x.on_gpu:

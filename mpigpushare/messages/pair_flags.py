@@ -28,9 +28,9 @@ _READY, _DONE = 0, 1
 _FLAG_WORDS, _LINE_WORDS = 8, 32
 
 #: An array's address and layout.
-Place = tuple[int, Layout]
+StridedPlace = tuple[int, Layout]
 #: Bytes, a source and a target.
-Move = tuple[int, Place, Place]
+PairMove = tuple[int, StridedPlace, StridedPlace]
 
 
 class PairFlags:
@@ -59,7 +59,7 @@ class PairFlags:
             self._words[self._flag(self._rank, peer, _DONE)] = 1
             self._peers.append(peer)
 
-    def phases(self, moves: Mapping[int, Sequence[Move]], scratch: Mapping[int, int]) -> list[Phase] | None:
+    def phases(self, moves: Mapping[int, Sequence[PairMove]], scratch: Mapping[int, int]) -> list[Phase] | None:
         """Return this rank's work, given its moves by peer; None if they do not fit one launch.
 
         `scratch` has the address of this rank's, and of each peer's that counts arrivals with it.

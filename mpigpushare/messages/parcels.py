@@ -20,7 +20,7 @@ from ..errors import CudaError
 from ..kernels import copies
 from ..node import waiting
 from ..sharing.memory import HOST
-from ..transport.reducer import Array
+from ..transport.reducer import HostArray
 from . import headers
 from .buffer import SMALL, Spot
 from .calls import Messages
@@ -81,7 +81,7 @@ class Parcels:
             base = self._endpoint.unpinned.address(block.memory)
         return base and base + start, True
 
-    def copy(self, tasks: Sequence[copies.Task], stream: int, is_over_pcie: bool) -> int:
+    def copy(self, tasks: Sequence[copies.CopyTask], stream: int, is_over_pcie: bool) -> int:
         """Queue copies to the buffer, and return their mark. The GPU's context must be current."""
         with self._worker.lock:
             self._worker.streams.admit(stream)
@@ -134,7 +134,7 @@ class Parcels:
         self.await_marks((mark,))
         return found[0] and found[0] + offset, found[1]
 
-    def on_host(self, arrival: Arrival) -> Array:
+    def on_host(self, arrival: Arrival) -> HostArray:
         """Wait for a parcel's bytes, and return them or a copy."""
         _, _, nbytes, block, offset, mark, _ = arrival.pieces[0]
         self.await_marks((mark,))

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 from ..arrays.operand import Operand
 from ..calls.operation import Operation
 from ..errors import agreed
-from ..transport.reducer import Array
+from ..transport.reducer import HostArray
 from .headers import ANY_SOURCE, with_tag
 from .links import Link
 
@@ -106,7 +106,7 @@ class NullTransfer(Operation):
 
 
 #: A run of a message that can be read: its number, start and bytes; its block, offset and mark; and enclosed data.
-Piece = tuple[int, int, int, int, int, int, Array | None]
+Piece = tuple[int, int, int, int, int, int, HostArray | None]
 
 
 class Arrival:

@@ -26,7 +26,7 @@ class Alone(NamedTuple):
         return self.gpu if self.gpu and self.gpu.in_use() else None
 
 
-Site = Membership | Alone
+MemorySite = Membership | Alone
 
 
 def gpu_for_new_memory() -> Gpu | None:

@@ -16,7 +16,7 @@ from ..cuda import driver
 from ..cuda.device import Device, Gpu, current, visible
 from ..errors import CudaError, TimeoutError
 from ..node import alone, process, waiting
-from ..node.alone import Alone, Site
+from ..node.alone import Alone, MemorySite
 from . import deferred, host, ledger, legacy, vmm
 from .memory import DEVICE, HOST, VMM, Holder, Memory
 
@@ -208,7 +208,7 @@ class SharedArrays(Library):
 LIBRARIES[SharedArray] = SharedArrays()
 
 
-class Layout(NamedTuple):
+class SharedLayout(NamedTuple):
     """An array's place in an allocation, in terms that hold in every process."""
 
     offset: int
@@ -219,7 +219,7 @@ class Layout(NamedTuple):
     readonly: bool
 
     @classmethod
-    def of(cls, view: View, offset: int) -> "Layout":
+    def of(cls, view: View, offset: int) -> "SharedLayout":
         return cls(offset, view.shape, view.strides, view.dtype, view.on_gpu, view.readonly)
 
     def over(self, memory: Memory | None, keep: object, gpu: Gpu | None) -> SharedArray:
@@ -230,7 +230,7 @@ class Layout(NamedTuple):
         return SharedArray(view, memory, keep, memory.gpu if memory and self.on_gpu else gpu)
 
 
-def allocate(site: Site, kind: str, nbytes: int) -> Holder:
+def allocate(site: MemorySite, kind: str, nbytes: int) -> Holder:
     if kind == HOST:
         memory = host.allocate(nbytes)
         if gpu := site.gpu_in_use():
@@ -239,7 +239,7 @@ def allocate(site: Site, kind: str, nbytes: int) -> Holder:
     return Holder(vmm.allocate(site.need_gpu(), nbytes) if kind == VMM else legacy.allocate(site.need_gpu(), nbytes))
 
 
-def _allocate_after_freeing(site: Site, kind: str, nbytes: int) -> Holder:
+def _allocate_after_freeing(site: MemorySite, kind: str, nbytes: int) -> Holder:
     deferred.collect()
     if deferred.is_behind():  # it gave up on a busy GPU, which is right only while there is room
         with contextlib.suppress(CudaError, MemoryError):
@@ -256,7 +256,7 @@ def _allocate_after_freeing(site: Site, kind: str, nbytes: int) -> Holder:
     return allocate(site, kind, nbytes)
 
 
-def empty(site: Site, shape: Any, dtype: Any, kind: str | None) -> SharedArray:
+def empty(site: MemorySite, shape: Any, dtype: Any, kind: str | None) -> SharedArray:
     lengths = tuple(map(operator.index, shape if isinstance(shape, Iterable) else [shape]))
     if min(lengths, default=0) < 0 or len(lengths) > MAX_DIMENSIONS:
         raise ValueError(f"shape must be at most {MAX_DIMENSIONS} lengths, none negative, not {shape!r}")

@@ -10,7 +10,7 @@ from ..cuda import pointers
 from ..cuda.device import Gpu, visible
 from ..errors import CudaError, NotShareableError
 from ..node import process
-from ..node.alone import Site
+from ..node.alone import MemorySite
 from . import ledger, legacy
 from . import memory as memories
 from .ledger import Ticket
@@ -24,7 +24,7 @@ class Place(NamedTuple):
     pinned: bool = False  # host memory on which a stream may be at work
 
 
-def locate(view: View, site: Site) -> Place:
+def locate(view: View, site: MemorySite) -> Place:
     """Ask the pointer, not the protocol, which memory it is."""
     if len(view.shape) > MAX_DIMENSIONS:
         raise ValueError(f"an array can have {MAX_DIMENSIONS} dimensions, not {len(view.shape)}")
@@ -91,7 +91,7 @@ def grant(memory: Memory, keep: object = None) -> Ticket:
     )
 
 
-def _check_gpu(ordinal: int, site: Site) -> None:
+def _check_gpu(ordinal: int, site: MemorySite) -> None:
     if ordinal != (gpu := site.need_gpu()).ordinal:
         for_jax = (
             f'. JAX ignores use(): call jax.config.update("jax_cuda_visible_devices", "{gpu.ordinal}"), which is '

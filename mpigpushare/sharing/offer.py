@@ -12,7 +12,7 @@ from ..cuda.device import Device, Gpu
 from ..errors import Error, NotShareableError, UnreachableError
 from ..node import process
 from . import exports, ledger
-from .array import Layout, SharedArray
+from .array import SharedArray, SharedLayout
 from .exports import Place
 from .imports import Claim
 from .ledger import Ticket
@@ -22,11 +22,11 @@ from .memory import DEVICE, HOST, Memory
 Locate = Callable[[Any], tuple[Place, Gpu | None]]
 
 
-class Entry(NamedTuple):
+class OfferEntry(NamedTuple):
     """One array."""
 
     ticket: int  # the position of its allocation's
-    layout: Layout
+    layout: SharedLayout
 
     def open(self, claim: Claim, gpu: Gpu | None) -> SharedArray:
         if claim.ticket.size:
@@ -59,7 +59,7 @@ class Offer(NamedTuple):
 
     @property
     def label(self) -> str:
-        if isinstance(self.content, Entry):
+        if isinstance(self.content, OfferEntry):
             return f"{self.content.layout.dtype.name}{list(self.content.layout.shape)}"
         return "None" if self.content is None else f"{type(self.content).__name__} of {len(self.content)}"
 
@@ -84,7 +84,7 @@ class _Allocations:
         self.found: list[tuple[Memory, list[object]]] = []
         self._locate, self._positions = locate, dict[object, int]()
 
-    def add(self, array: Any) -> Entry:
+    def add(self, array: Any) -> OfferEntry:
         place, gpu = self._locate(array)
         view = place.view
         owner = gpu.device if gpu and view.on_gpu else None
@@ -100,10 +100,10 @@ class _Allocations:
         memory, keep = self.found[self._positions[key]]
         if not memory.is_prompt:
             keep += keeper(array), view.keep
-        return Entry(self._positions[key], Layout.of(view, view.ptr - memory.ptr if view.nbytes else 0))
+        return OfferEntry(self._positions[key], SharedLayout.of(view, view.ptr - memory.ptr if view.nbytes else 0))
 
 
-def _describe(x: Any, add: Callable[[Any], Entry], name: str) -> Any:
+def _describe(x: Any, add: Callable[[Any], OfferEntry], name: str) -> Any:
     if isinstance(x, Mapping):
         with _naming(f"the keys of {name}"):
             pickle.dumps(list(x))
@@ -126,7 +126,7 @@ def _naming(name: str) -> Iterator[None]:
 
 
 def _opened(content: Any, claims: Sequence[Claim], gpus: Sequence[Gpu | None]) -> Any:
-    if isinstance(content, Entry):
+    if isinstance(content, OfferEntry):
         return content.open(claims[content.ticket], gpus[content.ticket])
     if isinstance(content, dict):
         return {key: _opened(each, claims, gpus) for key, each in content.items()}

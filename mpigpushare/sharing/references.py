@@ -16,17 +16,17 @@ from ..errors import Error, LaunchError, StaleHandleError
 from ..node import process
 from ..settings import log
 from . import deferred, exports, ledger, prompt
-from .array import Layout, SharedArray
+from .array import SharedArray, SharedLayout
 from .handle import finish_work
 from .imports import Claim
 from .ledger import Ticket
-from .offer import Entry, check_usable, nothing, refuse_in_child_of_rank
+from .offer import OfferEntry, check_usable, nothing, refuse_in_child_of_rank
 
 
 class _Reference(NamedTuple):
     hold: Ticket
     source: Ticket
-    layout: Layout
+    layout: SharedLayout
 
 
 class _Unopened(SharedArray):
@@ -61,7 +61,7 @@ def _send(array: SharedArray) -> tuple[Any, ...]:
         source = hold = exports.grant(memory, None if memory.is_prompt else keep)
     ledger.expect_receipt(hold)
     offset = array.ptr - memory.ptr if memory and array.nbytes else 0
-    return _receive, (_Reference(hold, source, Layout.of(array._view, offset)),)
+    return _receive, (_Reference(hold, source, SharedLayout.of(array._view, offset)),)
 
 
 def _receive(reference: _Reference) -> SharedArray:
@@ -84,7 +84,7 @@ def _open(reference: _Reference) -> SharedArray:
     finally:
         with contextlib.suppress(StaleHandleError):  # its sender has ended, or it has been opened before
             ledger.give_receipt(reference.hold)
-    return Entry(0, reference.layout).open(claim, claim.choose_gpu())
+    return OfferEntry(0, reference.layout).open(claim, claim.choose_gpu())
 
 
 def register() -> None:

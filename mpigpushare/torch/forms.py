@@ -29,7 +29,7 @@ _STAND_INS = {torch.complex32: torch.int32} | {
 #: Those that PyTorch's copy of a list may not know.
 _NOT_IN_LISTS = {*_STAND_INS, torch.uint16, torch.uint32, torch.uint64}
 #: A Group's collective, its x and out, and its other arguments.
-GroupCall = tuple[str, Any, Any, dict[str, Any]]
+TensorCall = tuple[str, Any, Any, dict[str, Any]]
 
 
 class GroupCalls:
@@ -46,7 +46,7 @@ class GroupCalls:
 
     def __init__(self, rank: int, size: int, name: str = "") -> None:
         self._rank, self._size, self.name = rank, size, name
-        self.calls: list[GroupCall] = []
+        self.calls: list[TensorCall] = []
         #: What is left to do once the calls are complete, such as to fill a list's tensors.
         self.after: list[Callable[[], object]] = []
         #: By then, what each call has returned.

@@ -14,7 +14,7 @@ from ..cuda.device import Gpu
 from ..cuda.steps import Step
 from ..kernels import copies
 from ..sharing.memory import Memory
-from .reducer import Array
+from .reducer import HostArray
 
 #: Memcpys need no context switch, but each is a call of the driver, while one kernel makes any number of copies.
 MOST_MEMCPYS = 8
@@ -24,7 +24,7 @@ _LEAST_FLAT_BYTES = 4 << 10
 _CONTIGUOUS = len(copies.task(0, 0, 0))
 
 
-def task(view: View, run: Copy, unpack: bool) -> copies.Task:
+def task(view: View, run: Copy, unpack: bool) -> copies.CopyTask:
     """Return the copy of a run of a GPU array to memory that kernels can use, or with `unpack` from there."""
     layout = view.layout
     if unpack:
@@ -32,19 +32,19 @@ def task(view: View, run: Copy, unpack: bool) -> copies.Task:
     return copies.task(run.nbytes, view.ptr, run.staging, layout, (), run.offset)
 
 
-def suit_copy_engines(tasks: Sequence[copies.Task]) -> bool:
+def suit_copy_engines(tasks: Sequence[copies.CopyTask]) -> bool:
     """Say whether copies to or from pinned memory are better made by memcpys, which need no context switch."""
     return len(tasks) <= MOST_MEMCPYS and sum(map(len, tasks)) == _CONTIGUOUS * len(tasks)
 
 
-def step(gpu: Gpu, tasks: Sequence[copies.Task], over_pcie: bool = False) -> Step:
+def step(gpu: Gpu, tasks: Sequence[copies.CopyTask], over_pcie: bool = False) -> Step:
     """Return the step that makes copies: as a rule in one launch."""
     if not over_pcie or not suit_copy_engines(tasks):
         return copies.copier(gpu).step(tasks)
     return functools.partial(by_memcpys, tasks, True)
 
 
-def by_memcpys(tasks: Sequence[copies.Task], may_time_slice: bool, stream: int) -> None:
+def by_memcpys(tasks: Sequence[copies.CopyTask], may_time_slice: bool, stream: int) -> None:
     """Queue contiguous copies to or from pinned memory without a kernel."""
     for nbytes, _, source, target in tasks:
         if may_time_slice and nbytes < _LEAST_FLAT_BYTES and not nbytes % 2:
@@ -101,7 +101,7 @@ def on_host(view: View, run: Copy, unpack: bool) -> None:
         done += box.size
 
 
-def _boxes(array: Array, start: int, stop: int) -> Iterator[Array]:
+def _boxes(array: HostArray, start: int, stop: int) -> Iterator[HostArray]:
     """Cover a run of the flattened array with a few views, in order."""
     if start >= stop:
         return

@@ -70,7 +70,7 @@ class Counter:
         self.latest = mark = tick << WORD_BITS | self.word
         return mark
 
-    def copy(self, tasks: Sequence[copies.Task], stream: int, over_pcie: bool = False) -> int:
+    def copy(self, tasks: Sequence[copies.CopyTask], stream: int, over_pcie: bool = False) -> int:
         if (over_pcie and copying.suit_copy_engines(tasks)) or not (self._suits_kernels or self._set_up(stream)):
             copying.step(self._counters.gpu, tasks, over_pcie)(stream)
             return self.mark(stream)

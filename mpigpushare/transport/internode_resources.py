@@ -16,7 +16,7 @@ from ..sharing.imports import Claim
 from ..sharing.memory import DEVICE, Holder, Memory
 from . import scratch
 from .counters import Counters
-from .reducer import Array
+from .reducer import HostArray
 
 #: Runs a collective of the node's ranks. It takes the name, x, out, op, root, stream and counts.
 NodeCall = Callable[[str, SharedArray, SharedArray, str | None, int | None, int, tuple[int, ...] | None], object]
@@ -26,7 +26,7 @@ class Resources:
     """Each is made when a call first needs it. `reducer_scratch` is a Reducer's."""
 
     def __init__(
-        self, world: MpiBootstrap, node: Membership, counters: Counters, reducer_scratch: Array, on_node: NodeCall
+        self, world: MpiBootstrap, node: Membership, counters: Counters, reducer_scratch: HostArray, on_node: NodeCall
     ) -> None:
         self.world, self.node, self.counters = world, node, counters
         self.reducer_scratch, self.on_node = reducer_scratch, on_node

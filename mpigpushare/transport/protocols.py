@@ -26,7 +26,7 @@ from .channel import Channel
 Phase = Sequence[Step | WordOperation]
 
 
-class Steps(NamedTuple):
+class RoundSteps(NamedTuple):
     """One round of one rank."""
 
     copy_in: Sequence[Step]
@@ -35,7 +35,7 @@ class Steps(NamedTuple):
     copy_out: Sequence[Step]
 
 
-def in_kernels(channel: Channel, rounds: Sequence[Steps]) -> list[Phase]:
+def in_kernels(channel: Channel, rounds: Sequence[RoundSteps]) -> list[Phase]:
     sync = channel.barrier_sync
     return [
         [],
@@ -43,7 +43,7 @@ def in_kernels(channel: Channel, rounds: Sequence[Steps]) -> list[Phase]:
     ]
 
 
-def last_to_arrive(channel: Channel, rounds: Sequence[Steps], parity: int | None = None) -> list[Phase]:
+def last_to_arrive(channel: Channel, rounds: Sequence[RoundSteps], parity: int | None = None) -> list[Phase]:
     """Work of one round is quicker if its `parity` is known, which in a graph of the user's it is not."""
     sync, flag = channel.sync(2 * channel.size), channel.flag(2 * channel.size, channel.rank)
     duties, bits = (ARRIVE | CLEAR | RELEASE, EVEN | ODD) if parity is None else (ARRIVE | RELEASE, (EVEN, ODD)[parity])
@@ -53,7 +53,7 @@ def last_to_arrive(channel: Channel, rounds: Sequence[Steps], parity: int | None
     return phases
 
 
-def stream_flags(channel: Channel, rounds: Sequence[Steps], executors: Sequence[int]) -> list[Phase]:
+def stream_flags(channel: Channel, rounds: Sequence[RoundSteps], executors: Sequence[int]) -> list[Phase]:
     """Each round is staged and handed over before the one before it is awaited.
 
     Time-sliced ranks then get through two rounds in each of their turns.

@@ -8,8 +8,8 @@ from numpy.typing import NDArray
 
 from ..arrays.dtypes import DType
 
-Array = NDArray[Any]
-Action = Callable[[], object]
+HostArray = NDArray[Any]
+CpuAction = Callable[[], object]
 
 CHUNK_BYTES = 256 << 10  # the running total stays in the cache
 
@@ -45,7 +45,7 @@ class Reducer:
         self._ufunc = _UFUNCS[op or "bor"]
         self._plain = not self._half and op not in ("avg", "scaled_sum", "land", "lor")
 
-    def run(self, sources: Sequence[Array], targets: Sequence[Array], prefix: bool = False) -> None:
+    def run(self, sources: Sequence[HostArray], targets: Sequence[HostArray], prefix: bool = False) -> None:
         """Reduce the sources into every target, or with `prefix` the first i + 1 into target i.
 
         A target may be one of the sources. NumPy's floating-point warnings must be off: as on a GPU an overflow is a
@@ -61,7 +61,7 @@ class Reducer:
             part = slice(start, start + step)
             self._chunk([source[part] for source in sources], [target[part] for target in targets], prefix)
 
-    def _chunk(self, sources: Sequence[Array], targets: Sequence[Array], prefix: bool) -> None:
+    def _chunk(self, sources: Sequence[HostArray], targets: Sequence[HostArray], prefix: bool) -> None:
         total = self._total[: len(sources[0])]
         running = self._widen(sources, 0, total) if self._half else sources[0]
         if self._plain and not prefix and len(sources) > 1:
@@ -78,7 +78,7 @@ class Reducer:
         for target in () if prefix else targets[1:]:
             np.copyto(target, targets[0])
 
-    def _widen(self, sources: Sequence[Array], index: int, room: Array) -> Array:
+    def _widen(self, sources: Sequence[HostArray], index: int, room: HostArray) -> HostArray:
         source = sources[index]
         room = room[: len(source)]
         if self._dtype.name == "bfloat16":
@@ -89,7 +89,7 @@ class Reducer:
             room *= _scale(self._weights[index])
         return room
 
-    def _finish(self, running: Array, terms: int, target: Array) -> None:
+    def _finish(self, running: HostArray, terms: int, target: HostArray) -> None:
         if self._op == "avg":
             running = np.divide(
                 running, running.dtype.type(sum(self._weights) or terms), out=self._spare[: len(running)]

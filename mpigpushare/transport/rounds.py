@@ -22,9 +22,9 @@ from .staging import Staging
 class GpuRound(NamedTuple):
     """What one rank copies to its staging, executes, and copies from its staging."""
 
-    copy_in: Sequence[copies.Task]
+    copy_in: Sequence[copies.CopyTask]
     tasks: Sequence[Task]
-    copy_out: Sequence[copies.Task]
+    copy_out: Sequence[copies.CopyTask]
 
 
 class Schedule(NamedTuple):
@@ -141,5 +141,5 @@ def _stagers(pattern: Pattern, executors: Executors, parts: Sequence[Part]) -> t
     return near, far
 
 
-def _copies(parts: Sequence[Part], side: int, runs: Sequence[schedule.Copy]) -> list[copies.Task]:
+def _copies(parts: Sequence[Part], side: int, runs: Sequence[schedule.Copy]) -> list[copies.CopyTask]:
     return [copying.task(view, run, side == OUT) for run in runs if (view := parts[run.array].views[side])]

@@ -10,10 +10,10 @@ from mpi4py import MPI
 
 from ...node import cuda_aware
 from .cases import ROOT, Case, numpy_type
-from .rig import Call, Rig, Trial, UnavailableError, nothing
+from .rig import Rig, TimedCall, Trial, UnavailableError, nothing
 
 
-def bind(comm: MPI.Intracomm, case: Case, send: Any, receive: Any) -> Call:
+def bind(comm: MPI.Intracomm, case: Case, send: Any, receive: Any) -> TimedCall:
     if case.op == "avg":
         raise UnavailableError("MPI has no avg")
     name = "Reduce_scatter_block" if case.collective == "reduce_scatter" else case.collective.capitalize()
@@ -79,7 +79,7 @@ def need_direct(rig: Rig) -> None:
         raise UnavailableError("this MPI is not certain to be CUDA-aware; --cuda-aware says that it is")
 
 
-def _bind_addresses(rig: Rig, case: Case, source: int, out: int) -> Call:
+def _bind_addresses(rig: Rig, case: Case, source: int, out: int) -> TimedCall:
     if case.dtype not in ("float16", "bfloat16"):
         datatype = MPI.Datatype.fromcode(numpy_type(case.dtype).char)
     elif case.op:

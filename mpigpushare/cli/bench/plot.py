@@ -13,7 +13,7 @@ _MOST_TICKS = 6
 _Lines = Mapping[str, Mapping[int, results.Row | results.StepRow]]
 
 
-def draw(runs: list[results.Run], path: str) -> None:
+def draw(runs: list[results.BenchRun], path: str) -> None:
     from matplotlib import colormaps
     from matplotlib.figure import Figure
 
@@ -47,7 +47,7 @@ def draw(runs: list[results.Run], path: str) -> None:
     figure.savefig(path)
 
 
-def _panels(runs: list[results.Run]) -> Iterator[tuple[str, _Lines]]:
+def _panels(runs: list[results.BenchRun]) -> Iterator[tuple[str, _Lines]]:
     """Give one machine's panels. Steps share one only within a run, and only if they share their peers."""
     yield from results.tables(runs).items()
     for run in runs:

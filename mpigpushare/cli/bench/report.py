@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from . import plot, results
 from .cases import format_size
-from .results import Row, Run, StepRow
+from .results import BenchRun, Row, StepRow
 from .steps import STEPS, described
 
 _PEER_NAMES = {"staged": "by hand", "mpi": "MPI", "nccl": "NCCL", "two-level": "in two levels"}
@@ -38,7 +38,7 @@ def main(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def _provenance(runs: list[Run]) -> Iterator[str]:
+def _provenance(runs: list[BenchRun]) -> Iterator[str]:
     machine = runs[0].machine
     gpu = f"; driver {machine.driver or 'unknown'}, CUDA {machine.cuda}" if machine.card else ""
     yield f"{machine.cpu}, {machine.cores} cores{gpu}. Times are microseconds per call on the slowest rank.\n"
@@ -75,7 +75,7 @@ def _cell(row: Row, table: dict[str, dict[int, Row]]) -> str:
     return _number(row.time_us) + (f" ({', '.join(notes)})" if notes else "")
 
 
-def _steps(run: Run) -> Iterator[str]:
+def _steps(run: BenchRun) -> Iterator[str]:
     sizes = sorted({row.size for row in run.steps})
     failed = {skip.name for skip in run.skipped if skip.failed}
     lines = []
@@ -89,7 +89,7 @@ def _steps(run: Run) -> Iterator[str]:
     return _markdown(["step", *map(format_size, sizes)], lines, "---:")
 
 
-def _peers_of_steps(run: Run) -> Iterator[str]:
+def _peers_of_steps(run: BenchRun) -> Iterator[str]:
     table: dict[str, dict[int, str]] = {}
     for row in run.steps:
         if row.peer:

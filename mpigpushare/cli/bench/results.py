@@ -81,7 +81,7 @@ class Skip:
 
 
 @dataclass
-class Run:
+class BenchRun:
     version: str
     command: str
     environment: dict[str, str]
@@ -128,7 +128,7 @@ class Run:
         os.replace(draft, path)
 
 
-def load(path: str) -> Run:
+def load(path: str) -> BenchRun:
     """Read a saved run. Raise OSError or ValueError if it is none."""
     try:
         fields = json.loads(Path(path).read_text())
@@ -138,7 +138,7 @@ def load(path: str) -> Run:
         fields["rows"] = [Row(**_known(Row, row)) for row in fields["rows"]]
         fields["steps"] = [StepRow(**_known(StepRow, row)) for row in fields.get("steps", [])]
         fields["skipped"] = [Skip(**_known(Skip, skip)) for skip in fields["skipped"]]
-        return Run(**_known(Run, fields))
+        return BenchRun(**_known(BenchRun, fields))
     except (KeyError, TypeError, AttributeError) as error:
         raise ValueError("it is not the output of `mpigpushare bench --json`") from error
 
@@ -149,11 +149,11 @@ def _known(kind: type, fields: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in fields.items() if name in names}
 
 
-def by_machine(runs: list[Run]) -> dict[Machine, list[Run]]:
+def by_machine(runs: list[BenchRun]) -> dict[Machine, list[BenchRun]]:
     return {run.machine: [each for each in runs if each.machine == run.machine] for run in runs}
 
 
-def tables(runs: list[Run]) -> dict[str, dict[str, dict[int, Row]]]:
+def tables(runs: list[BenchRun]) -> dict[str, dict[str, dict[int, Row]]]:
     """Index one machine's rows by title, name and size, ours first.
 
     Runs share a line, but a run that repeats one of its sizes gets another, named by its place among the runs.

@@ -19,7 +19,7 @@ from ...kernels import copies
 from ..libraries import ArrayModule
 from .cases import Case, numpy_type
 
-Call = Callable[[], Any]
+TimedCall = Callable[[], Any]
 _Result = TypeVar("_Result")
 
 _WORDS = 32  # that the small kernel copies
@@ -41,7 +41,7 @@ class FailedElsewhereError(Exception):
 class Trial:
     """One way to run one case, ready to be called again and again."""
 
-    call: Call
+    call: TimedCall
     source: int  # address of the input
     target: int | None  # address of the result; None if the call returns a new array
     blocking: bool = False
@@ -57,7 +57,7 @@ class Rig:
         self.ranks_on_gpu = self.comm.allgather(library.device).count(library.device)
         self.node_of = self._find_nodes()
         self.new_group = functools.partial(Group, device=ordinal, timeout=arguments.timeout, wait=arguments.wait)
-        self.quick_wait: Call = nothing  # `wait` at the least cost: it leaves errors to the next real one
+        self.quick_wait: TimedCall = nothing  # `wait` at the least cost: it leaves errors to the next real one
         if self.gpu:
             cuda = driver.bindings()
             self.quick_wait = functools.partial(cuda.cuStreamSynchronize, cuda.CUstream(library.stream))
@@ -104,7 +104,7 @@ class Rig:
     def shared_array(self, shape: tuple[int, ...], dtype: Any) -> Any:
         return self.library.wrap(self.group.empty(shape, dtype, memory="device" if self.gpu else "host"))
 
-    def copier(self, target: int, source: int, nbytes: int) -> Call:
+    def copier(self, target: int, source: int, nbytes: int) -> TimedCall:
         """Return a call that queues a copy between the library's memory and its own or the host's."""
         if self.gpu:
             return functools.partial(steps.copy(target, source, nbytes), self.library.stream)
@@ -126,7 +126,7 @@ class Rig:
             yield pages, address
 
     @functools.cached_property
-    def small_kernel(self) -> Call:
+    def small_kernel(self) -> TimedCall:
         """A call that launches one block, standing for a rank's own work between collectives."""
         assert self.gpu
         self._scratch = self.library.empty((2, _WORDS), numpy_type("float32"))

@@ -33,8 +33,8 @@ from . import (
 from .cases import IN_PLACE, REDUCTIONS, Case, format_size
 from .checking import Checker
 from .options import PEERS, STANDARD_OUTPUT
-from .results import TIME_SLICED, Row, Run, Skip
-from .rig import Call, FailedElsewhereError, Rig, Trial, UnavailableError, nothing
+from .results import TIME_SLICED, BenchRun, Row, Skip
+from .rig import FailedElsewhereError, Rig, TimedCall, Trial, UnavailableError, nothing
 from .workloads import WARM_UP_CALLS
 
 _CONTENDERS: dict[str, Callable[[Rig, Case], contextlib.AbstractContextManager[Trial]]] = {
@@ -91,7 +91,7 @@ class _Runner:
         text = sys.stderr if rig.arguments.json == STANDARD_OUTPUT else sys.stdout
         self._console = console.Console(text if rig.rank == 0 else None, rig.arguments.progress)
         self._modes = rig.arguments.modes if rig.gpu else ["alone"]
-        self._run = Run(
+        self._run = BenchRun(
             version=__version__,
             command=shlex.join(["mpigpushare", *sys.argv[1:]]),
             environment={},
@@ -101,7 +101,7 @@ class _Runner:
             wait=rig.arguments.wait,
         )
 
-    def run(self) -> Run:
+    def run(self) -> BenchRun:
         arguments, run, say = self._arguments, self._run, self._console.say
         say(f"# mpigpushare {run.version}: {run.machine}; {run.library}; {run.machine.mpi}")
         self._measure_extras()
@@ -123,7 +123,7 @@ class _Runner:
         self._rig.comm.Barrier()
         return run
 
-    def _work(self, on_cases: list[str], on_steps: list[str]) -> Iterator[tuple[str, Call]]:
+    def _work(self, on_cases: list[str], on_steps: list[str]) -> Iterator[tuple[str, TimedCall]]:
         """Give each measurement of some contenders, with its description."""
         for name, case in itertools.product(on_cases, self._cases()):
             yield f"{name} {case.collective} {format_size(case.size)}", functools.partial(self._measure, name, case)

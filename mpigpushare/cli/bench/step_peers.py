@@ -24,7 +24,7 @@ _FLOAT32, _SUM = nccl.TYPES.index("float32"), nccl.OPS.index("sum")
 _WAIT_ALL = MPI.Request.Waitall  # mpi4py's own: importing `Comm` amends the class, which would slow the peers
 
 #: The arrays of an exchange, each with its rank and tag.
-Messages = list[tuple[Any, int, int]]
+PeerMessages = list[tuple[Any, int, int]]
 
 
 class _Peer:
@@ -60,7 +60,7 @@ class _Direct(_Peer):
         self._comm.Alltoallv([x, counts], [out, received])
         return out
 
-    def exchange(self, sends: Messages, receives: Messages) -> None:
+    def exchange(self, sends: PeerMessages, receives: PeerMessages) -> None:
         comm, buffer = self._comm, self._buffer
         incoming = [(buffer(array), source, tag) for array, source, tag in receives]
         outgoing = [(buffer(array), dest, tag) for array, dest, tag in sends]
@@ -110,7 +110,7 @@ class _Staged(_Peer):
         self._copy(self._address(out), self._receive, received_bytes, self._stream)
         return out
 
-    def exchange(self, sends: Messages, receives: Messages) -> None:
+    def exchange(self, sends: PeerMessages, receives: PeerMessages) -> None:
         """Send one array, which is copied once, to two ranks, and receive two."""
         comm, copy, address, nbytes, stream = self._comm, self._copy, self._address, self._nbytes, self._stream
         (face, *to_first), (_, *to_second) = sends
@@ -161,7 +161,7 @@ class _Nccl(_Peer):
             raise RuntimeError(nccl.explain(library, status))
         return out
 
-    def exchange(self, sends: Messages, receives: Messages) -> None:
+    def exchange(self, sends: PeerMessages, receives: PeerMessages) -> None:
         """NCCL has no tags, so the messages between two ranks must be listed in one order."""
         library, address, communicator, stream = self._library, self._address, self._communicator, self._stream
         library.ncclGroupStart()

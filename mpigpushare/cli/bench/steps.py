@@ -16,7 +16,7 @@ _LARGEST_STAGED = 16 * MIB  # a larger one takes a third of a second a call
 _LARGEST_MPI_TRANSPOSE = 256 * KIB  # and so does this, row by row
 
 
-class Step(NamedTuple):
+class ProgramStep(NamedTuple):
     title: str
     peers: tuple[str, ...] = ()
     size: int | None = None  # if it has only one
@@ -26,52 +26,52 @@ class Step(NamedTuple):
 
 
 _COLLECTIVES = {
-    "compute": Step("no communication"),
-    "repeated": Step("the same allreduce, in a kept array", (*_PEERS, "two-level")),
-    "new-length": Step("a new length each time", _PEERS),
-    "temporary": Step("a temporary, in place", _PEERS),
-    "allocator": Step("the same with `cupy_allocator`"),
-    "new-result": Step("a temporary, with a new result"),
-    "same-counts": Step("`alltoallv`, the same counts", _PEERS),
-    "new-counts": Step("`alltoallv`, new counts each time", _PEERS),
-    "list": Step(f"{ARRAYS} arrays in one call", ("nccl",)),
-    "one-array": Step("one array of their size"),
-    "list-plan": Step(f"{ARRAYS} arrays in one plan"),
-    "one-array-plan": Step("one array of their size, in a plan"),
-    "dropped-results": Step("a result that is dropped", size=RESULT_BYTES),
-    "kept-results": Step(f"{RESULTS:,} results, all kept", size=RESULT_BYTES),
-    "second-group": Step("a second Group, an allreduce and `close()`", size=GROUP_BYTES),
+    "compute": ProgramStep("no communication"),
+    "repeated": ProgramStep("the same allreduce, in a kept array", (*_PEERS, "two-level")),
+    "new-length": ProgramStep("a new length each time", _PEERS),
+    "temporary": ProgramStep("a temporary, in place", _PEERS),
+    "allocator": ProgramStep("the same with `cupy_allocator`"),
+    "new-result": ProgramStep("a temporary, with a new result"),
+    "same-counts": ProgramStep("`alltoallv`, the same counts", _PEERS),
+    "new-counts": ProgramStep("`alltoallv`, new counts each time", _PEERS),
+    "list": ProgramStep(f"{ARRAYS} arrays in one call", ("nccl",)),
+    "one-array": ProgramStep("one array of their size"),
+    "list-plan": ProgramStep(f"{ARRAYS} arrays in one plan"),
+    "one-array-plan": ProgramStep("one array of their size, in a plan"),
+    "dropped-results": ProgramStep("a result that is dropped", size=RESULT_BYTES),
+    "kept-results": ProgramStep(f"{RESULTS:,} results, all kept", size=RESULT_BYTES),
+    "second-group": ProgramStep("a second Group, an allreduce and `close()`", size=GROUP_BYTES),
 }
 _MESSAGES = {
-    "halo": Step("a halo by `exchange`, in kept arrays", _PEERS),
-    "halo-temporary": Step("a halo by `exchange`, in temporaries", _PEERS),
-    "halo-requests": Step("a halo by `isend` and `irecv`", like="halo"),
-    "halo-plan": Step("a halo by `plan_exchange`", like="halo"),
-    "halo-table": Step("a halo by a table, `notify` and `wait`", like="halo"),
-    "faces": Step("six strided faces of a cube, by `exchange`", size=CUBE_BYTES),
-    "flat-faces": Step("six contiguous ones, by `exchange`", size=CUBE_BYTES),
-    "faces-plan": Step("six strided faces of a cube, in a plan", size=CUBE_BYTES),
-    "flat-faces-plan": Step("six contiguous ones, in a plan", size=CUBE_BYTES),
-    "started": Step("an allreduce by `start` and `wait`"),
+    "halo": ProgramStep("a halo by `exchange`, in kept arrays", _PEERS),
+    "halo-temporary": ProgramStep("a halo by `exchange`, in temporaries", _PEERS),
+    "halo-requests": ProgramStep("a halo by `isend` and `irecv`", like="halo"),
+    "halo-plan": ProgramStep("a halo by `plan_exchange`", like="halo"),
+    "halo-table": ProgramStep("a halo by a table, `notify` and `wait`", like="halo"),
+    "faces": ProgramStep("six strided faces of a cube, by `exchange`", size=CUBE_BYTES),
+    "flat-faces": ProgramStep("six contiguous ones, by `exchange`", size=CUBE_BYTES),
+    "faces-plan": ProgramStep("six strided faces of a cube, in a plan", size=CUBE_BYTES),
+    "flat-faces-plan": ProgramStep("six contiguous ones, in a plan", size=CUBE_BYTES),
+    "started": ProgramStep("an allreduce by `start` and `wait`"),
 }
 _COMM = {
-    "comm-halo": Step("a halo by `Isend` and `Irecv`", like="halo", comm=True),
-    "direct-halo": Step("a halo by `Isend` and `Irecv` with `direct`", like="halo", comm=True, direct=True),
-    "direct-allreduce": Step("`Allreduce` with `direct`", comm=True, direct=True),
-    "direct-iallreduce": Step("`Iallreduce` and `Wait` with `direct`", comm=True, direct=True),
-    "transpose": Step("a transpose by `group.alltoall`"),
-    "comm-transpose": Step("a transpose by `Alltoallw`", ("mpi",), comm=True),
-    "mpi-split": Step("MPI's own `Split`", size=GROUP_BYTES),
-    "comm-split": Step("`Split` and a first `Allreduce`", size=GROUP_BYTES, comm=True),
+    "comm-halo": ProgramStep("a halo by `Isend` and `Irecv`", like="halo", comm=True),
+    "direct-halo": ProgramStep("a halo by `Isend` and `Irecv` with `direct`", like="halo", comm=True, direct=True),
+    "direct-allreduce": ProgramStep("`Allreduce` with `direct`", comm=True, direct=True),
+    "direct-iallreduce": ProgramStep("`Iallreduce` and `Wait` with `direct`", comm=True, direct=True),
+    "transpose": ProgramStep("a transpose by `group.alltoall`"),
+    "comm-transpose": ProgramStep("a transpose by `Alltoallw`", ("mpi",), comm=True),
+    "mpi-split": ProgramStep("MPI's own `Split`", size=GROUP_BYTES),
+    "comm-split": ProgramStep("`Split` and a first `Allreduce`", size=GROUP_BYTES, comm=True),
 }
 STEPS = {**_COLLECTIVES, **_MESSAGES, **_COMM}
 #: Names for several steps. `messages` also has two to compare with.
 SETS = {"collectives": [*_COLLECTIVES], "messages": ["compute", *_MESSAGES, "repeated"], "comm": [*_COMM]}
 
 
-def described(name: str) -> Step:
+def described(name: str) -> ProgramStep:
     """Return a step of a saved run, which another version may have timed and this one does not."""
-    return STEPS.get(name, Step(name))
+    return STEPS.get(name, ProgramStep(name))
 
 
 def of_peers(step: str) -> str:

@@ -11,7 +11,7 @@ from itertools import accumulate, repeat
 from time import perf_counter
 from typing import NamedTuple
 
-from .rig import Call, Rig
+from .rig import Rig, TimedCall
 
 QUEUE_DEPTH = 50
 _LEAST_QUEUE_DEPTH = 4
@@ -25,7 +25,7 @@ class Timing(NamedTuple):
     calls: int
 
 
-def measure(rig: Rig, mode: str, call: Call, *, blocking: bool = False, most_calls: int | None = None) -> Timing:
+def measure(rig: Rig, mode: str, call: TimedCall, *, blocking: bool = False, most_calls: int | None = None) -> Timing:
     """Time calls until the run's time for a figure is spent, or `most_calls` would be passed."""
     budget = rig.arguments.time
     run = _loop(rig, mode, call)
@@ -45,7 +45,7 @@ def measure(rig: Rig, mode: str, call: Call, *, blocking: bool = False, most_cal
             count -= count % QUEUE_DEPTH
 
 
-def mean(rig: Rig, call: Call, count: int) -> Timing:
+def mean(rig: Rig, call: TimedCall, count: int) -> Timing:
     """Time just so many calls alone, as one batch."""
     timed = _batch(rig, _loop(rig, "alone", call), count)
     rig.together(rig.wait)
@@ -71,7 +71,7 @@ def median(batches: Sequence[Timing]) -> Timing:
     return Timing(middle(lambda batch: batch.seconds), middle(lambda batch: batch.cpu_seconds), calls)
 
 
-def _loop(rig: Rig, mode: str, call: Call) -> Callable[[int], tuple[float, float]]:
+def _loop(rig: Rig, mode: str, call: TimedCall) -> Callable[[int], tuple[float, float]]:
     """Return a function that makes some calls, and gives the seconds in all and on the CPU."""
     wait = rig.quick_wait
 

@@ -9,7 +9,7 @@ from ... import Plan
 from ...cuda import driver, streams
 from . import mpi_calls
 from .cases import OF_ANY_LENGTH, Case
-from .rig import Call, Rig, Trial, UnavailableError
+from .rig import Rig, TimedCall, Trial, UnavailableError
 
 
 @contextlib.contextmanager
@@ -38,7 +38,7 @@ def planned(rig: Rig, case: Case, *, captured: bool) -> Iterator[Trial]:
     plan = rig.group.plan(case.collective, x, **keywords_for(rig.rank, case, y))
     with contextlib.ExitStack() as stack:
         stack.callback(plan.close)
-        call: Call = functools.partial(plan, rig.library.stream) if rig.gpu else plan
+        call: TimedCall = functools.partial(plan, rig.library.stream) if rig.gpu else plan
         if captured:
             if not all(rig.comm.allgather(plan.capturable)):
                 raise UnavailableError("plans on this route cannot be captured")
@@ -88,7 +88,7 @@ def _returning(rig: Rig, case: Case, x: Any, *, fresh: bool) -> Trial:
     return Trial(call, rig.library.address(x), None)
 
 
-def _capture(rig: Rig, plan: Plan, stack: contextlib.ExitStack) -> Call:
+def _capture(rig: Rig, plan: Plan, stack: contextlib.ExitStack) -> TimedCall:
     """Return a call that replays a graph of one call."""
     assert rig.gpu
     executable, cuda = streams.instantiate(rig.gpu, plan), driver.bindings()

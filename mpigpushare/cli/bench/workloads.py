@@ -17,7 +17,7 @@ import numpy as np
 from . import reference, steps
 from .cases import Case
 from .reference import Array, Stretch
-from .rig import Call, Rig, UnavailableError, nothing
+from .rig import Rig, TimedCall, UnavailableError, nothing
 
 FLOAT = np.dtype(np.float32)
 WARM_UP_CALLS = 4  # an ordinary array may be mapped only once it has come back
@@ -31,11 +31,11 @@ Expectation = Callable[[Any, Sequence[Array]], Iterator[tuple[int, Stretch]]]
 
 @dataclass
 class Workload:
-    call: Call
+    call: TimedCall
     expected: Expectation
     distinct: int | None = None  # how many calls differ, if they are meant to
     total: int | None = None  # if the figure is the mean of just so many calls, with no warm-up
-    before_check: Call = nothing
+    before_check: TimedCall = nothing
 
 
 class Setting:

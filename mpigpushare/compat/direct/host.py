@@ -15,7 +15,7 @@ from .. import specs
 from ..buffers import GpuArray
 from ..once import once
 from ..original import Original
-from ..specs import Block, Form
+from ..specs import Form, RankBlock
 
 BYTE = np.dtype(np.uint8)
 
@@ -27,7 +27,7 @@ _NATIVE = "@=" + ("<" if sys.byteorder == "little" else ">!")  # as the first ch
 _MOST_COUNT = 2**31 - 1  # before MPI 4
 
 
-def blocks(spec: Any, form: Form, count: int) -> tuple[View, list[Block]]:
+def blocks(spec: Any, form: Form, count: int) -> tuple[View, list[RankBlock]]:
     """Return a buffer and its message's `count` blocks."""
     array, *items = spec if isinstance(spec, list | tuple) else [spec]
     view, code = _read(array)

@@ -11,7 +11,7 @@ from . import communicators
 from .parcel import Incoming, Outgoing, message_of
 
 #: The number of the node's Group, the sender's rank in that, and its number for the parcel.
-Ticket = tuple[int, int, int]
+ParcelTicket = tuple[int, int, int]
 
 _numbers = itertools.count()
 
@@ -22,7 +22,7 @@ def reaches(comm: MPI.Comm, dest: int) -> bool:
     return bool(found and dest in found.peers)
 
 
-def send(comm: MPI.Comm, array: Any, dest: int) -> Ticket | None:
+def send(comm: MPI.Comm, array: Any, dest: int) -> ParcelTicket | None:
     """Copy a contiguous GPU array out of band for a rank. Return None if it has to go inside the pickle."""
     found = communicators.by_handle.get(comm.handle)
     if not found or (peer := found.peers.get(dest)) is None:
@@ -37,7 +37,7 @@ def send(comm: MPI.Comm, array: Any, dest: int) -> Ticket | None:
     return found.node.number, found.node.rank, number
 
 
-def receive(ticket: Ticket, out: Any) -> None:
+def receive(ticket: ParcelTicket, out: Any) -> None:
     """Fill a contiguous array, on a GPU or on the host."""
     node_number, sender, number = ticket
     parcels = next((each.parcels for each in communicators.nodes if each.number == node_number), None)

@@ -15,7 +15,7 @@ from ...arrays.dtypes import DType
 from ...arrays.view import flat_at
 from ...kernels import ALONE, Variant
 from ...seam import Arrival
-from ...transport.reducer import CHUNK_BYTES, Array, Reducer
+from ...transport.reducer import CHUNK_BYTES, HostArray, Reducer
 from .. import specs, staging, translation
 from ..buffers import is_on_gpu
 from ..copying import Copies, QueuedWork
@@ -146,7 +146,7 @@ class DirectReduction(DirectCollective):
         copies.run(gpu, kernel.run(gpu.multiprocessors, False, rows, 0, ALONE, (), 0))
         return True
 
-    def _reduce_on_host(self, arrivals: Sequence[Arrival], result: Array) -> None:
+    def _reduce_on_host(self, arrivals: Sequence[Arrival], result: HostArray) -> None:
         (element, op), part = self._arithmetic, slice(self._start, self._start + self._length)
         terms = [self._direct.parcels.on_host(each)[part].view(element.storage) for each in arrivals]
         with np.errstate(all="ignore"):
