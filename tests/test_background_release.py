@@ -78,11 +78,13 @@ def release_after_a_reset(make):
     from mpi4py import MPI
 
     from mpigpushare.cuda import driver
+    from mpigpushare.sharing import deferred
 
     group, _, held = set_up(make)
     if group.rank == 0:
-        held.clear()
-        driver.call("cuDevicePrimaryCtxReset", driver.call("cuDeviceGet", 0))
+        with deferred.lock:  # or the release could come first
+            held.clear()
+            driver.call("cuDevicePrimaryCtxReset", driver.call("cuDeviceGet", 0))
     MPI.COMM_WORLD.Barrier()
     held.clear()
     time.sleep(_RELEASE_SECONDS)
@@ -93,3 +95,34 @@ def release_after_a_reset(make):
 @pytest.mark.parametrize("program", [release_in_a_capture, release_after_a_reset])
 def test_a_release_in_the_background(gpu_node, program, make):
     assert "mpigpushare" not in jobs.call(program, make, ranks=2, node=gpu_node).check().stderr
+
+
+def set_up_in_a_capture():
+    """A Group's first call tries its routes, and unmaps what it has tried. Rank 0 is capturing by then."""
+    from mpi4py import MPI
+
+    import mpigpushare as mgs
+
+    with mgs.Group(timeout=60) as group:
+        group.device.use()
+        kit = kits.by_name("cupy")
+        x, y = kit.put(np.ones(1000)), kit.put(np.zeros(1))
+
+        def while_it_is_set_up():
+            MPI.COMM_WORLD.Barrier()
+            MPI.COMM_WORLD.Barrier()
+            kit.write(y, 2)
+
+        if group.rank == 0:
+            request = group.start("allreduce", x)
+            kit.capture(while_it_is_set_up)()
+            total = request.wait()
+        else:
+            MPI.COMM_WORLD.Barrier()
+            total = group.allreduce(x)
+            MPI.COMM_WORLD.Barrier()
+        assert (kit.get(total)[0], kit.get(y)[0]) == (2, 0 if group.rank else 2)
+
+
+def test_a_started_first_call_spoils_no_capture(gpu_node):
+    jobs.call(set_up_in_a_capture, ranks=2, node=gpu_node).check()

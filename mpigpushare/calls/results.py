@@ -12,7 +12,6 @@ from ..arrays.library import Library, NumPy
 from ..arrays.operand import Operand
 from ..arrays.view import Shape, contiguous_view
 from ..cuda import contexts, streams
-from ..node import waiting
 from ..node.membership import Membership
 from ..sharing import array as arrays
 from ..sharing import deferred
@@ -124,8 +123,7 @@ class Results:
         return operands.read(self._membership, shared, 0)
 
     def _allocate(self, kind: str, nbytes: int) -> Holder:
-        if not waiting.thread.is_background:
-            deferred.collect()
+        deferred.collect()
         return arrays.allocate(self._membership, kind, nbytes)
 
 

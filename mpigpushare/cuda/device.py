@@ -131,8 +131,12 @@ class Gpu:
 
     def release(self, name: str, *arguments: Any) -> None:
         """Have the driver free or destroy something, unless that has ended with its context."""
-        if not self.was_reset():
-            self.call(name, *arguments)
+        try:
+            if not self.was_reset():
+                self.call(name, *arguments)
+        except CudaError:
+            if not self.was_reset():  # as another thread may have done meanwhile
+                raise
 
     def _uuid(self) -> uuid.UUID:
         content = ctypes.create_string_buffer(16)

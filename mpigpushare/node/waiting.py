@@ -156,6 +156,7 @@ def _serve(inbox: "queue.SimpleQueue[Background[Any]]") -> None:
     thread.is_background = is_kept = True
     while is_kept:
         background = inbox.get()
+        spare_captures()
         background._run()
         if is_kept := not _idle:
             _idle.append(inbox)

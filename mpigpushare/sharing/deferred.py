@@ -142,10 +142,11 @@ def collect(*, surely: bool = False) -> None:
     """Free and unmap whatever is due. This waits for the GPU if some of it is GPU memory.
 
     A plan's work may be waiting for a rank that is waiting for this one. So while there are plans it waits
-    only briefly, and else leaves all for later, unless it must `surely` be done now.
+    only briefly, and else leaves all for later, unless it must `surely` be done now. A thread of ours leaves all
+    too: it cannot tell whether the program is capturing a graph, which the wait would spoil.
     """
     global _is_collecting
-    if process.forked or captures.thread.is_adding:
+    if process.forked or captures.thread.is_adding or (waiting.thread.is_background and not surely):
         return
     with lock:
         if _is_collecting:  # its wait is advancing a request
