@@ -5,6 +5,7 @@ import functools
 import mmap
 import os
 import socket
+import threading
 import time
 import uuid
 from concurrent.futures import ThreadPoolExecutor
@@ -340,21 +341,21 @@ def capturing(gpu, stream):
     gpu.call("cuGraphDestroy", gpu.call("cuStreamEndCapture", stream))
 
 
-@pytest.mark.parametrize("is_busy", [False, True], ids=["idle", "busy"])
+@pytest.mark.parametrize("when", ["just before", "before, on a busy GPU", "within"])
 @pytest.mark.parametrize(
     "kind", ["allocation", pytest.param("mapping", marks=with_peers), "pinned pages", "captured event"]
 )
-def test_a_release_on_a_relaxed_thread_spoils_no_capture_that_begins_meanwhile(bench, gpu, kind, is_busy):
+def test_a_release_on_a_relaxed_thread_spoils_no_capture(bench, gpu, kind, when):
     """The progress thread lets go whenever something falls due. A busy GPU keeps it in the driver for longer."""
     stream, (words, address) = bench.new_stream(), bench.host_words()
-    with ThreadPoolExecutor(2, initializer=streams.ignore_captures, initargs=(gpu,)) as threads:
+    with ThreadPoolExecutor(1, initializer=streams.ignore_captures, initargs=(gpu,)) as thread:
         for turn in range(1, 9):
             release = releasable(bench, gpu, kind, stream)
-            if is_busy:
+            if "busy" in when:
                 steps.queue_batch([steps.wait_for_count(address, turn)], bench.stream)
-                threads.submit(lambda: (time.sleep(0.02), np.add(words, 1, out=words)))
-            released = threads.submit(release)
+                threading.Timer(0.02, words.fill, [turn]).start()
+            begun = None if when == "within" else thread.submit(release)
             time.sleep(0.00001 * 2**turn)
             with capturing(gpu, stream):
-                released.result()
+                (begun or thread.submit(release)).result()
             bench.run()
