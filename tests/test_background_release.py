@@ -1,4 +1,4 @@
-"""Memory that the progress thread lets go of while the program captures a graph, or after it has reset its GPU.
+"""Memory that a thread of ours lets go of while the program captures a graph, or after it has reset its GPU.
 
 Each case has a job of its own, so that the release is that thread's first work.
 """

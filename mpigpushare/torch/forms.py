@@ -139,7 +139,7 @@ class GroupCalls:
 
     def reduce_scatter(self, outs: Sequence[Tensor], lists: Sequence[Sequence[Tensor]], op: Any) -> None:
         for out, xs in zip(outs, lists, strict=True):
-            if len({each.numel() for each in xs}) == 1:
+            if len(set(_counts_of(xs))) == 1:
                 self.reduce_scatter_single([out], [self._joined(xs, out)], op)
                 continue
             self._check_list(xs, out)

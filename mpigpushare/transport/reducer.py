@@ -1,6 +1,6 @@
 """The reduction in rank order on the CPU. It must match kernels/element.cuh bit for bit."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -9,7 +9,6 @@ from numpy.typing import NDArray
 from ..arrays.dtypes import DType
 
 HostArray = NDArray[Any]
-CpuAction = Callable[[], object]
 
 CHUNK_BYTES = 256 << 10  # the running total stays in the cache
 
