@@ -109,6 +109,7 @@ def pytest_collection_modifyitems(config, items):
         selection.keep(config, items, [item for item in items if selection.suits(item, _world())])
         if config.getoption("--quick"):
             selection.keep(config, items, selection.share_of(_world(), items))
+        items.sort(key=lambda item: "jax" in item.fixturenames)
 
 
 def pytest_collection_finish(session):
@@ -187,6 +188,12 @@ def group(request, _groups):
     if failures not in _groups:
         _groups[failures] = mgs.Group(timeout=GROUP_TIMEOUT)
     return _groups[failures]
+
+
+@pytest.fixture
+def jax(group):
+    """Its tests run last: from then on XLA queries its streams every 5 s, which spoils a capture in global mode."""
+    return kits.jax_for(group.device)
 
 
 @pytest.fixture(autouse=True)

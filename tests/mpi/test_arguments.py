@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import mpigpushare as mgs
-from tests.support import kits, reference
+from tests.support import reference
 from tests.support.reference import assert_same_bits
 
 pytestmark = pytest.mark.once
@@ -164,8 +164,7 @@ def test_numba_arrays(group):
 
 
 @pytest.mark.real
-def test_jax_arrays_are_inputs_only(group, world):
-    jax = kits.jax_for(group.device)
+def test_jax_arrays_are_inputs_only(group, world, jax):
     for dtype in ("f4", reference.BFLOAT16):
         arrays = reference.inputs(group.size, [100_003], dtype, exact=world.nodes > 1)
         for device in (jax.devices()[0], jax.devices("cpu")[0]):

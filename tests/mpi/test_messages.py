@@ -267,8 +267,7 @@ def test_numba_arrays(group):
 
 
 @pytest.mark.real
-def test_jax_arrays_can_only_be_sent(group):
-    jax = kits.jax_for(group.device)
+def test_jax_arrays_can_only_be_sent(group, jax):
     before, after = neighbours(group)
     for device in (jax.devices()[0], jax.devices("cpu")[0]):
         x = jax.device_put(payload(group.rank, LARGE), device)
