@@ -37,11 +37,18 @@ def adding() -> Iterator[None]:
         thread.is_adding = False
 
 
+def relax() -> object:
+    """Allow this thread the calls that a capture forbids only because they would not be replayed. Return its last mode.
+
+    This needs no context.
+    """
+    mode = driver.bindings().CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+    return driver.call("cuThreadExchangeStreamCaptureMode", mode)
+
+
 @contextlib.contextmanager
 def relaxed() -> Iterator[None]:
-    """Allow this thread the calls that a capture forbids only because they would not be replayed."""
-    mode = driver.bindings().CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
-    before = driver.call("cuThreadExchangeStreamCaptureMode", mode)
+    before = relax()
     try:
         yield
     finally:

@@ -170,9 +170,9 @@ def current() -> Gpu | None:
     return next(gpu for gpu in visible() if int(gpu.handle) == handle)
 
 
-def any_retained() -> Gpu | None:
-    """Return a GPU whose primary context this package has used, and can still use. This does not start the driver."""
-    return next((gpu for gpu in (visible() if _gpus else ()) if gpu.is_retained and not gpu.was_reset()), None)
+def any_known() -> bool:
+    """Say whether this package has found a GPU in this process. This does not start the driver."""
+    return bool(_gpus and visible())
 
 
 def already_used() -> Gpu | None:

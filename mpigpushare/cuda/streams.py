@@ -99,11 +99,6 @@ def destroy_stream(gpu: Gpu, stream: int) -> None:
     gpu.release("cuStreamDestroy", stream)
 
 
-def ignore_captures(gpu: Gpu) -> None:
-    """Keep this thread's calls from spoiling the graphs that other threads are capturing."""
-    gpu.call("cuThreadExchangeStreamCaptureMode", driver.bindings().CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
-
-
 def synchronize(gpu: Gpu, stream: int) -> None:
     gpu.call("cuStreamSynchronize", stream)
 

@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
-from ..cuda import contexts, device, streams
+from ..cuda import captures, contexts, device, streams
 from ..cuda.device import Gpu
 from ..errors import CudaError, TimeoutError
 from ..settings import log
@@ -80,13 +80,13 @@ def overdue(awaited: str, timeout: float) -> str:
 
 
 def spare_captures() -> None:
-    """Keep a thread of ours from spoiling the graphs that the program is capturing, once the package has used a GPU.
+    """Keep a thread of ours from spoiling the graphs that the program is capturing, once the package has found a GPU.
 
     Any of its work may reach the driver, if only by dropping the last reference to an array.
     """
-    if thread.is_background and not thread.spares_captures and (gpu := device.any_retained()):
-        with contextlib.suppress(CudaError):  # the context has failed, and its captures with it
-            streams.ignore_captures(gpu)
+    if thread.is_background and not thread.spares_captures and device.any_known():
+        with contextlib.suppress(CudaError):  # the driver has failed, and the captures with it
+            captures.relax()
             thread.spares_captures = True
 
 

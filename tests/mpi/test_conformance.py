@@ -13,7 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from mpigpushare.cuda import device, driver, memory, pointers, steps, streams
+from mpigpushare.cuda import captures, device, driver, memory, pointers, steps, streams
 from mpigpushare.errors import CudaError
 from tests.support.workbench import MIB
 
@@ -348,7 +348,7 @@ def capturing(gpu, stream):
 def test_a_release_on_a_relaxed_thread_spoils_no_capture(bench, gpu, kind, when):
     """The progress thread lets go whenever something falls due. A busy GPU keeps it in the driver for longer."""
     stream, (words, address) = bench.new_stream(), bench.host_words()
-    with ThreadPoolExecutor(1, initializer=streams.ignore_captures, initargs=(gpu,)) as thread:
+    with ThreadPoolExecutor(1, initializer=captures.relax) as thread:
         for turn in range(1, 9):
             release = releasable(bench, gpu, kind, stream)
             if "busy" in when:
