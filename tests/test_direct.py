@@ -202,3 +202,16 @@ def test_threads_that_ask_at_once_get_one_singleton():
     with ThreadPoolExecutor(4) as pool:
         found = set(pool.map(lambda _: (start.wait(), get("a"))[1], range(4)))
     assert (made, found) == (["a"], {get("a")})
+
+
+def test_a_started_request_can_be_freed_after_finalize(gpu_node):
+    """As in mpi4py, where `free` is for a `__del__`."""
+    code = """
+request = comm.Send_init(x, other)
+request.Start()
+comm.Recv(out, other)
+MPI.Finalize()
+request.free()
+assert not request
+"""
+    run(code, gpu_node).check()

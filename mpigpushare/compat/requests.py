@@ -347,7 +347,7 @@ def has_entries() -> bool:
 
 
 def free(original: Function, request: MPI.Request) -> None:
-    if not (entry := _find(request)):
+    if not (entry := _find(request)) or MPI.Is_finalized():
         original(request)
         return
     with lock:
