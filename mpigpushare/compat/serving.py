@@ -10,8 +10,8 @@ from mpi4py.MPI import PROC_NULL
 
 from ..errors import Error
 from ..node import cuda_aware, launcher, mpi
+from . import buffered, deferred_access, requests, staging, statistics, translation
 from . import comm_group as comm_groups
-from . import deferred_access, requests, staging, statistics, translation
 from .buffers import is_on_gpu
 from .comm_group import CommGroup
 from .copying import Copies
@@ -65,7 +65,8 @@ def staged(original: Original, method: Method) -> Function:
             return stage(original, method, owner, original.bind(args, kwargs), reason)
         return function(owner, *args, **kwargs)
 
-    if original.title.startswith("Comm.") and method.is_message and not (method.send and method.receive):
+    is_one_way = original.title.startswith("Comm.") and method.is_message and not (method.send and method.receive)
+    if is_one_way and original.name != buffered.NAME:
         return _sending(original, method) if method.send else _receiving(original, method)
     return deferred_access.ending(original, serve) if method.mode is Mode.END else serve
 
@@ -110,7 +111,8 @@ def stage(
         arguments["status"] = MPI.Status()
     began, as_pointers = clock(), method.takes_pointers and cuda_aware.is_on()
     label = name or original.name, statistics.CUDA_AWARE if as_pointers else STAGED, reason
-    staged = StagedCall(method, owner, arguments, as_pointers)
+    kind = buffered.RenewedSend if original.name == buffered.NAME and buffered.RESTARTS_ARE_WRONG else StagedCall
+    staged = kind(method, owner, arguments, as_pointers)
     request = _call(method.mode, staged, label, began, functools.partial(original.function, owner, **arguments))
     if method.mode is Mode.BLOCKING:
         staging.complete(staged, arguments.get("status"))

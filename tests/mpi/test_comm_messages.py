@@ -9,7 +9,7 @@ from mpi4py import MPI
 from mpi4py.MPI import DOUBLE, Request
 
 import mpigpushare as mgs
-from mpigpushare.compat import pinned, requests
+from mpigpushare.compat import buffered, pinned, requests
 from tests.support import kits
 from tests.support.twins import compare, complete_by_testing, each_of
 
@@ -98,6 +98,7 @@ def persistent_buffered_sends_that_overlap(p):
         x += 1
         request.Start()
         request.Wait()
+    p.comm.Barrier()
     for _ in range(4):
         p.comm.Recv(p.blank(1 << 14), p.previous)
     request.Free()
@@ -189,6 +190,58 @@ PIECES = [
 def test_messages_equal_mpi4pys(piece, comm, kit):
     compare(piece, comm, kit)
     assert not requests._entries
+
+
+@pytest.fixture(params=["this MPI", "as if its restarts were wrong"])
+def buffering(request, monkeypatch):
+    if request.param != "this MPI":
+        monkeypatch.setattr(buffered, "RESTARTS_ARE_WRONG", True)
+    MPI.Attach_buffer(bytearray(1 << 20))
+    yield
+    MPI.Detach_buffer()
+    assert not requests._entries
+
+
+@pytest.mark.parametrize("direct", [False, True], ids=["staged", "direct"])
+def test_each_start_of_a_buffered_send_sends_what_its_buffer_holds_then(direct, comm, gpu_kit, buffering):
+    """Open MPI before 5.0.11 gets that wrong once the last message, of over 4 KiB, has been received."""
+    kit, ours = gpu_kit, mgs.Comm(comm.Dup(), direct=direct)
+    after, before = (comm.rank + 1) % comm.size, (comm.rank - 1) % comm.size
+    x, out, evens = kit.put(np.zeros(1 << 14)), kit.put(np.zeros(1 << 13)), DOUBLE.Create_vector(1 << 13, 1, 2).Commit()
+    sends = [ours.Bsend_init([x, 1, evens], after, tag=4), ours.Bsend_init(x[: 1 << 13], after, 4)]
+    sends += [ours.Bsend_init(x[:0], after, 4), ours.Bsend_init(x, MPI.PROC_NULL)]
+    evens.Free()
+    for step in range(3):
+        values, status = np.arange(1 << 14) + step, MPI.Status()
+        kit.write(x, kit.put(values.astype(float)))
+        MPI.Prequest.Startall(sends)
+        Request.Waitall(sends)
+        kit.write(x, -1)
+        for expected in (values[::2], values[: 1 << 13], values[:0]):
+            ours.Recv(out, before, 4, status)
+            np.testing.assert_array_equal(kit.get(out)[: status.Get_count(DOUBLE)], expected)
+        comm.Barrier()
+    for request in sends:
+        request.Free()
+    ours.Free()
+
+
+def test_a_buffered_send_is_checked_at_once_and_outlives_its_communicator(comm, gpu_kit, buffering):
+    ours, x, out = mgs.Comm(comm.Dup()), gpu_kit.put(np.zeros(1 << 14)), np.zeros(1 << 14)
+    with pytest.raises(MPI.Exception):
+        ours.Bsend_init(x, comm.size)
+    with pytest.raises(ValueError):
+        ours.Bsend_init([x, -1], comm.rank)
+    both = [ours.Recv_init(out, (comm.rank - 1) % comm.size), ours.Bsend_init(x, (comm.rank + 1) % comm.size)]
+    ours.Free()
+    for step in range(1, 4):
+        gpu_kit.write(x, step)
+        MPI.Prequest.Startall(both)
+        Request.Waitall(both)
+        assert (out == step).all()
+        comm.Barrier()
+    for request in both:
+        request.Free()
 
 
 def poll(test):
