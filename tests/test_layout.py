@@ -56,7 +56,7 @@ def test_the_name_of_a_class_or_type_means_one_thing():
                 meanings[node.name].add(path)
             elif isinstance(node, ast.Assign):
                 meanings[ast.unparse(node.targets[0])].add(ast.unparse(node.value))
-    types = {name: found for name, found in meanings.items() if re.fullmatch(r"([A-Z][a-z]+)+", name)}
+    types = {name: found for name, found in meanings.items() if re.fullmatch(r"[A-Z]\w*[a-z]\w*", name)}
     assert len(types) > 100
     assert {name: found for name, found in types.items() if len(found) > 1} == {}
 
